@@ -1,0 +1,94 @@
+//! The folder's text files: configs, vocabularies and templates.
+
+use std::collections::BTreeMap;
+
+use serde::de::DeserializeOwned;
+
+use crate::{Error, Result};
+
+/// What git leaves in place of a large file when git-lfs is not installed.
+const LFS_POINTER: &[u8] = b"version https://git-lfs";
+
+/// A text file, decoded and without its byte-order mark.
+#[derive(Clone, Debug)]
+pub struct Document {
+    path: String,
+    text: String,
+}
+
+impl Document {
+    /// Decodes UTF-8, or the UTF-16 that Windows tools save. `path` is how errors name the file.
+    pub fn new(path: impl Into<String>, mut bytes: Vec<u8>) -> Result<Self> {
+        let path = path.into();
+        refuse_lfs_pointer(&path, &bytes)?;
+        let text = match bytes.as_slice() {
+            [0xFF, 0xFE, rest @ ..] => decode_utf16(rest, u16::from_le_bytes),
+            [0xFE, 0xFF, rest @ ..] => decode_utf16(rest, u16::from_be_bytes),
+            [0xEF, 0xBB, 0xBF, ..] => String::from_utf8(bytes.split_off(3)).ok(),
+            _ => String::from_utf8(bytes).ok(),
+        };
+        match text {
+            Some(text) => Ok(Self { path, text }),
+            None => Err(Error::file(path, "is not UTF-8 text; save it as UTF-8")),
+        }
+    }
+
+    /// The file's content.
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// Parses the file as JSON, nested at most 128 deep.
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
+        serde_json::from_str(&self.text)
+            .map_err(|cause| self.error(format!("cannot be read: {cause}; fix the file or download it again")))
+    }
+
+    /// An error that names this file.
+    pub fn error(&self, problem: impl ToString) -> Error {
+        Error::file(&self.path, problem)
+    }
+}
+
+/// Those of a list of text files that a folder has.
+#[derive(Clone, Debug)]
+pub struct Documents {
+    folder: String,
+    by_name: BTreeMap<String, Document>,
+}
+
+impl Documents {
+    /// No files yet. `folder` is how errors name the folder.
+    pub fn new(folder: impl Into<String>) -> Self {
+        Self { folder: folder.into(), by_name: BTreeMap::new() }
+    }
+
+    /// Adds or replaces the file called `name`.
+    pub fn insert(&mut self, name: &str, bytes: Vec<u8>) -> Result<()> {
+        let document = Document::new(format!("{}/{name}", self.folder), bytes)?;
+        self.by_name.insert(name.to_owned(), document);
+        Ok(())
+    }
+
+    /// The file called `name`, if the folder has it.
+    pub fn get(&self, name: &str) -> Option<&Document> {
+        self.by_name.get(name)
+    }
+
+    /// An error that names the folder.
+    pub fn error(&self, problem: impl ToString) -> Error {
+        Error::file(&self.folder, problem)
+    }
+}
+
+pub(super) fn refuse_lfs_pointer(path: &str, start: &[u8]) -> Result<()> {
+    if start.starts_with(LFS_POINTER) {
+        return Err(Error::file(path, "is a git-lfs pointer, not the file itself; run `git lfs pull` in its folder"));
+    }
+    Ok(())
+}
+
+fn decode_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Option<String> {
+    let (pairs, []) = bytes.as_chunks() else { return None };
+    char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
+}
