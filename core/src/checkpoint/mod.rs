@@ -1,5 +1,58 @@
 //! Reads a Hugging Face folder as it is.
 
+mod awq;
+mod config;
+mod declared;
 mod document;
+mod fields;
+mod generation;
+mod plan;
+mod rope;
+mod source;
+mod tensors;
 
+pub use config::Config;
+pub use declared::Declared;
 pub use document::{Document, Documents};
+pub use generation::GenerationDefaults;
+pub use plan::{Part, Plan, Recipe};
+pub use rope::RopeConfig;
+pub use source::{Source, read_documents};
+pub use tensors::Tensors;
+
+use crate::Result;
+
+/// Every settings file that [`Checkpoint::open`] may read.
+pub const FILES: &[&str] = &["config.json", "generation_config.json", "quant_config.json", "quantize_config.json"];
+
+/// What a folder's settings files say, checked and typed.
+#[derive(Clone, Debug)]
+pub struct Checkpoint {
+    /// The architecture and its sizes.
+    pub config: Config,
+    /// The quantization that the settings claim. The tensors have the last word.
+    pub declared: Option<Declared>,
+    /// How the model's makers want it sampled.
+    pub generation: GenerationDefaults,
+}
+
+impl Checkpoint {
+    /// Reads the settings files and no weights.
+    pub async fn open(source: &dyn Source) -> Result<Self> {
+        Self::parse(&read_documents(source, FILES).await?)
+    }
+
+    fn parse(documents: &Documents) -> Result<Self> {
+        let config = fields::Fields::of(documents, "config.json")?.ok_or_else(|| {
+            documents.error("has no config.json; give the folder that holds a model's config.json and safetensors")
+        })?;
+        Ok(Self {
+            config: Config::parse(&config)?,
+            declared: Declared::find(&config, documents)?,
+            generation: GenerationDefaults::parse(&config, documents)?,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests;

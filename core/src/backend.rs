@@ -1,0 +1,142 @@
+//! The seam between models and hardware. A backend takes whole graphs, so it is free to fuse or record them.
+
+use crate::graph::Graph;
+use crate::step::{Output, PAGE_TOKENS, Step};
+use crate::weights::{Slab, WeightId, WeightSpec};
+use crate::{Error, Pending, Result};
+
+/// Something that runs graphs. It knows no model's name.
+pub trait Backend {
+    /// What it runs on.
+    fn device(&self) -> &Device;
+
+    /// The memory that a weight would take here, with any padding or second copy.
+    fn footprint(&self, spec: &WeightSpec) -> Footprint;
+
+    /// Reserves room for a weight, replacing any that has the same id.
+    fn allocate(&mut self, id: WeightId, spec: &WeightSpec) -> Result<()>;
+
+    /// Repacks one slab into the kernels' layout. The caller covers the whole weight before compiling with it.
+    fn upload(&mut self, id: WeightId, slab: Slab) -> Pending<'_, ()>;
+
+    /// Frees a weight that no live program uses.
+    fn release_weight(&mut self, id: WeightId);
+
+    /// Prepares a graph, with its own KV pool, for any step within `limits`.
+    fn compile(&mut self, graph: &Graph, limits: Limits) -> Pending<'_, Program>;
+
+    /// Frees a program and its KV pool.
+    fn release_program(&mut self, id: ProgramId);
+
+    /// Starts a step. Steps run in the order they were submitted.
+    fn submit(&mut self, program: ProgramId, step: &Step) -> Result<Ticket>;
+
+    /// Waits for a step's result. Each ticket is read once.
+    fn read(&mut self, ticket: Ticket) -> Pending<'_, Output>;
+}
+
+/// A backend's hardware.
+#[derive(Clone, Debug)]
+pub struct Device {
+    /// The backend's name, as `--backend` takes it.
+    pub backend: &'static str,
+    /// The hardware in words, with the reason for any choice made on the user's behalf.
+    pub description: String,
+}
+
+/// What a weight costs on a backend.
+#[derive(Clone, Copy, Debug)]
+pub struct Footprint {
+    /// The bytes that it occupies.
+    pub resident: u64,
+    /// The bytes that decoding one greedy token reads from it.
+    pub read_per_token: u64,
+}
+
+/// The largest step that a program must take.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Tokens in a step.
+    pub rows: usize,
+    /// Picks in a step. This bounds the memory for logits.
+    pub picks: usize,
+    /// Pages in the KV pool.
+    pub pages: usize,
+}
+
+impl Limits {
+    /// Refuses a step that is too large or does not add up, so that kernels can trust it.
+    pub fn check(&self, step: &Step) -> Result<()> {
+        let rows = step.tokens.len();
+        let sound = rows <= self.rows
+            && step.picks.len() <= self.picks
+            && step.picks.iter().all(|pick| pick.row < rows)
+            && step.spans.iter().map(|span| span.positions.len()).sum::<usize>() == rows
+            && step.spans.iter().all(|span| span.positions.end <= span.pages.len() * PAGE_TOKENS)
+            && step.spans.iter().flat_map(|span| &span.pages).all(|page| page.index() < self.pages)
+            && writes_are_disjoint(step);
+        if sound { Ok(()) } else { Err(Error::Backend(format!("a step of {rows} rows does not fit {self:?}"))) }
+    }
+}
+
+fn writes_are_disjoint(step: &Step) -> bool {
+    let mut written = std::collections::HashSet::new();
+    step.spans.iter().all(|span| {
+        let pages = span.positions.start / PAGE_TOKENS..span.positions.end.div_ceil(PAGE_TOKENS);
+        span.pages.get(pages).is_some_and(|pages| pages.iter().all(|&page| written.insert(page)))
+    })
+}
+
+/// Names a program within one backend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ProgramId(pub u64);
+
+/// A compiled graph.
+#[derive(Clone, Debug)]
+pub struct Program {
+    /// What to submit steps to.
+    pub id: ProgramId,
+    /// The steps that it takes.
+    pub limits: Limits,
+    /// The kernel chosen for each op of the graph.
+    pub kernels: Vec<String>,
+}
+
+/// A claim on the result of a submitted step.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Ticket(pub u64);
+
+/// Holds a backend's programs or unread results under ids that are never reused.
+pub struct Registry<T> {
+    next: u64,
+    entries: std::collections::HashMap<u64, T>,
+}
+
+impl<T> Default for Registry<T> {
+    fn default() -> Self {
+        Self { next: 0, entries: Default::default() }
+    }
+}
+
+impl<T> Registry<T> {
+    /// Stores `entry` and returns its id.
+    pub fn insert(&mut self, entry: T) -> u64 {
+        self.next += 1;
+        self.entries.insert(self.next, entry);
+        self.next
+    }
+
+    /// Borrows an entry.
+    pub fn get_mut(&mut self, id: u64) -> Result<&mut T> {
+        self.entries.get_mut(&id).ok_or_else(released)
+    }
+
+    /// Takes an entry out.
+    pub fn remove(&mut self, id: u64) -> Result<T> {
+        self.entries.remove(&id).ok_or_else(released)
+    }
+}
+
+fn released() -> Error {
+    Error::Backend("a program or ticket was used after its release".into())
+}

@@ -1,0 +1,77 @@
+//! Typed access to a JSON object, with errors that name the file and the field.
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use super::{Document, Documents};
+use crate::{Error, Result};
+
+#[derive(Clone)]
+pub struct Fields<'a> {
+    document: &'a Document,
+    object: Map<String, Value>,
+}
+
+impl<'a> Fields<'a> {
+    pub fn of(documents: &'a Documents, name: &str) -> Result<Option<Self>> {
+        documents.get(name).map(|document| Ok(Self { document, object: document.json()? })).transpose()
+    }
+
+    pub fn error(&self, problem: impl ToString) -> Error {
+        self.document.error(problem)
+    }
+
+    pub fn unsupported(&self, what: impl std::fmt::Display, supported: &str) -> Error {
+        self.error(format!("{what} is not supported; halfbyte runs {supported}"))
+    }
+
+    /// Whether the field is written at all, even as `null`.
+    pub fn mentions(&self, name: &str) -> bool {
+        self.object.contains_key(name)
+    }
+
+    /// A field that is absent or `null` gives `None`.
+    pub fn optional<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        let Some(value) = self.object.get(name) else { return Ok(None) };
+        serde_json::from_value(value.clone()).map_err(|cause| self.error(format!("`{name}`: {cause}")))
+    }
+
+    pub fn missing(&self, name: &str) -> Error {
+        self.error(format!("`{name}` is missing; copy it from the model's original settings"))
+    }
+
+    /// A name, in lower case.
+    pub fn word(&self, name: &str) -> Result<Option<String>> {
+        Ok(self.optional::<String>(name)?.map(|word| word.to_lowercase()))
+    }
+
+    pub fn flag(&self, name: &str) -> Result<bool> {
+        Ok(self.optional(name)?.unwrap_or(false))
+    }
+
+    /// A whole number from 1 to `limit`.
+    pub fn count(&self, name: &str, limit: usize) -> Result<Option<usize>> {
+        match self.optional::<f64>(name)? {
+            Some(count) if count < 1.0 || count > limit as f64 || count.fract() != 0.0 => {
+                Err(self.error(format!("`{name}` is {count}; it must be a whole number from 1 to {limit}")))
+            }
+            count => Ok(count.map(|count| count as usize)),
+        }
+    }
+
+    pub fn positive(&self, name: &str) -> Result<Option<f64>> {
+        match self.optional::<f64>(name)? {
+            Some(number) if number <= 0.0 => Err(self.error(format!("`{name}` is {number}; it must be above 0"))),
+            number => Ok(number),
+        }
+    }
+
+    pub fn child(&self, name: &str) -> Result<Option<Self>> {
+        Ok(self.optional(name)?.map(|object| Self { document: self.document, object }))
+    }
+
+    /// This object, then the language model's own where a wrapper nests one.
+    pub fn with_nested(&self) -> Result<Vec<Self>> {
+        Ok([Some(self.clone()), self.child("llm_config")?, self.child("text_config")?].into_iter().flatten().collect())
+    }
+}

@@ -1,0 +1,142 @@
+//! Rope settings, and the frequencies that each kind of scaling gives.
+
+use std::f64::consts::TAU;
+
+use super::config::MAX_POSITIONS;
+use super::fields::Fields;
+use crate::Result;
+use crate::graph::Rotary;
+
+/// A model's rotary position encoding.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RopeConfig {
+    theta: f64,
+    positions: usize,
+    scaling: Scaling,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Scaling {
+    None,
+    Linear { factor: f64 },
+    Dynamic { factor: f64 },
+    Llama3 { factor: f64, original: f64, low_turns: f64, high_turns: f64 },
+    Yarn { factor: f64, original: f64, low_turns: f64, high_turns: f64, truncate: bool, gain: f64 },
+}
+
+impl RopeConfig {
+    pub(super) fn parse(config: &Fields, usual_positions: usize) -> Result<Self> {
+        let positions = config.count("max_position_embeddings", MAX_POSITIONS)?.unwrap_or(usual_positions);
+        let (mut theta, mut scaling) = (10_000.0, Scaling::None);
+        // `rope_scaling` comes last because users add it by hand to a config that has the others.
+        let places = [Some(config.clone()), config.child("rope_parameters")?, config.child("rope_scaling")?];
+        for (index, fields) in places.iter().enumerate().filter_map(|(index, place)| Some((index, place.as_ref()?))) {
+            theta = fields.positive("rope_theta")?.unwrap_or(theta);
+            if let Some(share) = fields.positive("partial_rotary_factor")?.filter(|&share| share != 1.0) {
+                return Err(fields.unsupported(format_args!("`partial_rotary_factor` {share}"), "rope on whole heads"));
+            }
+            let legacy_kind = if index > 0 { fields.word("type")? } else { None };
+            match fields.word("rope_type")?.or(legacy_kind) {
+                Some(kind) => scaling = Scaling::parse(&kind, fields, positions as f64)?,
+                None if index > 0 && fields.mentions("factor") => return Err(fields.missing("rope_type")),
+                None => {}
+            }
+        }
+        Ok(Self { theta, positions, scaling })
+    }
+
+    /// The context that the model was made for.
+    pub fn own_context(&self) -> usize {
+        match self.scaling {
+            // Makers publish YaRN as a snippet to paste in, which leaves `max_position_embeddings` as it was.
+            Scaling::Yarn { factor, original, .. } => {
+                ((factor * original) as usize).clamp(self.positions, MAX_POSITIONS)
+            }
+            _ => self.positions,
+        }
+    }
+
+    /// The longest context that the encoding is defined for.
+    pub fn longest_context(&self) -> usize {
+        match self.scaling {
+            Scaling::Dynamic { .. } => MAX_POSITIONS,
+            Scaling::Linear { factor } => {
+                ((factor * self.positions as f64) as usize).clamp(self.positions, MAX_POSITIONS)
+            }
+            _ => self.own_context(),
+        }
+    }
+
+    /// The encoding for sessions of `context` tokens. Dynamic scaling follows this fixed length, not each prompt's,
+    /// so that chunking and caching cannot change an answer.
+    pub fn rotary(&self, head_dim: usize, context: usize) -> Rotary {
+        let dim = head_dim as f64;
+        let theta = match self.scaling {
+            Scaling::Dynamic { factor } if context > self.positions => {
+                self.theta * (factor * context as f64 / self.positions as f64 - factor + 1.0).powf(dim / (dim - 2.0))
+            }
+            _ => self.theta,
+        };
+        let frequencies = (0..head_dim / 2).map(|pair| {
+            let frequency = theta.powf(-2.0 * pair as f64 / dim);
+            let slowed = |factor: f64, share: f64| frequency * (1.0 - share) + frequency / factor * share;
+            match self.scaling {
+                Scaling::None | Scaling::Dynamic { .. } => frequency,
+                Scaling::Linear { factor } => frequency / factor,
+                Scaling::Llama3 { factor, original, low_turns, high_turns } => {
+                    slowed(factor, 1.0 - ramp(original * frequency / TAU, low_turns, high_turns))
+                }
+                Scaling::Yarn { factor, original, low_turns, high_turns, truncate, .. } => {
+                    let pair_making = |turns: f64| dim / 2.0 * (original / (turns * TAU)).log(theta);
+                    let (first, last) = (pair_making(high_turns), pair_making(low_turns));
+                    let (first, last) = if truncate { (first.floor(), last.ceil()) } else { (first, last) };
+                    slowed(factor, ramp(pair as f64, first.max(0.0), last.min(dim - 1.0)))
+                }
+            }
+        });
+        let gain = if let Scaling::Yarn { gain, .. } = self.scaling { gain } else { 1.0 };
+        Rotary { frequencies: frequencies.map(|frequency| frequency as f32).collect(), gain: gain as f32 }
+    }
+}
+
+impl Scaling {
+    fn parse(kind: &str, fields: &Fields, positions: f64) -> Result<Self> {
+        let needed = |name| fields.positive(name)?.ok_or_else(|| fields.missing(name));
+        let original = fields.positive("original_max_position_embeddings")?.unwrap_or(positions);
+        Ok(match kind {
+            "default" => Self::None,
+            "linear" => Self::Linear { factor: needed("factor")? },
+            "dynamic" => Self::Dynamic { factor: needed("factor")? },
+            "llama3" => Self::Llama3 {
+                factor: needed("factor")?,
+                original,
+                low_turns: needed("low_freq_factor")?,
+                high_turns: needed("high_freq_factor")?,
+            },
+            "yarn" => {
+                let factor = fields.positive("factor")?.unwrap_or(positions / original);
+                let nonzero = |name| Ok(fields.optional::<f64>(name)?.filter(|&number| number != 0.0));
+                let growth = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
+                let usual_gain = match (nonzero("mscale")?, nonzero("mscale_all_dim")?) {
+                    (Some(above), Some(below)) => growth(above) / growth(below),
+                    _ => growth(1.0),
+                };
+                Self::Yarn {
+                    factor,
+                    original,
+                    low_turns: nonzero("beta_slow")?.unwrap_or(1.0),
+                    high_turns: nonzero("beta_fast")?.unwrap_or(32.0),
+                    truncate: fields.optional("truncate")?.unwrap_or(true),
+                    gain: fields.positive("attention_factor")?.unwrap_or(usual_gain),
+                }
+            }
+            _ => return Err(fields.unsupported(format_args!("rope type `{kind}`"), "linear, dynamic, llama3 and yarn")),
+        })
+    }
+}
+
+/// 0 up to `start`, 1 from `end`, and a straight line between.
+fn ramp(at: f64, start: f64, end: f64) -> f64 {
+    let length = if start == end { 0.001 } else { end - start };
+    ((at - start) / length).clamp(0.0, 1.0)
+}

@@ -1,0 +1,156 @@
+//! The cases. Shapes are the awkward ones: widths that no vector divides, odd head counts, groups of any size.
+
+use super::rig::{Rig, TOKENS};
+use crate::TokenId;
+use crate::graph::{Attention, CacheShape, Linear, Op, Rope, Rotary, Rows, Select};
+use crate::sampling::{Choice, Penalty};
+use crate::step::Pick;
+use crate::weights::{Bits, Float, Format, Grouping, Role};
+
+/// Room for f32 sums in another order, and no more.
+const F32_TOLERANCE: f64 = 1e-5;
+/// A key that differs in its last f32 bit can round to the next f16.
+const F16_CACHE_TOLERANCE: f64 = 5e-4;
+
+const DENSE: [Format; 3] = [Format::Dense(Float::F32), Format::Dense(Float::F16), Format::Dense(Float::Bf16)];
+
+pub struct Case {
+    pub name: String,
+    pub rig: Rig,
+    /// The width of the rows that are compared.
+    pub width: usize,
+    pub tolerance: f64,
+}
+
+fn quantized(bits: Bits, group: usize) -> Format {
+    Format::Quantized(Grouping { bits, group })
+}
+
+pub fn all(seed: u64) -> Vec<Case> {
+    let int4 = [(128, 896), (64, 576), (32, 96), (320, 320), (48, 96), (12, 36)];
+    let int8 = [(128, 256), (32, 160), (576, 576), (20, 60)];
+    let matrices = (DENSE.into_iter().zip([100, 588, 160]))
+        .chain(int4.map(|(group, inputs)| (quantized(Bits::Four, group), inputs)))
+        .chain(int8.map(|(group, inputs)| (quantized(Bits::Eight, group), inputs)));
+    let attentions = [
+        (vec![0; 7], 64, false),
+        (vec![0, 0, 1, 1], 128, true),
+        (vec![0, 1, 2], 80, false),
+        (vec![0, 1, 1, 1], 104, true),
+        (vec![0, 0], 6, false),
+    ];
+    let heads = [(DENSE[0], 160), (DENSE[1], 576), (DENSE[2], 256), (DENSE[1], 100), (quantized(Bits::Four, 64), 128)];
+
+    let rig = || Rig::new(seed);
+    let mut cases: Vec<Case> = DENSE.into_iter().map(|format| embed(rig(), format)).collect();
+    for (format, inputs) in matrices {
+        cases.extend(
+            [Fusion::None, Fusion::BiasAndResidual, Fusion::NormAndSwiGlu].map(|f| linear(rig(), format, inputs, f)),
+        );
+    }
+    cases.extend(attentions.map(|(kv_head_of, head_dim, normed)| attention(rig(), kv_head_of, head_dim, normed)));
+    cases.extend(heads.map(|(format, hidden)| select(rig(), format, hidden)));
+    cases
+}
+
+fn embed(mut rig: Rig, format: Format) -> Case {
+    let width = 100;
+    let (table, output) = (rig.weight(Role::Table, format, TOKENS, width), rig.graph.value(Rows::Tokens, width));
+    rig.test(Op::Embed { table, output });
+    rig.graph.ops.push(Op::Tap(output));
+    rig.step(&[0..9, 0..2]);
+    Case { name: format!("embed {format}"), rig, width, tolerance: 0.0 }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fusion {
+    None,
+    BiasAndResidual,
+    NormAndSwiGlu,
+}
+
+fn linear(mut rig: Rig, format: Format, inputs: usize, fusion: Fusion) -> Case {
+    let (role, outputs, width) = match fusion {
+        Fusion::None => (Role::Projection, 128, 128),
+        Fusion::BiasAndResidual => (Role::Projection, 107, 107),
+        Fusion::NormAndSwiGlu => (Role::Gated, 150, 75),
+    };
+    let (norm, gains) = (fusion == Fusion::NormAndSwiGlu).then(|| rig.norm(inputs)).unzip();
+    let input = rig.int8_input(&gains.unwrap_or_else(|| vec![1.0; inputs]), group_of(format, inputs));
+    let weight = rig.weight(role, format, outputs, inputs);
+    let bias = (fusion != Fusion::None).then(|| rig.weight(Role::Vector, DENSE[1], outputs, 1));
+    let output = rig.any_input(width);
+    rig.test(Op::Linear(Linear { input, norm, weight, bias, residual: fusion == Fusion::BiasAndResidual, output }));
+    rig.graph.ops.push(Op::Tap(output));
+    for rows in [1, 2, 3, 4, 5, 6, 23] {
+        rig.step(&[0..rows / 2, 0..rows - rows / 2]);
+    }
+    Case {
+        name: format!("linear {format}, {inputs} → {outputs}, fused: {fusion:?}"),
+        rig,
+        width,
+        tolerance: F32_TOLERANCE,
+    }
+}
+
+fn group_of(format: Format, inputs: usize) -> usize {
+    if let Format::Quantized(grouping) = format { grouping.group } else { inputs }
+}
+
+fn attention(mut rig: Rig, kv_head_of: Vec<usize>, head_dim: usize, normed: bool) -> Case {
+    let (heads, kv_heads) = (kv_head_of.len(), kv_head_of.last().map_or(0, |last| last + 1));
+    let width = heads * head_dim;
+    rig.graph.rotary = Rotary { frequencies: rig.numbers(head_dim / 2, 0.0, 1.0), gain: 1.1 };
+    let qkv = rig.any_input(width + 2 * kv_heads * head_dim);
+    let [queries, output] = [width; 2].map(|width| rig.graph.value(Rows::Tokens, width));
+    let [query_norm, key_norm] = [head_dim; 2].map(|width| normed.then(|| rig.norm(width).0));
+    let cache = rig.graph.cache(CacheShape { kv_heads, head_dim });
+    rig.graph.ops.push(Op::Rope(Rope { qkv, query_norm, key_norm, cache, queries }));
+    rig.test(Op::Attention(Attention { queries, cache, kv_head_of, output }));
+    rig.graph.ops.extend([Op::Tap(queries), Op::Tap(output)]);
+    rig.step(&[0..70, 0..1, 0..31]);
+    rig.step(&[70..71, 1..45, 31..32]);
+    rig.step(&[71..72, 0..0, 32..33]);
+    // A new sequence in used pages must not see what they held.
+    rig.step(&[0..3, 45..46, 0..0]);
+    let name = format!("rope and attention, {heads} heads on {kv_heads} of size {head_dim}");
+    Case { name, rig, width, tolerance: F16_CACHE_TOLERANCE }
+}
+
+fn select(mut rig: Rig, format: Format, hidden: usize) -> Case {
+    const VOCABULARY: u32 = 499;
+    let (norm, gains) = rig.norm(hidden);
+    let rows = rig.int8_input(&gains, group_of(format, hidden));
+    let (head, input) =
+        (rig.weight(Role::Head, format, VOCABULARY as usize, hidden), rig.graph.value(Rows::Picks, hidden));
+    rig.graph.ops.push(Op::Gather { input: rows, output: input });
+    rig.test(Op::Select(Select { input, norm, head }));
+
+    let sampled = Choice { temperature: 2.0, ..Choice::default() };
+    let penalties = (0..VOCABULARY).step_by(2).map(|id| Penalty { token: TokenId(id), repetition: 1.5, offset: 2.0 });
+    let choices = [
+        Choice::default(),
+        Choice { penalties: penalties.collect(), ..Choice::default() },
+        Choice { allowed: Some([TokenId(VOCABULARY - 1)].into_iter().collect()), ..Choice::default() },
+        Choice { allowed: Some((0..40).map(TokenId).collect()), top_k: 50, ..sampled.clone() },
+        Choice { top_k: 20, top_p: 0.8, ..sampled.clone() },
+        Choice { top_p: 0.9, min_p: 0.05, ..sampled.clone() },
+        sampled,
+    ];
+    for wants_logits in [false, true, false, false] {
+        let picks = choices.iter().enumerate().map(|(index, choice)| Pick {
+            row: rig.random.below(20),
+            choice: Choice { key: rig.random.bits(), ..choice.clone() },
+            wants_logits: wants_logits && index % 3 != 2,
+        });
+        let picks = picks.collect();
+        rig.step(&[0..15, 0..5]).picks = picks;
+    }
+    rig.step(&[0..15, 0..5]);
+    Case {
+        name: format!("gather and select {format}, {hidden} → {VOCABULARY}"),
+        rig,
+        width: VOCABULARY as usize,
+        tolerance: F32_TOLERANCE,
+    }
+}

@@ -1,0 +1,69 @@
+//! One op suite for every backend. Each case is a small graph that runs on the backend and on the reference.
+//!
+//! Inputs to matrix products are chosen so that rounding them to int8 loses nothing. That lets one tight tolerance
+//! hold for every kernel, whatever it does to activations.
+
+mod cases;
+mod rig;
+
+use crate::Result;
+use crate::backend::Backend;
+use crate::reference::Reference;
+use crate::step::Output;
+
+/// How one case went.
+#[derive(Clone, Debug)]
+pub struct Verdict {
+    /// The op and its shape.
+    pub case: String,
+    /// The backend's kernel for that op.
+    pub kernel: String,
+    /// The worst row's `‖ours − reference‖ / ‖reference‖`. Infinite if another token was chosen.
+    pub error: f64,
+    /// The largest error that passes.
+    pub tolerance: f64,
+}
+
+impl Verdict {
+    /// Whether the kernel agrees with the reference.
+    pub fn passed(&self) -> bool {
+        self.error <= self.tolerance
+    }
+}
+
+/// Runs every case, with numbers made up from `seed`, on a backend that holds no weights.
+pub async fn check(backend: &mut dyn Backend, seed: u64) -> Result<Vec<Verdict>> {
+    let mut verdicts = Vec::new();
+    for case in cases::all(seed) {
+        let (_, expected) = case.rig.run(&mut Reference::default()).await?;
+        let (kernel, found) = case.rig.run(backend).await?;
+        let errors = found.iter().zip(&expected).map(|(found, expected)| step_error(found, expected, case.width));
+        verdicts.push(Verdict {
+            case: case.name,
+            kernel,
+            error: errors.fold(0.0, f64::max),
+            tolerance: case.tolerance,
+        });
+    }
+    Ok(verdicts)
+}
+
+fn step_error(found: &Output, expected: &Output, width: usize) -> f64 {
+    let tokens = |output: &Output| output.picked.iter().map(|picked| picked.token).collect::<Vec<_>>();
+    let numbers = |output: &Output| {
+        let logits = output.picked.iter().filter_map(|picked| picked.logits.as_ref());
+        output.taps.iter().chain(logits).flatten().copied().collect::<Vec<f32>>()
+    };
+    let (ours, theirs) = (numbers(found), numbers(expected));
+    if tokens(found) != tokens(expected) || ours.len() != theirs.len() {
+        return f64::INFINITY;
+    }
+    ours.chunks(width).zip(theirs.chunks(width)).map(|(ours, theirs)| row_error(ours, theirs)).fold(0.0, f64::max)
+}
+
+/// `‖found − expected‖ / ‖expected‖`, and infinite where that is NaN.
+pub fn row_error(found: &[f32], expected: &[f32]) -> f64 {
+    let distance: f64 = found.iter().zip(expected).map(|(&a, &b)| (f64::from(a) - f64::from(b)).powi(2)).sum();
+    let error = (distance / expected.iter().map(|&b| f64::from(b).powi(2)).sum::<f64>()).sqrt();
+    if error.is_nan() { f64::INFINITY } else { error }
+}

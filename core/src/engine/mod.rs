@@ -1,0 +1,56 @@
+//! Continuous batching over a backend. The engine does no I/O: whoever owns it calls [`Engine::step`] in a loop.
+
+mod pages;
+mod request;
+mod scheduler;
+mod sequence;
+
+pub use request::{Event, FinishReason, Request, RequestId, Sampling};
+pub use scheduler::Load;
+
+use crate::Result;
+use crate::backend::{Backend, Program, ProgramId};
+use scheduler::Scheduler;
+
+/// A compiled model and the requests that share it.
+pub struct Engine {
+    backend: Box<dyn Backend>,
+    program: ProgramId,
+    scheduler: Scheduler,
+}
+
+impl Engine {
+    /// Serves sequences of up to `context` tokens with a program that `backend` compiled.
+    pub fn new(backend: Box<dyn Backend>, program: &Program, context: usize, vocabulary: usize) -> Self {
+        Self { backend, program: program.id, scheduler: Scheduler::new(program.limits, context, vocabulary) }
+    }
+
+    /// Queues a request, or refuses one that could never run.
+    pub fn add(&mut self, id: RequestId, request: Request) -> Result<()> {
+        self.scheduler.add(id, request)
+    }
+
+    /// Drops a request and frees its pages. An id that has already ended is ignored.
+    pub fn cancel(&mut self, id: RequestId) {
+        self.scheduler.cancel(id);
+    }
+
+    /// What the engine is doing.
+    pub fn load(&self) -> Load {
+        self.scheduler.load()
+    }
+
+    /// Schedules, runs and accounts for one step. An error is the backend's, and ends the engine.
+    pub async fn step(&mut self) -> Result<Vec<(RequestId, Event)>> {
+        let step = self.scheduler.schedule();
+        if step.tokens.is_empty() {
+            return Ok(Vec::new());
+        }
+        let ticket = self.backend.submit(self.program, &step)?;
+        let output = self.backend.read(ticket).await?;
+        Ok(self.scheduler.advance(output.picked))
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,153 @@
+//! One request's progress: its tokens, how many of them are in the cache, and in which pages.
+
+use std::collections::BTreeMap;
+
+use super::pages::{Pages, Prefix};
+use super::{Event, FinishReason, Request, RequestId, Sampling};
+use crate::random::draw;
+use crate::sampling::{Choice, Penalty, TokenMask};
+use crate::step::{PAGE_TOKENS, PageId, Pick, Picked, Span, Step};
+use crate::{Error, TokenId};
+
+pub struct Sequence {
+    pub id: RequestId,
+    tokens: Vec<TokenId>,
+    /// The length at which the answer ends.
+    max_length: usize,
+    sampling: Sampling,
+    end_tokens: Vec<TokenId>,
+    allowed: Option<TokenMask>,
+    /// The first position whose logits are still owed, or `usize::MAX`.
+    logits_from: usize,
+    /// How often each token seen so far is in the answer. Empty unless a penalty needs it.
+    seen: BTreeMap<TokenId, u32>,
+    pages: Vec<PageId>,
+    /// The tokens of the full pages.
+    prefix: Prefix,
+    /// How many tokens are in the cache.
+    computed: usize,
+    /// How many more the step in flight computes.
+    scheduled: usize,
+}
+
+impl Sequence {
+    pub fn new(id: RequestId, request: Request, context: usize) -> Self {
+        let Request { prompt, max_tokens, sampling, end_tokens, allowed, logits_from } = request;
+        let seen = prompt.iter().filter(|_| sampling.penalizes()).map(|&token| (token, 0)).collect();
+        Self {
+            id,
+            max_length: prompt.len().saturating_add(max_tokens).min(context),
+            tokens: prompt,
+            sampling,
+            end_tokens,
+            allowed,
+            logits_from: logits_from.unwrap_or(usize::MAX),
+            seen,
+            pages: Vec::new(),
+            prefix: Prefix::default(),
+            computed: 0,
+            scheduled: 0,
+        }
+    }
+
+    /// The first position that must run with a pick: the last token, or an earlier one that owes logits.
+    fn first_pick(&self) -> usize {
+        self.logits_from.min(self.tokens.len() - 1)
+    }
+
+    /// Starts from the longest cached prefix, and returns its length.
+    pub fn share_prefix(&mut self, pages: &mut Pages) -> usize {
+        for tokens in self.tokens[..self.first_pick()].as_chunks().0 {
+            let Some((page, prefix)) = pages.share(self.prefix, tokens) else { break };
+            self.pages.push(page);
+            self.prefix = prefix;
+            self.computed += PAGE_TOKENS;
+        }
+        self.computed
+    }
+
+    /// Takes pages for all its tokens, or none if there are too few.
+    pub fn reserve(&mut self, pages: &mut Pages) -> bool {
+        let missing = self.tokens.len().div_ceil(PAGE_TOKENS) - self.pages.len();
+        let fits = missing <= pages.available();
+        if fits {
+            self.pages.extend(std::iter::from_fn(|| pages.take()).take(missing));
+        }
+        fits
+    }
+
+    /// Gives up its pages. If it runs again, it recomputes what the prefix cache has not kept.
+    pub fn release(&mut self, pages: &mut Pages) {
+        pages.release(std::mem::take(&mut self.pages));
+        (self.prefix, self.computed, self.scheduled) = (Prefix::default(), 0, 0);
+    }
+
+    /// Adds as much of its work to `step` as `rows` more rows and `picks` more picks allow.
+    pub fn schedule(&mut self, step: &mut Step, rows: usize, picks: usize) {
+        let end = self.tokens.len().min(self.computed + rows).min(self.first_pick() + picks);
+        let positions = self.computed..end;
+        self.scheduled = positions.len();
+        if positions.is_empty() {
+            return;
+        }
+        for position in self.first_pick()..end {
+            let choice = if position + 1 == self.tokens.len() { self.choice() } else { Choice::default() };
+            let row = step.tokens.len() + position - self.computed;
+            step.picks.push(Pick { row, choice, wants_logits: position >= self.logits_from });
+        }
+        step.tokens.extend(&self.tokens[positions.clone()]);
+        step.spans.push(Span { positions, pages: self.pages[..end.div_ceil(PAGE_TOKENS)].to_vec() });
+    }
+
+    fn choice(&self) -> Choice {
+        let Sampling { temperature, top_k, top_p, min_p, seed, .. } = self.sampling;
+        let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.sampling;
+        let penalties = self.seen.iter().map(|(&token, &count)| Penalty {
+            token,
+            repetition: repetition_penalty,
+            offset: if count == 0 { 0.0 } else { -presence_penalty - frequency_penalty * count as f32 },
+        });
+        let key = draw(draw(seed, 0), self.tokens.len() as u64);
+        Choice { temperature, top_k, top_p, min_p, key, penalties: penalties.collect(), allowed: self.allowed.clone() }
+    }
+
+    /// Takes its share of a step's results. Returns the event that ends it, if it is over.
+    pub fn advance(
+        &mut self,
+        picked: &mut impl Iterator<Item = Picked>,
+        pages: &mut Pages,
+        mut report: impl FnMut(Event),
+    ) -> Option<Event> {
+        let (start, end) = (self.computed, self.computed + std::mem::take(&mut self.scheduled));
+        let picked: Vec<Picked> = picked.take(end.saturating_sub(self.first_pick())).collect();
+        let mut chosen = None;
+        for Picked { token, logits } in picked {
+            if token.is_none() {
+                let problem = "the model produced NaN or infinite logits; its weights are damaged or overflow";
+                return Some(Event::Failed(Error::Backend(problem.into())));
+            }
+            if let Some(logits) = logits {
+                self.logits_from += 1;
+                report(Event::Logits(logits));
+            }
+            chosen = token;
+        }
+        for page in start / PAGE_TOKENS..end / PAGE_TOKENS {
+            self.prefix = pages.publish(self.pages[page], self.prefix, &self.tokens.as_chunks().0[page]);
+        }
+        self.computed = end;
+
+        let token = chosen.filter(|_| end == self.tokens.len())?;
+        if self.tokens.len() < self.max_length {
+            if self.end_tokens.contains(&token) {
+                return Some(Event::Finished(FinishReason::Stop));
+            }
+            self.tokens.push(token);
+            if self.sampling.penalizes() {
+                *self.seen.entry(token).or_default() += 1;
+            }
+            report(Event::Token(token));
+        }
+        (self.tokens.len() == self.max_length).then_some(Event::Finished(FinishReason::Length))
+    }
+}

@@ -1,0 +1,183 @@
+//! A model as data: a flat list of ops over f32 matrices. [`crate::reference`] defines what each op computes.
+
+use crate::weights::WeightId;
+
+/// Everything that a backend needs to run a model, apart from its weights.
+#[derive(Clone, Debug, Default)]
+pub struct Graph {
+    /// The matrices that ops read and write. Layers reuse them, like registers.
+    pub values: Vec<Value>,
+    /// One paged key-value cache for each attention layer.
+    pub caches: Vec<CacheShape>,
+    /// The position encoding that every `Rope` applies.
+    pub rotary: Rotary,
+    /// The ops, in the order they run.
+    pub ops: Vec<Op>,
+}
+
+impl Graph {
+    /// Declares a matrix.
+    pub fn value(&mut self, rows: Rows, width: usize) -> ValueId {
+        self.values.push(Value { rows, width });
+        ValueId(self.values.len() - 1)
+    }
+
+    /// Declares a cache.
+    pub fn cache(&mut self, shape: CacheShape) -> CacheId {
+        self.caches.push(shape);
+        CacheId(self.caches.len() - 1)
+    }
+
+    /// What one token's f16 keys and values take, over all layers.
+    pub fn kv_bytes_per_token(&self) -> u64 {
+        self.caches.iter().map(|cache| (2 * cache.kv_heads * cache.head_dim * size_of::<half::f16>()) as u64).sum()
+    }
+}
+
+/// An index into [`Graph::values`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ValueId(pub usize);
+
+/// An index into [`Graph::caches`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CacheId(pub usize);
+
+/// An f32 matrix whose height each step sets.
+#[derive(Clone, Copy, Debug)]
+pub struct Value {
+    /// What a row stands for.
+    pub rows: Rows,
+    /// The numbers in a row.
+    pub width: usize,
+}
+
+/// What the rows of a [`Value`] stand for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rows {
+    /// One for each token of the step.
+    Tokens,
+    /// One for each of the step's picks.
+    Picks,
+}
+
+/// The keys and values that one layer keeps for each token, in f16.
+#[derive(Clone, Copy, Debug)]
+pub struct CacheShape {
+    /// Key heads, and as many value heads.
+    pub kv_heads: usize,
+    /// The numbers in a head. Even.
+    pub head_dim: usize,
+}
+
+/// Rotary position encoding: number `i` of a head turns with number `i + head_dim / 2`.
+#[derive(Clone, Debug, Default)]
+pub struct Rotary {
+    /// Radians per position, for each pair.
+    pub frequencies: Vec<f32>,
+    /// Multiplies queries and keys. Only YaRN's is not 1.
+    pub gain: f32,
+}
+
+impl Rotary {
+    /// The cosine and sine for each pair, times the gain. The angle is an f32 product because upstream's is.
+    pub fn turns(&self, position: usize) -> impl Iterator<Item = (f32, f32)> {
+        self.frequencies.iter().map(move |frequency| {
+            let (sin, cos) = (position as f32 * frequency).sin_cos();
+            (cos * self.gain, sin * self.gain)
+        })
+    }
+}
+
+/// RMS normalisation: `x / sqrt(mean(x²) + epsilon) * gains`.
+#[derive(Clone, Copy, Debug)]
+pub struct Norm {
+    /// A vector as wide as what is normalised.
+    pub gains: WeightId,
+    /// Keeps the root from zero.
+    pub epsilon: f32,
+}
+
+/// One unit of work. No op reads and writes the same value, apart from a residual add.
+#[derive(Clone, Debug)]
+pub enum Op {
+    /// Looks up each token's row.
+    Embed {
+        /// A dense table or head.
+        table: WeightId,
+        /// One row for each token.
+        output: ValueId,
+    },
+    /// See [`Linear`].
+    Linear(Linear),
+    /// See [`Rope`].
+    Rope(Rope),
+    /// See [`Attention`].
+    Attention(Attention),
+    /// Copies the rows that the step's picks name.
+    Gather {
+        /// One row for each token.
+        input: ValueId,
+        /// One row for each pick.
+        output: ValueId,
+    },
+    /// See [`Select`].
+    Select(Select),
+    /// Copies a value into the step's output.
+    Tap(ValueId),
+}
+
+/// A matrix product with its neighbours fused in: norm, product, bias, SwiGLU if the weight is gated, residual add.
+#[derive(Clone, Debug)]
+pub struct Linear {
+    /// The rows to multiply.
+    pub input: ValueId,
+    /// Applied to each row first.
+    pub norm: Option<Norm>,
+    /// A projection or a gated matrix.
+    pub weight: WeightId,
+    /// Added to each of the weight's outputs.
+    pub bias: Option<WeightId>,
+    /// Whether to add to `output` instead of replacing it.
+    pub residual: bool,
+    /// Where the result goes.
+    pub output: ValueId,
+}
+
+/// Turns queries and keys by their position, and stores keys and values in the cache.
+#[derive(Clone, Debug)]
+pub struct Rope {
+    /// Each row holds all query heads, then all key heads, then all value heads.
+    pub qkv: ValueId,
+    /// Applied to each query head before it turns.
+    pub query_norm: Option<Norm>,
+    /// Applied to each key head before it turns.
+    pub key_norm: Option<Norm>,
+    /// Where keys and values go.
+    pub cache: CacheId,
+    /// Where the turned queries go.
+    pub queries: ValueId,
+}
+
+/// Causal attention over a paged cache, with scores divided by `sqrt(head_dim)`.
+#[derive(Clone, Debug)]
+pub struct Attention {
+    /// Each row holds all query heads.
+    pub queries: ValueId,
+    /// The keys and values, this step's included.
+    pub cache: CacheId,
+    /// The KV head of each query head, never decreasing. A map rather than a ratio allows uneven shards.
+    pub kv_head_of: Vec<usize>,
+    /// As wide as `queries`.
+    pub output: ValueId,
+}
+
+/// Projects each pick's row onto the vocabulary and chooses a token. One op, so a backend can skip hopeless tokens.
+#[derive(Clone, Debug)]
+pub struct Select {
+    /// One row for each pick.
+    pub input: ValueId,
+    /// Applied to each row first.
+    pub norm: Norm,
+    /// The output head.
+    pub head: WeightId,
+}

@@ -1,0 +1,80 @@
+//! The specification: every op in plain scalar code with f64 sums. Upstream's numbers test it; it tests every kernel.
+
+mod ops;
+
+use std::collections::HashMap;
+
+use crate::backend::{Backend, Device, Footprint, Limits, Program, ProgramId, Registry, Ticket};
+use crate::graph::Graph;
+use crate::step::{Output, Step};
+use crate::weights::{Slab, WeightId, WeightSpec};
+use crate::{Error, Pending, Result, ready};
+
+/// The slow, obviously right backend.
+pub struct Reference {
+    device: Device,
+    weights: HashMap<WeightId, ops::Matrix>,
+    programs: Registry<(Graph, Limits, ops::Cache)>,
+    outputs: Registry<Output>,
+}
+
+impl Default for Reference {
+    fn default() -> Self {
+        let description = "scalar code on one thread, for checking other backends".into();
+        Self {
+            device: Device { backend: "reference", description },
+            weights: HashMap::new(),
+            programs: Registry::default(),
+            outputs: Registry::default(),
+        }
+    }
+}
+
+impl Backend for Reference {
+    fn device(&self) -> &Device {
+        &self.device
+    }
+
+    fn footprint(&self, spec: &WeightSpec) -> Footprint {
+        let bytes = spec.outputs as u64 * spec.inputs as u64 * size_of::<f32>() as u64;
+        Footprint { resident: bytes, read_per_token: bytes }
+    }
+
+    fn allocate(&mut self, id: WeightId, spec: &WeightSpec) -> Result<()> {
+        self.weights.insert(id, ops::Matrix { spec: *spec, numbers: vec![0.0; spec.outputs * spec.inputs] });
+        Ok(())
+    }
+
+    fn upload(&mut self, id: WeightId, slab: Slab) -> Pending<'_, ()> {
+        let Some(matrix) = self.weights.get_mut(&id) else {
+            return ready(Err(Error::Backend(format!("{id:?} was not allocated"))));
+        };
+        for (output, row) in slab.outputs.clone().zip(slab.to_f32().chunks(slab.inputs.len())) {
+            matrix.numbers[output * matrix.spec.inputs..][slab.inputs.clone()].copy_from_slice(row);
+        }
+        ready(Ok(()))
+    }
+
+    fn release_weight(&mut self, id: WeightId) {
+        self.weights.remove(&id);
+    }
+
+    fn compile(&mut self, graph: &Graph, limits: Limits) -> Pending<'_, Program> {
+        let id = ProgramId(self.programs.insert((graph.clone(), limits, ops::Cache::new())));
+        ready(Ok(Program { id, limits, kernels: vec!["scalar reference".into(); graph.ops.len()] }))
+    }
+
+    fn release_program(&mut self, id: ProgramId) {
+        self.programs.remove(id.0).ok();
+    }
+
+    fn submit(&mut self, program: ProgramId, step: &Step) -> Result<Ticket> {
+        let (graph, limits, cache) = self.programs.get_mut(program.0)?;
+        limits.check(step)?;
+        Ok(Ticket(self.outputs.insert(ops::run(graph, &self.weights, cache, step))))
+    }
+
+    fn read(&mut self, ticket: Ticket) -> Pending<'_, Output> {
+        ready(self.outputs.remove(ticket.0))
+    }
+}

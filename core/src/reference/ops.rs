@@ -1,0 +1,159 @@
+//! What each op means.
+
+use std::collections::HashMap;
+
+use half::f16;
+
+use crate::graph::{Attention, CacheId, Graph, Linear, Norm, Op, Rope, Select};
+use crate::step::{Output, PAGE_TOKENS, PageId, Picked, Span, Step};
+use crate::weights::{Role, WeightId, WeightSpec};
+
+pub struct Matrix {
+    pub spec: WeightSpec,
+    /// `[output][input]`.
+    pub numbers: Vec<f32>,
+}
+
+impl Matrix {
+    fn row(&self, output: usize) -> &[f32] {
+        &self.numbers[output * self.spec.inputs..][..self.spec.inputs]
+    }
+
+    fn times(&self, input: &[f32]) -> Vec<f32> {
+        (0..self.spec.outputs).map(|output| dot(self.row(output), input) as f32).collect()
+    }
+}
+
+/// Each token's keys and its values, by layer, page and slot.
+pub type Cache = HashMap<(usize, PageId, usize), (Vec<f32>, Vec<f32>)>;
+
+type Rows = Vec<Vec<f32>>;
+
+struct Run<'a> {
+    graph: &'a Graph,
+    weights: &'a HashMap<WeightId, Matrix>,
+    cache: &'a mut Cache,
+    step: &'a Step,
+    values: Vec<Rows>,
+}
+
+pub fn run(graph: &Graph, weights: &HashMap<WeightId, Matrix>, cache: &mut Cache, step: &Step) -> Output {
+    let mut run = Run { graph, weights, cache, step, values: vec![Vec::new(); graph.values.len()] };
+    let mut result = Output::default();
+    for op in &graph.ops {
+        match op {
+            Op::Embed { table, output } => {
+                run.values[output.0] = step.tokens.iter().map(|id| weights[table].row(id.index()).to_vec()).collect();
+            }
+            Op::Linear(op) => run.values[op.output.0] = run.linear(op),
+            Op::Rope(op) => run.values[op.queries.0] = run.rope(op),
+            Op::Attention(op) => run.values[op.output.0] = run.attention(op),
+            Op::Gather { input, output } => {
+                run.values[output.0] = step.picks.iter().map(|pick| run.values[input.0][pick.row].clone()).collect();
+            }
+            Op::Select(op) => result.picked = run.select(op),
+            Op::Tap(value) => result.taps.push(run.values[value.0].concat()),
+        }
+    }
+    result
+}
+
+impl Run<'_> {
+    fn normalize(&self, norm: Option<Norm>, row: &[f32]) -> Vec<f32> {
+        let Some(Norm { gains, epsilon }) = norm else { return row.to_vec() };
+        let root = (dot(row, row) / row.len() as f64 + f64::from(epsilon)).sqrt();
+        row.iter().zip(&self.weights[&gains].numbers).map(|(&x, gain)| (f64::from(x) / root) as f32 * gain).collect()
+    }
+
+    fn linear(&self, op: &Linear) -> Rows {
+        let weight = &self.weights[&op.weight];
+        let rows = self.values[op.input.0].iter().enumerate().map(|(index, row)| {
+            let mut result = weight.times(&self.normalize(op.norm, row));
+            if let Some(bias) = op.bias {
+                add(&mut result, &self.weights[&bias].numbers);
+            }
+            if weight.spec.role == Role::Gated {
+                let (gates, ups) = result.split_at(weight.spec.written_width());
+                result = gates.iter().zip(ups).map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect();
+            }
+            if op.residual {
+                add(&mut result, &self.values[op.output.0][index]);
+            }
+            result
+        });
+        rows.collect()
+    }
+
+    fn rope(&mut self, op: &Rope) -> Rows {
+        let shape = self.graph.caches[op.cache.0];
+        let mut all_queries = Vec::new();
+        for (row, (span, position)) in self.values[op.qkv.0].iter().zip(self.step.places()) {
+            let (queries, rest) = row.split_at(self.graph.values[op.queries.0].width);
+            let (keys, values) = rest.split_at(shape.kv_heads * shape.head_dim);
+            let turn_heads = |heads: &[f32], norm| -> Vec<f32> {
+                heads.chunks(shape.head_dim).flat_map(|head| self.turn(self.normalize(norm, head), position)).collect()
+            };
+            all_queries.push(turn_heads(queries, op.query_norm));
+            let stored = (through_f16(&turn_heads(keys, op.key_norm)), through_f16(values));
+            self.cache.insert(slot(op.cache, span, position), stored);
+        }
+        all_queries
+    }
+
+    fn turn(&self, mut head: Vec<f32>, position: usize) -> Vec<f32> {
+        let half = head.len() / 2;
+        for (pair, (cos, sin)) in self.graph.rotary.turns(position).enumerate() {
+            let (x, y) = (head[pair], head[pair + half]);
+            (head[pair], head[pair + half]) = (x * cos - y * sin, y * cos + x * sin);
+        }
+        head
+    }
+
+    fn attention(&self, op: &Attention) -> Rows {
+        let head_dim = self.graph.caches[op.cache.0].head_dim;
+        let rows = self.values[op.queries.0].iter().zip(self.step.places()).map(|(queries, (span, position))| {
+            let past: Vec<_> = (0..=position).map(|earlier| &self.cache[&slot(op.cache, span, earlier)]).collect();
+            let mut result = Vec::new();
+            for (query, kv_head) in queries.chunks(head_dim).zip(&op.kv_head_of) {
+                let head = kv_head * head_dim..(kv_head + 1) * head_dim;
+                let scores = past.iter().map(|(keys, _)| dot(query, &keys[head.clone()]) / (head_dim as f64).sqrt());
+                let shares = softmax(scores.collect());
+                let mix = |at: usize| past.iter().zip(&shares).map(move |((_, values), p)| p * f64::from(values[at]));
+                result.extend(head.map(|at| mix(at).sum::<f64>() as f32));
+            }
+            result
+        });
+        rows.collect()
+    }
+
+    fn select(&self, op: &Select) -> Vec<Picked> {
+        let picked = self.values[op.input.0].iter().zip(&self.step.picks).map(|(row, pick)| {
+            let logits = self.weights[&op.head].times(&self.normalize(Some(op.norm), row));
+            Picked { token: pick.choice.choose(&mut logits.clone()), logits: pick.wants_logits.then_some(logits) }
+        });
+        picked.collect()
+    }
+}
+
+fn slot(cache: CacheId, span: &Span, position: usize) -> (usize, PageId, usize) {
+    (cache.0, span.pages[position / PAGE_TOKENS], position % PAGE_TOKENS)
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f64 {
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+}
+
+fn add(sums: &mut [f32], terms: &[f32]) {
+    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+}
+
+fn through_f16(numbers: &[f32]) -> Vec<f32> {
+    numbers.iter().map(|&number| f16::from_f32(number).to_f32()).collect()
+}
+
+fn softmax(scores: Vec<f64>) -> Vec<f64> {
+    let highest = scores.iter().copied().fold(f64::MIN, f64::max);
+    let odds: Vec<f64> = scores.iter().map(|score| (score - highest).exp()).collect();
+    let total: f64 = odds.iter().sum();
+    odds.iter().map(|odds| odds / total).collect()
+}

@@ -1,0 +1,149 @@
+//! Integer weights in groups, and plain rounding to them.
+
+use half::f16;
+
+use crate::random::Random;
+
+/// The width of a quantized weight.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bits {
+    /// 16 levels.
+    Four,
+    /// 256 levels.
+    Eight,
+}
+
+impl Bits {
+    /// 4 or 8.
+    pub const fn count(self) -> usize {
+        match self {
+            Self::Four => 4,
+            Self::Eight => 8,
+        }
+    }
+
+    /// How many levels a 32-bit word holds.
+    pub const fn per_word(self) -> usize {
+        32 / self.count()
+    }
+
+    /// The highest level.
+    pub const fn top(self) -> u32 {
+        (1 << self.count()) - 1
+    }
+}
+
+/// How a matrix is quantized.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grouping {
+    /// The width of a level.
+    pub bits: Bits,
+    /// How many consecutive inputs of one output share a scale and a zero point.
+    pub group: usize,
+}
+
+/// Weights stored as `(level - zero) * scale`. Outputs vary fastest, so SIMD lanes and GPU threads map to outputs.
+#[derive(Clone, Debug)]
+pub struct Quantized {
+    /// The level width and group size.
+    pub grouping: Grouping,
+    /// How many outputs there are.
+    pub outputs: usize,
+    /// `[input / per_word][output]`. Each word holds consecutive inputs, the first in its lowest bits.
+    pub words: Vec<u32>,
+    /// `[input / group][output]`.
+    pub scales: Vec<f16>,
+    /// `[input / group][output]`.
+    pub zeros: Vec<u8>,
+}
+
+impl Quantized {
+    /// The stored integer at one place.
+    pub fn level(&self, output: usize, input: usize) -> u32 {
+        let bits = self.grouping.bits;
+        let word = self.words[input / bits.per_word() * self.outputs + output];
+        (word >> (input % bits.per_word() * bits.count())) & bits.top()
+    }
+
+    /// The weight that one place stands for.
+    pub fn weight(&self, output: usize, input: usize) -> f32 {
+        let group = input / self.grouping.group * self.outputs + output;
+        (self.level(output, input) as f32 - f32::from(self.zeros[group])) * self.scales[group].to_f32()
+    }
+
+    /// Rounds `weights`, laid out `[output][input]`, to the nearest level of each group's range.
+    pub fn round(grouping: Grouping, weights: &[f32], inputs: usize) -> Self {
+        let Grouping { bits, group } = grouping;
+        let outputs = weights.len() / inputs;
+        let mut rounded = Self {
+            grouping,
+            outputs,
+            words: vec![0; inputs.div_ceil(bits.per_word()) * outputs],
+            scales: vec![f16::ZERO; inputs / group * outputs],
+            zeros: vec![0; inputs / group * outputs],
+        };
+        let mut levels = vec![0; inputs];
+        for (output, row) in weights.chunks_exact(inputs).enumerate() {
+            for (index, (weights, levels)) in row.chunks_exact(group).zip(levels.chunks_exact_mut(group)).enumerate() {
+                let place = index * outputs + output;
+                (rounded.scales[place], rounded.zeros[place]) = round_group(bits, weights, levels);
+            }
+            for (index, levels) in levels.chunks(bits.per_word()).enumerate() {
+                let word = levels.iter().rev().fold(0, |word, &level| word << bits.count() | u32::from(level));
+                rounded.words[index * outputs + output] = word;
+            }
+        }
+        rounded
+    }
+
+    /// Made-up weights, centred on zero and at most about `magnitude` in size.
+    pub fn random(grouping: Grouping, outputs: usize, inputs: usize, magnitude: f32, random: &mut Random) -> Self {
+        let Grouping { bits, group } = grouping;
+        let (middle, step) = (bits.top() as usize / 2, magnitude / bits.top() as f32);
+        let groups = 0..inputs / group * outputs;
+        Self {
+            grouping,
+            outputs,
+            words: (0..inputs.div_ceil(bits.per_word()) * outputs).map(|_| random.bits() as u32).collect(),
+            scales: groups.clone().map(|_| f16::from_f32(random.between(step, 2.0 * step))).collect(),
+            zeros: groups.map(|_| (middle - 2 + random.below(6)) as u8).collect(),
+        }
+    }
+}
+
+fn round_group(bits: Bits, weights: &[f32], levels: &mut [u8]) -> (f16, u8) {
+    let top = bits.top() as f32;
+    // The range takes in zero, or the zero point would not be a level.
+    let (low, high) = weights.iter().fold((0f32, 0f32), |(low, high), &weight| (low.min(weight), high.max(weight)));
+    let scale = f16::from_f32((high - low) / top).clamp(f16::MIN_POSITIVE_SUBNORMAL, f16::MAX);
+    let per_level = scale.to_f32().recip();
+    let zero = (-low * per_level).round().min(top);
+    for (level, weight) in levels.iter_mut().zip(weights) {
+        *level = (weight * per_level + zero + 0.5).min(top) as u8;
+    }
+    (scale, zero as u8)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rounding_moves_no_weight_by_more_than_half_a_step() {
+        let mut random = Random::new(1);
+        for (bits, group) in [(Bits::Four, 64), (Bits::Four, 12), (Bits::Eight, 32), (Bits::Eight, 3)] {
+            let inputs = 3 * group;
+            let mut weights: Vec<f32> = (0..5 * inputs).map(|_| random.between(-0.7, 1.0)).collect();
+            weights[..group].fill(0.0);
+            weights[group..2 * group].fill(0.25);
+            let rounded = Quantized::round(Grouping { bits, group }, &weights, inputs);
+            for (place, weight) in weights.iter().enumerate() {
+                let (output, input) = (place / inputs, place % inputs);
+                let step = rounded.scales[input / group * 5 + output].to_f32();
+                // An f16 scale can fall short by one part in 2048, which the top level multiplies.
+                let limit = step * (0.5 + bits.top() as f32 / 2048.0);
+                assert!((rounded.weight(output, input) - weight).abs() <= limit, "{bits:?} g{group} at {place}");
+            }
+        }
+    }
+}
