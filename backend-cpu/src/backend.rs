@@ -1,0 +1,106 @@
+//! [`Backend`] for one instruction set. Steps run inside `submit`, on the caller's thread and the pool's.
+
+use std::collections::HashMap;
+use std::num::NonZeroUsize;
+
+use halfbyte_core::backend::{self, Backend, Device, Footprint, Limits, ProgramId, Registry, Ticket};
+use halfbyte_core::graph::{Graph, Op};
+use halfbyte_core::step::{Output, Step};
+use halfbyte_core::weights::{Slab, WeightId, WeightSpec};
+use halfbyte_core::{Error, Pending, Result, ready};
+
+use crate::isa::Isa;
+use crate::memory::Arena;
+use crate::pool::Pool;
+use crate::program::Program;
+use crate::weight::Weight;
+
+pub struct Cpu<I> {
+    isa: I,
+    device: Device,
+    pool: Pool,
+    arena: Arena,
+    weights: HashMap<WeightId, Weight>,
+    programs: Registry<Program>,
+    outputs: Registry<Output>,
+}
+
+impl<I: Isa> Cpu<I> {
+    /// `reason` says why it is this instruction set.
+    pub fn start(isa: I, threads: NonZeroUsize, reason: &str) -> Result<Box<dyn Backend>> {
+        let pool = Pool::new(threads)
+            .map_err(|cause| Error::Backend(format!("cannot start {threads} threads: {cause}; lower --threads")))?;
+        let plural = if threads.get() == 1 { "" } else { "s" };
+        let description = format!("{threads} thread{plural}, {} kernels ({reason})", I::NAME);
+        Ok(Box::new(Self {
+            isa,
+            device: Device { backend: "cpu", description },
+            pool,
+            arena: Arena::default(),
+            weights: HashMap::new(),
+            programs: Registry::default(),
+            outputs: Registry::default(),
+        }))
+    }
+
+    fn kernel(&self, op: &Op) -> Result<String> {
+        let of = |id: WeightId| self.weights.get(&id).map(Weight::kernel).ok_or_else(|| unallocated(id));
+        let kernel = match op {
+            Op::Embed { .. } => "embed".into(),
+            Op::Linear(linear) => format!("linear {}", of(linear.weight)?),
+            Op::Rope(_) => "rope".into(),
+            Op::Attention(_) => "paged f16 attention".into(),
+            Op::Gather { .. } | Op::Tap(_) => "copy".into(),
+            Op::Select(select) => format!("head {}", of(select.head)?),
+        };
+        Ok(format!("{} {kernel}", I::NAME))
+    }
+}
+
+fn unallocated(id: WeightId) -> Error {
+    Error::Backend(format!("{id:?} was not allocated"))
+}
+
+impl<I: Isa> Backend for Cpu<I> {
+    fn device(&self) -> &Device {
+        &self.device
+    }
+
+    fn footprint(&self, spec: &WeightSpec) -> Footprint {
+        Weight::footprint::<I>(spec)
+    }
+
+    fn allocate(&mut self, id: WeightId, spec: &WeightSpec) -> Result<()> {
+        self.weights.insert(id, Weight::new::<I>(&mut self.arena, spec)?);
+        Ok(())
+    }
+
+    fn upload(&mut self, id: WeightId, slab: Slab) -> Pending<'_, ()> {
+        let weight = self.weights.get_mut(&id).ok_or_else(|| unallocated(id));
+        ready(weight.and_then(|weight| weight.pack(self.isa, &mut self.pool, &slab)))
+    }
+
+    fn release_weight(&mut self, id: WeightId) {
+        self.weights.remove(&id);
+    }
+
+    fn compile(&mut self, graph: &Graph, limits: Limits) -> Pending<'_, backend::Program> {
+        ready(graph.ops.iter().map(|op| self.kernel(op)).collect::<Result<_>>().and_then(|kernels| {
+            let id = ProgramId(self.programs.insert(Program::new(graph, limits)?));
+            Ok(backend::Program { id, limits, kernels })
+        }))
+    }
+
+    fn release_program(&mut self, id: ProgramId) {
+        self.programs.remove(id.0).ok();
+    }
+
+    fn submit(&mut self, program: ProgramId, step: &Step) -> Result<Ticket> {
+        let output = self.programs.get_mut(program.0)?.run(self.isa, &mut self.pool, &self.weights, step)?;
+        Ok(Ticket(self.outputs.insert(output)))
+    }
+
+    fn read(&mut self, ticket: Ticket) -> Pending<'_, Output> {
+        ready(self.outputs.remove(ticket.0))
+    }
+}

@@ -1,0 +1,91 @@
+//! AVX-512 with VNNI, whose one instruction multiplies 64 pairs of bytes and adds them to 32-bit lanes.
+
+use std::arch::x86_64::*;
+
+use super::{Isa, intrinsics};
+
+#[derive(Clone, Copy)]
+pub struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        present.then_some(Self(()))
+    }
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
+fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+    kernel()
+}
+
+impl Isa for Avx512 {
+    const NAME: &str = "avx512-vnni";
+    const LANES: usize = 16;
+    const QUANTIZED_ROWS: usize = 6;
+    const DENSE_ROWS: usize = 6;
+    const BYTE_BIAS: i32 = 0;
+
+    type Floats = __m512;
+    type Ints = __m512i;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` proves that the features exist.
+        unsafe { enabled(kernel) }
+    }
+
+    intrinsics! {
+        fn prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());
+
+        unsafe fn load(from: *const f32) -> __m512 = _mm512_loadu_ps(from);
+        unsafe fn load_f16(from: *const u16) -> __m512 = _mm512_cvtph_ps(_mm256_loadu_si256(from.cast()));
+        unsafe fn load_bf16(from: *const u16) -> __m512 =
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))));
+        unsafe fn load_ints(from: *const i32) -> __m512i = _mm512_loadu_si512(from.cast());
+        unsafe fn load_bytes(from: *const u8) -> __m512i = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
+        unsafe fn store(to: *mut f32, values: __m512) = _mm512_storeu_ps(to, values);
+        unsafe fn store_bytes(to: *mut i8, values: __m512i) = _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(values));
+
+        fn splat(value: f32) -> __m512 = _mm512_set1_ps(value);
+        fn add(a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
+        fn mul(a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
+        fn div(a: __m512, b: __m512) -> __m512 = _mm512_div_ps(a, b);
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
+        fn max(a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
+        fn min(a: __m512, b: __m512) -> __m512 = _mm512_min_ps(a, b);
+        fn sum(values: __m512) -> f32 = _mm512_reduce_add_ps(values);
+        fn greatest(values: __m512) -> f32 = _mm512_reduce_max_ps(values);
+
+        fn round(values: __m512) -> __m512i = _mm512_cvtps_epi32(values);
+        fn to_floats(values: __m512i) -> __m512 = _mm512_cvtepi32_ps(values);
+        fn two_to_the(powers: __m512i) -> __m512 =
+            _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_add_epi32(powers, _mm512_set1_epi32(127))));
+
+        fn splat_int(value: i32) -> __m512i = _mm512_set1_epi32(value);
+        fn add_ints(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
+        fn mul_shorts(a: __m512i, b: __m512i) -> __m512i = _mm512_madd_epi16(a, b);
+        fn nibbles(bytes: __m512i) -> [__m512i; 2] = {
+            let mask = _mm512_set1_epi8(15);
+            [_mm512_and_si512(bytes, mask), _mm512_and_si512(_mm512_srli_epi16::<4>(bytes), mask)]
+        };
+
+        fn dot_nibbles(run: __m512i, levels: __m512i, inputs: __m512i) -> __m512i =
+            _mm512_dpbusd_epi32(run, levels, inputs);
+        fn dot_bytes(total: __m512i, levels: __m512i, inputs: __m512i) -> __m512i =
+            _mm512_dpbusd_epi32(total, levels, inputs);
+    }
+
+    #[inline(always)]
+    fn begin_run(self, total: __m512i) -> __m512i {
+        total
+    }
+
+    #[inline(always)]
+    fn end_run(self, _total: __m512i, run: __m512i) -> __m512i {
+        run
+    }
+}

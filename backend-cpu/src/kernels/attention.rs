@@ -1,0 +1,210 @@
+//! Causal attention over the paged cache (see [`super::cache`]). Bound by f32 multiply-adds, or by memory where a KV
+//! head serves a single query.
+//!
+//! A thread takes a tile of up to six queries that share a KV head, from one token or from neighbours, so each key and
+//! value is widened once for all of them. It scores every position, takes the softmax, then mixes the values. Both
+//! products are one loop: broadcast a number of each query, multiply two vectors of f16.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use halfbyte_core::step::{PAGE_TOKENS, Span, Step};
+
+use super::activations::grown;
+use super::cache::Cache;
+use super::math::{exp, load_some, store_some};
+use super::{MAX_ROWS, with_rows};
+use crate::isa::Isa;
+use crate::pool::{Disjoint, Pool};
+
+thread_local! {
+    static SCRATCH: RefCell<Vec<f32>> = RefCell::default();
+}
+
+/// Some of a span's queries for one KV head, counted token by token and then head by head.
+struct Tile<'a> {
+    span: &'a Span,
+    first_row: usize,
+    kv_head: usize,
+    heads: Range<usize>,
+    queries: Range<usize>,
+}
+
+pub struct Attention<'a> {
+    pub step: &'a Step,
+    pub cache: &'a Cache,
+    pub kv_head_of: &'a [usize],
+    pub queries: &'a [f32],
+}
+
+impl Attention<'_> {
+    pub fn run<I: Isa>(&self, isa: I, pool: &mut Pool, output: &mut [f32]) {
+        let (tiles, output) = (self.tiles(), Disjoint::new(output));
+        pool.run(tiles.len(), 1, |range| {
+            SCRATCH.with_borrow_mut(|scratch| {
+                for tile in &tiles[range] {
+                    with_rows!(tile.queries.len(), MAX_ROWS, |R| {
+                        // SAFETY: tiles share no query, and the pool gives each to one thread.
+                        isa.enter(
+                            #[inline(always)]
+                            || unsafe { self.attend::<I, R>(isa, tile, scratch, &output) },
+                        )
+                    });
+                }
+            });
+        });
+    }
+
+    fn tiles(&self) -> Vec<Tile<'_>> {
+        let (mut tiles, mut first_head) = (Vec::new(), 0);
+        for group in self.kv_head_of.chunk_by(PartialEq::eq) {
+            let (heads, mut first_row) = (first_head..first_head + group.len(), 0);
+            for span in &self.step.spans {
+                // Even tiles: seven queries run better as four and three than as six and one.
+                let count = span.positions.len() * group.len();
+                let parts = count.div_ceil(MAX_ROWS);
+                tiles.extend((0..parts).map(|part| {
+                    let queries = count * part / parts..count * (part + 1) / parts;
+                    Tile { span, first_row, kv_head: group[0], heads: heads.clone(), queries }
+                }));
+                first_row += span.positions.len();
+            }
+            first_head = heads.end;
+        }
+        tiles
+    }
+
+    /// # Safety
+    /// No other thread may write the outputs of the tile's queries.
+    #[inline(always)]
+    unsafe fn attend<I: Isa, const R: usize>(
+        &self,
+        isa: I,
+        tile: &Tile,
+        scratch: &mut Vec<f32>,
+        output: &Disjoint<f32>,
+    ) {
+        let (head_dim, wide) = (self.cache.shape.head_dim, 2 * I::LANES);
+        let token = |row: usize| (tile.queries.start + row) / tile.heads.len();
+        let head = |row: usize| tile.heads.start + (tile.queries.start + row) % tile.heads.len();
+        let places: [usize; R] =
+            std::array::from_fn(|row| ((tile.first_row + token(row)) * self.kv_head_of.len() + head(row)) * head_dim);
+        let lengths: [usize; R] = std::array::from_fn(|row| tile.span.positions.start + token(row) + 1);
+        let pages = &tile.span.pages[..lengths[R - 1].div_ceil(PAGE_TOKENS)];
+        let (score_width, mix_width) = (pages.len() * PAGE_TOKENS, head_dim.next_multiple_of(wide));
+        let (scores, mixes) = grown(scratch, R * (score_width + mix_width)).split_at_mut(R * score_width);
+
+        let queries = places.map(|place| &self.queries[place..][..head_dim]);
+        for (index, &page) in pages.iter().enumerate() {
+            let (values, keys) = self.cache.page(tile.kv_head, page).split_at(PAGE_TOKENS * head_dim);
+            // What comes next: the following page's keys, or after the last, the first page's values.
+            let next = match pages.get(index + 1) {
+                Some(&next) => &self.cache.page(tile.kv_head, next)[values.len()..],
+                None => self.cache.page(tile.kv_head, pages[0]),
+            };
+            for slot in (0..PAGE_TOKENS).step_by(wide) {
+                let sums = accumulate(
+                    isa,
+                    [[isa.splat(0.0); 2]; R],
+                    queries,
+                    &keys[slot..],
+                    PAGE_TOKENS,
+                    &next[slot * head_dim..],
+                );
+                store_pairs(isa, &mut scores[index * PAGE_TOKENS + slot..], score_width, sums);
+            }
+        }
+
+        let mut totals = [0.0; R];
+        for row in 0..R {
+            let scores = &mut scores[row * score_width..][..score_width];
+            totals[row] = exponentiate(isa, scores, lengths[row], (head_dim as f32).sqrt().recip());
+        }
+
+        mixes.fill(0.0);
+        for (index, &page) in pages.iter().enumerate() {
+            let next = self.cache.page(tile.kv_head, *pages.get(index + 1).unwrap_or(&page));
+            // Slots past the tile's last token may hold anything, and zero times NaN is not zero.
+            let count = PAGE_TOKENS.min(lengths[R - 1] - index * PAGE_TOKENS);
+            let odds = std::array::from_fn(|row| &scores[row * score_width + index * PAGE_TOKENS..][..count]);
+            for at in (0..head_dim).step_by(wide) {
+                let values = &self.cache.page(tile.kv_head, page)[at..];
+                let sums = load_pairs::<I, R>(isa, &mixes[at..], mix_width);
+                let sums = accumulate(isa, sums, odds, values, head_dim, &next[at * PAGE_TOKENS..]);
+                store_pairs(isa, &mut mixes[at..], mix_width, sums);
+            }
+        }
+
+        for row in 0..R {
+            // SAFETY: the caller has these queries to itself.
+            let output = unsafe { output.part(places[row], head_dim) };
+            let share = totals[row].recip();
+            for (output, mix) in output.iter_mut().zip(&mixes[row * mix_width..]) {
+                *output = mix * share;
+            }
+        }
+    }
+}
+
+/// Adds `factors[row][i] × matrix[i × stride..]` to each row's two vectors, and prefetches as much of `upcoming`.
+#[inline(always)]
+fn accumulate<I: Isa, const R: usize>(
+    isa: I,
+    mut sums: [[I::Floats; 2]; R],
+    factors: [&[f32]; R],
+    matrix: &[u16],
+    stride: usize,
+    upcoming: &[u16],
+) -> [[I::Floats; 2]; R] {
+    let count = factors[0].len();
+    assert!(factors.iter().all(|row| row.len() == count) && count * stride + 2 * I::LANES <= matrix.len() + stride);
+    for index in 0..count {
+        isa.prefetch(upcoming.as_ptr().wrapping_add(index * 2 * I::LANES).cast());
+        // SAFETY: the assertion covers the last index of the factors and of the matrix.
+        unsafe {
+            let left = isa.load_f16(matrix.as_ptr().add(index * stride));
+            let right = isa.load_f16(matrix.as_ptr().add(index * stride + I::LANES));
+            for row in 0..R {
+                let factor = isa.splat(*factors[row].get_unchecked(index));
+                sums[row] = [isa.mul_add(factor, left, sums[row][0]), isa.mul_add(factor, right, sums[row][1])];
+            }
+        }
+    }
+    sums
+}
+
+/// Turns the first `length` scores into unnormalised softmax odds and the rest into zeros. Returns their sum.
+#[inline(always)]
+fn exponentiate<I: Isa>(isa: I, scores: &mut [f32], length: usize, scale: f32) -> f32 {
+    scores[length..].fill(f32::NEG_INFINITY);
+    let mut highest = isa.splat(f32::NEG_INFINITY);
+    for scores in scores.chunks_exact(I::LANES) {
+        highest = isa.max(highest, load_some(isa, scores));
+    }
+    let (shift, mut total) = (isa.splat(-isa.greatest(highest)), isa.splat(0.0));
+    for scores in scores.chunks_exact_mut(I::LANES) {
+        let odds = exp(isa, isa.mul(isa.add(load_some(isa, scores), shift), isa.splat(scale)));
+        total = isa.add(total, odds);
+        store_some(isa, scores, odds);
+    }
+    isa.sum(total)
+}
+
+#[inline(always)]
+fn load_pairs<I: Isa, const R: usize>(isa: I, rows: &[f32], stride: usize) -> [[I::Floats; 2]; R] {
+    let mut pairs = [[isa.splat(0.0); 2]; R];
+    for row in 0..R {
+        let (left, right) = rows[row * stride..][..2 * I::LANES].split_at(I::LANES);
+        pairs[row] = [load_some(isa, left), load_some(isa, right)];
+    }
+    pairs
+}
+
+#[inline(always)]
+fn store_pairs<I: Isa, const R: usize>(isa: I, rows: &mut [f32], stride: usize, pairs: [[I::Floats; 2]; R]) {
+    for row in 0..R {
+        let (left, right) = rows[row * stride..][..2 * I::LANES].split_at_mut(I::LANES);
+        store_some(isa, left, pairs[row][0]);
+        store_some(isa, right, pairs[row][1]);
+    }
+}

@@ -1,0 +1,92 @@
+//! Small vector functions that several kernels share.
+
+use crate::isa::{Isa, MAX_LANES};
+
+/// The first `LANES` of `numbers`, with zeros where there are fewer.
+#[inline(always)]
+pub fn load_some<I: Isa>(isa: I, numbers: &[f32]) -> I::Floats {
+    if numbers.len() >= I::LANES {
+        // SAFETY: the length was just checked.
+        return unsafe { isa.load(numbers.as_ptr()) };
+    }
+    let mut padded = [0.0; MAX_LANES];
+    padded[..numbers.len()].copy_from_slice(numbers);
+    // SAFETY: no vector is longer than `padded`.
+    unsafe { isa.load(padded.as_ptr()) }
+}
+
+/// Stores as many lanes as `numbers` has room for.
+#[inline(always)]
+pub fn store_some<I: Isa>(isa: I, numbers: &mut [f32], values: I::Floats) {
+    if numbers.len() >= I::LANES {
+        // SAFETY: the length was just checked.
+        return unsafe { isa.store(numbers.as_mut_ptr(), values) };
+    }
+    let mut padded = [0.0; MAX_LANES];
+    // SAFETY: no vector is longer than `padded`.
+    unsafe { isa.store(padded.as_mut_ptr(), values) };
+    numbers.copy_from_slice(&padded[..numbers.len()]);
+}
+
+#[inline(always)]
+pub fn sum_of_squares<I: Isa>(isa: I, numbers: &[f32]) -> f32 {
+    let mut sums = isa.splat(0.0);
+    for numbers in numbers.chunks(I::LANES) {
+        let values = load_some(isa, numbers);
+        sums = isa.mul_add(values, values, sums);
+    }
+    isa.sum(sums)
+}
+
+/// e to each power, within 3e-7 of it. Exactly 0 from -88 down, and NaN for NaN.
+#[inline(always)]
+pub fn exp<I: Isa>(isa: I, powers: I::Floats) -> I::Floats {
+    // ln 2 in two parts, the first with few enough bits that its multiples are exact.
+    const LN_2_HIGH: f32 = 355.0 / 512.0;
+    const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+    let powers = isa.min(isa.splat(88.0), isa.max(isa.splat(-88.0), powers));
+    let doublings = isa.round(isa.mul(powers, isa.splat(std::f32::consts::LOG2_E)));
+    let whole = isa.to_floats(doublings);
+    let rest = isa.mul_add(whole, isa.splat(-LN_2_LOW), isa.mul_add(whole, isa.splat(-LN_2_HIGH), powers));
+    let mut series = isa.splat(1.0 / 720.0);
+    for factorial in [120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+        series = isa.mul_add(series, rest, isa.splat(1.0 / factorial));
+    }
+    isa.mul(series, isa.two_to_the(doublings))
+}
+
+/// `gate * sigmoid(gate) * up`.
+#[inline(always)]
+pub fn swiglu<I: Isa>(isa: I, gate: I::Floats, up: I::Floats) -> I::Floats {
+    let decay = exp(isa, isa.mul(gate, isa.splat(-1.0)));
+    isa.mul(isa.div(gate, isa.add(isa.splat(1.0), decay)), up)
+}
+
+/// An RMS norm with its gains at hand.
+#[derive(Clone, Copy)]
+pub struct RmsNorm<'a> {
+    pub gains: &'a [f32],
+    pub epsilon: f32,
+}
+
+/// Copies `row` to the start of `into`, through the norm if there is one.
+#[inline(always)]
+pub fn normalize<I: Isa>(isa: I, norm: Option<RmsNorm>, row: &[f32], into: &mut [f32]) {
+    let Some(RmsNorm { gains, epsilon }) = norm else { return into[..row.len()].copy_from_slice(row) };
+    let mean_square = sum_of_squares(isa, row) / row.len() as f32;
+    // An overflowed sum would scale the row to zeros, and hide the fault.
+    let factor = if mean_square.is_finite() { (mean_square + epsilon).sqrt().recip() } else { f32::NAN };
+    for ((into, number), gain) in into.iter_mut().zip(row).zip(gains) {
+        *into = number * factor * gain;
+    }
+}
+
+#[test]
+fn exp_is_accurate_and_keeps_zero_and_nan() {
+    let ours = |power: f32| exp(crate::isa::Portable::<8>, [power; 8])[0];
+    for power in (-8600..8600).map(|hundredths| hundredths as f32 / 100.0) {
+        assert!((f64::from(ours(power)) / f64::from(power).exp() - 1.0).abs() < 3e-7, "{power}");
+    }
+    assert_eq!(ours(f32::NEG_INFINITY), 0.0);
+    assert!(ours(f32::NAN).is_nan());
+}

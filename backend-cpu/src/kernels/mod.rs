@@ -1,0 +1,37 @@
+//! The kernels, generic over [`crate::isa::Isa`].
+//!
+//! Each number that they write is one fixed chain of operations on its own row. Tiles and threads only decide when
+//! that chain runs, so a row's result is bit-equal in any batch.
+
+#![expect(clippy::needless_range_loop, reason = "tiles are register arrays, indexed by loops that unroll")]
+
+pub mod activations;
+pub mod attention;
+pub mod cache;
+pub mod dense;
+pub mod math;
+pub mod panels;
+pub mod product;
+pub mod quantized;
+pub mod rope;
+pub mod screen;
+
+/// The most rows in any tile.
+const MAX_ROWS: usize = 6;
+
+/// Evaluates `$body` with `$rows`, from 1 to `$most`, as the constant `$R`.
+macro_rules! with_rows {
+    ($rows:expr, $most:expr, |$R:ident| $body:expr) => {
+        with_rows!(@arms $rows, $most, $R, $body, 1 2 3 4 5 6)
+    };
+    (@arms $rows:expr, $most:expr, $R:ident, $body:expr, $($count:literal)*) => {
+        match $rows {
+            $($count if const { $count <= $most } => {
+                const $R: usize = $count;
+                $body
+            })*
+            rows => unreachable!("a tile of {rows} rows"),
+        }
+    };
+}
+use with_rows;

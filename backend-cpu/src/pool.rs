@@ -1,0 +1,227 @@
+//! A spinning thread pool. A decoded token is over a hundred short jobs, so waking a sleeper for each would cost more
+//! than the work.
+//!
+//! Each thread starts on its own contiguous share of a job, which keeps its memory stream sequential, then steals
+//! from the others. The caller waits only for threads that joined, so one that the system has paused delays nothing.
+
+use std::cell::UnsafeCell;
+use std::io;
+use std::num::NonZeroUsize;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+/// How long an idle worker spins before it sleeps. Longer than the gap between two steps.
+const SPIN_TIME: Duration = Duration::from_millis(1);
+/// Spins between looks at the clock, or between yields to a thread that shares the core.
+const SPIN_BURST: u32 = 256;
+
+// The state word: how many workers are in the job, whether more may join, and the job's number.
+const JOINED: u64 = (1 << 20) - 1;
+const OPEN: u64 = 1 << 20;
+const NEXT_JOB: u64 = 1 << 21;
+
+type Task<'a> = dyn Fn(Range<usize>) + Sync + 'a;
+
+#[derive(Clone, Copy)]
+struct Job {
+    task: &'static Task<'static>,
+    count: usize,
+    grain: usize,
+}
+
+/// Alone on its cache lines, so that threads do not slow each other.
+#[repr(align(128))]
+struct Padded<T>(T);
+
+struct Shared {
+    state: Padded<AtomicU64>,
+    job: UnsafeCell<Option<Job>>,
+    /// The next unclaimed item of each thread's share.
+    cursors: Box<[Padded<AtomicUsize>]>,
+    panicked: AtomicBool,
+    stopping: AtomicBool,
+}
+
+// SAFETY: `job` is written only while the state is closed with nobody joined, and read only by threads that joined.
+unsafe impl Sync for Shared {}
+
+pub struct Pool {
+    shared: Arc<Shared>,
+    workers: Vec<JoinHandle<()>>,
+}
+
+impl Pool {
+    pub fn new(threads: NonZeroUsize) -> io::Result<Self> {
+        let shared = Arc::new(Shared {
+            state: Padded(AtomicU64::new(0)),
+            job: UnsafeCell::new(None),
+            cursors: (0..threads.get()).map(|_| Padded(AtomicUsize::new(0))).collect(),
+            panicked: AtomicBool::new(false),
+            stopping: AtomicBool::new(false),
+        });
+        let mut pool = Self { shared, workers: Vec::new() };
+        for index in 1..threads.get() {
+            let shared = Arc::clone(&pool.shared);
+            pool.workers.push(thread::Builder::new().name("halfbyte-cpu".into()).spawn(move || shared.serve(index))?);
+        }
+        Ok(pool)
+    }
+
+    /// Calls `task` on disjoint ranges, of about `grain` items, that together cover `0..count`.
+    pub fn run(&mut self, count: usize, grain: usize, task: impl Fn(Range<usize>) + Sync) {
+        if count <= grain || self.workers.is_empty() {
+            return task(0..count);
+        }
+        let shared = &*self.shared;
+        // SAFETY: only the lifetime changes. This call does not return or unwind until every worker has left the job.
+        let task = unsafe { std::mem::transmute::<&Task<'_>, &'static Task<'static>>(&task) };
+        let job = Job { task, count, grain: grain.max(1) };
+        // SAFETY: `&mut self` shows that no job is running, so no worker is reading.
+        unsafe { *shared.job.get() = Some(job) };
+        for (index, cursor) in shared.cursors.iter().enumerate() {
+            cursor.0.store(count * index / shared.cursors.len(), Relaxed);
+        }
+        shared.state.0.fetch_add(NEXT_JOB | OPEN, Release);
+        // No system call unless the worker really sleeps.
+        self.workers.iter().for_each(|worker| worker.thread().unpark());
+
+        shared.work(job, 0);
+        shared.state.0.fetch_and(!OPEN, AcqRel);
+        while !spin_until(|| shared.state.0.load(Acquire) & JOINED == 0) {
+            thread::yield_now();
+        }
+        assert!(!shared.panicked.swap(false, Relaxed), "a CPU kernel panicked");
+    }
+
+    /// Calls `task` with the index and the content of each `length` items of `items`.
+    pub fn run_chunks<T: Send>(
+        &mut self,
+        items: &mut [T],
+        length: usize,
+        grain: usize,
+        task: impl Fn(usize, &mut [T]) + Sync,
+    ) {
+        let (count, items) = (items.len() / length, Disjoint::new(items));
+        self.run(count, grain, |chunks| {
+            // SAFETY: `run` hands each index to one thread, once.
+            chunks.for_each(|index| task(index, unsafe { items.part(index * length, length) }));
+        });
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.stopping.store(true, Relaxed);
+        for worker in self.workers.drain(..) {
+            worker.thread().unpark();
+            worker.join().ok();
+        }
+    }
+}
+
+impl Shared {
+    fn serve(&self, index: usize) {
+        let (mut last_job, mut idle_since) = (0, None);
+        while !self.stopping.load(Relaxed) {
+            let join = |state| (state & OPEN != 0 && state / NEXT_JOB != last_job).then_some(state + 1);
+            let mut joined = None;
+            spin_until(|| {
+                joined = self.state.0.try_update(Acquire, Relaxed, join).ok();
+                joined.is_some()
+            });
+            if let Some(state) = joined {
+                // SAFETY: the job cannot be replaced until this thread leaves it, below.
+                if let Some(job) = unsafe { *self.job.get() } {
+                    self.work(job, index);
+                }
+                self.state.0.fetch_sub(1, Release);
+                (last_job, idle_since) = (state / NEXT_JOB, None);
+            } else if idle_since.get_or_insert_with(Instant::now).elapsed() < SPIN_TIME {
+                thread::yield_now();
+            } else {
+                thread::park();
+                idle_since = None;
+            }
+        }
+    }
+
+    fn work(&self, Job { task, count, grain }: Job, index: usize) {
+        let threads = self.cursors.len();
+        let drain_shares = || {
+            for share in (index..threads).chain(0..index) {
+                let (cursor, end) = (&self.cursors[share].0, count * (share + 1) / threads);
+                while let Ok(start) = cursor.try_update(Relaxed, Relaxed, |next| (next < end).then(|| next + grain)) {
+                    task(start..end.min(start + grain));
+                }
+            }
+        };
+        if catch_unwind(AssertUnwindSafe(drain_shares)).is_err() {
+            self.panicked.store(true, Relaxed);
+        }
+    }
+}
+
+fn spin_until(mut done: impl FnMut() -> bool) -> bool {
+    for _ in 0..SPIN_BURST {
+        if done() {
+            return true;
+        }
+        std::hint::spin_loop();
+    }
+    false
+}
+
+/// A buffer that several threads write, each to its own parts.
+pub struct Disjoint<'a, T> {
+    start: *mut T,
+    length: usize,
+    borrow: std::marker::PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: sharing it only lets threads take parts, which `part` requires to be exclusive.
+unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
+
+impl<'a, T> Disjoint<'a, T> {
+    pub fn new(items: &'a mut [T]) -> Self {
+        Self { start: items.as_mut_ptr(), length: items.len(), borrow: std::marker::PhantomData }
+    }
+
+    /// # Safety
+    /// No other live part may overlap this one.
+    #[expect(clippy::mut_from_ref, reason = "the caller promises exclusivity")]
+    #[inline(always)]
+    pub unsafe fn part(&self, start: usize, length: usize) -> &mut [T] {
+        assert!(start <= self.length && length <= self.length - start);
+        // SAFETY: the range is in bounds, and the caller promises that it is exclusive.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(start), length) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_item_runs_once_with_more_threads_than_cores_and_after_a_sleep() {
+        let mut pool = Pool::new(NonZeroUsize::new(7).unwrap()).unwrap();
+        for round in 0..3000 {
+            let mut visits = vec![0; round % 97];
+            pool.run_chunks(&mut visits, 1, round % 5, |index, visit| visit[0] += index + 1);
+            assert!(visits.into_iter().eq(1..=round % 97));
+            if round % 1000 == 0 {
+                thread::sleep(3 * SPIN_TIME);
+            }
+        }
+    }
+
+    #[test]
+    fn a_panic_on_any_thread_reaches_the_caller() {
+        let mut pool = Pool::new(NonZeroUsize::new(2).unwrap()).unwrap();
+        assert!(catch_unwind(AssertUnwindSafe(|| pool.run(100, 1, |items| assert!(items.start != 99)))).is_err());
+    }
+}

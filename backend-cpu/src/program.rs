@@ -1,0 +1,204 @@
+//! Walks a graph for one step, handing each op to its kernel.
+
+use std::collections::HashMap;
+use std::sync::OnceLock;
+
+use halfbyte_core::backend::Limits;
+use halfbyte_core::graph::{Graph, Norm, Op, Select, ValueId};
+use halfbyte_core::step::{Output, Pick, Picked, Step};
+use halfbyte_core::weights::WeightId;
+use halfbyte_core::{Error, Result};
+
+use crate::isa::Isa;
+use crate::kernels::activations::{ByteRows, FloatRows, grown};
+use crate::kernels::attention::Attention;
+use crate::kernels::cache::Cache;
+use crate::kernels::math::RmsNorm;
+use crate::kernels::panels::Panels;
+use crate::kernels::product::Epilogue;
+use crate::kernels::rope::{Places, Rope};
+use crate::kernels::screen::MAX_SHORTLIST;
+use crate::pool::Pool;
+use crate::weight::Weight;
+
+pub struct Program {
+    graph: Graph,
+    limits: Limits,
+    caches: Vec<Cache>,
+    values: Vec<Vec<f32>>,
+    floats: FloatRows,
+    bytes: ByteRows,
+    logits: Vec<f32>,
+}
+
+impl Program {
+    pub fn new(graph: &Graph, limits: Limits) -> Result<Self> {
+        Ok(Self {
+            graph: graph.clone(),
+            limits,
+            caches: graph.caches.iter().map(|&shape| Cache::new(shape, limits.pages)).collect::<Result<_>>()?,
+            values: vec![Vec::new(); graph.values.len()],
+            floats: FloatRows::default(),
+            bytes: ByteRows::default(),
+            logits: Vec::new(),
+        })
+    }
+
+    pub fn run<I: Isa>(
+        &mut self,
+        isa: I,
+        pool: &mut Pool,
+        weights: &HashMap<WeightId, Weight>,
+        step: &Step,
+    ) -> Result<Output> {
+        self.limits.check(step)?;
+        let Self { graph, caches, values, floats, bytes, logits, .. } = self;
+        for (numbers, value) in values.iter_mut().zip(&graph.values) {
+            numbers.resize(step.height(value.rows) * value.width, 0.0);
+        }
+        let places = Places::new(&graph.rotary, step);
+        let mut run = Run { isa, pool, weights: Weights(weights), floats, bytes };
+        let mut result = Output::default();
+        let width = |value: ValueId| graph.values[value.0].width;
+
+        for op in &graph.ops {
+            match op {
+                Op::Embed { table, output } => {
+                    let Weight::Dense(table, _) = run.weights.get(*table)? else { return Err(misused(*table)) };
+                    for (token, row) in step.tokens.iter().zip(values[output.0].chunks_mut(width(*output))) {
+                        table.read_row(isa, token.index(), row);
+                    }
+                }
+                Op::Linear(op) => {
+                    let (input, output) = operands(values, op.input, op.output)?;
+                    let bias = op.bias.map(|bias| run.weights.vector(bias)).transpose()?;
+                    let rows: Vec<_> = input.chunks(width(op.input)).collect();
+                    run.multiply(&rows, op.norm, op.weight, Epilogue { bias, residual: op.residual, output })?;
+                }
+                Op::Rope(op) => {
+                    let (qkv, queries) = operands(values, op.qkv, op.queries)?;
+                    let (query_norm, key_norm) = (run.weights.norm(op.query_norm)?, run.weights.norm(op.key_norm)?);
+                    let rope = Rope { places: &places, qkv, query_norm, key_norm };
+                    rope.run(isa, run.pool, &mut caches[op.cache.0], queries, width(op.queries));
+                }
+                Op::Attention(op) => {
+                    let (queries, output) = operands(values, op.queries, op.output)?;
+                    let attention = Attention { step, cache: &caches[op.cache.0], kv_head_of: &op.kv_head_of, queries };
+                    attention.run(isa, run.pool, output);
+                }
+                Op::Gather { input, output } => {
+                    let (width, (input, output)) = (width(*input), operands(values, *input, *output)?);
+                    for (pick, row) in step.picks.iter().zip(output.chunks_mut(width)) {
+                        row.copy_from_slice(&input[pick.row * width..][..width]);
+                    }
+                }
+                Op::Select(op) => {
+                    let rows: Vec<_> = values[op.input.0].chunks(width(op.input)).collect();
+                    result.picked = run.select(op, &rows, &step.picks, logits)?;
+                }
+                Op::Tap(value) => result.taps.push(values[value.0].clone()),
+            }
+        }
+        Ok(result)
+    }
+}
+
+fn operands(values: &mut [Vec<f32>], input: ValueId, output: ValueId) -> Result<(&[f32], &mut [f32])> {
+    let [input, output] = values
+        .get_disjoint_mut([input.0, output.0])
+        .map_err(|cause| Error::Backend(format!("an op reads {input:?} and writes {output:?}: {cause}")))?;
+    Ok((input, output))
+}
+
+fn misused(id: WeightId) -> Error {
+    Error::Backend(format!("{id:?} is missing, or not the kind of weight that its op needs"))
+}
+
+#[derive(Clone, Copy)]
+struct Weights<'a>(&'a HashMap<WeightId, Weight>);
+
+impl<'a> Weights<'a> {
+    fn get(self, id: WeightId) -> Result<&'a Weight> {
+        self.0.get(&id).ok_or_else(|| misused(id))
+    }
+
+    fn vector(self, id: WeightId) -> Result<&'a [f32]> {
+        if let Weight::Vector(numbers) = self.get(id)? { Ok(numbers) } else { Err(misused(id)) }
+    }
+
+    fn norm(self, norm: Option<Norm>) -> Result<Option<RmsNorm<'a>>> {
+        norm.map(|Norm { gains, epsilon }| Ok(RmsNorm { gains: self.vector(gains)?, epsilon })).transpose()
+    }
+}
+
+/// What matrix products need, for one step.
+struct Run<'a, I> {
+    isa: I,
+    pool: &'a mut Pool,
+    weights: Weights<'a>,
+    floats: &'a mut FloatRows,
+    bytes: &'a mut ByteRows,
+}
+
+impl<I: Isa> Run<'_, I> {
+    fn multiply(&mut self, rows: &[&[f32]], norm: Option<Norm>, weight: WeightId, epilogue: Epilogue) -> Result<()> {
+        let norm = self.weights.norm(norm)?;
+        match self.weights.get(weight)? {
+            Weight::Dense(dense, _) => {
+                self.floats.fill(self.isa, self.pool, norm, rows, dense.spec.inputs);
+                dense.multiply(self.isa, self.pool, self.floats, epilogue);
+            }
+            Weight::Quantized(panels) => self.multiply_quantized(rows, norm, panels, epilogue),
+            Weight::Vector(_) => return Err(misused(weight)),
+        }
+        Ok(())
+    }
+
+    /// With a norm, leaves the normalised rows in `self.floats`.
+    fn multiply_quantized(&mut self, rows: &[&[f32]], norm: Option<RmsNorm>, panels: &Panels, epilogue: Epilogue) {
+        if norm.is_some() {
+            self.floats.fill(self.isa, self.pool, norm, rows, panels.spec.inputs);
+            let normalized: Vec<_> = (0..rows.len()).map(|row| self.floats.row(row)).collect();
+            self.bytes.fill(self.isa, self.pool, &normalized, panels.layout.blocking);
+        } else {
+            self.bytes.fill(self.isa, self.pool, rows, panels.layout.blocking);
+        }
+        panels.multiply(self.isa, self.pool, self.bytes, epilogue);
+    }
+
+    /// Sends each pick through the screen if a shortlist decides it, and through the full head if not.
+    fn select(&mut self, op: &Select, rows: &[&[f32]], picks: &[Pick], logits: &mut Vec<f32>) -> Result<Vec<Picked>> {
+        let (vocabulary, screen) = match self.weights.get(op.head)? {
+            Weight::Dense(dense, screen) => (dense.spec.outputs, screen.as_ref().map(|screen| (dense, screen))),
+            Weight::Quantized(panels) => (panels.spec.outputs, None),
+            Weight::Vector(_) => return Err(misused(op.head)),
+        };
+        let is_short = |pick: &Pick| !pick.wants_logits && pick.choice.shortlist().is_some_and(|k| k <= MAX_SHORTLIST);
+        let (short, full): (Vec<_>, _) =
+            (0..picks.len()).partition(|&index| screen.is_some() && is_short(&picks[index]));
+        let picked: Vec<OnceLock<Picked>> = picks.iter().map(|_| OnceLock::new()).collect();
+
+        for (indices, screen) in [(short, screen), (full, None)] {
+            let rows: Vec<_> = indices.iter().map(|&index| rows[index]).collect();
+            let logits = grown(logits, rows.len() * vocabulary);
+            let epilogue = Epilogue { bias: None, residual: false, output: logits };
+            match screen {
+                Some((_, screen)) => {
+                    self.multiply_quantized(&rows, self.weights.norm(Some(op.norm))?, &screen.copy, epilogue)
+                }
+                None => self.multiply(&rows, Some(op.norm), op.head, epilogue)?,
+            }
+            let (isa, normalized) = (self.isa, &*self.floats);
+            self.pool.run_chunks(logits, vocabulary, 1, |row, logits| {
+                let Pick { choice, wants_logits, .. } = &picks[indices[row]];
+                let copy = wants_logits.then(|| logits.to_vec());
+                let token = match screen {
+                    Some((head, screen)) => screen.choose(isa, head, normalized.row(row), logits, choice),
+                    None => choice.choose(logits),
+                };
+                picked[indices[row]].get_or_init(|| Picked { token, logits: copy });
+            });
+        }
+        Ok(picked.into_iter().filter_map(OnceLock::into_inner).collect())
+    }
+}

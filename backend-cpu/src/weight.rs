@@ -1,0 +1,77 @@
+//! A weight in the layout that its kernels read.
+
+use halfbyte_core::backend::Footprint;
+use halfbyte_core::weights::{Format, Role, Slab, SlabData, WeightSpec};
+use halfbyte_core::{Error, Result};
+
+use crate::isa::Isa;
+use crate::kernels::dense::Dense;
+use crate::kernels::panels::{Layout, Panels};
+use crate::kernels::screen::{MAX_SHORTLIST, Screen};
+use crate::memory::Arena;
+use crate::pool::Pool;
+
+pub enum Weight {
+    Vector(Vec<f32>),
+    Dense(Dense, Option<Screen>),
+    Quantized(Panels),
+}
+
+impl Weight {
+    pub fn footprint<I: Isa>(spec: &WeightSpec) -> Footprint {
+        let bytes = match spec.format {
+            _ if spec.role == Role::Vector => spec.outputs * size_of::<f32>(),
+            Format::Dense(float) => spec.outputs * Dense::row_bytes(spec, float),
+            Format::Quantized(grouping) => Layout::new::<I>(spec, grouping).bytes(),
+        } as u64;
+        let screen = Screen::layout::<I>(spec).map(|layout| (layout.bytes() + spec.outputs * size_of::<f32>()) as u64);
+        Footprint { resident: bytes + screen.unwrap_or(0), read_per_token: screen.unwrap_or(bytes) }
+    }
+
+    pub fn new<I: Isa>(arena: &mut Arena, spec: &WeightSpec) -> Result<Self> {
+        Ok(match spec.format {
+            _ if spec.role == Role::Vector => Self::Vector(vec![0.0; spec.outputs]),
+            Format::Dense(float) => Self::Dense(
+                Dense::new(arena, spec, float)?,
+                Screen::layout::<I>(spec).map(|layout| Screen::new(arena, spec, layout)).transpose()?,
+            ),
+            Format::Quantized(grouping) => Self::Quantized(Panels::new(arena, spec, Layout::new::<I>(spec, grouping))?),
+        })
+    }
+
+    pub fn pack<I: Isa>(&mut self, isa: I, pool: &mut Pool, slab: &Slab) -> Result<()> {
+        match (self, &slab.data) {
+            (Self::Vector(numbers), SlabData::Dense(source)) => {
+                numbers[slab.outputs.clone()].copy_from_slice(&source.to_f32())
+            }
+            (Self::Dense(dense, screen), SlabData::Dense(source))
+                if dense.spec.format == Format::Dense(source.float) =>
+            {
+                dense.pack(slab, source);
+                // While the rows are still in the processor's cache.
+                if let Some(screen) = screen {
+                    screen.update(isa, pool, dense, slab.outputs.clone());
+                }
+            }
+            (Self::Quantized(panels), SlabData::Quantized(source))
+                if panels.spec.format == Format::Quantized(source.grouping) =>
+            {
+                panels.pack(isa, pool, slab, source);
+            }
+            _ => return Err(Error::Backend("a slab is not in its weight's format".into())),
+        }
+        Ok(())
+    }
+
+    /// The kernel that multiplies by this weight.
+    pub fn kernel(&self) -> String {
+        match self {
+            Self::Vector(_) => "f32".into(),
+            Self::Dense(dense, None) => format!("{} × f32", dense.spec.format),
+            Self::Dense(dense, Some(_)) => {
+                format!("{} × f32, screened in int4 when greedy or top-k ≤ {MAX_SHORTLIST}", dense.spec.format)
+            }
+            Self::Quantized(panels) => format!("{} × int8", panels.spec.format),
+        }
+    }
+}
