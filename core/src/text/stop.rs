@@ -1,0 +1,41 @@
+//! Cuts a growing text before its first stop string.
+
+/// Passes text through, holding back whatever may still turn out to begin a stop string.
+pub(super) struct StopFilter {
+    stops: Vec<String>,
+    /// Always shorter than the longest stop string between calls, which bounds the work for each.
+    held: String,
+    stopped: bool,
+}
+
+impl StopFilter {
+    pub fn new(stops: &[String]) -> Self {
+        let stops = stops.iter().filter(|stop| !stop.is_empty()).cloned().collect();
+        Self { stops, held: String::new(), stopped: false }
+    }
+
+    /// Takes more text and returns what is safe to show. `last` says that none follows.
+    ///
+    /// The match that starts first wins, even over one that ends sooner, so the cut does not depend on how the text was
+    /// divided into tokens.
+    pub fn push(&mut self, text: &str, last: bool) -> String {
+        if self.stopped {
+            return String::new();
+        }
+        self.held.push_str(text);
+        let mut safe = self.held.len();
+        for (start, _) in self.held.char_indices() {
+            let rest = &self.held[start..];
+            self.stopped = self.stops.iter().any(|stop| rest.starts_with(stop));
+            if self.stopped || (!last && self.stops.iter().any(|stop| stop.starts_with(rest))) {
+                safe = start;
+                break;
+            }
+        }
+        self.held.drain(..safe).collect()
+    }
+
+    pub fn stopped(&self) -> bool {
+        self.stopped
+    }
+}

@@ -1,0 +1,42 @@
+//! Turns generated tokens into text as they arrive.
+
+use std::sync::Arc;
+
+use super::stop::StopFilter;
+use super::tokenizer::{Decoding, Tokenizer};
+use crate::{Result, TokenId};
+
+/// Decodes one answer token by token. Joined, the pieces equal [`Tokenizer::decode`] of all the tokens, cut before the
+/// earliest stop string.
+pub struct TextStream {
+    tokenizer: Arc<Tokenizer>,
+    decoding: Decoding,
+    stops: StopFilter,
+}
+
+impl TextStream {
+    /// Starts an answer that ends before any of `stops`. Empty stop strings are ignored.
+    pub fn new(tokenizer: Arc<Tokenizer>, stops: &[String]) -> Self {
+        Self { tokenizer, decoding: Decoding::default(), stops: StopFilter::new(stops) }
+    }
+
+    /// Takes the next token and returns the text that is now safe to show, which may be none.
+    pub fn push(&mut self, token: TokenId) -> Result<String> {
+        let mut text = String::new();
+        self.tokenizer.decode_next(&mut self.decoding, token, &mut text);
+        Ok(self.stops.push(&text, false))
+    }
+
+    /// Ends the answer and returns what was held back. A character that never got its last byte becomes U+FFFD.
+    pub fn finish(&mut self) -> Result<String> {
+        let mut text = String::new();
+        self.tokenizer.decode_end(&mut self.decoding, &mut text);
+        Ok(self.stops.push(&text, true))
+    }
+
+    /// Whether a stop string has ended the answer. [`Self::finish`] can make this true: a match waits while a longer
+    /// stop string that began before it is still possible.
+    pub fn stopped(&self) -> bool {
+        self.stops.stopped()
+    }
+}

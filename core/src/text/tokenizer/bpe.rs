@@ -1,0 +1,27 @@
+//! Builds the byte-pair model, after the checks that the crate leaves out.
+
+use tokenizers::models::bpe::{BPE, BpeBuilder, Merges, Vocab};
+
+/// Far above any real vocabulary, and low enough that no count of tokens overflows.
+const ID_LIMIT: u32 = 1 << 24;
+
+/// Returns the model and its highest id, or what is wrong with the lists.
+pub(super) fn build(options: BpeBuilder, vocab: Vocab, merges: Merges) -> Result<(BPE, u32), String> {
+    let highest_id = *vocab.values().max().ok_or("the vocabulary is empty")?;
+    if highest_id >= ID_LIMIT {
+        return Err(format!("token id {highest_id} is not below {ID_LIMIT}"));
+    }
+    // The builder joins each pair in a buffer as long as the longest token, and panics if it does not fit.
+    let longest = vocab.keys().map(String::len).max().unwrap_or(0);
+    if let Some((left, right)) = merges.iter().find(|(left, right)| left.len() + right.len() > longest) {
+        return Err(format!("merging `{left}` and `{right}` gives a token that the vocabulary lacks"));
+    }
+    let model = options.vocab_and_merges(vocab, merges).build().map_err(|cause| cause.to_string())?;
+    Ok((model, highest_id))
+}
+
+/// Splits a merge written as `left right`.
+pub(super) fn merge(line: &str) -> Option<(String, String)> {
+    let (left, right) = line.split_once(' ').filter(|(_, right)| !right.contains(' '))?;
+    Some((left.to_owned(), right.to_owned()))
+}

@@ -1,0 +1,73 @@
+//! The tokens that go around a raw prompt.
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::Encoder;
+use crate::checkpoint::Documents;
+use crate::text::settings::{Class, Settings};
+use crate::{Result, TokenId};
+
+/// What a post-processor puts before and after a single text.
+#[derive(Default)]
+pub(super) struct Frame {
+    before: Vec<TokenId>,
+    after: Vec<TokenId>,
+}
+
+impl Frame {
+    /// Reads the steps of a `post_processor`, or describes the one that cannot be used.
+    pub fn new(steps: &[&Value], encoder: &Encoder) -> Result<Self, String> {
+        let mut frame = Self::default();
+        for step in steps {
+            let known = |id: &TokenId| encoder.id_to_token(id.0).is_some();
+            let outer = Self::of_step(step)
+                .filter(|outer| outer.before.iter().chain(&outer.after).all(known))
+                .ok_or_else(|| format!("an unknown or inconsistent post_processor of type {}", step["type"]))?;
+            frame = Self { before: [outer.before, frame.before].concat(), after: [frame.after, outer.after].concat() };
+        }
+        Ok(frame)
+    }
+
+    fn of_step(step: &Value) -> Option<Self> {
+        match step["type"].as_str()? {
+            "ByteLevel" => Some(Self::default()),
+            "TemplateProcessing" => {
+                let pieces = step["single"].as_array()?;
+                let text = pieces.iter().position(|piece| piece.get("Sequence").is_some())?;
+                let ids = |pieces: &[Value]| {
+                    let lists = pieces.iter().map(|piece| {
+                        let name = piece["SpecialToken"]["id"].as_str()?;
+                        Vec::<TokenId>::deserialize(&step["special_tokens"][name]["ids"]).ok()
+                    });
+                    Some(lists.collect::<Option<Vec<_>>>()?.concat())
+                };
+                Some(Self { before: ids(&pieces[..text])?, after: ids(&pieces[text + 1..])? })
+            }
+            _ => None,
+        }
+    }
+
+    /// Picks between the `saved` frame and the settings' flags, which transformers heeds for two classes only.
+    pub fn choose(saved: Option<Self>, encoder: &Encoder, settings: &Settings, documents: &Documents) -> Result<Self> {
+        let (bos, eos) = match (&settings.class, saved) {
+            (Class::Llama, _) => (settings.add_bos_token != Some(false), settings.add_eos_token == Some(true)),
+            (Class::Gpt2, None) => (settings.add_bos_token == Some(true), false),
+            (_, saved) => return Ok(saved.unwrap_or_default()),
+        };
+        let ids = |wanted: bool, role: &str| match settings.role(role).and_then(|text| encoder.token_to_id(text)) {
+            _ if !wanted => Ok(Vec::new()),
+            Some(id) => Ok(vec![TokenId(id)]),
+            None => Err(documents.error(format!(
+                "has no `{role}` to add to prompts; name one in tokenizer_config.json or set `add_{role}` to false"
+            ))),
+        };
+        Ok(Self { before: ids(bos, "bos_token")?, after: ids(eos, "eos_token")? })
+    }
+
+    /// Frames `ids`, leaving out the opening tokens that the text already spells.
+    pub fn around(&self, ids: &[TokenId]) -> Vec<TokenId> {
+        let spelled = self.before.iter().zip(ids).take_while(|(ours, theirs)| ours == theirs).count();
+        [&self.before, &ids[spelled..], &self.after].concat()
+    }
+}

@@ -1,0 +1,109 @@
+//! Text to token ids and back.
+
+mod added;
+mod bpe;
+mod decoder;
+mod frame;
+mod tokenizer_json;
+mod vocab_merges;
+
+use tokenizers::models::bpe::BPE;
+use tokenizers::{DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl};
+
+use self::decoder::Decoder;
+pub(super) use self::decoder::Decoding;
+use self::frame::Frame;
+use super::settings::Settings;
+use crate::checkpoint::Documents;
+use crate::{Error, Result, TokenId};
+
+/// The crate's pipeline as far as the model. Its last two stages stay empty: [`Frame`] and [`Decoder`] do their work.
+type Encoder = TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
+
+/// A model's tokenizer. It gives the same ids as transformers.
+pub struct Tokenizer {
+    encoder: Encoder,
+    frame: Frame,
+    decoder: Decoder,
+    vocabulary: usize,
+    end_token: Option<TokenId>,
+}
+
+/// What the vocabulary's files give, before the settings are applied.
+struct Parts {
+    encoder: Encoder,
+    /// Only `tokenizer.json` saves one.
+    frame: Option<Frame>,
+    decoder: Decoder,
+    highest_id: u32,
+}
+
+impl Tokenizer {
+    /// Reads `tokenizer.json`, or else `vocab.json` and `merges.txt`, and the settings beside them.
+    pub fn new(documents: &Documents) -> Result<Self> {
+        let settings = Settings::new(documents)?;
+        let Parts { mut encoder, frame, decoder, highest_id } = match documents.get("tokenizer.json") {
+            Some(file) => tokenizer_json::read(file, &settings)?,
+            None => vocab_merges::read(documents, &settings)?,
+        };
+        added::register(&mut encoder, &settings).map_err(|cause| {
+            documents.error(format!("has added tokens that cannot be used: {cause}; fix tokenizer_config.json"))
+        })?;
+        let added_ids = encoder.get_added_vocabulary().get_added_tokens_decoder().keys();
+        let vocabulary = added_ids.copied().fold(highest_id, u32::max) as usize + 1;
+        let frame = Frame::choose(frame, &encoder, &settings, documents)?;
+        let end_token = settings.end_token.and_then(|text| encoder.token_to_id(&text)).map(TokenId);
+        Ok(Self { encoder, frame, decoder, vocabulary, end_token })
+    }
+
+    /// The ids of `text` with nothing added, as a rendered chat needs. Special tokens in the text are recognised.
+    pub fn encode(&self, text: &str) -> Result<Vec<TokenId>> {
+        match self.encoder.encode_fast(text, false) {
+            Ok(encoding) => Ok(encoding.get_ids().iter().copied().map(TokenId).collect()),
+            Err(cause) => Err(Error::Request(format!("the model's tokenizer cannot encode this text: {cause}"))),
+        }
+    }
+
+    /// The ids of a prompt that no template wrote, with what the model expects around it, such as BOS. A text that
+    /// starts with BOS does not get another.
+    pub fn encode_raw_prompt(&self, text: &str) -> Result<Vec<TokenId>> {
+        Ok(self.frame.around(&self.encode(text)?))
+    }
+
+    /// The text of `tokens`, without special tokens and ids that the vocabulary lacks.
+    pub fn decode(&self, tokens: &[TokenId]) -> Result<String> {
+        let (mut decoding, mut text) = (Decoding::default(), String::new());
+        for &token in tokens {
+            self.decode_next(&mut decoding, token, &mut text);
+        }
+        self.decode_end(&mut decoding, &mut text);
+        Ok(text)
+    }
+
+    /// One more than the highest id. A model's head may have more rows.
+    pub fn vocabulary(&self) -> usize {
+        self.vocabulary
+    }
+
+    /// The tokenizer's `eos_token`. The model's configs may name more tokens that end a turn.
+    pub fn end_token(&self) -> Option<TokenId> {
+        self.end_token
+    }
+
+    /// Appends to `text` the characters that `token` completes.
+    pub(super) fn decode_next(&self, decoding: &mut Decoding, token: TokenId, text: &mut String) {
+        let added = self.encoder.get_added_vocabulary();
+        let piece = match added.get_added_tokens_decoder().get(&token.0) {
+            Some(added_token) => Some(added_token.content.clone()),
+            None => self.encoder.id_to_token(token.0),
+        };
+        if let Some(piece) = piece.filter(|piece| !added.is_special_token(piece)) {
+            self.decoder.push(decoding, piece, text);
+        }
+    }
+
+    /// Appends to `text` what stands for an unfinished character.
+    pub(super) fn decode_end(&self, decoding: &mut Decoding, text: &mut String) {
+        self.decoder.flush(decoding, text);
+    }
+}
