@@ -1,0 +1,6 @@
+//! The text layer against results that transformers produced. `fixtures/generate.py` writes them.
+
+mod folders;
+mod stream;
+mod template;
+mod tokenizer;
