@@ -82,22 +82,14 @@ fn unusable_templates_are_refused_with_the_cause() {
 
 #[test]
 fn runaway_template_ends_in_an_error() {
-    let repeat = |start, step, end| {
-        format!(
-            "{{% set n = namespace(x={start}) %}}{{% for _ in range(60) %}}{{% set n.x = {step} %}}{{% endfor %}}{end}"
-        )
-    };
-    let long = "{% set t = 'x' * 1000000 %}";
+    let repeat = |times, body: &str| format!("{{% for _ in range({times}) %}}{body}{{% endfor %}}");
+    let start = "{% set n = namespace(x='x' * 1000000) %}".to_owned();
     let table = [
-        (
-            format!(
-                "{long}{{% for _ in range(9999) %}}{{% for _ in range(9999) %}}{{{{ t.startswith('y') }}}}{{% endfor %}}{{% endfor %}}"
-            ),
-            "steps",
-        ),
+        // Reading a long text on each turn only makes the limit come sooner.
+        (start.clone() + &repeat(99_999, &repeat(99_999, "{{ n.x.startswith('y') }}")), "steps"),
+        (start.clone() + &repeat(60, "{% set n.x = n.x * 99999 %}"), "chat template"),
+        (start + "{% set n.x = n %}{{ n | tojson }}", "nested"),
         ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}".to_owned(), "recursion"),
-        (repeat("'x'", "n.x * 99999", ""), "chat template"),
-        (repeat("1", "[[[n.x]]]", "{{ n.x | tojson }}"), "nested"),
     ];
     for (template, cause) in table {
         let error = render_files(json!({"chat_template.jinja": template})).unwrap_err();
