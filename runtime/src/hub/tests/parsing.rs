@@ -1,0 +1,122 @@
+//! Ids, names, addresses and variables. Nothing here opens a connection.
+
+use std::fs;
+use std::path::Path;
+
+use super::fixture::{FIRST, TOKEN, settings};
+use crate::hub::ModelId;
+use crate::hub::names::{Etag, FileName};
+use crate::hub::url::Url;
+
+fn url(text: &str) -> Url {
+    Url::parse(text).unwrap()
+}
+
+#[test]
+fn valid_ids_display_as_written() {
+    for text in ["Qwen/Qwen2.5-0.5B-Instruct-AWQ", "a/_", "a/b@main", "a/b@v1.0+x", "a/b@refs/pr/1"] {
+        assert_eq!(ModelId::parse(text).unwrap().to_string(), text);
+    }
+}
+
+#[test]
+fn paths_and_names_that_the_hub_forbids_are_not_ids() {
+    let repos = ["", "a", "a/", "/a", "./a", "../a", "~/a", "a/b/c", "a/b--c", "a/b..c", "a/-b", "a/b.git", "a/é"];
+    let revisions = ["", "..", "../x", "/x", "x/", "x//y", "x/./y", "x\\y", "c:x", "x y", "x\n"];
+    let others =
+        revisions.map(|revision| format!("a/b@{revision}")).into_iter().chain([format!("a/{}", "b".repeat(97))]);
+    for text in repos.map(String::from).into_iter().chain(others) {
+        assert_eq!(ModelId::parse(&text), None, "{text:?}");
+    }
+}
+
+#[test]
+fn file_names_stay_inside_their_folder() {
+    for text in ["", "/a", "../a", "a/../b", "a/.. /b", "..\\a", "C:a", "a\0"] {
+        assert!(FileName::parse(text).is_none(), "{text:?}");
+    }
+}
+
+#[test]
+fn weak_etag_is_still_a_hash() {
+    assert_eq!(Etag::parse(&format!("W/\"{FIRST}\"")).unwrap().as_str(), FIRST);
+}
+
+#[test]
+fn locations_resolve_against_the_address_that_sent_them() {
+    for (location, expected) in [
+        ("/x?u=http://y", Some("https://hub.test/x?u=http://y")),
+        ("x", Some("https://hub.test/a/b/x")),
+        ("../x", Some("https://hub.test/a/x")),
+        ("?x", Some("https://hub.test/a/b/c?x")),
+        ("//cdn.test/x", Some("https://cdn.test/x")),
+        ("http://cdn.test/x", Some("http://cdn.test/x")),
+        ("ftp://cdn.test/x", None),
+    ] {
+        let found = url("https://hub.test/a/b/c?q").follow(location).map(|url| url.uri().to_string());
+        assert_eq!(found.as_deref(), expected);
+    }
+}
+
+#[test]
+fn token_goes_only_to_the_same_origin_or_its_upgrade() {
+    for (hub, other, expected) in [
+        ("https://hub.test", "https://HUB.test:443/x", true),
+        ("http://hub.test", "https://hub.test", true),
+        ("https://hub.test", "http://hub.test", false),
+        ("https://hub.test", "https://hub.test:8443", false),
+        ("https://hub.test", "https://cdn.hub.test", false),
+        ("https://hub.test", "https://hub.test@cdn.test", false),
+    ] {
+        assert_eq!(url(other).belongs_to(&url(hub)), expected, "{other}");
+    }
+}
+
+#[test]
+fn proxy_depends_on_the_scheme_and_no_proxy() {
+    for (no_proxy, address, proxied) in [
+        ("", "https://hub.test", true),
+        ("", "http://hub.test", false),
+        ("*", "https://hub.test", false),
+        ("x.test, HUB.test", "https://cdn.hub.test", false),
+        (".hub.test", "https://hub.test", false),
+        ("hub.test", "https://myhub.test", true),
+        ("hub.test:443", "https://hub.test", false),
+        ("hub.test:8443", "https://hub.test", true),
+        ("192.0.2.0/25", "https://192.0.2.127", false),
+        ("192.0.2.0/25", "https://192.0.2.128", true),
+        ("::1", "https://[::1]", false),
+    ] {
+        let settings = settings(&[("HF_HUB_CACHE", "c"), ("HTTPS_PROXY", "proxy.test:3128"), ("no_proxy", no_proxy)]);
+        assert_eq!(settings.unwrap().proxies.choose(&url(address)).unwrap().is_some(), proxied, "{no_proxy} {address}");
+    }
+}
+
+#[test]
+fn cache_folder_comes_from_the_most_specific_variable() {
+    let variables =
+        [("HF_HOME", ""), ("HF_HUB_CACHE", "~/a"), ("HF_HOME", "/b"), ("XDG_CACHE_HOME", "/c"), ("HOME", "/d")];
+    for (first, expected) in
+        ["/d/a", "/d/a", "/b/hub", "/c/huggingface/hub", "/d/.cache/huggingface/hub"].iter().enumerate()
+    {
+        assert_eq!(settings(&variables[first..]).unwrap().cache, Path::new(expected));
+    }
+}
+
+#[test]
+fn token_variable_wins_over_the_saved_login() {
+    let home = tempfile::tempdir().unwrap();
+    let token = |value| settings(&[("HF_HOME", home.path().to_str().unwrap()), ("HF_TOKEN", value)]).unwrap().token;
+    assert_eq!(token(""), None);
+    fs::write(home.path().join("token"), "saved\n").unwrap();
+    assert_eq!(token("").as_deref(), Some("saved"));
+    assert_eq!(token(" given\n").as_deref(), Some("given"));
+}
+
+#[test]
+fn bad_variable_is_named_but_not_shown() {
+    for name in ["HF_TOKEN", "HF_ENDPOINT", "HF_HUB_DOWNLOAD_TIMEOUT"] {
+        let message = settings(&[("HF_HUB_CACHE", "c"), (name, &format!("{TOKEN}\nx"))]).err().unwrap().to_string();
+        assert!(message.contains(name) && !message.contains(TOKEN), "{message}");
+    }
+}
