@@ -1,3 +1,39 @@
-//! Run 4-bit language models straight from a Hugging Face folder.
+//! Runs 4-bit language models straight from a Hugging Face folder.
+//!
+//! ```
+//! use halfbyte::{GenerateOptions, LoadOptions, Message, Model};
+//!
+//! # let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/checkpoints/qwen2-awq");
+//! // A folder, or a hub id such as "Qwen/Qwen2.5-0.5B-Instruct-AWQ".
+//! let model = Model::load(folder, &LoadOptions::default())?;
+//! let prompt = model.chat_prompt(&[Message::user("What is the capital of France?")])?;
+//! let answer: String = model.generate(&prompt, &GenerateOptions::default())?.collect::<Result<_, _>>()?;
+//! assert!(answer.contains("Paris"));
+//! # Ok::<(), halfbyte::Error>(())
+//! ```
 
-pub mod hub;
+mod devices;
+mod engine_thread;
+mod folder;
+mod generation;
+mod hub;
+mod loader;
+mod memory;
+mod model;
+mod options;
+
+pub use generation::{Canceller, Generation};
+pub use halfbyte_core::engine::FinishReason;
+pub use halfbyte_core::text::Message;
+pub use halfbyte_core::{Error, Result};
+pub use model::{Model, Prompt};
+pub use options::{Backend, GenerateOptions, LoadOptions, Quantize, Report};
+
+/// For halfbyte's own command line and tests. Anything here may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::devices::{open_backend, thread_allowance};
+    pub use crate::folder::{Fetch, Folder};
+    pub use crate::loader::{Compiled, Summary, Weights, Workload, compile, survey};
+    pub use crate::memory::readable_bytes;
+}

@@ -20,6 +20,7 @@ use std::path::PathBuf;
 
 use halfbyte_core::{Error, Result};
 
+use crate::Report;
 use api::{Api, Listing};
 use cache::Cache;
 use failure::Failure;
@@ -29,34 +30,9 @@ use settings::Settings;
 use snapshot::Snapshot;
 use weights::Layout;
 
-/// What a fetch has to tell the user. The library itself prints nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Report<'a> {
-    /// A file is downloading. Files come one at a time, and those already cached are not reported.
-    Progress {
-        /// The file's name in the repository.
-        file: &'a str,
-        /// Bytes on disk. Starts above zero on a resume, and falls back if the file has to start over.
-        done: u64,
-        /// The file's size in bytes.
-        total: u64,
-    },
-    /// One line that explains a wait or a fallback.
-    Notice(&'a str),
-}
-
 type Reporter<'a> = &'a mut dyn FnMut(Report<'_>);
 
 /// The Hugging Face hub and its cache on this machine, which is shared with `huggingface_hub`.
-///
-/// ```no_run
-/// use halfbyte::hub::{Hub, ModelId};
-///
-/// let id = ModelId::parse("HuggingFaceTB/SmolLM2-135M-Instruct").unwrap();
-/// let folder = Hub::from_env()?.fetch(&id, &["config.json", "tokenizer.json"], true, &mut |_| {})?;
-/// assert!(folder.join("model.safetensors").is_file());
-/// # Ok::<(), halfbyte_core::Error>(())
-/// ```
 pub struct Hub {
     settings: Settings,
 }

@@ -1,0 +1,149 @@
+//! `halfbyte chat`: a conversation in the terminal.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Context, Result};
+use halfbyte::{Canceller, Error, GenerateOptions, Message, Model, Prompt};
+use rustyline::error::ReadlineError;
+use rustyline::{Config, DefaultEditor};
+
+use crate::console;
+use crate::flags::{AnswerFlags, LoadFlags};
+
+const HISTORY_LINES: usize = 1000;
+
+#[derive(clap::Args)]
+pub struct Chat {
+    #[command(flatten)]
+    load: LoadFlags,
+    #[command(flatten)]
+    answer: AnswerFlags,
+}
+
+impl Chat {
+    pub fn execute(self) -> Result<()> {
+        let options = self.answer.options()?;
+        let model = self.load.load()?;
+        let templated = self.answer.uses_template(&model)?;
+        let mut conversation =
+            Conversation { system: self.answer.system.map(Message::system), turns: Vec::new(), templated };
+
+        // While a line is being edited, Ctrl-C is a key. At other times it is a signal, and comes here.
+        let running: Arc<Mutex<Option<Canceller>>> = Arc::default();
+        let for_signal = Arc::clone(&running);
+        ctrlc::set_handler(move || {
+            for_signal.lock().unwrap_or_else(PoisonError::into_inner).iter().for_each(Canceller::cancel)
+        })
+        .context("cannot catch Ctrl-C")?;
+
+        let mut lines = Lines::new()?;
+        console::log("Ctrl-C stops an answer, /clear starts over, Ctrl-D or /exit leaves.");
+        while let Some(line) = lines.next()? {
+            match line.trim() {
+                "" => continue,
+                "/exit" => break,
+                "/clear" => conversation.turns.clear(),
+                _ => match conversation.fit(&model, &line, &options) {
+                    Ok(prompt) => {
+                        let mut answer = model.generate(&prompt, &options)?;
+                        *running.lock().unwrap_or_else(PoisonError::into_inner) = Some(answer.canceller());
+                        let mut text = String::new();
+                        for piece in answer.by_ref() {
+                            let piece = piece?;
+                            console::emit(&piece)?;
+                            text += &piece;
+                        }
+                        console::emit("\n")?;
+                        conversation.turns.push([Message::user(line), Message::assistant(text)]);
+                    }
+                    Err(refusal @ Error::Request(_)) => console::log(format_args!("error: {refusal}")),
+                    Err(failure) => return Err(failure.into()),
+                },
+            }
+        }
+        Ok(())
+    }
+}
+
+struct Conversation {
+    system: Option<Message>,
+    /// Each question with its answer.
+    turns: Vec<[Message; 2]>,
+    templated: bool,
+}
+
+impl Conversation {
+    fn prompt(&self, model: &Model, first_turn: usize, line: &str) -> Result<Prompt, Error> {
+        let earlier = self.system.iter().chain(self.turns[first_turn..].iter().flatten()).cloned();
+        let messages: Vec<Message> = earlier.chain([Message::user(line)]).collect();
+        match self.templated {
+            true => model.chat_prompt(&messages),
+            false => model.raw_prompt(&messages.into_iter().map(|message| message.content).collect::<String>()),
+        }
+    }
+
+    /// The prompt for `line`, after dropping the fewest old turns that leave the answer a quarter of the context.
+    fn fit(&mut self, model: &Model, line: &str, options: &GenerateOptions) -> Result<Prompt, Error> {
+        let context = model.session_len();
+        let reserve = (context / 4).min(options.max_tokens.unwrap_or(usize::MAX)).max(1);
+        let too_long = |&first_turn: &usize| {
+            self.prompt(model, first_turn, line).is_ok_and(|prompt| prompt.token_ids().len() + reserve > context)
+        };
+        let dropped = Vec::from_iter(0..self.turns.len()).partition_point(too_long);
+        let prompt = self.prompt(model, dropped, line)?;
+        let length = prompt.token_ids().len();
+        if length >= context {
+            let problem = format!("this message makes {length} tokens, but the context holds {context}; shorten it");
+            return Err(Error::Request(problem));
+        }
+        if dropped > 0 {
+            self.turns.drain(..dropped);
+            console::notice(format_args!("dropped the oldest {dropped} of the turns to fit {context} tokens"));
+        }
+        Ok(prompt)
+    }
+}
+
+/// The user's lines, with editing and a history that outlives the program when there is a terminal.
+struct Lines {
+    editor: DefaultEditor,
+    history: Option<PathBuf>,
+    prompt: &'static str,
+}
+
+impl Lines {
+    fn new() -> Result<Self> {
+        let interactive = std::io::IsTerminal::is_terminal(&std::io::stdin());
+        let mut editor = DefaultEditor::with_config(Config::builder().max_history_size(HISTORY_LINES)?.build())?;
+        let history = history_file().filter(|_| interactive);
+        if let Some(file) = &history {
+            // Absent on the first run.
+            editor.load_history(file).ok();
+        }
+        Ok(Self { editor, history, prompt: if interactive { "> " } else { "" } })
+    }
+
+    /// `None` at the end of input.
+    fn next(&mut self) -> Result<Option<String>> {
+        let line = match self.editor.readline(self.prompt) {
+            Ok(line) => line.trim_start_matches('\u{FEFF}').to_owned(),
+            Err(ReadlineError::Interrupted) => String::new(),
+            Err(ReadlineError::Eof) => return Ok(None),
+            Err(cause) => return Err(cause).context("standard input: cannot be read as lines of UTF-8"),
+        };
+        if let (true, Some(file)) = (self.editor.add_history_entry(&line)?, &self.history) {
+            let folder = file.parent().map_or(Ok(()), std::fs::create_dir_all);
+            if let Err(cause) = folder.map_err(ReadlineError::from).and_then(|()| self.editor.append_history(file)) {
+                console::notice(format_args!("{}: history is not saved: {cause}", file.display()));
+                self.history = None;
+            }
+        }
+        Ok(Some(line))
+    }
+}
+
+fn history_file() -> Option<PathBuf> {
+    let state = std::env::var_os("XDG_STATE_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from);
+    Some(state.or_else(|| Some(std::env::home_dir()?.join(".local/state")))?.join("halfbyte/history"))
+}

@@ -1,0 +1,190 @@
+//! `halfbyte eval`: how well a model predicts a text, how close it is to another, or its raw logits.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use halfbyte::LoadOptions;
+use halfbyte::internal::{Folder, Weights, Workload};
+use halfbyte_core::TokenId;
+use halfbyte_core::engine::{Engine, Event, Request, RequestId};
+use halfbyte_core::sampling::best;
+use serde_json::json;
+
+use crate::flags::{LoadFlags, load_engine, open_folder};
+use crate::{console, input};
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("input").required(true).args(["text", "ids"]))]
+pub struct Eval {
+    /// Measure perplexity on this text
+    #[arg(long, value_name = "FILE")]
+    text: Option<PathBuf>,
+    /// Tokens in a window; each is scored from an empty cache
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u32).range(2..), conflicts_with = "ids")]
+    window: u32,
+    /// Score only the first N windows
+    #[arg(long, value_name = "N", conflicts_with = "ids")]
+    windows: Option<NonZeroUsize>,
+    /// Also compare with this model, which --quantize leaves alone
+    #[arg(long, value_name = "MODEL", conflicts_with = "ids")]
+    against: Option<PathBuf>,
+    /// Run these token ids as one sequence
+    #[arg(long, value_name = "1,2,3", value_delimiter = ',', requires = "save_logits")]
+    ids: Vec<u32>,
+    /// Write their logits as safetensors: `logits`, f32 [ids, vocabulary]
+    #[arg(long, value_name = "FILE", conflicts_with = "text")]
+    save_logits: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    load: LoadFlags,
+}
+
+impl Eval {
+    pub fn execute(self) -> Result<()> {
+        match (&self.text, &self.save_logits) {
+            (Some(text), _) => self.score(text),
+            (None, Some(file)) => self.save(file),
+            (None, None) => unreachable!("the parser requires --text or --ids"),
+        }
+    }
+
+    fn score(&self, file: &Path) -> Result<()> {
+        let (name, mut options) = (file.display().to_string(), self.load.options()?);
+        let text = input::read_text(&name, File::open(file).with_context(|| format!("{name}: cannot be opened"))?)?;
+        let text = input::with_plain_newlines(&text);
+        let folder = open_folder(&self.load.model, Weights::Stored)?;
+        let tokens = folder.tokenizer()?.encode(&text)?;
+        ensure!(tokens.len() >= 2, "{name}: has {} tokens, and scoring needs at least 2", tokens.len());
+        // A short last window would have less context than the rest, so it counts only if it is the whole text.
+        let window = tokens.len().min(self.window as usize);
+        let windows = tokens.chunks_exact(window).take(self.windows.map_or(usize::MAX, usize::from));
+
+        let mut model = Scorer::load(&folder, &options, window)?;
+        let mut other = None;
+        if let Some(against) = &self.against {
+            let folder = open_folder(against, Weights::Stored)?;
+            let comparable =
+                folder.checkpoint.config.vocabulary == model.vocabulary && folder.tokenizer()?.encode(&text)? == tokens;
+            ensure!(comparable, "{}: has another vocabulary; compare two versions of one model", against.display());
+            (options.quantize, options.model_format) = (None, None);
+            other = Some(Scorer::load(&folder, &options, window)?);
+        }
+
+        let (mut scored, mut loss, mut divergence, mut agreed) = (0usize, 0.0, 0.0, 0usize);
+        let bar = console::progress_bar(windows.len() as u64, "windows {wide_bar} {pos}/{len} {eta}");
+        for window in bar.wrap_iter(windows) {
+            for scorer in other.iter_mut().chain([&mut model]) {
+                scorer.start(window)?;
+            }
+            for target in &window[1..] {
+                let ours = log_softmax(model.next_logits()?);
+                (scored, loss) = (scored + 1, loss - f64::from(ours[target.index()]));
+                if let Some(other) = &mut other {
+                    let theirs = log_softmax(other.next_logits()?);
+                    divergence += theirs.iter().zip(&ours).map(|(p, q)| f64::from(p.exp() * (p - q))).sum::<f64>();
+                    agreed += usize::from(best(&ours, 1)[0].token == best(&theirs, 1)[0].token);
+                }
+            }
+        }
+        drop(bar);
+
+        let [loss, kl, top1] = [loss, divergence, agreed as f64].map(|sum| sum / scored as f64);
+        let mut object = json!({ "perplexity": loss.exp(), "tokens": scored });
+        let mut table = vec![("perplexity", format!("{:.3}", loss.exp())), ("tokens scored", scored.to_string())];
+        if other.is_some() {
+            (object["kl"], object["top1"]) = (kl.into(), top1.into());
+            table.extend([("KL divergence", format!("{kl:.4}")), ("same best token", format!("{:.1}%", top1 * 100.0))]);
+        }
+        if self.json { console::emit_json(&object) } else { console::emit_table(&table) }
+    }
+
+    fn save(&self, file: &Path) -> Result<()> {
+        let cannot_write = || format!("{}: cannot be written", file.display());
+        // Written beside its place and then renamed, so that a failure leaves nothing half-written.
+        let folder = file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let draft =
+            tempfile::Builder::new().make_in(folder, |path| File::create_new(path)).with_context(cannot_write)?;
+
+        let (options, tokens) = (self.load.options()?, Vec::from_iter(self.ids.iter().copied().map(TokenId)));
+        let mut model = Scorer::load(&open_folder(&self.load.model, Weights::Stored)?, &options, tokens.len())?;
+        model.start(&tokens)?;
+        let shape = [tokens.len(), model.vocabulary];
+        let mut writer = BufWriter::new(draft);
+        writer.write_all(&safetensors_header(shape)).with_context(cannot_write)?;
+        for _ in &tokens {
+            writer.write_all(bytemuck::cast_slice(&model.next_logits()?)).with_context(cannot_write)?;
+        }
+        writer
+            .into_inner()
+            .map_err(|cause| cause.into_error())
+            .and_then(|draft| Ok(draft.persist(file)?))
+            .with_context(cannot_write)?;
+        match self.json {
+            true => console::emit_json(&json!({ "tokens": shape[0], "vocabulary": shape[1] })),
+            false => console::emit(format_args!("wrote {} × {} logits to {}\n", shape[0], shape[1], file.display())),
+        }
+    }
+}
+
+/// The library's writer wants the whole tensor in memory, and a long sequence's logits are gigabytes.
+fn safetensors_header(shape: [usize; 2]) -> Vec<u8> {
+    let bytes = shape[0] * shape[1] * size_of::<f32>();
+    let mut header =
+        json!({ "logits": { "dtype": "F32", "shape": shape, "data_offsets": [0, bytes] } }).to_string().into_bytes();
+    header.resize(header.len().next_multiple_of(8), b' ');
+    [&(header.len() as u64).to_le_bytes()[..], &header].concat()
+}
+
+fn log_softmax(mut logits: Vec<f32>) -> Vec<f32> {
+    let highest = logits.iter().copied().fold(f32::MIN, f32::max);
+    let log_total = logits.iter().map(|logit| f64::from((logit - highest).exp())).sum::<f64>().ln() as f32;
+    logits.iter_mut().for_each(|logit| *logit = *logit - highest - log_total);
+    logits
+}
+
+/// Gives a sequence's logits position by position, holding only one step's at a time.
+struct Scorer {
+    engine: Engine,
+    vocabulary: usize,
+    ready: VecDeque<Vec<f32>>,
+}
+
+impl Scorer {
+    fn load(folder: &Folder, options: &LoadOptions, tokens: usize) -> Result<Self> {
+        let (engine, summary) =
+            load_engine(folder, options, Workload { kv_tokens: Some(tokens), ..Workload::default() })?;
+        let context = summary.context;
+        ensure!(
+            tokens <= context,
+            "{tokens} tokens do not fit the context of {context}; use fewer or raise --session-len"
+        );
+        Ok(Self { engine, vocabulary: summary.vocabulary, ready: VecDeque::new() })
+    }
+
+    fn start(&mut self, tokens: &[TokenId]) -> Result<()> {
+        self.engine.cancel(RequestId(0));
+        self.ready.clear();
+        Ok(self
+            .engine
+            .add(RequestId(0), Request { prompt: tokens.to_vec(), logits_from: Some(0), ..Request::default() })?)
+    }
+
+    fn next_logits(&mut self) -> Result<Vec<f32>> {
+        while self.ready.is_empty() && self.engine.load().requests > 0 {
+            for (_, event) in pollster::block_on(self.engine.step())? {
+                match event {
+                    Event::Logits(logits) => self.ready.push_back(logits),
+                    Event::Failed(error) => bail!(error),
+                    Event::Token(_) | Event::Finished(_) => {}
+                }
+            }
+        }
+        self.ready.pop_front().context("the sequence has no more positions")
+    }
+}

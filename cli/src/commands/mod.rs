@@ -1,0 +1,8 @@
+//! One file for each command.
+
+pub mod bench;
+pub mod chat;
+pub mod doctor;
+pub mod eval;
+pub mod inspect;
+pub mod run;

@@ -1,0 +1,76 @@
+//! `halfbyte run`: one prompt, one streamed answer.
+
+use std::io::{IsTerminal, stdin};
+
+use anyhow::Result;
+use halfbyte::{FinishReason, Message};
+use serde_json::json;
+
+use crate::flags::{AnswerFlags, LoadFlags, Usage};
+use crate::{console, input};
+
+#[derive(clap::Args)]
+pub struct Run {
+    /// Print one JSON object at the end instead of streaming
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    load: LoadFlags,
+    /// What to answer [default: standard input]
+    #[arg(help_heading = None)]
+    prompt: Option<String>,
+    #[command(flatten)]
+    answer: AnswerFlags,
+}
+
+impl Run {
+    pub fn execute(self) -> Result<()> {
+        let options = self.answer.options()?;
+        let text = self.prompt_text()?;
+        let model = self.load.load()?;
+        let prompt = if self.answer.uses_template(&model)? {
+            let system = self.answer.system.iter().map(Message::system);
+            model.chat_prompt(&system.chain([Message::user(text)]).collect::<Vec<_>>())?
+        } else {
+            model.raw_prompt(&text)?
+        };
+
+        let mut answer = model.generate(&prompt, &options)?;
+        if self.json {
+            let text = answer.by_ref().collect::<Result<String, _>>()?;
+            return console::emit_json(&json!({
+                "text": text,
+                "prompt_ids": prompt.token_ids(),
+                "output_ids": answer.token_ids(),
+                "finish_reason": answer.finish_reason(),
+                "backend": model.backend(),
+                "kernels": model.kernels(),
+            }));
+        }
+        answer.by_ref().try_for_each(|piece| console::emit(piece?))?;
+        console::emit("\n")?;
+        if answer.finish_reason() == Some(FinishReason::Length) && options.max_tokens != Some(answer.token_ids().len())
+        {
+            console::notice(format_args!(
+                "the answer was cut at the end of the context, {} tokens",
+                model.session_len()
+            ));
+        }
+        Ok(())
+    }
+
+    fn prompt_text(&self) -> Result<String> {
+        if let Some(prompt) = &self.prompt {
+            return Ok(prompt.clone());
+        }
+        if stdin().is_terminal() {
+            console::log("Type the prompt, then Ctrl-D.");
+        }
+        let text = input::read_text("standard input", stdin())?;
+        if text.is_empty() {
+            return Err(Usage("the prompt is empty; give it after MODEL or on standard input".into()).into());
+        }
+        // Raw text is exact. A message's line ends are only how it was saved or piped.
+        Ok(if self.answer.raw { text } else { input::with_plain_newlines(&text).trim_end_matches('\n').to_owned() })
+    }
+}

@@ -1,0 +1,80 @@
+//! Everything that the user sees. Unlike `println!`, nothing here panics when a stream is closed.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+use halfbyte::Report;
+use halfbyte::internal::{Summary, readable_bytes};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+/// Writes part of a result at once.
+pub fn emit(text: impl Display) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    write!(stdout, "{text}").and_then(|()| stdout.flush()).context("cannot write the output")
+}
+
+pub fn emit_json(object: &serde_json::Value) -> Result<()> {
+    emit(format_args!("{object}\n"))
+}
+
+/// Writes a result as aligned names and values.
+pub fn emit_table(rows: &[(&str, String)]) -> Result<()> {
+    let width = rows.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
+    rows.iter().try_for_each(|(name, value)| emit(format_args!("{name:width$}  {value}\n")))
+}
+
+pub fn log(line: impl Display) {
+    writeln!(io::stderr(), "{line}").ok();
+}
+
+pub fn notice(line: impl Display) {
+    log(format_args!("note: {line}"));
+}
+
+pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
+}
+
+/// Says what runs the model, and why.
+pub fn describe(summary: &Summary) {
+    log(format_args!("backend: {}, {}", summary.backend, summary.device));
+    log(format_args!("kernels: {}", summary.kernels.join("; ")));
+    let (weights, cache) = (readable_bytes(summary.resident_bytes), readable_bytes(summary.kv_budget_bytes));
+    log(format_args!("memory:  {weights} of weights; KV cache as used, up to {cache}; context {}", summary.context));
+}
+
+/// Shows downloads and notices: a bar on a terminal, a line for each file elsewhere.
+pub fn reporter() -> impl FnMut(Report<'_>) {
+    let mut current: Option<(String, ProgressBar)> = None;
+    move |report| match report {
+        Report::Progress { file, done, total } => {
+            current.take_if(|(name, _)| name != file);
+            let (_, bar) = current.get_or_insert_with(|| (file.to_owned(), download_bar(file, done, total)));
+            bar.set_position(done);
+            if done == total {
+                bar.finish_and_clear();
+            }
+        }
+        Report::Notice(line) => match &current {
+            Some((_, bar)) => bar.suspend(|| notice(line)),
+            None => notice(line),
+        },
+        _ => {}
+    }
+}
+
+fn download_bar(file: &str, done: u64, total: u64) -> ProgressBar {
+    let bar =
+        progress_bar(total, "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}");
+    if bar.is_hidden() {
+        log(format_args!("downloading {file} ({})", readable_bytes(total)));
+    }
+    bar.with_message(file.to_owned()).with_position(done)
+}
+
+/// A bar that shows only on a terminal, and leaves nothing behind.
+pub fn progress_bar(total: u64, template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+    ProgressBar::new(total).with_style(style).with_finish(ProgressFinish::AndClear)
+}

@@ -1,0 +1,201 @@
+//! Flags that several commands share.
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, ValueEnum};
+use halfbyte::internal::{Fetch, Folder, Summary, Weights, Workload, compile};
+use halfbyte::{Backend, GenerateOptions, LoadOptions, Model, Quantize};
+use halfbyte_core::engine::{Engine, Sampling};
+use halfbyte_cpu::Kernels;
+
+use crate::console;
+
+/// A mistake in the command line that the parser cannot see.
+#[derive(Debug)]
+pub struct Usage(pub String);
+
+impl std::fmt::Display for Usage {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum BackendName {
+    Auto,
+    Cuda,
+    Wgpu,
+    Cpu,
+    Reference,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Rounding {
+    Int4,
+    Int8,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Loading")]
+pub struct LoadFlags {
+    /// A Hugging Face folder, or a hub id: owner/name[@revision]
+    #[arg(help_heading = None)]
+    pub model: PathBuf,
+    /// Where the model runs
+    #[arg(long, default_value = "auto", ignore_case = true)]
+    backend: BackendName,
+    /// CPU threads [default: the cores that this process may use]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+    /// Devices to split the model over
+    #[arg(long, value_name = "N", default_value = "1")]
+    tp: NonZeroUsize,
+    /// The most tokens in a prompt and its answer [default: the model's own]
+    #[arg(long, value_name = "N")]
+    session_len: Option<NonZeroUsize>,
+    /// Round a dense model as it loads
+    #[arg(long, value_name = "TO", ignore_case = true)]
+    quantize: Option<Rounding>,
+    /// Fail unless the tensors have this format; it is detected either way
+    #[arg(long, value_name = "FORMAT", value_parser = ["hf", "awq", "gptq", "compressed-tensors"], ignore_case = true)]
+    model_format: Option<String>,
+    /// The CPU's kernels [default: the fastest that it can run]
+    #[arg(long, value_name = "FAMILY", value_parser = kernels_parser())]
+    cpu_kernels: Option<Kernels>,
+}
+
+fn kernels_parser() -> impl TypedValueParser<Value = Kernels> {
+    PossibleValuesParser::new(Kernels::ALL.map(Kernels::name))
+        .try_map(|name| Kernels::ALL.into_iter().find(|kernels| kernels.name() == name).ok_or("unknown kernels"))
+}
+
+impl LoadFlags {
+    pub fn options(&self) -> Result<LoadOptions> {
+        if self.tp.get() > 1 {
+            bail!("--tp {} needs GPUs, and this build has no GPU backend; use --threads to use more cores", self.tp);
+        }
+        let mut options = LoadOptions::default();
+        options.backend = match self.backend {
+            BackendName::Auto => Backend::Auto,
+            BackendName::Cpu => Backend::Cpu,
+            BackendName::Reference => Backend::Reference,
+            BackendName::Cuda => bail!("this build has no cuda backend; use --backend cpu"),
+            BackendName::Wgpu => bail!("this build has no wgpu backend; use --backend cpu"),
+        };
+        options.threads = self.threads;
+        options.session_len = self.session_len;
+        options.quantize = self.quantize.map(|rounding| match rounding {
+            Rounding::Int4 => Quantize::Int4,
+            Rounding::Int8 => Quantize::Int8,
+        });
+        options.model_format.clone_from(&self.model_format);
+        options.cpu_kernels = self.cpu_kernels;
+        Ok(options)
+    }
+
+    /// Loads the model for text, and says how it runs.
+    pub fn load(&self) -> Result<Model> {
+        let model = Model::load_reporting(&self.model, &self.options()?, console::reporter())?;
+        console::describe(model.summary());
+        Ok(model)
+    }
+}
+
+/// Finds or downloads as much of a model as `weights` need.
+pub fn open_folder(model: &Path, weights: Weights) -> Result<Folder> {
+    let fetch = if weights == Weights::Random { Fetch::Settings } else { Fetch::Everything };
+    Ok(Folder::open(model, fetch, &mut console::reporter())?)
+}
+
+/// Loads an engine for this thread to drive, and says how it runs.
+pub fn load_engine(folder: &Folder, options: &LoadOptions, workload: Workload) -> Result<(Engine, Summary)> {
+    let (engine, summary) = compile(folder, options, workload)?.into_engine();
+    summary.notices.iter().for_each(console::notice);
+    console::describe(&summary);
+    Ok((engine, summary))
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Answering")]
+pub struct AnswerFlags {
+    /// Continue the text as it is, with no chat template
+    #[arg(long)]
+    pub raw: bool,
+    /// A system message
+    #[arg(long, value_name = "TEXT", conflicts_with = "raw", allow_hyphen_values = true)]
+    pub system: Option<String>,
+    /// An image for a vision model; repeatable
+    #[arg(long, value_name = "FILE")]
+    image: Vec<PathBuf>,
+    /// The most tokens in the answer [default: to the end of the context]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// 0 always takes the best token [default, as for the next four: the model's generation_config.json]
+    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    temperature: Option<f32>,
+    /// Keep this many of the best tokens; 0 keeps all
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Keep the fewest best tokens whose probabilities reach this sum
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    top_p: Option<f32>,
+    /// Drop tokens less than this share as likely as the best
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    min_p: Option<f32>,
+    /// Divide the logits of tokens in the prompt or the answer; 1 is off
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    repetition_penalty: Option<f32>,
+    /// Subtract once from the logits of tokens in the answer
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    presence_penalty: Option<f32>,
+    /// Subtract for each time that a token is in the answer
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    frequency_penalty: Option<f32>,
+    /// The same seed gives the same answer [default: a new one]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// End the answer before this text; repeatable
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+    /// Go on past the model's end tokens
+    #[arg(long)]
+    ignore_eos: bool,
+}
+
+impl AnswerFlags {
+    pub fn options(&self) -> Result<GenerateOptions> {
+        if let Some(image) = self.image.first() {
+            bail!("{}: no architecture in this build takes images; leave out --image", image.display());
+        }
+        let mut options = GenerateOptions::default();
+        options.max_tokens = self.max_tokens;
+        options.temperature = self.temperature;
+        options.top_k = self.top_k;
+        options.top_p = self.top_p;
+        options.min_p = self.min_p;
+        options.repetition_penalty = self.repetition_penalty;
+        options.presence_penalty = self.presence_penalty;
+        options.frequency_penalty = self.frequency_penalty;
+        options.seed = self.seed;
+        options.stop.clone_from(&self.stop);
+        options.ignore_eos = self.ignore_eos;
+        options.sampling(Sampling::default()).check().map_err(Usage)?;
+        Ok(options)
+    }
+
+    /// Whether prompts go through the chat template. A base model has none, which the user is told.
+    pub fn uses_template(&self, model: &Model) -> Result<bool> {
+        if !self.raw && !model.can_chat() {
+            if self.system.is_some() {
+                bail!("the model has no chat template, so --system has no place to go; put it in the prompt");
+            }
+            console::notice("the model has no chat template, so it continues the raw text");
+        }
+        Ok(!self.raw && model.can_chat())
+    }
+}

@@ -1,0 +1,139 @@
+//! Turns what the user typed into a folder on disk, and reads ranges of its files.
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use halfbyte_core::checkpoint::{self, Checkpoint, Source, read_documents};
+use halfbyte_core::text::{self, ChatTemplate, Tokenizer};
+use halfbyte_core::{Error, Pending, Result, ready};
+use pollster::block_on;
+
+use crate::Report;
+use crate::hub::{Hub, ModelId};
+
+/// How much of a hub model to download.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fetch {
+    /// Only the settings files.
+    Settings,
+    /// All that running it needs.
+    Everything,
+}
+
+/// A model's folder, with its settings read and checked.
+#[derive(Clone, Debug)]
+pub struct Folder {
+    files: Files,
+    /// What the settings say.
+    pub checkpoint: Checkpoint,
+}
+
+#[derive(Clone, Debug)]
+struct Files {
+    path: PathBuf,
+    name: String,
+}
+
+impl Folder {
+    /// Opens a folder, or else downloads the hub model of that name.
+    pub fn open(model: &Path, fetch: Fetch, report: &mut dyn FnMut(Report<'_>)) -> Result<Self> {
+        let path = expand_home(model);
+        if path.is_dir() {
+            return Self::at(path);
+        }
+        if path.exists() {
+            return Err(Error::file(
+                path.display(),
+                "is a file; give the folder that holds config.json and safetensors",
+            ));
+        }
+        let Some(id) = model.to_str().and_then(ModelId::parse) else {
+            return Err(Error::file(
+                path.display(),
+                "no such folder, and not a hub id of the form owner/name[@revision]",
+            ));
+        };
+        let hub = Hub::from_env()?;
+        let mut download = |documents: &[&str], weights| {
+            hub.fetch(&id, documents, weights, report).map_err(|error| match error {
+                Error::Download(cause) if path.parent().is_some_and(Path::is_dir) => {
+                    Error::Download(format!("there is no folder {}, and as a hub id: {cause}", path.display()))
+                }
+                error => error,
+            })
+        };
+        // Settings come first, so that a model which cannot run is refused before gigabytes are fetched.
+        let settings = Self::at(download(checkpoint::FILES, false)?)?;
+        match fetch {
+            Fetch::Settings => Ok(settings),
+            Fetch::Everything => Self::at(download(&all_documents(), true)?),
+        }
+    }
+
+    fn at(path: PathBuf) -> Result<Self> {
+        let path = path.components().as_path().to_owned();
+        let files = Files { name: path.display().to_string(), path };
+        Ok(Self { checkpoint: block_on(Checkpoint::open(&files))?, files })
+    }
+
+    /// The folder's files.
+    pub fn source(&self) -> &dyn Source {
+        &self.files
+    }
+
+    /// Reads the tokenizer.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        Tokenizer::new(&block_on(read_documents(&self.files, text::FILES))?)
+    }
+
+    /// Reads the tokenizer and the chat template. A template that is broken only matters to those who chat.
+    pub(crate) fn text(&self) -> Result<(Tokenizer, Result<Option<ChatTemplate>>)> {
+        let documents = block_on(read_documents(&self.files, text::FILES))?;
+        Ok((Tokenizer::new(&documents)?, ChatTemplate::new(&documents)))
+    }
+}
+
+fn all_documents() -> Vec<&'static str> {
+    let text_only = text::FILES.iter().filter(|name| !checkpoint::FILES.contains(name));
+    checkpoint::FILES.iter().chain(text_only).copied().collect()
+}
+
+/// Shells leave `~` alone inside quotes, and programs that call the library have no shell.
+fn expand_home(path: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path.to_owned(),
+    }
+}
+
+impl Source for Files {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn size<'a>(&'a self, file: &'a str) -> Pending<'a, Option<u64>> {
+        let path = self.path.join(file);
+        let refuse = |problem: &str| Err(Error::file(self.path(file), problem));
+        ready(match fs::metadata(&path) {
+            Ok(metadata) if metadata.is_file() => Ok(Some(metadata.len())),
+            Ok(_) => refuse("is not a regular file"),
+            Err(_) if path.is_symlink() => refuse("is a link to a file that is gone; download the model again"),
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
+            Err(cause) => refuse(&format!("cannot be read: {cause}")),
+        })
+    }
+
+    fn read<'a>(&'a self, file: &'a str, range: Range<u64>) -> Pending<'a, Vec<u8>> {
+        let read = || {
+            let mut opened = File::open(self.path.join(file))?;
+            opened.seek(SeekFrom::Start(range.start))?;
+            let length = range.end - range.start;
+            let mut bytes = Vec::with_capacity(length as usize);
+            let whole = opened.take(length).read_to_end(&mut bytes)? as u64 == length;
+            if whole { Ok(bytes) } else { Err(std::io::Error::other("it shrank while it was being read")) }
+        };
+        ready(read().map_err(|cause| Error::file(self.path(file), format!("cannot be read: {cause}"))))
+    }
+}
