@@ -20,6 +20,16 @@ fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
     kernel()
 }
 
+/// Returns `sum`, but hides where it came from. Left alone, the compiler reorders a tile's integer additions so that
+/// all the products are live at once, and spills them.
+#[target_feature(enable = "avx2")]
+#[inline]
+fn pin(mut sum: __m256i) -> __m256i {
+    // SAFETY: the assembly is empty.
+    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
+}
+
 impl Isa for Avx2 {
     const NAME: &str = "avx2";
     const LANES: usize = 8;
@@ -84,14 +94,14 @@ impl Isa for Avx2 {
 
         fn begin_run(_total: __m256i) -> __m256i = _mm256_setzero_si256();
         fn dot_nibbles(run: __m256i, levels: __m256i, inputs: __m256i) -> __m256i =
-            _mm256_add_epi16(run, _mm256_maddubs_epi16(levels, inputs));
+            pin(_mm256_add_epi16(run, _mm256_maddubs_epi16(levels, inputs)));
         fn end_run(total: __m256i, run: __m256i) -> __m256i =
             _mm256_add_epi32(total, _mm256_madd_epi16(run, _mm256_set1_epi16(1)));
         // A pair of 255 × 127 would saturate 16 bits, so levels are centred and their signs move to the inputs.
         fn dot_bytes(total: __m256i, levels: __m256i, inputs: __m256i) -> __m256i = {
             let centred = _mm256_xor_si256(levels, _mm256_set1_epi8(i8::MIN));
             let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(inputs, centred));
-            _mm256_add_epi32(total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+            pin(_mm256_add_epi32(total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
         };
     }
 }

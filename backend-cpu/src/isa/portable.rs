@@ -1,11 +1,21 @@
 //! Arrays of `N` lanes in plain Rust, which the compiler vectorizes as far as the target allows.
 
-use std::array::from_fn;
+use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::Isa;
 
 #[derive(Clone, Copy)]
 pub struct Portable<const N: usize>;
+
+/// Like `std::array::from_fn`, which is not always inlined.
+#[inline(always)]
+fn from_fn<T: Copy + Default, const N: usize>(lane: impl Fn(usize) -> T) -> [T; N] {
+    let mut lanes = [T::default(); N];
+    for (at, slot) in lanes.iter_mut().enumerate() {
+        *slot = lane(at);
+    }
+    lanes
+}
 
 /// Implements [`Isa`] methods lane by lane. `at` is the lane's index.
 macro_rules! lanewise {
@@ -84,10 +94,25 @@ impl<const N: usize> Isa for Portable<N> {
         fn splat_int(value: i32) -> i32 = |_| value;
         fn add_ints(a: [i32; N], b: [i32; N]) -> i32 = |at| a[at].wrapping_add(b[at]);
         fn mul_shorts(a: [i32; N], b: [i32; N]) -> i32 = |at| i32::from(a[at] as i16) * i32::from(b[at] as i16);
-        fn begin_run(total: [i32; N]) -> i32 = |at| total[at];
-        fn dot_nibbles(run: [i32; N], levels: [i32; N], inputs: [i32; N]) -> i32 = |at| dot(run[at], levels[at], inputs[at]);
-        fn end_run(_total: [i32; N], run: [i32; N]) -> i32 = |at| run[at];
-        fn dot_bytes(total: [i32; N], levels: [i32; N], inputs: [i32; N]) -> i32 = |at| dot(total[at], levels[at], inputs[at]);
+        fn begin_run(_total: [i32; N]) -> i32 = |_| 0;
+        fn end_run(total: [i32; N], run: [i32; N]) -> i32 = |at| total[at].wrapping_add(sum_of_halves(run[at]));
+    }
+
+    /// As on AVX2, a run is kept in 16-bit halves: every vector unit can multiply those.
+    #[inline(always)]
+    fn dot_nibbles(self, mut run: [i32; N], levels: [i32; N], inputs: [i32; N]) -> [i32; N] {
+        let [even, odd] = byte_products(levels, inputs);
+        let (sums, even, odd) = (cast_slice_mut::<_, i16>(&mut run), halves(&even), halves(&odd));
+        for at in 0..2 * N {
+            sums[at] = sums[at].wrapping_add(even[at]).wrapping_add(odd[at]);
+        }
+        run
+    }
+
+    #[inline(always)]
+    fn dot_bytes(self, total: [i32; N], levels: [i32; N], inputs: [i32; N]) -> [i32; N] {
+        let [even, odd] = byte_products(levels, inputs);
+        self.end_run(self.end_run(total, even), odd)
     }
 
     #[inline(always)]
@@ -107,11 +132,24 @@ impl<const N: usize> Isa for Portable<N> {
 }
 
 #[inline(always)]
-fn dot(mut sum: i32, levels: i32, inputs: i32) -> i32 {
-    for shift in [0, 8, 16, 24] {
-        sum = sum.wrapping_add(i32::from((levels >> shift) as u8) * i32::from((inputs >> shift) as i8));
+fn halves(lanes: &[i32]) -> &[i16] {
+    cast_slice(lanes)
+}
+
+#[inline(always)]
+fn sum_of_halves(lane: i32) -> i32 {
+    (lane >> 16) + i32::from(lane as i16)
+}
+
+/// The 16-bit products of unsigned `levels` and signed `inputs`: those of the even bytes, and those of the odd.
+#[inline(always)]
+fn byte_products<const N: usize>(levels: [i32; N], inputs: [i32; N]) -> [[i32; N]; 2] {
+    let (levels, inputs, mut even, mut odd) = (halves(&levels), halves(&inputs), [0; N], [0; N]);
+    for at in 0..2 * N {
+        cast_slice_mut::<_, i16>(&mut even)[at] = (levels[at] & 0xFF).wrapping_mul(inputs[at] << 8 >> 8);
+        cast_slice_mut::<_, i16>(&mut odd)[at] = (levels[at] >> 8 & 0xFF).wrapping_mul(inputs[at] >> 8);
     }
-    sum
+    [even, odd]
 }
 
 /// Adding 1.5 × 2²³ leaves a small number's nearest integer in the low bits. Unlike the library call, it vectorizes.
