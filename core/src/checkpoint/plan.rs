@@ -43,10 +43,13 @@ enum Stored {
     Random(Format),
 }
 
+/// Which outputs of a weight each stored tensor gives.
+type Parts = Vec<(Range<usize>, Stored)>;
+
 /// Every weight of a model, found and checked but not yet read.
 #[derive(Debug, Default)]
 pub struct Plan {
-    weights: Vec<(WeightSpec, Vec<(Range<usize>, Stored)>)>,
+    weights: Vec<(WeightSpec, Parts)>,
     /// The group sizes of the stored AWQ layers.
     awq_groups: std::collections::BTreeSet<usize>,
     /// Fused weights that are widened to dense because their parts are stored differently.

@@ -1,0 +1,89 @@
+//! On the CPU, a request's logits are bit-equal however it is batched, chunked, cached, preempted or threaded.
+
+use halfbyte::internal::Workload;
+use halfbyte_core::TokenId;
+use halfbyte_core::engine::{Engine, Event, Request, RequestId, Sampling};
+use halfbyte_core::random::Random;
+
+use crate::folder::{BASIC_SET, Route};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+struct Answer {
+    tokens: Vec<TokenId>,
+    logit_bits: Vec<Vec<u32>>,
+}
+
+/// Prompts that branch from one stem, so that they share pages. Greedy, top-k and unrestricted sampling all occur.
+fn requests(random: &mut Random) -> Vec<Request> {
+    let stem: Vec<_> = (0..100).map(|_| TokenId(random.below(480) as u32)).collect();
+    let request = |index: usize| {
+        let mut prompt = stem[..if index < 2 { 100 } else { random.below(100) }].to_vec();
+        prompt.extend((0..1 + random.below(40)).map(|_| TokenId(random.below(480) as u32)));
+        let (temperature, top_k) = [(0.0, 0), (3.0, 10), (3.0, 0)][index % 3];
+        let sampling =
+            Sampling { temperature, top_k, repetition_penalty: 1.2, seed: random.bits(), ..Sampling::default() };
+        let logits_from = Some(if index == 5 { 0 } else { prompt.len() - 1 });
+        Request { prompt, max_tokens: 1 + random.below(40), sampling, logits_from, ..Request::default() }
+    };
+    (0..7).map(request).collect()
+}
+
+/// Adds each request after `gap` more steps, and runs them all to the end.
+fn serve(engine: &mut Engine, requests: &[Request], mut gap: impl FnMut() -> usize) -> Vec<Answer> {
+    let mut answers = vec![Answer::default(); requests.len()];
+    let mut step = |engine: &mut Engine| {
+        for (RequestId(id), event) in pollster::block_on(engine.step()).unwrap() {
+            let answer = &mut answers[id as usize];
+            match event {
+                Event::Token(token) => answer.tokens.push(token),
+                Event::Logits(row) => answer.logit_bits.push(row.into_iter().map(f32::to_bits).collect()),
+                last => assert!(matches!(last, Event::Finished(_)), "{last:?}"),
+            }
+        }
+    };
+    for (id, request) in (0..).zip(requests) {
+        engine.add(RequestId(id), request.clone()).unwrap();
+        (0..gap()).for_each(|_| step(engine));
+    }
+    while engine.load().requests > 0 {
+        step(engine);
+    }
+    assert_eq!(engine.load().held_pages, 0, "pages leaked");
+    answers
+}
+
+#[test]
+fn logits_are_bit_equal_alone_in_any_batch_under_any_chunking_and_after_a_prefix_hit() {
+    for (seed, name) in (0..).zip(BASIC_SET) {
+        for route in Route::cpu() {
+            let mut random = Random::new(seed);
+            let requests = requests(&mut random);
+            let alone = requests.chunks(1).flat_map(|request| {
+                serve(&mut route.compile(name, 1, Workload::default()).into_engine().0, request, || 0)
+            });
+            let alone: Vec<Answer> = alone.collect();
+            assert!(alone.iter().all(|answer| !answer.logit_bits.is_empty()));
+
+            for round in 0..4 {
+                let rows = if round == 0 { 1 } else { 2 + random.below(150) };
+                // Six pages hold only the longest request, so the odd rounds preempt.
+                let kv_tokens = Some(if round % 2 == 1 { 192 } else { 4096 });
+                let workload = Workload { rows, picks: 1 + random.below(8), kv_tokens, ..Workload::default() };
+                let (mut engine, _) = route.compile(name, 1 + random.below(3), workload).into_engine();
+                let place = format!("{name} on {route:?} with {workload:?}");
+                assert!(serve(&mut engine, &requests, || random.below(4)) == alone, "{place}");
+                assert!(serve(&mut engine, &requests, || 0) == alone, "{place}, again");
+                assert!(engine.load().reused_tokens >= 96, "{place}: the prefix cache was not used");
+
+                // Without logits, greedy and top-k rows go through the screened head.
+                let screened: Vec<_> =
+                    requests.iter().map(|request| Request { logits_from: None, ..request.clone() }).collect();
+                let answers = serve(&mut engine, &screened, || random.below(4));
+                assert!(
+                    answers.iter().zip(&alone).all(|(found, alone)| found.tokens == alone.tokens),
+                    "{place}, screened"
+                );
+            }
+        }
+    }
+}

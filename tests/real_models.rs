@@ -1,0 +1,102 @@
+//! Real weights on real text, against perplexities that transformers measured.
+//!
+//! These need the hub, and a `shared` folder beside the repository with SmolLM2-135M-Instruct in AWQ and WikiText-2.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use halfbyte::LoadOptions;
+use halfbyte::internal::{Compiled, Fetch, Folder, Workload, compile};
+use halfbyte_core::random::draw;
+use halfbyte_core::sampling::Choice;
+use halfbyte_core::step::{PAGE_TOKENS, PageId, Pick, Span, Step};
+use serde_json::{Value, json};
+
+const DENSE: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+fn shared(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared").join(path)
+}
+
+fn awq() -> String {
+    shared("models/smollm2-135m-awq").display().to_string()
+}
+
+fn halfbyte(args: &[&str]) -> Value {
+    let output = Command::new(env!("CARGO_BIN_EXE_halfbyte")).args(args).arg("--json").output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+fn eval(model: &str, flags: &[&str]) -> Value {
+    let text = shared("text/wikitext-2-test.txt");
+    halfbyte(&[&["eval", model, "--text", text.to_str().unwrap()], flags].concat())
+}
+
+#[track_caller]
+fn assert_near(found: &Value, expected: f64, share: f64) {
+    assert!((found.as_f64().unwrap() / expected - 1.0).abs() <= share, "{found} is not within {share} of {expected}");
+}
+
+#[test]
+fn both_models_know_the_capital_of_france() {
+    for model in [&[awq().as_str()][..], &[DENSE], &[DENSE, "--quantize=int4"]] {
+        let answer = halfbyte(
+            &[&["run"], model, &["What is the capital of France?", "--temperature=0", "--max-tokens=7"]].concat(),
+        );
+        assert_eq!(answer["prompt_ids"].as_array().unwrap().len(), 37);
+        assert_eq!(answer["output_ids"], json!([504, 3575, 282, 4649, 314, 7042, 30]), "{model:?}");
+    }
+}
+
+#[test]
+fn the_awq_model_has_upstreams_perplexity_and_distance_from_the_dense_one() {
+    let found = eval(&awq(), &["--windows=8", "--against", DENSE]);
+    assert_near(&found["perplexity"], 24.022, 0.01);
+    assert_near(&found["kl"], 0.111, 0.05);
+    assert_near(&found["top1"], 0.805, 0.01);
+}
+
+#[test]
+fn the_dense_model_has_upstreams_perplexity_as_it_is_and_rounded() {
+    assert_near(&eval(DENSE, &["--windows=8"])["perplexity"], 21.187, 0.005);
+    assert_near(&eval(DENSE, &["--windows=8", "--quantize=int8"])["perplexity"], 21.201, 0.005);
+    assert_near(&eval(DENSE, &["--windows=8", "--quantize=int4"])["perplexity"], 26.558, 0.01);
+}
+
+#[test]
+fn the_screened_head_picks_the_full_heads_token_at_20480_positions() {
+    const WINDOW: usize = 512;
+    const CHUNK: usize = 32;
+    let folder = Folder::open(awq().as_ref(), Fetch::Everything, &mut |_| {}).unwrap();
+    let tokens = folder
+        .tokenizer()
+        .unwrap()
+        .encode(&std::fs::read_to_string(shared("text/wikitext-2-test.txt")).unwrap())
+        .unwrap();
+    let workload = Workload { picks: 3 * CHUNK, ..Workload::default() };
+    let Compiled { mut backend, program, summary } = compile(&folder, &LoadOptions::default(), workload).unwrap();
+    assert!(summary.kernels.iter().any(|kernel| kernel.contains("screened")));
+
+    for (index, chunk) in tokens[..40 * WINDOW].chunks(CHUNK).enumerate() {
+        let start = index * CHUNK % WINDOW;
+        // So hot that the twentieth token is drawn about as often as the first.
+        let top_20 =
+            |row| Choice { temperature: 100.0, top_k: 20, key: draw(index as u64, row as u64), ..Choice::default() };
+        let picks = (0..CHUNK).flat_map(|row| {
+            [(Choice::default(), true), (Choice::default(), false), (top_20(row), false)]
+                .map(|(choice, wants_logits)| Pick { row, choice, wants_logits })
+        });
+        let span =
+            Span { positions: start..start + CHUNK, pages: (0..(WINDOW / PAGE_TOKENS) as u32).map(PageId).collect() };
+        let ticket =
+            backend.submit(program.id, &Step { tokens: chunk.into(), spans: vec![span], picks: picks.collect() });
+        let picked = pollster::block_on(backend.read(ticket.unwrap())).unwrap().picked;
+        assert_eq!(picked.len(), 3 * CHUNK);
+        for (row, [full, greedy, sampled]) in picked.as_chunks().0.iter().enumerate() {
+            let position = index * CHUNK + row;
+            assert_eq!(greedy.token.unwrap(), full.token.unwrap(), "greedy at {position}");
+            assert_eq!(sampled.token, top_20(row).choose(&mut full.logits.clone().unwrap()), "top-k at {position}");
+        }
+    }
+}

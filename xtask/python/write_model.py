@@ -1,0 +1,184 @@
+"""Writes benchmark models with real shapes and random weights.
+
+write_model.py gguf SHAPES FILE              f16, for llama.cpp to quantize
+write_model.py awq SHAPES FOLDER VOCABULARY  as AutoAWQ saves Qwen2.5, with the tokens of a GGUF vocabulary
+"""
+
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from gguf import GGUFReader, GGUFWriter, TokenType
+from numpy.typing import NDArray
+from safetensors.numpy import save_file
+
+HEAD_SIZE = 64
+GROUP = 128
+CONTEXT = 32768
+QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+CHAT_TEMPLATE = (
+    "<|im_start|>system\nYou are a helpful assistant, and you answer each question as well as you can.<|im_end|>\n"
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n"
+)
+
+random = np.random.default_rng(0)
+
+
+@dataclass(frozen=True)
+class Projection:
+    module: str
+    gguf_name: str
+    outputs: int
+    inputs: int
+    biased: bool = False
+
+
+@dataclass(frozen=True)
+class Shapes:
+    family: str
+    layers: int
+    hidden: int
+    intermediate: int
+    kv_heads: int
+    vocabulary: int
+
+    def projections(self) -> list[Projection]:
+        kv_width, biased = self.kv_heads * HEAD_SIZE, self.family == "qwen2"
+        return [
+            Projection("self_attn.q_proj", "attn_q", self.hidden, self.hidden, biased),
+            Projection("self_attn.k_proj", "attn_k", kv_width, self.hidden, biased),
+            Projection("self_attn.v_proj", "attn_v", kv_width, self.hidden, biased),
+            Projection("self_attn.o_proj", "attn_output", self.hidden, self.hidden),
+            Projection("mlp.gate_proj", "ffn_gate", self.intermediate, self.hidden),
+            Projection("mlp.up_proj", "ffn_up", self.intermediate, self.hidden),
+            Projection("mlp.down_proj", "ffn_down", self.hidden, self.intermediate),
+        ]
+
+
+# Both tie the head to the embedding table.
+SHAPES = {
+    "SmolLM2-135M": Shapes("llama", layers=30, hidden=576, intermediate=1536, kv_heads=3, vocabulary=49152),
+    "Qwen2.5-0.5B": Shapes("qwen2", layers=24, hidden=896, intermediate=4864, kv_heads=2, vocabulary=151936),
+}
+
+
+def gaussian(*shape: int) -> NDArray[np.float16]:
+    return (random.standard_normal(shape, np.float32) * 0.02).astype(np.float16)
+
+
+def write_gguf(shapes: Shapes, file: Path) -> None:
+    writer = GGUFWriter(file, shapes.family)
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(shapes.vocabulary)
+    writer.add_context_length(CONTEXT)
+    writer.add_block_count(shapes.layers)
+    writer.add_embedding_length(shapes.hidden)
+    writer.add_feed_forward_length(shapes.intermediate)
+    writer.add_head_count(shapes.hidden // HEAD_SIZE)
+    writer.add_head_count_kv(shapes.kv_heads)
+    writer.add_layer_norm_rms_eps(1e-6)
+
+    gains = np.ones(shapes.hidden, np.float32)
+    writer.add_tensor("token_embd.weight", gaussian(shapes.vocabulary, shapes.hidden))
+    writer.add_tensor("output_norm.weight", gains)
+    for layer in range(shapes.layers):
+        writer.add_tensor(f"blk.{layer}.attn_norm.weight", gains)
+        writer.add_tensor(f"blk.{layer}.ffn_norm.weight", gains)
+        for part in shapes.projections():
+            writer.add_tensor(f"blk.{layer}.{part.gguf_name}.weight", gaussian(part.outputs, part.inputs))
+            if part.biased:
+                writer.add_tensor(f"blk.{layer}.{part.gguf_name}.bias", gaussian(part.outputs).astype(np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def awq_tensors(shapes: Shapes) -> dict[str, NDArray[np.generic]]:
+    gains = np.ones(shapes.hidden, np.float16)
+    tensors: dict[str, NDArray[np.generic]] = {
+        "model.embed_tokens.weight": gaussian(shapes.vocabulary, shapes.hidden),
+        "model.norm.weight": gains,
+    }
+    for layer in range(shapes.layers):
+        tensors[f"model.layers.{layer}.input_layernorm.weight"] = gains
+        tensors[f"model.layers.{layer}.post_attention_layernorm.weight"] = gains
+        for part in shapes.projections():
+            module, groups, words = f"model.layers.{layer}.{part.module}", part.inputs // GROUP, part.outputs // 8
+            tensors[f"{module}.qweight"] = random.integers(-(2**31), 2**31, (part.inputs, words), np.int32)
+            # Zero points of 7 and 8 keep the weights centred.
+            tensors[f"{module}.qzeros"] = np.full((groups, words), 0x78787878, np.int32)
+            tensors[f"{module}.scales"] = random.uniform(0.002, 0.006, (groups, part.outputs)).astype(np.float16)
+            if part.biased:
+                tensors[f"{module}.bias"] = gaussian(part.outputs)
+    return tensors
+
+
+def qwen_tokenizer(vocabulary: Path) -> dict[str, object]:
+    fields = GGUFReader(vocabulary).fields
+    texts, kinds, merges = (fields[f"tokenizer.ggml.{name}"].contents() for name in ("tokens", "token_type", "merges"))
+    tokens = list(enumerate(zip(texts, kinds, strict=True)))
+    options = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    into_words = {"type": "Split", "pattern": {"Regex": QWEN_WORDS}, "behavior": "Isolated", "invert": False}
+    return {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": index, "content": text, "special": True, **options}
+            for index, (text, kind) in tokens
+            if kind == TokenType.CONTROL
+        ],
+        "normalizer": {"type": "NFC"},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [into_words, as_bytes]},
+        "post_processor": as_bytes,
+        "decoder": as_bytes,
+        "model": {
+            "type": "BPE",
+            "vocab": {text: index for index, (text, kind) in tokens if kind == TokenType.NORMAL},
+            "merges": merges,
+        },
+    }
+
+
+def write_awq(shapes: Shapes, folder: Path, vocabulary: Path) -> None:
+    save_file(awq_tensors(shapes), folder / "model.safetensors")
+    documents: dict[str, object] = {
+        "config.json": {
+            "model_type": shapes.family,
+            "num_hidden_layers": shapes.layers,
+            "hidden_size": shapes.hidden,
+            "intermediate_size": shapes.intermediate,
+            "num_attention_heads": shapes.hidden // HEAD_SIZE,
+            "num_key_value_heads": shapes.kv_heads,
+            "vocab_size": shapes.vocabulary,
+            "max_position_embeddings": CONTEXT,
+            "tie_word_embeddings": True,
+            "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "gemm"},
+        },
+        "generation_config.json": {
+            "do_sample": True,
+            "temperature": 0.7,
+            "top_k": 20,
+            "top_p": 0.8,
+            "repetition_penalty": 1.1,
+        },
+        "tokenizer_config.json": {"tokenizer_class": "Qwen2Tokenizer", "chat_template": CHAT_TEMPLATE},
+        "tokenizer.json": qwen_tokenizer(vocabulary),
+    }
+    for name, content in documents.items():
+        (folder / name).write_text(json.dumps(content, ensure_ascii=False, indent=2), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["gguf", shapes, file]:
+            write_gguf(SHAPES[shapes], Path(file))
+        case ["awq", shapes, folder, vocabulary]:
+            write_awq(SHAPES[shapes], Path(folder), Path(vocabulary))
+        case _:
+            sys.exit(__doc__)

@@ -1,0 +1,166 @@
+//! `cargo xtask bench`: halfbyte and llama.cpp take turns, so that a noisy machine slows both alike.
+
+mod ours;
+mod peer;
+
+use std::num::NonZeroUsize;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use ours::Ours;
+use peer::Peer;
+
+const PROMPT_TOKENS: usize = 512;
+const NEW_TOKENS: usize = 128;
+
+const LEAST_RATIO: f64 = 1.0;
+const MOST_SECONDS_TO_FIRST_TOKEN: f64 = 1.0;
+const WEIGHT_ALLOWANCE: f64 = 1.05;
+const WORKING_ALLOWANCE_BYTES: f64 = 200e6;
+
+#[derive(clap::Args)]
+pub struct Bench {
+    /// Threads for both programs [default: all]
+    #[arg(long)]
+    threads: Option<NonZeroUsize>,
+    /// Turns for each program; figures are their median
+    #[arg(long, default_value = "7")]
+    rounds: NonZeroUsize,
+}
+
+struct Subject {
+    /// As `write_model.py` names them.
+    shapes: &'static str,
+    ours: Ours,
+    head_weights: f64,
+    times_start: bool,
+}
+
+struct Row {
+    cells: [String; 4],
+    met: bool,
+}
+
+impl Bench {
+    pub fn run(&self) -> Result<()> {
+        let threads = self.threads.map_or_else(std::thread::available_parallelism, Ok)?.get();
+        let (binary, peer) = (ours::build()?, Peer::build(threads)?);
+        let ours = |model, flags| Ours { binary: binary.clone(), model, flags: format!("--threads {threads} {flags}") };
+        let subjects = [
+            // Real weights, because how many tokens the screened head rescores depends on them.
+            Subject {
+                shapes: "SmolLM2-135M",
+                ours: ours("HuggingFaceTB/SmolLM2-135M-Instruct".into(), "--quantize int4"),
+                head_weights: 49_152.0 * 576.0,
+                times_start: false,
+            },
+            Subject {
+                shapes: "Qwen2.5-0.5B",
+                ours: ours(peer.awq_folder("Qwen2.5-0.5B")?.into(), ""),
+                head_weights: 151_936.0 * 896.0,
+                times_start: true,
+            },
+        ];
+        let mut rows = Vec::new();
+        for subject in &subjects {
+            eprintln!("measuring {}", subject.shapes);
+            rows.extend(self.speeds(subject, &peer, threads)?);
+            rows.push(memory(subject)?);
+            if subject.times_start {
+                rows.push(self.start(subject)?);
+            }
+        }
+
+        let kernels = subjects[1].ours.json("bench", "--runs 1 --prompt-tokens 1 --new-tokens 0")?["kernels"].take();
+        println!(
+            "{}, {threads} threads, median of {}; kernels: {kernels}\n",
+            peer::processor("model name")?,
+            self.rounds
+        );
+        println!("| Measure | halfbyte | Beside | Result |\n| --- | --- | --- | --- |");
+        for Row { cells, met } in &rows {
+            println!("| {}{} |", cells.join(" | "), if *met { "" } else { ", MISSED" });
+        }
+        ensure!(rows.iter().all(|row| row.met), "a target was missed");
+        Ok(())
+    }
+
+    fn speeds(&self, subject: &Subject, peer: &Peer, threads: usize) -> Result<Vec<Row>> {
+        let gguf = peer.q4_0(subject.shapes)?;
+        let works = [
+            (format!("decode {NEW_TOKENS}"), 0, NEW_TOKENS, "decode_tokens_per_s"),
+            (format!("{PROMPT_TOKENS}-token prompt"), PROMPT_TOKENS, 0, "prompt_tokens_per_s"),
+        ];
+        let rows = works.into_iter().map(|(work, prompt_tokens, new_tokens, field)| {
+            let flags = format!("--runs 1 --prompt-tokens {} --new-tokens {new_tokens}", prompt_tokens.max(1));
+            let (mut ours, mut plain, mut flash) = (Vec::new(), Vec::new(), Vec::new());
+            for _ in 0..self.rounds.get() {
+                ours.push(number(&subject.ours.json("bench", &flags)?, field)?);
+                let [without, with] = peer.rates(&gguf, threads, prompt_tokens, new_tokens)?;
+                plain.push(without);
+                flash.push(with);
+            }
+            let theirs = if median(&flash) > median(&plain) { flash } else { plain };
+            let ratio = median(&ours) / median(&theirs);
+            let [ours, theirs] =
+                [ours, theirs].map(|rates| format!("{:.0} tokens/s ({})", median(&rates), spread(&rates, 0)));
+            let cells =
+                [format!("{}, {work}", subject.shapes), ours, format!("llama.cpp {theirs}"), format!("{ratio:.2}×")];
+            Ok(Row { cells, met: ratio >= LEAST_RATIO })
+        });
+        rows.collect()
+    }
+
+    fn start(&self, subject: &Subject) -> Result<Row> {
+        let once = |_| {
+            Ok(subject.ours.answer("What is the capital of France?", "--max-tokens 8 --seed 1")?.first_token_seconds)
+        };
+        let seconds: Vec<f64> = (0..self.rounds.get()).map(once).collect::<Result<_>>()?;
+        let share = median(&seconds) / MOST_SECONDS_TO_FIRST_TOKEN;
+        let cells = [
+            format!("{}, start to first token", subject.shapes),
+            format!("{:.2} s ({})", median(&seconds), spread(&seconds, 2)),
+            format!("limit {MOST_SECONDS_TO_FIRST_TOKEN} s"),
+            format!("{:.0}% of it", 100.0 * share),
+        ];
+        Ok(Row { cells, met: share <= 1.0 })
+    }
+}
+
+fn memory(subject: &Subject) -> Result<Row> {
+    let facts = subject.ours.json("inspect", "")?;
+    // Each term is the least that it could be: the screening copy without its scales, the cache without its template.
+    let weights = number(&facts, "weight_bytes")? + subject.head_weights / 2.0;
+    let cache = number(&facts, "kv_bytes_per_token")? * (PROMPT_TOKENS + NEW_TOKENS) as f64;
+    let limit = WEIGHT_ALLOWANCE * weights + cache + WORKING_ALLOWANCE_BYTES;
+    let flags = format!("--max-tokens {NEW_TOKENS} --ignore-eos --seed 1");
+    let peak = subject.ours.answer(&" word".repeat(PROMPT_TOKENS), &flags)?.peak_bytes as f64;
+    let cells = [
+        format!("{}, peak memory", subject.shapes),
+        format!("{:.0} MB", peak / 1e6),
+        format!("limit {:.0} MB", limit / 1e6),
+        format!("{:.0}% of it", 100.0 * peak / limit),
+    ];
+    Ok(Row { cells, met: peak <= limit })
+}
+
+fn number(object: &Value, field: &str) -> Result<f64> {
+    object[field].as_f64().with_context(|| format!("no `{field}` in {object}"))
+}
+
+fn sorted(samples: &[f64]) -> Vec<f64> {
+    let mut sorted = samples.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    sorted
+}
+
+fn median(samples: &[f64]) -> f64 {
+    let sorted = sorted(samples);
+    sorted[(sorted.len() - 1) / 2].midpoint(sorted[sorted.len() / 2])
+}
+
+fn spread(samples: &[f64], decimals: usize) -> String {
+    let sorted = sorted(samples);
+    format!("{:.decimals$}–{:.decimals$}", sorted[0], sorted[sorted.len() - 1])
+}

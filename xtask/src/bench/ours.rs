@@ -1,0 +1,65 @@
+//! Measures the release binary from outside, as a user would run it.
+
+use std::ffi::OsString;
+use std::io::Read;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::shell::{Checked, command};
+
+pub fn build() -> Result<PathBuf> {
+    command("cargo", "build --locked --release").run()?;
+    let metadata: Value = serde_json::from_str(&command("cargo", "metadata --no-deps --format-version 1").read()?)?;
+    Ok(PathBuf::from(metadata["target_directory"].as_str().context("no target directory")?).join("release/halfbyte"))
+}
+
+/// The binary with a model and the flags that load it.
+pub struct Ours {
+    pub binary: PathBuf,
+    pub model: OsString,
+    pub flags: String,
+}
+
+pub struct Answer {
+    /// From starting the process to its first byte of text.
+    pub first_token_seconds: f64,
+    pub peak_bytes: u64,
+}
+
+impl Ours {
+    fn command(&self, name: &str, flags: &str) -> Command {
+        let mut command = command(&self.binary, name);
+        command.arg(&self.model).args(self.flags.split_whitespace()).args(flags.split_whitespace());
+        command
+    }
+
+    pub fn json(&self, name: &str, flags: &str) -> Result<Value> {
+        Ok(serde_json::from_str(&self.command(name, flags).arg("--json").read()?)?)
+    }
+
+    /// Runs a real request, tokenizer and all.
+    pub fn answer(&self, prompt: &str, flags: &str) -> Result<Answer> {
+        let start = Instant::now();
+        let mut child = self.command("run", flags).arg(prompt).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+        let mut stdout = child.stdout.take().context("no output")?;
+        let (mut first_token_seconds, mut peak_bytes) = (None, None);
+        while stdout.read(&mut [0; 4096])? > 0 {
+            first_token_seconds.get_or_insert_with(|| start.elapsed().as_secs_f64());
+            // The figure goes with the process, so it is read after each token.
+            peak_bytes = peak_resident_bytes(child.id()).or(peak_bytes);
+        }
+        ensure!(child.wait()?.success(), "`halfbyte run` failed");
+        let (first_token_seconds, peak_bytes) = first_token_seconds.zip(peak_bytes).context("there was no answer")?;
+        Ok(Answer { first_token_seconds, peak_bytes })
+    }
+}
+
+fn peak_resident_bytes(process: u32) -> Option<u64> {
+    let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+    let line = status.lines().find(|line| line.starts_with("VmHWM:"))?;
+    Some(line.split_whitespace().nth(1)?.parse::<u64>().ok()? * 1024)
+}

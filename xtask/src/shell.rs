@@ -1,0 +1,72 @@
+//! Runs other programs, and keeps the ones that the chores install.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+/// A command whose first arguments are the space-separated `words`.
+pub fn command(program: impl AsRef<OsStr>, words: &str) -> Command {
+    let mut command = Command::new(program);
+    command.args(words.split_whitespace());
+    command
+}
+
+pub trait Checked {
+    /// Shows the command and its output, and fails if it does.
+    fn run(&mut self) -> Result<()>;
+
+    /// The command's standard output. Its standard error shows only if it fails.
+    fn read(&mut self) -> Result<String>;
+}
+
+impl Checked for Command {
+    fn run(&mut self) -> Result<()> {
+        let line = describe(self);
+        eprintln!("$ {line}");
+        let status = self.status().with_context(|| format!("cannot start `{line}`; is it installed?"))?;
+        ensure!(status.success(), "`{line}` failed: {status}");
+        Ok(())
+    }
+
+    fn read(&mut self) -> Result<String> {
+        let line = describe(self);
+        let output = self.output().with_context(|| format!("cannot start `{line}`; is it installed?"))?;
+        ensure!(output.status.success(), "`{line}` failed: {}", String::from_utf8_lossy(&output.stderr));
+        Ok(String::from_utf8(output.stdout)?)
+    }
+}
+
+fn describe(command: &Command) -> String {
+    let words = std::iter::once(command.get_program()).chain(command.get_args());
+    words.map(OsStr::to_string_lossy).collect::<Vec<_>>().join(" ")
+}
+
+/// A folder in the user's cache that `make` has filled. It is made again whenever `recipe` changes.
+pub fn cached(name: &str, recipe: &str, make: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    let cache =
+        std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cache")));
+    let folder = cache.context("set HOME or XDG_CACHE_HOME")?.join("halfbyte-xtask").join(name);
+    let stamp = folder.join("made-from");
+    if !fs::read_to_string(&stamp).is_ok_and(|made_from| made_from == recipe) {
+        if folder.exists() {
+            fs::remove_dir_all(&folder)?;
+        }
+        fs::create_dir_all(&folder)?;
+        make(&folder)?;
+        fs::write(stamp, recipe)?;
+    }
+    Ok(folder)
+}
+
+/// The `bin` folder of a Python environment with the pinned tools.
+pub fn python_tools() -> Result<PathBuf> {
+    const REQUIREMENTS: &str = "xtask/python/requirements.txt";
+    let environment = cached("python", &fs::read_to_string(REQUIREMENTS)?, |folder| {
+        command("python3", "-m venv").arg(folder).run()?;
+        command(folder.join("bin/pip"), "install --quiet --disable-pip-version-check -r").arg(REQUIREMENTS).run()
+    })?;
+    Ok(environment.join("bin"))
+}

@@ -1,0 +1,48 @@
+//! `cargo xtask test`: the quick checks first.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+use crate::shell::{Checked, cached, command, python_tools};
+
+const REAL_MODEL: &str = "../shared/models/smollm2-135m-awq";
+
+pub fn run_all() -> Result<()> {
+    for (tool, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
+        if command("cargo", tool).arg("--version").read().is_err() {
+            command("rustup", "component add").arg(component).run()?;
+        }
+    }
+    let python = python_tools()?;
+    command("cargo", "fmt --all --check").run()?;
+    command(python.join("ruff"), "check --no-cache").run()?;
+    command(python.join("ruff"), "format --no-cache --check").run()?;
+    command(python.join("mypy"), "--strict --cache-dir target/mypy xtask/python").run()?;
+    command("cargo", "clippy --locked --workspace --all-targets -- --deny warnings").run()?;
+    check_wasm()?;
+
+    command("cargo", "test --locked --workspace").run()?;
+    if Path::new(REAL_MODEL).exists() {
+        // One at a time, because each uses every core.
+        command("cargo", "test --locked --workspace --test real_models -- --test-threads 1").run()
+    } else {
+        ensure!(std::env::var_os("CI").is_none(), "{REAL_MODEL} is missing, and CI must run the real-model tests");
+        eprintln!("note: the real-model tests did not run, because there is no {REAL_MODEL}");
+        Ok(())
+    }
+}
+
+/// The core crate must build for browsers.
+fn check_wasm() -> Result<()> {
+    let mut check = command("cargo", "check --locked --package halfbyte-core --target wasm32-unknown-unknown");
+    let library = command("rustc", "--print target-libdir --target wasm32-unknown-unknown").read()?;
+    if !Path::new(library.trim()).exists() && command("rustup", "target add wasm32-unknown-unknown").run().is_err() {
+        // A standard library works only with the compiler that built it, so conda-forge supplies both.
+        const PACKAGES: &str = "rust=1.96 rust-std-wasm32-unknown-unknown=1.96";
+        let install = format!("create --yes --quiet --channel conda-forge {PACKAGES} --prefix");
+        let folder = cached("wasm", PACKAGES, |folder| command("micromamba", &install).arg(folder.join("rust")).run())?;
+        check.env("RUSTC", folder.join("rust/bin/rustc")).args(["--target-dir", "target/wasm"]);
+    }
+    check.run()
+}
