@@ -13,9 +13,6 @@ use crate::{Error, Result};
 /// Weights in a slab, unless one row or one row of groups is larger. Small enough to stay in a CPU's cache.
 const SLAB_WEIGHTS: usize = 1 << 20;
 
-/// Group sizes for rounding at load, in order of preference. Plain rounding loses too much in groups of 128.
-const ROUNDING_GROUPS: [usize; 4] = [64, 32, 16, 8];
-
 /// Where a weight comes from. Its index among a model's recipes is its [`WeightId`].
 #[derive(Clone, Debug)]
 pub struct Recipe {
@@ -128,8 +125,11 @@ impl Plan {
         if self.is_awq() {
             return Err(Error::Request("the model is already AWQ int4; load it without --quantize".into()));
         }
+        // Plain int4 loses too much in groups of 128. int8 is chosen for accuracy, and most of its error comes from
+        // rounding activations, whose blocks follow the groups.
+        let groups: &[usize] = if bits == Bits::Four { &[64, 32, 16, 8] } else { &[32, 16, 8] };
         for (spec, _) in self.weights.iter_mut().filter(|(spec, _)| is_projection(spec.role)) {
-            let group = ROUNDING_GROUPS.into_iter().find(|&group| spec.inputs.is_multiple_of(group));
+            let group = groups.iter().copied().find(|&group| spec.inputs.is_multiple_of(group));
             spec.format = Format::Quantized(Grouping { bits, group: group.unwrap_or(spec.inputs) });
         }
         self.widened = 0;
