@@ -1,0 +1,13 @@
+//! A stand-in for `libcuda.so` that runs kernels on `halfbyte-simulator`.
+//!
+//! Copy the built library to `libcuda.so` in a folder on `LD_LIBRARY_PATH`. It holds each call to its documented
+//! rules, prints the reason for every failure after `simulator: `, and runs stream work as late as CUDA allows, so a
+//! host that is early gets wrong data. `settings` lists the variables that choose the device and inject faults.
+
+mod api;
+mod context;
+mod driver;
+mod settings;
+mod status;
+mod stream;
+mod trace;

@@ -1,0 +1,201 @@
+//! Stream order and capture. Work is only queued, and runs when the host could first tell that it has not.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::thread::{self, ThreadId};
+use std::time::Instant;
+
+use halfbyte_simulator::Launch;
+
+use crate::context::{Context, EventState, Handle, Pinned};
+use crate::status::{self, Result, fail};
+use crate::trace;
+
+/// The legacy default stream, which is ordered with every blocking stream.
+pub const DEFAULT: Handle = 0;
+
+pub struct Stream {
+    pub blocking: bool,
+    pub capture: Option<Capture>,
+}
+
+impl Stream {
+    pub fn new(blocking: bool) -> Self {
+        Self { blocking, capture: None }
+    }
+}
+
+pub struct Capture {
+    pub mode: Mode,
+    pub thread: ThreadId,
+    pub work: Vec<Work>,
+    pub invalidated: bool,
+}
+
+/// Which threads a capture bars from allocating, freeing and waiting.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    Global,
+    ThreadLocal,
+    Relaxed,
+}
+
+pub enum Work {
+    Fill {
+        to: u64,
+        length: usize,
+        value: u8,
+    },
+    /// From pageable memory, which is read at the call.
+    Write {
+        to: u64,
+        values: Vec<u8>,
+    },
+    Upload {
+        to: u64,
+        from: Pinned,
+        length: usize,
+    },
+    Download {
+        to: Pinned,
+        from: u64,
+        length: usize,
+    },
+    Copy {
+        to: u64,
+        from: u64,
+        length: usize,
+    },
+    Kernel {
+        function: Handle,
+        launch: Launch,
+    },
+    Record(Handle),
+    Graph(Arc<[Work]>),
+    InjectedFault,
+    InjectedHang,
+}
+
+impl Context {
+    /// Fails, and invalidates them, if there are captures that `offends` picks.
+    fn spoil_captures(
+        &mut self,
+        status: u32,
+        reason: &str,
+        offends: impl Fn(Handle, bool, &Capture) -> bool,
+    ) -> Result {
+        let mut result = Ok(());
+        for (&handle, stream) in &mut self.streams.items {
+            if let Some(capture) = stream.capture.as_mut().filter(|capture| offends(handle, stream.blocking, capture)) {
+                capture.invalidated = true;
+                result = fail(status, reason);
+            }
+        }
+        result
+    }
+
+    /// For calls that a graph could not replay.
+    pub fn refuse_during_capture(&mut self) -> Result {
+        self.spoil_captures(status::STREAM_CAPTURE_UNSUPPORTED, "not allowed during a capture", |_, _, capture| {
+            capture.mode == Mode::Global
+                || capture.mode == Mode::ThreadLocal && capture.thread == thread::current().id()
+        })
+    }
+
+    pub fn refuse_if_capturing(&mut self, stream: Handle, reason: &str) -> Result {
+        self.streams.get(stream)?;
+        self.spoil_captures(status::STREAM_CAPTURE_UNSUPPORTED, reason, |handle, _, _| handle == stream)
+    }
+
+    pub fn enqueue(&mut self, stream: Handle, work: Work) -> Result {
+        let reason = "the default stream was used while a blocking stream captures";
+        self.spoil_captures(status::STREAM_CAPTURE_IMPLICIT, reason, |_, blocking, _| blocking && stream == DEFAULT)?;
+        match &mut self.streams.get(stream)?.capture {
+            Some(Capture { invalidated: true, .. }) => {
+                return fail(status::STREAM_CAPTURE_INVALIDATED, "the capture is invalid");
+            }
+            Some(capture) => capture.work.push(work),
+            None => self.queue.push((stream, work)),
+        }
+        Ok(())
+    }
+
+    /// Runs what `stream` has queued and what that is ordered after, and nothing else.
+    pub fn synchronize(&mut self, stream: Handle) -> Result {
+        self.refuse_if_capturing(stream, "a capturing stream cannot be queried or waited for")?;
+        self.refuse_during_capture()?;
+        let blocking = |stream| self.streams.items.get(&stream).is_some_and(|stream| stream.blocking);
+        let mut needed = HashSet::from([stream]);
+        let mut after_blocking = false;
+        let mut after_default = stream == DEFAULT;
+        let (mut now, mut later) = (Vec::new(), Vec::new());
+        for (owner, work) in self.queue.drain(..).rev() {
+            if needed.contains(&owner) || after_default && blocking(owner) || after_blocking && owner == DEFAULT {
+                needed.insert(owner);
+                after_default |= owner == DEFAULT;
+                after_blocking |= blocking(owner);
+                now.push((owner, work));
+            } else {
+                later.push((owner, work));
+            }
+        }
+        self.queue.extend(later.into_iter().rev());
+        now.reverse();
+        self.run_all(now)
+    }
+
+    /// Runs the work of every stream, as a free does.
+    pub fn drain(&mut self) -> Result {
+        self.refuse_during_capture()?;
+        let queue = std::mem::take(&mut self.queue);
+        self.run_all(queue)
+    }
+
+    /// Whether `stream` has work that will never end.
+    pub fn is_hung(&self, stream: Handle) -> bool {
+        self.queue.iter().any(|(owner, work)| *owner == stream && matches!(work, Work::InjectedHang))
+    }
+
+    fn run_all(&mut self, queue: Vec<(Handle, Work)>) -> Result {
+        queue
+            .iter()
+            .try_for_each(|(_, work)| self.run(work, false))
+            .inspect_err(|fault| self.fault = Some(fault.clone()))
+    }
+
+    fn run(&mut self, work: &Work, in_graph: bool) -> Result {
+        let memory = &mut self.device.memory;
+        let gone = |what| status::Failure { status: status::ILLEGAL_ADDRESS, reason: format!("a graph uses {what}") };
+        match *work {
+            Work::Fill { to, length, value } => memory.fill(to, length, value)?,
+            Work::Write { to, ref values } => memory.write(to, values)?,
+            Work::Upload { to, from, length } => {
+                let buffer = self.pinned.get(from.buffer).map_err(|_| gone("freed pinned memory"))?;
+                memory.write(to, &buffer[from.offset..][..length])?;
+            }
+            Work::Download { to, from, length } => {
+                let buffer = self.pinned.get(to.buffer).map_err(|_| gone("freed pinned memory"))?;
+                memory.read(from, &mut buffer[to.offset..][..length])?;
+            }
+            Work::Copy { to, from, length } => memory.copy(to, from, length)?,
+            Work::Kernel { function, ref launch } => {
+                let kernel = &self.functions.get(function).map_err(|_| gone("an unloaded module"))?.kernel;
+                trace::kernel(&kernel.name, in_graph, launch, &self.device.launch(kernel, launch)?);
+            }
+            Work::Record(event) => {
+                if let Some(event) = self.events.items.get_mut(&event).filter(|_| !in_graph) {
+                    event.state = EventState::Reached(Instant::now());
+                }
+            }
+            Work::Graph(ref nodes) => nodes.iter().try_for_each(|node| self.run(node, true))?,
+            Work::InjectedFault => {
+                return fail(status::ILLEGAL_ADDRESS, "the fault that HALFBYTE_SIM_FAIL_LAUNCH asked for");
+            }
+            // A test cannot wait forever, so this stands in for it.
+            Work::InjectedHang => {
+                return fail(status::LAUNCH_TIMEOUT, "this call would block forever on the hung launch");
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,138 @@
+//! Counts of what a launch did. They are not timings.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use crate::global::Memory;
+use crate::lanes::{Mask, lanes};
+use crate::program::{Kernel, Operation};
+
+const SECTOR: usize = 32;
+
+/// What one launch did. Bank conflicts and reads are counted only if [`Device::count`](crate::Device::count) is set.
+#[derive(Clone, Debug)]
+pub struct Counters {
+    /// The whole kernel.
+    pub total: Work,
+    /// The smallest loop that holds every `mma` that ran, if there is one.
+    pub main_loop: Option<Work>,
+    /// One entry for each allocation read, oldest allocation first.
+    pub reads: Vec<Reads>,
+}
+
+/// Totals over a range of instructions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Work {
+    /// Warp instructions, including those that a predicate switched off.
+    pub instructions: u64,
+    /// Those of them that are `mma`.
+    pub mma: u64,
+    /// Extra wavefronts of shared memory.
+    pub bank_conflicts: u64,
+}
+
+/// The loads and `cp.async`s from one allocation.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Reads {
+    /// The size of the allocation.
+    pub allocation_bytes: u64,
+    /// 32-byte sectors, summed over warp instructions as if there were no cache.
+    pub sectors: u64,
+    /// Sectors read at least once.
+    pub distinct_sectors: u64,
+    /// The bytes that threads asked for.
+    pub bytes: u64,
+    /// Those of them in 16-byte accesses.
+    pub bytes_in_16_byte_loads: u64,
+}
+
+pub(crate) struct Tally {
+    enabled: bool,
+    /// How often each instruction ran.
+    pub executed: Vec<u64>,
+    conflicts: Vec<u64>,
+    /// By allocation, with a bit for each sector seen.
+    reads: BTreeMap<usize, (Reads, Vec<u64>)>,
+}
+
+impl Tally {
+    pub fn new(kernel: &Kernel, enabled: bool) -> Self {
+        let zeros = vec![0; kernel.instructions.len()];
+        Self { enabled, executed: zeros.clone(), conflicts: zeros, reads: BTreeMap::new() }
+    }
+
+    /// Counts one warp's valid read, `width` bytes wide, of which each lane fetched `fetched(lane)`.
+    pub fn global_read(
+        &mut self,
+        memory: &Memory,
+        at: &[u64; 32],
+        mut mask: Mask,
+        width: usize,
+        fetched: impl Fn(usize) -> u64,
+    ) {
+        while self.enabled && mask != 0 {
+            let allocation = Memory::split(at[mask.trailing_zeros() as usize]).0;
+            let (reads, seen) = self.reads.entry(allocation).or_insert_with(|| {
+                let bytes = memory.allocation_bytes(allocation);
+                (Reads { allocation_bytes: bytes as u64, ..Reads::default() }, vec![0; bytes.div_ceil(SECTOR * 64)])
+            });
+            let (mut sectors, mut count, mut highest) = ([0; 32], 0, 0);
+            for lane in lanes(mask).filter(|&lane| Memory::split(at[lane]).0 == allocation) {
+                mask &= !(1 << lane);
+                reads.bytes += fetched(lane);
+                reads.bytes_in_16_byte_loads += if width == 16 { fetched(lane) } else { 0 };
+                let sector = Memory::split(at[lane]).1 / SECTOR;
+                if sector > highest || !sectors[..count].iter().rev().any(|&other| other == sector) {
+                    (sectors[count], count, highest) = (sector, count + 1, highest.max(sector));
+                    reads.distinct_sectors += !seen[sector / 64] >> (sector % 64) & 1;
+                    seen[sector / 64] |= 1 << (sector % 64);
+                }
+            }
+            reads.sectors += count as u64;
+        }
+    }
+
+    /// A wavefront serves 128 bytes: a warp of words, half a warp of 8-byte accesses or a quarter of 16-byte ones.
+    /// Lanes that share an address share a wavefront.
+    pub fn shared_access(&mut self, pc: usize, at: &[u64; 32], mask: Mask, width: usize) {
+        if !self.enabled {
+            return;
+        }
+        let shift = width.max(4).trailing_zeros();
+        let group = 128 >> shift;
+        for first in (0..32).step_by(group) {
+            let (mut units, mut count, mut depths) = ([0; 32], 0, [0u8; 32]);
+            for unit in lanes(mask & (Mask::MAX >> (32 - group)) << first).map(|lane| at[lane] >> shift) {
+                let depth = &mut depths[unit as usize & (group - 1)];
+                if *depth == 0 || !units[..count].contains(&unit) {
+                    (units[count], count) = (unit, count + 1);
+                    *depth += 1;
+                }
+            }
+            self.conflicts[pc] += u64::from(depths.into_iter().fold(1, u8::max)) - 1;
+        }
+    }
+
+    pub fn finish(self, kernel: &Kernel) -> Counters {
+        let is_mma = |pc: &usize| matches!(kernel.instructions[*pc].operation, Operation::Mma(_));
+        let work = |range: Range<usize>| Work {
+            instructions: self.executed[range.clone()].iter().sum(),
+            mma: range.clone().filter(is_mma).map(|pc| self.executed[pc]).sum(),
+            bank_conflicts: self.conflicts[range].iter().sum(),
+        };
+        let ran = (0..kernel.instructions.len()).filter(|&pc| self.executed[pc] > 0);
+        let mut mmas = ran.clone().filter(is_mma);
+        let main_loop = mmas.clone().next().zip(mmas.next_back()).and_then(|(first, last)| {
+            let loops = ran.filter_map(|pc| match kernel.instructions[pc].operation {
+                Operation::Branch(target) if target <= first && last < pc => Some(target..pc + 1),
+                _ => None,
+            });
+            loops.min_by_key(Range::len)
+        });
+        Counters {
+            total: work(0..kernel.instructions.len()),
+            main_loop: main_loop.map(work),
+            reads: self.reads.values().map(|entry| entry.0).collect(),
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Instructions that touch memory.
+
+use super::reader::{Reader, Type};
+use crate::error::Result;
+use crate::program::{Access, Address, Operation, Preset, Space, Update};
+use crate::rounding::{flush, from_half, to_half};
+use crate::syntax::Operand;
+
+pub fn decode(r: &mut Reader) -> Result<Operation> {
+    // Every access takes effect at once, so ordering and caching change nothing.
+    r.one_of(&["weak", "volatile", "relaxed", "acquire", "release", "acq_rel", "sc"]);
+    r.one_of(&["cta", "gl", "gpu", "sys"]);
+    r.one_of(&["L1::evict_normal", "L1::evict_unchanged", "L1::evict_first", "L1::evict_last", "L1::no_allocate"]);
+    _ = r.has_from("L2::64B", 75)? || r.has_from("L2::128B", 75)? || r.has_from("L2::256B", 80)?;
+    let access = match r.name {
+        "membar" | "fence" => return Ok(Operation::Nothing),
+        "prefetch" => {
+            r.one_of(&["L1", "L2"]);
+            let space = space(r);
+            return address(r, 0, space).map(|_| Operation::Nothing);
+        }
+        "cp" => return copy(r),
+        "atom" | "red" => atomic(r)?,
+        "ldmatrix" => matrices(r)?,
+        _ => load_or_store(r)?,
+    };
+    Ok(Operation::Access(Box::new(access)))
+}
+
+fn space(r: &mut Reader) -> Space {
+    let spaces = [
+        ("global", Space::Global),
+        ("shared", Space::Shared),
+        ("shared::cta", Space::Shared),
+        ("param", Space::Parameter),
+    ];
+    r.choose(&spaces).unwrap_or(Space::Generic)
+}
+
+fn address(r: &mut Reader, index: usize, space: Space) -> Result<Address> {
+    let Operand::Address(base, offset) = r.operand(index)? else { return Err(r.unknown()) };
+    Ok(Address { space, base: r.source(base, false)?, offset: *offset })
+}
+
+fn load_or_store(r: &mut Reader) -> Result<Access> {
+    let (space, kind) = (space(r), r.kind()?);
+    let (count, element) = (r.choose(&[("v2", 2), ("v4", 4)]).unwrap_or(1), kind.bits() as usize / 8);
+    r.one_of(&["ca", "cg", "cs", "lu", "cv", "wb", "wt"]);
+    if count * element > 16 || r.name == "st" && space == Space::Parameter {
+        return Err(r.unknown());
+    }
+    if r.name == "st" {
+        return Ok(Access::Store { to: address(r, 0, space)?, element, from: r.sources(1, count, kind.is_wide())? });
+    }
+    r.has("nc");
+    let to = r.destinations(0, count, kind.is_wide())?;
+    Ok(Access::Load { from: address(r, 1, space)?, element, signed: kind.is_signed(), to })
+}
+
+fn atomic(r: &mut Reader) -> Result<Access> {
+    let (space, kind) = (space(r), r.kind()?);
+    let name = r.one_of(&["add", "inc", "dec", "min", "max", "and", "or", "xor", "exch", "cas"]);
+    let update: Update = match (name.unwrap_or_default(), kind) {
+        ("add", Type::F32) => |old, a, _| {
+            let read = |bits| flush(f32::from_bits(bits as u32), true);
+            flush(read(old) + read(a), true).to_bits().into()
+        },
+        ("add", Type::F64) => |old, a, _| (f64::from_bits(old) + f64::from_bits(a)).to_bits(),
+        ("add", Type::F16 | Type::F16x2) if r.has("noftz") => |old, a, _| {
+            let sum = |shift: u32| to_half(from_half(old as u32 >> shift) + from_half(a as u32 >> shift)) << shift;
+            (sum(0) | sum(16)).into()
+        },
+        _ if !kind.is_integer() || space == Space::Parameter => return Err(r.unknown()),
+        ("add", _) => |old, a, _| old.wrapping_add(a),
+        ("inc", _) => |old, a, _| if old >= a { 0 } else { old + 1 },
+        ("dec", _) => |old, a, _| if old == 0 || old > a { a } else { old - 1 },
+        ("min", Type::Signed(32)) => |old, a, _| (old as i32).min(a as i32) as u64,
+        ("max", Type::Signed(32)) => |old, a, _| (old as i32).max(a as i32) as u64,
+        ("min", Type::Signed(_)) => |old, a, _| (old as i64).min(a as i64) as u64,
+        ("max", Type::Signed(_)) => |old, a, _| (old as i64).max(a as i64) as u64,
+        ("min", _) => |old, a, _| old.min(a),
+        ("max", _) => |old, a, _| old.max(a),
+        ("and", _) => |old, a, _| old & a,
+        ("or", _) => |old, a, _| old | a,
+        ("xor", _) => |old, a, _| old ^ a,
+        ("exch", _) => |_, a, _| a,
+        ("cas", _) => |old, expected, new| if old == expected { new } else { old },
+        _ => return Err(r.unknown()),
+    };
+    let wide = kind.is_wide();
+    let old = if r.name == "atom" { Some(r.output(wide)?) } else { None };
+    let first = usize::from(old.is_some());
+    let operands = [r.input(first + 1, wide)?, r.input(first + 1 + usize::from(name == Some("cas")), wide)?];
+    Ok(Access::Atomic { at: address(r, first, space)?, bytes: kind.bits() as usize / 8, update, operands, old })
+}
+
+fn matrices(r: &mut Reader) -> Result<Access> {
+    r.needs(75)?;
+    r.require(&["sync", "aligned", "m8n8", "b16"])?;
+    let count = r.choose(&[("x1", 1), ("x2", 2), ("x4", 4)]).ok_or_else(|| r.unknown())?;
+    let space = if r.one_of(&["shared", "shared::cta"]).is_some() { Space::Shared } else { Space::Generic };
+    let to = r.destinations(0, count, false)?.iter().map(|register| register.row).collect();
+    Ok(Access::Matrices { from: address(r, 1, space)?, transposed: r.has("trans"), to })
+}
+
+fn copy(r: &mut Reader) -> Result<Operation> {
+    r.needs(80)?;
+    r.require(&["async"])?;
+    let form = r.one_of(&["commit_group", "wait_group", "wait_all", "ca", "cg"]);
+    let bytes = match form.unwrap_or_default() {
+        "commit_group" => return Ok(Operation::CommitCopies),
+        "wait_group" => return Ok(Operation::WaitCopies(Some(r.literal(0)? as u32))),
+        "wait_all" => return Ok(Operation::WaitCopies(None)),
+        _ => r.literal(2)?,
+    };
+    let spaces = [space(r), space(r)] == [Space::Global, Space::Shared];
+    if !spaces || !matches!((form, bytes), (Some("ca"), 4 | 8) | (Some(_), 16)) {
+        return Err(r.unknown());
+    }
+    let source_bytes =
+        if r.operand_count() > 3 { r.input(3, false)?.row } else { r.scope.preset(Preset::Literal(bytes), false).row };
+    let (to, from) = (address(r, 0, Space::Shared)?, address(r, 1, Space::Global)?);
+    Ok(Operation::Access(Box::new(Access::Copy { to, from, bytes: bytes as usize, source_bytes })))
+}

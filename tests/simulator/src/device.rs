@@ -1,0 +1,98 @@
+//! A simulated GPU, and its limits.
+
+use crate::counters::Counters;
+use crate::error::{Error, Fault};
+use crate::execute;
+use crate::global::Memory;
+use crate::program::Kernel;
+use crate::random::Random;
+
+/// The shared memory that a block may have without opting in to more.
+pub const DEFAULT_SHARED_LIMIT: usize = 48 << 10;
+const PARAMETER_LIMIT: usize = 4096;
+
+/// The shape and arguments of a launch.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    /// Blocks along x, y and z.
+    pub grid: [u32; 3],
+    /// Threads of a block along x, y and z.
+    pub block: [u32; 3],
+    /// Dynamic shared memory for each block, in bytes.
+    pub shared: usize,
+    /// The arguments, laid out as [`Kernel::parameters`] says.
+    pub parameters: Vec<u8>,
+}
+
+/// One GPU.
+pub struct Device {
+    /// Its global memory.
+    pub memory: Memory,
+    /// Whether launches count bank conflicts and reads, which takes time.
+    pub count: bool,
+    /// The warp instructions after which a block is taken to be stuck.
+    pub instruction_limit: u64,
+    shared_limit: usize,
+    pub(crate) random: Random,
+}
+
+impl Device {
+    /// A device of a compute capability such as 80, or `None` if that is unknown. `seed` orders blocks and warps.
+    pub fn new(capability: u32, seed: u64) -> Option<Self> {
+        let shared_kib = match capability {
+            50 | 52 | 53 | 60 | 61 | 62 => 48,
+            70 | 72 => 96,
+            75 => 64,
+            80 | 87 => 163,
+            86 | 89 | 120 | 121 => 99,
+            90 | 100 | 103 => 227,
+            _ => return None,
+        };
+        Some(Self {
+            memory: Memory::default(),
+            count: false,
+            instruction_limit: 200_000_000,
+            shared_limit: shared_kib << 10,
+            random: Random(seed),
+        })
+    }
+
+    /// The most shared memory that a block can opt in to.
+    pub fn shared_limit(&self) -> usize {
+        self.shared_limit
+    }
+
+    /// Fails if the launch exceeds a limit of the device or of the kernel.
+    pub fn check(&self, kernel: &Kernel, launch: &Launch) -> Result<(), Error> {
+        let Launch { grid, block, .. } = *launch;
+        let within = |sizes: [u32; 3], limits: [u32; 3]| (0..3).all(|axis| (1..=limits[axis]).contains(&sizes[axis]));
+        let max_threads = kernel.max_threads.unwrap_or(1024).min(1024);
+        let shared = kernel.static_shared + launch.shared;
+        let parameters = kernel.parameters.last().map_or(0, |last| last.end);
+        let problem = if !within(grid, [i32::MAX as u32, 65535, 65535]) {
+            format!("the grid {grid:?} is empty or too large")
+        } else if !within(block, [1024, 1024, 64]) || block.iter().product::<u32>() > max_threads {
+            format!("the block {block:?} is empty or too large; the limit is {max_threads} threads")
+        } else if let Some(required) = kernel.required_block.filter(|&required| required != block) {
+            format!("the block is {block:?}, but `.reqntid` says {required:?}")
+        } else if kernel.static_shared > DEFAULT_SHARED_LIMIT {
+            format!("{} bytes of static shared memory exceed {DEFAULT_SHARED_LIMIT}", kernel.static_shared)
+        } else if shared > self.shared_limit {
+            format!("{shared} bytes of shared memory exceed the device's {}", self.shared_limit)
+        } else if parameters != launch.parameters.len() || parameters > PARAMETER_LIMIT {
+            format!(
+                "it takes {parameters} bytes of parameters (the limit is {PARAMETER_LIMIT}), and got {}",
+                launch.parameters.len()
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(Fault::InvalidLaunch, problem).at(&kernel.name))
+    }
+
+    /// Runs the kernel to its end, or to the first broken rule.
+    pub fn launch(&mut self, kernel: &Kernel, launch: &Launch) -> Result<Counters, Error> {
+        self.check(kernel, launch)?;
+        execute::grid(self, kernel, launch)
+    }
+}

@@ -1,0 +1,263 @@
+//! A warp's loads, stores, atomics and asynchronous copies.
+
+use super::Block;
+use super::warp::Warp;
+use crate::error::{Error, Fault, Result};
+use crate::lanes::{ALL, Mask, Register, Value, each, lanes, write};
+use crate::program::{Access, Address, SHARED_WINDOW, Space};
+use crate::shared::Use;
+
+/// Up to 16 bytes for each lane.
+type Data = [[u8; 16]; 32];
+
+/// One `cp.async` that some lanes have not yet waited for.
+pub struct PendingCopy {
+    to: [u32; 32],
+    bytes: usize,
+    lanes: Mask,
+    /// The groups that each lane has committed since. Groups belong to threads, not to warps.
+    commits: [u32; 32],
+}
+
+/// Where each lane's access goes.
+struct Places {
+    at: [u64; 32],
+    /// The lanes for which `at` is an offset in shared memory.
+    shared: Mask,
+    /// The other active lanes.
+    global: Mask,
+}
+
+/// Calls a method with the size of the access as a constant, so that its copies are single moves.
+macro_rules! sized {
+    ($bytes:expr, $warp:ident.$method:ident($($argument:expr),*)) => {
+        match $bytes {
+            1 => $warp.$method::<1>($($argument),*),
+            2 => $warp.$method::<2>($($argument),*),
+            4 => $warp.$method::<4>($($argument),*),
+            8 => $warp.$method::<8>($($argument),*),
+            _ => $warp.$method::<16>($($argument),*),
+        }
+    };
+}
+
+#[inline(always)]
+fn word(bytes: &[u8], index: usize) -> u32 {
+    u32::from_le_bytes(bytes.as_chunks().0[index])
+}
+
+impl Warp {
+    pub(super) fn access(&mut self, block: &mut Block, access: &Access, mask: Mask) -> Result<()> {
+        match *access {
+            Access::Load { from, element, signed, ref to } => {
+                let mut data = [[0; 16]; 32];
+                sized!(element * to.len(), self.load(block, from, mask, &mut data))?;
+                for (index, &register) in to.iter().enumerate() {
+                    self.unpack(&data, index * element, element, signed, register, mask);
+                }
+            }
+            Access::Store { to, element, ref from } => {
+                let mut data = [[0; 16]; 32];
+                for (index, &register) in from.iter().enumerate() {
+                    self.pack(&mut data, index * element, element, register);
+                }
+                sized!(element * from.len(), self.store(block, to, mask, &data))?;
+            }
+            Access::Atomic { at, bytes, update, operands, old } => {
+                let places = self.places(at, bytes, mask)?;
+                let [a, b] =
+                    operands.map(|operand| self.values(operand).map(|value| value & u64::MAX >> (64 - 8 * bytes)));
+                let mut data = [[0; 16]; 32];
+                self.for_lanes(mask, |warp, lane| {
+                    let (at, old) = (places.at[lane], &mut data[lane]);
+                    let new = |old: &[u8; 16]| update(u128::from_le_bytes(*old) as u64, a[lane], b[lane]).to_le_bytes();
+                    if places.shared >> lane & 1 == 0 {
+                        old[..bytes].copy_from_slice(block.memory.load(at, bytes)?);
+                        return block.memory.store(at, &new(old)[..bytes]);
+                    }
+                    block.shared.record(at as usize, bytes, Use::Atomic, warp.threads(1 << lane))?;
+                    let stored = &mut block.shared.bytes[at as usize..][..bytes];
+                    old[..bytes].copy_from_slice(stored);
+                    stored.copy_from_slice(&new(old)[..bytes]);
+                    Ok(())
+                })?;
+                block.tally.shared_access(self.pc, &places.at, places.shared, bytes);
+                old.into_iter().for_each(|old| self.unpack(&data, 0, bytes, false, old, mask));
+            }
+            Access::Matrices { from, transposed, ref to } => self.load_matrices(block, from, transposed, to)?,
+            Access::Copy { to, from, bytes, source_bytes } => {
+                sized!(bytes, self.start_copy(block, to, from, source_bytes, mask))?
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn for_lanes(&mut self, mask: Mask, mut step: impl FnMut(&Self, usize) -> Result<()>) -> Result<()> {
+        for lane in lanes(mask) {
+            step(self, lane).inspect_err(|_| self.culprit = Some(lane))?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn values(&self, register: Register) -> [u64; 32] {
+        if register.wide {
+            u64::read(&self.rows, register.row)
+        } else {
+            each(|lane| self.rows[register.row][lane].into())
+        }
+    }
+
+    fn places(&mut self, address: Address, alignment: usize, mask: Mask) -> Result<Places> {
+        let base = self.values(address.base);
+        let kept = if address.base.wide && address.space != Space::Shared { u64::MAX } else { u32::MAX.into() };
+        let mut at = each(|lane| base[lane].wrapping_add(address.offset) & kept);
+        let low_bits = alignment as u64 - 1;
+        if at.iter().fold(0, |all, at| all | at) & low_bits != 0 {
+            self.for_lanes(mask, |_, lane| match at[lane] & low_bits {
+                0 => Ok(()),
+                _ => Err(Error::new(
+                    Fault::Misaligned,
+                    format!("misaligned access of {alignment} bytes at {:#x}", at[lane]),
+                )),
+            })?;
+        }
+        let mut shared = if address.space == Space::Shared { mask } else { 0 };
+        if address.space == Space::Generic {
+            for lane in lanes(mask) {
+                if at[lane] >> 32 == SHARED_WINDOW >> 32 {
+                    at[lane] -= SHARED_WINDOW;
+                    shared |= 1 << lane;
+                }
+            }
+        }
+        Ok(Places { at, shared, global: mask & !shared })
+    }
+
+    /// Moves the `bytes` at `offset` of each lane's data into a register, extending them to its width.
+    fn unpack(&mut self, data: &Data, offset: usize, bytes: usize, signed: bool, to: Register, mask: Mask) {
+        let index = offset / 4 % 4;
+        let mut low = each(|lane| word(&data[lane], index));
+        if bytes < 4 {
+            let (up, down) = (32 - 8 * (offset % 4 + bytes), 32 - 8 * bytes);
+            low = low.map(|word| if signed { ((word << up) as i32 >> down) as u32 } else { word << up >> down });
+        }
+        write(&mut self.rows[to.row], low, mask);
+        if to.wide {
+            let extension = |lane: usize| if signed { (low[lane] as i32 >> 31) as u32 } else { 0 };
+            let high = if bytes == 8 { each(|lane| word(&data[lane], index + 1)) } else { each(extension) };
+            write(&mut self.rows[to.row + 1], high, mask);
+        }
+    }
+
+    fn pack(&self, data: &mut Data, offset: usize, bytes: usize, from: Register) {
+        // A narrow element writes a whole word too; the next element, or the size of the store, cuts it short.
+        for half in 0..bytes.div_ceil(4) {
+            for (data, value) in data.iter_mut().zip(&self.rows[from.row + half]) {
+                data[offset + 4 * half..][..4].copy_from_slice(&value.to_le_bytes());
+            }
+        }
+    }
+
+    fn load<const N: usize>(&mut self, block: &mut Block, from: Address, mask: Mask, data: &mut Data) -> Result<()> {
+        let Places { at, shared, global } = self.places(from, N, mask)?;
+        if from.space == Space::Parameter {
+            return self.for_lanes(mask, |_, lane| {
+                let bytes = block.launch.parameters.get(at[lane] as usize..).and_then(|rest| rest.get(..N));
+                data[lane][..N]
+                    .copy_from_slice(bytes.ok_or_else(|| Error::new(Fault::OutOfBounds, "read past the parameters"))?);
+                Ok(())
+            });
+        }
+        self.for_lanes(global, |_, lane| {
+            block.memory.load(at[lane], N).map(|bytes| data[lane][..N].copy_from_slice(bytes))
+        })?;
+        self.for_lanes(shared, |warp, lane| {
+            data[lane][..N].copy_from_slice(block.shared.load(at[lane] as usize, N, warp.threads(1 << lane))?);
+            Ok(())
+        })?;
+        block.tally.global_read(block.memory, &at, global, N, |_| N as u64);
+        block.tally.shared_access(self.pc, &at, shared, N);
+        Ok(())
+    }
+
+    fn store<const N: usize>(&mut self, block: &mut Block, to: Address, mask: Mask, data: &Data) -> Result<()> {
+        let Places { at, shared, global } = self.places(to, N, mask)?;
+        self.for_lanes(global, |_, lane| block.memory.store(at[lane], &data[lane][..N]))?;
+        self.for_lanes(shared, |warp, lane| {
+            block.shared.store(at[lane] as usize, &data[lane][..N], false, warp.threads(1 << lane))
+        })?;
+        block.tally.shared_access(self.pc, &at, shared, N);
+        Ok(())
+    }
+
+    /// Lanes `8m..8m + 8` give the rows of matrix `m`, and lane `4g + t` receives the pair `t` of its row `g`.
+    fn load_matrices(&mut self, block: &mut Block, from: Address, transposed: bool, to: &[usize]) -> Result<()> {
+        let mask = ALL >> (32 - 8 * to.len());
+        let Places { at, global, .. } = self.places(from, 16, mask)?;
+        self.for_lanes(global, |_, _| Err(Error::new(Fault::OutOfBounds, "ldmatrix of memory that is not shared")))?;
+        let mut data = [[0; 16]; 32];
+        self.for_lanes(mask, |warp, lane| {
+            data[lane].copy_from_slice(block.shared.load(at[lane] as usize, 16, warp.threads(ALL))?);
+            Ok(())
+        })?;
+        block.tally.shared_access(self.pc, &at, mask, 16);
+        for (matrix, &row) in data.as_chunks::<8>().0.iter().zip(to) {
+            let element = |row: usize, column: usize| u32::from(u16::from_le_bytes(matrix[row].as_chunks().0[column]));
+            self.rows[row] = if transposed {
+                each(|lane| element(lane % 4 * 2, lane / 4) | element(lane % 4 * 2 + 1, lane / 4) << 16)
+            } else {
+                each(|lane| word(&matrix[lane / 4], lane % 4))
+            };
+        }
+        Ok(())
+    }
+
+    fn start_copy<const N: usize>(
+        &mut self,
+        block: &mut Block,
+        to: Address,
+        from: Address,
+        lengths: usize,
+        mask: Mask,
+    ) -> Result<()> {
+        let lengths = self.rows[lengths];
+        let reading = lanes(mask).fold(0, |reading, lane| reading | Mask::from(lengths[lane] != 0) << lane);
+        let (to, from) = (self.places(to, N, mask)?.at, self.places(from, N, reading)?.at);
+        self.for_lanes(mask, |warp, lane| {
+            let mut bytes = [0; N];
+            match lengths[lane] as usize {
+                0 => {}
+                length if length == N => bytes.copy_from_slice(block.memory.load(from[lane], N)?),
+                length if length < N => bytes[..length].copy_from_slice(block.memory.load(from[lane], length)?),
+                length => {
+                    return Err(Error::new(Fault::OutOfBounds, format!("a cp.async of {N} bytes reads {length}")));
+                }
+            }
+            block.shared.store(to[lane] as usize, &bytes, true, warp.threads(1 << lane))
+        })?;
+        block.tally.global_read(block.memory, &from, reading, N, |lane| lengths[lane].into());
+        block.tally.shared_access(self.pc, &to, mask, N);
+        self.copies.push(PendingCopy { to: each(|lane| to[lane] as u32), bytes: N, lanes: mask, commits: [0; 32] });
+        Ok(())
+    }
+
+    pub(super) fn commit_copies(&mut self, mask: Mask) {
+        let step = each(|lane| mask >> lane & 1);
+        self.copies.iter_mut().for_each(|copy| copy.commits = each(|lane| copy.commits[lane] + step[lane]));
+    }
+
+    pub(super) fn wait_copies(&mut self, block: &mut Block, pending: Option<u32>, mask: Mask) -> Result<()> {
+        let (mut threads, needed) = (self.threads(0), pending.map_or(0, |groups| groups + 1));
+        for copy in &mut self.copies {
+            for lane in lanes(copy.lanes & mask).filter(|&lane| copy.commits[lane] >= needed) {
+                threads.lanes = 1 << lane;
+                block.shared.record(copy.to[lane] as usize, copy.bytes, Use::FinishCopy, threads)?;
+                copy.lanes &= !threads.lanes;
+            }
+        }
+        self.copies.retain(|copy| copy.lanes != 0);
+        Ok(())
+    }
+}

@@ -1,0 +1,29 @@
+//! Runs PTX on the CPU, a warp at a time, and fails on what a GPU would let pass by luck.
+//!
+//! `syntax` reads the text, `decode` turns each instruction into an operation on rows of 32 lanes, and `execute` runs
+//! those against `global` and `shared` memory. Semantics come from the PTX ISA and are checked against kernels that
+//! Triton compiled, never against halfbyte's own: a mistake shared by kernel and simulator would pass every test.
+//!
+//! Not modelled: time, races in global memory (so a missing fence goes unseen), the error of `.approx` functions, the
+//! order in which `mma` adds, and reads of unwritten registers. Calls, local memory, module-level `.global` and
+//! `.const` variables and barriers for part of a block are refused when the module loads.
+
+mod counters;
+mod decode;
+mod device;
+mod error;
+mod execute;
+mod global;
+mod lanes;
+mod mma;
+mod program;
+mod random;
+mod rounding;
+mod shared;
+mod syntax;
+
+pub use counters::{Counters, Reads, Work};
+pub use device::{DEFAULT_SHARED_LIMIT, Device, Launch};
+pub use error::{Error, Fault};
+pub use global::Memory;
+pub use program::{Kernel, Module};

@@ -1,0 +1,167 @@
+//! Decoded kernels.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::error::{Error, Result};
+use crate::lanes::{Compute, Register};
+use crate::{decode, syntax};
+
+/// Where shared memory appears among generic addresses: below every global allocation.
+pub(crate) const SHARED_WINDOW: u64 = 1 << 36;
+
+/// The kernels of one PTX text.
+pub struct Module {
+    /// The PTX ISA version, major and minor.
+    pub version: (u32, u32),
+    /// The compute capability in `.target`, such as 80.
+    pub target: u32,
+    /// The entry points, in the order of the text.
+    pub kernels: Vec<Arc<Kernel>>,
+}
+
+impl Module {
+    /// Parses and decodes all of `ptx`, so that an unknown instruction fails here even if it would never run.
+    pub fn parse(ptx: &str) -> Result<Self, Error> {
+        let source = syntax::parse(ptx)?;
+        let kernels = source.entries.iter().map(|entry| decode::kernel(&source, entry).map(Arc::new));
+        Ok(Self { version: source.version, target: source.target, kernels: kernels.collect::<Result<_>>()? })
+    }
+
+    /// The entry point called `name`.
+    pub fn kernel(&self, name: &str) -> Option<&Arc<Kernel>> {
+        self.kernels.iter().find(|kernel| kernel.name == name)
+    }
+}
+
+/// An entry point, ready to run.
+pub struct Kernel {
+    /// Its name in the PTX.
+    pub name: String,
+    /// Where each parameter lies in [`Launch::parameters`](crate::Launch::parameters).
+    pub parameters: Vec<Range<usize>>,
+    /// The bytes of shared memory that it declares.
+    pub static_shared: usize,
+    pub(crate) max_threads: Option<u32>,
+    pub(crate) required_block: Option<[u32; 3]>,
+    pub(crate) instructions: Vec<Instruction>,
+    pub(crate) rows: usize,
+    /// Rows that are filled before the first instruction.
+    pub(crate) presets: Vec<(usize, Preset)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Preset {
+    Literal(u64),
+    DynamicShared,
+    Thread(usize),
+    BlockSize(usize),
+    Block(usize),
+    GridSize(usize),
+    Lane,
+    LowerLanes,
+    Warp,
+}
+
+pub(crate) struct Instruction {
+    pub operation: Operation,
+    pub guard: Option<Predicate>,
+    pub line: u32,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Predicate {
+    pub row: usize,
+    pub negated: bool,
+}
+
+pub(crate) enum Operation {
+    Compute(Compute),
+    Mma(Compute),
+    Branch(usize),
+    Exit,
+    Trap,
+    Nothing,
+    Access(Box<Access>),
+    CommitCopies,
+    /// Waits for all but this many of the latest groups, or with `None` for uncommitted copies too.
+    WaitCopies(Option<u32>),
+    Barrier(Option<Box<Reduction>>),
+    /// An exchange among the lanes that the row `members` names.
+    Collective {
+        members: usize,
+        kind: Box<Collective>,
+    },
+}
+
+pub(crate) enum Access {
+    Load {
+        from: Address,
+        element: usize,
+        signed: bool,
+        to: Vec<Register>,
+    },
+    Store {
+        to: Address,
+        element: usize,
+        from: Vec<Register>,
+    },
+    /// `update` takes the value in memory and the two operands.
+    Atomic {
+        at: Address,
+        bytes: usize,
+        update: Update,
+        operands: [Register; 2],
+        old: Option<Register>,
+    },
+    Matrices {
+        from: Address,
+        transposed: bool,
+        to: Vec<usize>,
+    },
+    Copy {
+        to: Address,
+        from: Address,
+        bytes: usize,
+        source_bytes: usize,
+    },
+}
+
+pub(crate) type Update = fn(u64, u64, u64) -> u64;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Address {
+    pub space: Space,
+    pub base: Register,
+    pub offset: u64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Space {
+    Generic,
+    Global,
+    Shared,
+    Parameter,
+}
+
+pub(crate) enum Collective {
+    Sync,
+    Shuffle { mode: Shuffle, to: usize, in_range: Option<usize>, value: usize, lane: usize, bounds: usize },
+    Vote(Reduction),
+    Reduce { to: usize, value: usize, combine: fn(u32, u32) -> u32 },
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Shuffle {
+    Up,
+    Down,
+    Butterfly,
+    Index,
+}
+
+pub(crate) struct Reduction {
+    pub to: usize,
+    pub of: Predicate,
+    /// Takes the votes for, and all the votes: masks for a warp, counts for a block.
+    pub result: fn(u32, u32) -> u32,
+}

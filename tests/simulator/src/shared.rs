@@ -1,0 +1,231 @@
+//! A block's shared memory, which remembers who last touched each byte and when.
+//!
+//! A race is found from that record and not from a wrong value, so it shows whatever order the warps ran in. Records
+//! cover 16 bytes, and split into words and then bytes only where narrower accesses make them differ.
+
+use crate::error::{Error, Fault, Result};
+use crate::lanes::{ALL, Mask, lanes};
+
+/// Some lanes of one warp.
+#[derive(Clone, Copy)]
+pub struct Threads {
+    pub warp: u16,
+    pub lanes: Mask,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Use {
+    Read,
+    /// Threads may write together if they agree on the value, as Triton's do.
+    Write {
+        changes: bool,
+    },
+    Atomic,
+    StartCopy {
+        changes: bool,
+    },
+    FinishCopy,
+}
+
+const SEVERAL_WARPS: u16 = u16::MAX;
+/// The log2 of the bytes that a record covers at each level.
+const LEVELS: [usize; 3] = [4, 2, 0];
+
+#[derive(Clone, Copy, Default)]
+struct Touch {
+    time: u32,
+    lanes: Mask,
+    warp: u16,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum State {
+    #[default]
+    Unwritten,
+    Written,
+    Atomic,
+    InFlight,
+    /// The four records of the next level hold the truth.
+    Split,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Record {
+    write: Touch,
+    read: Touch,
+    state: State,
+}
+
+/// When threads last synchronized. A touch is behind a synchronization if its time is lower.
+struct Clock {
+    now: u32,
+    block: u32,
+    warps: [u32; 32],
+    /// For each warp, when each pair of lanes last met in a partial `bar.warp.sync`.
+    pairs: Vec<[[u32; 32]; 32]>,
+}
+
+impl Clock {
+    #[inline(always)]
+    fn orders(&self, earlier: Touch, later: Threads) -> bool {
+        earlier.time < self.block || earlier.warp == later.warp && self.orders_within_warp(earlier, later)
+    }
+
+    fn orders_within_warp(&self, earlier: Touch, later: Threads) -> bool {
+        let warp = usize::from(later.warp);
+        earlier.time < self.warps[warp]
+            || lanes(earlier.lanes).all(|a| lanes(later.lanes).all(|b| a == b || earlier.time < self.pairs[warp][a][b]))
+    }
+
+    /// Adds `by` to those whose touch no synchronization has covered yet.
+    #[inline(always)]
+    fn join(&self, touch: Touch, by: Threads) -> Touch {
+        let same_warp = touch.warp == by.warp;
+        if touch.time < self.block || same_warp && touch.time < self.warps[usize::from(by.warp)] {
+            return self.touch(by);
+        }
+        Touch { time: self.now, lanes: touch.lanes | by.lanes, warp: if same_warp { by.warp } else { SEVERAL_WARPS } }
+    }
+
+    #[inline(always)]
+    fn touch(&self, by: Threads) -> Touch {
+        Touch { time: self.now, lanes: by.lanes, warp: by.warp }
+    }
+
+    #[inline(always)]
+    fn apply(&self, record: &mut Record, how: Use, by: Threads) -> Result<()> {
+        let agrees = match (how, record.state) {
+            (Use::FinishCopy, _) => {
+                *record = Record { write: self.touch(by), read: Touch::default(), state: State::Written };
+                return Ok(());
+            }
+            (Use::StartCopy { changes: false }, State::InFlight) => return Ok(()),
+            (_, State::InFlight) => {
+                return Err(Error::new(Fault::CopyInFlight, "a cp.async to it has not been waited for"));
+            }
+            (Use::Read | Use::Atomic, State::Unwritten) => {
+                return Err(Error::new(Fault::Unwritten, "nothing wrote it"));
+            }
+            (Use::Write { changes: false }, State::Written) | (Use::Atomic, State::Atomic) => true,
+            _ => false,
+        };
+        if !agrees && !self.orders(record.write, by) {
+            return Err(race("wrote", record.write));
+        }
+        if how == Use::Read {
+            record.read = self.join(record.read, by);
+            return Ok(());
+        }
+        if !self.orders(record.read, by) {
+            return Err(race("read", record.read));
+        }
+        record.write = if agrees { self.join(record.write, by) } else { self.touch(by) };
+        record.state = match how {
+            Use::Atomic => State::Atomic,
+            Use::StartCopy { .. } => State::InFlight,
+            _ => State::Written,
+        };
+        Ok(())
+    }
+}
+
+#[cold]
+fn race(verb: &str, other: Touch) -> Error {
+    let who = match other.warp {
+        SEVERAL_WARPS => "several warps".to_owned(),
+        warp => format!("warp {warp} (lanes {:#x})", other.lanes),
+    };
+    Error::new(Fault::Race, format!("race: {who} {verb} it, with no barrier since"))
+}
+
+pub struct Shared {
+    pub bytes: Vec<u8>,
+    records: [Vec<Record>; 3],
+    clock: Clock,
+}
+
+impl Shared {
+    pub fn new(bytes: usize, warps: usize) -> Self {
+        let clock = Clock { now: 0, block: 0, warps: [0; 32], pairs: vec![[[0; 32]; 32]; warps] };
+        Self { bytes: vec![0; bytes], records: [vec![Record::default(); bytes.div_ceil(16)], vec![], vec![]], clock }
+    }
+
+    pub fn start_block(&mut self) {
+        self.records[0].fill(Record::default());
+        self.sync_block();
+    }
+
+    pub fn sync_block(&mut self) {
+        self.clock.now += 1;
+        self.clock.block = self.clock.now;
+    }
+
+    pub fn sync_lanes(&mut self, threads: Threads) {
+        let (clock, warp) = (&mut self.clock, usize::from(threads.warp));
+        clock.now += 1;
+        if threads.lanes == ALL {
+            clock.warps[warp] = clock.now;
+        } else {
+            lanes(threads.lanes).for_each(|a| lanes(threads.lanes).for_each(|b| clock.pairs[warp][a][b] = clock.now));
+        }
+    }
+
+    #[inline(always)]
+    pub fn load(&mut self, at: usize, length: usize, by: Threads) -> Result<&[u8]> {
+        self.record(at, length, Use::Read, by)?;
+        Ok(&self.bytes[at..at + length])
+    }
+
+    /// The bytes of a `cp.async` land at once, since nobody may look before it finishes.
+    #[inline(always)]
+    pub fn store(&mut self, at: usize, values: &[u8], asynchronous: bool, by: Threads) -> Result<()> {
+        let changes = self.bytes.get(at..at + values.len()) != Some(values);
+        self.record(
+            at,
+            values.len(),
+            if asynchronous { Use::StartCopy { changes } } else { Use::Write { changes } },
+            by,
+        )?;
+        self.bytes[at..at + values.len()].copy_from_slice(values);
+        Ok(())
+    }
+
+    /// Checks and notes an aligned access.
+    #[inline(always)]
+    pub fn record(&mut self, at: usize, length: usize, how: Use, by: Threads) -> Result<()> {
+        let result = if at + length > self.bytes.len() {
+            Err(Error::new(Fault::OutOfBounds, format!("out of bounds: the block has {} bytes", self.bytes.len())))
+        } else if length == 16 && self.records[0][at / 16].state != State::Split {
+            self.clock.apply(&mut self.records[0][at / 16], how, by)
+        } else {
+            self.descend(0, at, length, how, by)
+        };
+        result.map_err(|error| {
+            let access = if how == Use::Read { "read" } else { "write" };
+            error.at(format_args!("{access} of {length} bytes at shared offset {at}"))
+        })
+    }
+
+    fn descend(&mut self, level: usize, at: usize, length: usize, how: Use, by: Threads) -> Result<()> {
+        let (index, whole) = (at >> LEVELS[level], length == 1 << LEVELS[level]);
+        let record = &mut self.records[level][index];
+        if record.state != State::Split {
+            if whole {
+                return self.clock.apply(record, how, by);
+            }
+            let (parent, count) = (*record, self.records[level].len() * 4);
+            self.records[level][index].state = State::Split;
+            self.records[level + 1].resize(count, Record::default());
+            self.records[level + 1][index * 4..][..4].fill(parent);
+        }
+        let step = length.min(1 << LEVELS[level + 1]);
+        for part in 0..length >> step.trailing_zeros() {
+            self.descend(level + 1, at + part * step, step, how, by)?;
+        }
+        if whole && matches!(how, Use::FinishCopy | Use::Write { changes: true }) {
+            self.records[level][index] =
+                Record { write: self.clock.touch(by), read: Touch::default(), state: State::Written };
+        }
+        Ok(())
+    }
+}
