@@ -1,0 +1,244 @@
+//! Drives the built library through unmodified cudarc.
+
+#![cfg(target_os = "linux")]
+#![expect(unsafe_code, reason = "the driver's C interface")]
+
+use std::ffi::CStr;
+use std::process::Command;
+use std::ptr::null_mut;
+
+use cudarc::driver::sys::{self, CUresult::*};
+use serde_json::{Value, json};
+
+const PTX: &CStr = c".version 7.8 .target sm_80 .address_size 64
+    .visible .entry increment(.param .u64 at) {
+        .reg .b64 %at; .reg .b32 %value;
+        ld.param.u64 %at, [at]; ld.global.u32 %value, [%at]; add.u32 %value, %value, 1; st.global.u32 [%at], %value; ret;
+    }";
+
+/// Calls the driver, and expects success or the status given.
+macro_rules! cu {
+    ($name:ident($($argument:expr),*)) => { cu!($name($($argument),*) => CUDA_SUCCESS) };
+    ($name:ident($($argument:expr),*) => $status:expr) => {{
+        // SAFETY: these tests pass only pointers to live values of the right size.
+        let status = unsafe { sys::$name($($argument),*) };
+        assert_eq!(status, $status, stringify!($name));
+    }};
+}
+
+/// Runs the calling test again in a process that has the library and `settings`. The parent gets the trace.
+fn isolated(settings: &[(&str, &str)], body: impl FnOnce()) -> Option<Vec<Value>> {
+    if std::env::var_os("HALFBYTE_SIM_TRACE").is_some() {
+        body();
+        return None;
+    }
+    let (folder, program) = (tempfile::tempdir().unwrap(), std::env::current_exe().unwrap());
+    std::fs::copy(program.with_file_name("libhalfbyte_stand_in_driver.so"), folder.path().join("libcuda.so")).unwrap();
+    let trace = folder.path().join("trace");
+    let output = Command::new(program)
+        .args(["--exact", std::thread::current().name().unwrap(), "--nocapture"])
+        .env("LD_LIBRARY_PATH", folder.path())
+        .env("HALFBYTE_SIM_TRACE", &trace)
+        .envs(settings.iter().map(|(name, value)| (format!("HALFBYTE_SIM_{name}"), value)))
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    Some(std::fs::read_to_string(trace).unwrap().lines().map(|line| line.parse().unwrap()).collect())
+}
+
+fn open() {
+    let mut context = null_mut();
+    cu!(cuInit(0));
+    cu!(cuDevicePrimaryCtxRetain(&mut context, 0));
+    cu!(cuCtxSetCurrent(context));
+}
+
+/// One word on the device, one pinned on the host, and a kernel that adds 1.
+struct Rig {
+    stream: sys::CUstream,
+    function: sys::CUfunction,
+    word: u64,
+    pinned: *mut std::ffi::c_void,
+}
+
+impl Rig {
+    fn new() -> Self {
+        open();
+        let (mut rig, mut module) =
+            (Self { stream: null_mut(), function: null_mut(), word: 0, pinned: null_mut() }, null_mut());
+        cu!(cuStreamCreate(&mut rig.stream, 1));
+        cu!(cuModuleLoadData(&mut module, PTX.as_ptr().cast()));
+        cu!(cuModuleGetFunction(&mut rig.function, module, c"increment".as_ptr()));
+        cu!(cuMemAlloc_v2(&mut rig.word, 4));
+        cu!(cuMemAllocHost_v2(&mut rig.pinned, 4));
+        rig
+    }
+
+    fn swap_pinned(&self, value: u32) -> u32 {
+        // SAFETY: the buffer has four bytes and is never freed.
+        unsafe { self.pinned.cast::<u32>().replace(value) }
+    }
+
+    fn launch(&self, shared: u32, status: sys::CUresult) {
+        let mut arguments = [(&raw const self.word).cast_mut().cast()];
+        cu!(cuLaunchKernel(self.function, 1, 1, 1, 1, 1, 1, shared, self.stream, arguments.as_mut_ptr(), null_mut()) => status);
+    }
+
+    fn round_trip(&self) {
+        cu!(cuMemcpyHtoDAsync_v2(self.word, self.pinned, 4, self.stream));
+        self.launch(0, CUDA_SUCCESS);
+        cu!(cuMemcpyDtoHAsync_v2(self.pinned, self.word, 4, self.stream));
+    }
+
+    fn begin_capture(&self) {
+        cu!(cuStreamBeginCapture_v2(self.stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+    }
+
+    fn graph(&self) -> sys::CUgraphExec {
+        let (mut graph, mut executable) = (null_mut(), null_mut());
+        self.begin_capture();
+        self.round_trip();
+        cu!(cuStreamEndCapture(self.stream, &mut graph));
+        cu!(cuGraphInstantiateWithFlags(&mut executable, graph, 0));
+        cu!(cuGraphDestroy(graph));
+        executable
+    }
+}
+
+#[test]
+fn pinned_memory_is_touched_only_at_the_wait() {
+    isolated(&[], || {
+        let rig = Rig::new();
+        rig.swap_pinned(1);
+        rig.round_trip();
+        assert_eq!(rig.swap_pinned(10), 1);
+        cu!(cuStreamQuery(rig.stream));
+        assert_eq!(rig.swap_pinned(0), 11);
+    });
+}
+
+#[test]
+fn graph_replays_and_is_traced() {
+    let trace = isolated(&[], || {
+        let rig = Rig::new();
+        let graph = rig.graph();
+        rig.swap_pinned(5);
+        cu!(cuGraphLaunch(graph, rig.stream));
+        cu!(cuGraphLaunch(graph, rig.stream));
+        cu!(cuGraphExecDestroy(graph));
+        cu!(cuStreamSynchronize(rig.stream));
+        assert_eq!(rig.swap_pinned(0), 7);
+    });
+    let Some(trace) = trace else { return };
+    let reads =
+        json!({"allocation_bytes": 4, "sectors": 1, "distinct_sectors": 1, "bytes": 4, "bytes_in_16_byte_loads": 0});
+    let kernel = json!({
+        "kernel": "increment", "in_graph": true, "blocks": 1, "threads": 1,
+        "instructions": 5, "mma": 0, "bank_conflicts": 0, "main_loop": null, "reads": [reads],
+    });
+    assert!(trace.contains(&json!({"call": "cuMemAlloc_v2", "bytes": 4})));
+    assert!(trace.ends_with(&[json!({"call": "cuStreamSynchronize"}), kernel.clone(), kernel]));
+}
+
+#[test]
+fn illegal_call_spoils_a_capture() {
+    isolated(&[], || {
+        let rig = Rig::new();
+        rig.begin_capture();
+        cu!(cuMemAlloc_v2(&mut 0, 4) => CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+        cu!(cuStreamEndCapture(rig.stream, &mut null_mut()) => CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+        rig.begin_capture();
+        cu!(cuStreamSynchronize(rig.stream) => CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    });
+}
+
+#[test]
+fn freed_memory_in_a_graph_is_a_sticky_fault() {
+    isolated(&[], || {
+        let rig = Rig::new();
+        let graph = rig.graph();
+        cu!(cuMemFree_v2(rig.word));
+        cu!(cuGraphLaunch(graph, rig.stream));
+        cu!(cuStreamSynchronize(rig.stream) => CUDA_ERROR_ILLEGAL_ADDRESS);
+        cu!(cuMemAlloc_v2(&mut 0, 4) => CUDA_ERROR_ILLEGAL_ADDRESS);
+        cu!(cuDevicePrimaryCtxRelease_v2(0));
+        Rig::new();
+    });
+}
+
+#[test]
+fn limits_are_enforced() {
+    isolated(&[("SM", "86"), ("MEMORY", "24e9")], || {
+        let rig = Rig::new();
+        let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        rig.launch(49 << 10, CUDA_ERROR_INVALID_VALUE);
+        cu!(cuFuncSetAttribute(rig.function, attribute, 100 << 10) => CUDA_ERROR_INVALID_VALUE);
+        cu!(cuFuncSetAttribute(rig.function, attribute, 99 << 10));
+        rig.launch(99 << 10, CUDA_SUCCESS);
+        cu!(cuMemAlloc_v2(&mut 0, 20_000_000_000));
+        cu!(cuMemAlloc_v2(&mut 0, 4_000_000_000) => CUDA_ERROR_OUT_OF_MEMORY);
+        cu!(cuMemsetD8Async(rig.word, 0, 5, rig.stream) => CUDA_ERROR_INVALID_VALUE);
+        std::thread::spawn(|| cu!(cuMemAlloc_v2(&mut 0, 4) => CUDA_ERROR_INVALID_CONTEXT)).join().unwrap();
+    });
+}
+
+#[test]
+fn events_and_pageable_copies_follow_the_stream() {
+    isolated(&[], || {
+        let (rig, mut event, mut other, mut value) = (Rig::new(), null_mut(), 0, 41u32);
+        cu!(cuEventCreate(&mut event, 0));
+        cu!(cuMemAlloc_v2(&mut other, 4));
+        cu!(cuMemcpyHtoDAsync_v2(rig.word, (&raw const value).cast(), 4, rig.stream));
+        rig.launch(0, CUDA_SUCCESS);
+        cu!(cuMemcpyDtoDAsync_v2(other, rig.word, 4, rig.stream));
+        cu!(cuEventRecord(event, rig.stream));
+        cu!(cuEventElapsedTime(&mut 0.0, event, event) => CUDA_ERROR_NOT_READY);
+        cu!(cuMemcpyDtoHAsync_v2((&raw mut value).cast(), other, 4, rig.stream));
+        cu!(cuEventElapsedTime(&mut 0.0, event, event));
+        assert_eq!(value, 42);
+    });
+}
+
+fn second_launch_gives(status: sys::CUresult) {
+    let rig = Rig::new();
+    let graph = rig.graph();
+    cu!(cuGraphLaunch(graph, rig.stream));
+    cu!(cuStreamQuery(rig.stream));
+    cu!(cuGraphLaunch(graph, rig.stream));
+    cu!(cuStreamQuery(rig.stream) => status);
+    cu!(cuStreamQuery(rig.stream) => status);
+}
+
+#[test]
+fn launch_fails_on_request() {
+    isolated(&[("FAIL_LAUNCH", "2")], || second_launch_gives(CUDA_ERROR_ILLEGAL_ADDRESS));
+}
+
+#[test]
+fn launch_hangs_on_request() {
+    isolated(&[("HANG_LAUNCH", "2")], || second_launch_gives(CUDA_ERROR_NOT_READY));
+}
+
+fn loading_gives(status: sys::CUresult) {
+    open();
+    cu!(cuModuleLoadData(&mut null_mut(), PTX.as_ptr().cast()) => status);
+}
+
+#[test]
+fn older_device_refuses_the_module() {
+    isolated(&[("SM", "75")], || loading_gives(CUDA_ERROR_INVALID_PTX));
+}
+
+#[test]
+fn older_driver_refuses_the_module() {
+    isolated(&[("DRIVER", "11040")], || loading_gives(CUDA_ERROR_UNSUPPORTED_PTX_VERSION));
+}
+
+#[test]
+fn no_device_is_an_error_with_a_name() {
+    isolated(&[("DEVICES", "0")], || {
+        cu!(cuInit(0) => CUDA_ERROR_NO_DEVICE);
+        cu!(cuDeviceGetCount(&mut 0) => CUDA_ERROR_NOT_INITIALIZED);
+        assert_eq!(cudarc::driver::DriverError(CUDA_ERROR_NO_DEVICE).error_name().unwrap(), c"CUDA_ERROR_NO_DEVICE");
+    });
+}
