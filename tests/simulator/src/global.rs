@@ -155,11 +155,12 @@ impl Memory {
 
     /// Copies within the device. What was unwritten stays so in the copy.
     pub fn copy(&mut self, to: u64, from: u64, length: usize) -> Result<(), Error> {
-        let ((source, offset), (target, mut at)) = (self.locate(from, length)?, self.locate(to, length)?);
+        let ((source, offset), (target, first)) = (self.locate(from, length)?, self.locate(to, length)?);
+        let mut at = first;
         for (page, range) in pieces(offset, length) {
             let mut page = self.allocations[source].pages[page].clone();
             let values = page.bytes().values[range.clone()].to_vec();
-            self.write(to - (to & ((1 << SLOT_BITS) - 1)) + START + at as u64, &values)?;
+            self.write(to + (at - first) as u64, &values)?;
             for hole in (0..range.len()).filter(|byte| !page.is_written(range.start + byte)).map(|byte| at + byte) {
                 self.allocations[target].pages[hole / PAGE].bytes().written[hole % PAGE / 16] &= !bits(hole, 1);
             }

@@ -197,6 +197,11 @@ impl Shared {
             Err(Error::new(Fault::OutOfBounds, format!("out of bounds: the block has {} bytes", self.bytes.len())))
         } else if length == 16 && self.records[0][at / 16].state != State::Split {
             self.clock.apply(&mut self.records[0][at / 16], how, by)
+        } else if length == 4
+            && self.records[0][at / 16].state == State::Split
+            && self.records[1][at / 4].state != State::Split
+        {
+            self.clock.apply(&mut self.records[1][at / 4], how, by)
         } else {
             self.descend(0, at, length, how, by)
         };

@@ -48,6 +48,12 @@ fn word(bytes: &[u8], index: usize) -> u32 {
 
 impl Warp {
     pub(super) fn access(&mut self, block: &mut Block, access: &Access, mask: Mask) -> Result<()> {
+        if let Some((to, bytes)) = self.parameter(block, access) {
+            for (half, &word) in bytes.as_chunks().0.iter().enumerate() {
+                write(&mut self.rows[to.row + half], [u32::from_le_bytes(word); 32], mask);
+            }
+            return Ok(());
+        }
         match *access {
             Access::Load { from, element, signed, ref to } => {
                 let mut data = [[0; 16]; 32];
@@ -90,6 +96,17 @@ impl Warp {
             }
         }
         Ok(())
+    }
+
+    /// The usual `ld.param`, in which every lane fills one register with the same valid bytes.
+    fn parameter<'a>(&self, block: &Block<'a>, access: &Access) -> Option<(Register, &'a [u8])> {
+        let Access::Load { from: from @ Address { space: Space::Parameter, .. }, element, ref to, .. } = *access else {
+            return None;
+        };
+        let (&[to], base) = (&to[..], &self.rows[from.base.row]) else { return None };
+        let at = base[0].wrapping_add(from.offset as u32) as usize;
+        let usual = element == if to.wide { 8 } else { 4 } && at.is_multiple_of(element) && *base == [base[0]; 32];
+        block.launch.parameters.get(at..at + element).filter(|_| usual).map(|bytes| (to, bytes))
     }
 
     #[inline(always)]
