@@ -74,7 +74,7 @@ fn the_screened_head_picks_the_full_heads_token_at_20480_positions() {
         .unwrap()
         .encode(&std::fs::read_to_string(shared("text/wikitext-2-test.txt")).unwrap())
         .unwrap();
-    let workload = Workload { picks: 3 * CHUNK, ..Workload::default() };
+    let workload = Workload { picks: Some(3 * CHUNK), ..Workload::default() };
     let Compiled { mut backend, program, summary } = compile(&folder, &LoadOptions::default(), workload).unwrap();
     assert!(summary.kernels.iter().any(|kernel| kernel.contains("screened")));
 

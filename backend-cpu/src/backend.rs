@@ -34,7 +34,7 @@ impl<I: Isa> Cpu<I> {
         let description = format!("{threads} thread{plural}, {} kernels ({reason})", I::NAME);
         Ok(Box::new(Self {
             isa,
-            device: Device { backend: "cpu", description },
+            device: Device::on_host("cpu", description),
             pool,
             arena: Arena::default(),
             weights: HashMap::new(),

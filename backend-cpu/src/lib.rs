@@ -79,13 +79,13 @@ pub fn open(kernels: Option<Kernels>, threads: NonZeroUsize) -> Result<Box<dyn B
 
 #[cfg(test)]
 mod tests {
-    use halfbyte_core::conformance;
+    use halfbyte_core::conformance::{self, Suite};
 
     use super::*;
 
     fn assert_conforms(mut backend: Box<dyn Backend>) {
         for seed in 0..3 {
-            let mut verdicts = pollster::block_on(conformance::check(&mut *backend, seed)).unwrap();
+            let mut verdicts = pollster::block_on(conformance::check(&mut *backend, Suite::Awkward, seed)).unwrap();
             verdicts.retain(|verdict| !verdict.passed());
             assert!(verdicts.is_empty(), "seed {seed}: {verdicts:#?}");
         }

@@ -41,7 +41,7 @@ pub fn describe(summary: &Summary) {
     log(format_args!("backend: {}, {}", summary.backend, summary.device));
     log(format_args!("kernels: {}", summary.kernels.join("; ")));
     let (weights, cache) = (readable_bytes(summary.resident_bytes), readable_bytes(summary.kv_budget_bytes));
-    log(format_args!("memory:  {weights} of weights; KV cache as used, up to {cache}; context {}", summary.context));
+    log(format_args!("memory:  {weights} of weights; KV cache up to {cache}; context {}", summary.context));
 }
 
 /// Shows downloads and notices: a bar on a terminal, a line for each file elsewhere.

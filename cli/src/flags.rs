@@ -64,7 +64,7 @@ pub struct LoadFlags {
     /// Fail unless the tensors have this format; it is detected either way
     #[arg(long, value_name = "FORMAT", value_parser = ["hf", "awq", "gptq", "compressed-tensors"], ignore_case = true)]
     model_format: Option<String>,
-    /// The CPU's kernels [default: the fastest that it can run]
+    /// Run on the CPU, with these kernels [default: the fastest that it can run]
     #[arg(long, value_name = "FAMILY", value_parser = kernels_parser())]
     cpu_kernels: Option<Kernels>,
 }
@@ -77,15 +77,15 @@ fn kernels_parser() -> impl TypedValueParser<Value = Kernels> {
 impl LoadFlags {
     pub fn options(&self) -> Result<LoadOptions> {
         if self.tp.get() > 1 {
-            bail!("--tp {} needs GPUs, and this build has no GPU backend; use --threads to use more cores", self.tp);
+            bail!("--tp {} is not supported: this build runs a model on one device; leave the flag out", self.tp);
         }
         let mut options = LoadOptions::default();
         options.backend = match self.backend {
             BackendName::Auto => Backend::Auto,
             BackendName::Cpu => Backend::Cpu,
             BackendName::Reference => Backend::Reference,
-            BackendName::Cuda => bail!("this build has no cuda backend; use --backend cpu"),
-            BackendName::Wgpu => bail!("this build has no wgpu backend; use --backend cpu"),
+            BackendName::Cuda => Backend::Cuda,
+            BackendName::Wgpu => bail!("this build has no wgpu backend; use --backend cuda or cpu"),
         };
         options.threads = self.threads;
         options.session_len = self.session_len;

@@ -13,6 +13,11 @@ pub trait Backend {
     /// The memory that a weight would take here, with any padding or second copy.
     fn footprint(&self, spec: &WeightSpec) -> Footprint;
 
+    /// The memory that a program would take beside its weights. The KV pool's size in `limits` does not count.
+    fn demand(&self, graph: &Graph, _weights: &[WeightSpec], _limits: Limits) -> Result<Demand> {
+        Ok(Demand { working_bytes: 200_000_000, kv_bytes_per_token: graph.kv_bytes_per_token() })
+    }
+
     /// Reserves room for a weight, replacing any that has the same id.
     fn allocate(&mut self, id: WeightId, spec: &WeightSpec) -> Result<()>;
 
@@ -33,7 +38,15 @@ pub trait Backend {
 
     /// Waits for a step's result. Each ticket is read once.
     fn read(&mut self, ticket: Ticket) -> Pending<'_, Output>;
+
+    /// Switches the timing of single kernels on or off, and returns what was timed so far. Not every backend can.
+    fn profile(&mut self, _on: bool) -> Profile {
+        Profile::new()
+    }
 }
+
+/// The seconds of each launch, by kernel and shape.
+pub type Profile = std::collections::BTreeMap<String, Vec<f64>>;
 
 /// A backend's hardware.
 #[derive(Clone, Debug)]
@@ -42,6 +55,30 @@ pub struct Device {
     pub backend: &'static str,
     /// The hardware in words, with the reason for any choice made on the user's behalf.
     pub description: String,
+    /// What was free of its own memory when it was opened. `None` if it uses the system's.
+    pub free_bytes: Option<u64>,
+    /// Whether products round their operands to f16.
+    pub multiplies_in_f16: bool,
+    /// The tokens in a step that keep it busy. More would only delay requests that are decoding.
+    pub step_rows: usize,
+    /// The same for picks.
+    pub step_picks: usize,
+}
+
+impl Device {
+    /// A backend that runs on the processor, in the system's memory.
+    pub fn on_host(backend: &'static str, description: String) -> Self {
+        Self { backend, description, free_bytes: None, multiplies_in_f16: false, step_rows: 240, step_picks: 48 }
+    }
+}
+
+/// What a program costs on a backend.
+#[derive(Clone, Copy, Debug)]
+pub struct Demand {
+    /// Activations, logits and whatever else does not grow with the context.
+    pub working_bytes: u64,
+    /// One token's keys and values, with any padding.
+    pub kv_bytes_per_token: u64,
 }
 
 /// What a weight costs on a backend.

@@ -32,7 +32,7 @@ pub use options::{Backend, GenerateOptions, LoadOptions, Quantize, Report};
 /// For halfbyte's own command line and tests. Anything here may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::devices::{open_backend, thread_allowance};
+    pub use crate::devices::thread_allowance;
     pub use crate::folder::{Fetch, Folder};
     pub use crate::loader::{Compiled, Summary, Weights, Workload, compile, survey};
     pub use crate::memory::readable_bytes;

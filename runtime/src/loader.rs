@@ -15,31 +15,26 @@ use crate::memory::{self, readable_bytes};
 use crate::{LoadOptions, Quantize};
 
 /// Where a model's numbers come from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Weights {
     /// The folder's safetensors.
+    #[default]
     Stored,
     /// Made up, in the shapes and formats that the settings describe.
     Random,
 }
 
 /// The use that a model is loaded for.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Workload {
     /// Where the numbers come from.
     pub weights: Weights,
     /// The tokens that the KV pool should hold, for all sequences together. By default a whole context.
     pub kv_tokens: Option<usize>,
-    /// Tokens in a step. Longer prompts are chunked.
-    pub rows: usize,
-    /// Sequences that decode in one step.
-    pub picks: usize,
-}
-
-impl Default for Workload {
-    fn default() -> Self {
-        Self { weights: Weights::Stored, kv_tokens: None, rows: 240, picks: 48 }
-    }
+    /// Tokens in a step; longer prompts are chunked. By default, what suits the device.
+    pub rows: Option<usize>,
+    /// Sequences that decode in one step. By default, what suits the device.
+    pub picks: Option<usize>,
 }
 
 /// What was loaded, and how it runs.
@@ -117,25 +112,29 @@ pub fn compile(folder: &Folder, options: &LoadOptions, workload: Workload) -> Re
         Error::file(folder.source().name(), problem)
     })?;
     let mut notices = weight_notices(folder, options, &plan);
-    let mut backend = open_backend(options)?;
+    let (mut backend, why_this_backend) = open_backend(options)?;
+    let device = backend.device().clone();
+    let picks = workload.picks.unwrap_or(device.step_picks);
+    let limits = Limits { rows: workload.rows.unwrap_or(device.step_rows.max(picks)), picks, pages: 0 };
 
     let resident_bytes = plan.specs().map(|spec| backend.footprint(spec).resident).sum();
     let multiplied = plan.specs().filter(|spec| spec.role != Role::Table);
     let bytes_per_token = multiplied.map(|spec| backend.footprint(spec).read_per_token).sum();
-    let kv_bytes_per_token = blueprint.graph.kv_bytes_per_token();
-    let capacity = memory::kv_capacity(memory::available().unwrap_or(u64::MAX), resident_bytes, kv_bytes_per_token)?;
+    let demand = backend.demand(&blueprint.graph, &Vec::from_iter(plan.specs().copied()), limits)?;
+    let (capacity, kv_bytes_per_token) =
+        (memory::kv_capacity(device.free_bytes, resident_bytes, demand)?, demand.kv_bytes_per_token);
     let room = Room { capacity, kv_bytes_per_token };
     let context = room.context(config, options.session_len.map(usize::from), &mut notices)?;
     let kv_tokens = workload.kv_tokens.map_or(Ok(context), |tokens| room.require(tokens, "use fewer tokens"))?;
 
     block_on(plan.upload(folder.source(), &mut *backend))?;
-    let limits = Limits { rows: workload.rows, picks: workload.picks, pages: kv_tokens.div_ceil(PAGE_TOKENS) };
+    let limits = Limits { pages: kv_tokens.div_ceil(PAGE_TOKENS), ..limits };
     let program = block_on(backend.compile(&Blueprint::new(config, context).graph, limits))?;
 
     let mut seen = std::collections::HashSet::new();
     let summary = Summary {
-        backend: backend.device().backend,
-        device: backend.device().description.clone(),
+        backend: device.backend,
+        device: Vec::from_iter([device.description].into_iter().chain(why_this_backend)).join("; "),
         kernels: program.kernels.iter().filter(|kernel| seen.insert(*kernel)).cloned().collect(),
         context,
         vocabulary: config.vocabulary,

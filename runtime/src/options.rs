@@ -27,9 +27,11 @@ pub struct LoadOptions {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Backend {
-    /// The fastest backend that this machine has.
+    /// CUDA if there is a card that it can use, or else the CPU.
     #[default]
     Auto,
+    /// Tensor-core kernels on the first visible NVIDIA card.
+    Cuda,
     /// SIMD kernels on the processor.
     Cpu,
     /// Slow scalar code that defines the right answer.

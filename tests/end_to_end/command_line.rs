@@ -32,7 +32,10 @@ fn the_default_threads_follow_the_cpu_allowance() {
     let allowed = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).unwrap();
     let first = allowed.trim().split(['-', ',']).next().unwrap();
     let mut pinned = std::process::Command::new("taskset");
-    pinned.args(["-c", first, env!("CARGO_BIN_EXE_halfbyte"), "run"]).arg(checkpoint("qwen2-awq")).arg(FRANCE);
+    pinned
+        .args(["-c", first, env!("CARGO_BIN_EXE_halfbyte"), "run"])
+        .arg(checkpoint("qwen2-awq"))
+        .args([FRANCE, "--backend=cpu"]);
     assert!(String::from_utf8(pinned.output().unwrap().stderr).unwrap().contains("cpu, 1 thread,"));
 }
 
@@ -47,7 +50,7 @@ fn bad_usage_exits_2_and_what_this_build_lacks_exits_1() {
         ("eval", &[], 2, "--text"),
         ("eval", &["--ids=1,2"], 2, "--save-logits"),
         ("bench", &["--batch=0"], 2, "--batch"),
-        ("run", &["hi", "--backend=cuda"], 1, "no cuda backend"),
+        ("run", &["hi", "--backend=cuda"], 1, "cannot use CUDA: "),
         ("run", &["hi", "--tp=2"], 1, "--tp 2"),
         ("run", &["hi", "--image=a.png"], 1, "a.png"),
         ("run", &["hi", "--quantize=int8"], 1, "already AWQ"),

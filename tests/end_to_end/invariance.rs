@@ -68,7 +68,8 @@ fn logits_are_bit_equal_alone_in_any_batch_under_any_chunking_and_after_a_prefix
                 let rows = if round == 0 { 1 } else { 2 + random.below(150) };
                 // Six pages hold only the longest request, so the odd rounds preempt.
                 let kv_tokens = Some(if round % 2 == 1 { 192 } else { 4096 });
-                let workload = Workload { rows, picks: 1 + random.below(8), kv_tokens, ..Workload::default() };
+                let workload =
+                    Workload { rows: Some(rows), picks: Some(1 + random.below(8)), kv_tokens, ..Workload::default() };
                 let (mut engine, _) = route.compile(name, 1 + random.below(3), workload).into_engine();
                 let place = format!("{name} on {route:?} with {workload:?}");
                 assert!(serve(&mut engine, &requests, || random.below(4)) == alone, "{place}");

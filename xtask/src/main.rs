@@ -1,8 +1,12 @@
 //! The project's chores. Each installs what it needs, outside the repository's tracked files.
 
 mod bench;
+mod cuda;
 mod shell;
 mod test;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
 
 use clap::Parser;
 
@@ -14,13 +18,27 @@ enum Task {
     Test,
     /// Measure speed and memory beside llama.cpp; fails if a target is missed
     Bench(bench::Bench),
+    /// Compile shaders/cuda to shaders/ptx, and assemble what changed for every card
+    Ptx,
+    /// Run the release binary with the CUDA simulator as its driver
+    Simulate {
+        /// The binary's arguments
+        #[arg(last = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Build the folder that checks and times a real GPU
+    GpuCheck,
 }
 
-fn main() -> anyhow::Result<()> {
-    let task = Task::parse();
+fn main() -> anyhow::Result<ExitCode> {
+    let (task, callers_folder) = (Task::parse(), std::env::current_dir()?);
     std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
     match task {
-        Task::Test => test::run_all(),
-        Task::Bench(bench) => bench.run(),
+        Task::Test => test::run_all()?,
+        Task::Bench(bench) => bench.run()?,
+        Task::Ptx => cuda::ptx("write")?,
+        Task::Simulate { arguments } => return cuda::Simulation::build()?.run(&callers_folder, &arguments),
+        Task::GpuCheck => cuda::gpu_check()?,
     }
+    Ok(ExitCode::SUCCESS)
 }

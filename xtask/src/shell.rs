@@ -61,6 +61,14 @@ pub fn cached(name: &str, recipe: &str, make: impl FnOnce(&Path) -> Result<()>) 
     Ok(folder)
 }
 
+/// Builds a package, and returns the folder that it is in.
+pub fn build_release(package: &str) -> Result<PathBuf> {
+    command("cargo", "build --locked --release --package").arg(package).run()?;
+    let metadata: serde_json::Value =
+        serde_json::from_str(&command("cargo", "metadata --no-deps --format-version 1").read()?)?;
+    Ok(Path::new(metadata["target_directory"].as_str().context("no target directory")?).join("release"))
+}
+
 /// The `bin` folder of a Python environment with the pinned tools.
 pub fn python_tools() -> Result<PathBuf> {
     const REQUIREMENTS: &str = "xtask/python/requirements.txt";

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
+use crate::cuda::{self, Simulation};
 use crate::shell::{Checked, cached, command, python_tools};
 
 const REAL_MODEL: &str = "../shared/models/smollm2-135m-awq";
@@ -20,9 +21,18 @@ pub fn run_all() -> Result<()> {
     command(python.join("ruff"), "format --no-cache --check").run()?;
     command(python.join("mypy"), "--strict --cache-dir target/mypy xtask/python").run()?;
     command("cargo", "clippy --locked --workspace --all-targets -- --deny warnings").run()?;
+    // Targets that run only by name are not among "all".
+    command("cargo", "clippy --locked --workspace --test * -- --deny warnings").run()?;
     check_wasm()?;
+    cuda::ptx("check")?;
 
     command("cargo", "test --locked --workspace").run()?;
+    // The simulator proves itself on another compiler's kernels before it judges ours.
+    command("cargo", "test --locked --workspace --test triton").env("HALFBYTE_PYTHON", python.join("python")).run()?;
+    let simulation = Simulation::build()?;
+    simulation.tests("").run()?;
+    simulation.tests("op_suite").env("HALFBYTE_SIM_SM", "75").run()?;
+
     if Path::new(REAL_MODEL).exists() {
         // One at a time, because each uses every core.
         command("cargo", "test --locked --workspace --test real_models -- --test-threads 1").run()

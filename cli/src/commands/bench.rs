@@ -31,6 +31,9 @@ pub struct Bench {
     /// Make up the weights, so that only config.json is needed
     #[arg(long)]
     random_weights: bool,
+    /// Afterwards, time each CUDA kernel of one more run
+    #[arg(long)]
+    profile: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -50,14 +53,8 @@ impl Bench {
         let (options, batch) = (self.load.options()?, self.batch as usize);
         let weights = if self.random_weights { Weights::Random } else { Weights::Stored };
         let length = self.prompt_tokens as usize + self.new_tokens as usize + 1;
-        let usual = Workload::default();
         let kv_tokens = batch * length.next_multiple_of(PAGE_TOKENS);
-        let workload = Workload {
-            weights,
-            kv_tokens: Some(kv_tokens),
-            rows: usual.rows.max(batch),
-            picks: usual.picks.max(batch),
-        };
+        let workload = Workload { weights, kv_tokens: Some(kv_tokens), rows: None, picks: Some(batch) };
         let (mut engine, summary) = load_engine(&open_folder(&self.load.model, weights)?, &options, workload)?;
         if length > summary.context {
             bail!(
@@ -78,6 +75,18 @@ impl Bench {
             measure(&mut engine, prompts(self.prompt_tokens), self.new_tokens, &mut samples)?;
         }
 
+        let mut kernel_times = Vec::new();
+        if self.profile {
+            engine.profile(true);
+            measure(&mut engine, prompts(self.prompt_tokens), self.new_tokens.min(8), &mut Samples::default())?;
+            let median = |seconds: &[f64]| quantile(seconds, 0.5).unwrap_or(0.0) * 1e6;
+            kernel_times
+                .extend(engine.profile(false).into_iter().map(|(kernel, all)| (kernel, all.len(), median(&all))));
+            if kernel_times.is_empty() {
+                console::notice(format_args!("the {} backend does not time single kernels", summary.backend));
+            }
+        }
+
         let Samples { prompt_rates, decode_rates, step_milliseconds: steps } = samples;
         let (prompt_rate, decode_rate) = (quantile(&prompt_rates, 0.5), quantile(&decode_rates, 0.5));
         let mean = (!steps.is_empty()).then(|| steps.iter().sum::<f64>() / steps.len() as f64);
@@ -91,6 +100,9 @@ impl Bench {
                 "peak_rss_bytes": peak,
                 "backend": summary.backend,
                 "kernels": summary.kernels,
+                "profile": Vec::from_iter(kernel_times.iter().map(|(kernel, launches, median)| {
+                    json!({ "kernel": kernel, "launches": launches, "median_us": median })
+                })),
             }));
         }
         let show = |number: Option<f64>| number.map_or("-".into(), |number| format!("{number:.1}"));
@@ -100,7 +112,10 @@ impl Bench {
             ("between tokens", format!("{} ms mean, {} p50, {} p95", show(mean), show(p50), show(p95))),
             ("read per token", readable_bytes(summary.bytes_per_token)),
             ("peak memory", peak.map_or("unknown on this system".into(), readable_bytes)),
-        ])
+        ])?;
+        kernel_times.iter().try_for_each(|(kernel, launches, median)| {
+            console::emit(format_args!("{median:9.1} µs × {launches:<5} {kernel}\n"))
+        })
     }
 }
 

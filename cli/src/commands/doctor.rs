@@ -1,16 +1,19 @@
 //! `halfbyte doctor`: runs the op suite on every device and kernel family that this machine has.
 
 use anyhow::{Result, ensure};
-use halfbyte::LoadOptions;
-use halfbyte::internal::open_backend;
-use halfbyte_core::conformance;
+use halfbyte::internal::thread_allowance;
+use halfbyte_core::backend::Backend;
+use halfbyte_core::conformance::{self, Suite};
 use halfbyte_cpu::Kernels;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::console;
 
 #[derive(clap::Args)]
 pub struct Doctor {
+    /// Also check at real models' shapes, and measure a GPU's memory bandwidth
+    #[arg(long)]
+    thorough: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -18,39 +21,66 @@ pub struct Doctor {
 
 impl Doctor {
     pub fn execute(self) -> Result<()> {
-        let (mut devices, mut all_ok) = (Vec::new(), true);
-        for (rank, kernels) in Kernels::available().enumerate() {
-            let mut options = LoadOptions::default();
-            // The first is left to the backend, so that its description gives the reason for that choice.
-            options.cpu_kernels = (rank > 0).then_some(kernels);
-            let mut backend = open_backend(&options)?;
-            let verdicts = pollster::block_on(conformance::check(&mut *backend, 0))?;
-            let failed = verdicts.iter().filter(|verdict| !verdict.passed());
-            let failures: Vec<String> = failed
-                .map(|v| format!("{}: error {:.1e} is over {:.0e} in {}", v.case, v.error, v.tolerance, v.kernel))
-                .collect();
-            let (device, cases) = (backend.device(), verdicts.len());
-            if !self.json {
-                let (name, description, passed) = (device.backend, &device.description, cases - failures.len());
-                console::emit(format_args!(
-                    "{name}, {description}: {passed} of {cases} checks agree with the reference\n"
-                ))?;
-                failures.iter().try_for_each(|failure| console::emit(format_args!("  {failure}\n")))?;
+        let (mut devices, mut unavailable) = (Vec::new(), json!({}));
+        match halfbyte_cuda::open() {
+            Ok(cuda) => {
+                let mut report = self.examine(cuda, "ptx")?;
+                if self.thorough && report["ok"] == true {
+                    let bandwidth = halfbyte_cuda::copy_bandwidth()?;
+                    self.say(format_args!("  a copy moves {:.0} GB/s", bandwidth / 1e9))?;
+                    report["copy_bytes_per_s"] = bandwidth.into();
+                }
+                devices.push(report);
             }
-            all_ok &= failures.is_empty();
-            devices.push(json!({
-                "backend": device.backend,
-                "description": device.description,
-                "kernels": kernels.name(),
-                "checks": cases,
-                "ok": failures.is_empty(),
-                "failures": failures,
-            }));
+            Err(reason) => {
+                self.say(format_args!("cuda is unavailable: {reason}"))?;
+                unavailable["cuda"] = reason.to_string().into();
+            }
         }
+        for (rank, kernels) in Kernels::available().enumerate() {
+            // The first is left to the backend, so that its description gives the reason for that choice.
+            let backend = halfbyte_cpu::open((rank > 0).then_some(kernels), thread_allowance())?;
+            devices.push(self.examine(backend, kernels.name())?);
+        }
+        let ok = devices.iter().all(|device| device["ok"] == true);
         if self.json {
-            console::emit_json(&json!({ "devices": devices, "ok": all_ok }))?;
+            console::emit_json(&json!({ "devices": devices, "unavailable": unavailable, "ok": ok }))?;
         }
-        ensure!(all_ok, "some kernels give wrong results here; pick a family that passes with --cpu-kernels");
+        ensure!(ok, "some kernels give wrong results here; pick ones that pass with --backend or --cpu-kernels");
         Ok(())
+    }
+
+    fn say(&self, line: impl std::fmt::Display) -> Result<()> {
+        if self.json { Ok(()) } else { console::emit(format_args!("{line}\n")) }
+    }
+
+    fn examine(&self, mut backend: Box<dyn Backend>, kernels: &str) -> Result<Value> {
+        let (mut checks, mut failures) = (0, Vec::new());
+        for suite in [Suite::Awkward].into_iter().chain(self.thorough.then_some(Suite::RealShapes)) {
+            // A device that fails outright is a finding too, and the others still get their turn.
+            let verdicts = pollster::block_on(conformance::check(&mut *backend, suite, 0)).unwrap_or_else(|error| {
+                checks += 1;
+                failures.push(error.to_string());
+                Vec::new()
+            });
+            checks += verdicts.len();
+            let failed = verdicts.iter().filter(|verdict| !verdict.passed());
+            failures.extend(
+                failed
+                    .map(|v| format!("{}: error {:.1e} is over {:.0e} in {}", v.case, v.error, v.tolerance, v.kernel)),
+            );
+        }
+        let (name, description, passed) =
+            (backend.device().backend, &backend.device().description, checks - failures.len());
+        self.say(format_args!("{name}, {description}: {passed} of {checks} checks agree with the reference"))?;
+        failures.iter().try_for_each(|failure| self.say(format_args!("  {failure}")))?;
+        Ok(json!({
+            "backend": name,
+            "description": description,
+            "kernels": kernels,
+            "checks": checks,
+            "ok": failures.is_empty(),
+            "failures": failures,
+        }))
     }
 }

@@ -200,9 +200,14 @@ fn cut(format: Format, outputs: usize, inputs: usize) -> Vec<(Range<usize>, Rang
     match format {
         Format::Dense(_) => pieces(outputs, 1, inputs).map(|outputs| (outputs, 0..inputs)).collect(),
         Format::Quantized(grouping) => {
-            pieces(inputs, grouping.group, outputs).map(|inputs| (0..outputs, inputs)).collect()
+            pieces(inputs, whole_words(grouping.group), outputs).map(|inputs| (0..outputs, inputs)).collect()
         }
     }
+}
+
+/// The fewest whole groups that fill whole words, in inputs.
+fn whole_words(group: usize) -> usize {
+    group << 3u32.saturating_sub(group.trailing_zeros())
 }
 
 fn make_up(format: Format, spec: &WeightSpec, outputs: usize, inputs: usize, random: &mut Random) -> SlabData {

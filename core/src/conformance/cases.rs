@@ -1,10 +1,10 @@
-//! The cases. Shapes are the awkward ones: widths that no vector divides, odd head counts, groups of any size.
+//! The cases.
 
 use super::rig::{Rig, TOKENS};
 use crate::TokenId;
 use crate::graph::{Attention, CacheShape, Linear, Op, Rope, Rotary, Rows, Select};
 use crate::sampling::{Choice, Penalty};
-use crate::step::Pick;
+use crate::step::{PAGE_TOKENS, Pick};
 use crate::weights::{Bits, Float, Format, Grouping, Role};
 
 /// Room for f32 sums in another order, and no more.
@@ -26,7 +26,11 @@ fn quantized(bits: Bits, group: usize) -> Format {
     Format::Quantized(Grouping { bits, group })
 }
 
-pub fn all(seed: u64) -> Vec<Case> {
+const AWKWARD_ROWS: &[usize] = &[1, 2, 3, 4, 5, 6, 23, 40];
+const REAL_ROWS: &[usize] = &[1, 7, 16, 17, 64, 200];
+
+/// Widths that no vector divides, odd head counts, and groups of any size.
+pub fn awkward(seed: u64) -> Vec<Case> {
     let int4 = [(128, 896), (64, 576), (32, 96), (320, 320), (48, 96), (12, 36)];
     let int8 = [(128, 256), (32, 160), (576, 576), (20, 60)];
     let matrices = (DENSE.into_iter().zip([100, 588, 160]))
@@ -37,20 +41,70 @@ pub fn all(seed: u64) -> Vec<Case> {
         (vec![0, 0, 1, 1], 128, true),
         (vec![0, 1, 2], 80, false),
         (vec![0, 1, 1, 1], 104, true),
-        (vec![0, 0], 6, false),
+        (vec![0; 18], 6, false),
     ];
     let heads = [(DENSE[0], 160), (DENSE[1], 576), (DENSE[2], 256), (DENSE[1], 100), (quantized(Bits::Four, 64), 128)];
 
     let rig = || Rig::new(seed);
     let mut cases: Vec<Case> = DENSE.into_iter().map(|format| embed(rig(), format)).collect();
     for (format, inputs) in matrices {
-        cases.extend(
-            [Fusion::None, Fusion::BiasAndResidual, Fusion::NormAndSwiGlu].map(|f| linear(rig(), format, inputs, f)),
-        );
+        let fusions = [(Fusion::None, 128), (Fusion::BiasAndResidual, 107), (Fusion::NormAndSwiGlu, 150)];
+        cases.extend(fusions.map(|(fusion, outputs)| linear(rig(), format, (inputs, outputs), fusion, AWKWARD_ROWS)));
     }
-    cases.extend(attentions.map(|(kv_head_of, head_dim, normed)| attention(rig(), kv_head_of, head_dim, normed)));
-    cases.extend(heads.map(|(format, hidden)| select(rig(), format, hidden)));
+    cases.extend(attentions.map(|(kv_head_of, head_dim, normed)| {
+        let mut case = attention(rig(), kv_head_of, head_dim, normed);
+        case.rig.step(&[0..70, 0..1, 0..31]);
+        case.rig.step(&[70..71, 1..45, 31..32]);
+        case.rig.step(&[71..72, 0..0, 32..33]);
+        // A new sequence in used pages must not see what they held.
+        case.rig.step(&[0..3, 45..46, 0..0]);
+        case
+    }));
+    cases.extend(heads.map(|(format, hidden)| select(rig(), format, hidden, 499)));
     cases
+}
+
+pub fn real_shapes(seed: u64) -> Vec<Case> {
+    let (int4, int8) = (quantized(Bits::Four, 128), quantized(Bits::Eight, 128));
+    let linears = [
+        (int4, (896, 2 * 4864), Fusion::NormAndSwiGlu),
+        (int4, (4864, 896), Fusion::BiasAndResidual),
+        (int4, (3584, 3584), Fusion::BiasAndResidual),
+        (int8, (3584, 896), Fusion::NormAndSwiGlu),
+        (DENSE[1], (896, 4864), Fusion::None),
+    ];
+    let mut cases =
+        Vec::from(linears.map(|(format, shape, fusion)| linear(Rig::new(seed), format, shape, fusion, REAL_ROWS)));
+    for (kv_heads, head_dim) in [(2, 64), (4, 128)] {
+        let (mut case, mut start) = (attention(Rig::new(seed), seven_to_one(kv_heads), head_dim, false), 0);
+        for rows in REAL_ROWS.iter().rev() {
+            case.rig.step(std::slice::from_ref(&(start..start + rows)));
+            start += rows;
+        }
+        cases.push(case);
+    }
+    cases.push(select(Rig::new(seed), DENSE[1], 896, 9001));
+    cases
+}
+
+pub fn far(seed: u64) -> Case {
+    const FILLED_PAGES: usize = 3;
+    const START: usize = 1010 * PAGE_TOKENS;
+    let mut rig = Rig::new(seed);
+    // A page holds 2¹⁵ numbers, and sequences take pages from the end of the pool.
+    rig.limits.pages = 140_000;
+    let mut case = attention(rig, seven_to_one(4), 128, false);
+    let filled = case.rig.step(&[0..FILLED_PAGES * PAGE_TOKENS, 0..0]).spans[0].pages.clone();
+    // Writing 32,000 tokens would take the reference hours, so the far sequence's past is these pages over and over.
+    for positions in [START..START + 3, START + 3..START + 4] {
+        let past = &mut case.rig.step(&[0..0, positions]).spans[0].pages[..START / PAGE_TOKENS];
+        past.iter_mut().zip(filled.iter().cycle()).for_each(|(page, filled)| *page = *filled);
+    }
+    Case { name: format!("{}, far into a huge cache", case.name), ..case }
+}
+
+fn seven_to_one(kv_heads: usize) -> Vec<usize> {
+    (0..7 * kv_heads).map(|head| head / 7).collect()
 }
 
 fn embed(mut rig: Rig, format: Format) -> Case {
@@ -69,12 +123,9 @@ enum Fusion {
     NormAndSwiGlu,
 }
 
-fn linear(mut rig: Rig, format: Format, inputs: usize, fusion: Fusion) -> Case {
-    let (role, outputs, width) = match fusion {
-        Fusion::None => (Role::Projection, 128, 128),
-        Fusion::BiasAndResidual => (Role::Projection, 107, 107),
-        Fusion::NormAndSwiGlu => (Role::Gated, 150, 75),
-    };
+fn linear(mut rig: Rig, format: Format, (inputs, outputs): (usize, usize), fusion: Fusion, rows: &[usize]) -> Case {
+    let (role, width) =
+        if fusion == Fusion::NormAndSwiGlu { (Role::Gated, outputs / 2) } else { (Role::Projection, outputs) };
     let (norm, gains) = (fusion == Fusion::NormAndSwiGlu).then(|| rig.norm(inputs)).unzip();
     let input = rig.int8_input(&gains.unwrap_or_else(|| vec![1.0; inputs]), group_of(format, inputs));
     let weight = rig.weight(role, format, outputs, inputs);
@@ -82,7 +133,7 @@ fn linear(mut rig: Rig, format: Format, inputs: usize, fusion: Fusion) -> Case {
     let output = rig.any_input(width);
     rig.test(Op::Linear(Linear { input, norm, weight, bias, residual: fusion == Fusion::BiasAndResidual, output }));
     rig.graph.ops.push(Op::Tap(output));
-    for rows in [1, 2, 3, 4, 5, 6, 23] {
+    for rows in rows {
         rig.step(&[0..rows / 2, 0..rows - rows / 2]);
     }
     Case {
@@ -97,6 +148,7 @@ fn group_of(format: Format, inputs: usize) -> usize {
     if let Format::Quantized(grouping) = format { grouping.group } else { inputs }
 }
 
+/// A case with no steps yet.
 fn attention(mut rig: Rig, kv_head_of: Vec<usize>, head_dim: usize, normed: bool) -> Case {
     let (heads, kv_heads) = (kv_head_of.len(), kv_head_of.last().map_or(0, |last| last + 1));
     let width = heads * head_dim;
@@ -108,32 +160,27 @@ fn attention(mut rig: Rig, kv_head_of: Vec<usize>, head_dim: usize, normed: bool
     rig.graph.ops.push(Op::Rope(Rope { qkv, query_norm, key_norm, cache, queries }));
     rig.test(Op::Attention(Attention { queries, cache, kv_head_of, output }));
     rig.graph.ops.extend([Op::Tap(queries), Op::Tap(output)]);
-    rig.step(&[0..70, 0..1, 0..31]);
-    rig.step(&[70..71, 1..45, 31..32]);
-    rig.step(&[71..72, 0..0, 32..33]);
-    // A new sequence in used pages must not see what they held.
-    rig.step(&[0..3, 45..46, 0..0]);
     let name = format!("rope and attention, {heads} heads on {kv_heads} of size {head_dim}");
     Case { name, rig, width, tolerance: F16_CACHE_TOLERANCE }
 }
 
-fn select(mut rig: Rig, format: Format, hidden: usize) -> Case {
-    const VOCABULARY: u32 = 499;
+fn select(mut rig: Rig, format: Format, hidden: usize, vocabulary: u32) -> Case {
     let (norm, gains) = rig.norm(hidden);
     let rows = rig.int8_input(&gains, group_of(format, hidden));
     let (head, input) =
-        (rig.weight(Role::Head, format, VOCABULARY as usize, hidden), rig.graph.value(Rows::Picks, hidden));
+        (rig.weight(Role::Head, format, vocabulary as usize, hidden), rig.graph.value(Rows::Picks, hidden));
     rig.graph.ops.push(Op::Gather { input: rows, output: input });
     rig.test(Op::Select(Select { input, norm, head }));
 
     let sampled = Choice { temperature: 2.0, ..Choice::default() };
-    let penalties = (0..VOCABULARY).step_by(2).map(|id| Penalty { token: TokenId(id), repetition: 1.5, offset: 2.0 });
+    let penalties = (0..vocabulary).step_by(2).map(|id| Penalty { token: TokenId(id), repetition: 1.5, offset: 2.0 });
     let choices = [
         Choice::default(),
         Choice { penalties: penalties.collect(), ..Choice::default() },
-        Choice { allowed: Some([TokenId(VOCABULARY - 1)].into_iter().collect()), ..Choice::default() },
+        Choice { allowed: Some([TokenId(vocabulary - 1)].into_iter().collect()), ..Choice::default() },
         Choice { allowed: Some((0..40).map(TokenId).collect()), top_k: 50, ..sampled.clone() },
         Choice { top_k: 20, top_p: 0.8, ..sampled.clone() },
+        Choice { top_k: 300, top_p: 0.95, ..sampled.clone() },
         Choice { top_p: 0.9, min_p: 0.05, ..sampled.clone() },
         sampled,
     ];
@@ -147,10 +194,16 @@ fn select(mut rig: Rig, format: Format, hidden: usize) -> Case {
         rig.step(&[0..15, 0..5]).picks = picks;
     }
     rig.step(&[0..15, 0..5]);
+    // Plain decoding, which a backend may replay from a recording. Alone, each of the first choices can be screened.
+    for choices in choices.chunks(1).chain(choices.chunks(3)) {
+        let picks =
+            choices.iter().enumerate().map(|(row, choice)| Pick { row, choice: choice.clone(), wants_logits: false });
+        rig.step(&[0..1, 0..1, 0..1][..choices.len()]).picks = picks.collect();
+    }
     Case {
-        name: format!("gather and select {format}, {hidden} → {VOCABULARY}"),
+        name: format!("gather and select {format}, {hidden} → {vocabulary}"),
         rig,
-        width: VOCABULARY as usize,
+        width: vocabulary as usize,
         tolerance: F32_TOLERANCE,
     }
 }

@@ -1,7 +1,7 @@
 //! One op suite for every backend. Each case is a small graph that runs on the backend and on the reference.
 //!
-//! Inputs to matrix products are chosen so that rounding them to int8 loses nothing. That lets one tight tolerance
-//! hold for every kernel, whatever it does to activations.
+//! Inputs to matrix products are chosen so that rounding them to int8 loses nothing. That lets a tight tolerance
+//! hold even for kernels that do so.
 
 mod cases;
 mod rig;
@@ -31,10 +31,29 @@ impl Verdict {
     }
 }
 
-/// Runs every case, with numbers made up from `seed`, on a backend that holds no weights.
-pub async fn check(backend: &mut dyn Backend, seed: u64) -> Result<Vec<Verdict>> {
+/// A set of cases.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Suite {
+    /// Small shapes that nothing divides. Takes well under a second.
+    Awkward,
+    /// Qwen2.5-0.5B's and 7B's shapes, at every batch size where a backend may change kernels.
+    RealShapes,
+    /// A KV pool of over 2³² numbers, which is 9 GB, and positions past 32,000.
+    Far,
+}
+
+/// Rounding both operands of a product to f16 costs about 3e-4, and SwiGLU or a softmax magnifies that.
+const F16_TOLERANCE: f64 = 2e-3;
+
+/// Runs a suite, with numbers made up from `seed`, on a backend that holds no weights.
+pub async fn check(backend: &mut dyn Backend, suite: Suite, seed: u64) -> Result<Vec<Verdict>> {
+    let cases = match suite {
+        Suite::Awkward => cases::awkward(seed),
+        Suite::RealShapes => cases::real_shapes(seed),
+        Suite::Far => vec![cases::far(seed)],
+    };
     let mut verdicts = Vec::new();
-    for case in cases::all(seed) {
+    for case in cases {
         let (_, expected) = case.rig.run(&mut Reference::default()).await?;
         let (kernel, found) = case.rig.run(backend).await?;
         let errors = found.iter().zip(&expected).map(|(found, expected)| step_error(found, expected, case.width));
@@ -42,7 +61,11 @@ pub async fn check(backend: &mut dyn Backend, seed: u64) -> Result<Vec<Verdict>>
             case: case.name,
             kernel,
             error: errors.fold(0.0, f64::max),
-            tolerance: case.tolerance,
+            tolerance: if backend.device().multiplies_in_f16 && case.tolerance > 0.0 {
+                F16_TOLERANCE
+            } else {
+                case.tolerance
+            },
         });
     }
     Ok(verdicts)

@@ -9,12 +9,12 @@ use crate::{Result, TokenId};
 
 /// Rows in each input table.
 pub const TOKENS: usize = 61;
-const LIMITS: Limits = Limits { rows: 128, picks: 16, pages: 16 };
 
 pub struct Rig {
     pub random: Random,
     pub graph: Graph,
     pub steps: Vec<Step>,
+    pub limits: Limits,
     weights: Vec<(WeightSpec, Vec<Slab>)>,
     /// The index of the op under test.
     subject: usize,
@@ -22,7 +22,14 @@ pub struct Rig {
 
 impl Rig {
     pub fn new(seed: u64) -> Self {
-        Self { random: Random::new(seed), graph: Graph::default(), steps: Vec::new(), weights: Vec::new(), subject: 0 }
+        Self {
+            random: Random::new(seed),
+            graph: Graph::default(),
+            steps: Vec::new(),
+            limits: Limits { rows: 256, picks: 16, pages: 64 },
+            weights: Vec::new(),
+            subject: 0,
+        }
     }
 
     pub fn numbers(&mut self, count: usize, low: f32, high: f32) -> Vec<f32> {
@@ -96,7 +103,8 @@ impl Rig {
         let mut step = Step::default();
         for (sequence, positions) in spans.iter().enumerate().filter(|(_, positions)| !positions.is_empty()) {
             step.tokens.extend(positions.clone().map(|_| TokenId(self.random.below(TOKENS) as u32)));
-            let pages = (0..positions.end.div_ceil(PAGE_TOKENS)).map(|page| LIMITS.pages - 1 - 3 * page - sequence);
+            let pages =
+                (0..positions.end.div_ceil(PAGE_TOKENS)).map(|page| self.limits.pages - 1 - 3 * page - sequence);
             step.spans
                 .push(Span { positions: positions.clone(), pages: pages.map(|page| PageId(page as u32)).collect() });
         }
@@ -111,7 +119,7 @@ impl Rig {
                 backend.upload(WeightId(index), slab.clone()).await?;
             }
         }
-        let mut program = backend.compile(&self.graph, LIMITS).await?;
+        let mut program = backend.compile(&self.graph, self.limits).await?;
         let mut outputs = Vec::new();
         for step in &self.steps {
             let ticket = backend.submit(program.id, step)?;

@@ -9,7 +9,7 @@ pub use request::{Event, FinishReason, Request, RequestId, Sampling};
 pub use scheduler::Load;
 
 use crate::Result;
-use crate::backend::{Backend, Program, ProgramId};
+use crate::backend::{Backend, Profile, Program, ProgramId};
 use scheduler::Scheduler;
 
 /// A compiled model and the requests that share it.
@@ -38,6 +38,11 @@ impl Engine {
     /// What the engine is doing.
     pub fn load(&self) -> Load {
         self.scheduler.load()
+    }
+
+    /// See [`Backend::profile`].
+    pub fn profile(&mut self, on: bool) -> Profile {
+        self.backend.profile(on)
     }
 
     /// Schedules, runs and accounts for one step. An error is the backend's, and ends the engine.

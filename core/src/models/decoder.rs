@@ -37,11 +37,16 @@ pub fn build(config: &Config, context: usize) -> Blueprint {
             .map(|module| config.qk_norm.then(|| rms(&mut model, name(module), head_dim)));
         ops.push(Op::Rope(Rope { qkv, query_norm, key_norm, cache, queries }));
 
+        // `Gather` reads the last layer's result, which keeps a backend from storing it as it does the others'.
+        let last = layer + 1 == config.layers;
+        if last {
+            mixed = model.graph.value(Rows::Tokens, query_width);
+        }
         let kv_head_of = (0..heads).map(|head| head / (heads / kv_heads)).collect();
         ops.push(Op::Attention(Attention { queries, cache, kv_head_of, output: mixed }));
 
         // After the last attention no row feeds another, so only those that choose a token go on.
-        if layer + 1 == config.layers {
+        if last {
             let picked = [hidden, query_width, intermediate].map(|width| model.graph.value(Rows::Picks, width));
             ops.push(Op::Gather { input: stream, output: picked[0] });
             ops.push(Op::Gather { input: mixed, output: picked[1] });

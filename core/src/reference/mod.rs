@@ -22,7 +22,7 @@ impl Default for Reference {
     fn default() -> Self {
         let description = "scalar code on one thread, for checking other backends".into();
         Self {
-            device: Device { backend: "reference", description },
+            device: Device::on_host("reference", description),
             weights: HashMap::new(),
             programs: Registry::default(),
             outputs: Registry::default(),

@@ -53,6 +53,13 @@ impl Penalty {
 #[derive(Clone, Debug)]
 pub struct TokenMask(Arc<[u32]>);
 
+impl TokenMask {
+    /// Token `t` is bit `t % 32` of word `t / 32`. Tokens past the last word are not in the set.
+    pub fn words(&self) -> &[u32] {
+        &self.0
+    }
+}
+
 impl FromIterator<TokenId> for TokenMask {
     fn from_iter<Tokens: IntoIterator<Item = TokenId>>(tokens: Tokens) -> Self {
         let mut words = Vec::new();

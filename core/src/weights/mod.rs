@@ -82,7 +82,7 @@ impl WeightSpec {
 pub struct Slab {
     /// The outputs that it covers.
     pub outputs: Range<usize>,
-    /// The inputs that it covers: whole groups, if quantized.
+    /// The inputs that it covers: whole groups if quantized, from a multiple of eight.
     pub inputs: Range<usize>,
     /// The numbers, in the weight's format.
     pub data: SlabData,

@@ -8,6 +8,7 @@ use std::num::NonZeroUsize;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+use crate::shell::build_release;
 use ours::Ours;
 use peer::Peer;
 
@@ -45,8 +46,12 @@ struct Row {
 impl Bench {
     pub fn run(&self) -> Result<()> {
         let threads = self.threads.map_or_else(std::thread::available_parallelism, Ok)?.get();
-        let (binary, peer) = (ours::build()?, Peer::build(threads)?);
-        let ours = |model, flags| Ours { binary: binary.clone(), model, flags: format!("--threads {threads} {flags}") };
+        let (binary, peer) = (build_release("halfbyte-cli")?.join("halfbyte"), Peer::build(threads)?);
+        let ours = |model, flags| Ours {
+            binary: binary.clone(),
+            model,
+            flags: format!("--backend cpu --threads {threads} {flags}"),
+        };
         let subjects = [
             // Real weights, because how many tokens the screened head rescores depends on them.
             Subject {

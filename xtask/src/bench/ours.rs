@@ -11,12 +11,6 @@ use serde_json::Value;
 
 use crate::shell::{Checked, command};
 
-pub fn build() -> Result<PathBuf> {
-    command("cargo", "build --locked --release").run()?;
-    let metadata: Value = serde_json::from_str(&command("cargo", "metadata --no-deps --format-version 1").read()?)?;
-    Ok(PathBuf::from(metadata["target_directory"].as_str().context("no target directory")?).join("release/halfbyte"))
-}
-
 /// The binary with a model and the flags that load it.
 pub struct Ours {
     pub binary: PathBuf,

@@ -1,0 +1,158 @@
+//! [`Backend`] for one card.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use halfbyte_core::backend::{self, Backend, Demand, Device, Footprint, Limits, Profile, ProgramId, Registry, Ticket};
+use halfbyte_core::graph::{Graph, Op};
+use halfbyte_core::step::{Output, Step};
+use halfbyte_core::weights::{Slab, WeightId, WeightSpec};
+use halfbyte_core::{Error, Pending, Result, ready};
+
+use crate::commands::unallocated;
+use crate::driver::{Buffer, Gpu};
+use crate::inputs::MAX_SHORTLIST;
+use crate::program::{Program, Receipt};
+use crate::weight::Weight;
+use crate::workspace::{self, Scratch};
+
+/// For compiled kernels, recorded graphs, staging and the step's inputs.
+const DRIVER_BYTES: u64 = 128 << 20;
+/// The driver maps large allocations in units of this size.
+const MAPPING_BYTES: u64 = 2 << 20;
+
+pub struct Cuda {
+    gpu: Rc<Gpu>,
+    device: Device,
+    programs: Registry<Program>,
+    weights: HashMap<WeightId, Weight>,
+    staging: Buffer,
+    /// The step that the card is working on.
+    queued: Option<(Ticket, ProgramId, Receipt)>,
+    /// `None` until the step has been collected.
+    outputs: Registry<Option<Output>>,
+    profile: Option<Profile>,
+}
+
+impl Cuda {
+    pub fn new(gpu: Rc<Gpu>) -> Result<Self> {
+        let card = &gpu.card;
+        let (major, minor) = (card.capability / 10, card.capability % 10);
+        let device = Device {
+            backend: "cuda",
+            description: format!("{}, compute capability {major}.{minor}, {} SMs", card.name, card.multiprocessors),
+            free_bytes: Some(gpu.free_bytes()?),
+            multiplies_in_f16: true,
+            step_rows: 2048,
+            step_picks: 64,
+        };
+        Ok(Self {
+            device,
+            programs: Registry::default(),
+            weights: HashMap::new(),
+            staging: Buffer::zeroed(&gpu, 4 << 20)?,
+            queued: None,
+            outputs: Registry::default(),
+            profile: None,
+            gpu,
+        })
+    }
+
+    fn kernel(&self, op: &Op) -> Result<String> {
+        let weight = |id: WeightId| self.weights.get(&id).ok_or_else(|| unallocated(id));
+        let kernel = match op {
+            Op::Embed { .. } => "embed".into(),
+            Op::Linear(op) => format!("linear {}", weight(op.weight)?.kernel()),
+            Op::Rope(_) => "rope".into(),
+            Op::Attention(_) => "paged f16 mma attention".into(),
+            Op::Gather { .. } | Op::Tap(_) => "copy".into(),
+            Op::Select(op) => match weight(op.head)? {
+                head if head.screen().is_none() => format!("head {}", head.kernel()),
+                head => format!("head {}, screened in int4 when greedy or top-k ≤ {MAX_SHORTLIST}", head.kernel()),
+            },
+        };
+        Ok(format!("sm_{} {kernel}", self.gpu.card.capability.min(80)))
+    }
+
+    fn build(&mut self, graph: &Graph, limits: Limits) -> Result<backend::Program> {
+        let kernels = graph.ops.iter().map(|op| self.kernel(op)).collect::<Result<_>>()?;
+        for op in &graph.ops {
+            if let Op::Select(op) = op {
+                self.weights.get_mut(&op.head).ok_or_else(|| unallocated(op.head))?.finish(&self.gpu)?;
+            }
+        }
+        let program = Program::new(&self.gpu, graph, limits, &self.weights)?;
+        // So that a fault in loading is reported as one.
+        self.gpu.wait()?;
+        Ok(backend::Program { id: ProgramId(self.programs.insert(program)), limits, kernels })
+    }
+
+    fn collect(&mut self) -> Result<()> {
+        if let Some((ticket, program, receipt)) = self.queued.take() {
+            *self.outputs.get_mut(ticket.0)? = Some(self.programs.get_mut(program.0)?.collect(receipt)?);
+        }
+        Ok(())
+    }
+}
+
+impl Backend for Cuda {
+    fn device(&self) -> &Device {
+        &self.device
+    }
+
+    fn footprint(&self, spec: &WeightSpec) -> Footprint {
+        Weight::footprint(spec)
+    }
+
+    fn demand(&self, graph: &Graph, weights: &[WeightSpec], limits: Limits) -> Result<Demand> {
+        let scratch = Scratch::sizes(&self.gpu.card, graph, limits, workspace::vocabulary(weights.iter())).total();
+        let large =
+            weights.iter().map(|spec| Weight::footprint(spec).resident).filter(|&bytes| bytes > MAPPING_BYTES / 2);
+        let rounding: u64 = large.map(|bytes| bytes.next_multiple_of(MAPPING_BYTES) - bytes).sum();
+        Ok(Demand {
+            working_bytes: scratch as u64 + rounding + DRIVER_BYTES,
+            kv_bytes_per_token: graph.caches.iter().map(workspace::kv_bytes_per_token).sum::<Result<usize>>()? as u64,
+        })
+    }
+
+    fn allocate(&mut self, id: WeightId, spec: &WeightSpec) -> Result<()> {
+        self.weights.insert(id, Weight::new(&self.gpu, spec)?);
+        Ok(())
+    }
+
+    fn upload(&mut self, id: WeightId, slab: Slab) -> Pending<'_, ()> {
+        let weight = self.weights.get_mut(&id).ok_or_else(|| unallocated(id));
+        ready(weight.and_then(|weight| weight.upload(&self.gpu, &mut self.staging, slab)))
+    }
+
+    fn release_weight(&mut self, id: WeightId) {
+        self.weights.remove(&id);
+    }
+
+    fn compile(&mut self, graph: &Graph, limits: Limits) -> Pending<'_, backend::Program> {
+        ready(self.build(graph, limits))
+    }
+
+    fn release_program(&mut self, id: ProgramId) {
+        // A failure here leaves the step with no output, which reading its ticket reports.
+        self.collect().ok();
+        self.programs.remove(id.0).ok();
+    }
+
+    fn submit(&mut self, program: ProgramId, step: &Step) -> Result<Ticket> {
+        self.collect()?;
+        let receipt = self.programs.get_mut(program.0)?.queue(&self.weights, step, self.profile.as_mut())?;
+        let ticket = self.outputs.insert(None);
+        self.queued = Some((Ticket(ticket), program, receipt));
+        Ok(Ticket(ticket))
+    }
+
+    fn read(&mut self, ticket: Ticket) -> Pending<'_, Output> {
+        let output = self.collect().and_then(|()| self.outputs.remove(ticket.0));
+        ready(output.and_then(|output| output.ok_or_else(|| Error::Backend("the step failed on the GPU".into()))))
+    }
+
+    fn profile(&mut self, on: bool) -> Profile {
+        std::mem::replace(&mut self.profile, on.then(Profile::new)).unwrap_or_default()
+    }
+}

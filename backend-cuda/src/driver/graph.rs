@@ -1,0 +1,85 @@
+//! Recorded launches, and timing on the card's own clock.
+
+use std::ptr::null_mut;
+use std::rc::Rc;
+
+use cudarc::driver::sys::{self, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL};
+use halfbyte_core::Result;
+
+use super::{Gpu, Launch, call};
+
+/// A CUDA graph: many kernels for the price of one launch.
+pub struct Recording {
+    gpu: Rc<Gpu>,
+    executable: sys::CUgraphExec,
+}
+
+impl Recording {
+    pub fn new<'a>(gpu: &Rc<Gpu>, mut launches: impl Iterator<Item = &'a Launch>) -> Result<Self> {
+        let (mut graph, mut executable) = (null_mut(), null_mut());
+        // SAFETY: the pointers are to locals, the capture ends on every path, and the graph is destroyed once.
+        unsafe {
+            call!(cuStreamBeginCapture_v2(gpu.stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))?;
+            let recorded = launches.try_for_each(|launch| gpu.launch(launch));
+            let ended = call!(cuStreamEndCapture(gpu.stream, &mut graph));
+            let built =
+                recorded.and(ended).and_then(|()| call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)));
+            if !graph.is_null() {
+                sys::cuGraphDestroy(graph);
+            }
+            built?;
+        }
+        Ok(Self { gpu: Rc::clone(gpu), executable })
+    }
+
+    pub fn launch(&self) -> Result<()> {
+        // SAFETY: both handles live as long as `self`.
+        unsafe { call!(cuGraphLaunch(self.executable, self.gpu.stream)) }
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        // SAFETY: this is the handle's only owner.
+        self.gpu.release(|| unsafe { sys::cuGraphExecDestroy(self.executable) });
+    }
+}
+
+pub struct Timer {
+    gpu: Rc<Gpu>,
+    events: [sys::CUevent; 2],
+}
+
+impl Timer {
+    pub fn new(gpu: &Rc<Gpu>) -> Result<Self> {
+        let mut timer = Self { gpu: Rc::clone(gpu), events: [null_mut(); 2] };
+        for event in &mut timer.events {
+            // SAFETY: the pointer is to a field.
+            unsafe { call!(cuEventCreate(event, 0)) }?;
+        }
+        Ok(timer)
+    }
+
+    /// The seconds that the card takes over what `queue` gives it.
+    pub fn time(&self, queue: impl FnOnce() -> Result<()>) -> Result<f64> {
+        let ([start, end], mut milliseconds) = (self.events, 0.0);
+        // SAFETY: the events and the stream live as long as `self`, and both events have happened when they are compared.
+        unsafe {
+            call!(cuEventRecord(start, self.gpu.stream))?;
+            queue()?;
+            call!(cuEventRecord(end, self.gpu.stream))?;
+            self.gpu.wait()?;
+            call!(cuEventElapsedTime(&mut milliseconds, start, end))?;
+        }
+        Ok(f64::from(milliseconds) / 1e3)
+    }
+}
+
+impl Drop for Timer {
+    fn drop(&mut self) {
+        for event in self.events.into_iter().filter(|event| !event.is_null()) {
+            // SAFETY: this is the handle's only owner.
+            self.gpu.release(|| unsafe { sys::cuEventDestroy_v2(event) });
+        }
+    }
+}

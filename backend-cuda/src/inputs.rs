@@ -1,0 +1,225 @@
+//! Turns a step into the one buffer that its kernels read, and plans its attention. Plain data in and out.
+
+use std::collections::HashMap;
+
+use halfbyte_core::step::{PAGE_TOKENS, Pick, Span, Step};
+
+use crate::parameters::{Choice, NONE, Place, Split, Task};
+
+/// Queries in a task.
+const TASK_QUERIES: usize = 16;
+/// The most parts that one decoded row's pages are split into.
+const MAX_PARTS: usize = 64;
+/// The longest shortlist that is screened. Beyond it, rescoring eats the saving.
+pub const MAX_SHORTLIST: usize = 64;
+
+/// All that a step's launches depend on. Steps of equal shape can share a recorded graph.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Shape {
+    pub rows: usize,
+    pub picks: usize,
+    pub tasks: usize,
+    pub splits: usize,
+    /// Whether a shortlist decides every pick, so that the head can be screened.
+    pub shortlisted: bool,
+}
+
+/// Where each table starts, in words.
+pub struct Offsets {
+    pub choices: usize,
+    pub places: usize,
+    pub tasks: usize,
+    pub splits: usize,
+    /// Page tables, penalties and masks, which the other tables point into.
+    pub lists: usize,
+}
+
+impl Shape {
+    pub fn offsets(&self) -> Offsets {
+        // Choices come first because they alone need 8-byte alignment.
+        let places = self.picks * size_of::<Choice>() / 4;
+        let tasks = places + self.rows.max(self.picks) * size_of::<Place>() / 4;
+        let splits = tasks + self.tasks * size_of::<Task>() / 4;
+        Offsets { choices: 0, places, tasks, splits, lists: splits + self.splits * size_of::<Split>() / 4 }
+    }
+}
+
+/// The batch size of the graph that serves `rows` decoding sequences.
+pub fn bucket(rows: usize) -> usize {
+    if rows <= 32 { rows.next_power_of_two() } else { rows.next_multiple_of(16) }
+}
+
+/// How attention is cut into tasks, for one model on one card.
+#[derive(Clone, Copy)]
+pub struct Planner {
+    /// The most query heads that a KV head has.
+    pub group: usize,
+    /// The tasks for each KV head that keep the card busy.
+    pub enough_tasks: usize,
+}
+
+pub struct Inputs {
+    pub shape: Shape,
+    pub words: Vec<u32>,
+}
+
+impl Planner {
+    /// The most partial results that a step can have for each query head.
+    pub fn max_parts(&self) -> usize {
+        // Only rows of two parts or more count, and rounding up at most doubles those.
+        2 * self.enough_tasks
+    }
+
+    /// With `padded`, the step must only decode, and its shape depends on nothing but its [`bucket`] and its choices.
+    pub fn encode(&self, step: &Step, padded: bool) -> Inputs {
+        let (mut tasks, mut splits) = self.plan(&step.spans);
+        let is_short = |pick: &Pick| !pick.wants_logits && pick.choice.shortlist().is_some_and(|k| k <= MAX_SHORTLIST);
+        let (rows, picks, shortlisted) = (step.tokens.len(), step.picks.len(), step.picks.iter().all(is_short));
+        let shape = if padded {
+            let rows = bucket(rows);
+            let tasks = (self.enough_tasks + rows).min(MAX_PARTS * rows) * self.group.div_ceil(TASK_QUERIES);
+            Shape { rows, picks: rows, tasks, splits: rows, shortlisted }
+        } else {
+            Shape { rows, picks, tasks: tasks.len(), splits: splits.len(), shortlisted }
+        };
+
+        let offsets = shape.offsets();
+        let mut words = vec![0; offsets.lists];
+        let page_tables: Vec<u32> =
+            step.spans.iter().map(|span| append(&mut words, span.pages.iter().map(|page| page.0))).collect();
+        tasks.iter_mut().for_each(|task| task.page_table = page_tables[task.page_table as usize]);
+        splits.resize(shape.splits, Split::default());
+
+        let mut places = vec![Place { page: NONE, ..Place::default() }; shape.rows.max(shape.picks)];
+        for ((place, token), (span, position)) in places.iter_mut().zip(&step.tokens).zip(step.places()) {
+            (place.token, place.position, place.page) =
+                (token.0, position as u32, span.pages[position / PAGE_TOKENS].0);
+        }
+        places.iter_mut().zip(&step.picks).for_each(|(place, pick)| place.picked_row = pick.row as u32);
+
+        let mut choices = encode_choices(&step.picks, &mut words);
+        choices.resize(shape.picks, Choice { shortlist: 1, top_p: 1.0, mask: NONE, ..Choice::default() });
+
+        let tables: [(usize, &[u32]); 4] = [
+            (offsets.choices, bytemuck::cast_slice(&choices)),
+            (offsets.places, bytemuck::cast_slice(&places)),
+            (offsets.tasks, bytemuck::cast_slice(&tasks)),
+            (offsets.splits, bytemuck::cast_slice(&splits)),
+        ];
+        tables.into_iter().for_each(|(offset, table)| words[offset..][..table.len()].copy_from_slice(table));
+        Inputs { shape, words }
+    }
+
+    /// A prompt's queries give tasks enough. Decoded rows share `enough_tasks` between them, by their number of pages.
+    /// Each task's `page_table` is left as the index of its span.
+    fn plan(&self, spans: &[Span]) -> (Vec<Task>, Vec<Split>) {
+        let pages_to = |position: usize| position / PAGE_TOKENS + 1;
+        let decoding = spans.iter().filter(|span| span.positions.len() == 1);
+        let pages_in_part =
+            decoding.map(|span| pages_to(span.positions.start)).sum::<usize>().div_ceil(self.enough_tasks);
+        let (mut tasks, mut splits, mut first_row, mut first_part) = (Vec::new(), Vec::new(), 0, 0);
+        for (index, span) in spans.iter().enumerate() {
+            let (start, queries) = (span.positions.start, span.positions.len() * self.group);
+            let parts =
+                if span.positions.len() == 1 { pages_to(start).div_ceil(pages_in_part).min(MAX_PARTS) } else { 1 };
+            // The last queries see the most pages, so they start first.
+            for first_query in (0..queries).step_by(TASK_QUERIES).rev() {
+                let end_query = queries.min(first_query + TASK_QUERIES);
+                let pages = pages_to(start + (end_query - 1) / self.group);
+                tasks.extend((0..parts).map(|part| Task {
+                    first_row: first_row as u32,
+                    first_position: start as u32,
+                    first_query: first_query as u32,
+                    end_query: end_query as u32,
+                    page_table: index as u32,
+                    first_page: (pages * part / parts) as u32,
+                    end_page: (pages * (part + 1) / parts) as u32,
+                    part: if parts > 1 { (first_part + part) as u32 } else { NONE },
+                }));
+            }
+            if parts > 1 {
+                splits.push(Split { row: first_row as u32, first_part: first_part as u32, parts: parts as u32 });
+                first_part += parts;
+            }
+            first_row += span.positions.len();
+        }
+        (tasks, splits)
+    }
+}
+
+fn append(words: &mut Vec<u32>, list: impl IntoIterator<Item = u32>) -> u32 {
+    let offset = words.len() as u32;
+    words.extend(list);
+    offset
+}
+
+fn encode_choices(picks: &[Pick], words: &mut Vec<u32>) -> Vec<Choice> {
+    // Requests usually share one mask, which then goes up once.
+    let mut masks = HashMap::new();
+    let choices = picks.iter().map(|Pick { choice, .. }| {
+        let penalties =
+            choice.penalties.iter().flat_map(|each| [each.token.0, each.repetition.to_bits(), each.offset.to_bits()]);
+        let mask = choice.allowed.as_ref().map(|mask| mask.words());
+        Choice {
+            key: choice.key,
+            temperature: choice.temperature,
+            top_p: choice.top_p,
+            log_min_p: choice.min_p.ln(),
+            shortlist: choice.shortlist().map_or(0, |count| count.min(NONE as usize) as u32),
+            penalties: append(words, penalties),
+            penalty_count: choice.penalties.len() as u32,
+            mask: mask.map_or(NONE, |mask| {
+                *masks.entry(mask.as_ptr()).or_insert_with(|| append(words, mask.iter().copied()))
+            }),
+            mask_words: mask.map_or(0, |mask| mask.len() as u32),
+        }
+    });
+    choices.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use halfbyte_core::TokenId;
+    use halfbyte_core::random::Random;
+    use halfbyte_core::step::PageId;
+
+    use super::*;
+
+    #[test]
+    fn tasks_cover_each_querys_pages_once_and_fit_their_graph_and_buffers() {
+        let mut random = Random::new(2);
+        for round in 0..300 {
+            let planner = Planner { group: 1 + random.below(20), enough_tasks: 1 + random.below(300) };
+            let (only_decoding, longest) = (round % 2 == 0, 1 << random.below(16));
+            let spans = (0..1 + random.below(40)).map(|_| {
+                let (start, length) =
+                    (random.below(longest), if only_decoding { 1 } else { 1 + random.below(2) * random.below(40) });
+                Span {
+                    positions: start..start + length,
+                    pages: vec![PageId(0); (start + length).div_ceil(PAGE_TOKENS)],
+                }
+            });
+            let spans: Vec<Span> = spans.collect();
+            let step = Step {
+                tokens: vec![TokenId(0); spans.iter().map(|span| span.positions.len()).sum()],
+                spans,
+                picks: vec![],
+            };
+            let (tasks, splits) = planner.plan(&step.spans);
+            assert!(tasks.len() <= planner.encode(&step, only_decoding).shape.tasks);
+            assert!(splits.iter().all(|split| (split.first_part + split.parts) as usize <= planner.max_parts()));
+
+            let mut pages_done = vec![0; step.tokens.len() * planner.group];
+            for task in tasks {
+                for query in task.first_query..task.end_query {
+                    let done = &mut pages_done[task.first_row as usize * planner.group + query as usize];
+                    assert!(*done == task.first_page && task.first_page < task.end_page);
+                    *done = task.end_page;
+                }
+            }
+            for (done, (_, position)) in pages_done.chunks(planner.group).zip(step.places()) {
+                assert!(done.iter().all(|&pages| pages as usize * PAGE_TOKENS > position));
+            }
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! Runs a compiled graph. A step is one copy up, its launches, and the copies down; plain decoding replays a recording.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::ops::Range;
+use std::rc::Rc;
+
+use halfbyte_core::backend::{Limits, Profile};
+use halfbyte_core::graph::{Graph, Op};
+use halfbyte_core::step::{Output, Picked, Step};
+use halfbyte_core::weights::WeightId;
+use halfbyte_core::{Result, TokenId};
+
+use crate::commands::{Command, Lowering};
+use crate::driver::{Buffer, Gpu, Pinned, Recording, Timer};
+use crate::inputs::{Inputs, Shape};
+use crate::parameters::{NONE, Rows};
+use crate::weight::Weight;
+use crate::workspace::{Workspace, vocabulary};
+
+/// Enough for all but huge batches of long sequences, which grow the buffer.
+pub const USUAL_INPUT_WORDS: usize = 1 << 18;
+
+pub struct Program {
+    gpu: Rc<Gpu>,
+    graph: Graph,
+    limits: Limits,
+    /// Whether steps can be recorded at all. A tap's copy cannot be.
+    recordable: bool,
+    recordings: HashMap<Shape, Recording>,
+    workspace: Workspace,
+    inputs: (Pinned, Buffer),
+    results: Pinned,
+}
+
+/// Where a queued step's results will be among the result words. Tokens come first.
+#[derive(Default)]
+pub struct Receipt {
+    picks: usize,
+    /// By pick.
+    logits: HashMap<usize, Range<usize>>,
+    taps: Vec<(Rows, Range<usize>)>,
+    words: usize,
+}
+
+impl Receipt {
+    fn reserve(&mut self, words: usize) -> Range<usize> {
+        self.words += words;
+        self.words - words..self.words
+    }
+}
+
+fn input_buffers(gpu: &Rc<Gpu>, words: usize) -> Result<(Pinned, Buffer)> {
+    Ok((Pinned::zeroed(gpu, words)?, Buffer::zeroed(gpu, words * size_of::<u32>())?))
+}
+
+impl Program {
+    pub fn new(gpu: &Rc<Gpu>, graph: &Graph, limits: Limits, weights: &HashMap<WeightId, Weight>) -> Result<Self> {
+        let program = Self {
+            gpu: Rc::clone(gpu),
+            graph: graph.clone(),
+            limits,
+            recordable: !graph.ops.iter().any(|op| matches!(op, Op::Tap(_))),
+            recordings: HashMap::new(),
+            workspace: Workspace::new(gpu, graph, limits, vocabulary(weights.values().map(|weight| &weight.spec)))?,
+            inputs: input_buffers(gpu, USUAL_INPUT_WORDS)?,
+            results: Pinned::zeroed(gpu, limits.picks)?,
+        };
+        // Has the driver compile every module now, rather than in the middle of a request.
+        for shortlisted in [false, true] {
+            program.lower(weights, Shape { rows: 1, picks: 1, tasks: 1, splits: 1, shortlisted })?;
+        }
+        Ok(program)
+    }
+
+    fn lower(&self, weights: &HashMap<WeightId, Weight>, shape: Shape) -> Result<Vec<Command>> {
+        let step = self.inputs.1.address();
+        Lowering { gpu: &self.gpu, graph: &self.graph, weights, workspace: &self.workspace, step, shape }.commands()
+    }
+
+    /// Queues a step. The last one must have been collected, because they share buffers.
+    pub fn queue(
+        &mut self,
+        weights: &HashMap<WeightId, Weight>,
+        step: &Step,
+        profile: Option<&mut Profile>,
+    ) -> Result<Receipt> {
+        self.limits.check(step)?;
+        let mut receipt = Receipt { picks: step.picks.len(), words: step.picks.len(), ..Receipt::default() };
+        if step.tokens.is_empty() {
+            return Ok(receipt);
+        }
+        let only_decodes =
+            step.spans.iter().all(|span| span.positions.len() == 1) && step.picks.len() == step.tokens.len();
+        let replay =
+            self.recordable && only_decodes && profile.is_none() && !step.picks.iter().any(|pick| pick.wants_logits);
+        let Inputs { shape, words } = self.workspace.planner.encode(step, replay);
+        if words.len() > self.inputs.0.words().len() {
+            // Recordings hold the old buffer's address.
+            self.recordings.clear();
+            self.inputs = input_buffers(&self.gpu, words.len().next_power_of_two())?;
+        }
+        self.inputs.0.send(&words, &self.inputs.1)?;
+        if replay {
+            self.replay(weights, shape)?;
+        } else {
+            self.run(&self.lower(weights, shape)?, step, &mut receipt, profile)?;
+        }
+        if receipt.picks > 0 {
+            self.results.receive(0..receipt.picks, self.workspace.scratch.tokens.address())?;
+        }
+        Ok(receipt)
+    }
+
+    fn replay(&mut self, weights: &HashMap<WeightId, Weight>, shape: Shape) -> Result<()> {
+        let commands = if self.recordings.contains_key(&shape) { Vec::new() } else { self.lower(weights, shape)? };
+        let launches = commands
+            .iter()
+            .filter_map(|command| if let Command::Launch(launch, _) = command { Some(launch) } else { None });
+        match self.recordings.entry(shape) {
+            Entry::Occupied(entry) => entry.get().launch(),
+            Entry::Vacant(entry) => entry.insert(Recording::new(&self.gpu, launches)?).launch(),
+        }
+    }
+
+    fn run(
+        &mut self,
+        commands: &[Command],
+        step: &Step,
+        receipt: &mut Receipt,
+        mut profile: Option<&mut Profile>,
+    ) -> Result<()> {
+        // Each command's copies down. They are placed first, so that the buffer can grow before any is queued.
+        let mut copies = vec![Vec::new(); commands.len()];
+        for (command, copies) in commands.iter().zip(&mut copies) {
+            match *command {
+                Command::Logits(logits) => {
+                    for (index, _) in step.picks.iter().enumerate().filter(|(_, pick)| pick.wants_logits) {
+                        let words = receipt.reserve(logits.width as usize);
+                        copies.push((words.clone(), logits.data + (index * logits.padded() * size_of::<f32>()) as u64));
+                        receipt.logits.insert(index, words);
+                    }
+                }
+                Command::Tap(rows, height) => {
+                    let words = receipt.reserve(height * rows.padded());
+                    copies.extend((height > 0).then(|| (words.clone(), rows.data)));
+                    receipt.taps.push((rows, words));
+                }
+                Command::Launch(..) => {}
+            }
+        }
+        if receipt.words > self.results.words().len() {
+            self.results = Pinned::zeroed(&self.gpu, receipt.words.next_power_of_two().max(self.limits.picks))?;
+        }
+
+        let timer = profile.as_ref().map(|_| Timer::new(&self.gpu)).transpose()?;
+        for (command, copies) in commands.iter().zip(copies) {
+            match (command, profile.as_deref_mut().zip(timer.as_ref())) {
+                (Command::Launch(launch, subject), Some((profile, timer))) => {
+                    let seconds = timer.time(|| self.gpu.launch(launch))?;
+                    profile
+                        .entry(format!("{} {subject}", launch.kernel).trim_end().to_owned())
+                        .or_default()
+                        .push(seconds);
+                }
+                (Command::Launch(launch, _), None) => self.gpu.launch(launch)?,
+                _ => copies.into_iter().try_for_each(|(words, address)| self.results.receive(words, address))?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for the queued step, and reads its results.
+    pub fn collect(&mut self, receipt: Receipt) -> Result<Output> {
+        self.gpu.wait()?;
+        let words = &*self.results.words();
+        let floats = |range: &Range<usize>| bytemuck::cast_slice::<u32, f32>(&words[range.clone()]);
+        let picked = words[..receipt.picks].iter().enumerate().map(|(index, &token)| Picked {
+            token: (token != NONE).then_some(TokenId(token)),
+            logits: receipt.logits.get(&index).map(|range| floats(range).to_vec()),
+        });
+        let unpad = |(rows, range): &(Rows, Range<usize>)| {
+            floats(range).chunks(rows.padded()).flat_map(|row| &row[..rows.width as usize]).copied().collect()
+        };
+        Ok(Output { picked: picked.collect(), taps: receipt.taps.iter().map(unpad).collect() })
+    }
+}

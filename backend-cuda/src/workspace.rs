@@ -1,0 +1,157 @@
+//! A program's memory on the card. All of it is taken at compile time, so a step allocates nothing.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use halfbyte_core::backend::Limits;
+use halfbyte_core::graph::{CacheShape, Graph, Op, Rows};
+use halfbyte_core::step::PAGE_TOKENS;
+use halfbyte_core::weights::WeightSpec;
+use halfbyte_core::{Error, Result};
+
+use crate::driver::{Buffer, Card, Gpu};
+use crate::inputs::{Planner, bucket};
+use crate::parameters::BLOCK;
+
+/// The head sizes that attention is built for. Smaller ones are padded.
+const HEAD_DIMS: [usize; 3] = [64, 96, 128];
+/// Attention's warps on each SM, when decoding has pages enough.
+const TASKS_PER_MULTIPROCESSOR: usize = 8;
+/// The f32 sums of the largest tile. A split product has at most this much in flight for each SM.
+const TILE_SUM_BYTES: usize = 64 * 256 * 4;
+/// A split product has at most this many tiles for each SM.
+pub const MAX_RESIDENT_TILES: usize = 3;
+
+pub fn padded_head_dim(shape: &CacheShape) -> Result<usize> {
+    HEAD_DIMS.into_iter().find(|&dim| shape.head_dim <= dim).ok_or_else(|| {
+        Error::Backend(format!(
+            "the CUDA kernels take heads of up to 128 numbers, not {}; use --backend cpu",
+            shape.head_dim
+        ))
+    })
+}
+
+pub fn kv_bytes_per_token(shape: &CacheShape) -> Result<usize> {
+    Ok(2 * shape.kv_heads * padded_head_dim(shape)? * size_of::<half::f16>())
+}
+
+/// Every buffer but the caches: first as sizes, so that they can be added up before any is taken, then as memory.
+pub struct Scratch<T> {
+    pub values: Vec<T>,
+    /// A product's input, normalised and in f16.
+    pub narrowed: T,
+    pub partial_sums: T,
+    pub arrivals: T,
+    pub attention_parts: T,
+    pub logits: T,
+    pub candidates: T,
+    pub tokens: T,
+}
+
+impl Scratch<usize> {
+    /// `vocabulary` is the widest head's.
+    pub fn sizes(card: &Card, graph: &Graph, limits: Limits, vocabulary: usize) -> Self {
+        let picks = bucket(limits.picks);
+        let (rows, padded) = (limits.rows.max(picks), |width: usize| width.next_multiple_of(BLOCK));
+        let values = graph.values.iter().zip(half_values(graph)).map(|(value, is_half)| {
+            (if value.rows == Rows::Tokens { rows } else { picks }) * padded(value.width) * if is_half { 2 } else { 4 }
+        });
+        let widest = graph.values.iter().map(|value| value.width).max().unwrap_or(0);
+        let heads = head_maps(graph).map(<[usize]>::len).max().unwrap_or(0);
+        Self {
+            values: values.collect(),
+            narrowed: rows * padded(widest) * 2,
+            partial_sums: card.multiprocessors * TILE_SUM_BYTES,
+            arrivals: card.multiprocessors * MAX_RESIDENT_TILES * 4,
+            attention_parts: planner(card, graph).max_parts() * heads * (HEAD_DIMS[2] + 2) * 4,
+            logits: picks * padded(vocabulary) * 4,
+            candidates: picks * padded(vocabulary) * 8,
+            tokens: picks * 4,
+        }
+    }
+
+    pub fn total(&self) -> usize {
+        let Self { values, narrowed, partial_sums, arrivals, attention_parts, logits, candidates, tokens } = self;
+        values.iter().chain([narrowed, partial_sums, arrivals, attention_parts, logits, candidates, tokens]).sum()
+    }
+
+    fn allocate(&self, gpu: &Rc<Gpu>) -> Result<Scratch<Buffer>> {
+        let buffer = |bytes: usize| Buffer::zeroed(gpu, bytes);
+        Ok(Scratch {
+            values: self.values.iter().copied().map(buffer).collect::<Result<_>>()?,
+            narrowed: buffer(self.narrowed)?,
+            partial_sums: buffer(self.partial_sums)?,
+            arrivals: buffer(self.arrivals)?,
+            attention_parts: buffer(self.attention_parts)?,
+            logits: buffer(self.logits)?,
+            candidates: buffer(self.candidates)?,
+            tokens: buffer(self.tokens)?,
+        })
+    }
+}
+
+pub struct Workspace {
+    pub scratch: Scratch<Buffer>,
+    /// Which values are f16.
+    pub is_half: Vec<bool>,
+    pub caches: Vec<Buffer>,
+    pub frequencies: Buffer,
+    /// For each map from query heads to KV heads: each KV head's first query head, then the number of query heads.
+    pub first_heads: HashMap<Vec<usize>, Buffer>,
+    pub planner: Planner,
+}
+
+impl Workspace {
+    pub fn new(gpu: &Rc<Gpu>, graph: &Graph, limits: Limits, vocabulary: usize) -> Result<Self> {
+        let cache = |shape| Buffer::zeroed(gpu, limits.pages * PAGE_TOKENS * kv_bytes_per_token(shape)?);
+        let mut first_heads = HashMap::new();
+        for map in head_maps(graph) {
+            if !first_heads.contains_key(map) {
+                let firsts = (0..=map.last().map_or(0, |last| last + 1))
+                    .map(|kv_head| map.partition_point(|&of| of < kv_head) as u32);
+                first_heads.insert(map.to_vec(), Buffer::holding(gpu, &Vec::from_iter(firsts))?);
+            }
+        }
+        Ok(Self {
+            scratch: Scratch::sizes(&gpu.card, graph, limits, vocabulary).allocate(gpu)?,
+            is_half: half_values(graph),
+            caches: graph.caches.iter().map(cache).collect::<Result<_>>()?,
+            frequencies: Buffer::holding(gpu, &graph.rotary.frequencies)?,
+            first_heads,
+            planner: planner(&gpu.card, graph),
+        })
+    }
+}
+
+/// The outputs of the widest head among `specs`.
+pub fn vocabulary<'a>(specs: impl Iterator<Item = &'a WeightSpec>) -> usize {
+    specs.filter(|spec| spec.role == halfbyte_core::weights::Role::Head).map(|spec| spec.outputs).max().unwrap_or(0)
+}
+
+fn head_maps(graph: &Graph) -> impl Iterator<Item = &[usize]> {
+    graph.ops.iter().filter_map(|op| if let Op::Attention(op) = op { Some(&op.kv_head_of[..]) } else { None })
+}
+
+fn planner(card: &Card, graph: &Graph) -> Planner {
+    let group = head_maps(graph).flat_map(|map| map.chunk_by(PartialEq::eq)).map(<[usize]>::len).max().unwrap_or(1);
+    let kv_heads = graph.caches.iter().map(|shape| shape.kv_heads).max().unwrap_or(1);
+    Planner { group, enough_tasks: (card.multiprocessors * TASKS_PER_MULTIPROCESSOR).div_ceil(kv_heads) }
+}
+
+/// A value that only goes into products as it is would be rounded to f16 there anyway. Writing it so saves a kernel.
+fn half_values(graph: &Graph) -> Vec<bool> {
+    let mut is_half = vec![true; graph.values.len()];
+    for op in &graph.ops {
+        let need_f32 = match op {
+            Op::Embed { output, .. } => [Some(output), None],
+            Op::Linear(op) => [op.norm.and(Some(&op.input)), op.residual.then_some(&op.output)],
+            Op::Rope(op) => [Some(&op.qkv), Some(&op.queries)],
+            Op::Attention(op) => [Some(&op.queries), None],
+            Op::Gather { input, output } => [Some(input), Some(output)],
+            Op::Select(op) => [Some(&op.input), None],
+            Op::Tap(value) => [Some(value), None],
+        };
+        need_f32.into_iter().flatten().for_each(|value| is_half[value.0] = false);
+    }
+    is_half
+}

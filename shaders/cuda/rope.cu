@@ -1,0 +1,59 @@
+// Turns queries and keys, and fills the cache. Bound by its launch. A warp owns one head of one row.
+#include "rows.cuh"
+#include "step.cuh"
+
+constexpr int WARPS = 4;
+
+struct Rope {
+    Rows qkv, queries;
+    Norm query_norm, key_norm;
+    Cache cache;
+    const Place* places;
+    const float* frequencies;
+    float gain;
+    u32 padded_dim;
+};
+
+// The hardware's sine is good to 1e-6 within a half turn, and positions reach thousands of turns.
+INLINE float within_half_a_turn(float angle) {
+    constexpr double TURN = 6.283185307179586;
+    return float(fma(double(rintf(angle * float(1 / TURN))), -TURN, double(angle)));
+}
+
+KERNEL(32 * WARPS) rope(const Rope op) {
+    const u32 row = blockIdx.x, head = blockIdx.y * WARPS + threadIdx.x / 32, lane = threadIdx.x % 32;
+    const u32 head_dim = op.cache.head_dim, pairs = head_dim / 2, query_heads = op.queries.width / head_dim;
+    const Place place = op.places[row];
+    if (head >= query_heads + 2 * op.cache.kv_heads || place.page == NONE) return;
+    const float* numbers = op.qkv.floats(row) + head * head_dim;
+    const u32 slot = place.position % PAGE_TOKENS;
+
+    if (head >= query_heads + op.cache.kv_heads) {
+        u16* keys = op.cache.keys(place.page, head - query_heads - op.cache.kv_heads, op.padded_dim);
+        for (u32 i = lane; i < head_dim; i += 32) keys[(op.padded_dim + i) * PAGE_TOKENS + slot] = to_half(numbers[i]);
+        return;
+    }
+    const bool is_query = head < query_heads;
+    const Norm norm = is_query ? op.query_norm : op.key_norm;
+    float factor = op.gain;
+    if (norm.gains) {
+        float squares = 0;
+        for (u32 i = lane; i < head_dim; i += 32) squares += numbers[i] * numbers[i];
+        factor *= norm.factor(across_lanes(squares, Sum()), head_dim);
+    }
+#pragma unroll 1
+    for (u32 i = lane; i < pairs; i += 32) {
+        float x = numbers[i] * factor, y = numbers[i + pairs] * factor;
+        if (norm.gains) x *= norm.gains[i], y *= norm.gains[i + pairs];
+        // The angle is an f32 product because upstream's is.
+        float angle = within_half_a_turn(float(place.position) * op.frequencies[i]);
+        float cos = __cosf(angle), sin = __sinf(angle), first = x * cos - y * sin, second = y * cos + x * sin;
+        if (is_query) {
+            float* query = op.queries.floats(row) + head * head_dim;
+            query[i] = first, query[i + pairs] = second;
+        } else {
+            u16* key = op.cache.keys(place.page, head - query_heads, op.padded_dim) + slot * op.padded_dim;
+            key[i] = to_half(first), key[i + pairs] = to_half(second);
+        }
+    }
+}

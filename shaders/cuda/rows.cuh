@@ -1,0 +1,57 @@
+// Activations. A row is f32, or f16 if only matrix products read it, and is padded with zeros to whole blocks.
+#pragma once
+#include "reduce.cuh"
+
+// Inputs in a block.
+constexpr u32 BLOCK = 128;
+
+struct Rows {
+    u8* data;
+    u32 width;
+    u32 is_half;
+
+    __device__ u32 padded() const { return (width + BLOCK - 1) / BLOCK * BLOCK; }
+    __device__ float* floats(u32 row) const { return reinterpret_cast<float*>(data) + u64(row) * padded(); }
+    __device__ u16* halves(u32 row) const { return reinterpret_cast<u16*>(data) + u64(row) * padded(); }
+
+    __device__ void store(u32 row, u32 column, float x) const {
+        if (is_half) halves(row)[column] = to_half(x);
+        else floats(row)[column] = x;
+    }
+};
+
+// An RMS norm, or none if `gains` is null. Gains are padded as rows are.
+struct Norm {
+    const float* gains;
+    float epsilon;
+    u32 unused;
+
+    // An overflowed sum would scale the row to zeros and hide the fault, so it gives NaN.
+    __device__ float factor(float sum_of_squares, u32 width) const {
+        return rsqrtf(sum_of_squares / width + epsilon) + sum_of_squares * 0.0f;
+    }
+};
+
+// The whole block writes one padded row to `into` as f16, through the norm if there is one.
+template <int THREADS> INLINE void narrow_row(const Rows& rows, u32 row, const Norm& norm, void* into) {
+    if (rows.is_half) {
+        const uint4* from = reinterpret_cast<const uint4*>(rows.halves(row));
+        for (u32 i = threadIdx.x; i < rows.padded() / 8; i += THREADS) static_cast<uint4*>(into)[i] = from[i];
+        return;
+    }
+    const float4* from = reinterpret_cast<const float4*>(rows.floats(row));
+    float factor = 1;
+    if (norm.gains) {
+        float squares = 0;
+        for (u32 i = threadIdx.x; i < rows.padded() / 4; i += THREADS) {
+            float4 x = from[i];
+            squares += x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w;
+        }
+        factor = norm.factor(across_block<THREADS>(squares, Sum()), rows.width);
+    }
+    for (u32 i = threadIdx.x; i < rows.padded() / 4; i += THREADS) {
+        float4 x = from[i], gain = norm.gains ? reinterpret_cast<const float4*>(norm.gains)[i] : float4{1, 1, 1, 1};
+        static_cast<uint2*>(into)[i] = {to_halves(x.x * factor * gain.x, x.y * factor * gain.y),
+                                        to_halves(x.z * factor * gain.z, x.w * factor * gain.w)};
+    }
+}

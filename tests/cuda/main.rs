@@ -1,0 +1,15 @@
+//! The CUDA backend, executed: the shipped PTX, launched by the shipped host code, on the simulator.
+//!
+//! `cargo xtask test` runs these with the stand-in driver on `LD_LIBRARY_PATH`.
+
+mod counts;
+mod failures;
+#[expect(dead_code, reason = "shared with the end-to-end tests")]
+#[path = "../end_to_end/folder.rs"]
+mod folder;
+mod models;
+mod op_suite;
+#[expect(dead_code, reason = "shared with the end-to-end tests")]
+#[path = "../end_to_end/program.rs"]
+mod program;
+mod simulated;

@@ -1,0 +1,27 @@
+//! The suite that every backend passes. It runs once for each PTX target.
+
+use halfbyte_core::conformance::{Suite, check};
+
+fn assert_conforms(suite: Suite) {
+    let mut verdicts = pollster::block_on(check(&mut *halfbyte_cuda::open().unwrap(), suite, 0)).unwrap();
+    let target = std::env::var("HALFBYTE_SIM_SM").unwrap_or("80".into());
+    assert!(verdicts.iter().all(|verdict| verdict.kernel.starts_with(&format!("sm_{target} "))));
+    println!("{suite:?}: worst error {:.1e}", verdicts.iter().map(|verdict| verdict.error).fold(0.0, f64::max));
+    verdicts.retain(|verdict| !verdict.passed());
+    assert!(verdicts.is_empty(), "{verdicts:#?}");
+}
+
+#[test]
+fn kernels_agree_with_the_reference_at_awkward_shapes() {
+    assert_conforms(Suite::Awkward);
+}
+
+#[test]
+fn kernels_agree_with_the_reference_at_real_shapes() {
+    assert_conforms(Suite::RealShapes);
+}
+
+#[test]
+fn attention_agrees_with_the_reference_far_into_a_huge_cache() {
+    assert_conforms(Suite::Far);
+}

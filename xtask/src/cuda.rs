@@ -1,0 +1,73 @@
+//! Chores for the CUDA backend: its PTX, its simulator, and the folder to take to a real card.
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+use anyhow::{Result, ensure};
+
+use crate::shell::{Checked, build_release, command, python_tools};
+
+const MOST_KIT_BYTES: u64 = 40_000_000;
+
+/// `mode` is `write` or `check`.
+pub fn ptx(mode: &str) -> Result<()> {
+    command(python_tools()?.join("python"), "xtask/python/ptx.py").arg(mode).run()
+}
+
+/// The release binary, and a folder where the stand-in driver goes by the real one's name.
+pub struct Simulation {
+    binary: PathBuf,
+    drivers: PathBuf,
+}
+
+impl Simulation {
+    pub fn build() -> Result<Self> {
+        let release = build_release("halfbyte-cli")?;
+        let library = build_release("halfbyte-stand-in-driver")?.join("libhalfbyte_stand_in_driver.so");
+        let drivers = release.join("stand-in-driver");
+        fs::create_dir_all(&drivers)?;
+        // By way of a rename, so that a process which has the old one loaded is not disturbed.
+        fs::copy(library, drivers.join("new"))?;
+        fs::rename(drivers.join("new"), drivers.join("libcuda.so"))?;
+        Ok(Self { binary: release.join("halfbyte"), drivers })
+    }
+
+    /// Runs `tests/cuda`, with any more arguments for the test harness.
+    pub fn tests(&self, arguments: &str) -> Command {
+        let mut tests = command("cargo", &format!("test --locked --workspace --test cuda -- {arguments}"));
+        tests.env("LD_LIBRARY_PATH", &self.drivers).env("HALFBYTE_BINARY", &self.binary);
+        tests
+    }
+
+    /// Runs the binary in `folder`, and passes on its exit code.
+    pub fn run(&self, folder: &Path, arguments: &[OsString]) -> Result<ExitCode> {
+        let status = Command::new(&self.binary)
+            .args(arguments)
+            .current_dir(folder)
+            .env("LD_LIBRARY_PATH", &self.drivers)
+            .status()?;
+        Ok(status.code().map_or(ExitCode::FAILURE, |code| ExitCode::from(code as u8)))
+    }
+}
+
+/// Gathers all that a first run on a real card needs, for a machine with no network and no Rust.
+pub fn gpu_check() -> Result<()> {
+    let release = build_release("halfbyte-cli")?;
+    let kit = release.with_file_name("gpu-check");
+    if kit.exists() {
+        fs::remove_dir_all(&kit)?;
+    }
+    fs::create_dir_all(&kit)?;
+    command("strip", "-o").arg(kit.join("halfbyte")).arg(release.join("halfbyte")).run()?;
+    command("cp", "-r tests/checkpoints xtask/python/gpu_check.py").arg(&kit).run()?;
+    let bytes: u64 = command("du", "-sb").arg(&kit).read()?.split_whitespace().next().unwrap_or_default().parse()?;
+    ensure!(bytes <= MOST_KIT_BYTES, "{} has {bytes} bytes, over the limit of {MOST_KIT_BYTES}", kit.display());
+    println!(
+        "{} ({} MB) is ready. Copy it to the card's machine and run `python3 gpu_check.py`.",
+        kit.display(),
+        bytes / 1_000_000
+    );
+    Ok(())
+}
