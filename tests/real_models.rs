@@ -23,7 +23,11 @@ fn awq() -> String {
 }
 
 fn halfbyte(args: &[&str]) -> Value {
-    let output = Command::new(env!("CARGO_BIN_EXE_halfbyte")).args(args).arg("--json").output().unwrap();
+    let output = Command::new(std::env::var_os("HALFBYTE_BINARY").unwrap_or(env!("CARGO_BIN_EXE_halfbyte").into()))
+        .args(args)
+        .arg("--json")
+        .output()
+        .unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     serde_json::from_slice(&output.stdout).unwrap()
 }
@@ -55,6 +59,20 @@ fn the_awq_model_has_upstreams_perplexity_and_distance_from_the_dense_one() {
     assert_near(&found["perplexity"], 24.022, 0.01);
     assert_near(&found["kl"], 0.111, 0.05);
     assert_near(&found["top1"], 0.805, 0.01);
+}
+
+#[test]
+fn webgpu_gives_the_awq_models_answer_and_perplexity() {
+    let answer = halfbyte(&[
+        "run",
+        &awq(),
+        "What is the capital of France?",
+        "--temperature=0",
+        "--max-tokens=7",
+        "--backend=wgpu",
+    ]);
+    assert_eq!([&answer["text"], &answer["backend"]], ["The capital of France is Paris.", "wgpu"]);
+    assert_near(&eval(&awq(), &["--windows=2", "--backend=wgpu"])["perplexity"], 17.216, 0.005);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
 
-use halfbyte_core::backend::{self, Backend, Device, Footprint, Limits, ProgramId, Registry, Ticket};
+use halfbyte_core::backend::{self, Backend, Device, Footprint, Limits, ProgramId, Registry, Ticket, unallocated};
 use halfbyte_core::graph::{Graph, Op};
 use halfbyte_core::step::{Output, Step};
 use halfbyte_core::weights::{Slab, WeightId, WeightSpec};
@@ -55,10 +55,6 @@ impl<I: Isa> Cpu<I> {
         };
         Ok(format!("{} {kernel}", I::NAME))
     }
-}
-
-fn unallocated(id: WeightId) -> Error {
-    Error::Backend(format!("{id:?} was not allocated"))
 }
 
 impl<I: Isa> Backend for Cpu<I> {

@@ -3,15 +3,16 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use halfbyte_core::backend::{self, Backend, Demand, Device, Footprint, Limits, Profile, ProgramId, Registry, Ticket};
+use halfbyte_core::backend::{
+    self, Backend, Demand, Device, Footprint, Limits, Profile, ProgramId, Registry, Ticket, unallocated,
+};
+use halfbyte_core::gpu::{MAX_SHORTLIST, vocabulary};
 use halfbyte_core::graph::{Graph, Op};
 use halfbyte_core::step::{Output, Step};
 use halfbyte_core::weights::{Slab, WeightId, WeightSpec};
 use halfbyte_core::{Error, Pending, Result, ready};
 
-use crate::commands::unallocated;
 use crate::driver::{Buffer, Gpu};
-use crate::inputs::MAX_SHORTLIST;
 use crate::program::{Program, Receipt};
 use crate::weight::Weight;
 use crate::workspace::{self, Scratch};
@@ -105,13 +106,14 @@ impl Backend for Cuda {
     }
 
     fn demand(&self, graph: &Graph, weights: &[WeightSpec], limits: Limits) -> Result<Demand> {
-        let scratch = Scratch::sizes(&self.gpu.card, graph, limits, workspace::vocabulary(weights.iter())).total();
+        let scratch = Scratch::sizes(&self.gpu.card, graph, limits, vocabulary(weights.iter())).total();
         let large =
             weights.iter().map(|spec| Weight::footprint(spec).resident).filter(|&bytes| bytes > MAPPING_BYTES / 2);
         let rounding: u64 = large.map(|bytes| bytes.next_multiple_of(MAPPING_BYTES) - bytes).sum();
         Ok(Demand {
             working_bytes: scratch as u64 + rounding + DRIVER_BYTES,
             kv_bytes_per_token: graph.caches.iter().map(workspace::kv_bytes_per_token).sum::<Result<usize>>()? as u64,
+            most_kv_tokens: None,
         })
     }
 

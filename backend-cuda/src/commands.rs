@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 
+use halfbyte_core::backend::unallocated;
+use halfbyte_core::gpu::Shape;
 use halfbyte_core::graph::{self, CacheId, Graph, Op, ValueId};
 use halfbyte_core::weights::{Format, Role, WeightId};
 use halfbyte_core::{Error, Result};
 
 use crate::driver::{Gpu, Launch};
-use crate::inputs::Shape;
 use crate::parameters::{Attention, Cache, Embed, Linear, Matrix, Move, Norm, Rope, Rows, Select, float_kind};
 use crate::weight::Weight;
 use crate::workspace::{MAX_RESIDENT_TILES, Workspace, padded_head_dim};
@@ -43,10 +44,6 @@ pub struct Lowering<'a> {
     /// The address of the step's inputs.
     pub step: u64,
     pub shape: Shape,
-}
-
-pub fn unallocated(id: WeightId) -> Error {
-    Error::Backend(format!("{id:?} was not allocated"))
 }
 
 impl Lowering<'_> {

@@ -4,7 +4,6 @@ mod backend;
 mod commands;
 #[expect(unsafe_code, reason = "the driver's C interface")]
 mod driver;
-mod inputs;
 mod parameters;
 mod program;
 mod weight;

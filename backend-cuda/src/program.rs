@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use halfbyte_core::backend::{Limits, Profile};
+use halfbyte_core::gpu::{Inputs, NONE, Shape, vocabulary};
 use halfbyte_core::graph::{Graph, Op};
 use halfbyte_core::step::{Output, Picked, Step};
 use halfbyte_core::weights::WeightId;
@@ -13,10 +14,9 @@ use halfbyte_core::{Result, TokenId};
 
 use crate::commands::{Command, Lowering};
 use crate::driver::{Buffer, Gpu, Pinned, Recording, Timer};
-use crate::inputs::{Inputs, Shape};
-use crate::parameters::{NONE, Rows};
+use crate::parameters::Rows;
 use crate::weight::Weight;
-use crate::workspace::{Workspace, vocabulary};
+use crate::workspace::Workspace;
 
 /// Enough for all but huge batches of long sequences, which grow the buffer.
 pub const USUAL_INPUT_WORDS: usize = 1 << 18;

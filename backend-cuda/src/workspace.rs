@@ -4,13 +4,12 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use halfbyte_core::backend::Limits;
+use halfbyte_core::gpu::{self, Planner, bucket, head_maps};
 use halfbyte_core::graph::{CacheShape, Graph, Op, Rows};
 use halfbyte_core::step::PAGE_TOKENS;
-use halfbyte_core::weights::WeightSpec;
 use halfbyte_core::{Error, Result};
 
 use crate::driver::{Buffer, Card, Gpu};
-use crate::inputs::{Planner, bucket};
 use crate::parameters::BLOCK;
 
 /// The head sizes that attention is built for. Smaller ones are padded.
@@ -107,9 +106,7 @@ impl Workspace {
         let mut first_heads = HashMap::new();
         for map in head_maps(graph) {
             if !first_heads.contains_key(map) {
-                let firsts = (0..=map.last().map_or(0, |last| last + 1))
-                    .map(|kv_head| map.partition_point(|&of| of < kv_head) as u32);
-                first_heads.insert(map.to_vec(), Buffer::holding(gpu, &Vec::from_iter(firsts))?);
+                first_heads.insert(map.to_vec(), Buffer::holding(gpu, &gpu::first_heads(map))?);
             }
         }
         Ok(Self {
@@ -123,19 +120,8 @@ impl Workspace {
     }
 }
 
-/// The outputs of the widest head among `specs`.
-pub fn vocabulary<'a>(specs: impl Iterator<Item = &'a WeightSpec>) -> usize {
-    specs.filter(|spec| spec.role == halfbyte_core::weights::Role::Head).map(|spec| spec.outputs).max().unwrap_or(0)
-}
-
-fn head_maps(graph: &Graph) -> impl Iterator<Item = &[usize]> {
-    graph.ops.iter().filter_map(|op| if let Op::Attention(op) = op { Some(&op.kv_head_of[..]) } else { None })
-}
-
 fn planner(card: &Card, graph: &Graph) -> Planner {
-    let group = head_maps(graph).flat_map(|map| map.chunk_by(PartialEq::eq)).map(<[usize]>::len).max().unwrap_or(1);
-    let kv_heads = graph.caches.iter().map(|shape| shape.kv_heads).max().unwrap_or(1);
-    Planner { group, enough_tasks: (card.multiprocessors * TASKS_PER_MULTIPROCESSOR).div_ceil(kv_heads) }
+    Planner::new(graph, card.multiprocessors * TASKS_PER_MULTIPROCESSOR)
 }
 
 /// A value that only goes into products as it is would be rounded to f16 there anyway. Writing it so saves a kernel.

@@ -10,6 +10,7 @@ use halfbyte::internal::{Fetch, Folder, Summary, Weights, Workload, compile};
 use halfbyte::{Backend, GenerateOptions, LoadOptions, Model, Quantize};
 use halfbyte_core::engine::{Engine, Sampling};
 use halfbyte_cpu::Kernels;
+use halfbyte_wgpu::Variant;
 
 use crate::console;
 
@@ -49,6 +50,9 @@ pub struct LoadFlags {
     /// Where the model runs
     #[arg(long, default_value = "auto", ignore_case = true)]
     backend: BackendName,
+    /// Run on this WebGPU adapter: its number in `halfbyte doctor`, or part of its name
+    #[arg(long, value_name = "ADAPTER")]
+    device: Option<String>,
     /// CPU threads [default: the cores that this process may use]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
@@ -65,13 +69,19 @@ pub struct LoadFlags {
     #[arg(long, value_name = "FORMAT", value_parser = ["hf", "awq", "gptq", "compressed-tensors"], ignore_case = true)]
     model_format: Option<String>,
     /// Run on the CPU, with these kernels [default: the fastest that it can run]
-    #[arg(long, value_name = "FAMILY", value_parser = kernels_parser())]
+    #[arg(long, value_name = "FAMILY", value_parser = one_of(Kernels::ALL, Kernels::name))]
     cpu_kernels: Option<Kernels>,
+    /// Run on WebGPU, with these kernels and its default limits [default: the fastest that it can run]
+    #[arg(long, value_name = "VARIANT", value_parser = one_of(Variant::ALL, Variant::name), conflicts_with = "cpu_kernels")]
+    wgpu_kernels: Option<Variant>,
 }
 
-fn kernels_parser() -> impl TypedValueParser<Value = Kernels> {
-    PossibleValuesParser::new(Kernels::ALL.map(Kernels::name))
-        .try_map(|name| Kernels::ALL.into_iter().find(|kernels| kernels.name() == name).ok_or("unknown kernels"))
+fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
+    all: [T; N],
+    name_of: fn(T) -> &'static str,
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(all.map(name_of))
+        .try_map(move |name| all.into_iter().find(|&each| name_of(each) == name).ok_or("unknown name"))
 }
 
 impl LoadFlags {
@@ -85,7 +95,7 @@ impl LoadFlags {
             BackendName::Cpu => Backend::Cpu,
             BackendName::Reference => Backend::Reference,
             BackendName::Cuda => Backend::Cuda,
-            BackendName::Wgpu => bail!("this build has no wgpu backend; use --backend cuda or cpu"),
+            BackendName::Wgpu => Backend::Wgpu,
         };
         options.threads = self.threads;
         options.session_len = self.session_len;
@@ -95,6 +105,8 @@ impl LoadFlags {
         });
         options.model_format.clone_from(&self.model_format);
         options.cpu_kernels = self.cpu_kernels;
+        options.wgpu_kernels = self.wgpu_kernels;
+        options.device.clone_from(&self.device);
         Ok(options)
     }
 

@@ -15,7 +15,7 @@ pub trait Backend {
 
     /// The memory that a program would take beside its weights. The KV pool's size in `limits` does not count.
     fn demand(&self, graph: &Graph, _weights: &[WeightSpec], _limits: Limits) -> Result<Demand> {
-        Ok(Demand { working_bytes: 200_000_000, kv_bytes_per_token: graph.kv_bytes_per_token() })
+        Ok(Demand { working_bytes: 200_000_000, kv_bytes_per_token: graph.kv_bytes_per_token(), most_kv_tokens: None })
     }
 
     /// Reserves room for a weight, replacing any that has the same id.
@@ -79,6 +79,8 @@ pub struct Demand {
     pub working_bytes: u64,
     /// One token's keys and values, with any padding.
     pub kv_bytes_per_token: u64,
+    /// The most tokens that the KV pool can address, if something other than memory limits that.
+    pub most_kv_tokens: Option<usize>,
 }
 
 /// What a weight costs on a backend.
@@ -172,6 +174,11 @@ impl<T> Registry<T> {
     pub fn remove(&mut self, id: u64) -> Result<T> {
         self.entries.remove(&id).ok_or_else(released)
     }
+}
+
+/// The error for a weight that is used before [`Backend::allocate`].
+pub fn unallocated(id: WeightId) -> Error {
+    Error::Backend(format!("{id:?} was not allocated"))
 }
 
 fn released() -> Error {

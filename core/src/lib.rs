@@ -7,6 +7,7 @@ pub mod checkpoint;
 pub mod conformance;
 pub mod engine;
 mod error;
+pub mod gpu;
 pub mod graph;
 pub mod models;
 pub mod random;

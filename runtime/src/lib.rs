@@ -34,6 +34,6 @@ pub use options::{Backend, GenerateOptions, LoadOptions, Quantize, Report};
 pub mod internal {
     pub use crate::devices::thread_allowance;
     pub use crate::folder::{Fetch, Folder};
-    pub use crate::loader::{Compiled, Summary, Weights, Workload, compile, survey};
+    pub use crate::loader::{Compiled, Summary, Weights, Workload, compile, compile_on, survey};
     pub use crate::memory::readable_bytes;
 }

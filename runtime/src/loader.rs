@@ -106,13 +106,23 @@ pub fn survey(folder: &Folder, options: &LoadOptions, weights: Weights) -> Resul
 
 /// Loads a model onto the backend that `options` ask for.
 pub fn compile(folder: &Folder, options: &LoadOptions, workload: Workload) -> Result<Compiled> {
+    compile_on(|| open_backend(options), folder, options, workload)
+}
+
+/// Loads a model onto the backend that `open` starts, with any reasons for that choice.
+pub fn compile_on(
+    open: impl FnOnce() -> Result<(Box<dyn Backend>, Vec<String>)>,
+    folder: &Folder,
+    options: &LoadOptions,
+    workload: Workload,
+) -> Result<Compiled> {
     let config = &folder.checkpoint.config;
     let (blueprint, plan) = survey(folder, options, workload.weights)?.ok_or_else(|| {
         let problem = "has no model.safetensors or model.safetensors.index.json; other weight formats are not read";
         Error::file(folder.source().name(), problem)
     })?;
     let mut notices = weight_notices(folder, options, &plan);
-    let (mut backend, why_this_backend) = open_backend(options)?;
+    let (mut backend, why_this_backend) = open()?;
     let device = backend.device().clone();
     let picks = workload.picks.unwrap_or(device.step_picks);
     let limits = Limits { rows: workload.rows.unwrap_or(device.step_rows.max(picks)), picks, pages: 0 };

@@ -34,7 +34,8 @@ pub fn kv_capacity(on_device: Option<u64>, weight_bytes: u64, demand: Demand) ->
              use a smaller model, --quantize int4 for a dense one{or_else}"
         )));
     }
-    Ok(usize::try_from(pages).unwrap_or(usize::MAX).saturating_mul(PAGE_TOKENS))
+    let tokens = usize::try_from(pages).unwrap_or(usize::MAX).saturating_mul(PAGE_TOKENS);
+    Ok(demand.most_kv_tokens.map_or(tokens, |most| tokens.min(most)))
 }
 
 /// A size in decimal units.
@@ -50,7 +51,7 @@ pub fn readable_bytes(bytes: u64) -> String {
 mod tests {
     use super::*;
 
-    const DEMAND: Demand = Demand { working_bytes: 200_000_000, kv_bytes_per_token: 100_000 };
+    const DEMAND: Demand = Demand { working_bytes: 200_000_000, kv_bytes_per_token: 100_000, most_kv_tokens: None };
 
     #[test]
     fn the_cache_gets_its_share_of_what_the_weights_leave() {

@@ -10,6 +10,8 @@ use halfbyte_core::engine::Sampling;
 pub struct LoadOptions {
     /// Where the model runs.
     pub backend: Backend,
+    /// The WebGPU adapter: its number in `halfbyte doctor`'s list, or part of its name. By default the most promising.
+    pub device: Option<String>,
     /// CPU threads. By default, one for each core that this process may use.
     pub threads: Option<NonZeroUsize>,
     /// The most tokens in a prompt and its answer. By default the model's own context, or as much as memory allows.
@@ -18,6 +20,8 @@ pub struct LoadOptions {
     pub quantize: Option<Quantize>,
     #[doc(hidden)]
     pub cpu_kernels: Option<halfbyte_cpu::Kernels>,
+    #[doc(hidden)]
+    pub wgpu_kernels: Option<halfbyte_wgpu::Variant>,
     /// The format that the tensors must have, by lmdeploy's name for it.
     #[doc(hidden)]
     pub model_format: Option<String>,
@@ -27,11 +31,13 @@ pub struct LoadOptions {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Backend {
-    /// CUDA if there is a card that it can use, or else the CPU.
+    /// CUDA if there is a card that it can use, or else WebGPU if there is a real GPU, or else the CPU.
     #[default]
     Auto,
     /// Tensor-core kernels on the first visible NVIDIA card.
     Cuda,
+    /// WebGPU kernels, through Vulkan, Metal or DX12.
+    Wgpu,
     /// SIMD kernels on the processor.
     Cpu,
     /// Slow scalar code that defines the right answer.

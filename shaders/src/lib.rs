@@ -1,26 +1,6 @@
-//! The GPU kernels, embedded so that building and running need no toolkit. `cargo xtask ptx` makes `ptx/` from `cuda/`.
+//! The GPU kernels.
 
-macro_rules! ptx {
-    ($name:literal, $target:literal) => {
-        concat!(include_str!(concat!("../ptx/", $name, ".sm", $target, ".ptx")), "\0")
-    };
-}
+mod ptx;
+pub mod wgsl;
 
-macro_rules! modules {
-    (for_all: $($common:literal)*; tensor_core: $($twice:literal)*;) => {
-        /// A module's PTX, ending in NUL, for a card of this compute capability (75 for 7.5).
-        pub fn ptx(module: &str, capability: u32) -> Option<&'static str> {
-            match module {
-                $($common => Some(ptx!($common, 75)),)*
-                $($twice => Some(if capability >= 80 { ptx!($twice, 80) } else { ptx!($twice, 75) }),)*
-                _ => None,
-            }
-        }
-    };
-}
-
-modules! {
-    for_all: "pack" "rope" "rows" "select";
-    tensor_core: "attention_64" "attention_96" "attention_128" "linear_f16"
-        "linear_int4_g32" "linear_int4_g64" "linear_int4_g128" "linear_int8_g32" "linear_int8_g64" "linear_int8_g128";
-}
+pub use ptx::ptx;

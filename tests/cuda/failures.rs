@@ -53,8 +53,7 @@ fn a_driver_error_fails_the_request_with_its_name() {
 
 #[test]
 fn a_hung_card_fails_the_request_after_the_timeout() {
-    let mut command = run().simulating("HANG_LAUNCH", 3).args(["--json"]);
-    command.0.env("HALFBYTE_CUDA_TIMEOUT", "0.2");
+    let command = run().simulating("HANG_LAUNCH", 3).args(["--json"]).env("HALFBYTE_CUDA_TIMEOUT", "0.2");
     command.fails(1, &["did not finish a step in 0.2 s"]);
 }
 

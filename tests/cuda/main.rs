@@ -8,8 +8,13 @@ mod failures;
 #[path = "../end_to_end/folder.rs"]
 mod folder;
 mod models;
+#[path = "../on_any_gpu.rs"]
+mod on_any_gpu;
 mod op_suite;
 #[expect(dead_code, reason = "shared with the end-to-end tests")]
 #[path = "../end_to_end/program.rs"]
 mod program;
 mod simulated;
+
+const BACKEND: halfbyte::Backend = halfbyte::Backend::Cuda;
+const BACKEND_FLAG: &str = "--backend=cuda";

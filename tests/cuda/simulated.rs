@@ -6,9 +6,8 @@ use crate::program::Halfbyte;
 
 impl Halfbyte {
     /// Sets `HALFBYTE_SIM_<name>`.
-    pub fn simulating(mut self, name: &str, value: impl ToString) -> Self {
-        self.0.env(format!("HALFBYTE_SIM_{name}"), value.to_string());
-        self
+    pub fn simulating(self, name: &str, value: impl ToString) -> Self {
+        self.env(&format!("HALFBYTE_SIM_{name}"), value.to_string())
     }
 
     /// Its JSON, and the driver's calls and kernels in order.

@@ -20,12 +20,18 @@ pub fn halfbyte(command: &str, model: impl AsRef<OsStr>) -> Halfbyte {
     program.arg(command).arg(model).env("HF_HUB_OFFLINE", "1");
     // Hides any real GPU, so that tests mean the same on every machine.
     program.env("CUDA_VISIBLE_DEVICES", "");
+    program.env("WGPU_BACKEND", if std::env::var_os("HALFBYTE_LAVAPIPE").is_some() { "vulkan" } else { "none" });
     Halfbyte(program, Vec::new())
 }
 
 impl Halfbyte {
     pub fn args(mut self, args: impl IntoIterator<Item: AsRef<OsStr>>) -> Self {
         self.0.args(args);
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.0.env(name, value);
         self
     }
 

@@ -24,6 +24,7 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 DEADLINE = time.monotonic() + 450
 TOLERANCE = 0.004
+BACKENDS = ("cuda", "wgpu")
 FIELDS = (
     "num_hidden_layers",
     "hidden_size",
@@ -44,6 +45,10 @@ WORKS = ((1, 512, 128), (16, 512, 64), (64, 512, 64), (1, 4096, 64))
 
 class Failure(Exception):
     """A check that did not hold."""
+
+
+class Absent(Exception):
+    """A check of something that this machine does not have."""
 
 
 def halfbyte(*arguments: object) -> Any:
@@ -70,41 +75,48 @@ class Checks:
     def __init__(self, scratch: Path) -> None:
         self.scratch = scratch
         self.bandwidth = math.nan
+        self.backends = set(BACKENDS)
 
     def doctor(self) -> str:
         report = halfbyte("doctor", "--thorough")
-        cards = [device for device in report["devices"] if device["backend"] == "cuda"]
+        cards = [device for device in report["devices"] if device["backend"] in BACKENDS and not device.get("software")]
         self.bandwidth = cards[0].get("copy_bytes_per_s", math.nan) if cards else math.nan
+        self.backends = {device["backend"] for device in cards}
         text = f"```json\n{json.dumps(report, indent=1, ensure_ascii=False)}\n```"
         if not (cards and report["ok"]):
             raise Failure(text)
         return text
 
-    def checkpoint(self, expected_file: Path) -> str:
+    def flag(self, backend: str) -> str:
+        if backend not in self.backends:
+            raise Absent(f"Not run: {backend} has no real GPU here.")
+        return f"--backend={backend}"
+
+    def checkpoint(self, backend: str, expected_file: Path) -> str:
         expected, folder = json.loads(expected_file.read_text("utf-8")), HERE / "checkpoints" / expected_file.stem
         saved, ids = self.scratch / "logits", ",".join(map(str, expected["ids"]))
-        halfbyte("eval", folder, "--backend=cuda", "--ids", ids, "--save-logits", saved)
+        halfbyte("eval", folder, self.flag(backend), "--ids", ids, "--save-logits", saved)
         ours, theirs = read_logits(saved), read_logits(expected_file.with_suffix(".safetensors"))
         errors = [math.dist(ours[row], theirs[at]) / math.hypot(*theirs[at]) for at, row in enumerate(expected["rows"])]
         chat = expected["chats"][0]
-        answer = halfbyte("run", folder, chat["messages"][0]["content"], "--backend=cuda", "--max-tokens=100")
+        answer = halfbyte("run", folder, chat["messages"][0]["content"], self.flag(backend), "--max-tokens=100")
         text = f"worst row {max(errors):.4f}, answer {answer['text']!r}"
         if not all(error <= TOLERANCE for error in errors) or answer["output_ids"] != chat["output_ids"]:
             raise Failure(text)
         return text
 
-    def speed(self, model: str, batch: int, prompt_tokens: int, new_tokens: int) -> str:
+    def speed(self, backend: str, model: str, batch: int, prompt_tokens: int, new_tokens: int) -> str:
         config: dict[str, object] = {name: MODELS[model][at] for at, name in enumerate(FIELDS)}
         config.update(model_type="qwen2", quantization_config={"quant_method": "awq", "group_size": 128})
         (self.scratch / "config.json").write_text(json.dumps(config))
         sizes = (f"--batch={batch}", f"--prompt-tokens={prompt_tokens}", f"--new-tokens={new_tokens}")
-        result = halfbyte("bench", self.scratch, "--backend=cuda", "--random-weights", "--profile", *sizes)
+        result = halfbyte("bench", self.scratch, self.flag(backend), "--random-weights", "--profile", *sizes)
         share = result["bytes_per_token"] * result["decode_tokens_per_s"] / batch / self.bandwidth
+        of_bandwidth = "" if math.isnan(share) else f", reading weights at {share:.0%} of the copy bandwidth"
         rows = (f"| {row['kernel']} | {row['launches']} | {row['median_us']:.1f} |" for row in result["profile"])
         return (
             f"Prompt {result['prompt_tokens_per_s']:.0f} tokens/s. "
-            f"Decode {result['decode_tokens_per_s']:.0f} tokens/s, "
-            f"reading weights at {share:.0%} of the copy bandwidth.\n\n"
+            f"Decode {result['decode_tokens_per_s']:.0f} tokens/s{of_bandwidth}.\n\n"
             "| Kernel | Launches | Median µs |\n| --- | --- | --- |\n" + "\n".join(rows)
         )
 
@@ -146,18 +158,22 @@ def pytorch() -> str:
 def main(report: Path, checks: Checks) -> int:
     sections: list[tuple[str, Callable[[], str]]] = [("doctor", checks.doctor)]
     expected_files = sorted(HERE.glob("checkpoints/expected/*.json"))
-    sections += [(file.stem, partial(checks.checkpoint, file)) for file in expected_files]
-    sections += [
-        (f"{model}, batch {work[0]}, {work[1]}-token prompt", partial(checks.speed, model, *work))
-        for model in MODELS
-        for work in WORKS
-    ]
+    sections += [(f"{file.stem} on {backend}", partial(checks.checkpoint, backend, file)) for backend in BACKENDS for file in expected_files]
     sections.append(("PyTorch at Qwen2.5-7B's shapes", pytorch))
+    # Should time run out, it is the large batches that are lost.
+    sections += [
+        (f"{model} on {backend}, batch {work[0]}, {work[1]}-token prompt", partial(checks.speed, backend, model, *work))
+        for work in WORKS
+        for model in MODELS
+        for backend in BACKENDS
+    ]
     failures = 0
     with report.open("w", encoding="utf-8") as out:
         for title, check in sections:
             try:
                 text = check()
+            except Absent as reason:
+                text = str(reason)
             # Time on the card is scarce: whatever goes wrong, the other checks still run.
             except Exception as error:
                 failures += 1

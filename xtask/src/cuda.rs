@@ -18,7 +18,7 @@ pub fn ptx(mode: &str) -> Result<()> {
 
 /// The release binary, and a folder where the stand-in driver goes by the real one's name.
 pub struct Simulation {
-    binary: PathBuf,
+    pub binary: PathBuf,
     drivers: PathBuf,
 }
 

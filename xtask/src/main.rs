@@ -2,6 +2,7 @@
 
 mod bench;
 mod cuda;
+mod lavapipe;
 mod shell;
 mod test;
 

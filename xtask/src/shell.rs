@@ -61,6 +61,13 @@ pub fn cached(name: &str, recipe: &str, make: impl FnOnce(&Path) -> Result<()>) 
     Ok(folder)
 }
 
+/// The prefix of an environment with these conda-forge packages.
+pub fn conda(name: &str, packages: &str) -> Result<PathBuf> {
+    let install = format!("create --yes --quiet --override-channels --channel conda-forge {packages} --prefix");
+    Ok(cached(name, packages, |folder| command("micromamba", &install).arg(folder.join("prefix")).run())?
+        .join("prefix"))
+}
+
 /// Builds a package, and returns the folder that it is in.
 pub fn build_release(package: &str) -> Result<PathBuf> {
     command("cargo", "build --locked --release --package").arg(package).run()?;

@@ -5,7 +5,8 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 
 use crate::cuda::{self, Simulation};
-use crate::shell::{Checked, cached, command, python_tools};
+use crate::lavapipe;
+use crate::shell::{Checked, command, conda, python_tools};
 
 const REAL_MODEL: &str = "../shared/models/smollm2-135m-awq";
 
@@ -32,10 +33,17 @@ pub fn run_all() -> Result<()> {
     let simulation = Simulation::build()?;
     simulation.tests("").run()?;
     simulation.tests("op_suite").env("HALFBYTE_SIM_SM", "75").run()?;
+    // Tests run the release binary from here on, because it is built anyway and loads shaders much faster.
+    let mut environment = lavapipe::environment()?;
+    environment.push(("HALFBYTE_BINARY", simulation.binary.into()));
+    let on_lavapipe = |test: &str| {
+        command("cargo", &format!("test --locked --workspace --test {test}")).envs(environment.clone()).run()
+    };
+    on_lavapipe("webgpu")?;
 
     if Path::new(REAL_MODEL).exists() {
         // One at a time, because each uses every core.
-        command("cargo", "test --locked --workspace --test real_models -- --test-threads 1").run()
+        on_lavapipe("real_models -- --test-threads 1")
     } else {
         ensure!(std::env::var_os("CI").is_none(), "{REAL_MODEL} is missing, and CI must run the real-model tests");
         eprintln!("note: the real-model tests did not run, because there is no {REAL_MODEL}");
@@ -43,16 +51,14 @@ pub fn run_all() -> Result<()> {
     }
 }
 
-/// The core crate must build for browsers.
+/// The core and the WebGPU backend must build for browsers.
 fn check_wasm() -> Result<()> {
-    let mut check = command("cargo", "check --locked --package halfbyte-core --target wasm32-unknown-unknown");
+    let mut check = command("cargo", "check --locked --package halfbyte-wgpu --target wasm32-unknown-unknown");
     let library = command("rustc", "--print target-libdir --target wasm32-unknown-unknown").read()?;
     if !Path::new(library.trim()).exists() && command("rustup", "target add wasm32-unknown-unknown").run().is_err() {
         // A standard library works only with the compiler that built it, so conda-forge supplies both.
-        const PACKAGES: &str = "rust=1.96 rust-std-wasm32-unknown-unknown=1.96";
-        let install = format!("create --yes --quiet --channel conda-forge {PACKAGES} --prefix");
-        let folder = cached("wasm", PACKAGES, |folder| command("micromamba", &install).arg(folder.join("rust")).run())?;
-        check.env("RUSTC", folder.join("rust/bin/rustc")).args(["--target-dir", "target/wasm"]);
+        let rust = conda("wasm", "rust=1.96 rust-std-wasm32-unknown-unknown=1.96")?;
+        check.env("RUSTC", rust.join("bin/rustc")).args(["--target-dir", "target/wasm"]);
     }
     check.run()
 }

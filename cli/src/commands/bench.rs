@@ -31,7 +31,7 @@ pub struct Bench {
     /// Make up the weights, so that only config.json is needed
     #[arg(long)]
     random_weights: bool,
-    /// Afterwards, time each CUDA kernel of one more run
+    /// Afterwards, time each GPU kernel of one more run
     #[arg(long)]
     profile: bool,
     /// Print one JSON object

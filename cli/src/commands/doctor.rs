@@ -5,13 +5,14 @@ use halfbyte::internal::thread_allowance;
 use halfbyte_core::backend::Backend;
 use halfbyte_core::conformance::{self, Suite};
 use halfbyte_cpu::Kernels;
+use halfbyte_wgpu::Options;
 use serde_json::{Value, json};
 
 use crate::console;
 
 #[derive(clap::Args)]
 pub struct Doctor {
-    /// Also check at real models' shapes, and measure a GPU's memory bandwidth
+    /// Also check at real models' shapes and in every WebGPU variant, and measure a GPU's memory bandwidth
     #[arg(long)]
     thorough: bool,
     /// Print one JSON object
@@ -37,6 +38,28 @@ impl Doctor {
                 unavailable["cuda"] = reason.to_string().into();
             }
         }
+        if let Err(reason) = pollster::block_on(halfbyte_wgpu::choose(None)) {
+            self.say(format_args!("wgpu is unavailable: {reason}"))?;
+            unavailable["wgpu"] = reason.to_string().into();
+        }
+        for (number, adapter) in pollster::block_on(halfbyte_wgpu::adapters()).iter().enumerate() {
+            self.say(format_args!("--device {number} is {adapter}"))?;
+            // The fastest is left to the backend, so that its description gives the reason for that choice.
+            let slower = adapter.variants().rev().skip(1).filter(|_| self.thorough).map(Some);
+            for variant in [None].into_iter().chain(slower) {
+                match pollster::block_on(adapter.open(Options { variant, ..Options::default() })) {
+                    Ok(backend) => {
+                        let kernels = backend.variant().name();
+                        let report = devices.push_mut(self.examine(Box::new(backend), kernels)?);
+                        (report["device"], report["software"]) = (number.into(), adapter.is_software().into());
+                    }
+                    Err(reason) => {
+                        self.say(format_args!("  it is unavailable: {reason}"))?;
+                        unavailable[format!("wgpu {number}")] = reason.to_string().into();
+                    }
+                }
+            }
+        }
         for (rank, kernels) in Kernels::available().enumerate() {
             // The first is left to the backend, so that its description gives the reason for that choice.
             let backend = halfbyte_cpu::open((rank > 0).then_some(kernels), thread_allowance())?;
@@ -46,7 +69,10 @@ impl Doctor {
         if self.json {
             console::emit_json(&json!({ "devices": devices, "unavailable": unavailable, "ok": ok }))?;
         }
-        ensure!(ok, "some kernels give wrong results here; pick ones that pass with --backend or --cpu-kernels");
+        ensure!(
+            ok,
+            "some kernels give wrong results here; pick ones that pass with --backend, --cpu-kernels or --wgpu-kernels"
+        );
         Ok(())
     }
 

@@ -87,20 +87,19 @@ pub fn real_shapes(seed: u64) -> Vec<Case> {
     cases
 }
 
-pub fn far(seed: u64) -> Case {
+pub fn far(seed: u64, pages: usize, (kv_heads, head_dim): (usize, usize)) -> Case {
     const FILLED_PAGES: usize = 3;
     const START: usize = 1010 * PAGE_TOKENS;
     let mut rig = Rig::new(seed);
-    // A page holds 2¹⁵ numbers, and sequences take pages from the end of the pool.
-    rig.limits.pages = 140_000;
-    let mut case = attention(rig, seven_to_one(4), 128, false);
+    rig.limits.pages = pages;
+    let mut case = attention(rig, seven_to_one(kv_heads), head_dim, false);
     let filled = case.rig.step(&[0..FILLED_PAGES * PAGE_TOKENS, 0..0]).spans[0].pages.clone();
     // Writing 32,000 tokens would take the reference hours, so the far sequence's past is these pages over and over.
     for positions in [START..START + 3, START + 3..START + 4] {
         let past = &mut case.rig.step(&[0..0, positions]).spans[0].pages[..START / PAGE_TOKENS];
         past.iter_mut().zip(filled.iter().cycle()).for_each(|(page, filled)| *page = *filled);
     }
-    Case { name: format!("{}, far into a huge cache", case.name), ..case }
+    Case { name: format!("{}, far into a cache of {pages} pages", case.name), ..case }
 }
 
 fn seven_to_one(kv_heads: usize) -> Vec<usize> {

@@ -38,7 +38,9 @@ pub enum Suite {
     Awkward,
     /// Qwen2.5-0.5B's and 7B's shapes, at every batch size where a backend may change kernels.
     RealShapes,
-    /// A KV pool of over 2³² numbers, which is 9 GB, and positions past 32,000.
+    /// Positions past 32,000.
+    Long,
+    /// The same in a KV pool of over 2³² numbers, which is 9 GB.
     Far,
 }
 
@@ -50,7 +52,9 @@ pub async fn check(backend: &mut dyn Backend, suite: Suite, seed: u64) -> Result
     let cases = match suite {
         Suite::Awkward => cases::awkward(seed),
         Suite::RealShapes => cases::real_shapes(seed),
-        Suite::Far => vec![cases::far(seed)],
+        Suite::Long => vec![cases::far(seed, 3100, (2, 64))],
+        // A page of these holds 2¹⁵ numbers, and sequences take pages from the end of the pool.
+        Suite::Far => vec![cases::far(seed, 140_000, (4, 128))],
     };
     let mut verdicts = Vec::new();
     for case in cases {

@@ -4,11 +4,11 @@ mod ops;
 
 use std::collections::HashMap;
 
-use crate::backend::{Backend, Device, Footprint, Limits, Program, ProgramId, Registry, Ticket};
+use crate::backend::{Backend, Device, Footprint, Limits, Program, ProgramId, Registry, Ticket, unallocated};
 use crate::graph::Graph;
 use crate::step::{Output, Step};
 use crate::weights::{Slab, WeightId, WeightSpec};
-use crate::{Error, Pending, Result, ready};
+use crate::{Pending, Result, ready};
 
 /// The slow, obviously right backend.
 pub struct Reference {
@@ -47,7 +47,7 @@ impl Backend for Reference {
 
     fn upload(&mut self, id: WeightId, slab: Slab) -> Pending<'_, ()> {
         let Some(matrix) = self.weights.get_mut(&id) else {
-            return ready(Err(Error::Backend(format!("{id:?} was not allocated"))));
+            return ready(Err(unallocated(id)));
         };
         for (output, row) in slab.outputs.clone().zip(slab.to_f32().chunks(slab.inputs.len())) {
             matrix.numbers[output * matrix.spec.inputs..][slab.inputs.clone()].copy_from_slice(row);

@@ -2,8 +2,10 @@
 
 mod ours;
 mod peer;
+mod webgpu;
 
 use std::num::NonZeroUsize;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -28,6 +30,15 @@ pub struct Bench {
     /// Turns for each program; figures are their median
     #[arg(long, default_value = "7")]
     rounds: NonZeroUsize,
+    /// Measure one backend [default: all]
+    #[arg(long)]
+    only: Option<Part>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Part {
+    Cpu,
+    Wgpu,
 }
 
 struct Subject {
@@ -47,10 +58,28 @@ impl Bench {
     pub fn run(&self) -> Result<()> {
         let threads = self.threads.map_or_else(std::thread::available_parallelism, Ok)?.get();
         let (binary, peer) = (build_release("halfbyte-cli")?.join("halfbyte"), Peer::build(threads)?);
+        println!("{}, {threads} threads, median of {}", peer::processor("model name")?, self.rounds);
+        let (mut rows, wanted) = (Vec::new(), |part| self.only.is_none_or(|only| only == part));
+        if wanted(Part::Cpu) {
+            rows.extend(self.cpu(&binary, &peer, threads)?);
+        }
+        if wanted(Part::Wgpu) {
+            rows.extend(webgpu::measure(&binary, &peer, self.rounds.get())?);
+        }
+        println!("\n| Measure | halfbyte | Beside | Result |\n| --- | --- | --- | --- |");
+        for Row { cells, met } in &rows {
+            println!("| {}{} |", cells.join(" | "), if *met { "" } else { ", MISSED" });
+        }
+        ensure!(rows.iter().all(|row| row.met), "a target was missed");
+        Ok(())
+    }
+
+    fn cpu(&self, binary: &Path, peer: &Peer, threads: usize) -> Result<Vec<Row>> {
         let ours = |model, flags| Ours {
-            binary: binary.clone(),
+            binary: binary.into(),
             model,
             flags: format!("--backend cpu --threads {threads} {flags}"),
+            environment: Vec::new(),
         };
         let subjects = [
             // Real weights, because how many tokens the screened head rescores depends on them.
@@ -70,7 +99,7 @@ impl Bench {
         let mut rows = Vec::new();
         for subject in &subjects {
             eprintln!("measuring {}", subject.shapes);
-            rows.extend(self.speeds(subject, &peer, threads)?);
+            rows.extend(self.speeds(subject, peer, threads)?);
             rows.push(memory(subject)?);
             if subject.times_start {
                 rows.push(self.start(subject)?);
@@ -78,43 +107,16 @@ impl Bench {
         }
 
         let kernels = subjects[1].ours.json("bench", "--runs 1 --prompt-tokens 1 --new-tokens 0")?["kernels"].take();
-        println!(
-            "{}, {threads} threads, median of {}; kernels: {kernels}\n",
-            peer::processor("model name")?,
-            self.rounds
-        );
-        println!("| Measure | halfbyte | Beside | Result |\n| --- | --- | --- | --- |");
-        for Row { cells, met } in &rows {
-            println!("| {}{} |", cells.join(" | "), if *met { "" } else { ", MISSED" });
-        }
-        ensure!(rows.iter().all(|row| row.met), "a target was missed");
-        Ok(())
+        println!("CPU kernels: {kernels}");
+        Ok(rows)
     }
 
     fn speeds(&self, subject: &Subject, peer: &Peer, threads: usize) -> Result<Vec<Row>> {
         let gguf = peer.q4_0(subject.shapes)?;
-        let works = [
-            (format!("decode {NEW_TOKENS}"), 0, NEW_TOKENS, "decode_tokens_per_s"),
-            (format!("{PROMPT_TOKENS}-token prompt"), PROMPT_TOKENS, 0, "prompt_tokens_per_s"),
-        ];
-        let rows = works.into_iter().map(|(work, prompt_tokens, new_tokens, field)| {
-            let flags = format!("--runs 1 --prompt-tokens {} --new-tokens {new_tokens}", prompt_tokens.max(1));
-            let (mut ours, mut plain, mut flash) = (Vec::new(), Vec::new(), Vec::new());
-            for _ in 0..self.rounds.get() {
-                ours.push(number(&subject.ours.json("bench", &flags)?, field)?);
-                let [without, with] = peer.rates(&gguf, threads, prompt_tokens, new_tokens)?;
-                plain.push(without);
-                flash.push(with);
-            }
-            let theirs = if median(&flash) > median(&plain) { flash } else { plain };
-            let ratio = median(&ours) / median(&theirs);
-            let [ours, theirs] =
-                [ours, theirs].map(|rates| format!("{:.0} tokens/s ({})", median(&rates), spread(&rates, 0)));
-            let cells =
-                [format!("{}, {work}", subject.shapes), ours, format!("llama.cpp {theirs}"), format!("{ratio:.2}×")];
-            Ok(Row { cells, met: ratio >= LEAST_RATIO })
-        });
-        rows.collect()
+        let theirs = |prompt_tokens, new_tokens| {
+            peer::rates(peer.llama_bench().args(["-t", &threads.to_string()]), &gguf, prompt_tokens, new_tokens)
+        };
+        race(subject.shapes, &subject.ours, theirs, [PROMPT_TOKENS, NEW_TOKENS], self.rounds.get(), LEAST_RATIO)
     }
 
     fn start(&self, subject: &Subject) -> Result<Row> {
@@ -131,6 +133,41 @@ impl Bench {
         ];
         Ok(Row { cells, met: share <= 1.0 })
     }
+}
+
+/// Decoding and a prompt, with the two programs taking turns.
+fn race(
+    subject: &str,
+    halfbyte: &Ours,
+    peer: impl Fn(usize, usize) -> Result<[f64; 2]>,
+    [prompt_tokens, new_tokens]: [usize; 2],
+    rounds: usize,
+    least_ratio: f64,
+) -> Result<Vec<Row>> {
+    let works = [
+        (format!("decode {new_tokens}"), 0, new_tokens, "decode_tokens_per_s"),
+        (format!("{prompt_tokens}-token prompt"), prompt_tokens, 0, "prompt_tokens_per_s"),
+    ];
+    let rows = works.into_iter().map(|(work, prompt_tokens, new_tokens, field)| {
+        let flags = format!("--runs 1 --prompt-tokens {} --new-tokens {new_tokens}", prompt_tokens.max(1));
+        let (mut ours, mut plain, mut flash) = (Vec::new(), Vec::new(), Vec::new());
+        for _ in 0..rounds {
+            ours.push(number(&halfbyte.json("bench", &flags)?, field)?);
+            let [without, with] = peer(prompt_tokens, new_tokens)?;
+            plain.push(without);
+            flash.push(with);
+        }
+        let theirs = if median(&flash) > median(&plain) { flash } else { plain };
+        Ok(speed_row(format!("{subject}, {work}"), &ours, ("llama.cpp", &theirs), least_ratio))
+    });
+    rows.collect()
+}
+
+fn speed_row(measure: String, ours: &[f64], (peer, theirs): (&str, &[f64]), least_ratio: f64) -> Row {
+    let (ratio, decimals) = (median(ours) / median(theirs), if median(ours) < 30.0 { 2 } else { 0 });
+    let [ours, theirs] =
+        [ours, theirs].map(|rates| format!("{:.decimals$} tokens/s ({})", median(rates), spread(rates, decimals)));
+    Row { cells: [measure, ours, format!("{peer} {theirs}"), format!("{ratio:.2}×")], met: ratio >= least_ratio }
 }
 
 fn memory(subject: &Subject) -> Result<Row> {

@@ -16,6 +16,7 @@ pub struct Ours {
     pub binary: PathBuf,
     pub model: OsString,
     pub flags: String,
+    pub environment: Vec<(&'static str, OsString)>,
 }
 
 pub struct Answer {
@@ -28,6 +29,7 @@ impl Ours {
     fn command(&self, name: &str, flags: &str) -> Command {
         let mut command = command(&self.binary, name);
         command.arg(&self.model).args(self.flags.split_whitespace()).args(flags.split_whitespace());
+        command.envs(self.environment.clone());
         command
     }
 

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
@@ -64,12 +65,15 @@ impl Peer {
         })
     }
 
-    /// Tokens a second for one kind of work, with flash attention off and on.
-    pub fn rates(&self, model: &Path, threads: usize, prompt_tokens: usize, new_tokens: usize) -> Result<[f64; 2]> {
-        let flags = format!("-o json -r 1 -fa 0,1 -t {threads} -p {prompt_tokens} -n {new_tokens} -m");
-        let report: Value =
-            serde_json::from_str(&command(self.programs.join("llama-bench"), &flags).arg(model).read()?)?;
-        let rate = |index: usize| report[index]["avg_ts"].as_f64().context("llama-bench gave no rate");
-        Ok([rate(0)?, rate(1)?])
+    pub fn llama_bench(&self) -> Command {
+        Command::new(self.programs.join("llama-bench"))
     }
+}
+
+/// Tokens a second for one kind of work, with flash attention off and on.
+pub fn rates(llama_bench: &mut Command, model: &Path, prompt_tokens: usize, new_tokens: usize) -> Result<[f64; 2]> {
+    let flags = format!("-o json -r 1 -fa 0,1 -p {prompt_tokens} -n {new_tokens} -m");
+    let report: Value = serde_json::from_str(&llama_bench.args(flags.split(' ')).arg(model).read()?)?;
+    let rate = |index: usize| report[index]["avg_ts"].as_f64().context("llama-bench gave no rate");
+    Ok([rate(0)?, rate(1)?])
 }

@@ -1,11 +1,31 @@
-//! Turns a step into the one buffer that its kernels read, and plans its attention. Plain data in and out.
+//! What GPU backends share: a step as the one buffer that its kernels read, with its attention planned.
 
 use std::collections::HashMap;
 
-use halfbyte_core::step::{PAGE_TOKENS, Pick, Span, Step};
+use crate::graph::{Graph, Op};
+use crate::step::{PAGE_TOKENS, Pick, Span, Step};
+use crate::weights::{Role, WeightSpec};
 
-use crate::parameters::{Choice, NONE, Place, Split, Task};
+/// Declares structs of numbers for kernels. `Pod` refuses hidden padding, so they have the layout that C gives them.
+#[macro_export]
+macro_rules! plain_structs {
+    ($($visibility:vis $name:ident { $($($field:ident),+: $type:ty);+ })*) => {$(
+        #[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
+        #[repr(C)]
+        $visibility struct $name { $($(pub $field: $type,)+)+ }
+    )*};
+}
 
+// Field for field as `shaders` declares and explains them.
+plain_structs! {
+    Place { token, position, page, picked_row: u32 }
+    Choice { key: u64; temperature, top_p, log_min_p: f32; shortlist, penalties, penalty_count, mask, mask_words: u32 }
+    Task { first_row, first_position, first_query, end_query, page_table, first_page, end_page, part: u32 }
+    Split { row, first_part, parts: u32 }
+}
+
+/// No page, part, mask or token.
+pub const NONE: u32 = u32::MAX;
 /// Queries in a task.
 const TASK_QUERIES: usize = 16;
 /// The most parts that one decoded row's pages are split into.
@@ -16,15 +36,20 @@ pub const MAX_SHORTLIST: usize = 64;
 /// All that a step's launches depend on. Steps of equal shape can share a recorded graph.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Shape {
+    /// Tokens.
     pub rows: usize,
+    /// Rows that choose a token.
     pub picks: usize,
+    /// Pieces of attention, for each KV head.
     pub tasks: usize,
+    /// Decoded rows whose attention is in several parts.
     pub splits: usize,
     /// Whether a shortlist decides every pick, so that the head can be screened.
     pub shortlisted: bool,
 }
 
 /// Where each table starts, in words.
+#[expect(missing_docs, reason = "each is named after its table")]
 pub struct Offsets {
     pub choices: usize,
     pub places: usize,
@@ -35,6 +60,7 @@ pub struct Offsets {
 }
 
 impl Shape {
+    /// Where its tables are.
     pub fn offsets(&self) -> Offsets {
         // Choices come first because they alone need 8-byte alignment.
         let places = self.picks * size_of::<Choice>() / 4;
@@ -58,12 +84,38 @@ pub struct Planner {
     pub enough_tasks: usize,
 }
 
+/// A packed step.
 pub struct Inputs {
+    /// The sizes of its tables.
     pub shape: Shape,
+    /// The tables.
     pub words: Vec<u32>,
 }
 
+/// The outputs of the widest head among `specs`.
+pub fn vocabulary<'a>(specs: impl Iterator<Item = &'a WeightSpec>) -> usize {
+    specs.filter(|spec| spec.role == Role::Head).map(|spec| spec.outputs).max().unwrap_or(0)
+}
+
+/// Each attention op's map from query heads to KV heads.
+pub fn head_maps(graph: &Graph) -> impl Iterator<Item = &[usize]> {
+    graph.ops.iter().filter_map(|op| if let Op::Attention(op) = op { Some(&op.kv_head_of[..]) } else { None })
+}
+
+/// Each KV head's first query head, then the number of query heads.
+pub fn first_heads(kv_head_of: &[usize]) -> Vec<u32> {
+    let kv_heads = kv_head_of.last().map_or(0, |last| last + 1);
+    (0..=kv_heads).map(|kv_head| kv_head_of.partition_point(|&of| of < kv_head) as u32).collect()
+}
+
 impl Planner {
+    /// For a device that `tasks` keep busy, over all KV heads.
+    pub fn new(graph: &Graph, tasks: usize) -> Self {
+        let group = head_maps(graph).flat_map(|map| map.chunk_by(PartialEq::eq)).map(<[usize]>::len).max().unwrap_or(1);
+        let kv_heads = graph.caches.iter().map(|shape| shape.kv_heads).max().unwrap_or(1);
+        Self { group, enough_tasks: tasks.div_ceil(kv_heads) }
+    }
+
     /// The most partial results that a step can have for each query head.
     pub fn max_parts(&self) -> usize {
         // Only rows of two parts or more count, and rounding up at most doubles those.
@@ -164,7 +216,7 @@ fn encode_choices(picks: &[Pick], words: &mut Vec<u32>) -> Vec<Choice> {
             key: choice.key,
             temperature: choice.temperature,
             top_p: choice.top_p,
-            log_min_p: choice.min_p.ln(),
+            log_min_p: choice.min_p.ln().max(f32::MIN),
             shortlist: choice.shortlist().map_or(0, |count| count.min(NONE as usize) as u32),
             penalties: append(words, penalties),
             penalty_count: choice.penalties.len() as u32,
@@ -179,11 +231,10 @@ fn encode_choices(picks: &[Pick], words: &mut Vec<u32>) -> Vec<Choice> {
 
 #[cfg(test)]
 mod tests {
-    use halfbyte_core::TokenId;
-    use halfbyte_core::random::Random;
-    use halfbyte_core::step::PageId;
-
     use super::*;
+    use crate::TokenId;
+    use crate::random::Random;
+    use crate::step::PageId;
 
     #[test]
     fn tasks_cover_each_querys_pages_once_and_fit_their_graph_and_buffers() {

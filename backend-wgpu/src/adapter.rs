@@ -1,0 +1,166 @@
+//! Finds adapters, picks one, and opens it with the best kernels that it can run.
+
+use std::rc::Rc;
+
+use halfbyte_core::{Error, Result};
+use halfbyte_shaders::wgsl::{Module, Variant};
+use wgpu::{DeviceType, Features};
+
+use crate::WebGpu;
+use crate::gpu::{Gpu, Usage};
+use crate::kernels::{Kernel, Kernels, Launch};
+
+/// Kernels count 32-bit words, and larger buffers would gain nothing.
+const MOST_BINDING_BYTES: u64 = 1 << 30;
+
+/// How to open an adapter.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    /// By default, the fastest that the adapter can run.
+    pub variant: Option<Variant>,
+    /// Lowers the largest buffer, which is the only limit taken above WebGPU's defaults.
+    pub binding_bytes: Option<u64>,
+}
+
+impl Options {
+    /// This variant, within WebGPU's default limits.
+    pub fn strict(variant: Variant) -> Self {
+        Self { variant: Some(variant), binding_bytes: Some(wgpu::Limits::defaults().max_storage_buffer_binding_size) }
+    }
+}
+
+/// A GPU, or a driver that imitates one.
+#[derive(Clone, Debug)]
+pub struct Adapter(wgpu::Adapter);
+
+/// Every adapter, the most promising first. A browser offers one at most.
+pub async fn adapters() -> Vec<Adapter> {
+    let mut settings = wgpu::InstanceDescriptor::new_without_display_handle_from_env();
+    // Some drivers would rather page to the system's memory, slowly and silently, than refuse.
+    settings.memory_budget_thresholds.for_resource_creation = Some(100);
+    settings.flags.remove(wgpu::InstanceFlags::VALIDATION_INDIRECT_CALL);
+    let instance = wgpu::Instance::new(settings);
+    let mut found = if cfg!(target_arch = "wasm32") {
+        let fast = wgpu::RequestAdapterOptions {
+            power_preference: wgpu::PowerPreference::HighPerformance,
+            ..Default::default()
+        };
+        Vec::from_iter(instance.request_adapter(&fast).await)
+    } else {
+        instance.enumerate_adapters(wgpu::Backends::PRIMARY).await
+    };
+    found.sort_by_key(|adapter| kind(adapter.get_info().device_type));
+    found.into_iter().map(Adapter).collect()
+}
+
+fn kind(device: DeviceType) -> (u8, &'static str) {
+    match device {
+        DeviceType::DiscreteGpu => (0, "discrete"),
+        DeviceType::IntegratedGpu => (1, "integrated"),
+        DeviceType::VirtualGpu => (2, "virtual"),
+        DeviceType::Other => (3, "GPU"),
+        DeviceType::Cpu => (4, "software"),
+    }
+}
+
+/// The adapter with this number, or with this text in its name. By default the first.
+pub async fn choose(wanted: Option<&str>) -> Result<Adapter> {
+    let all = adapters().await;
+    let Some(first) = all.first() else {
+        let drivers = if cfg!(target_arch = "wasm32") { "the browser" } else { "no Vulkan, Metal or DX12 driver" };
+        let offers = if cfg!(target_arch = "wasm32") { "offers no adapter" } else { "offers an adapter" };
+        return Err(Error::Backend(format!("{drivers} {offers}")));
+    };
+    let Some(wanted) = wanted else { return Ok(first.clone()) };
+    let by_name = || all.iter().find(|adapter| adapter.to_string().to_lowercase().contains(&wanted.to_lowercase()));
+    let found = wanted.parse::<usize>().map_or_else(|_| by_name(), |number| all.get(number));
+    found.cloned().ok_or_else(|| {
+        let choices = Vec::from_iter(all.iter().enumerate().map(|(number, adapter)| format!("{number} is {adapter}")));
+        Error::Request(format!("--device {wanted} names no adapter: {}", choices.join("; ")))
+    })
+}
+
+impl std::fmt::Display for Adapter {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let info = self.0.get_info();
+        let name = if info.name.is_empty() { "the browser's adapter" } else { &info.name };
+        write!(out, "{name} ({}, {})", kind(info.device_type).1, info.backend)
+    }
+}
+
+fn features(variant: Variant) -> Features {
+    let mut features = Features::empty();
+    features.set(Features::SHADER_F16, variant.f16);
+    features.set(Features::SUBGROUP, variant.subgroups);
+    features
+}
+
+impl Adapter {
+    /// Whether it runs on the processor, where the CPU backend is far faster.
+    pub fn is_software(&self) -> bool {
+        self.0.get_info().device_type == DeviceType::Cpu
+    }
+
+    /// The variants whose features it offers, slowest first.
+    pub fn variants(&self) -> impl DoubleEndedIterator<Item = Variant> {
+        Variant::ALL.into_iter().filter(|&variant| self.0.features().contains(features(variant)))
+    }
+
+    /// Starts a backend on it.
+    pub async fn open(&self, options: Options) -> Result<WebGpu> {
+        let mut variant = options.variant.or(self.variants().next_back()).unwrap_or_default();
+        if !self.0.features().contains(features(variant)) {
+            let offered = Vec::from_iter(self.variants().map(Variant::name)).join(", ");
+            return Err(Error::Request(format!("{self} cannot run the {} kernels, only: {offered}", variant.name())));
+        }
+        let gpu = self.request(variant, options.binding_bytes).await?;
+        let mut reasons = Vec::new();
+        if options.variant.is_none() {
+            reasons.extend((!variant.f16).then_some("it has no shader-f16"));
+            reasons.extend((!variant.subgroups).then_some("it has no subgroups"));
+        }
+        if variant.subgroups && !subgroups_work(&gpu).await {
+            if options.variant.is_some() {
+                return Err(Error::Backend(format!("the subgroups of {self} fail a check; use other kernels")));
+            }
+            variant.subgroups = false;
+            reasons.push("its subgroups fail a check");
+        }
+        let reasons = if reasons.is_empty() { String::new() } else { format!(" ({})", reasons.join(", and ")) };
+        Ok(WebGpu::new(gpu, variant, format!("{self}, {} kernels{reasons}", variant.name())))
+    }
+
+    async fn request(&self, variant: Variant, binding_bytes: Option<u64>) -> Result<Rc<Gpu>> {
+        let (offered, defaults) = (self.0.limits(), wgpu::Limits::defaults());
+        let binding_bytes = (offered.max_storage_buffer_binding_size.min(offered.max_buffer_size))
+            .min(binding_bytes.unwrap_or(u64::MAX))
+            .min(MOST_BINDING_BYTES);
+        let settings = wgpu::DeviceDescriptor {
+            required_features: features(variant) | (self.0.features() & Features::TIMESTAMP_QUERY),
+            required_limits: wgpu::Limits {
+                max_storage_buffer_binding_size: binding_bytes,
+                max_buffer_size: binding_bytes.max(defaults.max_buffer_size),
+                ..defaults.or_worse_values_from(&offered)
+            },
+            // Small blocks, because what is left over in each is lost to the model.
+            memory_hints: wgpu::MemoryHints::Manual { suballocated_device_memory_block_size: 8 << 20..16 << 20 },
+            ..Default::default()
+        };
+        let opened = self.0.request_device(&settings).await;
+        let (device, queue) = opened.map_err(|cause| Error::Backend(format!("{self} cannot be opened: {cause}")))?;
+        Ok(Gpu::new(device, queue, binding_bytes))
+    }
+}
+
+/// The feature promises neither full subgroups nor, in a browser, `subgroup_id`.
+async fn subgroups_work(gpu: &Rc<Gpu>) -> bool {
+    const THREADS: usize = 128;
+    let probe = async || {
+        let (sums, results) = (gpu.buffer(Usage::Storage, 4 * THREADS)?, gpu.buffer(Usage::Readback, 4 * THREADS)?);
+        let launch = Launch::new(Kernel::new(Module::Probe, "probe"), &0u32).writes(&sums);
+        Kernels::new(gpu, Variant { f16: false, subgroups: true }).run_once(&launch, [1, 1])?;
+        gpu.copy(&sums, &results);
+        gpu.read(&results, THREADS).await
+    };
+    probe().await.is_ok_and(|words| words == [1; THREADS])
+}

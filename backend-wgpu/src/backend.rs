@@ -1,0 +1,159 @@
+//! [`Backend`] for one adapter.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use halfbyte_core::backend::{
+    self, Backend, Demand, Device, Footprint, Limits, Profile, ProgramId, Registry, Ticket, unallocated,
+};
+use halfbyte_core::gpu::vocabulary;
+use halfbyte_core::graph::{Graph, Op};
+use halfbyte_core::step::{Output, Step};
+use halfbyte_core::weights::{Slab, WeightId, WeightSpec};
+use halfbyte_core::{Pending, Result};
+use halfbyte_shaders::wgsl::Variant;
+
+use crate::gpu::{Buffer, Gpu};
+use crate::kernels::Kernels;
+use crate::program::{Program, Receipt};
+use crate::weight::Weight;
+use crate::workspace::{self, Workspace};
+
+/// Loading waits after sending this much. Until then the driver holds a copy of it.
+const BYTES_IN_FLIGHT: usize = 16 << 20;
+
+/// The backend.
+pub struct WebGpu {
+    gpu: Rc<Gpu>,
+    device: Device,
+    kernels: Kernels,
+    specs: HashMap<WeightId, WeightSpec>,
+    weights: HashMap<WeightId, Weight>,
+    staging: Option<Buffer>,
+    bytes_in_flight: usize,
+    programs: Registry<Program>,
+    queued: Registry<(ProgramId, Receipt)>,
+    profile: Option<Profile>,
+}
+
+impl WebGpu {
+    pub(crate) fn new(gpu: Rc<Gpu>, variant: Variant, description: String) -> Self {
+        Self {
+            // WebGPU does not say how much memory is free. Running out is an error when it happens.
+            device: Device {
+                backend: "wgpu",
+                description,
+                free_bytes: None,
+                multiplies_in_f16: variant.f16,
+                step_rows: 256,
+                step_picks: 16,
+            },
+            kernels: Kernels::new(&gpu, variant),
+            specs: HashMap::new(),
+            weights: HashMap::new(),
+            staging: None,
+            bytes_in_flight: 0,
+            programs: Registry::default(),
+            queued: Registry::default(),
+            profile: None,
+            gpu,
+        }
+    }
+
+    /// The device, to watch while something else owns the backend.
+    pub fn gpu(&self) -> Rc<Gpu> {
+        Rc::clone(&self.gpu)
+    }
+
+    /// The kernels that it runs.
+    pub fn variant(&self) -> Variant {
+        self.kernels.variant
+    }
+
+    fn kernel(&self, op: &Op) -> Result<String> {
+        let weight = |id: WeightId| self.weights.get(&id).ok_or_else(|| unallocated(id));
+        let variant = self.kernels.variant.name();
+        Ok(match op {
+            Op::Embed { .. } => "wgsl embed".into(),
+            Op::Linear(op) => format!("wgsl {variant} linear {}", weight(op.weight)?),
+            Op::Rope(_) => "wgsl rope".into(),
+            Op::Attention(_) => "wgsl paged f16 attention".into(),
+            Op::Gather { .. } | Op::Tap(_) => "wgsl copy".into(),
+            Op::Select(op) => format!("wgsl {variant} head {}", weight(op.head)?),
+        })
+    }
+
+    async fn build(&mut self, graph: Graph, limits: Limits) -> Result<backend::Program> {
+        let kernels = graph.ops.iter().map(|op| self.kernel(op)).collect::<Result<_>>()?;
+        self.staging = None;
+        self.gpu.finish().await?;
+        let workspace = Workspace::new(&self.gpu, &graph, limits, vocabulary(self.specs.values()))?;
+        self.weights.values_mut().try_for_each(|weight| weight.finish(&mut self.kernels, &workspace.nothing))?;
+        let program = Program::new(&self.gpu, &mut self.kernels, &self.weights, (&graph, limits), workspace)?;
+        // So that a fault in loading is reported as one.
+        self.gpu.finish().await?;
+        Ok(backend::Program { id: ProgramId(self.programs.insert(program)), limits, kernels })
+    }
+}
+
+impl Backend for WebGpu {
+    fn device(&self) -> &Device {
+        &self.device
+    }
+
+    fn footprint(&self, spec: &WeightSpec) -> Footprint {
+        Weight::footprint(spec)
+    }
+
+    fn demand(&self, graph: &Graph, weights: &[WeightSpec], limits: Limits) -> Result<Demand> {
+        workspace::demand(&self.gpu, graph, limits, vocabulary(weights.iter()))
+    }
+
+    fn allocate(&mut self, id: WeightId, spec: &WeightSpec) -> Result<()> {
+        self.weights.insert(id, Weight::new(&self.gpu, spec)?);
+        self.specs.insert(id, *spec);
+        Ok(())
+    }
+
+    fn upload(&mut self, id: WeightId, slab: Slab) -> Pending<'_, ()> {
+        Box::pin(async move {
+            let weight = self.weights.get(&id).ok_or_else(|| unallocated(id))?;
+            self.bytes_in_flight += weight.upload(&self.gpu, &mut self.kernels, &mut self.staging, slab)?;
+            if self.bytes_in_flight >= BYTES_IN_FLIGHT {
+                self.bytes_in_flight = 0;
+                self.gpu.finish().await?;
+            }
+            Ok(())
+        })
+    }
+
+    fn release_weight(&mut self, id: WeightId) {
+        self.weights.remove(&id);
+        self.specs.remove(&id);
+    }
+
+    fn compile(&mut self, graph: &Graph, limits: Limits) -> Pending<'_, backend::Program> {
+        Box::pin(self.build(graph.clone(), limits))
+    }
+
+    fn release_program(&mut self, id: ProgramId) {
+        self.programs.remove(id.0).ok();
+    }
+
+    fn submit(&mut self, program: ProgramId, step: &Step) -> Result<Ticket> {
+        let receipt =
+            self.programs.get_mut(program.0)?.queue(&mut self.kernels, &self.weights, step, self.profile.is_some())?;
+        Ok(Ticket(self.queued.insert((program, receipt))))
+    }
+
+    fn read(&mut self, ticket: Ticket) -> Pending<'_, Output> {
+        Box::pin(async move {
+            let (program, receipt) = self.queued.remove(ticket.0)?;
+            self.programs.get_mut(program.0)?.collect(receipt, self.profile.as_mut()).await
+        })
+    }
+
+    fn profile(&mut self, on: bool) -> Profile {
+        std::mem::replace(&mut self.profile, on.then(Profile::new)).unwrap_or_default()
+    }
+}

@@ -1,0 +1,269 @@
+//! Lowers a graph to every launch that any step may need. A step's shape then says which of them run, and how wide.
+
+use std::collections::HashMap;
+
+use halfbyte_core::backend::{Limits, unallocated};
+use halfbyte_core::gpu::Shape;
+use halfbyte_core::graph::{self, Graph, Norm, Op, Rows, ValueId};
+use halfbyte_core::weights::{Format, WeightId};
+use halfbyte_core::{Error, Result};
+use halfbyte_shaders::wgsl::Module;
+
+use crate::gpu::Buffer;
+use crate::kernels::{Kernel, Launch};
+use crate::weight::{Layout, Matrix, Screen, Weight};
+use crate::workspace::Workspace;
+
+/// Up to here, reading the weights from the cache again for each four rows beats a tile that is mostly empty.
+const FEW_ROWS: usize = 16;
+const TILE_ROWS: usize = 64;
+const TILE_STRIPS: usize = 4;
+/// Each takes 16 of a pick's listed tokens at a time.
+const RESCORING_WORKGROUPS: usize = 64;
+
+// Field for field as the kernels declare and explain them.
+halfbyte_core::plain_structs! {
+    Linear { matrix: Layout; height: u32; epsilon: f32; biased, residual: u32 }
+    Rope { heads, kv_heads: u32; normed: [u32; 2]; epsilons: [f32; 2] }
+    Select { head: Layout; epsilon: f32; screened: u32 }
+}
+
+pub enum Command {
+    Launch(Launch, Schedule),
+    /// Rows of this many logits are ready, and have no penalties in them yet.
+    Logits(usize),
+    Tap(ValueId),
+}
+
+/// When a launch runs, and what it costs.
+#[derive(Clone)]
+pub struct Schedule {
+    grid: Grid,
+    /// For a launch that runs only with the screened head, or only without it.
+    screened: Option<bool>,
+    /// Multiply-adds for each row, or in attention for each row and key.
+    work: u64,
+    /// What it works on, for profiles.
+    pub subject: String,
+}
+
+/// What the first dimension counts, and the size of the second.
+#[derive(Clone, Copy)]
+enum Grid {
+    /// Runs of `each` rows, for heights from `least` to `most`.
+    Rows {
+        rows: Rows,
+        each: usize,
+        least: usize,
+        most: usize,
+        across: usize,
+    },
+    Tasks(usize),
+    Splits(usize),
+}
+
+fn per_row(rows: Rows, across: usize) -> Grid {
+    Grid::Rows { rows, each: 1, least: 1, most: usize::MAX, across }
+}
+
+impl Schedule {
+    /// The grid and its multiply-adds, if it runs in a step whose rows see `keys` keys between them.
+    pub fn plan(&self, shape: Shape, keys: u64) -> Option<([usize; 2], u64)> {
+        let (grid, units) = match self.grid {
+            Grid::Rows { rows, each, least, most, across } => {
+                let height = if rows == Rows::Tokens { shape.rows } else { shape.picks };
+                ([if (least..=most).contains(&height) { height.div_ceil(each) } else { 0 }, across], height as u64)
+            }
+            Grid::Tasks(across) => ([shape.tasks, across], keys),
+            Grid::Splits(across) => ([shape.splits, across], 0),
+        };
+        (grid[0] > 0 && self.screened.is_none_or(|screened| screened == shape.shortlisted))
+            .then_some((grid, units * self.work))
+    }
+}
+
+pub struct Lowering<'a> {
+    graph: &'a Graph,
+    limits: Limits,
+    weights: &'a HashMap<WeightId, Weight>,
+    workspace: &'a Workspace,
+    /// See [`Schedule::screened`].
+    screened: Option<bool>,
+    commands: Vec<Command>,
+}
+
+pub fn lower(
+    graph: &Graph,
+    limits: Limits,
+    weights: &HashMap<WeightId, Weight>,
+    workspace: &Workspace,
+) -> Result<Vec<Command>> {
+    let mut lowering = Lowering { graph, limits, weights, workspace, screened: None, commands: Vec::new() };
+    for op in &graph.ops {
+        match op {
+            Op::Embed { table, output } => lowering.embed(*table, *output)?,
+            Op::Linear(op) => lowering.linear(op)?,
+            Op::Rope(op) => lowering.rope(op)?,
+            Op::Attention(op) => lowering.attention(op),
+            Op::Gather { input, output } => lowering.gather(*input, *output),
+            Op::Select(op) => lowering.select(op)?,
+            Op::Tap(value) => lowering.commands.push(Command::Tap(*value)),
+        }
+    }
+    Ok(lowering.commands)
+}
+
+/// A product's operands, apart from its matrix.
+struct Product<'a> {
+    input: ValueId,
+    norm: Option<Norm>,
+    bias: Option<WeightId>,
+    residual: bool,
+    output: &'a Buffer,
+}
+
+impl<'a> Lowering<'a> {
+    fn matrix(&self, id: WeightId) -> Result<(&'a Matrix, Option<&'a Screen>)> {
+        let Some(Weight::Matrix { matrix, screen, .. }) = self.weights.get(&id) else { return Err(unallocated(id)) };
+        Ok((matrix, screen.as_ref()))
+    }
+
+    fn vector(&self, id: Option<WeightId>) -> Result<&'a Buffer> {
+        let Some(id) = id else { return Ok(&self.workspace.nothing) };
+        if let Some(Weight::Vector(buffer)) = self.weights.get(&id) { Ok(buffer) } else { Err(unallocated(id)) }
+    }
+
+    fn gains(&self, norm: Option<Norm>) -> Result<&'a Buffer> {
+        self.vector(norm.map(|norm| norm.gains))
+    }
+
+    fn value(&self, value: ValueId) -> &'a Buffer {
+        &self.workspace.values[value.0]
+    }
+
+    /// Every kernel takes the step first.
+    fn launch(&self, kernel: Kernel, parameters: &impl bytemuck::Pod) -> Launch {
+        Launch::new(kernel, parameters).reads(&self.workspace.inputs)
+    }
+
+    fn push(&mut self, launch: Launch, grid: Grid) {
+        self.push_costly(launch, grid, 0, String::new());
+    }
+
+    fn push_costly(&mut self, launch: Launch, grid: Grid, work: u64, subject: String) {
+        self.commands.push(Command::Launch(launch, Schedule { grid, screened: self.screened, work, subject }));
+    }
+
+    fn embed(&mut self, table: WeightId, output: ValueId) -> Result<()> {
+        let (table @ Matrix { format: Format::Dense(_), .. }, _) = self.matrix(table)? else {
+            return Err(Error::Backend("an embedding table must be dense".into()));
+        };
+        for (layout, weights) in &table.pieces {
+            let launch = self.launch(table.kernel(Module::Embed, "embed"), layout).reads(weights);
+            self.push(launch.writes(self.value(output)), per_row(Rows::Tokens, 1));
+        }
+        Ok(())
+    }
+
+    fn gather(&mut self, input: ValueId, output: ValueId) {
+        let launch = self.launch(Kernel::new(Module::Gather, "gather"), &(self.graph.values[input.0].width as u32));
+        self.push(launch.reads(self.value(input)).writes(self.value(output)), per_row(Rows::Picks, 1));
+    }
+
+    fn linear(&mut self, op: &graph::Linear) -> Result<()> {
+        let &graph::Linear { input, norm, weight, bias, residual, output } = op;
+        self.product(self.matrix(weight)?.0, &Product { input, norm, bias, residual, output: self.value(output) })
+    }
+
+    fn product(&mut self, matrix: &Matrix, op: &Product<'_>) -> Result<()> {
+        let rows = self.graph.values[op.input.0].rows;
+        let tallest = if rows == Rows::Tokens { self.limits.rows } else { self.limits.picks };
+        let regimes = [
+            (matrix.kernel(Module::LinearFew, "few").with("ROWS", 1u32), 1, (1, 1), 1),
+            (matrix.kernel(Module::LinearFew, "few").with("ROWS", 4u32), 4, (2, FEW_ROWS), 1),
+            (matrix.kernel(Module::LinearTiled, "tiled"), TILE_ROWS, (FEW_ROWS + 1, usize::MAX), TILE_STRIPS),
+        ];
+        for (kernel, each, (least, most), strips_each) in regimes.into_iter().filter(|regime| regime.2.0 <= tallest) {
+            for (layout, weights) in &matrix.pieces {
+                let parameters = Linear {
+                    matrix: *layout,
+                    height: (rows == Rows::Picks).into(),
+                    epsilon: op.norm.map_or(0.0, |norm| norm.epsilon),
+                    biased: op.bias.is_some().into(),
+                    residual: op.residual.into(),
+                };
+                let launch = self.launch(kernel.clone().with("NORMED", op.norm.is_some()), &parameters).reads(weights);
+                let launch =
+                    launch.reads(self.value(op.input)).reads(self.gains(op.norm)?).reads(self.vector(op.bias)?);
+                let grid =
+                    Grid::Rows { rows, each, least, most, across: (layout.strips as usize).div_ceil(strips_each) };
+                let subject = format!("{}, {} → {}", matrix.format, layout.inputs, layout.width);
+                let work = 16 * u64::from(layout.strips) * u64::from(layout.inputs);
+                self.push_costly(launch.writes(op.output), grid, work, subject);
+            }
+        }
+        Ok(())
+    }
+
+    fn rope(&mut self, op: &graph::Rope) -> Result<()> {
+        let (shape, norms) = (self.graph.caches[op.cache.0], [op.query_norm, op.key_norm]);
+        let heads = self.graph.values[op.queries.0].width / shape.head_dim;
+        let parameters = Rope {
+            heads: heads as u32,
+            kv_heads: shape.kv_heads as u32,
+            normed: norms.map(|norm| norm.is_some().into()),
+            epsilons: norms.map(|norm| norm.map_or(0.0, |norm| norm.epsilon)),
+        };
+        let launch =
+            self.launch(Kernel::new(Module::Rope, "rope").with("HEAD_DIM", shape.head_dim as u32), &parameters);
+        let launch = launch.reads(self.value(op.qkv)).reads(self.gains(op.query_norm)?).reads(self.gains(op.key_norm)?);
+        let launch = launch.writes(self.value(op.queries)).writes(&self.workspace.caches[op.cache.0]);
+        self.push(launch, per_row(Rows::Tokens, heads + 2 * shape.kv_heads));
+        Ok(())
+    }
+
+    fn attention(&mut self, op: &graph::Attention) {
+        let (shape, heads, workspace) = (self.graph.caches[op.cache.0], op.kv_head_of.len(), self.workspace);
+        let kernel = |entry| Kernel::new(Module::Attention, entry).with("HEAD_DIM", shape.head_dim as u32);
+        let attend = (self
+            .launch(kernel("attend"), &[heads, shape.kv_heads, workspace.planner.group].map(|count| count as u32)))
+        .reads(self.value(op.queries))
+        .reads(&workspace.caches[op.cache.0])
+        .reads(&workspace.first_heads[&op.kv_head_of])
+        .writes(&workspace.attention_parts)
+        .writes(self.value(op.output));
+        let join = attend.of(kernel("join"));
+        self.push_costly(attend, Grid::Tasks(shape.kv_heads), (2 * heads * shape.head_dim) as u64, String::new());
+        self.push(join, Grid::Splits(heads));
+    }
+
+    /// One pick that needs the full head makes all use it: its bytes are read either way.
+    fn select(&mut self, op: &graph::Select) -> Result<()> {
+        let ((head, screen), workspace) = (self.matrix(op.head)?, self.workspace);
+        let product =
+            Product { input: op.input, norm: Some(op.norm), bias: None, residual: false, output: &workspace.logits };
+        let (input, gains) = (self.value(op.input), self.gains(Some(op.norm))?);
+        let launch = |entry, (layout, weights): &(Layout, Buffer), steps: Option<&Buffer>| {
+            let parameters = Select { head: *layout, epsilon: op.norm.epsilon, screened: steps.is_some().into() };
+            let launch = Launch::new(head.kernel(Module::Select, entry), &parameters).reads(&workspace.inputs);
+            let launch = launch.reads(weights).reads(input).reads(gains).reads(steps.unwrap_or(&workspace.nothing));
+            launch.writes(&workspace.logits).writes(&workspace.lists).writes(&workspace.tokens)
+        };
+        let (first, per_pick) = (&head.pieces[0], per_row(Rows::Picks, 1));
+        if let Some(Screen { copy, steps, .. }) = screen {
+            self.screened = Some(true);
+            self.product(copy, &product)?;
+            self.push(launch("shortlist", first, Some(steps)), per_pick);
+            for piece in &head.pieces {
+                self.push(launch("rescore", piece, Some(steps)), per_row(Rows::Picks, RESCORING_WORKGROUPS));
+            }
+            self.screened = Some(false);
+        }
+        self.product(head, &product)?;
+        self.commands.push(Command::Logits(first.0.width as usize));
+        self.push(launch("shortlist", first, None), per_pick);
+        self.screened = None;
+        self.push(launch("choose", first, None), per_pick);
+        Ok(())
+    }
+}

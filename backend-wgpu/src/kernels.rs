@@ -1,0 +1,161 @@
+//! Makes each pipeline once, and binds launches to theirs.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use halfbyte_core::Result;
+use halfbyte_shaders::wgsl::{Module, Variant};
+
+use crate::gpu::{Buffer, Gpu, Usage};
+
+/// Each launch's parameters take this much of a uniform buffer: WebGPU's default alignment.
+const PARAMETER_BYTES: usize = 256;
+
+/// An entry point, with values for its override constants.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Kernel {
+    module: Module,
+    pub entry: &'static str,
+    constants: Vec<(&'static str, u32)>,
+}
+
+impl Kernel {
+    pub fn new(module: Module, entry: &'static str) -> Self {
+        Self { module, entry, constants: Vec::new() }
+    }
+
+    pub fn with(mut self, name: &'static str, value: impl Into<u32>) -> Self {
+        self.constants.push((name, value.into()));
+        self
+    }
+}
+
+/// A kernel and its arguments. Binding 0 is the parameters, and storage buffers follow in order.
+#[derive(Clone)]
+pub struct Launch {
+    pub kernel: Kernel,
+    parameters: Vec<u8>,
+    /// With whether each is written.
+    buffers: Vec<(wgpu::Buffer, bool)>,
+}
+
+impl Launch {
+    pub fn new(kernel: Kernel, parameters: &impl bytemuck::Pod) -> Self {
+        let mut parameters = bytemuck::bytes_of(parameters).to_vec();
+        parameters.resize(PARAMETER_BYTES, 0);
+        Self { kernel, parameters, buffers: Vec::new() }
+    }
+
+    pub fn reads(mut self, buffer: &Buffer) -> Self {
+        self.buffers.push((buffer.raw.clone(), false));
+        self
+    }
+
+    pub fn writes(mut self, buffer: &Buffer) -> Self {
+        self.buffers.push((buffer.raw.clone(), true));
+        self
+    }
+
+    /// The same arguments, for another kernel that takes them.
+    pub fn of(&self, kernel: Kernel) -> Self {
+        Self { kernel, ..self.clone() }
+    }
+}
+
+/// A launch that is ready to start.
+pub struct Bound {
+    pipeline: wgpu::ComputePipeline,
+    arguments: wgpu::BindGroup,
+}
+
+impl Bound {
+    pub fn dispatch(&self, gpu: &Gpu, pass: &mut wgpu::ComputePass<'_>, [x, y]: [usize; 2]) {
+        gpu.count(|counts| counts.dispatches += 1);
+        pass.set_pipeline(&self.pipeline);
+        pass.set_bind_group(0, &self.arguments, &[]);
+        pass.dispatch_workgroups(x as u32, y as u32, 1);
+    }
+}
+
+pub struct Kernels {
+    gpu: Rc<Gpu>,
+    pub variant: Variant,
+    modules: HashMap<Module, wgpu::ShaderModule>,
+    pipelines: HashMap<Kernel, (wgpu::ComputePipeline, wgpu::BindGroupLayout)>,
+}
+
+impl Kernels {
+    pub fn new(gpu: &Rc<Gpu>, variant: Variant) -> Self {
+        Self { gpu: Rc::clone(gpu), variant, modules: HashMap::new(), pipelines: HashMap::new() }
+    }
+
+    /// The buffer holds the launches' parameters, and must outlive them.
+    pub fn bind(&mut self, launches: &[&Launch]) -> Result<(Buffer, Vec<Bound>)> {
+        let parameters = self.gpu.buffer(Usage::Uniform, launches.len() * PARAMETER_BYTES)?;
+        parameters.write(0, &Vec::from_iter(launches.iter().map(|launch| &launch.parameters[..])).concat());
+        let bound = launches.iter().enumerate().map(|(index, launch)| {
+            let (offset, size) = ((index * PARAMETER_BYTES) as u64, wgpu::BufferSize::new(PARAMETER_BYTES as u64));
+            let uniform = wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer: &parameters.raw, offset, size });
+            let resources =
+                [uniform].into_iter().chain(launch.buffers.iter().map(|(buffer, _)| buffer.as_entire_binding()));
+            let entries = &Vec::from_iter(
+                (0..).zip(resources).map(|(binding, resource)| wgpu::BindGroupEntry { binding, resource }),
+            );
+            let (pipeline, layout) = self.pipeline(launch);
+            let settings = wgpu::BindGroupDescriptor { label: Some(launch.kernel.entry), layout: &layout, entries };
+            Bound { pipeline, arguments: self.gpu.make(|device| device.create_bind_group(&settings)) }
+        });
+        let bound = bound.collect();
+        Ok((parameters, bound))
+    }
+
+    /// Submits one launch by itself, as loading does.
+    pub fn run_once(&mut self, launch: &Launch, grid: [usize; 2]) -> Result<()> {
+        let ((_parameters, bound), mut encoder) = (self.bind(&[launch])?, self.gpu.encoder());
+        bound[0].dispatch(&self.gpu, &mut encoder.begin_compute_pass(&Default::default()), grid);
+        self.gpu.submit(encoder);
+        Ok(())
+    }
+
+    fn pipeline(&mut self, launch: &Launch) -> (wgpu::ComputePipeline, wgpu::BindGroupLayout) {
+        let (gpu, Kernel { module, entry, constants }) = (&self.gpu, &launch.kernel);
+        let pipeline = self.pipelines.entry(launch.kernel.clone()).or_insert_with(|| {
+            let module = self.modules.entry(*module).or_insert_with(|| {
+                let source = wgpu::ShaderSource::Wgsl(module.source(self.variant).into());
+                gpu.make(|device| {
+                    device.create_shader_module(wgpu::ShaderModuleDescriptor { label: Some(entry), source })
+                })
+            });
+            gpu.make(|device| {
+                let arguments = layout(device, launch);
+                let layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+                    bind_group_layouts: &[Some(&arguments)],
+                    ..Default::default()
+                });
+                let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+                    label: Some(entry),
+                    layout: Some(&layout),
+                    module,
+                    entry_point: Some(entry),
+                    compilation_options: wgpu::PipelineCompilationOptions {
+                        constants: &Vec::from_iter(constants.iter().map(|&(name, value)| (name, value.into()))),
+                        // No kernel reads workgroup memory that it has not written.
+                        zero_initialize_workgroup_memory: false,
+                    },
+                    cache: None,
+                });
+                (pipeline, arguments)
+            })
+        });
+        pipeline.clone()
+    }
+}
+
+fn layout(device: &wgpu::Device, launch: &Launch) -> wgpu::BindGroupLayout {
+    let storage = launch.buffers.iter().map(|(_, written)| wgpu::BufferBindingType::Storage { read_only: !written });
+    let entries = (0..).zip([wgpu::BufferBindingType::Uniform].into_iter().chain(storage)).map(|(binding, ty)| {
+        let ty = wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None };
+        wgpu::BindGroupLayoutEntry { binding, visibility: wgpu::ShaderStages::COMPUTE, ty, count: None }
+    });
+    device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &Vec::from_iter(entries) })
+}

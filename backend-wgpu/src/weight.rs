@@ -1,0 +1,223 @@
+//! Weights on the GPU, laid out as `matrix.wgsl` says. Slabs go up as they are and a kernel repacks them.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use half::f16;
+use halfbyte_core::Result;
+use halfbyte_core::backend::Footprint;
+use halfbyte_core::gpu::MAX_SHORTLIST;
+use halfbyte_core::weights::{Bits, Float, Format, Grouping, Role, Slab, SlabData, WeightSpec};
+use halfbyte_shaders::wgsl::Module;
+
+use crate::gpu::{Buffer, Gpu, Usage};
+use crate::kernels::{Kernel, Kernels, Launch};
+
+/// Inputs in a block. Rows and matrices are padded to whole blocks.
+pub const BLOCK: usize = 32;
+const STRIP_OUTPUTS: usize = 16;
+const VECTOR_BYTES: usize = 16;
+const SCREEN_FORMAT: Format = Format::Quantized(Grouping { bits: Bits::Four, group: 128 });
+
+halfbyte_core::plain_structs! {
+    pub Layout { first_strip, strips, strip_vectors, blocks, group_blocks, inputs, width, gated: u32 }
+    Packing { matrix: Layout; first_output, outputs, first_input, inputs, groups: u32 }
+}
+
+impl Layout {
+    fn whole(spec: &WeightSpec, format: Format) -> Self {
+        let (blocks, width, gated) = (spec.inputs.div_ceil(BLOCK), spec.written_width(), spec.role == Role::Gated);
+        let group_blocks = if let Format::Quantized(grouping) = format { grouping.group / BLOCK } else { 0 };
+        let groups = if group_blocks == 0 { 0 } else { blocks.div_ceil(group_blocks) };
+        Self {
+            first_strip: 0,
+            strips: width.div_ceil(STRIP_OUTPUTS >> u8::from(gated)) as u32,
+            strip_vectors: 4 * (bits(format) * blocks as u32 + groups as u32),
+            blocks: blocks as u32,
+            group_blocks: group_blocks as u32,
+            inputs: spec.inputs as u32,
+            width: width as u32,
+            gated: gated.into(),
+        }
+    }
+
+    fn bytes(&self) -> u64 {
+        u64::from(self.strips) * u64::from(self.strip_vectors) * VECTOR_BYTES as u64
+    }
+
+    /// Whether it may hold any of these outputs. A gated matrix's are in no simple order.
+    fn meets(&self, outputs: &Range<usize>) -> bool {
+        let own = self.slots();
+        self.gated != 0 || (own.start < outputs.end && outputs.start < own.end)
+    }
+
+    fn slots(&self) -> Range<usize> {
+        self.first_strip as usize * STRIP_OUTPUTS..(self.first_strip + self.strips) as usize * STRIP_OUTPUTS
+    }
+}
+
+fn bits(format: Format) -> u32 {
+    match format {
+        Format::Dense(float) => 8 * float.bytes() as u32,
+        Format::Quantized(grouping) => grouping.bits.count() as u32,
+    }
+}
+
+/// Groups that are not whole blocks have no kernel, and f32 holds their weights exactly.
+fn running_format(spec: &WeightSpec) -> Format {
+    match spec.format {
+        Format::Quantized(grouping) if !grouping.group.is_multiple_of(BLOCK) => Format::Dense(Float::F32),
+        format => format,
+    }
+}
+
+fn is_screened(spec: &WeightSpec) -> bool {
+    spec.role == Role::Head && matches!(running_format(spec), Format::Dense(_)) && spec.outputs > MAX_SHORTLIST
+}
+
+/// A vector of f32, padded so that kernels may read a block, or a strip, past its last number.
+fn vector_bytes(length: usize) -> usize {
+    (length + STRIP_OUTPUTS).next_multiple_of(BLOCK) * size_of::<f32>()
+}
+
+/// A matrix, in as many buffers as the largest binding makes it need.
+pub struct Matrix {
+    pub format: Format,
+    pub pieces: Vec<(Layout, Buffer)>,
+}
+
+impl Matrix {
+    fn new(gpu: &Rc<Gpu>, spec: &WeightSpec, format: Format) -> Result<Self> {
+        let whole = Layout::whole(spec, format);
+        let most_strips = (gpu.binding_bytes() / VECTOR_BYTES / whole.strip_vectors as usize).clamp(1, u16::MAX.into());
+        let pieces = (0..whole.strips).step_by(most_strips).map(|first_strip| {
+            let layout = Layout { first_strip, strips: (whole.strips - first_strip).min(most_strips as u32), ..whole };
+            Ok((layout, gpu.buffer(Usage::Storage, layout.bytes() as usize)?))
+        });
+        Ok(Self { format, pieces: pieces.collect::<Result<_>>()? })
+    }
+
+    /// An entry point of a module that reads it.
+    pub fn kernel(&self, module: Module, entry: &'static str) -> Kernel {
+        Kernel::new(module, entry)
+            .with("BITS", bits(self.format))
+            .with("BF16", self.format == Format::Dense(Float::Bf16))
+    }
+
+    fn pack(&self, gpu: &Rc<Gpu>, kernels: &mut Kernels, staging: &mut Option<Buffer>, slab: &Slab) -> Result<usize> {
+        let (mut numbers, mut groups): (&[u8], Vec<[f16; 2]>);
+        match &slab.data {
+            SlabData::Dense(floats) => (numbers, groups) = (&floats.bytes, Vec::new()),
+            SlabData::Quantized(levels) => {
+                numbers = bytemuck::cast_slice(&levels.words);
+                groups = levels.scales.iter().zip(&levels.zeros).map(|(&scale, &zero)| [scale, zero.into()]).collect();
+            }
+        }
+        // Writes are of whole words, so an odd last half goes up with what follows.
+        if let [whole @ .., low, high] = numbers
+            && !numbers.len().is_multiple_of(4)
+        {
+            (numbers, groups) = (whole, vec![[f16::from_le_bytes([*low, *high]), f16::ZERO]]);
+        }
+        let bytes = numbers.len() + size_of_val(&groups[..]);
+        let buffer = match staging.take().filter(|buffer| buffer.bytes() >= bytes) {
+            Some(buffer) => staging.insert(buffer),
+            None => staging.insert(gpu.buffer(Usage::Storage, bytes)?),
+        };
+        buffer.write(0, numbers);
+        buffer.write(numbers.len(), &groups);
+
+        let (outputs, inputs) = (slab.outputs.len(), slab.inputs.len());
+        let grid = [outputs.div_ceil(16), (inputs * bits(self.format) as usize).div_ceil(32 * 8)];
+        for (matrix, packed) in self.pieces.iter().filter(|(layout, _)| layout.meets(&slab.outputs)) {
+            let parameters = Packing {
+                matrix: *matrix,
+                first_output: slab.outputs.start as u32,
+                outputs: outputs as u32,
+                first_input: slab.inputs.start as u32,
+                inputs: inputs as u32,
+                groups: (numbers.len() / 4) as u32,
+            };
+            let launch = Launch::new(self.kernel(Module::Pack, "pack"), &parameters).reads(buffer).writes(packed);
+            kernels.run_once(&launch, grid)?;
+        }
+        Ok(bytes)
+    }
+}
+
+/// A dense head's int4 copy.
+pub struct Screen {
+    pub copy: Matrix,
+    /// Each token's rounding step.
+    pub steps: Buffer,
+    is_current: bool,
+}
+
+pub enum Weight {
+    Vector(Buffer),
+    Matrix { stored: Format, matrix: Matrix, screen: Option<Screen> },
+}
+
+impl Weight {
+    pub fn footprint(spec: &WeightSpec) -> Footprint {
+        let vector = vector_bytes(spec.outputs) as u64;
+        let own = if spec.role == Role::Vector { vector } else { Layout::whole(spec, running_format(spec)).bytes() };
+        let screen = is_screened(spec).then(|| Layout::whole(spec, SCREEN_FORMAT).bytes() + vector);
+        Footprint { resident: own + screen.unwrap_or(0), read_per_token: screen.unwrap_or(own) }
+    }
+
+    pub fn new(gpu: &Rc<Gpu>, spec: &WeightSpec) -> Result<Self> {
+        let vector = || gpu.buffer(Usage::Storage, vector_bytes(spec.outputs));
+        if spec.role == Role::Vector {
+            return vector().map(Self::Vector);
+        }
+        let screen =
+            || Ok(Screen { copy: Matrix::new(gpu, spec, SCREEN_FORMAT)?, steps: vector()?, is_current: false });
+        let screen = is_screened(spec).then(screen).transpose()?;
+        Ok(Self::Matrix { stored: spec.format, matrix: Matrix::new(gpu, spec, running_format(spec))?, screen })
+    }
+
+    /// Returns the bytes that it sent. `staging` is reused from slab to slab, and grows when it has to.
+    pub fn upload(
+        &self,
+        gpu: &Rc<Gpu>,
+        kernels: &mut Kernels,
+        staging: &mut Option<Buffer>,
+        slab: Slab,
+    ) -> Result<usize> {
+        match self {
+            Self::Vector(buffer) => {
+                buffer.write(slab.outputs.start * size_of::<f32>(), &slab.to_f32());
+                Ok(slab.outputs.len() * size_of::<f32>())
+            }
+            Self::Matrix { matrix, .. } => matrix.pack(gpu, kernels, staging, &slab.convert(matrix.format)),
+        }
+    }
+
+    /// Makes a head's int4 copy, once all of the head is there. `unused` fills a binding that the kernel ignores.
+    pub fn finish(&mut self, kernels: &mut Kernels, unused: &Buffer) -> Result<()> {
+        let Self::Matrix { matrix, screen: Some(screen @ Screen { is_current: false, .. }), .. } = self else {
+            return Ok(());
+        };
+        for (head, weights) in &matrix.pieces {
+            for (copy, levels) in screen.copy.pieces.iter().filter(|(copy, _)| copy.meets(&head.slots())) {
+                let launch = Launch::new(matrix.kernel(Module::Screen, "screen"), &[*head, *copy]);
+                let launch = launch.reads(unused).reads(weights).writes(levels).writes(&screen.steps);
+                kernels.run_once(&launch, [head.slots().len().div_ceil(64), 1])?;
+            }
+        }
+        screen.is_current = true;
+        Ok(())
+    }
+}
+
+impl std::fmt::Display for Weight {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self::Matrix { stored, matrix, screen } = self else { return out.write_str("f32") };
+        write!(out, "{}", matrix.format)?;
+        if *stored != matrix.format {
+            write!(out, " (from {stored})")?;
+        }
+        screen.iter().try_for_each(|_| write!(out, ", screened in int4 when greedy or top-k ≤ {MAX_SHORTLIST}"))
+    }
+}

@@ -1,0 +1,160 @@
+// Causal attention over the paged cache. Decoding is bound by the latency of its loads, prompts by workgroup memory.
+//
+// A workgroup owns one task: 16 queries that share a KV head, over a range of pages, with an online softmax. Each quarter
+// of it takes four queries as the lanes of its vectors, so they share every load. For a page, a thread first scores one
+// key, and then mixes two or four numbers of every value. A decoded token's pages are split over many tasks, which `join`
+// merges. Scores are in powers of two.
+
+const THREADS = 128u;
+const NOTHING_YET = -1e30f;
+
+struct Attention {
+    heads: u32,
+    kv_heads: u32,
+    // The most query heads that a KV head has. Queries are counted token by token, and then head by head.
+    group: u32,
+}
+
+@group(0) @binding(0) var<uniform> op: Attention;
+@group(0) @binding(2) var<storage> queries: array<f32>;
+@group(0) @binding(3) var<storage> cache: array<vec4u>;
+// Each KV head's first query head, then the number of query heads.
+@group(0) @binding(4) var<storage> first_heads: array<u32>;
+// For each part and head: its mixture before dividing, then its highest score and its total.
+@group(0) @binding(5) var<storage, read_write> parts: array<vec2f>;
+@group(0) @binding(6) var<storage, read_write> output: array<vec2f>;
+
+// `[quarter][number]`.
+override STAGED_QUERIES = 4 * ((HEAD_DIM + 7) / 8 * 8);
+var<workgroup> staged: array<vec4f, STAGED_QUERIES>;
+var<workgroup> scores: array<vec4f, THREADS>;
+var<workgroup> odds: array<vec4f, THREADS>;
+
+struct Task {
+    first_row: u32,
+    first_position: u32,
+    first_query: u32,
+    end_query: u32,
+    page_table: u32,
+    first_page: u32,
+    end_page: u32,
+    // NONE if it covers all pages.
+    part: u32,
+}
+
+fn task_of(index: u32) -> Task {
+    let at = inputs.tasks + 8 * index;
+    return Task(word(at), word(at + 1), word(at + 2), word(at + 3), word(at + 4), word(at + 5), word(at + 6), word(at + 7));
+}
+
+fn head_at(row: u32, head: u32) -> u32 { return row * padded(op.heads * HEAD_DIM) + head * HEAD_DIM; }
+
+fn part_at(part: u32, head: u32) -> u32 { return (part * op.heads + head) * (HEAD_DIM / 2 + 1); }
+
+// Some drivers' `exp2` gives NaN far out of range. `select` keeps a NaN score, where `max` would drop it.
+fn odds_of(difference: vec4f) -> vec4f { return select(exp2(difference), vec4f(), difference < vec4f(-120)); }
+
+fn four_scores(at: u32, low: u32, high: u32) -> vec4f {
+    let key = vec4f(unpack2x16float(low), unpack2x16float(high));
+    return mat4x4f(staged[at], staged[at + 1], staged[at + 2], staged[at + 3]) * key;
+}
+
+fn mixed_in(share: vec4f, values: u32, pair: u32) -> mat2x4f {
+    let value = unpack2x16float(cache[values + min(pair / 4, head_vectors() - 1)][pair % 4]);
+    return mat2x4f(share * value.x, share * value.y);
+}
+
+fn write(task: Task, row: u32, head: u32, pair: u32, mixture: vec2f, highest: f32, total: f32) {
+    if pair >= HEAD_DIM / 2 { return; }
+    if task.part == NONE {
+        output[head_at(row, head) / 2 + pair] = mixture / total;
+        return;
+    }
+    parts[part_at(task.part, head) + pair] = mixture;
+    if pair == 0 { parts[part_at(task.part, head) + HEAD_DIM / 2] = vec2f(highest, total); }
+}
+
+@compute @workgroup_size(THREADS)
+fn attend(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id: vec3u) {
+    let task = task_of(id.x);
+    let lane = thread % 32;
+    let quarter = thread - lane;
+    let own_queries = task.first_query + thread / 32 * 4 + vec4u(0, 1, 2, 3);
+    let is_busy = own_queries.x < task.end_query;
+    let tokens = min(own_queries, vec4u(task.end_query - 1)) / op.group;
+    let heads = first_heads[id.y] + own_queries % op.group;
+    let are_real = (own_queries < vec4u(task.end_query)) & (heads < vec4u(first_heads[id.y + 1]));
+    let rows = task.first_row + tokens;
+    let positions = task.first_position + tokens;
+
+    let own_staged = thread / 32 * 8 * head_vectors();
+    let starts = rows * padded(op.heads * HEAD_DIM) + min(heads, vec4u(op.heads - 1)) * HEAD_DIM;
+    for (var index = lane; index < 8 * head_vectors(); index += 32) {
+        let at = starts + min(index, HEAD_DIM - 1);
+        let numbers = vec4f(queries[at.x], queries[at.y], queries[at.z], queries[at.w]);
+        staged[own_staged + index] = select(vec4f(), numbers * (1.442695041 * inverseSqrt(f32(HEAD_DIM))), index < HEAD_DIM);
+    }
+    workgroupBarrier();
+
+    var highest = vec4f(NOTHING_YET);
+    var total = vec4f();
+    var low = mat2x4f();
+    var high = mat2x4f();
+    for (var page = task.first_page; page < task.end_page; page++) {
+        let keys = keys_at(word(task.page_table + page), op.kv_heads, id.y);
+        // Slots past the last query hold anything, NaN included, so they are skipped and not just given no weight.
+        let slots = select(0, min(PAGE_TOKENS, max(positions.w + 1, page * PAGE_TOKENS) - page * PAGE_TOKENS), is_busy);
+        var score = vec4f();
+        if lane < slots {
+            for (var vector = 0u; vector < head_vectors(); vector++) {
+                let key = cache[keys + vector * PAGE_TOKENS + lane];
+                let at = own_staged + 8 * vector;
+                score += four_scores(at, key.x, key.y) + four_scores(at + 4, key.z, key.w);
+            }
+        }
+        score = select(vec4f(2 * NOTHING_YET), score, vec4u(page * PAGE_TOKENS + lane) <= positions);
+        scores[thread] = score;
+        workgroupBarrier();
+
+        let before = highest;
+        for (var slot = 0u; slot < slots; slot++) { highest = max(highest, scores[quarter + slot]); }
+        odds[thread] = odds_of(score - highest);
+        workgroupBarrier();
+
+        let decay = odds_of(before - highest);
+        total *= decay;
+        low = mat2x4f(low[0] * decay, low[1] * decay);
+        high = mat2x4f(high[0] * decay, high[1] * decay);
+        for (var slot = 0u; slot < slots; slot++) {
+            let share = odds[quarter + slot];
+            let values = values_after(keys) + slot * head_vectors();
+            total += share;
+            low += mixed_in(share, values, lane);
+            if HEAD_DIM > 64 { high += mixed_in(share, values, lane + 32); }
+        }
+    }
+
+    for (var query = 0u; query < 4; query++) {
+        if !are_real[query] { continue; }
+        write(task, rows[query], heads[query], lane, vec2f(low[0][query], low[1][query]), highest[query], total[query]);
+        write(task, rows[query], heads[query], lane + 32, vec2f(high[0][query], high[1][query]), highest[query], total[query]);
+    }
+}
+
+// A workgroup owns one head of one decoded row, and a thread two of its numbers.
+@compute @workgroup_size(64)
+fn join(@builtin(local_invocation_index) pair: u32, @builtin(workgroup_id) id: vec3u) {
+    if pair >= HEAD_DIM / 2 { return; }
+    let split = inputs.splits + 3 * id.x;
+    var highest = NOTHING_YET;
+    // The two numbers, and the total.
+    var sums = vec3f();
+    for (var part = word(split + 1); part < word(split + 1) + word(split + 2); part++) {
+        let summary = parts[part_at(part, id.y) + HEAD_DIM / 2];
+        let higher = max(highest, summary.x);
+        let factors = odds_of(vec4f(highest, summary.x, higher, higher) - higher);
+        sums = sums * factors.x + vec3f(parts[part_at(part, id.y) + pair], summary.y) * factors.y;
+        highest = higher;
+    }
+    output[head_at(word(split), id.y) / 2 + pair] = sums.xy / sums.z;
+}

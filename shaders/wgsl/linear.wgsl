@@ -1,0 +1,54 @@
+// Matrix products, with the norm before them and the bias, SwiGLU and residual add after them. Sums are f32 and are
+// joined in a fixed order.
+
+override NORMED: bool;
+// For `few`: 1 or 4.
+override ROWS: u32;
+
+const THREADS = 128u;
+
+struct Linear {
+    matrix: Matrix,
+    // Which of the step's heights is the input's.
+    height: u32,
+    epsilon: f32,
+    biased: u32,
+    residual: u32,
+}
+
+@group(0) @binding(0) var<uniform> op: Linear;
+@group(0) @binding(3) var<storage> input: array<vec4f>;
+@group(0) @binding(4) var<storage> gains: array<vec4f>;
+@group(0) @binding(5) var<storage> bias: array<f32>;
+@group(0) @binding(6) var<storage, read_write> output: array<vec4f>;
+
+fn height() -> u32 { return inputs.heights[op.height]; }
+
+// Where a row starts in `input`. Rows past the end repeat the last, and their results are dropped.
+fn row_start(row: u32) -> u32 { return min(row, height() - 1) * op.matrix.blocks * 8; }
+
+fn with_bias(sums: vec4f, first: u32) -> vec4f {
+    if op.biased == 0 { return sums; }
+    return sums + vec4f(bias[first], bias[first + 1], bias[first + 2], bias[first + 3]);
+}
+
+fn store(row: u32, column: u32, x: vec4f) {
+    let at = (row * padded(op.matrix.width) + column) / 4;
+    var result = x;
+    if op.residual != 0 { result += output[at]; }
+    output[at] = select(vec4f(), result, column + vec4u(0, 1, 2, 3) < vec4u(op.matrix.width));
+}
+
+// Takes the sums of quads `half` and `half + 2` of a strip.
+fn finish(row: u32, strip: u32, half: u32, first: vec4f, second: vec4f) {
+    if row >= height() || strip >= op.matrix.strips { return; }
+    let column = (op.matrix.first_strip + strip) * select(16u, 8u, op.matrix.gated != 0) + 4 * half;
+    if op.matrix.gated != 0 {
+        let gate = with_bias(first, column);
+        // Some drivers' `exp` gives NaN where it should overflow.
+        store(row, column, gate / (1 + exp(min(-gate, vec4f(80)))) * with_bias(second, op.matrix.width + column));
+    } else {
+        store(row, column, with_bias(first, column));
+        store(row, column + 8, with_bias(second, column + 8));
+    }
+}

@@ -1,0 +1,86 @@
+// Products of up to four rows, bound by reading the weights.
+//
+// A workgroup owns one strip. A thread owns one of its quads and every 32nd block, so each activation that it loads serves
+// four outputs, and each weight all rows. Zero points are applied once a block, from the sum of its activations, and the
+// norm's factor once at the end. Matrices have a column for each row; with one row, the compiler drops the other three.
+
+// For each row and thread, then the squares.
+override PARTIAL_SUMS = (ROWS + 1) * THREADS;
+var<workgroup> partial_sums: array<vec4f, PARTIAL_SUMS>;
+
+struct Sums {
+    products: mat4x4f,
+    // By row.
+    inputs: vec4f,
+    squares: vec4f,
+}
+
+fn add_four(sums: ptr<function, Sums>, levels: mat4x4f, starts: vec4u, at: u32) {
+    var x = mat4x4f(input[starts.x + at], vec4f(), vec4f(), vec4f());
+    if ROWS > 1 { x = mat4x4f(x[0], input[starts.y + at], input[starts.z + at], input[starts.w + at]); }
+    if NORMED {
+        (*sums).squares += vec4f(dot(x[0], x[0]), dot(x[1], x[1]), dot(x[2], x[2]), dot(x[3], x[3]));
+        x = times_columns(x, gains[at]);
+    }
+    (*sums).inputs += vec4f(1) * x;
+    (*sums).products += levels * times_columns(x, unshifts());
+}
+
+fn times_columns(x: mat4x4f, factors: vec4f) -> mat4x4f {
+    return mat4x4f(x[0] * factors, x[1] * factors, x[2] * factors, x[3] * factors);
+}
+
+fn add_eight(sums: ptr<function, Sums>, levels: Eight, starts: vec4u, at: u32) {
+    add_four(sums, levels.low, starts, at);
+    add_four(sums, levels.high, starts, at + 1);
+}
+
+@compute @workgroup_size(THREADS)
+fn few(lane: Lane, @builtin(workgroup_id) id: vec3u) {
+    let thread = thread_of(lane);
+    let quad = 4 * id.y + thread % 4;
+    let first_row = ROWS * id.x;
+    let starts =
+        vec4u(row_start(first_row), row_start(first_row + 1), row_start(first_row + 2), row_start(first_row + 3));
+
+    var products = mat4x4f();
+    var squares = vec4f();
+    for (var block = thread / 4; block < op.matrix.blocks; block += THREADS / 4) {
+        var sums = Sums(mat4x4f(), vec4f(), squares);
+        add_eight(&sums, eight(op.matrix, quad, block, 0u), starts, 8 * block);
+        add_eight(&sums, eight(op.matrix, quad, block, 1u), starts, 8 * block + 2);
+        add_eight(&sums, eight(op.matrix, quad, block, 2u), starts, 8 * block + 4);
+        add_eight(&sums, eight(op.matrix, quad, block, 3u), starts, 8 * block + 6);
+        if is_quantized() {
+            let group = group_of(op.matrix, quad, block);
+            let x = sums.inputs;
+            let offsets = mat4x4f(group.zeros * x.x, group.zeros * x.y, group.zeros * x.z, group.zeros * x.w);
+            sums.products = times_columns(sums.products - offsets, group.scales);
+        }
+        products += sums.products;
+        squares = sums.squares;
+    }
+
+    partial_sums[thread] = fold(lane, products[0]);
+    if ROWS > 1 {
+        partial_sums[THREADS + thread] = fold(lane, products[1]);
+        partial_sums[2 * THREADS + thread] = fold(lane, products[2]);
+        partial_sums[3 * THREADS + thread] = fold(lane, products[3]);
+    }
+    if NORMED { partial_sums[ROWS * THREADS + thread] = fold(lane, squares); }
+    workgroupBarrier();
+
+    if thread >= 2 * ROWS { return; }
+    let row = thread / 2;
+    var first = vec4f();
+    var second = vec4f();
+    var all_squares = 0f;
+    for (var other = thread % 2; other < THREADS; other += fold_width(lane)) {
+        first += partial_sums[row * THREADS + other];
+        second += partial_sums[row * THREADS + other + 2];
+        if NORMED { all_squares += partial_sums[ROWS * THREADS + other][row]; }
+    }
+    var factor = 1f;
+    if NORMED { factor = norm_factor(all_squares, op.matrix.inputs, op.epsilon); }
+    finish(first_row + row, id.y, thread % 2, first * factor, second * factor);
+}

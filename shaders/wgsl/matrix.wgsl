@@ -1,0 +1,37 @@
+// How a matrix is laid out. Each of these buffers holds whole strips, and a large matrix has several.
+//
+// A strip is 16 outputs, in four quads; a gated strip has two quads of gates, then their up projections. A block is 32
+// inputs. A strip is BITS planes of `[block][quad]` vectors, so threads that take adjacent quads and blocks load adjacent
+// vectors. A quantized vector is one word from each output of its quad. A dense one is four words of a single output, so
+// that a row can be read alone. After the planes come `[group][quad]` vectors of f16 scales and zero points.
+
+override BITS: u32;
+override BF16: bool;
+
+struct Matrix {
+    first_strip: u32,
+    strips: u32,
+    strip_vectors: u32,
+    blocks: u32,
+    group_blocks: u32,
+    inputs: u32,
+    // The numbers written for each row: half of the outputs, if gated.
+    width: u32,
+    gated: u32,
+}
+
+fn is_quantized() -> bool { return BITS <= 8; }
+
+// A vector's index. `quad` counts from the buffer's first.
+fn vector_at(matrix: Matrix, quad: u32, plane: u32, block: u32) -> u32 {
+    return quad / 4 * matrix.strip_vectors + (plane * matrix.blocks + block) * 4 + quad % 4;
+}
+
+// An output's place among the buffer's. It wraps to a huge number for an output of an earlier buffer.
+fn slot_of(matrix: Matrix, output: u32) -> u32 {
+    let column = output % matrix.width;
+    let slot = select(output, column / 8 * 16 + output / matrix.width * 8 + column % 8, matrix.gated != 0);
+    return slot - 16 * matrix.first_strip;
+}
+
+fn holds(matrix: Matrix, slot: u32) -> bool { return slot < 16 * matrix.strips; }

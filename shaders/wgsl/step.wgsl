@@ -1,0 +1,44 @@
+// A step's inputs, as core's `gpu` module packs them, and the numerics that all kernels share.
+//
+// Values are f32 rows, padded with zeros to whole blocks of 32. WGSL may assume that no NaN or infinity occurs, so masks
+// are finite and NaN is tested by its bits.
+
+const PAGE_TOKENS = 32u;
+const NONE = 0xFFFFFFFFu;
+const LARGEST = 1e37f;
+
+struct Step {
+    // The heights of values with a row for each token, and for each pick.
+    heights: vec2u,
+    // Where each table starts in `words`.
+    places: u32,
+    tasks: u32,
+    splits: u32,
+    // Each row's cosine and sine, by pair. A GPU's own are only accurate within half a turn.
+    turns: u32,
+    // The most that any penalty stretches a difference of logits.
+    steepest_penalty: f32,
+    words: array<u32>,
+}
+
+@group(0) @binding(1) var<storage> inputs: Step;
+
+fn word(at: u32) -> u32 { return inputs.words[at]; }
+
+fn number(at: u32) -> f32 { return bitcast<f32>(inputs.words[at]); }
+
+struct Place { token: u32, position: u32, page: u32, picked_row: u32 }
+
+fn place_of(row: u32) -> Place {
+    let at = inputs.places + 4 * row;
+    return Place(word(at), word(at + 1), word(at + 2), word(at + 3));
+}
+
+fn padded(width: u32) -> u32 { return (width + 31) & ~31u; }
+
+fn are_finite(x: vec4f) -> bool { return all((bitcast<vec4u>(x) & vec4u(0x7F800000)) != vec4u(0x7F800000)); }
+
+// What an RMS norm multiplies by. An overflow is passed on, where the root would turn it into zeros.
+fn norm_factor(squares: f32, width: u32, epsilon: f32) -> f32 {
+    return select(squares, inverseSqrt(squares / f32(width) + epsilon), are_finite(vec4f(squares)));
+}

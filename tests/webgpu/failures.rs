@@ -1,0 +1,92 @@
+//! Machines and devices that cannot do the job say so, and never hang.
+
+use std::process::Command;
+
+use halfbyte::internal::Workload;
+use halfbyte_core::TokenId;
+use halfbyte_core::engine::{Request, RequestId};
+use halfbyte_wgpu::Options;
+use serde_json::json;
+
+use crate::folder::{Altered, FRANCE, PARIS, checkpoint};
+use crate::made_up;
+use crate::program::{Halfbyte, halfbyte};
+
+fn run() -> Halfbyte {
+    halfbyte("run", checkpoint("qwen2-awq")).args([FRANCE])
+}
+
+#[test]
+fn auto_prefers_the_cpu_to_a_software_adapter_and_says_so() {
+    let stderr = run().succeeds().stderr;
+    let line = stderr.lines().find(|line| line.starts_with("backend: cpu")).unwrap();
+    assert!(line.contains("not WebGPU, because llvmpipe") && line.contains("no real GPU"), "{line}");
+}
+
+#[test]
+fn no_adapter_is_an_error_if_asked_for_and_a_stated_reason_if_not() {
+    let run = || run().env("VK_DRIVER_FILES", "/dev/null");
+    run().args(["--backend=wgpu"]).fails(1, &["cannot use WebGPU", "no Vulkan, Metal or DX12 driver", "--backend cpu"]);
+    assert!(run().succeeds().stderr.contains("not WebGPU, because no Vulkan"));
+}
+
+#[test]
+fn a_device_is_picked_by_number_or_name_and_a_wrong_one_lists_the_choices() {
+    for device in ["0", "LLVMpipe"] {
+        let answer = run().args(["--device", device]).json();
+        assert_eq!([&answer["backend"], &answer["text"]], ["wgpu", PARIS]);
+    }
+    for device in ["1", "Radeon"] {
+        run().args(["--device", device]).fails(1, &["names no adapter", "0 is llvmpipe"]);
+    }
+    run().args(["--device=0", "--backend=cpu"]).fails(1, &["are for --backend wgpu"]);
+}
+
+#[test]
+fn doctor_lists_and_checks_the_adapter() {
+    let text = halfbyte("doctor", "--json").succeeds().stdout;
+    let report: serde_json::Value = serde_json::from_str(&text).unwrap();
+    let found = ["backend", "device", "software", "kernels", "ok"].map(|field| &report["devices"][0][field]);
+    assert_eq!(json!(found), json!(["wgpu", 0, true, "f16-subgroups", true]));
+}
+
+#[test]
+fn a_context_beyond_the_largest_buffer_is_refused_before_loading() {
+    run()
+        .args(["--wgpu-kernels=baseline", "--session-len=1000000"])
+        .fails(1, &["1000000 tokens need", "there is room for"]);
+}
+
+#[test]
+fn a_head_size_without_kernels_is_refused_by_name() {
+    let altered = Altered::of("qwen2-awq").config(|config| config["head_dim"] = json!(256));
+    halfbyte("bench", &altered.path)
+        .args(["--random-weights", "--backend=wgpu"])
+        .fails(1, &["not 256", "--backend cpu"]);
+}
+
+/// Lavapipe's memory is the process's own, so a limit on that is a small GPU.
+#[test]
+fn running_out_of_gpu_memory_says_how_much_was_asked_for() {
+    let folder = made_up::folder(&made_up::qwen2(1, [4096, 128, 400_000], [32, 1]));
+    let bench = halfbyte("bench", folder.path()).args(["--random-weights", "--backend=wgpu"]).0;
+    let mut limited = Command::new("sh");
+    limited.args(["-c", r#"ulimit -v 3000000 && exec "$0" "$@""#]).arg(bench.get_program()).args(bench.get_args());
+    let output = limited.env("LP_NUM_THREADS", "2").output().unwrap();
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(1) && stderr.contains("the GPU ran out of memory with 41"), "{stderr}");
+}
+
+#[test]
+fn a_lost_device_fails_this_step_and_every_later_one() {
+    let backend = crate::open(Options::default());
+    let (gpu, config) = (backend.gpu(), made_up::qwen2(1, [128, 128, 500], [2, 1]));
+    let (mut engine, _) = made_up::load(backend, &config, Workload::default()).into_engine();
+    engine.add(RequestId(0), Request { prompt: vec![TokenId(1)], max_tokens: 9, ..Request::default() }).unwrap();
+    pollster::block_on(engine.step()).unwrap();
+    gpu.destroy();
+    for _ in 0..2 {
+        let message = pollster::block_on(engine.step()).unwrap_err().to_string();
+        assert!(message.starts_with("the GPU was lost"), "{message}");
+    }
+}

@@ -1,0 +1,89 @@
+//! Whole models on WebGPU give upstream's numbers.
+
+use halfbyte::internal::{Compiled, Workload};
+use halfbyte_core::TokenId;
+use halfbyte_core::conformance::row_error;
+use halfbyte_core::reference::Reference;
+use halfbyte_core::sampling::Choice;
+use halfbyte_core::step::{PageId, Pick, Picked, Span, Step};
+use halfbyte_wgpu::{Options, Variant};
+use serde_json::json;
+
+use crate::folder::{BASIC_SET, Expected, TIGHT, checkpoint};
+use crate::made_up;
+use crate::program::halfbyte;
+
+fn assert_answers(name: &str, variant: Variant, vector_bits: &str) {
+    let chat = &Expected::of(name).chats[0];
+    let flags = [chat.messages[0]["content"].as_str().unwrap(), "--wgpu-kernels", variant.name()];
+    let answer = halfbyte("run", checkpoint(name)).args(flags).env("LP_NATIVE_VECTOR_WIDTH", vector_bits).json();
+    assert_eq!([&answer["output_ids"], &answer["backend"]], [&json!(chat.output_ids), &json!("wgpu")], "{name}");
+    assert!(answer["kernels"].to_string().contains(&format!("wgsl {} linear", variant.name())));
+}
+
+#[test]
+fn every_variant_gives_upstreams_logits_and_answers() {
+    for (name, variant) in BASIC_SET.into_iter().flat_map(|name| Variant::ALL.map(|variant| (name, variant))) {
+        let error = Expected::of(name).worst_error(&checkpoint(name), &["--wgpu-kernels", variant.name()]);
+        println!("{name}, {}: {error:.4}", variant.name());
+        assert!(error <= TIGHT, "{name}, {variant:?}: {error}");
+        assert_answers(name, variant, "256");
+    }
+}
+
+/// Lavapipe's subgroups are as wide as its vectors.
+#[test]
+fn subgroups_of_4_and_16_give_the_same_answer_as_those_of_8() {
+    for vector_bits in ["128", "512"] {
+        assert_answers("qwen2-awq", Variant { f16: false, subgroups: true }, vector_bits);
+    }
+}
+
+/// A prompt, then single tokens from a page far enough on that the cache has to grow.
+fn picks(mut model: Compiled) -> Vec<Picked> {
+    let greedy = |row, wants_logits| Pick { row, choice: Choice::default(), wants_logits };
+    let top_20 = |row| Pick {
+        choice: Choice { temperature: 5.0, top_k: 20, key: 3, ..Choice::default() },
+        ..greedy(row, false)
+    };
+    let steps = [
+        (0..32usize, [greedy(9, true), greedy(31, true)]),
+        (32..33, [greedy(0, false), top_20(0)]),
+        (33..34, [greedy(0, true), top_20(0)]),
+    ];
+    let outputs = steps.into_iter().flat_map(|(positions, picks)| {
+        let tokens = positions.clone().map(|position| TokenId(position as u32 * 1181)).collect();
+        let pages = [PageId(0), PageId(299)][..positions.end.div_ceil(32)].into();
+        let step = Step { tokens, spans: vec![Span { positions, pages }], picks: picks.into() };
+        let ticket = model.backend.submit(model.program.id, &step).unwrap();
+        pollster::block_on(model.backend.read(ticket)).unwrap().picked
+    });
+    outputs.collect()
+}
+
+#[test]
+fn matrices_split_over_buffers_and_a_cache_that_grows_change_nothing() {
+    // Every matrix but attention's, and the head's int4 copy too, is over the limit.
+    let (config, binding_bytes) = (made_up::qwen2(4, [256, 36_864, 40_009], [2, 1]), Some(5 << 20));
+    let workload = Workload { rows: Some(32), picks: Some(2), kv_tokens: Some(300 * 32), ..Workload::default() };
+    let backend = crate::open(Options { variant: Some(Variant::default()), binding_bytes });
+    let gpu = backend.gpu();
+    let model = made_up::load(backend, &config, workload);
+    assert!(model.summary.notices[0].contains("shortened from 32768 to 10240"), "{:?}", model.summary.notices);
+    let (loaded, ours) = (gpu.counts().objects, picks(model));
+    assert!(gpu.counts().objects > loaded + 50, "the cache did not grow");
+    for (ours, theirs) in ours.into_iter().zip(picks(made_up::load(Reference::default(), &config, workload))) {
+        assert_eq!(ours.token, theirs.token);
+        assert!(theirs.logits.is_none_or(|theirs| row_error(&ours.logits.unwrap(), &theirs) < 1e-4));
+    }
+}
+
+#[test]
+fn a_profile_names_each_kernel() {
+    let flags = ["--backend=wgpu", "--profile", "--prompt-tokens=40", "--new-tokens=1", "--runs=1"];
+    let profile = halfbyte("bench", checkpoint("qwen2-awq")).args(flags).json()["profile"].take();
+    for kernel in ["few", "tiled", "attend", "join", "rescore", "choose"] {
+        let row = profile.as_array().unwrap().iter().find(|row| row["kernel"].as_str().unwrap().starts_with(kernel));
+        assert!(row.is_some_and(|row| row["median_us"].as_f64().unwrap() > 0.0), "{kernel}: {profile}");
+    }
+}

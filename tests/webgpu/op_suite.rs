@@ -1,0 +1,29 @@
+//! The suite that every backend passes, in each variant and within WebGPU's default limits.
+
+use halfbyte_core::conformance::{Suite, check};
+use halfbyte_wgpu::{Options, Variant};
+
+fn assert_conforms(suite: Suite) {
+    for variant in Variant::ALL {
+        let mut verdicts = pollster::block_on(check(&mut crate::open(Options::strict(variant)), suite, 0)).unwrap();
+        let worst = verdicts.iter().map(|verdict| verdict.error).fold(0.0, f64::max);
+        println!("{suite:?}, {}: worst error {worst:.1e}", variant.name());
+        verdicts.retain(|verdict| !verdict.passed());
+        assert!(verdicts.is_empty(), "{variant:?}: {verdicts:#?}");
+    }
+}
+
+#[test]
+fn kernels_agree_with_the_reference_at_awkward_shapes() {
+    assert_conforms(Suite::Awkward);
+}
+
+#[test]
+fn kernels_agree_with_the_reference_at_real_shapes() {
+    assert_conforms(Suite::RealShapes);
+}
+
+#[test]
+fn attention_agrees_with_the_reference_past_position_32000() {
+    assert_conforms(Suite::Long);
+}

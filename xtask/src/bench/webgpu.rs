@@ -1,0 +1,63 @@
+//! The WebGPU backend beside llama.cpp's Vulkan backend, on one adapter: a real GPU if there is one, or else lavapipe.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use super::ours::Ours;
+use super::peer::{self, Peer};
+use super::{NEW_TOKENS, PROMPT_TOKENS, Row, race};
+use crate::lavapipe;
+use crate::shell::{Checked, command, conda};
+
+const SHAPES: &str = "Qwen2.5-0.5B";
+const LEAST_RATIO_ON_HARDWARE: f64 = 1.0;
+/// Lavapipe takes seconds over a token.
+const SOFTWARE_TOKENS: [usize; 2] = [64, 4];
+
+pub fn measure(binary: &Path, peer: &Peer, rounds: usize) -> Result<Vec<Row>> {
+    // This build is no use on the CPU, but it has the Vulkan backend, whose kernels are all shaders.
+    let llama_bench = conda("llama.cpp-vulkan", "llama.cpp=9222=cpu_mkl*")?.join("bin/llama-bench");
+    let report: Value = serde_json::from_str(&command(binary, "doctor --json").read()?)?;
+    let mut devices = report["devices"].as_array().context("doctor listed no devices")?.iter();
+    let on_hardware = devices.any(|device| device["backend"] == "wgpu" && device["software"] == false);
+    let mut environment = if on_hardware { Vec::new() } else { lavapipe::environment()? };
+    // llama.cpp passes over a software adapter unless it is named.
+    environment.extend((!on_hardware).then(|| ("GGML_VK_VISIBLE_DEVICES", "0".into())));
+
+    let (gguf, model) = (peer.q4_0(SHAPES)?, peer.awq_folder(SHAPES)?.into());
+    let theirs = || {
+        let mut command = command(&llama_bench, "-ngl 99 -dev Vulkan0");
+        command.envs(environment.clone());
+        command
+    };
+    let adapter = adapter_in_log(theirs(), &gguf)?;
+    println!("WebGPU adapter: {adapter}");
+    // Flags are split at spaces, so it goes by its longest word.
+    let word = adapter.split(' ').max_by_key(|word| word.len()).unwrap_or_default();
+    let ours =
+        Ours { binary: binary.into(), model, flags: format!("--device {word}"), environment: environment.clone() };
+
+    let (label, tokens, least_ratio) = if on_hardware {
+        (format!("{SHAPES} on WebGPU"), [PROMPT_TOKENS, NEW_TOKENS], LEAST_RATIO_ON_HARDWARE)
+    } else {
+        (format!("{SHAPES} on a software adapter"), SOFTWARE_TOKENS, 0.0)
+    };
+    race(&label, &ours, |prompt, new| peer::rates(&mut theirs(), &gguf, prompt, new), tokens, rounds, least_ratio)
+}
+
+/// The adapter's name, once llama.cpp's own log shows that every layer went to it.
+fn adapter_in_log(mut llama_bench: Command, gguf: &Path) -> Result<String> {
+    let output = llama_bench.args("-v -r 1 -p 0 -n 1 -m".split(' ')).arg(gguf).output()?;
+    let log = String::from_utf8_lossy(&output.stderr);
+    let after = |words: &str| log.lines().find_map(|line| Some(line.split_once(words)?.1));
+    let layers = after("offloaded ").and_then(|rest| rest.split(' ').next()?.split_once('/'));
+    ensure!(
+        output.status.success() && layers.is_some_and(|(sent, all)| sent == all),
+        "llama.cpp did not use Vulkan:\n{log}"
+    );
+    let adapter = after("using device Vulkan0 (").and_then(|rest| rest.split(['(', ')']).next());
+    Ok(adapter.with_context(|| format!("llama.cpp named no adapter:\n{log}"))?.trim().to_owned())
+}
