@@ -158,7 +158,11 @@ def pytorch() -> str:
 def main(report: Path, checks: Checks) -> int:
     sections: list[tuple[str, Callable[[], str]]] = [("doctor", checks.doctor)]
     expected_files = sorted(HERE.glob("checkpoints/expected/*.json"))
-    sections += [(f"{file.stem} on {backend}", partial(checks.checkpoint, backend, file)) for backend in BACKENDS for file in expected_files]
+    sections += [
+        (f"{file.stem} on {backend}", partial(checks.checkpoint, backend, file))
+        for backend in BACKENDS
+        for file in expected_files
+    ]
     sections.append(("PyTorch at Qwen2.5-7B's shapes", pytorch))
     # Should time run out, it is the large batches that are lost.
     sections += [

@@ -26,8 +26,10 @@ impl Checked for Command {
     fn run(&mut self) -> Result<()> {
         let line = describe(self);
         eprintln!("$ {line}");
+        let start = std::time::Instant::now();
         let status = self.status().with_context(|| format!("cannot start `{line}`; is it installed?"))?;
         ensure!(status.success(), "`{line}` failed: {status}");
+        eprintln!("({:.0} s)", start.elapsed().as_secs_f64());
         Ok(())
     }
 
