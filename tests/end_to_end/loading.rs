@@ -241,8 +241,7 @@ fn links_spaces_slashes_tildes_and_byte_order_marks_all_work() {
         std::os::unix::fs::symlink(Path::new("../my model").join(&name), links.join(name)).unwrap();
     }
     for path in [links.clone(), altered.path.join(""), "~/my model".into(), "~/links/".into()] {
-        let mut command = ask(&path);
-        command.0.env("HOME", altered.home.path());
+        let command = ask(&path).env("HOME", altered.home.path());
         assert_eq!(command.json()["text"], PARIS, "{path:?}");
     }
     let _altered = altered.without("tokenizer.json");
