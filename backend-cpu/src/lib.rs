@@ -77,6 +77,12 @@ pub fn open(kernels: Option<Kernels>, threads: NonZeroUsize) -> Result<Box<dyn B
     })?
 }
 
+/// Starts a backend with WebAssembly's SIMD, on the caller's thread.
+#[cfg(target_arch = "wasm32")]
+pub fn open_wasm() -> Result<Box<dyn Backend>> {
+    Cpu::start(isa::Simd128, NonZeroUsize::MIN, "WebAssembly's 128-bit vectors")
+}
+
 #[cfg(test)]
 mod tests {
     use halfbyte_core::conformance::{self, Suite};

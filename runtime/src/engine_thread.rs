@@ -6,9 +6,8 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::{self, JoinHandle};
 
 use halfbyte_core::engine::{Engine, Event, Request, RequestId};
+use halfbyte_core::load::Summary;
 use halfbyte_core::{Error, Result};
-
-use crate::loader::Summary;
 
 /// A request's events. `None` says that it was cancelled.
 pub type Events = Receiver<Option<Event>>;

@@ -6,7 +6,8 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use halfbyte_core::checkpoint::{self, Checkpoint, Source, read_documents};
-use halfbyte_core::text::{self, ChatTemplate, Tokenizer};
+use halfbyte_core::generate::Prompter;
+use halfbyte_core::text::{self, Tokenizer};
 use halfbyte_core::{Error, Pending, Result, ready};
 use pollster::block_on;
 
@@ -88,10 +89,9 @@ impl Folder {
         Tokenizer::new(&block_on(read_documents(&self.files, text::FILES))?)
     }
 
-    /// Reads the tokenizer and the chat template. A template that is broken only matters to those who chat.
-    pub(crate) fn text(&self) -> Result<(Tokenizer, Result<Option<ChatTemplate>>)> {
-        let documents = block_on(read_documents(&self.files, text::FILES))?;
-        Ok((Tokenizer::new(&documents)?, ChatTemplate::new(&documents)))
+    /// Reads the tokenizer and the chat template.
+    pub(crate) fn prompter(&self) -> Result<Prompter> {
+        Prompter::new(&block_on(read_documents(&self.files, text::FILES))?, &self.checkpoint)
     }
 }
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
 use halfbyte_core::Result;
-use halfbyte_core::engine::{Event, FinishReason, Request, RequestId};
-use halfbyte_core::text::TextStream;
+use halfbyte_core::engine::{FinishReason, Request, RequestId};
+use halfbyte_core::generate::Answer;
 
 use crate::engine_thread::{Command, EngineThread, Events, stopped};
 
@@ -13,9 +13,7 @@ use crate::engine_thread::{Command, EngineThread, Events, stopped};
 pub struct Generation {
     events: Events,
     canceller: Canceller,
-    text: TextStream,
-    token_ids: Vec<u32>,
-    finish_reason: Option<FinishReason>,
+    answer: Answer,
     over: bool,
     /// Lets the answer outlive its [`crate::Model`].
     _engine: Arc<EngineThread>,
@@ -36,20 +34,20 @@ impl Canceller {
 }
 
 impl Generation {
-    pub(crate) fn start(engine: &Arc<EngineThread>, request: Request, text: TextStream) -> Result<Self> {
+    pub(crate) fn start(engine: &Arc<EngineThread>, request: Request, answer: Answer) -> Result<Self> {
         let (id, events, commands) = engine.submit(request)?;
         let (canceller, _engine) = (Canceller { id, commands }, Arc::clone(engine));
-        Ok(Self { events, canceller, text, token_ids: Vec::new(), finish_reason: None, over: false, _engine })
+        Ok(Self { events, canceller, answer, over: false, _engine })
     }
 
     /// The answer's tokens so far, without an end token.
     pub fn token_ids(&self) -> &[u32] {
-        &self.token_ids
+        &self.answer.token_ids
     }
 
     /// Why the answer ended. `None` while it runs, and if it failed or was cancelled.
     pub fn finish_reason(&self) -> Option<FinishReason> {
-        self.finish_reason
+        self.answer.finish_reason
     }
 
     /// A handle that stops this answer.
@@ -59,24 +57,13 @@ impl Generation {
 
     /// Waits for one event, and returns the text that it releases.
     fn advance(&mut self) -> Result<String> {
-        let piece = match self.events.recv().map_err(|_| stopped())? {
-            Some(Event::Token(token)) => {
-                self.token_ids.push(token.0);
-                self.text.push(token)?
-            }
-            Some(Event::Finished(reason)) => {
-                (self.over, self.finish_reason) = (true, Some(reason));
-                self.text.finish()?
-            }
-            Some(Event::Failed(error)) => return Err(error),
-            Some(Event::Logits(_)) => String::new(),
-            None => {
-                self.over = true;
-                String::new()
-            }
+        let Some(event) = self.events.recv().map_err(|_| stopped())? else {
+            self.over = true;
+            return Ok(String::new());
         };
-        if self.text.stopped() {
-            (self.over, self.finish_reason) = (true, Some(FinishReason::Stop));
+        let piece = self.answer.take(event)?;
+        if self.answer.finish_reason.is_some() {
+            self.over = true;
             self.canceller.cancel();
         }
         Ok(piece)

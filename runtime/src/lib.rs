@@ -18,22 +18,22 @@ mod folder;
 mod generation;
 mod hub;
 mod loader;
-mod memory;
 mod model;
 mod options;
 
 pub use generation::{Canceller, Generation};
 pub use halfbyte_core::engine::FinishReason;
+pub use halfbyte_core::generate::GenerateOptions;
 pub use halfbyte_core::text::Message;
 pub use halfbyte_core::{Error, Result};
 pub use model::{Model, Prompt};
-pub use options::{Backend, GenerateOptions, LoadOptions, Quantize, Report};
+pub use options::{Backend, LoadOptions, Quantize, Report};
 
 /// For halfbyte's own command line and tests. Anything here may change in any release.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::devices::thread_allowance;
     pub use crate::folder::{Fetch, Folder};
-    pub use crate::loader::{Compiled, Summary, Weights, Workload, compile, compile_on, survey};
-    pub use crate::memory::readable_bytes;
+    pub use crate::loader::{compile, compile_on, survey};
+    pub use halfbyte_core::load::{Compiled, Summary, Weights, Workload, readable_bytes};
 }

@@ -3,26 +3,21 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use halfbyte_core::engine::{Request, Sampling};
-use halfbyte_core::sampling::TokenMask;
-use halfbyte_core::text::{Chat, ChatTemplate, TextStream, Tokenizer};
-use halfbyte_core::{Error, Result, TokenId};
+use halfbyte_core::generate::Prompter;
+use halfbyte_core::load::{Compiled, Summary, Workload};
+use halfbyte_core::text::Chat;
+use halfbyte_core::{Result, TokenId};
 
 use crate::engine_thread::{EngineThread, stopped};
 use crate::folder::{Fetch, Folder};
-use crate::loader::{Compiled, Summary, Workload, compile};
+use crate::loader::compile;
 use crate::{GenerateOptions, Generation, LoadOptions, Message, Report};
 
 /// A model that is ready to answer. Threads may share one: answers that overlap are batched.
 pub struct Model {
     engine: Arc<EngineThread>,
     summary: Summary,
-    tokenizer: Arc<Tokenizer>,
-    template: Result<Option<ChatTemplate>>,
-    sampling: Sampling,
-    end_tokens: Vec<TokenId>,
-    /// Present if the head has rows that no token has.
-    real_tokens: Option<TokenMask>,
+    prompter: Prompter,
 }
 
 /// Tokenized input for the [`Model`] that made it.
@@ -58,8 +53,8 @@ impl Model {
             compile(&for_engine, &options, Workload::default()).map(Compiled::into_engine)
         })?;
         // A large vocabulary takes about as long to read as a small model's weights, so the two overlap.
-        let (tokenizer, template) = match folder.text() {
-            Ok(text) => text,
+        let prompter = match folder.prompter() {
+            Ok(prompter) => prompter,
             Err(error) => {
                 engine.detach();
                 return Err(error);
@@ -67,18 +62,7 @@ impl Model {
         };
         let summary = loaded.recv().map_err(|_| stopped())??;
         summary.notices.iter().for_each(|notice| report(Report::Notice(notice)));
-
-        let defaults = folder.checkpoint.generation;
-        let padded_head = tokenizer.vocabulary() < summary.vocabulary;
-        Ok(Self {
-            engine: Arc::new(engine),
-            summary,
-            template,
-            sampling: defaults.sampling,
-            end_tokens: defaults.end_tokens.into_iter().chain(tokenizer.end_token()).collect(),
-            real_tokens: padded_head.then(|| (0..tokenizer.vocabulary() as u32).map(TokenId).collect()),
-            tokenizer: Arc::new(tokenizer),
-        })
+        Ok(Self { engine: Arc::new(engine), summary, prompter })
     }
 
     /// The name of the backend that runs the model.
@@ -98,7 +82,7 @@ impl Model {
 
     /// Whether the model has a chat template. A base model has none, and only continues text.
     pub fn can_chat(&self) -> bool {
-        !matches!(self.template, Ok(None))
+        self.prompter.can_chat()
     }
 
     #[doc(hidden)]
@@ -108,31 +92,20 @@ impl Model {
 
     /// A conversation in the model's chat format, ready for the assistant's turn.
     pub fn chat_prompt(&self, messages: &[Message]) -> Result<Prompt> {
-        let template = self.template.as_ref().map_err(Error::clone)?.as_ref().ok_or_else(|| {
-            Error::Request("the model has no chat template; use its instruct version, or continue raw text".into())
-        })?;
         let messages: Vec<_> = messages.iter().map(|message| serde_json::json!(message)).collect();
         let now = chrono::Local::now().naive_local();
-        let text = template.render(&Chat { messages: &messages, tools: None, variables: None, now })?;
-        self.tokenizer.encode(&text).map(Prompt::new)
+        self.prompter.chat_prompt(&Chat { messages: &messages, tools: None, variables: None, now }).map(Prompt::new)
     }
 
     /// Text to continue, with no chat format.
     pub fn raw_prompt(&self, text: &str) -> Result<Prompt> {
-        self.tokenizer.encode_raw_prompt(text).map(Prompt::new)
+        self.prompter.tokenizer().encode_raw_prompt(text).map(Prompt::new)
     }
 
     /// Starts an answer. A prompt that does not fit the context, or an option out of range, is refused here.
     pub fn generate(&self, prompt: &Prompt, options: &GenerateOptions) -> Result<Generation> {
-        let request = Request {
-            prompt: prompt.0.iter().copied().map(TokenId).collect(),
-            max_tokens: options.max_tokens.unwrap_or(usize::MAX),
-            sampling: options.sampling(self.sampling),
-            end_tokens: if options.ignore_eos { Vec::new() } else { self.end_tokens.clone() },
-            allowed: self.real_tokens.clone(),
-            logits_from: None,
-        };
-        request.check(self.summary.context, self.summary.vocabulary).map_err(Error::Request)?;
-        Generation::start(&self.engine, request, TextStream::new(Arc::clone(&self.tokenizer), &options.stop))
+        let prompt = prompt.0.iter().copied().map(TokenId).collect();
+        let (request, answer) = self.prompter.start(prompt, options, &self.summary)?;
+        Generation::start(&self.engine, request, answer)
     }
 }

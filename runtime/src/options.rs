@@ -2,8 +2,6 @@
 
 use std::num::NonZeroUsize;
 
-use halfbyte_core::engine::Sampling;
-
 /// How to load a model. Start from `default()` and set fields.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -69,52 +67,4 @@ pub enum Report<'a> {
     },
     /// One line that explains a wait, or a choice made on the user's behalf.
     Notice(&'a str),
-}
-
-/// How to answer. Start from `default()` and set fields; `None` follows the model's `generation_config.json`.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct GenerateOptions {
-    /// The most tokens in the answer. By default it may run to the end of the context.
-    pub max_tokens: Option<usize>,
-    /// 0 always takes the best token. For a model that is greedy by default, any of the next three makes this 1.
-    pub temperature: Option<f32>,
-    /// Keeps this many of the best tokens. 0 keeps all.
-    pub top_k: Option<usize>,
-    /// Keeps the fewest best tokens whose probabilities reach this sum.
-    pub top_p: Option<f32>,
-    /// Drops tokens less than this share as likely as the best.
-    pub min_p: Option<f32>,
-    /// Divides the logits of tokens in the prompt or the answer. 1 is off.
-    pub repetition_penalty: Option<f32>,
-    /// Subtracted once from the logits of tokens in the answer. From -2 to 2.
-    pub presence_penalty: Option<f32>,
-    /// Subtracted for each time that a token is in the answer. From -2 to 2.
-    pub frequency_penalty: Option<f32>,
-    /// The same seed gives the same answer. By default each answer gets a new one.
-    pub seed: Option<u64>,
-    /// The answer ends before the first of these strings.
-    pub stop: Vec<String>,
-    /// Goes on past the model's end tokens.
-    pub ignore_eos: bool,
-}
-
-impl GenerateOptions {
-    #[doc(hidden)]
-    pub fn sampling(&self, defaults: Sampling) -> Sampling {
-        use std::hash::BuildHasher;
-
-        let truncates = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some();
-        let usual_temperature = if truncates && defaults.temperature == 0.0 { 1.0 } else { defaults.temperature };
-        Sampling {
-            temperature: self.temperature.unwrap_or(usual_temperature),
-            top_k: self.top_k.unwrap_or(defaults.top_k),
-            top_p: self.top_p.unwrap_or(defaults.top_p),
-            min_p: self.min_p.unwrap_or(defaults.min_p),
-            repetition_penalty: self.repetition_penalty.unwrap_or(defaults.repetition_penalty),
-            presence_penalty: self.presence_penalty.unwrap_or(defaults.presence_penalty),
-            frequency_penalty: self.frequency_penalty.unwrap_or(defaults.frequency_penalty),
-            seed: self.seed.unwrap_or_else(|| std::hash::RandomState::new().hash_one(())),
-        }
-    }
 }

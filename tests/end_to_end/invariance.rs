@@ -37,6 +37,7 @@ fn serve(engine: &mut Engine, requests: &[Request], mut gap: impl FnMut() -> usi
             match event {
                 Event::Token(token) => answer.tokens.push(token),
                 Event::Logits(row) => answer.logit_bits.push(row.into_iter().map(f32::to_bits).collect()),
+                Event::Reused(_) => {}
                 last => assert!(matches!(last, Event::Finished(_)), "{last:?}"),
             }
         }

@@ -54,6 +54,7 @@ fn every_chat_starts_with_upstreams_logits_and_gives_its_answer() {
                     match event {
                         Event::Logits(row) => logits.push(row),
                         Event::Token(token) => tokens.push(token),
+                        Event::Reused(_) => {}
                         last => assert!(matches!(last, Event::Finished(FinishReason::Stop)), "{last:?}"),
                     }
                 }

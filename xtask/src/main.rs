@@ -5,6 +5,7 @@ mod cuda;
 mod lavapipe;
 mod shell;
 mod test;
+mod web;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -29,6 +30,13 @@ enum Task {
     },
     /// Build the folder that checks and times a real GPU
     GpuCheck,
+    /// Build the npm package in web/dist and the demo site in web/site
+    Web,
+    /// Build the demo site and serve it on this machine
+    Demo {
+        #[arg(long, default_value = "8080")]
+        port: u16,
+    },
 }
 
 fn main() -> anyhow::Result<ExitCode> {
@@ -40,6 +48,8 @@ fn main() -> anyhow::Result<ExitCode> {
         Task::Ptx => cuda::ptx("write")?,
         Task::Simulate { arguments } => return cuda::Simulation::build()?.run(&callers_folder, &arguments),
         Task::GpuCheck => cuda::gpu_check()?,
+        Task::Web => web::package().and_then(|()| web::site())?,
+        Task::Demo { port } => web::demo(port)?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -73,9 +73,13 @@ pub fn conda(name: &str, packages: &str) -> Result<PathBuf> {
 /// Builds a package, and returns the folder that it is in.
 pub fn build_release(package: &str) -> Result<PathBuf> {
     command("cargo", "build --locked --release --package").arg(package).run()?;
+    Ok(target_folder()?.join("release"))
+}
+
+pub fn target_folder() -> Result<PathBuf> {
     let metadata: serde_json::Value =
         serde_json::from_str(&command("cargo", "metadata --no-deps --format-version 1").read()?)?;
-    Ok(Path::new(metadata["target_directory"].as_str().context("no target directory")?).join("release"))
+    Ok(metadata["target_directory"].as_str().context("no target directory")?.into())
 }
 
 /// The `bin` folder of a Python environment with the pinned tools.

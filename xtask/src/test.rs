@@ -5,8 +5,8 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 
 use crate::cuda::{self, Simulation};
-use crate::lavapipe;
-use crate::shell::{Checked, command, conda, python_tools};
+use crate::shell::{Checked, command, python_tools};
+use crate::{lavapipe, web};
 
 const REAL_MODEL: &str = "../shared/models/smollm2-135m-awq";
 
@@ -24,7 +24,7 @@ pub fn run_all() -> Result<()> {
     command("cargo", "clippy --locked --workspace --all-targets -- --deny warnings").run()?;
     // Targets that run only by name are not among "all".
     command("cargo", "clippy --locked --workspace --test * -- --deny warnings").run()?;
-    check_wasm()?;
+    lint_web()?;
     cuda::ptx("check")?;
 
     command("cargo", "test --locked --workspace").run()?;
@@ -40,6 +40,8 @@ pub fn run_all() -> Result<()> {
         command("cargo", &format!("test --locked --workspace --test {test}")).envs(environment.clone()).run()
     };
     on_lavapipe("webgpu")?;
+    web::install_chromium()?;
+    command("npm", "test").current_dir("web").envs(environment.clone()).run()?;
 
     if Path::new(REAL_MODEL).exists() {
         // One at a time, because each uses every core.
@@ -51,14 +53,12 @@ pub fn run_all() -> Result<()> {
     }
 }
 
-/// The core and the WebGPU backend must build for browsers.
-fn check_wasm() -> Result<()> {
-    let mut check = command("cargo", "check --locked --package halfbyte-wgpu --target wasm32-unknown-unknown");
-    let library = command("rustc", "--print target-libdir --target wasm32-unknown-unknown").read()?;
-    if !Path::new(library.trim()).exists() && command("rustup", "target add wasm32-unknown-unknown").run().is_err() {
-        // A standard library works only with the compiler that built it, so conda-forge supplies both.
-        let rust = conda("wasm", "rust=1.96 rust-std-wasm32-unknown-unknown=1.96")?;
-        check.env("RUSTC", rust.join("bin/rustc")).args(["--target-dir", "target/wasm"]);
-    }
-    check.run()
+/// The package is built first, because TypeScript is checked against the declarations of its wasm.
+fn lint_web() -> Result<()> {
+    web::cargo("clippy")?.args(["--", "--deny", "warnings"]).run()?;
+    web::package()?;
+    web::site()?;
+    web::tool("prettier", "--check src demo tests bench eslint.config.js")?.run()?;
+    web::tool("tsc", "")?.run()?;
+    web::tool("eslint", "--max-warnings 0")?.run()
 }

@@ -11,20 +11,19 @@ use half::f16;
 use halfbyte_core::Result;
 use halfbyte_core::graph::CacheShape;
 use halfbyte_core::step::{PAGE_TOKENS, PageId};
-use memmap2::MmapMut;
 
-use crate::memory::map_sparse;
+use crate::memory::Buffer;
 use crate::pool::Disjoint;
 
 pub struct Cache {
     pub shape: CacheShape,
     pages: usize,
-    memory: MmapMut,
+    memory: Buffer,
 }
 
 impl Cache {
     pub fn new(shape: CacheShape, pages: usize) -> Result<Self> {
-        let memory = map_sparse(shape.kv_heads * pages * page_length(shape) * size_of::<f16>())?;
+        let memory = Buffer::sparse(shape.kv_heads * pages * page_length(shape) * size_of::<f16>())?;
         Ok(Self { shape, pages, memory })
     }
 

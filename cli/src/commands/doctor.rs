@@ -91,10 +91,7 @@ impl Doctor {
             });
             checks += verdicts.len();
             let failed = verdicts.iter().filter(|verdict| !verdict.passed());
-            failures.extend(
-                failed
-                    .map(|v| format!("{}: error {:.1e} is over {:.0e} in {}", v.case, v.error, v.tolerance, v.kernel)),
-            );
+            failures.extend(failed.map(ToString::to_string));
         }
         let (name, description, passed) =
             (backend.device().backend, &backend.device().description, checks - failures.len());

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 use halfbyte::internal::{Weights, readable_bytes, survey};
+use halfbyte_core::load::Survey;
 use halfbyte_core::weights::{Format, Role};
 use serde_json::json;
 
@@ -23,7 +24,7 @@ impl Inspect {
     pub fn execute(self) -> Result<()> {
         let options = self.load.options()?;
         let folder = open_folder(&self.load.model, Weights::Random)?;
-        let (blueprint, plan) = match survey(&folder, &options, Weights::Stored)? {
+        let Survey { blueprint, plan, .. } = match survey(&folder, &options, Weights::Stored)? {
             Some(found) => found,
             None => {
                 console::notice("no weights are here, so formats and sizes follow config.json alone");

@@ -55,6 +55,11 @@ impl AwqLayer {
         self.levels.error(problem)
     }
 
+    /// In the order that they are read.
+    pub fn tensors(&self) -> [&Tensor; 3] {
+        [&self.scales, &self.zeros, &self.levels]
+    }
+
     /// Decodes a whole number of groups, for all outputs.
     pub async fn read(&self, source: &dyn Source, inputs: Range<usize>) -> Result<Quantized> {
         let groups = inputs.start / self.grouping.group..inputs.end / self.grouping.group;

@@ -156,11 +156,22 @@ impl Plan {
         self.weights.iter().map(|(spec, _)| spec)
     }
 
+    /// The stored bytes that [`Self::upload`] reads, by file, in the order that it starts on them.
+    pub fn extents(&self) -> impl Iterator<Item = (&str, Range<u64>)> {
+        let tensors = self.weights.iter().flat_map(|(_, parts)| parts).flat_map(|(_, stored)| match stored {
+            Stored::Dense(tensor, _) => vec![tensor],
+            Stored::Awq(layer) => layer.tensors().into(),
+            Stored::Random(_) => Vec::new(),
+        });
+        tensors.map(Tensor::extent)
+    }
+
     /// Streams every weight into `backend`, a slab at a time.
     pub async fn upload(&self, source: &dyn Source, backend: &mut dyn Backend) -> Result<()> {
         let mut random = Random::new(0);
+        // All first, so that a model which does not fit fails before most of it is downloaded.
+        self.specs().enumerate().try_for_each(|(index, spec)| backend.allocate(WeightId(index), spec))?;
         for (index, (spec, parts)) in self.weights.iter().enumerate() {
-            backend.allocate(WeightId(index), spec)?;
             for (place, stored) in parts {
                 for (outputs, inputs) in cut(stored.format(), place.len(), spec.inputs) {
                     let data = match stored {

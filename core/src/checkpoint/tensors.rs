@@ -5,7 +5,6 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use safetensors::Dtype;
-use safetensors::tensor::Metadata;
 
 use super::document::refuse_lfs_pointer;
 use super::{Source, read_documents};
@@ -41,6 +40,31 @@ pub(super) struct Tensor {
 #[derive(serde::Deserialize)]
 struct Index {
     weight_map: BTreeMap<String, String>,
+}
+
+/// The safetensors crate keeps offsets in a `usize`, so in wasm it cannot read a shard of over 4 GiB.
+#[derive(serde::Deserialize)]
+struct Header {
+    #[serde(rename = "__metadata__")]
+    _notes: Option<serde::de::IgnoredAny>,
+    #[serde(flatten)]
+    tensors: HashMap<String, Entry>,
+}
+
+#[derive(serde::Deserialize)]
+struct Entry {
+    dtype: Dtype,
+    shape: Vec<usize>,
+    data_offsets: (u64, u64),
+}
+
+impl Entry {
+    /// Whether it starts at `offset`, and is as long as its shape says.
+    fn is_sound_at(&self, offset: u64) -> bool {
+        let bits = self.shape.iter().try_fold(self.dtype.bitsize() as u64, |bits, &size| bits.checked_mul(size as u64));
+        let end = bits.filter(|bits| bits % 8 == 0).and_then(|bits| offset.checked_add(bits / 8));
+        end.is_some_and(|end| self.data_offsets == (offset, end))
+    }
 }
 
 impl Tensors {
@@ -92,19 +116,23 @@ async fn read_header(source: &dyn Source, file: &str, size: u64) -> Result<HashM
         Some(length) if 8 + length <= size => length,
         _ => return Err(damaged(format!("is cut short at {size} bytes, inside its header"))),
     };
-    let header: Metadata = serde_json::from_slice(&source.read(file, 8..8 + length).await?)
+    let header: Header = serde_json::from_slice(&source.read(file, 8..8 + length).await?)
         .map_err(|cause| damaged(format!("has a damaged safetensors header: {cause}")))?;
 
-    let mut listed: Vec<_> = header.tensors().into_iter().collect();
+    let mut listed: Vec<_> = header.tensors.into_iter().collect();
     listed.sort_by_key(|(_, info)| info.data_offsets);
     let (shared_file, shared_path) = (Arc::from(file), Arc::from(path.as_str()));
+    let mut offset = 0;
     let tensors = listed.into_iter().map(|(name, info)| {
         let (start, end) = info.data_offsets;
-        if end as u64 > size - 8 - length {
+        if !info.is_sound_at(std::mem::replace(&mut offset, end)) {
+            return Err(damaged(format!("has a damaged safetensors header: tensor `{name}` has wrong offsets")));
+        }
+        if end > size - 8 - length {
             return Err(damaged(format!("is cut short at {size} bytes, inside tensor `{name}`")));
         }
-        let (file, path, start) = (Arc::clone(&shared_file), Arc::clone(&shared_path), 8 + length + start as u64);
-        Ok((name.clone(), Tensor { name, file, path, start, dtype: info.dtype, shape: info.shape.clone() }))
+        let (file, path, start) = (Arc::clone(&shared_file), Arc::clone(&shared_path), 8 + length + start);
+        Ok((name.clone(), Tensor { name, file, path, start, dtype: info.dtype, shape: info.shape }))
     });
     tensors.collect()
 }
@@ -132,9 +160,18 @@ impl Tensor {
         }
     }
 
+    fn row_bytes(&self) -> u64 {
+        (self.shape[1..].iter().product::<usize>() * self.dtype.bitsize() / 8) as u64
+    }
+
+    /// Its file, and its place there.
+    pub fn extent(&self) -> (&str, Range<u64>) {
+        (&self.file, self.start..self.start + self.shape[0] as u64 * self.row_bytes())
+    }
+
     /// The bytes of a range along the first dimension.
     pub async fn read_rows(&self, source: &dyn Source, rows: Range<usize>) -> Result<Vec<u8>> {
-        let row_bytes = (self.shape[1..].iter().product::<usize>() * self.dtype.bitsize() / 8) as u64;
+        let row_bytes = self.row_bytes();
         source
             .read(&self.file, self.start + rows.start as u64 * row_bytes..self.start + rows.end as u64 * row_bytes)
             .await

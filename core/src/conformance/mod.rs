@@ -31,6 +31,12 @@ impl Verdict {
     }
 }
 
+impl std::fmt::Display for Verdict {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "{}: error {:.1e}, limit {:.0e}, in {}", self.case, self.error, self.tolerance, self.kernel)
+    }
+}
+
 /// A set of cases.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Suite {

@@ -117,6 +117,8 @@ pub enum FinishReason {
 /// News of one request. `Finished` or `Failed` is the last.
 #[derive(Clone, Debug)]
 pub enum Event {
+    /// The prefix cache had this many of the prompt's tokens. It comes first, and only if it had any.
+    Reused(usize),
     /// The logits that follow one position, each position once and in order.
     Logits(Vec<f32>),
     /// The answer's next token.

@@ -28,6 +28,8 @@ pub struct Sequence {
     computed: usize,
     /// How many more the step in flight computes.
     scheduled: usize,
+    /// Whether any step has computed part of it.
+    started: bool,
 }
 
 impl Sequence {
@@ -47,6 +49,7 @@ impl Sequence {
             prefix: Prefix::default(),
             computed: 0,
             scheduled: 0,
+            started: false,
         }
     }
 
@@ -119,6 +122,9 @@ impl Sequence {
         mut report: impl FnMut(Event),
     ) -> Option<Event> {
         let (start, end) = (self.computed, self.computed + std::mem::take(&mut self.scheduled));
+        if start < end && !std::mem::replace(&mut self.started, true) && start > 0 {
+            report(Event::Reused(start));
+        }
         let picked: Vec<Picked> = picked.take(end.saturating_sub(self.first_pick())).collect();
         let mut chosen = None;
         for Picked { token, logits } in picked {

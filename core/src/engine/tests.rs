@@ -109,6 +109,8 @@ fn a_repeated_prompt_computes_only_what_follows_its_full_pages() {
         toy.scheduler.add(RequestId(1), request(length, 1)).unwrap();
         assert_eq!(toy.step().tokens.len(), computed);
         assert_eq!(toy.scheduler.load().reused_tokens as usize, length - computed);
+        let reported = if let Event::Reused(tokens) = toy.events[&RequestId(1)][0] { tokens } else { 0 };
+        assert_eq!(reported, length - computed);
     }
 }
 

@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: halfbyte and llama.cpp take turns, so that a noisy machine slows both alike.
 
+mod browser;
 mod ours;
 mod peer;
 mod webgpu;
@@ -10,7 +11,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::shell::build_release;
+use crate::shell::{build_release, command};
 use ours::Ours;
 use peer::Peer;
 
@@ -39,6 +40,7 @@ pub struct Bench {
 enum Part {
     Cpu,
     Wgpu,
+    Wasm,
 }
 
 struct Subject {
@@ -57,7 +59,7 @@ struct Row {
 impl Bench {
     pub fn run(&self) -> Result<()> {
         let threads = self.threads.map_or_else(std::thread::available_parallelism, Ok)?.get();
-        let (binary, peer) = (build_release("halfbyte-cli")?.join("halfbyte"), Peer::build(threads)?);
+        let (binary, peer) = (build_release("halfbyte-cli")?.join("halfbyte"), Peer::download()?);
         println!("{}, {threads} threads, median of {}", peer::processor("model name")?, self.rounds);
         let (mut rows, wanted) = (Vec::new(), |part| self.only.is_none_or(|only| only == part));
         if wanted(Part::Cpu) {
@@ -65,6 +67,9 @@ impl Bench {
         }
         if wanted(Part::Wgpu) {
             rows.extend(webgpu::measure(&binary, &peer, self.rounds.get())?);
+        }
+        if wanted(Part::Wasm) {
+            rows.extend(browser::measure(&binary, &peer, self.rounds.get())?);
         }
         println!("\n| Measure | halfbyte | Beside | Result |\n| --- | --- | --- | --- |");
         for Row { cells, met } in &rows {
@@ -85,7 +90,7 @@ impl Bench {
             // Real weights, because how many tokens the screened head rescores depends on them.
             Subject {
                 shapes: "SmolLM2-135M",
-                ours: ours("HuggingFaceTB/SmolLM2-135M-Instruct".into(), "--quantize int4"),
+                ours: ours(peer::SMOLLM2.into(), "--quantize int4"),
                 head_weights: 49_152.0 * 576.0,
                 times_start: false,
             },
@@ -112,9 +117,9 @@ impl Bench {
     }
 
     fn speeds(&self, subject: &Subject, peer: &Peer, threads: usize) -> Result<Vec<Row>> {
-        let gguf = peer.q4_0(subject.shapes)?;
+        let (gguf, llama_bench) = (peer.q4_0(subject.shapes)?, peer.native("llama-bench")?);
         let theirs = |prompt_tokens, new_tokens| {
-            peer::rates(peer.llama_bench().args(["-t", &threads.to_string()]), &gguf, prompt_tokens, new_tokens)
+            peer::rates(&mut command(&llama_bench, &format!("-t {threads}")), &gguf, prompt_tokens, new_tokens)
         };
         race(subject.shapes, &subject.ours, theirs, [PROMPT_TOKENS, NEW_TOKENS], self.rounds.get(), LEAST_RATIO)
     }

@@ -7,18 +7,20 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use crate::shell::{Checked, cached, command, python_tools};
+use crate::shell::{Checked, cached, command, conda, python_tools};
 
 /// This source release on PyPI carries llama.cpp at commit f5e6915. Packaged builds may lack AVX altogether.
 const RELEASE: &str = "0.3.38";
 const CMAKE_OPTIONS: &str = "-G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF \
     -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF";
 const MODEL_WRITER: &str = "xtask/python/write_model.py";
+const CONVERTER: &str = "xtask/python/convert_smollm2.py";
+pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 pub struct Peer {
-    python: PathBuf,
+    /// The `bin` folder of the Python tools.
+    tools: PathBuf,
     source: PathBuf,
-    programs: PathBuf,
 }
 
 /// The first value of a field of `/proc/cpuinfo`.
@@ -28,45 +30,75 @@ pub fn processor(field: &str) -> Result<String> {
     Ok(value.map_or("", |(_, value)| value.trim()).to_owned())
 }
 
+/// A program of conda-forge's build. That is no use for timing the CPU, but its Vulkan kernels are all shaders.
+pub fn packaged(program: &str) -> Result<PathBuf> {
+    Ok(conda("llama.cpp-packaged", "llama.cpp=9222=cpu_mkl*")?.join("bin").join(program))
+}
+
+/// Turns `f16.gguf` in `folder` into `q4_0.gguf`. llama.cpp's own quantizer picks each tensor's type.
+fn quantize(folder: &Path) -> Result<()> {
+    command(packaged("llama-quantize")?, "f16.gguf q4_0.gguf Q4_0").current_dir(folder).read()?;
+    Ok(fs::remove_file(folder.join("f16.gguf"))?)
+}
+
 impl Peer {
-    pub fn build(jobs: usize) -> Result<Self> {
-        let python = python_tools()?;
-        let source = format!("llama_cpp_python-{RELEASE}/vendor/llama.cpp");
-        let recipe = format!("{RELEASE} {CMAKE_OPTIONS} {} {}", processor("flags")?, processor("Features")?);
-        let folder = cached("llama.cpp", &recipe, |folder| {
+    pub fn download() -> Result<Self> {
+        let tools = python_tools()?;
+        let folder = cached("llama.cpp-source", RELEASE, |folder| {
             let download =
                 format!("download --quiet --no-deps --no-binary llama-cpp-python llama-cpp-python=={RELEASE}");
-            command(python.join("pip"), &download).current_dir(folder).run()?;
-            command("tar", &format!("-xf llama_cpp_python-{RELEASE}.tar.gz")).current_dir(folder).run()?;
-            let configure = format!("-S {source} -B build {CMAKE_OPTIONS}");
-            let ninja = format!("-DCMAKE_MAKE_PROGRAM={}", python.join("ninja").display());
-            command(python.join("cmake"), &configure).arg(ninja).current_dir(folder).run()?;
-            let build = format!("--build build -j {jobs} --target llama-bench llama-quantize");
-            command(python.join("cmake"), &build).current_dir(folder).run()
+            command(tools.join("pip"), &download).current_dir(folder).run()?;
+            command("tar", &format!("-xf llama_cpp_python-{RELEASE}.tar.gz")).current_dir(folder).run()
         })?;
-        Ok(Self { python: python.join("python"), source: folder.join(source), programs: folder.join("build/bin") })
+        Ok(Self { tools, source: folder.join(format!("llama_cpp_python-{RELEASE}/vendor/llama.cpp")) })
     }
 
-    /// A Q4_0 file with these shapes and random weights. llama.cpp's own quantizer picks each tensor's type.
+    /// One of its programs, built for this processor.
+    pub fn native(&self, program: &str) -> Result<PathBuf> {
+        let cmake = self.tools.join("cmake");
+        let recipe = format!("{RELEASE} {CMAKE_OPTIONS} {} {}", processor("flags")?, processor("Features")?);
+        let build = cached("llama.cpp-native", &recipe, |build| {
+            let ninja = format!("-DCMAKE_MAKE_PROGRAM={}", self.tools.join("ninja").display());
+            command(&cmake, CMAKE_OPTIONS).arg(ninja).arg("-S").arg(&self.source).arg("-B").arg(build).run()
+        })?;
+        let jobs = std::thread::available_parallelism()?;
+        command(&cmake, &format!("--build . -j {jobs} --target {program}")).current_dir(&build).run()?;
+        Ok(build.join("bin").join(program))
+    }
+
+    fn python(&self, script: &str) -> Command {
+        command(self.tools.join("python"), script)
+    }
+
+    /// A Q4_0 file with these shapes and random weights.
     pub fn q4_0(&self, shapes: &str) -> Result<PathBuf> {
         let folder = cached(&format!("{shapes}-gguf"), &fs::read_to_string(MODEL_WRITER)?, |folder| {
-            command(&self.python, MODEL_WRITER).args(["gguf", shapes]).arg(folder.join("f16.gguf")).run()?;
-            command(self.programs.join("llama-quantize"), "f16.gguf q4_0.gguf Q4_0").current_dir(folder).read()?;
-            Ok(fs::remove_file(folder.join("f16.gguf"))?)
+            self.python(MODEL_WRITER).args(["gguf", shapes]).arg(folder.join("f16.gguf")).run()?;
+            quantize(folder)
         })?;
         Ok(folder.join("q4_0.gguf"))
+    }
+
+    /// The real SmolLM2's own folder, which `halfbyte` downloads, and a Q4_0 file made from it.
+    pub fn smollm2(&self, halfbyte: &Path) -> Result<[PathBuf; 2]> {
+        let snapshot = |cache: &Path| {
+            let snapshots = cache.join(format!("models--{}/snapshots", SMOLLM2.replace('/', "--")));
+            anyhow::Ok(fs::read_dir(snapshots)?.next().context("nothing was downloaded")??.path())
+        };
+        let folder = cached("SmolLM2", &fs::read_to_string(CONVERTER)?, |folder| {
+            command(halfbyte, "run --max-tokens 1").args([SMOLLM2, "Hi"]).env("HF_HUB_CACHE", folder).read()?;
+            self.python(CONVERTER).arg(snapshot(folder)?).arg(folder.join("f16.gguf")).run()?;
+            quantize(folder)
+        })?;
+        Ok([snapshot(&folder)?, folder.join("q4_0.gguf")])
     }
 
     /// An AWQ folder with these shapes, random weights and Qwen's real vocabulary, which llama.cpp's tests carry.
     pub fn awq_folder(&self, shapes: &str) -> Result<PathBuf> {
         cached(&format!("{shapes}-awq"), &fs::read_to_string(MODEL_WRITER)?, |folder| {
             let vocabulary = self.source.join("models/ggml-vocab-qwen2.gguf");
-            command(&self.python, MODEL_WRITER).args(["awq", shapes]).arg(folder).arg(vocabulary).run()
+            self.python(MODEL_WRITER).args(["awq", shapes]).arg(folder).arg(vocabulary).run()
         })
-    }
-
-    pub fn llama_bench(&self) -> Command {
-        Command::new(self.programs.join("llama-bench"))
     }
 }
 

@@ -10,7 +10,7 @@ use super::ours::Ours;
 use super::peer::{self, Peer};
 use super::{NEW_TOKENS, PROMPT_TOKENS, Row, race};
 use crate::lavapipe;
-use crate::shell::{Checked, command, conda};
+use crate::shell::{Checked, command};
 
 const SHAPES: &str = "Qwen2.5-0.5B";
 const LEAST_RATIO_ON_HARDWARE: f64 = 1.0;
@@ -18,8 +18,7 @@ const LEAST_RATIO_ON_HARDWARE: f64 = 1.0;
 const SOFTWARE_TOKENS: [usize; 2] = [64, 4];
 
 pub fn measure(binary: &Path, peer: &Peer, rounds: usize) -> Result<Vec<Row>> {
-    // This build is no use on the CPU, but it has the Vulkan backend, whose kernels are all shaders.
-    let llama_bench = conda("llama.cpp-vulkan", "llama.cpp=9222=cpu_mkl*")?.join("bin/llama-bench");
+    let llama_bench = peer::packaged("llama-bench")?;
     let report: Value = serde_json::from_str(&command(binary, "doctor --json").read()?)?;
     let mut devices = report["devices"].as_array().context("doctor listed no devices")?.iter();
     let on_hardware = devices.any(|device| device["backend"] == "wgpu" && device["software"] == false);

@@ -1,19 +1,22 @@
 //! Zeroed memory straight from the system, which commits it only when it is first written.
 
+#[cfg_attr(not(target_arch = "wasm32"), path = "system.rs")]
+#[cfg_attr(target_arch = "wasm32", path = "wasm.rs")]
+mod mapping;
+
 use std::sync::Arc;
 
 use halfbyte_core::{Error, Result};
-use memmap2::{MmapMut, MmapOptions, MmapRaw};
 
-/// Address space that an arena maps at a time.
-const CHUNK_BYTES: usize = 256 << 20;
+use self::mapping::{CHUNK_BYTES, Mapping};
+
 const CACHE_LINE: usize = 64;
 
 /// Packs weights side by side so that even small ones lie in huge pages, which saves page faults at load and TLB
 /// misses on every token. A chunk goes back to the system when its last buffer is dropped.
 #[derive(Default)]
 pub struct Arena {
-    chunk: std::sync::Weak<MmapRaw>,
+    chunk: std::sync::Weak<Mapping>,
     used: usize,
 }
 
@@ -23,11 +26,7 @@ impl Arena {
         let chunk = match self.chunk.upgrade().filter(|chunk| self.used + length <= chunk.len()) {
             Some(chunk) => chunk,
             None => {
-                let mapping = map(length.max(CHUNK_BYTES))?;
-                // Only a hint: without huge pages everything works, a little slower.
-                #[cfg(target_os = "linux")]
-                mapping.advise(memmap2::Advice::HugePage).ok();
-                let chunk = Arc::new(MmapRaw::from(mapping));
+                let chunk = Arc::new(map(length.max(CHUNK_BYTES), Pages::Huge)?);
                 (self.chunk, self.used) = (Arc::downgrade(&chunk), 0);
                 chunk
             }
@@ -38,11 +37,18 @@ impl Arena {
     }
 }
 
-/// Bytes from an [`Arena`].
+/// Part of a mapping.
 pub struct Buffer {
-    chunk: Arc<MmapRaw>,
+    chunk: Arc<Mapping>,
     start: usize,
     length: usize,
+}
+
+impl Buffer {
+    /// Zeroed bytes of which few may ever be touched.
+    pub fn sparse(length: usize) -> Result<Self> {
+        Ok(Self { chunk: Arc::new(map(length, Pages::Small)?), start: 0, length })
+    }
 }
 
 impl std::ops::Deref for Buffer {
@@ -51,7 +57,7 @@ impl std::ops::Deref for Buffer {
     #[inline(always)]
     fn deref(&self) -> &[u8] {
         // SAFETY: the range lies inside the mapping, which `chunk` keeps alive, and no other buffer overlaps it.
-        unsafe { std::slice::from_raw_parts(self.chunk.as_ptr().add(self.start), self.length) }
+        unsafe { std::slice::from_raw_parts(self.chunk.as_mut_ptr().add(self.start), self.length) }
     }
 }
 
@@ -62,16 +68,15 @@ impl std::ops::DerefMut for Buffer {
     }
 }
 
-/// A mapping of which little may ever be touched, so it avoids huge pages.
-pub fn map_sparse(length: usize) -> Result<MmapMut> {
-    let mapping = map(length)?;
-    #[cfg(target_os = "linux")]
-    mapping.advise(memmap2::Advice::NoHugePage).ok();
-    Ok(mapping)
+/// Only a hint: with either kind everything works.
+#[derive(Clone, Copy)]
+enum Pages {
+    Small,
+    Huge,
 }
 
-fn map(length: usize) -> Result<MmapMut> {
-    MmapOptions::new().len(length).no_reserve_swap().map_anon().map_err(|cause| {
+fn map(length: usize, pages: Pages) -> Result<Mapping> {
+    mapping::map(length, pages).map_err(|cause| {
         Error::Memory(format!("the system refused {length} bytes: {cause}; lower --session-len or use a smaller model"))
     })
 }

@@ -1,0 +1,46 @@
+//! One answer, built up from the engine's events.
+
+use crate::Result;
+use crate::engine::{Event, FinishReason};
+use crate::text::TextStream;
+
+/// An answer in progress. A stop string ends it without the engine's knowledge, so its owner cancels the request then.
+pub struct Answer {
+    text: TextStream,
+    /// The tokens so far, without an end token.
+    pub token_ids: Vec<u32>,
+    /// The prompt's tokens that came from the prefix cache.
+    pub cached_tokens: usize,
+    /// `None` until it is whole.
+    pub finish_reason: Option<FinishReason>,
+}
+
+impl Answer {
+    pub(super) fn new(text: TextStream) -> Self {
+        Self { text, token_ids: Vec::new(), cached_tokens: 0, finish_reason: None }
+    }
+
+    /// Takes one event, and returns the text that it releases.
+    pub fn take(&mut self, event: Event) -> Result<String> {
+        let piece = match event {
+            Event::Token(token) => {
+                self.token_ids.push(token.0);
+                self.text.push(token)?
+            }
+            Event::Finished(reason) => {
+                self.finish_reason = Some(reason);
+                self.text.finish()?
+            }
+            Event::Reused(tokens) => {
+                self.cached_tokens = tokens;
+                String::new()
+            }
+            Event::Logits(_) => String::new(),
+            Event::Failed(error) => return Err(error),
+        };
+        if self.text.stopped() {
+            self.finish_reason = Some(FinishReason::Stop);
+        }
+        Ok(piece)
+    }
+}

@@ -1,0 +1,107 @@
+//! Decides, before anything is loaded, whether a model fits and how much KV cache it gets.
+
+use super::Host;
+use crate::backend::Demand;
+use crate::checkpoint::Config;
+use crate::step::PAGE_TOKENS;
+use crate::{Error, Result};
+
+/// The most of the remaining memory that the KV cache may grow into.
+const KV_PERCENT: u64 = 80;
+
+/// The memory that is left for the KV cache.
+pub struct Room {
+    capacity: usize,
+    kv_bytes_per_token: u64,
+}
+
+impl Room {
+    pub fn new(on_device: Option<u64>, on_host: Option<u64>, weight_bytes: u64, demand: Demand) -> Result<Self> {
+        let capacity = kv_capacity(on_device, on_host, weight_bytes, demand)?;
+        Ok(Self { capacity, kv_bytes_per_token: demand.kv_bytes_per_token })
+    }
+
+    fn size(&self, tokens: usize) -> String {
+        readable_bytes(self.kv_bytes_per_token.saturating_mul(tokens as u64))
+    }
+
+    pub fn require(&self, tokens: usize, fix: &str) -> Result<usize> {
+        let (needed, capacity, room) = (self.size(tokens), self.capacity, self.size(self.capacity));
+        let problem =
+            format!("{tokens} tokens need {needed} of KV cache, but there is room for {capacity} ({room}); {fix}");
+        if tokens <= capacity { Ok(tokens) } else { Err(Error::Memory(problem)) }
+    }
+
+    pub fn context(&self, config: &Config, host: &Host, notices: &mut Vec<String>) -> Result<usize> {
+        let (own, longest) = (config.rope.own_context(), config.rope.longest_context());
+        let asked = host.context;
+        let wanted = asked.unwrap_or(own.min(host.usual_context.unwrap_or(own)));
+        let window = config.sliding_window.filter(|&window| window < wanted);
+        if let Some(window) = window {
+            let cause = format!("the model's attention slides after {window} tokens, which is not implemented");
+            if asked.is_some() {
+                return Err(Error::Request(format!("{cause}; lower --session-len from {wanted} to {window}")));
+            }
+            notices.push(format!("{cause}; the context ends there"));
+        }
+        let wanted = window.unwrap_or(wanted);
+        if asked.is_some() {
+            self.require(wanted, "lower --session-len")?;
+        } else if wanted > self.capacity {
+            let (capacity, needed) = (self.capacity, self.size(wanted));
+            notices.push(format!(
+                "context shortened from {wanted} to {capacity} tokens: {needed} of KV cache would not fit"
+            ));
+        }
+        if wanted > longest {
+            notices.push(format!("the model was made for {longest} tokens, not {wanted}; expect nonsense beyond that"));
+        }
+        Ok(wanted.min(self.capacity))
+    }
+}
+
+/// The tokens of KV cache that fit beside the weights, in whole pages. At least one page, or an error.
+/// `on_device` is what is free there, if the backend has memory of its own.
+fn kv_capacity(on_device: Option<u64>, on_host: Option<u64>, weight_bytes: u64, demand: Demand) -> Result<usize> {
+    let free = on_device.or(on_host).unwrap_or(u64::MAX);
+    let (fixed_bytes, page_bytes) =
+        (weight_bytes + demand.working_bytes, demand.kv_bytes_per_token * PAGE_TOKENS as u64);
+    let pages = free.saturating_sub(fixed_bytes) / 100 * KV_PERCENT / page_bytes;
+    if pages == 0 {
+        let (needed, free) = (readable_bytes(fixed_bytes + page_bytes * 100 / KV_PERCENT), readable_bytes(free));
+        let (memory, or_else) = if on_device.is_some() { ("GPU memory", ", or --backend cpu") } else { ("memory", "") };
+        return Err(Error::Memory(format!(
+            "the model needs {needed} of {memory}, but {free} is available; \
+             use a smaller model, --quantize int4 for a dense one{or_else}"
+        )));
+    }
+    let tokens = usize::try_from(pages).unwrap_or(usize::MAX).saturating_mul(PAGE_TOKENS);
+    Ok(demand.most_kv_tokens.map_or(tokens, |most| tokens.min(most)))
+}
+
+/// A size in decimal units.
+pub fn readable_bytes(bytes: u64) -> String {
+    match bytes {
+        1_000_000_000.. => format!("{:.2} GB", bytes as f64 / 1e9),
+        1_000_000.. => format!("{:.0} MB", bytes as f64 / 1e6),
+        _ => format!("{:.1} kB", bytes as f64 / 1e3),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DEMAND: Demand = Demand { working_bytes: 200_000_000, kv_bytes_per_token: 100_000, most_kv_tokens: None };
+
+    #[test]
+    fn the_cache_gets_its_share_of_what_the_weights_leave() {
+        assert_eq!(kv_capacity(Some(2_200_000_000), None, 1_000_000_000, DEMAND).unwrap(), 8000);
+    }
+
+    #[test]
+    fn a_model_beyond_memory_is_refused_with_both_numbers() {
+        let message = kv_capacity(Some(4_000_000_000), None, 5_000_000_000, DEMAND).unwrap_err().to_string();
+        assert!(message.contains("needs 5.20 GB") && message.contains("4.00 GB is available"), "{message}");
+    }
+}

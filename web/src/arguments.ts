@@ -1,0 +1,82 @@
+// Checks what callers pass, since not all of them use TypeScript. The engine checks the ranges of numbers.
+
+import { HalfbyteError } from "./errors.js";
+import type { DeviceOptions, GenerateOptions, LoadOptions } from "./types.js";
+
+const MOST_COUNT = 2 ** 31;
+const MOST_STOP_STRINGS = 64;
+
+export function refuse(message: string): never {
+  throw new HalfbyteError("request", message);
+}
+
+/** What a value must be, in words and as a test. */
+export type Rule = readonly [string, (value: unknown) => boolean];
+
+export function isRecord(value: unknown): value is Record<string, unknown> {
+  return typeof value === "object" && value !== null && !Array.isArray(value);
+}
+
+const isText = (value: unknown): boolean => typeof value === "string";
+const count = (least: number): Rule => [
+  `a whole number from ${least} to ${MOST_COUNT}`,
+  (value) => Number.isInteger(value) && Number(value) >= least && Number(value) <= MOST_COUNT,
+];
+export const oneOf = (...choices: unknown[]): Rule => [
+  choices.map((choice) => JSON.stringify(choice)).join(" or "),
+  (value) => choices.includes(value),
+];
+export const TEXT: Rule = ["a string", isText];
+export const FLAG = oneOf(true, false);
+export const RECORD: Rule = ["an object", isRecord];
+const NUMBER: Rule = ["a finite number", Number.isFinite];
+const CALLBACK: Rule = ["a function", (value) => typeof value === "function"];
+const SIGNAL: Rule = ["an AbortSignal", (value) => isRecord(value) && "aborted" in value];
+
+export const DEVICE_RULES: Record<keyof DeviceOptions, Rule> = {
+  backend: oneOf("auto", "webgpu", "cpu"),
+  webgpuKernels: oneOf("baseline", "f16", "subgroups", "f16-subgroups"),
+  signal: SIGNAL,
+};
+
+export const LOAD_RULES: Record<keyof LoadOptions, Rule> = {
+  ...DEVICE_RULES,
+  contextLength: count(1),
+  quantize: oneOf("int4", "int8"),
+  cache: FLAG,
+  token: ["an access token", (value) => typeof value === "string" && /^[!-~]+$/.test(value)],
+  endpoint: TEXT,
+  onProgress: CALLBACK,
+  onNotice: CALLBACK,
+};
+
+export const GENERATE_RULES: Record<keyof GenerateOptions, Rule> = {
+  maxTokens: count(0),
+  temperature: NUMBER,
+  topK: count(0),
+  topP: NUMBER,
+  minP: NUMBER,
+  repetitionPenalty: NUMBER,
+  presencePenalty: NUMBER,
+  frequencyPenalty: NUMBER,
+  seed: ["a whole number", Number.isSafeInteger],
+  stop: [
+    `a string, or a list of at most ${MOST_STOP_STRINGS}`,
+    (value) => isText(value) || (Array.isArray(value) && value.length <= MOST_STOP_STRINGS && value.every(isText)),
+  ],
+  ignoreEos: FLAG,
+  templateVariables: RECORD,
+  signal: SIGNAL,
+};
+
+/** Returns the options that are set. `null` is as good as unset, and an unknown name is an error. */
+export function checked<Options extends object>(options: Options, rules: Record<string, Rule>): Options {
+  if (!isRecord(options)) refuse("the options must be an object");
+  const set = Object.entries(options).filter(([, value]) => value !== undefined && value !== null);
+  for (const [name, value] of set) {
+    const rule = Object.hasOwn(rules, name) ? rules[name] : undefined;
+    if (!rule) refuse(`\`${name}\` is not supported; the options are ${Object.keys(rules).join(", ")}`);
+    if (!rule[1](value)) refuse(`\`${name}\` must be ${rule[0]}`);
+  }
+  return Object.fromEntries(set) as Options;
+}

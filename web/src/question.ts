@@ -1,0 +1,52 @@
+// Turns a prompt and its options into the JSON that the engine takes.
+
+import { isRecord, refuse } from "./arguments.js";
+import type { GenerateOptions } from "./types.js";
+
+/** Far more than any context holds. Tokenizing takes about a hundred times as much memory. */
+const MOST_CHARACTERS = 4_000_000;
+const ROLES = ["system", "developer", "user", "assistant"];
+
+export function question(prompt: unknown, options: GenerateOptions): string {
+  const now = new Date();
+  const json = serialize({
+    ...options,
+    ...(typeof prompt === "string" ? { text: prompt } : { messages: messages(prompt) }),
+    signal: undefined,
+    stop: [options.stop ?? []].flat(),
+    seed: options.seed ?? Math.floor(Math.random() * Number.MAX_SAFE_INTEGER),
+    nowMs: now.getTime() - now.getTimezoneOffset() * 60_000,
+  });
+  if (json.length > MOST_CHARACTERS) {
+    refuse(`the request has ${json.length} characters, over the limit of ${MOST_CHARACTERS}; shorten the prompt`);
+  }
+  return json;
+}
+
+function serialize(value: object): string {
+  try {
+    // Half a surrogate pair, as `slice` can leave, has no UTF-8.
+    return JSON.stringify(value, (_, part: unknown) => (typeof part === "string" ? part.toWellFormed() : part));
+  } catch (cause) {
+    return refuse(`the template's variables are not JSON: ${String(cause)}`);
+  }
+}
+
+function messages(prompt: unknown): object[] {
+  if (!Array.isArray(prompt) || prompt.length === 0) refuse("`messages` must be a list of at least one message");
+  return prompt.map((message: unknown, index) => {
+    const { role, content } = isRecord(message) ? message : {};
+    if (typeof role !== "string" || !ROLES.includes(role)) {
+      refuse(`\`messages[${index}].role\` must be one of ${ROLES.join(", ")}`);
+    }
+    const text = (part: unknown): string => {
+      if (isRecord(part) && part.type === "text" && typeof part.text === "string") return part.text;
+      return refuse(`\`messages[${index}].content\` must be a string or a list of text parts`);
+    };
+    return {
+      // Templates that do not know `developer` skip such a message in silence.
+      role: role === "developer" ? "system" : role,
+      content: typeof content === "string" ? content : [content].flat().map(text).join("\n"),
+    };
+  });
+}

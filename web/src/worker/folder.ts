@@ -1,0 +1,21 @@
+// A model's files, as the engine reads them.
+
+import type { Bytes } from "../store/store.js";
+import type { Progress } from "../types.js";
+
+/** A file, and a range of bytes in it. */
+export type Extent = readonly [file: string, start: number, end: number];
+
+export interface Folder {
+  readonly name: string;
+  /** `undefined` if there is no such file. */
+  size(file: string): Promise<number | undefined>;
+  read(file: string, start: number, end: number): Promise<Bytes>;
+  /** Announces all the reads that are left, as the JSON of a list of extents in the order that they start. */
+  expect(extents: string): void;
+}
+
+export interface Listener {
+  progress(progress: Progress): void;
+  notice(notice: string): void;
+}

@@ -1,0 +1,112 @@
+// What `npm pack` makes, installed outside the checkout and used with no configuration.
+
+import assert from "node:assert/strict";
+import { execFileSync } from "node:child_process";
+import { cpSync, readFileSync, readdirSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { after, test } from "node:test";
+import { gzipSync } from "node:zlib";
+import * as vite from "vite";
+import { CHECKPOINTS, FRANCE, PARIS, WEB, allowAnyOrigin, launch, scratch, serve } from "./rig.js";
+
+const app = scratch();
+const installed = join(app, "node_modules/halfbyte");
+const run = (program, args, cwd = app) => execFileSync(program, args, { cwd, encoding: "utf8", timeout: 60_000 });
+const write = (file, text) => writeFileSync(join(app, file), text);
+const ask = (from, source, options) => `
+  import { load } from "${from}";
+  const model = await load("${source}", ${JSON.stringify(options)});
+  const answer = model.info.backend + ": " + (await model.generate(${JSON.stringify(FRANCE)}).text());
+  globalThis.document ? (document.title = answer) : console.log(answer);`;
+const pageThatAsks = (from) =>
+  `<!doctype html><script type="module">${ask(from, "/model", { backend: "webgpu" })}</script>`;
+
+// The package is already built.
+const [{ filename }] = JSON.parse(run("npm", ["pack", "--json", "--ignore-scripts", "--pack-destination", app], WEB));
+write("package.json", `{ "type": "module" }`);
+run("npm", ["install", "--offline", "--no-audit", filename]);
+cpSync(join(CHECKPOINTS, "qwen2-awq"), join(app, "public/model"), { recursive: true });
+write("index.html", pageThatAsks("halfbyte"));
+const browser = await launch();
+after(() => browser.close());
+
+async function assertAnswers(url) {
+  const page = await browser.newPage();
+  const failed = new Promise((_, reject) => page.on("pageerror", reject));
+  await page.goto(url);
+  await Promise.race([failed, page.waitForFunction(() => document.title, null, { timeout: 120_000 })]);
+  assert.equal(await page.title(), `webgpu: ${PARIS}`);
+  await page.close();
+}
+
+test("it has no dependencies, and its code and wasm are under 1.5 MB gzipped", (t) => {
+  assert.deepEqual(
+    readdirSync(join(app, "node_modules")).filter((name) => !name.startsWith(".")),
+    ["halfbyte"],
+  );
+  const code = readdirSync(join(installed, "dist")).filter((file) => file.endsWith(".js"));
+  const bytes = code.reduce((sum, file) => sum + gzipSync(readFileSync(join(installed, "dist", file))).length, 0);
+  t.diagnostic(`${bytes} bytes gzipped`);
+  assert.ok(bytes < 1_500_000);
+});
+
+test("it runs under vite dev, and is harmless in server rendering", async (t) => {
+  const server = await vite.createServer({ root: app, logLevel: "error", server: { host: "127.0.0.1", port: 0 } });
+  t.after(() => server.close());
+  await server.listen();
+  await assertAnswers(server.resolvedUrls.local[0]);
+  write("server.js", `import { load } from "halfbyte"; export const render = () => typeof load;`);
+  assert.equal((await server.ssrLoadModule("/server.js")).render(), "function");
+});
+
+test("importing it starts nothing and touches no global", () => {
+  const state = "[Object.getOwnPropertyNames(globalThis), process.getActiveResourcesInfo()].join()";
+  const probe = `await new Promise(setImmediate); const before = ${state}; await import("halfbyte");
+    await new Promise((resolve) => setTimeout(resolve, 50)); await new Promise(setImmediate);
+    const after = ${state}; console.log(before === after || after);`;
+  assert.equal(run("node", ["--input-type=module", "--eval", probe]), "true\n");
+});
+
+test("it runs in a Vite production build", async (t) => {
+  const warnings = [];
+  const customLogger = { ...vite.createLogger("silent"), warn: (text) => warnings.push(text) };
+  await vite.build({ root: app, customLogger });
+  const site = await serve({ "/": join(app, "dist") });
+  t.after(() => site.close());
+  await assertAnswers(site.url);
+  // The one about large chunks is true of the engine.
+  assert.deepEqual(
+    warnings.filter((text) => !text.includes("chunks are larger")),
+    [],
+  );
+});
+
+test("it runs with no bundler, from the page's origin and from another", async (t) => {
+  const [site, cdn] = [
+    await serve({ "/": app, "/model/": join(app, "public/model") }),
+    await serve({ "/": app }, allowAnyOrigin),
+  ];
+  t.after(() => Promise.all([site.close(), cdn.close()]));
+  for (const origin of ["", cdn.url]) {
+    write("plain.html", pageThatAsks(`${origin}/node_modules/halfbyte/dist/index.js`));
+    await assertAnswers(`${site.url}/plain.html`);
+  }
+});
+
+test("it runs in Node, which exits even without dispose", () => {
+  write("node.js", ask("halfbyte", "./public/model", { backend: "cpu" }));
+  assert.equal(run("node", ["node.js"]), `cpu: ${PARIS}\n`);
+});
+
+test("tsc --strict accepts the examples in the READMEs", () => {
+  const readmes = [join(installed, "README.md"), join(WEB, "../README.md")].map((file) => readFileSync(file, "utf8"));
+  const examples = readmes.map((text) => [...text.matchAll(/```ts\n(.*?)```/gs)].map(([, code]) => code).join("\n"));
+  for (const [index, code] of examples.entries()) {
+    assert.match(code, /from "halfbyte"/);
+    write(`example-${index}.ts`, code);
+  }
+  for (const module of ["nodenext", "preserve"]) {
+    const flags = ["--strict", "--noEmit", "--target", "es2022", "--module", module, "example-0.ts", "example-1.ts"];
+    run(join(WEB, "node_modules/.bin/tsc"), flags);
+  }
+});

@@ -1,0 +1,183 @@
+//! One loaded model and the answers in progress. The worker calls `step` while there are any.
+
+use std::collections::BTreeMap;
+
+use halfbyte_core::checkpoint::{Checkpoint, read_documents};
+use halfbyte_core::engine::{Engine, RequestId};
+use halfbyte_core::generate::{Answer, GenerateOptions, Prompter};
+use halfbyte_core::load::{Host, Summary, Survey, Weights, Workload, no_weights};
+use halfbyte_core::text::{self, Chat};
+use halfbyte_core::weights::Bits;
+use halfbyte_core::{Result, TokenId};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use wasm_bindgen::prelude::*;
+
+use crate::boundary::{describe, parse, reword, thrown};
+use crate::devices::{DeviceOptions, public_name};
+use crate::files::{Files, Folder};
+
+/// What is left of wasm's 4 GiB beside the tokenizer.
+const CPU_FREE_BYTES: u64 = 4_000_000_000;
+/// A wasm instance reserves its whole KV cache at once, and a phone refuses a large one.
+const CPU_CONTEXT: usize = 4096;
+/// A step cannot be interrupted, so on one slow thread it is kept to a fraction of a second.
+const CPU_STEP: Workload = Workload { weights: Weights::Stored, kv_tokens: None, rows: Some(32), picks: Some(16) };
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct LoadOptions {
+    context_length: Option<usize>,
+    quantize: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Question {
+    /// Text to continue, if there are no messages.
+    text: Option<String>,
+    #[serde(default)]
+    messages: Vec<Value>,
+    template_variables: Option<Map<String, Value>>,
+    /// Local time, as if it were UTC.
+    now_ms: i64,
+    max_tokens: Option<usize>,
+    temperature: Option<f32>,
+    top_k: Option<usize>,
+    top_p: Option<f32>,
+    min_p: Option<f32>,
+    repetition_penalty: Option<f32>,
+    presence_penalty: Option<f32>,
+    frequency_penalty: Option<f32>,
+    seed: i64,
+    stop: Vec<String>,
+    ignore_eos: Option<bool>,
+}
+
+impl Question {
+    fn prompt(&self, prompter: &Prompter) -> Result<Vec<TokenId>> {
+        let now = chrono::DateTime::from_timestamp_millis(self.now_ms).unwrap_or_default().naive_utc();
+        let chat = Chat { messages: &self.messages, tools: None, variables: self.template_variables.as_ref(), now };
+        match &self.text {
+            Some(text) => prompter.tokenizer().encode_raw_prompt(text),
+            None => prompter.chat_prompt(&chat),
+        }
+    }
+
+    fn options(self) -> GenerateOptions {
+        let mut options = GenerateOptions::default();
+        (options.max_tokens, options.temperature) = (self.max_tokens, self.temperature);
+        (options.top_k, options.top_p, options.min_p) = (self.top_k, self.top_p, self.min_p);
+        options.repetition_penalty = self.repetition_penalty;
+        (options.presence_penalty, options.frequency_penalty) = (self.presence_penalty, self.frequency_penalty);
+        (options.seed, options.stop) = (Some(self.seed.cast_unsigned()), self.stop);
+        options.ignore_eos = self.ignore_eos == Some(true);
+        options
+    }
+}
+
+/// A loaded model.
+#[wasm_bindgen]
+pub struct Session {
+    engine: Engine,
+    summary: Summary,
+    prompter: Prompter,
+    answers: BTreeMap<u64, Answer>,
+}
+
+#[wasm_bindgen]
+impl Session {
+    /// Loads a folder.
+    pub async fn load(folder: Folder, options: String) -> Result<Session, JsValue> {
+        let files = Files::new(folder);
+        Self::open(&files, &options).await.map_err(|error| files.failure.take().unwrap_or_else(|| thrown(error)))
+    }
+
+    /// What was loaded, and how it runs.
+    pub fn info(&self) -> String {
+        let Summary { backend, device, kernels, context, resident_bytes, notices, .. } = &self.summary;
+        let info = json!({
+            "backend": public_name(backend),
+            "device": device,
+            "kernels": kernels,
+            "contextLength": context,
+            "canChat": self.prompter.can_chat(),
+            "weightBytes": resident_bytes,
+            "wasmBytes": std::arch::wasm32::memory_size::<0>() as u64 * 65536,
+            "notices": Vec::from_iter(notices.iter().map(|notice| reword(notice))),
+        });
+        info.to_string()
+    }
+
+    /// Starts an answer, and returns its prompt's tokens.
+    pub fn ask(&mut self, id: u32, question: &str) -> Result<Vec<u32>, JsValue> {
+        let mut start = || {
+            let question: Question = parse(question)?;
+            let prompt = question.prompt(&self.prompter)?;
+            let (request, answer) = self.prompter.start(prompt, &question.options(), &self.summary)?;
+            let prompt_ids = request.prompt.iter().map(|token| token.0).collect();
+            self.engine.add(RequestId(id.into()), request)?;
+            self.answers.insert(id.into(), answer);
+            Ok(prompt_ids)
+        };
+        start().map_err(thrown)
+    }
+
+    /// Drops an answer, if it is still in progress.
+    pub fn cancel(&mut self, id: u32) {
+        self.engine.cancel(RequestId(id.into()));
+        self.answers.remove(&id.into());
+    }
+
+    /// Whether any answer is in progress.
+    pub fn busy(&self) -> bool {
+        !self.answers.is_empty()
+    }
+
+    /// Runs one step, and returns the news of each answer. A failure here ends the session.
+    pub async fn step(&mut self) -> Result<String, JsValue> {
+        let mut updates = Vec::new();
+        for (RequestId(id), event) in self.engine.step().await.map_err(thrown)? {
+            let Some(answer) = self.answers.get_mut(&id) else { continue };
+            let known = answer.token_ids.len();
+            let piece = answer.take(event);
+            updates.push(match &piece {
+                Ok(text) => json!({
+                    "id": id,
+                    "text": text,
+                    "tokens": answer.token_ids[known..],
+                    "cachedTokens": answer.cached_tokens,
+                    "finishReason": answer.finish_reason,
+                }),
+                Err(error) => json!({ "id": id, "error": describe(error) }),
+            });
+            if piece.is_err() || answer.finish_reason.is_some() {
+                self.cancel(id as u32);
+            }
+        }
+        Ok(Value::from(updates).to_string())
+    }
+}
+
+impl Session {
+    async fn open(files: &Files, options: &str) -> Result<Self> {
+        let (device, options): (DeviceOptions, LoadOptions) = (parse(options)?, parse(options)?);
+        let checkpoint = Checkpoint::open(files).await?;
+        let (backend, reasons) = device.open().await?;
+        let mut survey = Survey::new(files, &checkpoint, Weights::Stored).await?.ok_or_else(|| no_weights(files))?;
+        if let Some(format) = options.quantize {
+            survey.round_to(if format == "int4" { Bits::Four } else { Bits::Eight })?;
+        }
+        // Before the weights, so that a tokenizer which cannot be used is refused before they are downloaded.
+        let prompter = Prompter::new(&read_documents(files, text::FILES).await?, &checkpoint)?;
+
+        let mut host = Host { context: options.context_length, reasons, ..Host::default() };
+        let mut workload = Workload::default();
+        if backend.device().backend == "cpu" {
+            (host.free_bytes, host.usual_context, workload) = (Some(CPU_FREE_BYTES), Some(CPU_CONTEXT), CPU_STEP);
+        }
+        files.expect(&survey.plan);
+        let (engine, summary) = survey.compile(backend, workload, host).await?.into_engine();
+        Ok(Self { engine, summary, prompter, answers: BTreeMap::new() })
+    }
+}

@@ -1,0 +1,35 @@
+//! The npm package's wasm SIMD kernels beside wllama, in one browser and on one thread each.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use super::peer::Peer;
+use super::{NEW_TOKENS, Row, number, speed_row};
+use crate::shell::{Checked, command};
+use crate::web;
+
+const PROMPT_TOKENS: usize = 128;
+const LEAST_DECODE_RATIO: f64 = 1.2;
+const LEAST_PROMPT_RATIO: f64 = 1.0;
+
+pub fn measure(binary: &Path, peer: &Peer, rounds: usize) -> Result<Vec<Row>> {
+    web::package()?;
+    web::install_chromium()?;
+    let mut race = command("node", &format!("web/bench/wllama.js {rounds} {PROMPT_TOKENS} {NEW_TOKENS}"));
+    let report: Value = serde_json::from_str(&race.args(peer.smollm2(binary)?).read()?)?;
+    println!("Browser: {}", report["browser"]);
+    let rates = |program: &str, work: &str| -> Result<Vec<f64>> {
+        report[program].as_array().context("no rounds")?.iter().map(|round| number(round, work)).collect()
+    };
+    let works = [
+        ("decode", format!("decode {NEW_TOKENS}"), LEAST_DECODE_RATIO),
+        ("prompt", format!("{PROMPT_TOKENS}-token prompt"), LEAST_PROMPT_RATIO),
+    ];
+    let rows = works.into_iter().map(|(work, words, least_ratio)| {
+        let (ours, theirs) = (rates("halfbyte", work)?, rates("wllama", work)?);
+        Ok(speed_row(format!("SmolLM2-135M in wasm, {words}"), &ours, ("wllama", &theirs), least_ratio))
+    });
+    rows.collect()
+}

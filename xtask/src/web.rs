@@ -1,0 +1,124 @@
+//! Builds the npm package and the demo site, and installs what tests them.
+
+use std::fs;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::Write;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use base64::Engine;
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use serde_json::json;
+
+use crate::shell::{Checked, command, conda, target_folder};
+
+const WASM: &str = "wasm32-unknown-unknown";
+const PUBLIC_MODULES: [&str; 5] = ["index", "cache", "errors", "load", "types"];
+
+/// One of the npm packages' programs, to run in `web`.
+pub fn tool(name: &str, words: &str) -> Result<Command> {
+    let (lock, stamp) = (fs::read("web/package-lock.json")?, "web/node_modules/.installed-from");
+    if !fs::read(stamp).is_ok_and(|installed| installed == lock) {
+        command("npm", "ci --no-audit --no-fund --ignore-scripts --loglevel=error").current_dir("web").run()?;
+        fs::write(stamp, lock)?;
+    }
+    let mut tool = command(std::path::absolute("web/node_modules/.bin")?.join(name), words);
+    tool.current_dir("web");
+    Ok(tool)
+}
+
+/// A cargo command for the engine's wasm.
+pub fn cargo(verb: &str) -> Result<Command> {
+    let mut cargo = command("cargo", &format!("{verb} --locked --package halfbyte-wasm --target {WASM}"));
+    let library = command("rustc", "--print target-libdir --target").arg(WASM).read()?;
+    if !Path::new(library.trim()).exists() && command("rustup", "target add").arg(WASM).run().is_err() {
+        // A standard library works only with the compiler that built it, so conda-forge supplies both.
+        let programs = conda("wasm", &format!("rust=1.96 rust-std-{WASM}=1.96"))?.join("bin");
+        let others = std::env::var_os("PATH").unwrap_or_default();
+        let path = std::env::join_paths([programs].into_iter().chain(std::env::split_paths(&others)))?;
+        cargo.env("PATH", path).env_remove("RUSTC").env_remove("CARGO");
+    }
+    Ok(cargo)
+}
+
+/// Fills `web/dist`.
+pub fn package() -> Result<()> {
+    cargo("build")?.args(["--profile", "wasm"]).run()?;
+    wasm_bindgen_cli_support::Bindgen::new()
+        .input_path(target_folder()?.join(WASM).join("wasm/halfbyte_wasm.wasm"))
+        .web(true)?
+        .typescript(true)
+        .remove_name_section(true)
+        .remove_producers_section(true)
+        .omit_default_module_path(true)
+        .generate("web/build")?;
+    let mut gzip = GzEncoder::new(Vec::new(), Compression::best());
+    gzip.write_all(&fs::read("web/build/halfbyte_wasm_bg.wasm")?)?;
+    let wasm = json!(base64::prelude::BASE64_STANDARD.encode(gzip.finish()?));
+    let script = json!(tool("esbuild", "src/worker/main.ts --bundle --minify --target=es2022")?.read()?);
+
+    empty("web/dist")?;
+    fs::write("web/dist/payload.js", format!("export const script = {script};\nexport const wasm = {wasm};\n"))?;
+    let entry = "src/index.ts --bundle --format=esm --target=es2022 --external:./payload.js --outdir=dist";
+    tool("esbuild", entry)?.read()?;
+    tool("tsc", "--project tsconfig.types.json")?.run()?;
+    for module in PUBLIC_MODULES {
+        fs::copy(format!("web/build/types/{module}.d.ts"), format!("web/dist/{module}.d.ts"))?;
+    }
+    fs::copy("LICENSE", "web/dist/LICENSE")?;
+    Ok(())
+}
+
+/// Fills `web/site`, from the package as it was last built.
+pub fn site() -> Result<()> {
+    empty("web/site")?;
+    for file in fs::read_dir("web/demo/static")? {
+        let file = file?;
+        fs::copy(file.path(), Path::new("web/site").join(file.file_name()))?;
+    }
+    let page = "demo/main.ts --bundle --splitting --format=esm --minify --outdir=site --alias:halfbyte=./dist/index.js";
+    tool("esbuild", page)?.read()?;
+
+    let (mut names, mut version) = (Vec::new(), DefaultHasher::new());
+    for file in fs::read_dir("web/site")? {
+        names.push(file?.file_name().into_string().ok().context("a site file's name is not UTF-8")?);
+    }
+    names.sort();
+    for name in &names {
+        fs::read(Path::new("web/site").join(name))?.hash(&mut version);
+    }
+    tool("esbuild", "demo/service-worker.ts --bundle --minify --outdir=site")?
+        .arg(format!("--define:SITE_FILES={}", json!(names)))
+        .arg(format!("--define:SITE_VERSION=\"{:x}\"", version.finish()))
+        .read()
+        .map(drop)
+}
+
+/// Builds the site, and serves it on loopback until it is interrupted.
+pub fn demo(port: u16) -> Result<()> {
+    package()?;
+    site()?;
+    tool("esbuild", &format!("--servedir=site --serve=127.0.0.1:{port} --watch=forever"))?.run()
+}
+
+/// Debian's Chromium where that can be installed, and else Playwright's own.
+pub fn install_chromium() -> Result<()> {
+    let is_root = command("id", "-u").read()?.trim() == "0";
+    if command("chromium", "--version").read().is_ok() {
+        Ok(())
+    } else if is_root && Path::new("/etc/debian_version").exists() {
+        command("apt-get", "update -qq").run()?;
+        command("apt-get", "install -qq --yes --no-install-recommends chromium").read().map(drop)
+    } else {
+        tool("playwright-core", "install --no-shell chromium")?.run()
+    }
+}
+
+fn empty(folder: &str) -> Result<()> {
+    if Path::new(folder).exists() {
+        fs::remove_dir_all(folder)?;
+    }
+    Ok(fs::create_dir(folder)?)
+}
