@@ -1,0 +1,26 @@
+// Lets the chat talk to a model in this tab.
+
+import { HalfbyteError, type Model } from "halfbyte";
+import { ContextFull, type Answerer } from "../chat/answerer.js";
+
+export function localAnswerer(model: Model, name: string): Answerer {
+  const { canChat } = model.info;
+  return {
+    name,
+    canChat,
+    async *answer(messages, sampling, signal) {
+      try {
+        const prompt = canChat ? messages : messages.map(({ content }) => content).join("");
+        const generation = model.generate(prompt, { ...sampling, signal });
+        for await (const text of generation) yield { text, tokens: generation.outputIds.length };
+        yield { text: "", tokens: generation.outputIds.length, cutOff: generation.finishReason === "length" };
+      } catch (error) {
+        throw isTooLong(error) ? new ContextFull(error.message) : error;
+      }
+    },
+  };
+}
+
+function isTooLong(error: unknown): error is HalfbyteError {
+  return error instanceof HalfbyteError && error.code === "request" && /^the prompt has \d+ tokens/.test(error.message);
+}

@@ -1,0 +1,322 @@
+// Drives the built demo page as a user would, on the real package. The software adapter is slow, so only the
+// first test uses WebGPU.
+
+import assert from "node:assert/strict";
+import { cpSync, mkdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { basename, join } from "node:path";
+import { after, before, test } from "node:test";
+import { CHECKPOINTS, expected, launch, REAL_MODEL, scratch, serve, WEB } from "./rig.js";
+
+const [FRANCE, COUNT, , , FOLLOW_UP] = expected("qwen2-awq").chats;
+const QUESTION = FRANCE.messages[0].content;
+const MARKUP = "<img src=x onerror=alert(1)>";
+
+let browser;
+
+before(async () => {
+  browser = await launch();
+});
+
+after(() => browser?.close());
+
+/** Opens the page, under a sub-path and in a fresh profile, with the form filled in. Any page error fails the test. */
+async function visit(t, { model = "/tiny/qwen2-awq", backend = "cpu", ...options } = {}) {
+  const routes = { "/some/path/": join(WEB, "site"), "/tiny/": CHECKPOINTS };
+  const server = await serve(REAL_MODEL ? { ...routes, "/real/": REAL_MODEL } : routes);
+  const context = await browser.newContext({ permissions: ["clipboard-read", "clipboard-write"], ...options });
+  const page = await context.newPage();
+  page.setDefaultTimeout(240_000);
+  const errors = [];
+  page.on("pageerror", (error) => errors.push(error));
+  t.after(async () => {
+    await context.close();
+    await server.close();
+    assert.deepEqual(errors, []);
+  });
+  await page.goto(`${server.url}/some/path/?${new URLSearchParams({ model: server.url + model, backend })}`);
+  return { page, server };
+}
+
+const button = (page, name) => page.getByRole("button", { name, exact: true });
+const lastReply = (page) => page.locator(".turn.assistant").last();
+
+async function loaded(page) {
+  await page.locator("#card:not([hidden]), #load-error:not(:empty)").waitFor({ state: "attached" });
+  assert.equal(await page.locator("#load-error").textContent(), "");
+}
+
+async function load(page) {
+  await button(page, "Load model").click();
+  await loaded(page);
+}
+
+async function configure(page, settings) {
+  if (!(await page.getByLabel("Temperature").isVisible())) await page.getByText("Settings", { exact: true }).click();
+  for (const [label, value] of Object.entries(settings)) await page.getByLabel(label).fill(String(value));
+}
+
+async function send(page, text) {
+  await page.getByLabel("Message").fill(text);
+  await button(page, "Send").click();
+}
+
+async function answer(page) {
+  await button(page, "Regenerate").waitFor();
+  return lastReply(page).locator(".text").textContent();
+}
+
+async function ask(page, text) {
+  await send(page, text);
+  return answer(page);
+}
+
+/** At this temperature tokens are all but random, and with this seed an end token is over 256 away. */
+const RAMBLE = { Temperature: 100, Seed: 4 };
+
+/** A copy of the tiny checkpoint, with changes to its JSON files. */
+function folder(name, edits = {}) {
+  const path = join(scratch(), name);
+  cpSync(join(CHECKPOINTS, "qwen2-awq"), path, { recursive: true });
+  for (const [file, changes] of Object.entries(edits)) {
+    const json = JSON.parse(readFileSync(join(path, file), "utf8"));
+    writeFileSync(join(path, file), JSON.stringify({ ...json, ...changes }));
+  }
+  return path;
+}
+
+test("on WebGPU", async (t) => {
+  const { page, server } = await visit(t, { backend: "webgpu" });
+
+  await t.test("a link fills the form in but downloads nothing", async () => {
+    await page.evaluate(async () => void (await navigator.serviceWorker.ready));
+    assert.equal(await page.getByLabel("Hub id or URL").inputValue(), `${server.url}/tiny/qwen2-awq`);
+    assert.doesNotMatch(JSON.stringify(server.requests), /\/tiny\//);
+  });
+
+  await t.test("loads, says what it runs on, and answers", async () => {
+    await load(page);
+    assert.equal(await page.locator("#card-backend").textContent(), "WebGPU");
+    assert.notEqual(await page.locator("#card-device").textContent(), "");
+    assert.ok((await page.locator("#card-kernels li").count()) > 0);
+    assert.equal(await ask(page, QUESTION), FRANCE.text);
+    assert.match(
+      await lastReply(page).locator(".stats").textContent(),
+      new RegExp(`${FRANCE.output_ids.length} tokens`),
+    );
+    assert.equal(await page.locator("#announcer").textContent(), FRANCE.text);
+  });
+
+  await t.test("the button or Escape stops an answer, and regenerate replaces it", async () => {
+    await configure(page, RAMBLE);
+    for (const stop of [() => button(page, "Stop").click(), () => page.keyboard.press("Escape")]) {
+      await button(page, "Regenerate").click();
+      await page.locator(".turn[aria-busy] .stats", { hasText: /[\d.]+ tokens\/s/ }).waitFor();
+      await stop();
+      assert.notEqual(await answer(page), "");
+      assert.match(await lastReply(page).locator(".stats").textContent(), /stopped$/);
+      assert.equal(await page.locator(".turn").count(), 2);
+    }
+  });
+
+  await t.test("the benchmark can be stopped", async () => {
+    await button(page, "Benchmark").click();
+    await page.getByRole("dialog").getByRole("button", { name: "Stop" }).click();
+    await page.getByRole("dialog").getByText("Stopped.").waitFor();
+    await button(page, "Close").click();
+  });
+
+  await t.test("with the server down, the page reloads and the cached model answers", async () => {
+    await server.close();
+    // Otherwise the HTTP cache could stand in for the service worker.
+    await (await page.context().newCDPSession(page)).send("Network.clearBrowserCache");
+    await page.reload();
+    assert.match(await page.locator("#cached-models li").textContent(), /qwen2-awq.*\d [kM]B/);
+    await page.getByRole("button", { name: /^Load .*qwen2-awq/ }).click();
+    await loaded(page);
+    assert.equal(await ask(page, QUESTION), FRANCE.text);
+  });
+
+  await t.test("a cached model can be removed", async () => {
+    await page.getByRole("button", { name: /^Remove / }).click();
+    await page.locator("#cache").waitFor({ state: "hidden" });
+  });
+});
+
+test("settings and speed", async (t) => {
+  const { page } = await visit(t);
+  await load(page);
+
+  await t.test("the system prompt reaches the model, and regenerate answers afresh", async () => {
+    // The tiny model has only seen this question after this system prompt.
+    assert.notEqual(await ask(page, FOLLOW_UP.messages.at(-1).content), FOLLOW_UP.text);
+    await configure(page, { "System prompt": FOLLOW_UP.messages[0].content });
+    await button(page, "Regenerate").click();
+    assert.equal(await answer(page), FOLLOW_UP.text);
+    await button(page, "Reset").click();
+  });
+
+  await t.test("a bad setting is named", async () => {
+    await configure(page, { "Top-p": 7 });
+    await ask(page, QUESTION);
+    assert.match(await lastReply(page).getByRole("alert").textContent(), /Top-p/);
+    await button(page, "Reset").click();
+  });
+
+  await t.test("the main thread has no task over 100 ms while generating", async () => {
+    await button(page, "New chat").click();
+    await configure(page, { ...RAMBLE, "Max tokens": 256 });
+    await browser.startTracing(page, { categories: ["toplevel", "blink.user_timing"] });
+    await page.evaluate(() => void performance.mark("main-thread"));
+    await ask(page, QUESTION);
+    const { traceEvents } = JSON.parse(await browser.stopTracing());
+    assert.match(await lastReply(page).locator(".stats").textContent(), /256 tokens .* cut off/);
+
+    const main = traceEvents.find(({ name }) => name === "main-thread");
+    const tasks = traceEvents.filter(({ pid, tid, tdur }) => pid === main.pid && tid === main.tid && tdur);
+    // The thread's own CPU time: on a busy machine, wall time measures the other processes.
+    const longest = tasks.reduce((most, { tdur }) => Math.max(most, tdur / 1000), 0);
+    t.diagnostic(`the longest of ${tasks.length} tasks took ${longest} ms`);
+    assert.ok(tasks.length > 0 && longest < 100);
+    await button(page, "Reset").click();
+  });
+
+  await t.test("the benchmark's report can be copied", async () => {
+    await button(page, "Benchmark").click();
+    await button(page, "Copy report").click();
+    await page.getByText("Copied.").waitFor();
+    const report = await page.evaluate(() => navigator.clipboard.readText());
+    assert.match(report, /^prompt: +[\d.]+ tokens\/s \([456]\d\d tokens\)$/m);
+    assert.match(report, /^decode: +[\d.]+ tokens\/s \(128 tokens\)$/m);
+    for (const line of [/^model: .*qwen2-awq/m, /^device: +\S/m, /^kernels: \S/m, /^browser: .*Chrome/m]) {
+      assert.match(report, line);
+    }
+    await button(page, "Close").click();
+  });
+});
+
+test("by keyboard alone, on a phone's screen", async (t) => {
+  const { page } = await visit(t, { viewport: { width: 360, height: 640 } });
+  const { keyboard } = page;
+  const focused = () => page.evaluate(() => document.activeElement.id || document.activeElement.textContent);
+  const tabTo = async (target) => {
+    for (let presses = 0; (await focused()) !== target; presses++) {
+      assert.ok(presses < 40, `Tab never reaches ${target}`);
+      await keyboard.press("Tab");
+    }
+  };
+  const press = async (target) => {
+    await tabTo(target);
+    await keyboard.press("Enter");
+  };
+
+  await press("load");
+  await loaded(page);
+  assert.equal(await focused(), "message");
+  await keyboard.type(COUNT.messages[0].content);
+  await keyboard.press("Enter");
+  assert.equal(await answer(page), COUNT.text);
+
+  await press("sidebar-toggle");
+  await press("Settings");
+  await tabTo("max-tokens");
+  await keyboard.type("1");
+  await press("sidebar-toggle");
+  await press("regenerate");
+  assert.equal(await answer(page), "1");
+  assert.equal(await page.evaluate(() => document.documentElement.scrollWidth), 360);
+
+  await press("new-chat");
+  await keyboard.type("a");
+  await keyboard.press("Shift+Enter");
+  assert.equal(await page.getByLabel("Message").inputValue(), "a\n");
+  const session = await page.context().newCDPSession(page);
+  await session.send("Input.imeSetComposition", { text: "に", selectionStart: 1, selectionEnd: 1 });
+  await keyboard.press("Enter");
+  assert.equal(await page.locator(".turn").count(), 0, "Enter during composition sends nothing");
+});
+
+test("folders", async (t) => {
+  const { page } = await visit(t);
+  const choose = async (path) => {
+    await page.locator("#folder").setInputFiles(path);
+    await page.locator("#load-error:not(:empty), #title", { hasText: basename(path) }).waitFor();
+    await loaded(page);
+  };
+
+  await t.test("a chosen folder answers, its subfolders are ignored, and markup stays text", async () => {
+    const path = folder(MARKUP);
+    mkdirSync(join(path, "onnx"));
+    writeFileSync(join(path, "onnx/config.json"), "not this one");
+    await choose(path);
+    assert.equal(await page.locator("#card-name").textContent(), MARKUP);
+    assert.equal(await ask(page, QUESTION), FRANCE.text);
+    await configure(page, { "Max tokens": 2 });
+    await ask(page, MARKUP);
+    assert.equal(await page.locator(".turn.user").last().textContent(), MARKUP);
+    assert.equal(await page.locator("img[src=x]").count(), 0);
+  });
+
+  await t.test("the oldest turns are dropped when the context is full", async () => {
+    // Room for two questions with their answers, but not for three.
+    await choose(folder("short", { "config.json": { max_position_embeddings: 64 } }));
+    await button(page, "Reset").click();
+    assert.equal(await ask(page, QUESTION), FRANCE.text);
+
+    await ask(page, QUESTION.repeat(20));
+    assert.match(await lastReply(page).getByRole("alert").textContent(), /^the prompt has \d+ tokens/);
+    assert.equal(await page.locator(".turn .notice").count(), 0, "nothing is dropped in vain");
+
+    await ask(page, QUESTION);
+    assert.notEqual(await ask(page, QUESTION), "");
+    assert.match(await lastReply(page).locator(".notice").textContent(), /context is full, so the oldest turn was/);
+  });
+
+  await t.test("a dropped base model continues raw text, and says so", async () => {
+    const path = folder("base", { "tokenizer_config.json": { chat_template: undefined } });
+    const session = await page.context().newCDPSession(page);
+    const data = { items: [], files: [path], dragOperationsMask: 1 };
+    for (const type of ["dragEnter", "dragOver", "drop"]) {
+      await session.send("Input.dispatchDragEvent", { type, x: 700, y: 300, data });
+    }
+    await page.getByText("This is a base model").waitFor();
+    assert.equal(await page.locator("#card-name").textContent(), "base");
+    assert.equal(await ask(page, FRANCE.prompt), FRANCE.text);
+  });
+});
+
+test("a failed load shows its error as text, and a stalled one can be cancelled", async (t) => {
+  const { page, server } = await visit(t, { model: "/tiny/missing" });
+  const error = page.locator("#load-error:not(:empty)");
+  await button(page, "Load model").click();
+  assert.match(await error.textContent(), /missing/);
+
+  const path = folder("shards");
+  rmSync(join(path, "model.safetensors"));
+  const index = { weight_map: { "model.embed_tokens.weight": `${MARKUP}.safetensors` } };
+  writeFileSync(join(path, "model.safetensors.index.json"), JSON.stringify(index));
+  await page.locator("#folder").setInputFiles(path);
+  await error.filter({ hasNotText: "/tiny/missing" }).waitFor();
+  assert.ok((await error.textContent()).includes(MARKUP), await error.textContent());
+  assert.equal(await page.locator("img[src=x]").count(), 0);
+
+  const stalled = new Promise((resolve) => {
+    server.intercept = ({ url }) => {
+      if (url.startsWith("/tiny/")) resolve();
+      return url.startsWith("/tiny/");
+    };
+  });
+  await button(page, "Load model").click();
+  await stalled;
+  await button(page, "Cancel").click();
+  await page.locator("#loading").waitFor({ state: "hidden" });
+  assert.equal(await error.count(), 0);
+});
+
+test("the real SmolLM2 AWQ model answers", { skip: !REAL_MODEL && "the model is absent" }, async (t) => {
+  const { page } = await visit(t, { model: "/real/" });
+  await button(page, "Load model").click();
+  await page.getByText(/^[\d.]+ [kM]B of \d+ MB/).waitFor();
+  await loaded(page);
+  await configure(page, { Temperature: 0, "Max tokens": 6 });
+  assert.equal(await ask(page, QUESTION), "The capital of France is Paris");
+});
