@@ -35,9 +35,14 @@ pub struct Adapter(wgpu::Adapter);
 
 /// Every adapter, the most promising first. A browser offers one at most.
 pub async fn adapters() -> Vec<Adapter> {
+    adapters_within(100).await
+}
+
+/// The same, where a buffer is refused that would take more than this percentage of the driver's memory budget.
+pub async fn adapters_within(percent: u8) -> Vec<Adapter> {
     let mut settings = wgpu::InstanceDescriptor::new_without_display_handle_from_env();
     // Some drivers would rather page to the system's memory, slowly and silently, than refuse.
-    settings.memory_budget_thresholds.for_resource_creation = Some(100);
+    settings.memory_budget_thresholds.for_resource_creation = Some(percent);
     settings.flags.remove(wgpu::InstanceFlags::VALIDATION_INDIRECT_CALL);
     let instance = wgpu::Instance::new(settings);
     let mut found = if cfg!(target_arch = "wasm32") {

@@ -86,12 +86,12 @@ impl WebGpu {
     async fn build(&mut self, graph: Graph, limits: Limits) -> Result<backend::Program> {
         let kernels = graph.ops.iter().map(|op| self.kernel(op)).collect::<Result<_>>()?;
         self.staging = None;
-        self.gpu.finish().await?;
+        self.gpu.finish_loading().await?;
         let workspace = Workspace::new(&self.gpu, &graph, limits, vocabulary(self.specs.values()))?;
         self.weights.values_mut().try_for_each(|weight| weight.finish(&mut self.kernels, &workspace.nothing))?;
         let program = Program::new(&self.gpu, &mut self.kernels, &self.weights, (&graph, limits), workspace)?;
         // So that a fault in loading is reported as one.
-        self.gpu.finish().await?;
+        self.gpu.finish_loading().await?;
         Ok(backend::Program { id: ProgramId(self.programs.insert(program)), limits, kernels })
     }
 }
@@ -121,7 +121,7 @@ impl Backend for WebGpu {
             self.bytes_in_flight += weight.upload(&self.gpu, &mut self.kernels, &mut self.staging, slab)?;
             if self.bytes_in_flight >= BYTES_IN_FLIGHT {
                 self.bytes_in_flight = 0;
-                self.gpu.finish().await?;
+                self.gpu.finish_loading().await?;
             }
             Ok(())
         })

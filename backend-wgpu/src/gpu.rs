@@ -11,6 +11,8 @@ use wgpu::{BufferUsages, ErrorFilter};
 /// A lack of memory causes validation errors too, so it comes last here and is reported first.
 const FILTERS: [ErrorFilter; 3] = [ErrorFilter::Validation, ErrorFilter::Internal, ErrorFilter::OutOfMemory];
 
+const LESS_MEMORY: &str = "use a smaller model, a shorter context, or the CPU backend";
+
 /// What a device has been asked to do since it was opened.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
@@ -154,10 +156,21 @@ impl Gpu {
     }
 
     /// Waits for all submitted work, and reports any error since the last wait.
-    pub(crate) async fn finish(&self) -> Result<()> {
+    async fn finish(&self) -> Result<()> {
         let (done, finished) = oneshot::channel();
         self.queue.on_submitted_work_done(move || _ = done.send(()));
         self.wait(finished).await
+    }
+
+    /// Like [`Self::finish`], while a model loads. Some drivers meet one that is too big by dying.
+    pub(crate) async fn finish_loading(&self) -> Result<()> {
+        self.finish().await.map_err(|error| match self.lost.get() {
+            Some(cause) => Error::Memory(format!(
+                "the GPU was lost with {} MB asked for, so the model is probably too big for it ({cause}); {LESS_MEMORY}",
+                self.megabytes()
+            )),
+            None => error,
+        })
     }
 
     /// Waits likewise, and reads the first words of a readback buffer.
@@ -193,10 +206,11 @@ impl Gpu {
     }
 
     fn out_of_memory(&self) -> Error {
-        Error::Memory(format!(
-            "the GPU ran out of memory with {} MB asked for; use a smaller model, a shorter context, or the CPU backend",
-            self.counts().buffer_bytes.div_ceil(1_000_000)
-        ))
+        Error::Memory(format!("the GPU ran out of memory with {} MB asked for; {LESS_MEMORY}", self.megabytes()))
+    }
+
+    fn megabytes(&self) -> u64 {
+        self.counts().buffer_bytes.div_ceil(1_000_000)
     }
 
     /// Lets submitted work end, which fires callbacks and frees dropped buffers.

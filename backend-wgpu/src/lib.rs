@@ -10,7 +10,7 @@ mod timer;
 mod weight;
 mod workspace;
 
-pub use adapter::{Adapter, Options, adapters, choose};
+pub use adapter::{Adapter, Options, adapters, adapters_within, choose};
 pub use backend::WebGpu;
 pub use gpu::{Counts, Gpu};
 pub use halfbyte_shaders::wgsl::Variant;

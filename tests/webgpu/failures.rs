@@ -1,7 +1,5 @@
 //! Machines and devices that cannot do the job say so, and never hang.
 
-use std::process::Command;
-
 use halfbyte::internal::Workload;
 use halfbyte_core::TokenId;
 use halfbyte_core::engine::{Request, RequestId};
@@ -65,16 +63,17 @@ fn a_head_size_without_kernels_is_refused_by_name() {
         .fails(1, &["not 256", "--backend cpu"]);
 }
 
-/// Lavapipe's memory is the process's own, so a limit on that is a small GPU.
+/// Lavapipe itself never refuses memory, so wgpu is told to: within the smallest budget that lets a device open.
 #[test]
 fn running_out_of_gpu_memory_says_how_much_was_asked_for() {
-    let folder = made_up::folder(&made_up::qwen2(1, [4096, 128, 400_000], [32, 1]));
-    let bench = halfbyte("bench", folder.path()).args(["--random-weights", "--backend=wgpu"]).0;
-    let mut limited = Command::new("sh");
-    limited.args(["-c", r#"ulimit -v 3000000 && exec "$0" "$@""#]).arg(bench.get_program()).args(bench.get_args());
-    let output = limited.env("LP_NUM_THREADS", "2").output().unwrap();
-    let stderr = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.code() == Some(1) && stderr.contains("the GPU ran out of memory with 41"), "{stderr}");
+    let open_within = |percent| {
+        pollster::block_on(async {
+            halfbyte_wgpu::adapters_within(percent).await[0].open(Options::default()).await.ok()
+        })
+    };
+    let (backend, config) = ((1..100).find_map(open_within).unwrap(), made_up::qwen2(1, [4096, 128, 400_000], [32, 1]));
+    let message = made_up::try_load(backend, &config, Workload::default()).err().unwrap().to_string();
+    assert!(message.starts_with("the GPU ran out of memory with 41"), "{message}");
 }
 
 #[test]

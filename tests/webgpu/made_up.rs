@@ -15,14 +15,18 @@ pub fn qwen2(layers: usize, [hidden, intermediate, vocabulary]: [usize; 3], [hea
     })
 }
 
-pub fn folder(config: &Value) -> TempDir {
+fn folder(config: &Value) -> TempDir {
     let folder = TempDir::new().unwrap();
     std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     folder
 }
 
 pub fn load(backend: impl Backend + 'static, config: &Value, workload: Workload) -> Compiled {
+    try_load(backend, config, workload).unwrap()
+}
+
+pub fn try_load(backend: impl Backend + 'static, config: &Value, workload: Workload) -> halfbyte::Result<Compiled> {
     let folder = Folder::open(folder(config).path(), Fetch::Settings, &mut |_| {}).unwrap();
     let workload = Workload { weights: Weights::Random, ..workload };
-    compile_on(|| Ok((Box::new(backend), Vec::new())), &folder, &LoadOptions::default(), workload).unwrap()
+    compile_on(|| Ok((Box::new(backend), Vec::new())), &folder, &LoadOptions::default(), workload)
 }

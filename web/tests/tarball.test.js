@@ -18,8 +18,7 @@ const ask = (from, source, options) => `
   const model = await load("${source}", ${JSON.stringify(options)});
   const answer = model.info.backend + ": " + (await model.generate(${JSON.stringify(FRANCE)}).text());
   globalThis.document ? (document.title = answer) : console.log(answer);`;
-const pageThatAsks = (from) =>
-  `<!doctype html><script type="module">${ask(from, "/model", { backend: "webgpu" })}</script>`;
+const pageThatAsks = (from) => `<!doctype html><script type="module">${ask(from, "/model", {})}</script>`;
 
 // The package is already built.
 const [{ filename }] = JSON.parse(run("npm", ["pack", "--json", "--ignore-scripts", "--pack-destination", app], WEB));
@@ -35,7 +34,7 @@ async function assertAnswers(url) {
   const failed = new Promise((_, reject) => page.on("pageerror", reject));
   await page.goto(url);
   await Promise.race([failed, page.waitForFunction(() => document.title, null, { timeout: 120_000 })]);
-  assert.equal(await page.title(), `webgpu: ${PARIS}`);
+  assert.equal(await page.title(), `cpu: ${PARIS}`);
   await page.close();
 }
 

@@ -45,7 +45,7 @@ def convert(folder: Path, file: Path) -> None:
     add_tokenizer(writer, folder)
 
     names = get_tensor_name_map(MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, tensor in deserialize((folder / "model.safetensors").read_bytes()):
+    for name, tensor in deserialize((folder / "model.safetensors").read_bytes()):  # type: ignore[no-untyped-call]
         bf16 = np.frombuffer(tensor["data"], np.uint16).reshape(tensor["shape"])
         weights = (bf16.astype(np.uint32) << 16).view(np.float32)
         if name.endswith(("q_proj.weight", "k_proj.weight")):
