@@ -23,18 +23,20 @@ fn awq() -> String {
 }
 
 fn halfbyte(args: &[&str]) -> Value {
-    let output = Command::new(std::env::var_os("HALFBYTE_BINARY").unwrap_or(env!("CARGO_BIN_EXE_halfbyte").into()))
-        .args(args)
-        .arg("--json")
-        .output()
-        .unwrap();
+    let output = Command::new(env!("CARGO_BIN_EXE_halfbyte")).args(args).arg("--json").output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     serde_json::from_slice(&output.stdout).unwrap()
 }
 
+/// More than any test scores. Tokenizing the rest would take longer than most of them do.
+fn text() -> String {
+    std::fs::read_to_string(shared("text/wikitext-2-test.txt")).unwrap().chars().take(110_000).collect()
+}
+
 fn eval(model: &str, flags: &[&str]) -> Value {
-    let text = shared("text/wikitext-2-test.txt");
-    halfbyte(&[&["eval", model, "--text", text.to_str().unwrap()], flags].concat())
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, text()).unwrap();
+    halfbyte(&[&["eval", model, "--text", file.path().to_str().unwrap()], flags].concat())
 }
 
 #[track_caller]
@@ -87,11 +89,7 @@ fn the_screened_head_picks_the_full_heads_token_at_20480_positions() {
     const WINDOW: usize = 512;
     const CHUNK: usize = 32;
     let folder = Folder::open(awq().as_ref(), Fetch::Everything, &mut |_| {}).unwrap();
-    let tokens = folder
-        .tokenizer()
-        .unwrap()
-        .encode(&std::fs::read_to_string(shared("text/wikitext-2-test.txt")).unwrap())
-        .unwrap();
+    let tokens = folder.tokenizer().unwrap().encode(&text()).unwrap();
     let workload = Workload { picks: Some(3 * CHUNK), ..Workload::default() };
     let Compiled { mut backend, program, summary } = compile(&folder, &LoadOptions::default(), workload).unwrap();
     assert!(summary.kernels.iter().any(|kernel| kernel.contains("screened")));

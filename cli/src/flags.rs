@@ -28,6 +28,7 @@ impl std::error::Error for Usage {}
 
 #[derive(Clone, Copy, ValueEnum)]
 enum BackendName {
+    #[value(aliases = ["turbomind", "pytorch"])]
     Auto,
     Cuda,
     Wgpu,

@@ -4,17 +4,19 @@ mod commands;
 mod console;
 mod flags;
 mod input;
+mod lmdeploy;
 
 use std::process::ExitCode;
 
 use clap::{Arg, CommandFactory, FromArgMatches, Parser};
 
-use commands::{bench, chat, doctor, eval, inspect, run};
+use commands::{bench, chat, doctor, eval, inspect, run, serve};
 
 const EXAMPLES: &str = "\
 Examples:
   halfbyte run Qwen/Qwen2.5-0.5B-Instruct-AWQ \"Why is the sky blue?\"
   halfbyte chat ~/models/my-model --quantize int8
+  halfbyte serve Qwen/Qwen2.5-0.5B-Instruct-AWQ --port 8000
   halfbyte bench ./my-model --prompt-tokens 512 --json";
 
 /// Runs 4-bit language models straight from a Hugging Face folder.
@@ -25,6 +27,8 @@ enum Command {
     Run(run::Run),
     /// Hold a conversation in the terminal
     Chat(chat::Chat),
+    /// Serve OpenAI's HTTP API
+    Serve(serve::Serve),
     /// Measure speed and memory
     Bench(bench::Bench),
     /// Measure perplexity, or save logits
@@ -37,9 +41,12 @@ enum Command {
 
 fn main() -> ExitCode {
     let parser = Command::command().mut_subcommands(|command| command.mut_args(accept_underscores));
-    let outcome = match Command::from_arg_matches(&parser.get_matches()).unwrap_or_else(|usage| usage.exit()) {
+    let outcome = match Command::from_arg_matches(&parser.get_matches_from(lmdeploy::arguments()))
+        .unwrap_or_else(|usage| usage.exit())
+    {
         Command::Run(command) => command.execute(),
         Command::Chat(command) => command.execute(),
+        Command::Serve(command) => command.execute(),
         Command::Bench(command) => command.execute(),
         Command::Eval(command) => command.execute(),
         Command::Inspect(command) => command.execute(),

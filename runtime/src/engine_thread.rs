@@ -1,58 +1,123 @@
 //! The thread that owns an engine. It steps while there is work and sleeps while there is none.
 
 use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
-use halfbyte_core::engine::{Engine, Event, Request, RequestId};
+use halfbyte_core::engine::{Engine, Event, Load, Request, RequestId};
 use halfbyte_core::load::Summary;
+use halfbyte_core::sampling::TokenMask;
 use halfbyte_core::{Error, Result};
 
-/// A request's events. `None` says that it was cancelled.
-pub type Events = Receiver<Option<Event>>;
+/// How long a step waits for a guided request's mask. Most take less, and would otherwise miss every other step.
+const MASK_PATIENCE: Duration = Duration::from_micros(500);
 
-pub enum Command {
-    Add(RequestId, Request, Sender<Option<Event>>),
+/// Hears a request's events on the engine's thread, so it must not block. `None` says that it was cancelled.
+type Listener = Box<dyn Fn(Option<Event>) + Send>;
+
+enum Command {
+    Add(RequestId, Box<Request>, Listener),
+    Guide(RequestId, TokenMask),
     Cancel(RequestId),
     Stop,
 }
 
+/// How an engine is doing.
+#[derive(Clone, Debug, Default)]
+pub struct Status {
+    /// As of the last step.
+    pub load: Load,
+    /// When the step in progress began.
+    pub stepping_since: Option<Instant>,
+    /// What ended it.
+    pub failure: Option<Error>,
+}
+
+#[derive(Clone, Default)]
+struct SharedStatus(Arc<Mutex<Status>>);
+
+impl SharedStatus {
+    fn get(&self) -> MutexGuard<'_, Status> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Steers one request from any thread. Once that is over, it does nothing.
+#[derive(Clone, Debug)]
+pub struct Reins {
+    id: RequestId,
+    commands: Sender<Command>,
+}
+
+impl Reins {
+    /// See [`Engine::guide`].
+    pub fn guide(&self, allowed: TokenMask) {
+        self.commands.send(Command::Guide(self.id, allowed)).ok();
+    }
+
+    /// Ends the request after the step that is running.
+    pub fn cancel(&self) {
+        self.commands.send(Command::Cancel(self.id)).ok();
+    }
+}
+
+/// An engine that any thread can use.
 pub struct EngineThread {
     commands: Sender<Command>,
     next_id: AtomicU64,
+    status: SharedStatus,
     thread: Option<JoinHandle<()>>,
 }
 
+/// The error of a request whose listener was dropped unheard.
 pub fn stopped() -> Error {
     Error::Backend("the engine has stopped after an earlier failure; load the model again".into())
 }
 
 impl EngineThread {
     /// Runs `load` on the new thread, since a backend need not be `Send`. The receiver gets its outcome.
-    pub fn spawn(
+    pub(crate) fn spawn(
         load: impl FnOnce() -> Result<(Engine, Summary)> + Send + 'static,
     ) -> Result<(Self, Receiver<Result<Summary>>)> {
         let ((commands, inbox), (announce, loaded)) = (channel(), channel());
+        let status = SharedStatus::default();
+        let shared = status.clone();
         let thread = thread::Builder::new().name("halfbyte-engine".into()).spawn(move || match load() {
             Ok((engine, summary)) => {
                 announce.send(Ok(summary)).ok();
-                serve(engine, &inbox);
+                let mut listeners = HashMap::new();
+                let outcome = catch_unwind(AssertUnwindSafe(|| serve(engine, &inbox, &mut listeners, &shared)));
+                if let Err(error) =
+                    outcome.unwrap_or_else(|_| Err(Error::Backend("the engine has a bug, and stopped".into())))
+                {
+                    shared.get().failure = Some(error.clone());
+                    listeners.values().for_each(|listener| listener(Some(Event::Failed(error.clone()))));
+                }
             }
             Err(error) => drop(announce.send(Err(error))),
         });
         let thread = thread.map_err(|cause| Error::Backend(format!("cannot start the engine's thread: {cause}")))?;
-        Ok((Self { commands, next_id: AtomicU64::new(0), thread: Some(thread) }, loaded))
+        Ok((Self { commands, next_id: AtomicU64::new(0), status, thread: Some(thread) }, loaded))
     }
 
-    pub fn submit(&self, request: Request) -> Result<(RequestId, Events, Sender<Command>)> {
-        let (id, (listener, events)) = (RequestId(self.next_id.fetch_add(1, Ordering::Relaxed)), channel());
-        self.commands.send(Command::Add(id, request, listener)).map_err(|_| stopped())?;
-        Ok((id, events, self.commands.clone()))
+    /// Queues a request. `listener` must not block.
+    pub fn submit(&self, request: Request, listener: impl Fn(Option<Event>) + Send + 'static) -> Result<Reins> {
+        let id = RequestId(self.next_id.fetch_add(1, Ordering::Relaxed));
+        self.commands.send(Command::Add(id, Box::new(request), Box::new(listener))).map_err(|_| stopped())?;
+        Ok(Reins { id, commands: self.commands.clone() })
+    }
+
+    /// How it is doing. This answers even while a step hangs.
+    pub fn status(&self) -> Status {
+        self.status.get().clone()
     }
 
     /// Lets the thread end by itself, where waiting for it would delay an error.
-    pub fn detach(mut self) {
+    pub(crate) fn detach(mut self) {
         self.thread = None;
     }
 }
@@ -66,38 +131,47 @@ impl Drop for EngineThread {
     }
 }
 
-fn serve(mut engine: Engine, inbox: &Receiver<Command>) {
-    let mut listeners = HashMap::new();
-    // A listener that has gone away has sent its own `Cancel`, so failed sends need no handling.
+fn serve(
+    mut engine: Engine,
+    inbox: &Receiver<Command>,
+    listeners: &mut HashMap<RequestId, Listener>,
+    status: &SharedStatus,
+) -> Result<()> {
     loop {
-        let command =
-            if listeners.is_empty() { Some(inbox.recv().unwrap_or(Command::Stop)) } else { inbox.try_recv().ok() };
-        match command {
-            Some(Command::Add(id, request, listener)) => match engine.add(id, request) {
-                Ok(()) => drop(listeners.insert(id, listener)),
-                Err(error) => drop(listener.send(Some(Event::Failed(error)))),
-            },
-            Some(Command::Cancel(id)) => {
-                engine.cancel(id);
-                listeners.remove(&id).map(|listener| listener.send(None));
-            }
-            Some(Command::Stop) => return,
-            None => match pollster::block_on(engine.step()) {
-                Ok(events) => {
-                    for (id, event) in events {
-                        let last = matches!(event, Event::Finished(_) | Event::Failed(_));
-                        listeners.get(&id).map(|listener| listener.send(Some(event)));
-                        if last {
-                            listeners.remove(&id);
-                        }
+        let mut first = engine.is_idle().then(|| inbox.recv().unwrap_or(Command::Stop));
+        let deadline = Instant::now() + MASK_PATIENCE;
+        let patience = |engine: &Engine| match engine.load().awaiting_masks {
+            0 => Duration::ZERO,
+            _ => deadline.saturating_duration_since(Instant::now()),
+        };
+        while let Some(command) = first.take().or_else(|| inbox.recv_timeout(patience(&engine)).ok()) {
+            match command {
+                Command::Add(id, request, listener) => match engine.add(id, *request) {
+                    Ok(()) => drop(listeners.insert(id, listener)),
+                    Err(error) => listener(Some(Event::Failed(error))),
+                },
+                Command::Guide(id, allowed) => engine.guide(id, allowed),
+                Command::Cancel(id) => {
+                    if let Some(listener) = listeners.remove(&id) {
+                        engine.cancel(id);
+                        listener(None);
                     }
                 }
-                Err(error) => {
-                    return listeners
-                        .values()
-                        .for_each(|listener| drop(listener.send(Some(Event::Failed(error.clone())))));
-                }
-            },
+                Command::Stop => return Ok(()),
+            }
+        }
+
+        *status.get() = Status { load: engine.load(), stepping_since: Some(Instant::now()), failure: None };
+        let events = pollster::block_on(engine.step())?;
+        *status.get() = Status { load: engine.load(), stepping_since: None, failure: None };
+        for (id, event) in events {
+            let last = matches!(event, Event::Finished(_) | Event::Failed(_));
+            if let Some(listener) = listeners.get(&id) {
+                listener(Some(event));
+            }
+            if last {
+                listeners.remove(&id);
+            }
         }
     }
 }

@@ -5,9 +5,9 @@ use std::io::{ErrorKind, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use halfbyte_core::checkpoint::{self, Checkpoint, Source, read_documents};
+use halfbyte_core::checkpoint::{self, Checkpoint, Document, Source, read_documents};
 use halfbyte_core::generate::Prompter;
-use halfbyte_core::text::{self, Tokenizer};
+use halfbyte_core::text::{self, ChatTemplate, Tokenizer};
 use halfbyte_core::{Error, Pending, Result, ready};
 use pollster::block_on;
 
@@ -29,6 +29,8 @@ pub struct Folder {
     files: Files,
     /// What the settings say.
     pub checkpoint: Checkpoint,
+    /// A Jinja file to use in place of the folder's chat template.
+    pub chat_template: Option<Document>,
 }
 
 #[derive(Clone, Debug)]
@@ -40,6 +42,16 @@ struct Files {
 impl Folder {
     /// Opens a folder, or else downloads the hub model of that name.
     pub fn open(model: &Path, fetch: Fetch, report: &mut dyn FnMut(Report<'_>)) -> Result<Self> {
+        Self::open_in(None, model, fetch, report)
+    }
+
+    /// The same, with downloads in `cache` if that is given.
+    pub fn open_in(
+        cache: Option<&Path>,
+        model: &Path,
+        fetch: Fetch,
+        report: &mut dyn FnMut(Report<'_>),
+    ) -> Result<Self> {
         let path = expand_home(model);
         if path.is_dir() {
             return Self::at(path);
@@ -56,7 +68,7 @@ impl Folder {
                 "no such folder, and not a hub id of the form owner/name[@revision]",
             ));
         };
-        let hub = Hub::from_env()?;
+        let hub = Hub::from_env(cache.map(expand_home))?;
         let mut download = |documents: &[&str], weights| {
             hub.fetch(&id, documents, weights, report).map_err(|error| match error {
                 Error::Download(cause) if path.parent().is_some_and(Path::is_dir) => {
@@ -76,7 +88,7 @@ impl Folder {
     fn at(path: PathBuf) -> Result<Self> {
         let path = path.components().as_path().to_owned();
         let files = Files { name: path.display().to_string(), path };
-        Ok(Self { checkpoint: block_on(Checkpoint::open(&files))?, files })
+        Ok(Self { checkpoint: block_on(Checkpoint::open(&files))?, files, chat_template: None })
     }
 
     /// The folder's files.
@@ -91,7 +103,13 @@ impl Folder {
 
     /// Reads the tokenizer and the chat template.
     pub(crate) fn prompter(&self) -> Result<Prompter> {
-        Prompter::new(&block_on(read_documents(&self.files, text::FILES))?, &self.checkpoint)
+        let mut documents = block_on(read_documents(&self.files, text::FILES))?;
+        if let Some(template) = &self.chat_template {
+            documents.replace("chat_template.jinja", template.clone());
+            // The folder's own may be broken and never used, but this one was asked for.
+            ChatTemplate::new(&documents)?;
+        }
+        Prompter::new(&documents, &self.checkpoint)
     }
 }
 

@@ -1,17 +1,17 @@
 //! One answer, as a stream of text.
 
 use std::sync::Arc;
-use std::sync::mpsc::Sender;
+use std::sync::mpsc::{Receiver, channel};
 
 use halfbyte_core::Result;
-use halfbyte_core::engine::{FinishReason, Request, RequestId};
+use halfbyte_core::engine::{Event, FinishReason, Request};
 use halfbyte_core::generate::Answer;
 
-use crate::engine_thread::{Command, EngineThread, Events, stopped};
+use crate::engine_thread::{EngineThread, Reins, stopped};
 
 /// An answer in progress. Iterate for its text, in pieces of whole characters. Dropping it stops the work.
 pub struct Generation {
-    events: Events,
+    events: Receiver<Option<Event>>,
     canceller: Canceller,
     answer: Answer,
     over: bool,
@@ -21,22 +21,20 @@ pub struct Generation {
 
 /// Stops a [`Generation`] from any thread.
 #[derive(Clone, Debug)]
-pub struct Canceller {
-    id: RequestId,
-    commands: Sender<Command>,
-}
+pub struct Canceller(Reins);
 
 impl Canceller {
     /// Ends the answer after the step that is running. It does nothing to one that is over.
     pub fn cancel(&self) {
-        self.commands.send(Command::Cancel(self.id)).ok();
+        self.0.cancel();
     }
 }
 
 impl Generation {
     pub(crate) fn start(engine: &Arc<EngineThread>, request: Request, answer: Answer) -> Result<Self> {
-        let (id, events, commands) = engine.submit(request)?;
-        let (canceller, _engine) = (Canceller { id, commands }, Arc::clone(engine));
+        let (listener, events) = channel();
+        let reins = engine.submit(request, move |event| drop(listener.send(event)))?;
+        let (canceller, _engine) = (Canceller(reins), Arc::clone(engine));
         Ok(Self { events, canceller, answer, over: false, _engine })
     }
 

@@ -33,6 +33,7 @@ pub use options::{Backend, LoadOptions, Quantize, Report};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::devices::thread_allowance;
+    pub use crate::engine_thread::{EngineThread, Reins, Status, stopped};
     pub use crate::folder::{Fetch, Folder};
     pub use crate::loader::{compile, compile_on, survey};
     pub use halfbyte_core::load::{Compiled, Summary, Weights, Workload, readable_bytes};

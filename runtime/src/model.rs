@@ -48,10 +48,19 @@ impl Model {
         mut report: impl FnMut(Report<'_>),
     ) -> Result<Self> {
         let folder = Folder::open(model.as_ref(), Fetch::Everything, &mut report)?;
+        Self::from_folder(&folder, options, Workload::default(), report)
+    }
+
+    #[doc(hidden)]
+    pub fn from_folder(
+        folder: &Folder,
+        options: &LoadOptions,
+        workload: Workload,
+        mut report: impl FnMut(Report<'_>),
+    ) -> Result<Self> {
         let (for_engine, options) = (folder.clone(), options.clone());
-        let (engine, loaded) = EngineThread::spawn(move || {
-            compile(&for_engine, &options, Workload::default()).map(Compiled::into_engine)
-        })?;
+        let (engine, loaded) =
+            EngineThread::spawn(move || compile(&for_engine, &options, workload).map(Compiled::into_engine))?;
         // A large vocabulary takes about as long to read as a small model's weights, so the two overlap.
         let prompter = match folder.prompter() {
             Ok(prompter) => prompter,
@@ -88,6 +97,16 @@ impl Model {
     #[doc(hidden)]
     pub fn summary(&self) -> &Summary {
         &self.summary
+    }
+
+    #[doc(hidden)]
+    pub fn prompter(&self) -> &Prompter {
+        &self.prompter
+    }
+
+    #[doc(hidden)]
+    pub fn engine(&self) -> &EngineThread {
+        &self.engine
     }
 
     /// A conversation in the model's chat format, ready for the assistant's turn.

@@ -15,8 +15,7 @@ pub struct Outcome {
 }
 
 pub fn halfbyte(command: &str, model: impl AsRef<OsStr>) -> Halfbyte {
-    let mut program =
-        Command::new(std::env::var_os("HALFBYTE_BINARY").unwrap_or(env!("CARGO_BIN_EXE_halfbyte").into()));
+    let mut program = Command::new(env!("CARGO_BIN_EXE_halfbyte"));
     program.arg(command).arg(model).env("HF_HUB_OFFLINE", "1");
     // Hides any real GPU, so that tests mean the same on every machine.
     program.env("CUDA_VISIBLE_DEVICES", "");

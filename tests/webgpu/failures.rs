@@ -63,17 +63,23 @@ fn a_head_size_without_kernels_is_refused_by_name() {
         .fails(1, &["not 256", "--backend cpu"]);
 }
 
-/// Lavapipe itself never refuses memory, so wgpu is told to: within the smallest budget that lets a device open.
+/// Lavapipe never refuses memory, but it reports the system's as its own, so wgpu can hold it to a budget.
 #[test]
 fn running_out_of_gpu_memory_says_how_much_was_asked_for() {
-    let open_within = |percent| {
-        pollster::block_on(async {
-            halfbyte_wgpu::adapters_within(percent).await[0].open(Options::default()).await.ok()
-        })
+    let open_within = |percent: u8| {
+        let adapters = pollster::block_on(halfbyte_wgpu::adapters_within(percent));
+        pollster::block_on(adapters[0].open(Options::default())).ok()
     };
-    let (backend, config) = ((1..100).find_map(open_within).unwrap(), made_up::qwen2(1, [4096, 128, 400_000], [32, 1]));
+    let (percent, backend) = (0..100).find_map(|percent| Some((percent, open_within(percent)?))).unwrap();
+    // Something else takes what is left of the budget, and more than the other tests could give back meanwhile.
+    let mut taken = Vec::new();
+    while open_within(percent).is_some() {
+        taken.push(vec![1u8; 256 << 20]);
+    }
+    taken.push(vec![1; 1 << 30]);
+    let config = made_up::qwen2(1, [1024, 128, 40_000], [8, 1]);
     let message = made_up::try_load(backend, &config, Workload::default()).err().unwrap().to_string();
-    assert!(message.starts_with("the GPU ran out of memory with 41"), "{message}");
+    assert!(message.starts_with("the GPU ran out of memory with 10"), "{message}");
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Result, ensure};
 
-use crate::shell::{Checked, build_release, command, python_tools};
+use crate::shell::{Checked, build_release, command, python_tools, target_folder};
 
 const MOST_KIT_BYTES: u64 = 40_000_000;
 
@@ -16,28 +16,29 @@ pub fn ptx(mode: &str) -> Result<()> {
     command(python_tools()?.join("python"), "xtask/python/ptx.py").arg(mode).run()
 }
 
-/// The release binary, and a folder where the stand-in driver goes by the real one's name.
+/// The binary, and a folder where the stand-in driver goes by the real one's name.
 pub struct Simulation {
     pub binary: PathBuf,
-    drivers: PathBuf,
+    pub drivers: PathBuf,
 }
 
 impl Simulation {
+    /// Builds all that the tests do, so that both share one build.
     pub fn build() -> Result<Self> {
-        let release = build_release("halfbyte-cli")?;
-        let library = build_release("halfbyte-stand-in-driver")?.join("libhalfbyte_stand_in_driver.so");
-        let drivers = release.join("stand-in-driver");
+        command("cargo", "build --locked --workspace --all-targets").run()?;
+        let built = target_folder()?.join("debug");
+        let (library, drivers) = (built.join("libhalfbyte_stand_in_driver.so"), built.join("stand-in-driver"));
         fs::create_dir_all(&drivers)?;
         // By way of a rename, so that a process which has the old one loaded is not disturbed.
         fs::copy(library, drivers.join("new"))?;
         fs::rename(drivers.join("new"), drivers.join("libcuda.so"))?;
-        Ok(Self { binary: release.join("halfbyte"), drivers })
+        Ok(Self { binary: built.join("halfbyte"), drivers })
     }
 
     /// Runs `tests/cuda`, with any more arguments for the test harness.
     pub fn tests(&self, arguments: &str) -> Command {
         let mut tests = command("cargo", &format!("test --locked --workspace --test cuda -- {arguments}"));
-        tests.env("LD_LIBRARY_PATH", &self.drivers).env("HALFBYTE_BINARY", &self.binary);
+        tests.env("LD_LIBRARY_PATH", &self.drivers);
         tests
     }
 

@@ -3,6 +3,8 @@
 mod bench;
 mod cuda;
 mod lavapipe;
+mod listening;
+mod lm_eval;
 mod shell;
 mod test;
 mod web;
@@ -22,7 +24,7 @@ enum Task {
     Bench(bench::Bench),
     /// Compile shaders/cuda to shaders/ptx, and assemble what changed for every card
     Ptx,
-    /// Run the release binary with the CUDA simulator as its driver
+    /// Run the binary with the CUDA simulator as its driver
     Simulate {
         /// The binary's arguments
         #[arg(last = true)]
@@ -30,7 +32,9 @@ enum Task {
     },
     /// Build the folder that checks and times a real GPU
     GpuCheck,
-    /// Build the npm package in web/dist and the demo site in web/site
+    /// Score a small task with lm-eval through the server, and compare with `halfbyte eval`
+    LmEval,
+    /// Build the npm package in web/dist, the demo site in web/site, and the server's page
     Web,
     /// Build the demo site and serve it on this machine
     Demo {
@@ -48,7 +52,8 @@ fn main() -> anyhow::Result<ExitCode> {
         Task::Ptx => cuda::ptx("write")?,
         Task::Simulate { arguments } => return cuda::Simulation::build()?.run(&callers_folder, &arguments),
         Task::GpuCheck => cuda::gpu_check()?,
-        Task::Web => web::package().and_then(|()| web::site())?,
+        Task::LmEval => lm_eval::check()?,
+        Task::Web => web::build_all()?,
         Task::Demo { port } => web::demo(port)?,
     }
     Ok(ExitCode::SUCCESS)

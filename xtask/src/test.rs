@@ -33,13 +33,14 @@ pub fn run_all() -> Result<()> {
     let simulation = Simulation::build()?;
     simulation.tests("").run()?;
     simulation.tests("op_suite").env("HALFBYTE_SIM_SM", "75").run()?;
-    // Tests run the release binary from here on, because it is built anyway and loads shaders much faster.
     let mut environment = lavapipe::environment()?;
-    environment.push(("HALFBYTE_BINARY", simulation.binary.into()));
+    environment.push(("HALFBYTE_BINARY", simulation.binary.clone().into()));
     let on_lavapipe = |test: &str| {
         command("cargo", &format!("test --locked --workspace --test {test}")).envs(environment.clone()).run()
     };
     on_lavapipe("webgpu")?;
+    let mut server_tests = command(python.join("pytest"), "--quiet -p no:cacheprovider tests/server");
+    server_tests.envs(environment.clone()).env("HALFBYTE_STAND_IN_DRIVER", &simulation.drivers).run()?;
     web::install_chromium()?;
     command("npm", "test").current_dir("web").envs(environment.clone()).run()?;
 
@@ -55,9 +56,10 @@ pub fn run_all() -> Result<()> {
 
 /// The package is built first, because TypeScript is checked against the declarations of its wasm.
 fn lint_web() -> Result<()> {
-    web::cargo("clippy")?.args(["--", "--deny", "warnings"]).run()?;
+    web::cargo("clippy")?.args(["--profile", "wasm", "--", "--deny", "warnings"]).run()?;
     web::package()?;
     web::site()?;
+    web::check_server_script()?;
     web::tool("prettier", "--check src demo tests bench eslint.config.js")?.run()?;
     web::tool("tsc", "")?.run()?;
     web::tool("eslint", "--max-warnings 0")?.run()

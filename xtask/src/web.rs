@@ -6,7 +6,7 @@ use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use flate2::Compression;
 use flate2::write::GzEncoder;
@@ -15,6 +15,7 @@ use serde_json::json;
 use crate::shell::{Checked, command, conda, target_folder};
 
 const WASM: &str = "wasm32-unknown-unknown";
+const SERVER_SCRIPT: &str = "server/page.js";
 const PUBLIC_MODULES: [&str; 5] = ["index", "cache", "errors", "load", "types"];
 
 /// One of the npm packages' programs, to run in `web`.
@@ -94,6 +95,23 @@ pub fn site() -> Result<()> {
         .arg(format!("--define:SITE_VERSION=\"{:x}\"", version.finish()))
         .read()
         .map(drop)
+}
+
+/// The script of the server's page, which is committed so that a build needs only Rust.
+fn server_script() -> Result<String> {
+    let script = tool("esbuild", "demo/served.ts --bundle --format=esm --minify")?.read()?;
+    Ok(format!("// Made from web/demo/served.ts by `cargo xtask web`.\n{script}"))
+}
+
+pub fn build_all() -> Result<()> {
+    fs::write(SERVER_SCRIPT, server_script()?)?;
+    package()?;
+    site()
+}
+
+pub fn check_server_script() -> Result<()> {
+    ensure!(fs::read_to_string(SERVER_SCRIPT)? == server_script()?, "{SERVER_SCRIPT} is stale; run `cargo xtask web`");
+    Ok(())
 }
 
 /// Builds the site, and serves it on loopback until it is interrupted.

@@ -54,7 +54,7 @@ impl Bench {
         let weights = if self.random_weights { Weights::Random } else { Weights::Stored };
         let length = self.prompt_tokens as usize + self.new_tokens as usize + 1;
         let kv_tokens = batch * length.next_multiple_of(PAGE_TOKENS);
-        let workload = Workload { weights, kv_tokens: Some(kv_tokens), rows: None, picks: Some(batch) };
+        let workload = Workload { weights, kv_tokens: Some(kv_tokens), picks: Some(batch), ..Workload::default() };
         let (mut engine, summary) = load_engine(&open_folder(&self.load.model, weights)?, &options, workload)?;
         if length > summary.context {
             bail!(
@@ -144,7 +144,7 @@ fn step(engine: &mut Engine) -> Result<Vec<RequestId>> {
     let events = pollster::block_on(engine.step())?.into_iter().filter_map(|(id, event)| match event {
         Event::Token(_) => Some(Ok(id)),
         Event::Failed(error) => Some(Err(error.into())),
-        Event::Reused(_) | Event::Logits(_) | Event::Finished(_) => None,
+        Event::Reused(_) | Event::Logits(_) | Event::Odds(_) | Event::Finished(_) => None,
     });
     events.collect()
 }

@@ -181,7 +181,7 @@ impl Scorer {
                 match event {
                     Event::Logits(logits) => self.ready.push_back(logits),
                     Event::Failed(error) => bail!(error),
-                    Event::Reused(_) | Event::Token(_) | Event::Finished(_) => {}
+                    Event::Reused(_) | Event::Odds(_) | Event::Token(_) | Event::Finished(_) => {}
                 }
             }
         }

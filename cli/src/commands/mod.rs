@@ -6,3 +6,4 @@ pub mod doctor;
 pub mod eval;
 pub mod inspect;
 pub mod run;
+pub mod serve;

@@ -63,6 +63,11 @@ impl Documents {
         Self { folder: folder.into(), by_name: BTreeMap::new() }
     }
 
+    /// Puts a file from elsewhere in the place of `name`.
+    pub fn replace(&mut self, name: &str, document: Document) {
+        self.by_name.insert(name.to_owned(), document);
+    }
+
     /// Adds or replaces the file called `name`.
     pub fn insert(&mut self, name: &str, bytes: Vec<u8>) -> Result<()> {
         let document = Document::new(format!("{}/{name}", self.folder), bytes)?;

@@ -45,6 +45,11 @@ impl RopeConfig {
         Ok(Self { theta, positions, scaling })
     }
 
+    /// Replaces any scaling with dynamic NTK, which stretches to whatever context is asked for.
+    pub fn scale_dynamically(&mut self, factor: f64) {
+        self.scaling = Scaling::Dynamic { factor };
+    }
+
     /// The context that the model was made for.
     pub fn own_context(&self) -> usize {
         match self.scaling {

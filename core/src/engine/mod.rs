@@ -1,15 +1,18 @@
 //! Continuous batching over a backend. The engine does no I/O: whoever owns it calls [`Engine::step`] in a loop.
 
+mod odds;
 mod pages;
 mod request;
 mod scheduler;
 mod sequence;
 
+pub use odds::Odds;
 pub use request::{Event, FinishReason, Request, RequestId, Sampling};
 pub use scheduler::Load;
 
 use crate::Result;
 use crate::backend::{Backend, Profile, Program, ProgramId};
+use crate::sampling::TokenMask;
 use scheduler::Scheduler;
 
 /// A compiled model and the requests that share it.
@@ -17,12 +20,18 @@ pub struct Engine {
     backend: Box<dyn Backend>,
     program: ProgramId,
     scheduler: Scheduler,
+    idle: bool,
 }
 
 impl Engine {
     /// Serves sequences of up to `context` tokens with a program that `backend` compiled.
     pub fn new(backend: Box<dyn Backend>, program: &Program, context: usize, vocabulary: usize) -> Self {
-        Self { backend, program: program.id, scheduler: Scheduler::new(program.limits, context, vocabulary) }
+        Self {
+            backend,
+            program: program.id,
+            scheduler: Scheduler::new(program.limits, context, vocabulary),
+            idle: true,
+        }
     }
 
     /// Queues a request, or refuses one that could never run.
@@ -35,6 +44,11 @@ impl Engine {
         self.scheduler.cancel(id);
     }
 
+    /// Gives a guided request the tokens that may come next.
+    pub fn guide(&mut self, id: RequestId, allowed: TokenMask) {
+        self.scheduler.guide(id, allowed);
+    }
+
     /// What the engine is doing.
     pub fn load(&self) -> Load {
         self.scheduler.load()
@@ -45,10 +59,16 @@ impl Engine {
         self.backend.profile(on)
     }
 
+    /// Whether the last step found nothing to do. That lasts until a request is added, guided or cancelled.
+    pub fn is_idle(&self) -> bool {
+        self.idle
+    }
+
     /// Schedules, runs and accounts for one step. An error is the backend's, and ends the engine.
     pub async fn step(&mut self) -> Result<Vec<(RequestId, Event)>> {
         let step = self.scheduler.schedule();
-        if step.tokens.is_empty() {
+        self.idle = step.tokens.is_empty();
+        if self.idle {
             return Ok(Vec::new());
         }
         let ticket = self.backend.submit(self.program, &step)?;

@@ -1,5 +1,6 @@
 //! What callers ask of the engine, and what they hear back.
 
+use super::Odds;
 use crate::sampling::TokenMask;
 use crate::{Error, TokenId};
 
@@ -22,6 +23,14 @@ pub struct Request {
     pub allowed: Option<TokenMask>,
     /// Report the logits of this position and all later ones. The prefix cache serves only earlier positions.
     pub logits_from: Option<usize>,
+    /// If present, those logits are reported as [`Odds`], with this many of the likeliest tokens.
+    pub odds: Option<usize>,
+    /// Added to these tokens' logits.
+    pub bias: Vec<(TokenId, f32)>,
+    /// End tokens are not chosen until the answer has this many tokens.
+    pub min_tokens: usize,
+    /// Each token waits for a mask from [`super::Engine::guide`]. Other requests run meanwhile.
+    pub guided: bool,
 }
 
 impl Request {
@@ -38,7 +47,8 @@ impl Request {
                  shorten the prompt or raise --session-len"
             ));
         }
-        if let Some(TokenId(id)) = self.prompt.iter().find(|token| token.index() >= vocabulary) {
+        let mut named = self.prompt.iter().chain(self.bias.iter().map(|(token, _)| token));
+        if let Some(TokenId(id)) = named.find(|token| token.index() >= vocabulary) {
             return Err(format!("token id {id} is outside the model's vocabulary of {vocabulary}"));
         }
         self.sampling.check()
@@ -121,6 +131,8 @@ pub enum Event {
     Reused(usize),
     /// The logits that follow one position, each position once and in order.
     Logits(Vec<f32>),
+    /// The same, for a request that asked for odds.
+    Odds(Odds),
     /// The answer's next token.
     Token(TokenId),
     /// The answer is whole.

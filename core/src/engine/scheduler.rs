@@ -1,7 +1,8 @@
 //! Decides what each step computes. Plain data goes in and out, so it is tested with no model.
 //!
 //! Requests run in order of arrival. Older ones are mostly decoding, so a long prompt only gets the rows that they
-//! leave. When pages run out the youngest goes back to the queue; the oldest always fits, so work always advances.
+//! leave, and it shares those with short requests that came after it.
+//! When pages run out the youngest goes back to the queue; the oldest always fits, so work always advances.
 
 use std::collections::VecDeque;
 
@@ -9,8 +10,12 @@ use super::pages::Pages;
 use super::sequence::Sequence;
 use super::{Event, Request, RequestId};
 use crate::backend::Limits;
+use crate::sampling::TokenMask;
 use crate::step::{PAGE_TOKENS, Picked, Step};
 use crate::{Error, Result};
+
+/// A prompt that needs more steps than this is a long one.
+const LONG_STEPS: usize = 4;
 
 pub struct Scheduler {
     limits: Limits,
@@ -20,17 +25,24 @@ pub struct Scheduler {
     waiting: VecDeque<Sequence>,
     running: Vec<Sequence>,
     reused_tokens: u64,
+    preemptions: u64,
 }
 
 /// What an engine is doing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Load {
     /// Requests that have not ended.
     pub requests: usize,
-    /// KV pages that those hold.
+    /// Those of them that wait for room.
+    pub waiting: usize,
+    /// Those that run, and wait for a mask.
+    pub awaiting_masks: usize,
+    /// KV pages that they hold.
     pub held_pages: usize,
     /// Tokens that the prefix cache has saved from being computed, since the start.
     pub reused_tokens: u64,
+    /// How often a request has gone back to the queue for lack of pages.
+    pub preemptions: u64,
 }
 
 impl Scheduler {
@@ -43,6 +55,7 @@ impl Scheduler {
             waiting: VecDeque::new(),
             running: Vec::new(),
             reused_tokens: 0,
+            preemptions: 0,
         }
     }
 
@@ -59,32 +72,65 @@ impl Scheduler {
         }
     }
 
+    pub fn guide(&mut self, id: RequestId, allowed: TokenMask) {
+        if let Some(sequence) = self.running.iter_mut().chain(&mut self.waiting).find(|sequence| sequence.id == id) {
+            sequence.guide(allowed);
+        }
+    }
+
     pub fn load(&self) -> Load {
-        let requests = self.waiting.len() + self.running.len();
-        Load { requests, held_pages: self.pages.held(), reused_tokens: self.reused_tokens }
+        Load {
+            requests: self.waiting.len() + self.running.len(),
+            waiting: self.waiting.len(),
+            awaiting_masks: self.running.iter().filter(|sequence| sequence.awaits_mask()).count(),
+            held_pages: self.pages.held(),
+            reused_tokens: self.reused_tokens,
+            preemptions: self.preemptions,
+        }
     }
 
     /// The next step. Its results go to [`Self::advance`] before anything else is called.
     pub fn schedule(&mut self) -> Step {
-        let mut step = Step::default();
-        let mut index = 0;
-        while step.tokens.len() < self.limits.rows && (index < self.running.len() || self.admit()) {
-            if self.running[index].reserve(&mut self.pages) {
-                let (rows, picks) = (self.limits.rows - step.tokens.len(), self.limits.picks - step.picks.len());
-                self.running[index].schedule(&mut step, rows, picks);
-                index += 1;
-            } else if let Some(mut youngest) = self.running.pop() {
-                youngest.release(&mut self.pages);
-                self.waiting.push_front(youngest);
+        let (mut step, mut index) = (Step::default(), 0);
+        // A second long prompt would only delay the first, and could not share its prefix yet.
+        let mut only_short = false;
+        while step.tokens.len() < self.limits.rows && (index < self.running.len() || self.admit(only_short)) {
+            if !self.running[index].reserve(&mut self.pages) {
+                self.preempt_youngest();
+                continue;
             }
+            let (is_long, younger) = (self.is_long(&self.running[index]), self.running.len() - 1 - index);
+            let halves = is_long && (younger > 0 || self.next_waiting(true).is_some());
+            let share = |left: usize| left.saturating_sub(younger).max(left.min(1)).div_ceil(1 + usize::from(halves));
+            let (rows, picks) = (self.limits.rows - step.tokens.len(), self.limits.picks - step.picks.len());
+            self.running[index].schedule(&mut step, share(rows), share(picks));
+            (index, only_short) = (index + 1, only_short || is_long);
         }
         step
     }
 
-    /// Starts the next waiting request, if it can have a pick in every step and pages for its whole prompt.
-    fn admit(&mut self) -> bool {
+    fn is_long(&self, sequence: &Sequence) -> bool {
+        sequence.pending() > LONG_STEPS * self.limits.rows
+    }
+
+    fn preempt_youngest(&mut self) {
+        if let Some(mut youngest) = self.running.pop() {
+            youngest.release(&mut self.pages);
+            self.waiting.push_front(youngest);
+            self.preemptions += 1;
+        }
+    }
+
+    /// The place of the request whose turn it is, if it could have a pick in every step.
+    fn next_waiting(&self, only_short: bool) -> Option<usize> {
         let has_room = self.running.len() < self.limits.picks;
-        let Some(mut sequence) = self.waiting.pop_front_if(|_| has_room) else { return false };
+        has_room.then(|| self.waiting.iter().position(|sequence| !(only_short && self.is_long(sequence))))?
+    }
+
+    /// Starts that request, if there are pages for its whole prompt.
+    fn admit(&mut self, only_short: bool) -> bool {
+        let Some(place) = self.next_waiting(only_short) else { return false };
+        let Some(mut sequence) = self.waiting.remove(place) else { return false };
         let reused = sequence.share_prefix(&mut self.pages);
         let admitted = sequence.reserve(&mut self.pages);
         if admitted {
@@ -92,7 +138,7 @@ impl Scheduler {
             self.running.push(sequence);
         } else {
             sequence.release(&mut self.pages);
-            self.waiting.push_front(sequence);
+            self.waiting.insert(place, sequence);
         }
         admitted
     }

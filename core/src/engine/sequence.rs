@@ -3,11 +3,14 @@
 use std::collections::BTreeMap;
 
 use super::pages::{Pages, Prefix};
-use super::{Event, FinishReason, Request, RequestId, Sampling};
+use super::{Event, FinishReason, Odds, Request, RequestId, Sampling};
 use crate::random::draw;
 use crate::sampling::{Choice, Penalty, TokenMask};
 use crate::step::{PAGE_TOKENS, PageId, Pick, Picked, Span, Step};
 use crate::{Error, TokenId};
+
+/// An offset that no logit makes up for, and that a few more cannot take to infinity.
+const RULED_OUT: f32 = -1e30;
 
 pub struct Sequence {
     pub id: RequestId,
@@ -16,7 +19,13 @@ pub struct Sequence {
     max_length: usize,
     sampling: Sampling,
     end_tokens: Vec<TokenId>,
+    /// The length before which it takes no end token.
+    min_length: usize,
     allowed: Option<TokenMask>,
+    /// A guided sequence uses `allowed` once, and then waits for another.
+    guided: bool,
+    bias: Vec<(TokenId, f32)>,
+    odds: Option<usize>,
     /// The first position whose logits are still owed, or `usize::MAX`.
     logits_from: usize,
     /// How often each token seen so far is in the answer. Empty unless a penalty needs it.
@@ -34,15 +43,19 @@ pub struct Sequence {
 
 impl Sequence {
     pub fn new(id: RequestId, request: Request, context: usize) -> Self {
-        let Request { prompt, max_tokens, sampling, end_tokens, allowed, logits_from } = request;
+        let Request { prompt, max_tokens, sampling, end_tokens, allowed, logits_from, .. } = request;
         let seen = prompt.iter().filter(|_| sampling.penalizes()).map(|&token| (token, 0)).collect();
         Self {
             id,
             max_length: prompt.len().saturating_add(max_tokens).min(context),
+            min_length: prompt.len().saturating_add(request.min_tokens),
             tokens: prompt,
             sampling,
             end_tokens,
-            allowed,
+            allowed: allowed.filter(|_| !request.guided),
+            guided: request.guided,
+            bias: request.bias,
+            odds: request.odds,
             logits_from: logits_from.unwrap_or(usize::MAX),
             seen,
             pages: Vec::new(),
@@ -56,6 +69,19 @@ impl Sequence {
     /// The first position that must run with a pick: the last token, or an earlier one that owes logits.
     fn first_pick(&self) -> usize {
         self.logits_from.min(self.tokens.len() - 1)
+    }
+
+    /// How many of its tokens are not in the cache.
+    pub fn pending(&self) -> usize {
+        self.tokens.len() - self.computed
+    }
+
+    pub fn awaits_mask(&self) -> bool {
+        self.guided && self.allowed.is_none()
+    }
+
+    pub fn guide(&mut self, allowed: TokenMask) {
+        self.allowed = Some(allowed);
     }
 
     /// Starts from the longest cached prefix, and returns its length.
@@ -87,7 +113,8 @@ impl Sequence {
 
     /// Adds as much of its work to `step` as `rows` more rows and `picks` more picks allow.
     pub fn schedule(&mut self, step: &mut Step, rows: usize, picks: usize) {
-        let end = self.tokens.len().min(self.computed + rows).min(self.first_pick() + picks);
+        let ready = self.tokens.len() - usize::from(self.awaits_mask());
+        let end = ready.min(self.computed + rows).min(self.first_pick() + picks);
         let positions = self.computed..end;
         self.scheduled = positions.len();
         if positions.is_empty() {
@@ -105,13 +132,22 @@ impl Sequence {
     fn choice(&self) -> Choice {
         let Sampling { temperature, top_k, top_p, min_p, seed, .. } = self.sampling;
         let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.sampling;
-        let penalties = self.seen.iter().map(|(&token, &count)| Penalty {
+        let mut penalties = Vec::from_iter(self.seen.iter().map(|(&token, &count)| Penalty {
             token,
             repetition: repetition_penalty,
             offset: if count == 0 { 0.0 } else { -presence_penalty - frequency_penalty * count as f32 },
+        }));
+        let too_soon = self.end_tokens.iter().filter(|_| self.tokens.len() < self.min_length);
+        let offsets = self.bias.iter().copied().chain(too_soon.map(|&token| (token, RULED_OUT)));
+        penalties.extend(offsets.map(|(token, offset)| Penalty { token, repetition: 1.0, offset }));
+        // The sort is stable, so a token's repetition penalty comes first and is the one kept.
+        penalties.sort_by_key(|penalty| penalty.token);
+        penalties.dedup_by(|later, first| {
+            first.offset += if later.token == first.token { later.offset } else { 0.0 };
+            later.token == first.token
         });
         let key = draw(draw(seed, 0), self.tokens.len() as u64);
-        Choice { temperature, top_k, top_p, min_p, key, penalties: penalties.collect(), allowed: self.allowed.clone() }
+        Choice { temperature, top_k, top_p, min_p, key, penalties, allowed: self.allowed.clone() }
     }
 
     /// Takes its share of a step's results. Returns the event that ends it, if it is over.
@@ -128,15 +164,19 @@ impl Sequence {
         let picked: Vec<Picked> = picked.take(end.saturating_sub(self.first_pick())).collect();
         let mut chosen = None;
         for Picked { token, logits } in picked {
-            if token.is_none() {
+            let Some(token) = token else {
                 let problem = "the model produced NaN or infinite logits; its weights are damaged or overflow";
                 return Some(Event::Failed(Error::Backend(problem.into())));
-            }
+            };
             if let Some(logits) = logits {
                 self.logits_from += 1;
-                report(Event::Logits(logits));
+                let next = self.tokens.get(self.logits_from).copied().unwrap_or(token);
+                report(match self.odds {
+                    Some(count) => Event::Odds(Odds::new(&logits, next, count)),
+                    None => Event::Logits(logits),
+                });
             }
-            chosen = token;
+            chosen = Some(token);
         }
         for page in start / PAGE_TOKENS..end / PAGE_TOKENS {
             self.prefix = pages.publish(self.pages[page], self.prefix, &self.tokens.as_chunks().0[page]);
@@ -149,6 +189,7 @@ impl Sequence {
                 return Some(Event::Finished(FinishReason::Stop));
             }
             self.tokens.push(token);
+            self.allowed.take_if(|_| self.guided);
             if self.sampling.penalizes() {
                 *self.seen.entry(token).or_default() += 1;
             }

@@ -179,3 +179,41 @@ fn a_row_with_nan_logits_fails_its_own_request_only() {
     assert!(matches!(events[..], [(RequestId(0), Event::Failed(_)), (RequestId(1), Event::Token(TokenId(4)))]));
     assert_eq!(scheduler.load().held_pages, 1);
 }
+
+#[test]
+fn a_short_request_overtakes_long_prompts_which_take_turns() {
+    let mut toy = Toy::new(16, 4, 32);
+    for (id, length) in [(0, 300), (1, 300), (2, 5)] {
+        toy.scheduler.add(RequestId(id), request(length, 3)).unwrap();
+    }
+    (0..3).for_each(|_| drop(toy.step()));
+    assert_eq!((toy.tokens(2).len(), toy.scheduler.load().waiting), (3, 1));
+    assert_eq!(toy.step().spans[0].positions.len(), 16);
+}
+
+#[test]
+fn a_guided_request_waits_for_each_mask_and_holds_up_no_other() {
+    let mut scheduler = Toy::new(16, 4, 2).scheduler;
+    scheduler.add(RequestId(0), Request { guided: true, ..request(3, 9) }).unwrap();
+    scheduler.add(RequestId(1), request(3, 9)).unwrap();
+    for mask in [None, Some(7), None, Some(3)] {
+        mask.inspect(|&token| scheduler.guide(RequestId(0), [TokenId(token)].into_iter().collect()));
+        let picks = scheduler.schedule().picks;
+        let masks = Vec::from_iter(picks.iter().map(|pick| pick.choice.allowed.as_ref().map(|mask| mask.words()[0])));
+        assert_eq!(masks, Vec::from_iter(mask.map(|token| Some(1 << token)).into_iter().chain([None])));
+        scheduler.advance(vec![Picked { token: Some(TokenId(9)), logits: None }; picks.len()]);
+    }
+}
+
+#[test]
+fn bias_and_a_minimum_length_add_to_penalties() {
+    let sampling = Sampling { repetition_penalty: 1.5, ..Sampling::default() };
+    let (bias, end_tokens) = (vec![(TokenId(8), 2.0), (TokenId(0), -3.0)], vec![TokenId(5)]);
+    let mut scheduler = Toy::new(16, 4, 2).scheduler;
+    scheduler.add(RequestId(0), Request { sampling, bias, end_tokens, min_tokens: 1, ..request(1, 9) }).unwrap();
+    for expected in [&[(0, 1.5, -3.0), (5, 1.0, -1e30), (8, 1.0, 2.0)][..], &[(0, 1.5, -3.0), (8, 1.5, 2.0)]] {
+        let penalties = scheduler.schedule().picks.remove(0).choice.penalties;
+        assert_eq!(Vec::from_iter(penalties.iter().map(|each| (each.token.0, each.repetition, each.offset))), expected);
+        scheduler.advance(vec![Picked { token: Some(TokenId(8)), logits: None }]);
+    }
+}

@@ -50,12 +50,22 @@ impl Prompter {
         !matches!(self.template, Ok(None))
     }
 
+    /// The tokens that end an answer.
+    pub fn end_tokens(&self) -> &[TokenId] {
+        &self.end_tokens
+    }
+
     /// A conversation in the model's chat format, ready for the assistant's turn.
     pub fn chat_prompt(&self, chat: &Chat) -> Result<Vec<TokenId>> {
+        self.tokenizer.encode(&self.render(chat)?)
+    }
+
+    /// The same, as text.
+    pub fn render(&self, chat: &Chat) -> Result<String> {
         let template = self.template.as_ref().map_err(Error::clone)?.as_ref().ok_or_else(|| {
             Error::Request("the model has no chat template; use its instruct version, or continue raw text".into())
         })?;
-        self.tokenizer.encode(&template.render(chat)?)
+        template.render(chat)
     }
 
     /// A request for the engine that `model` describes, and the answer that its events go to.
@@ -66,9 +76,10 @@ impl Prompter {
             sampling: options.sampling(self.sampling),
             end_tokens: if options.ignore_eos { Vec::new() } else { self.end_tokens.clone() },
             allowed: self.real_tokens.clone(),
-            logits_from: None,
+            ..Request::default()
         };
         request.check(model.context, model.vocabulary).map_err(Error::Request)?;
-        Ok((request, Answer::new(TextStream::new(Arc::clone(&self.tokenizer), &options.stop))))
+        let text = TextStream::new(Arc::clone(&self.tokenizer), &options.stop);
+        Ok((request, Answer::new(text.showing(options.show_special_tokens, options.show_stop_string))))
     }
 }

@@ -28,6 +28,10 @@ pub struct GenerateOptions {
     pub stop: Vec<String>,
     /// Goes on past the model's end tokens.
     pub ignore_eos: bool,
+    #[doc(hidden)]
+    pub show_special_tokens: bool,
+    #[doc(hidden)]
+    pub show_stop_string: bool,
 }
 
 impl GenerateOptions {

@@ -6,19 +6,42 @@ use crate::checkpoint::Config;
 use crate::step::PAGE_TOKENS;
 use crate::{Error, Result};
 
-/// The most of the remaining memory that the KV cache may grow into.
-const KV_PERCENT: u64 = 80;
+/// The most that the KV cache may grow to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum CacheSize {
+    /// Of the memory that the weights and working space leave.
+    Percent(f64),
+    /// However much memory that takes.
+    Tokens(usize),
+}
+
+const USUAL_PERCENT: f64 = 80.0;
 
 /// The memory that is left for the KV cache.
 pub struct Room {
-    capacity: usize,
+    pub capacity: usize,
     kv_bytes_per_token: u64,
 }
 
 impl Room {
-    pub fn new(on_device: Option<u64>, on_host: Option<u64>, weight_bytes: u64, demand: Demand) -> Result<Self> {
-        let capacity = kv_capacity(on_device, on_host, weight_bytes, demand)?;
-        Ok(Self { capacity, kv_bytes_per_token: demand.kv_bytes_per_token })
+    pub fn new(
+        on_device: Option<u64>,
+        on_host: Option<u64>,
+        weight_bytes: u64,
+        demand: Demand,
+        size: Option<CacheSize>,
+    ) -> Result<Self> {
+        let within = |percent| {
+            let capacity = kv_capacity(on_device, on_host, weight_bytes, demand, percent)?;
+            Ok(Self { capacity, kv_bytes_per_token: demand.kv_bytes_per_token })
+        };
+        match size.unwrap_or(CacheSize::Percent(USUAL_PERCENT)) {
+            CacheSize::Percent(percent) => within(percent),
+            CacheSize::Tokens(tokens) => {
+                let all = within(100.0)?;
+                Ok(Self { capacity: all.require(tokens, "lower --cache-max-entry-count")?, ..all })
+            }
+        }
     }
 
     fn size(&self, tokens: usize) -> String {
@@ -62,13 +85,22 @@ impl Room {
 
 /// The tokens of KV cache that fit beside the weights, in whole pages. At least one page, or an error.
 /// `on_device` is what is free there, if the backend has memory of its own.
-fn kv_capacity(on_device: Option<u64>, on_host: Option<u64>, weight_bytes: u64, demand: Demand) -> Result<usize> {
+fn kv_capacity(
+    on_device: Option<u64>,
+    on_host: Option<u64>,
+    weight_bytes: u64,
+    demand: Demand,
+    percent: f64,
+) -> Result<usize> {
     let free = on_device.or(on_host).unwrap_or(u64::MAX);
     let (fixed_bytes, page_bytes) =
         (weight_bytes + demand.working_bytes, demand.kv_bytes_per_token * PAGE_TOKENS as u64);
-    let pages = free.saturating_sub(fixed_bytes) / 100 * KV_PERCENT / page_bytes;
+    let pages = (free.saturating_sub(fixed_bytes) as f64 * percent / 100.0) as u64 / page_bytes;
     if pages == 0 {
-        let (needed, free) = (readable_bytes(fixed_bytes + page_bytes * 100 / KV_PERCENT), readable_bytes(free));
+        let (needed, free) = (
+            readable_bytes(fixed_bytes.saturating_add((page_bytes as f64 * 100.0 / percent) as u64)),
+            readable_bytes(free),
+        );
         let (memory, or_else) = if on_device.is_some() { ("GPU memory", ", or --backend cpu") } else { ("memory", "") };
         return Err(Error::Memory(format!(
             "the model needs {needed} of {memory}, but {free} is available; \
@@ -96,12 +128,12 @@ mod tests {
 
     #[test]
     fn the_cache_gets_its_share_of_what_the_weights_leave() {
-        assert_eq!(kv_capacity(Some(2_200_000_000), None, 1_000_000_000, DEMAND).unwrap(), 8000);
+        assert_eq!(kv_capacity(Some(2_200_000_000), None, 1_000_000_000, DEMAND, 80.0).unwrap(), 8000);
     }
 
     #[test]
     fn a_model_beyond_memory_is_refused_with_both_numbers() {
-        let message = kv_capacity(Some(4_000_000_000), None, 5_000_000_000, DEMAND).unwrap_err().to_string();
+        let message = kv_capacity(Some(4_000_000_000), None, 5_000_000_000, DEMAND, 80.0).unwrap_err().to_string();
         assert!(message.contains("needs 5.20 GB") && message.contains("4.00 GB is available"), "{message}");
     }
 }

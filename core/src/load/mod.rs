@@ -2,7 +2,7 @@
 
 mod memory;
 
-pub use memory::readable_bytes;
+pub use memory::{CacheSize, readable_bytes};
 
 use crate::backend::{Backend, Limits, Program};
 use crate::checkpoint::{Checkpoint, Plan, Source, Tensors};
@@ -30,6 +30,8 @@ pub struct Workload {
     pub weights: Weights,
     /// The tokens that the KV pool should hold, for all sequences together. By default a whole context.
     pub kv_tokens: Option<usize>,
+    /// Sizes the pool for many sequences, in place of `kv_tokens`. A context that does not fit in it is shortened.
+    pub shared_cache: Option<CacheSize>,
     /// Tokens in a step; longer prompts are chunked. By default, what suits the device.
     pub rows: Option<usize>,
     /// Sequences that decode in one step. By default, what suits the device.
@@ -57,6 +59,8 @@ pub struct Summary {
     pub kv_budget_bytes: u64,
     /// What one token takes in the KV cache.
     pub kv_bytes_per_token: u64,
+    /// The largest step, and the pages in the KV cache.
+    pub limits: Limits,
     /// Choices made on the user's behalf.
     pub notices: Vec<String>,
 }
@@ -154,9 +158,14 @@ impl<'a> Survey<'a> {
         let multiplied = plan.specs().filter(|spec| spec.role != Role::Table);
         let bytes_per_token = multiplied.map(|spec| backend.footprint(spec).read_per_token).sum();
         let demand = backend.demand(&blueprint.graph, &Vec::from_iter(plan.specs().copied()), limits)?;
-        let room = Room::new(device.free_bytes, host.free_bytes, resident_bytes, demand)?;
+        let room = Room::new(device.free_bytes, host.free_bytes, resident_bytes, demand, workload.shared_cache)?;
         let context = room.context(config, &host, &mut notices)?;
-        let kv_tokens = workload.kv_tokens.map_or(Ok(context), |tokens| room.require(tokens, "use fewer tokens"))?;
+        let kv_tokens = match (workload.shared_cache, workload.kv_tokens) {
+            // More than a whole batch can use would only hoard old prefixes.
+            (Some(_), _) => room.capacity.min(context.saturating_mul(picks)),
+            (None, Some(tokens)) => room.require(tokens, "use fewer tokens")?,
+            (None, None) => context,
+        };
 
         plan.upload(source, &mut *backend).await?;
         let limits = Limits { pages: kv_tokens.div_ceil(PAGE_TOKENS), ..limits };
@@ -173,6 +182,7 @@ impl<'a> Survey<'a> {
             bytes_per_token,
             kv_budget_bytes: (limits.pages * PAGE_TOKENS) as u64 * demand.kv_bytes_per_token,
             kv_bytes_per_token: demand.kv_bytes_per_token,
+            limits,
             notices,
         };
         Ok(Compiled { backend, program, summary })

@@ -54,6 +54,11 @@ impl Penalty {
 pub struct TokenMask(Arc<[u32]>);
 
 impl TokenMask {
+    /// From words laid out as [`Self::words`] are.
+    pub fn from_words(words: &[u32]) -> Self {
+        Self(words.into())
+    }
+
     /// Token `t` is bit `t % 32` of word `t / 32`. Tokens past the last word are not in the set.
     pub fn words(&self) -> &[u32] {
         &self.0

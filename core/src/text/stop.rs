@@ -6,12 +6,14 @@ pub(super) struct StopFilter {
     /// Always shorter than the longest stop string between calls, which bounds the work for each.
     held: String,
     stopped: bool,
+    /// Whether the text ends after the stop string, and not before it.
+    pub shows_match: bool,
 }
 
 impl StopFilter {
     pub fn new(stops: &[String]) -> Self {
         let stops = stops.iter().filter(|stop| !stop.is_empty()).cloned().collect();
-        Self { stops, held: String::new(), stopped: false }
+        Self { stops, held: String::new(), stopped: false, shows_match: false }
     }
 
     /// Takes more text and returns what is safe to show. `last` says that none follows.
@@ -26,9 +28,10 @@ impl StopFilter {
         let mut safe = self.held.len();
         for (start, _) in self.held.char_indices() {
             let rest = &self.held[start..];
-            self.stopped = self.stops.iter().any(|stop| rest.starts_with(stop));
+            let shortest_match = self.stops.iter().filter(|stop| rest.starts_with(*stop)).map(String::len).min();
+            self.stopped = shortest_match.is_some();
             if self.stopped || (!last && self.stops.iter().any(|stop| stop.starts_with(rest))) {
-                safe = start;
+                safe = start + shortest_match.filter(|_| self.shows_match).unwrap_or(0);
                 break;
             }
         }

@@ -12,18 +12,25 @@ pub struct TextStream {
     tokenizer: Arc<Tokenizer>,
     decoding: Decoding,
     stops: StopFilter,
+    shows_special_tokens: bool,
 }
 
 impl TextStream {
     /// Starts an answer that ends before any of `stops`. Empty stop strings are ignored.
     pub fn new(tokenizer: Arc<Tokenizer>, stops: &[String]) -> Self {
-        Self { tokenizer, decoding: Decoding::default(), stops: StopFilter::new(stops) }
+        Self { tokenizer, decoding: Decoding::default(), stops: StopFilter::new(stops), shows_special_tokens: false }
+    }
+
+    /// Lets special tokens, and the stop string itself, into the text.
+    pub fn showing(mut self, special_tokens: bool, stop_string: bool) -> Self {
+        (self.shows_special_tokens, self.stops.shows_match) = (special_tokens, stop_string);
+        self
     }
 
     /// Takes the next token and returns the text that is now safe to show, which may be none.
     pub fn push(&mut self, token: TokenId) -> Result<String> {
         let mut text = String::new();
-        self.tokenizer.decode_next(&mut self.decoding, token, &mut text);
+        self.tokenizer.decode_next(&mut self.decoding, token, self.shows_special_tokens, &mut text);
         Ok(self.stops.push(&text, false))
     }
 

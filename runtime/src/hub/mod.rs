@@ -39,9 +39,10 @@ pub struct Hub {
 
 impl Hub {
     /// Reads the variables that `huggingface_hub` reads: `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN`, `HF_ENDPOINT`,
-    /// `HF_HUB_OFFLINE`, `HTTPS_PROXY` and their kin. Makes no request.
-    pub fn from_env() -> Result<Self> {
-        Ok(Self { settings: Settings::read(&|name| std::env::var_os(name))? })
+    /// `HF_HUB_OFFLINE`, `HTTPS_PROXY` and their kin. Makes no request. `cache` overrules them.
+    pub fn from_env(cache: Option<PathBuf>) -> Result<Self> {
+        let settings = Settings::read(&|name| std::env::var_os(name))?;
+        Ok(Self { settings: Settings { cache: cache.unwrap_or(settings.cache), ..settings } })
     }
 
     /// Returns a folder with one commit of the model, downloading what the cache lacks.

@@ -22,7 +22,7 @@ const CPU_FREE_BYTES: u64 = 4_000_000_000;
 /// A wasm instance reserves its whole KV cache at once, and a phone refuses a large one.
 const CPU_CONTEXT: usize = 4096;
 /// A step cannot be interrupted, so on one slow thread it is kept to a fraction of a second.
-const CPU_STEP: Workload = Workload { weights: Weights::Stored, kv_tokens: None, rows: Some(32), picks: Some(16) };
+const CPU_ROWS_AND_PICKS: (Option<usize>, Option<usize>) = (Some(32), Some(16));
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -174,7 +174,8 @@ impl Session {
         let mut host = Host { context: options.context_length, reasons, ..Host::default() };
         let mut workload = Workload::default();
         if backend.device().backend == "cpu" {
-            (host.free_bytes, host.usual_context, workload) = (Some(CPU_FREE_BYTES), Some(CPU_CONTEXT), CPU_STEP);
+            (host.free_bytes, host.usual_context) = (Some(CPU_FREE_BYTES), Some(CPU_CONTEXT));
+            (workload.rows, workload.picks) = CPU_ROWS_AND_PICKS;
         }
         files.expect(&survey.plan);
         let (engine, summary) = survey.compile(backend, workload, host).await?.into_engine();

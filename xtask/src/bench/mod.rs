@@ -3,6 +3,7 @@
 mod browser;
 mod ours;
 mod peer;
+mod server;
 mod webgpu;
 
 use std::num::NonZeroUsize;
@@ -31,7 +32,7 @@ pub struct Bench {
     /// Turns for each program; figures are their median
     #[arg(long, default_value = "7")]
     rounds: NonZeroUsize,
-    /// Measure one backend [default: all]
+    /// Measure one part [default: all]
     #[arg(long)]
     only: Option<Part>,
 }
@@ -41,6 +42,8 @@ enum Part {
     Cpu,
     Wgpu,
     Wasm,
+    Server,
+    Soak,
 }
 
 struct Subject {
@@ -70,6 +73,12 @@ impl Bench {
         }
         if wanted(Part::Wasm) {
             rows.extend(browser::measure(&binary, &peer, self.rounds.get())?);
+        }
+        if wanted(Part::Server) {
+            rows.extend(server::race(&binary, &peer, threads, self.rounds.get())?);
+        }
+        if wanted(Part::Soak) {
+            rows.extend(server::soak(&binary)?);
         }
         println!("\n| Measure | halfbyte | Beside | Result |\n| --- | --- | --- | --- |");
         for Row { cells, met } in &rows {

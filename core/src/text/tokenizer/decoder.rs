@@ -87,23 +87,27 @@ impl Decoder {
         Some(())
     }
 
-    /// Appends to `text` the characters that `piece` completes.
-    pub fn push(&self, state: &mut Decoding, mut piece: String, text: &mut String) {
+    /// What `piece` stands for. The first of a text may lose a space.
+    pub fn bytes(&self, mut piece: String, first: bool) -> Vec<u8> {
         for edit in &self.edits {
             piece = match edit {
                 Edit::Replace { from, to } => piece.replace(from, to),
-                Edit::Metaspace { mark, prepended: true } if !state.seen_piece => piece.replace(*mark, ""),
+                Edit::Metaspace { mark, prepended: true } if first => piece.replace(*mark, ""),
                 Edit::Metaspace { mark, .. } => piece.replace(*mark, " "),
             };
         }
-        state.seen_piece = true;
         let spelled = match self.spelling {
             Spelling::Plain => None,
             Spelling::ByteLevel => piece.chars().map(byte_of_character).collect(),
             Spelling::ByteFallback => byte_of_piece(&piece).map(|byte| vec![byte]),
         };
+        spelled.unwrap_or_else(|| piece.into_bytes())
+    }
+
+    /// Appends to `text` the characters that `piece` completes.
+    pub fn push(&self, state: &mut Decoding, piece: String, text: &mut String) {
         let mut bytes = std::mem::take(&mut state.pending);
-        bytes.extend(spelled.unwrap_or_else(|| piece.into_bytes()));
+        bytes.extend(self.bytes(piece, !std::mem::replace(&mut state.seen_piece, true)));
 
         let mut chunks = bytes.utf8_chunks().peekable();
         while let Some(chunk) = chunks.next() {

@@ -74,7 +74,7 @@ impl Tokenizer {
     pub fn decode(&self, tokens: &[TokenId]) -> Result<String> {
         let (mut decoding, mut text) = (Decoding::default(), String::new());
         for &token in tokens {
-            self.decode_next(&mut decoding, token, &mut text);
+            self.decode_next(&mut decoding, token, false, &mut text);
         }
         self.decode_end(&mut decoding, &mut text);
         Ok(text)
@@ -90,14 +90,29 @@ impl Tokenizer {
         self.end_token
     }
 
-    /// Appends to `text` the characters that `token` completes.
-    pub(super) fn decode_next(&self, decoding: &mut Decoding, token: TokenId, text: &mut String) {
+    /// The id of the token that is spelled exactly so in the vocabulary.
+    pub fn token_id(&self, piece: &str) -> Option<TokenId> {
+        self.encoder.token_to_id(piece).map(TokenId)
+    }
+
+    /// The bytes that a token adds in the middle of a text, and whether it is special. `None` for an unused id.
+    pub fn token_bytes(&self, token: TokenId) -> Option<(Vec<u8>, bool)> {
+        self.piece(token).map(|(piece, special)| (self.decoder.bytes(piece, false), special))
+    }
+
+    fn piece(&self, token: TokenId) -> Option<(String, bool)> {
         let added = self.encoder.get_added_vocabulary();
         let piece = match added.get_added_tokens_decoder().get(&token.0) {
-            Some(added_token) => Some(added_token.content.clone()),
-            None => self.encoder.id_to_token(token.0),
+            Some(added_token) => added_token.content.clone(),
+            None => self.encoder.id_to_token(token.0)?,
         };
-        if let Some(piece) = piece.filter(|piece| !added.is_special_token(piece)) {
+        let special = added.is_special_token(&piece);
+        Some((piece, special))
+    }
+
+    /// Appends to `text` the characters that `token` completes.
+    pub(super) fn decode_next(&self, decoding: &mut Decoding, token: TokenId, even_special: bool, text: &mut String) {
+        if let Some((piece, _)) = self.piece(token).filter(|(_, special)| even_special || !special) {
             self.decoder.push(decoding, piece, text);
         }
     }

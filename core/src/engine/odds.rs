@@ -1,0 +1,27 @@
+//! Log-probabilities. A row of logits is reduced at once, so that a long prompt's take little memory.
+
+use crate::TokenId;
+use crate::sampling::best;
+
+/// What the model thought of the token after one position, before any penalty, mask or temperature.
+#[derive(Clone, Debug)]
+pub struct Odds {
+    /// The log-probability of the token that does follow.
+    pub actual: f32,
+    /// The likeliest tokens with theirs, best first.
+    pub top: Vec<(TokenId, f32)>,
+}
+
+impl Odds {
+    pub(super) fn new(logits: &[f32], actual: TokenId, count: usize) -> Self {
+        let highest = logits.iter().copied().fold(f32::MIN, f32::max);
+        let total: f64 = logits.iter().map(|logit| f64::from((logit - highest).exp())).sum();
+        let log_probability = |logit: f32| (f64::from(logit - highest) - total.ln()) as f32;
+        let mut top = if count == 0 { Vec::new() } else { best(logits, count) };
+        top.sort_unstable_by(|a, b| b.logit.total_cmp(&a.logit).then(a.token.cmp(&b.token)));
+        Self {
+            actual: log_probability(logits[actual.index()]),
+            top: top.into_iter().map(|candidate| (candidate.token, log_probability(candidate.logit))).collect(),
+        }
+    }
+}

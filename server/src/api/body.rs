@@ -1,0 +1,50 @@
+//! Reads a request's JSON within the limits, and works on it away from the threads that move bytes.
+
+use std::sync::Arc;
+
+use axum::body::{Body, HttpBody};
+use axum::http::StatusCode;
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use serde_json::Value;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use super::fields::Fields;
+use crate::error::{ApiError, ApiResult};
+use crate::served::Served;
+
+const MOST_BYTES: usize = 8 << 20;
+/// Larger requests take turns, so that they cannot hold up small ones.
+const LIGHT_BYTES: usize = 64 << 10;
+const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
+
+pub async fn prepare<T: Send + 'static>(
+    served: &Arc<Served>,
+    body: Body,
+    work: impl FnOnce(&Served, Fields) -> ApiResult<T> + Send + 'static,
+) -> ApiResult<T> {
+    let too_large = || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {MOST_BYTES} bytes"));
+    let bad = |problem: String| ApiError::new(StatusCode::BAD_REQUEST, problem);
+    if body.size_hint().lower() > MOST_BYTES as u64 {
+        return Err(too_large());
+    }
+    let patience = served.settings.client_timeout;
+    let bytes = match timeout(patience, Limited::new(body, MOST_BYTES).collect()).await {
+        Ok(Ok(whole)) => whole.to_bytes(),
+        Ok(Err(cause)) if cause.is::<LengthLimitError>() => return Err(too_large()),
+        Ok(Err(cause)) => return Err(bad(format!("the body cannot be read: {cause}"))),
+        Err(_) => return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body took over {patience:?}"))),
+    };
+    let served = Arc::clone(served);
+    let turn = if bytes.len() > LIGHT_BYTES { Arc::clone(&served.heavy_work).acquire_owned().await.ok() } else { None };
+    let prepared = spawn_blocking(move || {
+        let _turn = turn;
+        // serde_json refuses nesting beyond 128.
+        match serde_json::from_slice(bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes)) {
+            Ok(Value::Object(fields)) => work(&served, Fields::top(fields)),
+            Ok(_) => Err(bad("the body must be a JSON object".into())),
+            Err(cause) => Err(bad(format!("the body is not JSON, or is nested over 128 deep: {cause}"))),
+        }
+    });
+    prepared.await?
+}

@@ -1,0 +1,102 @@
+//! Takes typed values out of a JSON object, so that every error names its field and no field is ignored by accident.
+
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::error::{ApiError, ApiResult};
+
+pub struct Fields {
+    /// Empty, or the path to this object with a final dot.
+    prefix: String,
+    left: Map<String, Value>,
+}
+
+impl Fields {
+    pub fn top(left: Map<String, Value>) -> Self {
+        Self { prefix: String::new(), left }
+    }
+
+    pub fn at(path: &str, value: Value) -> ApiResult<Self> {
+        let Value::Object(left) = value else { return Err(ApiError::invalid(path, "must be an object")) };
+        Ok(Self { prefix: format!("{path}."), left })
+    }
+
+    pub fn path(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+
+    pub fn invalid(&self, name: &str, problem: impl Display) -> ApiError {
+        ApiError::invalid(&self.path(name), problem)
+    }
+
+    /// `null` is as good as absent.
+    pub fn value(&mut self, name: &str) -> Option<Value> {
+        self.left.swap_remove(name).filter(|value| !value.is_null())
+    }
+
+    pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> ApiResult<Option<T>> {
+        let parsed = self.value(name).map(serde_json::from_value).transpose();
+        parsed.map_err(|cause| self.invalid(name, format_args!("cannot be used: {cause}")))
+    }
+
+    pub fn require<T: DeserializeOwned>(&mut self, name: &str) -> ApiResult<T> {
+        self.take(name)?.ok_or_else(|| self.invalid(name, "is required"))
+    }
+
+    pub fn flag(&mut self, name: &str) -> ApiResult<bool> {
+        Ok(self.take(name)? == Some(true))
+    }
+
+    pub fn within<T: DeserializeOwned + PartialOrd + Display>(
+        &mut self,
+        name: &str,
+        range: RangeInclusive<T>,
+    ) -> ApiResult<Option<T>> {
+        match self.take(name)? {
+            Some(value) if !range.contains(&value) => {
+                Err(self
+                    .invalid(name, format_args!("is {value}; it must be from {} to {}", range.start(), range.end())))
+            }
+            value => Ok(value),
+        }
+    }
+
+    pub fn child(&mut self, name: &str) -> ApiResult<Option<Self>> {
+        self.value(name).map(|value| Self::at(&self.path(name), value)).transpose()
+    }
+
+    pub fn required_child(&mut self, name: &str) -> ApiResult<Self> {
+        self.child(name)?.ok_or_else(|| self.invalid(name, "is required"))
+    }
+
+    /// The objects in a list, of which there are none if it is absent.
+    pub fn children(&mut self, name: &str) -> ApiResult<Vec<Self>> {
+        let items: Vec<Value> = self.take(name)?.unwrap_or_default();
+        items
+            .into_iter()
+            .enumerate()
+            .map(|(index, item)| Self::at(&format!("{}[{index}]", self.path(name)), item))
+            .collect()
+    }
+
+    /// Accepts a field only with the value that asks for nothing.
+    pub fn only(&mut self, name: &str, harmless: &Value) -> ApiResult<()> {
+        match self.value(name) {
+            Some(value) if value != *harmless => {
+                Err(self.invalid(name, format_args!("is supported only as {harmless}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Refuses any field that has not been taken, except those that are known to change nothing.
+    pub fn finish(self, harmless: &[&str]) -> ApiResult<()> {
+        match self.left.iter().find(|(name, value)| !value.is_null() && !harmless.contains(&name.as_str())) {
+            Some((name, _)) => Err(self.invalid(name, "is not supported; leave it out").code("unsupported_parameter")),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! The routes under `/v1`.
+
+mod body;
+mod chat;
+mod completions;
+mod fields;
+mod generate;
+mod messages;
+mod models;
+mod options;
+mod tools;
+mod vocabulary;
+
+pub use chat::Chat;
+pub use completions::Completions;
+pub use generate::generate;
+pub use models::{model, models};
+pub use vocabulary::encode;

@@ -1,0 +1,164 @@
+//! The fields that both kinds of completion take, and the sequences that they ask for.
+
+use std::collections::BTreeMap;
+
+use halfbyte::GenerateOptions;
+use halfbyte_core::TokenId;
+use halfbyte_core::random::draw;
+use llguidance::Matcher;
+use serde::Deserialize;
+use serde_json::{Number, Value};
+
+use super::fields::Fields;
+use super::models::check_name;
+use crate::choices::Job;
+use crate::error::{ApiError, ApiResult};
+use crate::served::Served;
+
+/// In one request.
+pub const MOST_SEQUENCES: usize = 128;
+pub const MOST_TOP_LOGPROBS: usize = 20;
+const MOST_STOP_STRINGS: usize = 64;
+const MOST_STOP_BYTES: usize = 256;
+const MOST_BIASES: usize = 1024;
+
+/// Fields that change nothing for a local model.
+pub const HARMLESS: &[&str] = &[
+    "metadata",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "session_id",
+    "store",
+    "user",
+];
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a string or a list of strings")]
+pub enum Texts {
+    One(String),
+    Many(Vec<String>),
+}
+
+impl From<Texts> for Vec<String> {
+    fn from(texts: Texts) -> Self {
+        match texts {
+            Texts::One(text) => vec![text],
+            Texts::Many(texts) => texts,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Delivery {
+    Whole,
+    Stream { with_usage: bool },
+}
+
+pub struct Options {
+    pub generate: GenerateOptions,
+    pub delivery: Delivery,
+    /// Sequences for each prompt.
+    pub n: usize,
+    /// How many of the likeliest tokens to report, if log-probabilities are wanted.
+    pub top_logprobs: Option<usize>,
+    pub scores_prompt: bool,
+    pub grammar: Option<Matcher>,
+    bias: Vec<(TokenId, f32)>,
+    min_tokens: usize,
+}
+
+impl Options {
+    pub fn take(served: &Served, fields: &mut Fields) -> ApiResult<Self> {
+        fields.take::<String>("model")?.map_or(Ok(()), |name| check_name(served, &name))?;
+        let mut generate = GenerateOptions::default();
+        generate.max_tokens = fields.take("max_tokens")?;
+        generate.max_tokens = fields.take("max_completion_tokens")?.or(generate.max_tokens);
+        generate.temperature = fields.within("temperature", 0.0..=1000.0)?;
+        generate.top_p = fields.within("top_p", 0.0..=1.0)?;
+        generate.min_p = fields.within("min_p", 0.0..=1.0)?;
+        // vLLM's clients turn it off with -1.
+        generate.top_k = fields.within("top_k", -1..=i32::MAX)?.map(|count| count.max(0) as usize);
+        generate.repetition_penalty = fields.within("repetition_penalty", 0.001..=1000.0)?;
+        generate.presence_penalty = fields.within("presence_penalty", -2.0..=2.0)?;
+        generate.frequency_penalty = fields.within("frequency_penalty", -2.0..=2.0)?;
+        generate.seed = fields.take("seed")?.map(seed).transpose()?;
+        generate.stop = stop_strings(fields)?;
+        generate.ignore_eos = fields.flag("ignore_eos")?;
+        generate.show_special_tokens = fields.take("skip_special_tokens")? == Some(false);
+        generate.show_stop_string = fields.flag("include_stop_str_in_output")?;
+
+        let with_usage = fields.child("stream_options")?.map_or(Ok(false), |mut options| {
+            let with_usage = options.flag("include_usage")?;
+            options.finish(&["include_obfuscation", "continuous_usage_stats"]).map(|()| with_usage)
+        })?;
+        Ok(Self {
+            generate,
+            delivery: if fields.flag("stream")? { Delivery::Stream { with_usage } } else { Delivery::Whole },
+            n: fields.within("n", 1..=MOST_SEQUENCES)?.unwrap_or(1),
+            top_logprobs: None,
+            scores_prompt: false,
+            grammar: None,
+            bias: bias(served, fields)?,
+            min_tokens: fields.take("min_new_tokens")?.or(fields.take("min_tokens")?).unwrap_or(0),
+        })
+    }
+
+    /// The sequences for one prompt, which came from `field`.
+    pub fn jobs(&self, served: &Served, field: &str, prompt: &[TokenId]) -> ApiResult<Vec<Job>> {
+        if self.grammar.is_some() && (self.generate.ignore_eos || self.min_tokens > 0) {
+            let name = if self.generate.ignore_eos { "ignore_eos" } else { "min_new_tokens" };
+            return Err(ApiError::invalid(name, "cannot go with a schema or a forced call, which must be able to end"));
+        }
+        let job = |choice: usize| {
+            let mut options = self.generate.clone();
+            // The first choice has the answer that the seed gives alone.
+            options.seed = options.seed.map(|seed| if choice == 0 { seed } else { draw(seed, choice as u64) });
+            let started = served.model.prompter().start(prompt.into(), &options, served.model.summary());
+            let (mut request, answer) = started.map_err(|error| match prompt.len() >= served.model.session_len() {
+                true => ApiError::too_long(field, error),
+                false => ApiError::from(error).about(field),
+            })?;
+            (request.bias, request.min_tokens) = (self.bias.clone(), self.min_tokens);
+            (request.odds, request.guided) = (self.top_logprobs, self.grammar.is_some());
+            request.logits_from = self.top_logprobs.map(|_| if self.scores_prompt { 0 } else { prompt.len() - 1 });
+            Ok(Job {
+                request,
+                answer,
+                grammar: self.grammar.as_ref().map(Matcher::deep_clone),
+                repeats_prompt: choice > 0,
+            })
+        };
+        (0..self.n).map(job).collect()
+    }
+}
+
+fn seed(number: Number) -> ApiResult<u64> {
+    let bits = number.as_u64().or(number.as_i64().map(i64::cast_unsigned));
+    bits.ok_or_else(|| ApiError::invalid("seed", "must be a whole number of at most 64 bits"))
+}
+
+fn stop_strings(fields: &mut Fields) -> ApiResult<Vec<String>> {
+    let stops: Vec<String> = fields.take::<Texts>("stop")?.map(Vec::from).unwrap_or_default();
+    if stops.len() > MOST_STOP_STRINGS || stops.iter().any(|stop| stop.len() > MOST_STOP_BYTES) {
+        return Err(
+            fields.invalid("stop", format!("may have {MOST_STOP_STRINGS} strings of {MOST_STOP_BYTES} bytes each"))
+        );
+    }
+    Ok(stops)
+}
+
+fn bias(served: &Served, fields: &mut Fields) -> ApiResult<Vec<(TokenId, f32)>> {
+    let given: BTreeMap<String, Value> = fields.take("logit_bias")?.unwrap_or_default();
+    let vocabulary = served.tokenizer().vocabulary().min(served.model.summary().vocabulary);
+    let entry = |(token, bias): (&String, &Value)| {
+        let token = token.parse().map(TokenId).ok().filter(|token| token.index() < vocabulary);
+        token.zip(bias.as_f64().filter(|bias| bias.abs() <= 100.0).map(|bias| bias as f32))
+    };
+    given.iter().map(entry).collect::<Option<_>>().filter(|_| given.len() <= MOST_BIASES).ok_or_else(|| {
+        let wanted = format!("must map at most {MOST_BIASES} token ids below {vocabulary} to numbers from -100 to 100");
+        fields.invalid("logit_bias", wanted)
+    })
+}

@@ -1,0 +1,71 @@
+//! What every request passes: its record, the check of its origin, and the check of its key.
+
+use std::sync::Arc;
+
+use axum::extract::{MatchedPath, Request, State};
+use axum::http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::Response;
+use subtle::ConstantTimeEq;
+use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
+
+use crate::error::{ApiError, ApiResult};
+use crate::record::Record;
+use crate::served::Served;
+
+const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+
+pub async fn record(State(served): State<Arc<Served>>, mut request: Request, next: Next) -> Response {
+    let route = request.extensions().get().map_or("-", MatchedPath::as_str);
+    let record = Arc::new(Record::new(&served, route));
+    request.extensions_mut().insert(Arc::clone(&record));
+    let mut response = next.run(request).await;
+    // A stream sets its own status when it ends.
+    if response.headers().get(header::CONTENT_TYPE).is_none_or(|kind| kind != "text/event-stream") {
+        record.tally().status = Some(response.status().as_u16());
+    }
+    response.headers_mut().extend(HeaderValue::from_str(&record.id).map(|id| (REQUEST_ID, id)));
+    response
+}
+
+fn is_listed(origins: &[String], origin: &HeaderValue) -> bool {
+    origins.iter().any(|listed| listed == "*" || listed.as_bytes().eq_ignore_ascii_case(origin.as_bytes()))
+}
+
+pub fn cors(origins: &[String]) -> CorsLayer {
+    let origins = origins.to_vec();
+    CorsLayer::new()
+        .allow_origin(AllowOrigin::predicate(move |origin, _| is_listed(&origins, origin)))
+        .allow_methods([Method::GET, Method::POST])
+        .allow_headers(AllowHeaders::mirror_request())
+        .expose_headers([header::RETRY_AFTER, REQUEST_ID])
+}
+
+pub async fn authorize(State(served): State<Arc<Served>>, request: Request, next: Next) -> ApiResult<Response> {
+    let (headers, settings) = (request.headers(), &served.settings);
+    // CORS only hides the answer. Without this, any page that the user visits could keep the model busy.
+    if headers
+        .get(header::ORIGIN)
+        .is_some_and(|origin| !is_listed(&settings.origins, origin) && !is_own(headers, origin))
+    {
+        return Err(ApiError::new(
+            StatusCode::FORBIDDEN,
+            "this page's origin is not among the server's --allow-origins",
+        ));
+    }
+    let given = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
+    let is_given = |key: &String| given.is_some_and(|given| given.as_bytes().ct_eq(key.as_bytes()).into());
+    if !settings.api_keys.is_empty() && !settings.api_keys.iter().any(is_given) {
+        let problem = "the API key is missing or wrong; send `Authorization: Bearer KEY`";
+        return Err(ApiError::new(StatusCode::UNAUTHORIZED, problem).code("invalid_api_key"));
+    }
+    Ok(next.run(request).await)
+}
+
+/// A proxy may have changed `Host`, and over plain HTTP browsers leave out `Sec-Fetch-Site`, so either will do.
+fn is_own(headers: &HeaderMap, origin: &HeaderValue) -> bool {
+    let host = origin.to_str().ok().and_then(|origin| origin.split_once("://")).map(|(_, host)| host);
+    headers.get("sec-fetch-site").is_some_and(|site| site == "same-origin")
+        || headers.get(header::HOST).is_some_and(|own| host.is_some_and(|host| own == host))
+}

@@ -1,0 +1,67 @@
+//! Prometheus metrics.
+
+use halfbyte::Model;
+use halfbyte_core::step::PAGE_TOKENS;
+use prometheus_client::encoding::text::encode;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+
+pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+pub struct Metrics {
+    /// By route and status.
+    pub requests: Family<[(&'static str, String); 2], Counter>,
+    pub prompt_tokens: Counter,
+    pub cached_tokens: Counter,
+    pub output_tokens: Counter,
+    pub first_token: Histogram,
+    pub next_token: Histogram,
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        // From 1 ms to 131 s.
+        let seconds = || Histogram::new(exponential_buckets(0.001, 2.0, 18));
+        Self {
+            requests: Family::default(),
+            prompt_tokens: Counter::default(),
+            cached_tokens: Counter::default(),
+            output_tokens: Counter::default(),
+            first_token: seconds(),
+            next_token: seconds(),
+        }
+    }
+
+    pub fn render(&self, model: &Model) -> String {
+        let (mut all, load) = (Registry::with_prefix("halfbyte"), model.engine().status().load);
+        let preemptions = Counter::<u64>::default();
+        preemptions.inc_by(load.preemptions);
+        let counters = [
+            ("prompt_tokens", "Tokens in prompts", &self.prompt_tokens),
+            ("prefix_cache_hit_tokens", "Those of them that the prefix cache had", &self.cached_tokens),
+            ("output_tokens", "Tokens generated", &self.output_tokens),
+            ("preemptions", "Times that a sequence went back to the queue for lack of cache", &preemptions),
+        ];
+        let gauges = [
+            ("sequences_running", "Sequences in the batch", load.requests - load.waiting),
+            ("sequences_waiting", "Sequences in the queue", load.waiting),
+            ("kv_cache_used_tokens", "The KV cache that running sequences hold", load.held_pages * PAGE_TOKENS),
+            ("kv_cache_capacity_tokens", "The KV cache in all", model.summary().limits.pages * PAGE_TOKENS),
+        ];
+        all.register("requests", "Requests that have ended", self.requests.clone());
+        all.register("time_to_first_token_seconds", "From a request's arrival", self.first_token.clone());
+        all.register("time_per_output_token_seconds", "Between two tokens of a sequence", self.next_token.clone());
+        counters.into_iter().for_each(|(name, help, counter)| all.register(name, help, counter.clone()));
+        for (name, help, value) in gauges {
+            let gauge = Gauge::<i64>::default();
+            gauge.set(value as i64);
+            all.register(name, help, gauge);
+        }
+        let mut text = String::new();
+        encode(&mut text, &all).ok();
+        text
+    }
+}

@@ -1,0 +1,93 @@
+"""Starts the real binary, and talks to it."""
+
+import http.client
+import json
+import os
+import socket
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+import openai
+
+CHECKPOINTS = Path(__file__).parent.parent / "checkpoints"
+BINARY = os.environ.get("HALFBYTE_BINARY", CHECKPOINTS.parent.parent / "target/debug/halfbyte")
+FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
+PARIS = "The capital of France is Paris."
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+# On a context this long, an endless answer takes many minutes.
+ROOMY = "--session-len=200000"
+ENDLESS = {"messages": FRANCE, "ignore_eos": True}
+
+
+def expected(name="qwen2-awq"):
+    return json.loads((CHECKPOINTS / f"expected/{name}.json").read_text(encoding="utf-8"))
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+class Server:
+    def __init__(self, *flags, model="qwen2-awq", backend="cpu", name="tiny", **env):
+        named = ["--model-name", name] if name else []
+        command = [BINARY, "serve", "api_server", CHECKPOINTS / model, "--server-port", "0", "--backend", backend]
+        self.process = subprocess.Popen(
+            [*command, "--threads=1", *named, *flags], stderr=subprocess.PIPE, text=True, env=os.environ | env
+        )
+        self.log = []
+        for line in self.process.stderr:
+            self.log.append(line)
+            if line.startswith("serving"):
+                break
+        assert self.log[-1].startswith("serving"), self.log
+        self.reader = threading.Thread(target=lambda: [self.log.append(line) for line in self.process.stderr])
+        self.reader.start()
+        self.url = line.split()[-1]
+        self.port = int(self.url.rsplit(":", 1)[1])
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="key", max_retries=0, timeout=120)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        self.reader.join()
+        assert not [line for line in self.log if "panicked" in line]
+
+    def chat(self, messages=FRANCE, **fields):
+        return self.client.chat.completions.create(model="tiny", messages=messages, **fields)
+
+    def answer(self, messages=FRANCE, **fields):
+        return self.chat(messages, **fields).choices[0].message.content
+
+    def complete(self, prompt, **fields):
+        return self.client.completions.create(model="tiny", prompt=prompt, **fields)
+
+    def send(self, path, body=None, method=None, **headers):
+        """A connection whose request has been sent."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        data = json.dumps(body) if isinstance(body, dict) else body
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        connection.request(method or ("GET" if body is None else "POST"), path, data, headers)
+        return connection
+
+    def call(self, *request, **headers):
+        response = self.send(*request, **headers).getresponse()
+        response.text = response.read().decode()
+        return response
+
+    def socket(self):
+        return socket.create_connection(("127.0.0.1", self.port), timeout=30)
+
+    def metric(self, name):
+        lines = self.call("/metrics").text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"halfbyte_{name} "))
+
+    def await_metric(self, name, value):
+        eventually(lambda: self.metric(name) == value)

@@ -1,0 +1,161 @@
+"""Bad requests get a quick error in OpenAI's shape, and the server goes on."""
+
+import json
+import random
+import subprocess
+
+import openai
+import pytest
+from running import BINARY, CHAT, CHECKPOINTS, FRANCE, PARIS, TEXT, Server, expected
+
+TOOLS = expected()["chats"][5]["tools"]
+
+
+def schema(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
+
+
+def nested(depth):
+    return {"type": "array", "items": nested(depth - 1)} if depth else {}
+
+
+def chain(length, wrap=lambda link: link):
+    links = {f"d{at}": wrap({"$ref": f"#/$defs/d{at + 1}"}) for at in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": {**links, f"d{length}": {"type": "null"}}}
+
+
+BAD_CHATS = [
+    ("messages", {"messages": []}),
+    ("messages", {"messages": "word " * 5000}),
+    ("messages", {"messages": "x" * 7_000_000}),
+    ("messages[0]", {"messages": [3]}),
+    ("messages[0].role", {"messages": [{"role": "robot", "content": ""}]}),
+    ("messages[0].content", {"messages": [{"role": "user"}]}),
+    ("messages[0].content[0].type", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
+    (
+        "messages[0].tool_calls[0].function.arguments",
+        {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]},
+    ),
+    ("temperature", {"temperature": -1}),
+    ("temperature", {"temperature": "hot"}),
+    ("top_p", {"top_p": 1e300}),
+    ("max_tokens", {"max_tokens": -1}),
+    ("n", {"n": 0}),
+    ("n", {"n": 10**9}),
+    ("seed", {"seed": 0.5}),
+    ("stop", {"stop": ["x"] * 65}),
+    ("stop", {"stop": "x" * 257}),
+    ("logit_bias", {"logit_bias": {"485": 1}}),
+    ("logit_bias", {"logit_bias": {"1": 101}}),
+    ("top_logprobs", {"top_logprobs": 3}),
+    ("top_logprobs", {"logprobs": True, "top_logprobs": 21}),
+    ("tools[0].type", {"tools": [{"type": "custom"}]}),
+    ("tool_choice", {"tool_choice": "required"}),
+    ("tool_choice", {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "other"}}}),
+    ("response_format.type", {"response_format": {"type": "xml"}}),
+    ("response_format", schema({"type": "array", "uniqueItems": True})),
+    ("response_format", schema({"type": "integer", "minimum": 2, "maximum": 1})),
+    ("response_format", schema({"$ref": "file:///schema.json"})),
+    ("response_format.json_schema.schema", schema(nested(60))),
+    ("response_format.json_schema.schema", schema(chain(6000))),
+    ("response_format.json_schema.schema", schema({"properties": dict.fromkeys(map(str, range(257)), True)})),
+    ("ignore_eos", {"ignore_eos": True, **schema({})}),
+    ("stream_options.colour", {"stream_options": {"colour": 1}}),
+    *[(name, {name: ["audio"]}) for name in ["audio", "modalities", "functions", "web_search_options", "temprature"]],
+]
+BAD_COMPLETIONS = [
+    ("prompt", {"prompt": None}),
+    ("prompt", {"prompt": ""}),
+    ("prompt", {"prompt": []}),
+    ("prompt", {"prompt": [10**6]}),
+    ("prompt", {"prompt": ["a"] * 100, "n": 2}),
+    ("suffix", {"suffix": "end"}),
+    ("best_of", {"best_of": 2, "stream": True}),
+]
+
+
+def error_of(response):
+    error = json.loads(response.text)["error"]
+    assert sorted(error) == ["code", "message", "param", "type"] and len(error["message"]) < 1000
+    return response.status, error["param"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_bad_field_is_a_400_that_names_it(tiny, stream):
+    for path, base, cases in [(CHAT, {"messages": FRANCE}, BAD_CHATS), (TEXT, {"prompt": "a"}, BAD_COMPLETIONS)]:
+        for param, fields in cases:
+            response = tiny.call(path, {**base, "stream": stream, **fields})
+            assert response.status == 400 and error_of(response) == (400, param), (param, response.text[:500])
+    assert tiny.answer() == PARIS
+
+
+DEEP_SCHEMAS = [
+    chain(4990),
+    chain(3300, lambda link: {"items": link}),
+    chain(2490, lambda link: {"anyOf": [link]}),
+    chain(2490, lambda link: {"allOf": [link]}),
+    {"properties": dict.fromkeys(map(str, range(256)), True)},
+    {"required": list(map(str, range(9990)))},
+    {"prefixItems": [True] * 9990},
+    {"type": "array", "minItems": 10**9},
+    {"type": "string", "pattern": "(" * 20_000 + ")" * 20_000},
+    {"type": "string", "pattern": "a?" * 20_000},
+]
+
+
+@pytest.mark.parametrize("deep", DEEP_SCHEMAS, ids=range(len(DEEP_SCHEMAS)))
+def test_no_schema_within_the_limits_overflows_the_stack(deep):
+    with Server() as server:
+        response = server.call(CHAT, {"messages": FRANCE, "max_tokens": 3, **schema(deep)})
+        assert response.status in [200, 400] and "10000 values" not in response.text
+        assert server.answer() == PARIS
+
+
+def test_a_bad_body_route_or_model_has_its_status(tiny):
+    for body in [b"", b"{", b"[]", b'{"messages": "\xff"}', b'{"a":' + b"[" * 100_000]:
+        assert error_of(tiny.call(CHAT, body)) == (400, None)
+    assert error_of(tiny.call(CHAT, b"", Content_Length="9000000"))[0] == 413
+    assert error_of(tiny.call("/v1/embeddings", {}))[0] == 404
+    assert error_of(tiny.call(CHAT))[0] == 405
+    assert error_of(tiny.call("/v1/models/%ff")) == (404, "model")
+    assert PARIS in tiny.call(CHAT, b"\xef\xbb\xbf" + json.dumps({"messages": FRANCE}).encode()).text
+    with pytest.raises(openai.NotFoundError, match="only the model `tiny`"):
+        tiny.client.chat.completions.create(model="gpt-4", messages=FRANCE)
+    with pytest.raises(openai.BadRequestError) as refusal:
+        tiny.chat("word " * 5000)
+    assert refusal.value.code == "context_length_exceeded"
+
+
+def test_no_mix_of_fields_and_values_is_a_server_error(tiny):
+    names = sorted({name for _, fields in BAD_CHATS + BAD_COMPLETIONS for name in fields} | {"echo", "top_k", "min_p"})
+    values = [None, True, 0, 1, 2, -1, 1e-40, 2**64, "", "a", "\0", [], [1], [[]], ["a"], {}, {"1": 100}, TOOLS]
+    chance = random.Random(0)
+    for _ in range(1500):
+        path, base = chance.choice([(CHAT, {"messages": FRANCE}), (TEXT, {"prompt": "a"})])
+        fields = {name: chance.choice(values) for name in chance.sample(names, 2)}
+        assert tiny.call(path, {**base, **fields, "max_completion_tokens": 2}).status in [200, 400], fields
+
+
+def test_tools_are_refused_for_a_model_whose_calls_cannot_be_read():
+    with Server(model="llama3-bf16") as server:
+        assert error_of(server.call(CHAT, {"messages": FRANCE, "tools": TOOLS})) == (400, "tools")
+        assert error_of(server.call(CHAT, {"messages": [{"role": "tool", "content": ""}]})) == (400, "messages")
+
+
+def test_bad_flags_are_refused_by_name(tiny):
+    cases = [
+        (["--quant-policy", "4"], 2, "--quant-policy 4 is not supported"),
+        (["--adapters", "a=b", "c=d"], 2, "--adapters"),
+        (["--dp=2"], 2, "--dp 2"),
+        (["--api-keys", ""], 2, "is empty"),
+        (["--allow-origins", "example.com"], 2, "like https://"),
+        (["--cache-max-entry-count=1.5"], 2, "between 0 and 1"),
+        (["--port=0", "--cache-max-entry-count=2", "--session-len=999"], 1, "there is room for 128"),
+        (["--port=0", "--chat-template=nowhere.jinja"], 1, "nowhere.jinja"),
+        (["--port=0", "--model-format=hf"], 1, "the tensors are `awq`"),
+        ([f"--port={tiny.port}"], 1, "cannot listen on 127.0.0.1"),
+    ]
+    for flags, code, words in cases:
+        command = [BINARY, "serve", CHECKPOINTS / "qwen2-awq", "--backend=cpu", *flags]
+        outcome = subprocess.run(command, capture_output=True, text=True, timeout=60)
+        assert outcome.returncode == code and words in outcome.stderr, outcome.stderr

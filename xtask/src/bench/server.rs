@@ -1,0 +1,76 @@
+//! `halfbyte serve` beside `llama-server`, and a soak.
+
+use std::path::Path;
+
+use anyhow::Result;
+use serde_json::Value;
+
+use super::peer::Peer;
+use super::{Row, median, number, speed_row, spread};
+use crate::listening::Listening;
+use crate::shell::{Checked, command};
+
+const LEAST_RATIO: f64 = 1.3;
+/// What the allocator may still add after the first fifth of a soak. A leak of 300 bytes a request is more.
+const MOST_GROWTH_BYTES: f64 = 2e6;
+
+fn load(mode: &str, server: &Listening, argument: u32) -> Result<Value> {
+    let mut script = command("python3", &format!("xtask/python/load_server.py {mode} {} {argument}", server.port));
+    Ok(serde_json::from_str(&script.read()?)?)
+}
+
+pub fn race(binary: &Path, peer: &Peer, threads: usize, rounds: usize) -> Result<Vec<Row>> {
+    let ([folder, gguf], llama_server) = (peer.smollm2(binary)?, peer.native("llama-server")?);
+    let ours = format!("serve --backend cpu --quantize int4 --threads {threads}");
+    let mut servers = vec![Listening::start(command(binary, &ours).arg(folder))?];
+    for flash_attention in ["off", "on"] {
+        let theirs = format!("-t {threads} -np 16 -c 4096 -fa {flash_attention} -m");
+        servers.push(Listening::start(command(&llama_server, &theirs).arg(&gguf))?);
+    }
+    let (mut rates, mut waits) = ([const { Vec::new() }; 3], [const { Vec::new() }; 3]);
+    for round in 0..rounds {
+        for (index, server) in servers.iter().enumerate() {
+            let found = load("race", server, round as u32)?;
+            rates[index].push(number(&found, "tokens_per_s")?);
+            waits[index].push(number(&found, "p95_s")?);
+        }
+    }
+    let faster = if median(&rates[1]) > median(&rates[2]) { &rates[1] } else { &rates[2] };
+    let quicker = if median(&waits[1]) < median(&waits[2]) { &waits[1] } else { &waits[2] };
+    let (seconds, share) =
+        (|all: &[f64]| format!("{:.2} s ({})", median(all), spread(all, 2)), median(&waits[0]) / median(quicker));
+    let cells = [
+        "SmolLM2-135M, 16 clients, P95 to first token".into(),
+        seconds(&waits[0]),
+        format!("llama-server {}", seconds(quicker)),
+        format!("{:.0}% of it", 100.0 * share),
+    ];
+    let output = speed_row("SmolLM2-135M, 16 clients, output".into(), &rates[0], ("llama-server", faster), LEAST_RATIO);
+    Ok(vec![output, Row { cells, met: share <= 1.0 }])
+}
+
+pub fn soak(binary: &Path) -> Result<Vec<Row>> {
+    // One thread, so that the clients have a core.
+    let flags = "serve tests/checkpoints/qwen2-awq --backend cpu --threads 1 --cache-max-entry-count 16";
+    let server = Listening::start(&mut command(binary, flags))?;
+    let found = load("soak", &server, server.child.id())?;
+    let get = |field| number(&found, field);
+    let (different, held, preemptions) = (get("different")?, get("held")?, get("preemptions")?);
+    let (early, late) = (get("early_bytes")?, get("late_bytes")?);
+    let answers = [
+        "Soak".into(),
+        format!("{} finished, {} dropped, {preemptions} preemptions", get("finished")?, get("dropped")?),
+        "each request alone".into(),
+        format!("{different} answers differ; {held} tokens of cache still held"),
+    ];
+    let memory = [
+        "Soak, memory".into(),
+        format!("{:.1} MB at the end", late / 1e6),
+        format!("{:.1} MB after a fifth", early / 1e6),
+        format!("{:+.1} MB", (late - early) / 1e6),
+    ];
+    Ok(vec![
+        Row { cells: answers, met: different == 0.0 && held == 0.0 && preemptions > 0.0 },
+        Row { cells: memory, met: late - early <= MOST_GROWTH_BYTES },
+    ])
+}

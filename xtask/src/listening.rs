@@ -1,0 +1,41 @@
+//! A server that runs for as long as a chore needs it.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+
+const PATIENCE: Duration = Duration::from_secs(300);
+
+pub struct Listening {
+    pub child: Child,
+    pub port: u16,
+}
+
+impl Listening {
+    /// Starts a server that takes `--port`, and waits until its `/health` is good.
+    pub fn start(command: &mut Command) -> Result<Self> {
+        let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+        let child = command.args(["--port", &port.to_string()]).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        let (mut server, start) = (Self { child, port }, Instant::now());
+        while !server.is_healthy().unwrap_or(false) {
+            ensure!(server.child.try_wait()?.is_none() && start.elapsed() < PATIENCE, "{command:?} did not start");
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        Ok(server)
+    }
+
+    fn is_healthy(&self) -> std::io::Result<bool> {
+        let (mut stream, mut status) = (TcpStream::connect(("127.0.0.1", self.port))?, [0; 12]);
+        stream.write_all(b"GET /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")?;
+        stream.read_exact(&mut status).map(|()| status.ends_with(b"200"))
+    }
+}
+
+impl Drop for Listening {
+    fn drop(&mut self) {
+        self.child.kill().and_then(|()| self.child.wait()).ok();
+    }
+}
