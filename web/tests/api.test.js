@@ -51,7 +51,7 @@ test("a bad source or option is refused by name", async () => {
     [[], {}, "file", /has no config.json/],
     [altered((at) => rmSync(at("model.safetensors"))), {}, "file", /has no model.safetensors/],
     [altered((at) => truncateSync(at("model.safetensors"), 500_000)), {}, "file", /cut short .* inside tensor/],
-    [huge, {}, "memory", /needs 5\.\d\d GB of memory, but 4.00 GB is available/],
+    [huge, {}, "memory", /needs 4\.9\d GB of memory, but 4.00 GB is available/],
     [TINY, { contextLength: 2 ** 31 }, "memory", /lower `contextLength`/],
     [TINY, { contextLength: 0 }, "request", /`contextLength` must be a whole number from 1/],
     [TINY, { backend: "cuda" }, "request", /`backend` must be "auto" or/],
