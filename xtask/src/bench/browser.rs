@@ -6,11 +6,13 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::peer::Peer;
-use super::{NEW_TOKENS, Row, number, speed_row};
+use super::{Row, number, speed_row};
 use crate::shell::{Checked, command};
 use crate::web;
 
-const PROMPT_TOKENS: usize = 128;
+/// Few, because the peer takes a tenth of a second over each.
+const PROMPT_TOKENS: usize = 32;
+const NEW_TOKENS: usize = 32;
 const LEAST_DECODE_RATIO: f64 = 1.2;
 const LEAST_PROMPT_RATIO: f64 = 1.0;
 
