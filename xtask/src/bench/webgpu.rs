@@ -14,8 +14,8 @@ use crate::shell::{Checked, command};
 
 const SHAPES: &str = "Qwen2.5-0.5B";
 const LEAST_RATIO_ON_HARDWARE: f64 = 1.0;
-/// Lavapipe takes seconds over a token.
-const SOFTWARE_TOKENS: [usize; 2] = [64, 4];
+/// On lavapipe the peer takes seconds over a token, and many minutes over a prompt of 64.
+const SOFTWARE_TOKENS: [usize; 2] = [8, 2];
 
 pub fn measure(binary: &Path, peer: &Peer, rounds: usize) -> Result<Vec<Row>> {
     let llama_bench = peer::packaged("llama-bench")?;
