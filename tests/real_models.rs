@@ -105,8 +105,10 @@ fn the_screened_head_picks_the_full_heads_token_at_20480_positions() {
         });
         let span =
             Span { positions: start..start + CHUNK, pages: (0..(WINDOW / PAGE_TOKENS) as u32).map(PageId).collect() };
-        let ticket =
-            backend.submit(program.id, &Step { tokens: chunk.into(), spans: vec![span], picks: picks.collect() });
+        let ticket = backend.submit(
+            program.id,
+            &Step { tokens: chunk.into(), spans: vec![span], picks: picks.collect(), feeds: vec![] },
+        );
         let picked = pollster::block_on(backend.read(ticket.unwrap())).unwrap().picked;
         assert_eq!(picked.len(), 3 * CHUNK);
         for (row, [full, greedy, sampled]) in picked.as_chunks().0.iter().enumerate() {

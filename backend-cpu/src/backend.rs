@@ -50,7 +50,7 @@ impl<I: Isa> Cpu<I> {
             Op::Linear(linear) => format!("linear {}", of(linear.weight)?),
             Op::Rope(_) => "rope".into(),
             Op::Attention(_) => "paged f16 attention".into(),
-            Op::Gather { .. } | Op::Tap(_) => "copy".into(),
+            Op::Feed { .. } | Op::Gather { .. } | Op::Tap(_) => "copy".into(),
             Op::Select(select) => format!("head {}", of(select.head)?),
         };
         Ok(format!("{} {kernel}", I::NAME))

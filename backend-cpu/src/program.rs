@@ -51,7 +51,7 @@ impl Program {
         weights: &HashMap<WeightId, Weight>,
         step: &Step,
     ) -> Result<Output> {
-        self.limits.check(step)?;
+        self.limits.check(&self.graph, step)?;
         let Self { graph, caches, values, floats, bytes, logits, .. } = self;
         for (numbers, value) in values.iter_mut().zip(&graph.values) {
             numbers.resize(step.height(value.rows) * value.width, 0.0);
@@ -67,6 +67,12 @@ impl Program {
                     let Weight::Dense(table, _) = run.weights.get(*table)? else { return Err(misused(*table)) };
                     for (token, row) in step.tokens.iter().zip(values[output.0].chunks_mut(width(*output))) {
                         table.read_row(isa, token.index(), row);
+                    }
+                }
+                Op::Feed { port, output } => {
+                    for feed in step.feeds_of(*port) {
+                        values[output.0][feed.first_row * width(*output)..][..feed.numbers.len()]
+                            .copy_from_slice(&feed.numbers);
                     }
                 }
                 Op::Linear(op) => {

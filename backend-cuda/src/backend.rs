@@ -66,7 +66,7 @@ impl Cuda {
             Op::Linear(op) => format!("linear {}", weight(op.weight)?.kernel()),
             Op::Rope(_) => "rope".into(),
             Op::Attention(_) => "paged f16 mma attention".into(),
-            Op::Gather { .. } | Op::Tap(_) => "copy".into(),
+            Op::Feed { .. } | Op::Gather { .. } | Op::Tap(_) => "copy".into(),
             Op::Select(op) => match weight(op.head)? {
                 head if head.screen().is_none() => format!("head {}", head.kernel()),
                 head => format!("head {}, screened in int4 when greedy or top-k ≤ {MAX_SHORTLIST}", head.kernel()),

@@ -34,6 +34,8 @@ pub enum Command {
     /// The logits are ready, and `select` has not yet put penalties into them.
     Logits(Rows),
     Tap(Rows, usize),
+    /// With its port.
+    Feed(usize, ValueId, Rows),
 }
 
 pub struct Lowering<'a> {
@@ -52,6 +54,7 @@ impl Lowering<'_> {
         for op in &self.graph.ops {
             match op {
                 Op::Embed { table, output } => commands.push(self.embed(self.weight(*table)?, *output)?),
+                Op::Feed { port, output } => commands.push(Command::Feed(*port, *output, self.rows(*output))),
                 Op::Linear(op) if self.height(op.input) > 0 => commands.extend(self.linear(op)?),
                 Op::Rope(op) => commands.push(self.rope(op)?),
                 Op::Attention(op) => commands.extend(self.attention(op)?),

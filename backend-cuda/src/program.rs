@@ -85,13 +85,14 @@ impl Program {
         step: &Step,
         profile: Option<&mut Profile>,
     ) -> Result<Receipt> {
-        self.limits.check(step)?;
+        self.limits.check(&self.graph, step)?;
         let mut receipt = Receipt { picks: step.picks.len(), words: step.picks.len(), ..Receipt::default() };
         if step.tokens.is_empty() {
             return Ok(receipt);
         }
-        let only_decodes =
-            step.spans.iter().all(|span| span.positions.len() == 1) && step.picks.len() == step.tokens.len();
+        let only_decodes = step.spans.iter().all(|span| span.positions.len() == 1)
+            && step.picks.len() == step.tokens.len()
+            && step.feeds.is_empty();
         let replay =
             self.recordable && only_decodes && profile.is_none() && !step.picks.iter().any(|pick| pick.wants_logits);
         let Inputs { shape, words } = self.workspace.planner.encode(step, replay);
@@ -146,7 +147,7 @@ impl Program {
                     copies.extend((height > 0).then(|| (words.clone(), rows.data)));
                     receipt.taps.push((rows, words));
                 }
-                Command::Launch(..) => {}
+                Command::Launch(..) | Command::Feed(..) => {}
             }
         }
         if receipt.words > self.results.words().len() {
@@ -164,6 +165,14 @@ impl Program {
                         .push(seconds);
                 }
                 (Command::Launch(launch, _), None) => self.gpu.launch(launch)?,
+                (Command::Feed(port, value, rows), _) => {
+                    for feed in step.feeds_of(*port) {
+                        let (offset, numbers) =
+                            (feed.first_row * rows.padded(), feed.padded(rows.width as usize, rows.padded()));
+                        self.workspace.scratch.values[value.0]
+                            .write(offset * size_of::<f32>(), bytemuck::cast_slice(&numbers))?;
+                    }
+                }
                 _ => copies.into_iter().try_for_each(|(words, address)| self.results.receive(words, address))?,
             }
         }

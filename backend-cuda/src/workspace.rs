@@ -129,7 +129,7 @@ fn half_values(graph: &Graph) -> Vec<bool> {
     let mut is_half = vec![true; graph.values.len()];
     for op in &graph.ops {
         let need_f32 = match op {
-            Op::Embed { output, .. } => [Some(output), None],
+            Op::Embed { output, .. } | Op::Feed { output, .. } => [Some(output), None],
             Op::Linear(op) => [op.norm.and(Some(&op.input)), op.residual.then_some(&op.output)],
             Op::Rope(op) => [Some(&op.qkv), Some(&op.queries)],
             Op::Attention(op) => [Some(&op.queries), None],

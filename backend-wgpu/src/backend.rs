@@ -78,7 +78,7 @@ impl WebGpu {
             Op::Linear(op) => format!("wgsl {variant} linear {}", weight(op.weight)?),
             Op::Rope(_) => "wgsl rope".into(),
             Op::Attention(_) => "wgsl paged f16 attention".into(),
-            Op::Gather { .. } | Op::Tap(_) => "wgsl copy".into(),
+            Op::Feed { .. } | Op::Gather { .. } | Op::Tap(_) => "wgsl copy".into(),
             Op::Select(op) => format!("wgsl {variant} head {}", weight(op.head)?),
         })
     }

@@ -33,6 +33,8 @@ pub enum Command {
     /// Rows of this many logits are ready, and have no penalties in them yet.
     Logits(usize),
     Tap(ValueId),
+    /// With its port.
+    Feed(usize, ValueId),
 }
 
 /// When a launch runs, and what it costs.
@@ -102,6 +104,7 @@ pub fn lower(
     for op in &graph.ops {
         match op {
             Op::Embed { table, output } => lowering.embed(*table, *output)?,
+            Op::Feed { port, output } => lowering.commands.push(Command::Feed(*port, *output)),
             Op::Linear(op) => lowering.linear(op)?,
             Op::Rope(op) => lowering.rope(op)?,
             Op::Attention(op) => lowering.attention(op),

@@ -71,6 +71,8 @@ enum Action<'a> {
     },
     /// From an offset in bytes, to these words of the results.
     Copy(&'a Buffer, usize, Range<usize>),
+    /// At an offset in bytes. It takes effect before all that has not been submitted.
+    Write(&'a Buffer, usize, Vec<f32>),
     Submit,
 }
 
@@ -109,7 +111,7 @@ impl Program {
         step: &Step,
         timed: bool,
     ) -> Result<Receipt> {
-        self.limits.check(step)?;
+        self.limits.check(&self.graph, step)?;
         let (shape, words) = self.pack(step);
         let pages = step.spans.iter().flat_map(|span| &span.pages).map(|page| page.index() + 1).max().unwrap_or(0);
         if self.workspace.make_room(&self.graph, self.limits, pages, size_of_val(&words[..]))? {
@@ -175,6 +177,18 @@ impl Program {
                         actions.push(Action::Copy(&self.workspace.logits, index * row_bytes(width), words));
                     }
                 }
+                Command::Feed(port, id) => {
+                    let width = self.graph.values[id.0].width;
+                    if step.feeds_of(port).next().is_some()
+                        && actions.iter().any(|action| !matches!(action, Action::Write(..)))
+                    {
+                        actions.push(Action::Submit);
+                    }
+                    actions.extend(step.feeds_of(port).map(|feed| {
+                        let numbers = feed.padded(width, row_bytes(width) / 4);
+                        Action::Write(&self.workspace.values[id.0], feed.first_row * row_bytes(width), numbers)
+                    }));
+                }
                 Command::Tap(id) => {
                     let value = self.graph.values[id.0];
                     let words = layout.reserve(step.height(value.rows) * row_bytes(value.width) / 4);
@@ -209,6 +223,7 @@ impl Program {
                     let (start, bytes) = (4 * words.start as u64, 4 * words.len() as u64);
                     encoder.copy_buffer_to_buffer(&from.raw, offset as u64, &results.raw, start, bytes);
                 }
+                Action::Write(into, offset, numbers) => into.write(offset, &numbers),
                 Action::Submit => self.gpu.submit(std::mem::replace(&mut encoder, self.gpu.encoder())),
             }
         }

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use halfbyte::internal::{Fetch, Folder, Summary, Weights, Workload, compile};
 use halfbyte::{Backend, GenerateOptions, LoadOptions, Model, Quantize};
@@ -43,20 +43,62 @@ enum Rounding {
 }
 
 #[derive(Args)]
+pub struct BackendFlags {
+    /// Where the model runs
+    #[arg(long, default_value = "auto", ignore_case = true)]
+    backend: BackendName,
+    /// CPU threads [default: the cores that this process may use]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+}
+
+impl BackendFlags {
+    pub fn options(&self) -> LoadOptions {
+        let mut options = LoadOptions::default();
+        options.backend = match self.backend {
+            BackendName::Auto => Backend::Auto,
+            BackendName::Cpu => Backend::Cpu,
+            BackendName::Reference => Backend::Reference,
+            BackendName::Cuda => Backend::Cuda,
+            BackendName::Wgpu => Backend::Wgpu,
+        };
+        options.threads = self.threads;
+        options
+    }
+}
+
+#[derive(Args)]
+pub struct HubFlags {
+    /// The hub model's branch, tag or commit
+    #[arg(long)]
+    revision: Option<String>,
+    /// Where hub models are kept [default: the standard hub cache]
+    #[arg(long, value_name = "FOLDER")]
+    download_dir: Option<PathBuf>,
+}
+
+impl HubFlags {
+    pub fn open(&self, mut model: PathBuf) -> Result<Folder> {
+        match &self.revision {
+            Some(_) if model.is_dir() => console::notice("--revision changes nothing: the model is a folder"),
+            Some(revision) => model.as_mut_os_string().push(format!("@{revision}")),
+            None => {}
+        }
+        Ok(Folder::open_in(self.download_dir.as_deref(), &model, Fetch::Everything, &mut console::reporter())?)
+    }
+}
+
+#[derive(Args)]
 #[command(next_help_heading = "Loading")]
 pub struct LoadFlags {
     /// A Hugging Face folder, or a hub id: owner/name[@revision]
     #[arg(help_heading = None)]
     pub model: PathBuf,
-    /// Where the model runs
-    #[arg(long, default_value = "auto", ignore_case = true)]
-    backend: BackendName,
+    #[command(flatten)]
+    backend: BackendFlags,
     /// Run on this WebGPU adapter: its number in `halfbyte doctor`, or part of its name
     #[arg(long, value_name = "ADAPTER")]
     device: Option<String>,
-    /// CPU threads [default: the cores that this process may use]
-    #[arg(long, value_name = "N")]
-    threads: Option<NonZeroUsize>,
     /// Devices to split the model over
     #[arg(long, value_name = "N", default_value = "1")]
     tp: NonZeroUsize,
@@ -77,6 +119,10 @@ pub struct LoadFlags {
     wgpu_kernels: Option<Variant>,
 }
 
+pub fn count(most: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=most)
+}
+
 fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
     all: [T; N],
     name_of: fn(T) -> &'static str,
@@ -90,15 +136,7 @@ impl LoadFlags {
         if self.tp.get() > 1 {
             bail!("--tp {} is not supported: this build runs a model on one device; leave the flag out", self.tp);
         }
-        let mut options = LoadOptions::default();
-        options.backend = match self.backend {
-            BackendName::Auto => Backend::Auto,
-            BackendName::Cpu => Backend::Cpu,
-            BackendName::Reference => Backend::Reference,
-            BackendName::Cuda => Backend::Cuda,
-            BackendName::Wgpu => Backend::Wgpu,
-        };
-        options.threads = self.threads;
+        let mut options = self.backend.options();
         options.session_len = self.session_len;
         options.quantize = self.quantize.map(|rounding| match rounding {
             Rounding::Int4 => Quantize::Int4,

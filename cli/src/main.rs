@@ -3,20 +3,21 @@
 mod commands;
 mod console;
 mod flags;
+mod foreign;
 mod input;
-mod lmdeploy;
 
 use std::process::ExitCode;
 
 use clap::{Arg, CommandFactory, FromArgMatches, Parser};
 
-use commands::{bench, chat, doctor, eval, inspect, run, serve};
+use commands::{bench, chat, doctor, eval, inspect, quantize, run, serve};
 
 const EXAMPLES: &str = "\
 Examples:
   halfbyte run Qwen/Qwen2.5-0.5B-Instruct-AWQ \"Why is the sky blue?\"
   halfbyte chat ~/models/my-model --quantize int8
   halfbyte serve Qwen/Qwen2.5-0.5B-Instruct-AWQ --port 8000
+  halfbyte quantize ./my-model -o ./my-model-awq
   halfbyte bench ./my-model --prompt-tokens 512 --json";
 
 /// Runs 4-bit language models straight from a Hugging Face folder.
@@ -29,6 +30,8 @@ enum Command {
     Chat(chat::Chat),
     /// Serve OpenAI's HTTP API
     Serve(serve::Serve),
+    /// Make an AWQ or int8 folder from a dense model
+    Quantize(quantize::Quantize),
     /// Measure speed and memory
     Bench(bench::Bench),
     /// Measure perplexity, or save logits
@@ -41,12 +44,13 @@ enum Command {
 
 fn main() -> ExitCode {
     let parser = Command::command().mut_subcommands(|command| command.mut_args(accept_underscores));
-    let outcome = match Command::from_arg_matches(&parser.get_matches_from(lmdeploy::arguments()))
+    let outcome = match Command::from_arg_matches(&parser.get_matches_from(foreign::arguments()))
         .unwrap_or_else(|usage| usage.exit())
     {
         Command::Run(command) => command.execute(),
         Command::Chat(command) => command.execute(),
         Command::Serve(command) => command.execute(),
+        Command::Quantize(command) => command.execute(),
         Command::Bench(command) => command.execute(),
         Command::Eval(command) => command.execute(),
         Command::Inspect(command) => command.execute(),

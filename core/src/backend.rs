@@ -1,7 +1,7 @@
 //! The seam between models and hardware. A backend takes whole graphs, so it is free to fuse or record them.
 
-use crate::graph::Graph;
-use crate::step::{Output, PAGE_TOKENS, Step};
+use crate::graph::{Graph, Op, Value};
+use crate::step::{Feed, Output, PAGE_TOKENS, Step};
 use crate::weights::{Slab, WeightId, WeightSpec};
 use crate::{Error, Pending, Result};
 
@@ -105,7 +105,7 @@ pub struct Limits {
 
 impl Limits {
     /// Refuses a step that is too large or does not add up, so that kernels can trust it.
-    pub fn check(&self, step: &Step) -> Result<()> {
+    pub fn check(&self, graph: &Graph, step: &Step) -> Result<()> {
         let rows = step.tokens.len();
         let sound = rows <= self.rows
             && step.picks.len() <= self.picks
@@ -113,9 +113,20 @@ impl Limits {
             && step.spans.iter().map(|span| span.positions.len()).sum::<usize>() == rows
             && step.spans.iter().all(|span| span.positions.end <= span.pages.len() * PAGE_TOKENS)
             && step.spans.iter().flat_map(|span| &span.pages).all(|page| page.index() < self.pages)
-            && writes_are_disjoint(step);
+            && writes_are_disjoint(step)
+            && step.feeds.iter().all(|feed| fits(feed, graph, step));
         if sound { Ok(()) } else { Err(Error::Backend(format!("a step of {rows} rows does not fit {self:?}"))) }
     }
+}
+
+fn fits(feed: &Feed, graph: &Graph, step: &Step) -> bool {
+    let value = graph.ops.iter().find_map(|op| match *op {
+        Op::Feed { port, output } if port == feed.port => Some(graph.values[output.0]),
+        _ => None,
+    });
+    value.is_some_and(|Value { rows, width }| {
+        feed.numbers.len().is_multiple_of(width) && feed.first_row + feed.numbers.len() / width <= step.height(rows)
+    })
 }
 
 fn writes_are_disjoint(step: &Step) -> bool {

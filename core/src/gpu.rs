@@ -254,7 +254,7 @@ mod tests {
             let step = Step {
                 tokens: vec![TokenId(0); spans.iter().map(|span| span.positions.len()).sum()],
                 spans,
-                picks: vec![],
+                ..Step::default()
             };
             let (tasks, splits) = planner.plan(&step.spans);
             assert!(tasks.len() <= planner.encode(&step, only_decoding).shape.tasks);

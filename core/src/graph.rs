@@ -107,6 +107,13 @@ pub enum Op {
         /// One row for each token.
         output: ValueId,
     },
+    /// Overwrites the rows that the step's feeds for this port give. Other rows stay as they are.
+    Feed {
+        /// Tells a graph's inputs apart.
+        port: usize,
+        /// Where the rows go.
+        output: ValueId,
+    },
     /// See [`Linear`].
     Linear(Linear),
     /// See [`Rope`].

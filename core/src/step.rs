@@ -29,6 +29,8 @@ pub struct Step {
     pub spans: Vec<Span>,
     /// The rows that choose a next token.
     pub picks: Vec<Pick>,
+    /// Rows that the graph is given rather than computes.
+    pub feeds: Vec<Feed>,
 }
 
 impl Step {
@@ -38,6 +40,11 @@ impl Step {
             Rows::Tokens => self.tokens.len(),
             Rows::Picks => self.picks.len(),
         }
+    }
+
+    /// The feeds for one port.
+    pub fn feeds_of(&self, port: usize) -> impl Iterator<Item = &Feed> {
+        self.feeds.iter().filter(move |feed| feed.port == port)
     }
 
     /// The span and position of each row.
@@ -53,6 +60,28 @@ pub struct Span {
     pub positions: Range<usize>,
     /// The sequence's pages, from position 0 to the end of the span. No other span writes to them.
     pub pages: Vec<PageId>,
+}
+
+/// Consecutive rows for a `Feed` op.
+#[derive(Clone, Debug)]
+pub struct Feed {
+    /// Which op.
+    pub port: usize,
+    /// Where they start.
+    pub first_row: usize,
+    /// Whole rows.
+    pub numbers: Vec<f32>,
+}
+
+impl Feed {
+    /// Its rows of `width` numbers, each followed by zeros up to `padded`.
+    pub fn padded(&self, width: usize, padded: usize) -> Vec<f32> {
+        let mut rows = vec![0.0; self.numbers.len() / width * padded];
+        rows.chunks_mut(padded)
+            .zip(self.numbers.chunks(width))
+            .for_each(|(into, row)| into[..width].copy_from_slice(row));
+        rows
+    }
 }
 
 /// A request to choose the token that follows a row.

@@ -1,17 +1,15 @@
-//! Turns what the user typed into a folder on disk, and reads ranges of its files.
+//! Turns what the user typed into a folder on disk.
 
-use std::fs::{self, File};
-use std::io::{ErrorKind, Read, Seek, SeekFrom};
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use halfbyte_core::checkpoint::{self, Checkpoint, Document, Source, read_documents};
 use halfbyte_core::generate::Prompter;
 use halfbyte_core::text::{self, ChatTemplate, Tokenizer};
-use halfbyte_core::{Error, Pending, Result, ready};
+use halfbyte_core::{Error, Result};
 use pollster::block_on;
 
 use crate::Report;
+use crate::files::Files;
 use crate::hub::{Hub, ModelId};
 
 /// How much of a hub model to download.
@@ -31,12 +29,6 @@ pub struct Folder {
     pub checkpoint: Checkpoint,
     /// A Jinja file to use in place of the folder's chat template.
     pub chat_template: Option<Document>,
-}
-
-#[derive(Clone, Debug)]
-struct Files {
-    path: PathBuf,
-    name: String,
 }
 
 impl Folder {
@@ -86,9 +78,13 @@ impl Folder {
     }
 
     fn at(path: PathBuf) -> Result<Self> {
-        let path = path.components().as_path().to_owned();
-        let files = Files { name: path.display().to_string(), path };
+        let files = Files::new(&path);
         Ok(Self { checkpoint: block_on(Checkpoint::open(&files))?, files, chat_template: None })
+    }
+
+    /// Where it is.
+    pub fn path(&self) -> &Path {
+        &self.files.path
     }
 
     /// The folder's files.
@@ -102,7 +98,7 @@ impl Folder {
     }
 
     /// Reads the tokenizer and the chat template.
-    pub(crate) fn prompter(&self) -> Result<Prompter> {
+    pub fn prompter(&self) -> Result<Prompter> {
         let mut documents = block_on(read_documents(&self.files, text::FILES))?;
         if let Some(template) = &self.chat_template {
             documents.replace("chat_template.jinja", template.clone());
@@ -119,39 +115,9 @@ fn all_documents() -> Vec<&'static str> {
 }
 
 /// Shells leave `~` alone inside quotes, and programs that call the library have no shell.
-fn expand_home(path: &Path) -> PathBuf {
+pub fn expand_home(path: &Path) -> PathBuf {
     match (path.strip_prefix("~"), std::env::home_dir()) {
         (Ok(rest), Some(home)) => home.join(rest),
         _ => path.to_owned(),
-    }
-}
-
-impl Source for Files {
-    fn name(&self) -> &str {
-        &self.name
-    }
-
-    fn size<'a>(&'a self, file: &'a str) -> Pending<'a, Option<u64>> {
-        let path = self.path.join(file);
-        let refuse = |problem: &str| Err(Error::file(self.path(file), problem));
-        ready(match fs::metadata(&path) {
-            Ok(metadata) if metadata.is_file() => Ok(Some(metadata.len())),
-            Ok(_) => refuse("is not a regular file"),
-            Err(_) if path.is_symlink() => refuse("is a link to a file that is gone; download the model again"),
-            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
-            Err(cause) => refuse(&format!("cannot be read: {cause}")),
-        })
-    }
-
-    fn read<'a>(&'a self, file: &'a str, range: Range<u64>) -> Pending<'a, Vec<u8>> {
-        let read = || {
-            let mut opened = File::open(self.path.join(file))?;
-            opened.seek(SeekFrom::Start(range.start))?;
-            let length = range.end - range.start;
-            let mut bytes = Vec::with_capacity(length as usize);
-            let whole = opened.take(length).read_to_end(&mut bytes)? as u64 == length;
-            if whole { Ok(bytes) } else { Err(std::io::Error::other("it shrank while it was being read")) }
-        };
-        ready(read().map_err(|cause| Error::file(self.path(file), format!("cannot be read: {cause}"))))
     }
 }

@@ -14,6 +14,7 @@
 
 mod devices;
 mod engine_thread;
+mod files;
 mod folder;
 mod generation;
 mod hub;
@@ -32,9 +33,11 @@ pub use options::{Backend, LoadOptions, Quantize, Report};
 /// For halfbyte's own command line and tests. Anything here may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::devices::thread_allowance;
+    pub use crate::devices::{open_backend, thread_allowance};
     pub use crate::engine_thread::{EngineThread, Reins, Status, stopped};
-    pub use crate::folder::{Fetch, Folder};
-    pub use crate::loader::{compile, compile_on, survey};
+    pub use crate::files::Files;
+    pub use crate::folder::{Fetch, Folder, expand_home};
+    pub use crate::hub::DatasetFile;
+    pub use crate::loader::{compile, compile_on, free_memory, survey};
     pub use halfbyte_core::load::{Compiled, Summary, Weights, Workload, readable_bytes};
 }

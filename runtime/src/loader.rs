@@ -1,6 +1,7 @@
 //! Loads a folder onto one of this machine's backends.
 
 use halfbyte_core::backend::Backend;
+use halfbyte_core::checkpoint::Method;
 use halfbyte_core::load::{Compiled, Host, Survey, Weights, Workload, no_weights};
 use halfbyte_core::weights::Bits;
 use halfbyte_core::{Error, Result};
@@ -16,7 +17,7 @@ pub fn survey<'a>(folder: &'a Folder, options: &LoadOptions, weights: Weights) -
     let Some(mut survey) = block_on(Survey::new(folder.source(), &folder.checkpoint, weights))? else {
         return Ok(None);
     };
-    let found = if survey.plan.is_awq() { "awq" } else { "hf" };
+    let found = survey.plan.method().map_or("hf", Method::name);
     if let Some(claimed) = options.model_format.as_ref().filter(|claimed| !claimed.eq_ignore_ascii_case(found)) {
         let problem = format!("--model-format says `{claimed}`, but the tensors are `{found}`; leave the flag out");
         return Err(Error::file(folder.source().name(), problem));
@@ -51,7 +52,7 @@ pub fn compile_on(
 }
 
 /// The memory that this process can still take: the system's, within any cgroup limit. `None` where that is unknown.
-fn free_memory() -> Option<u64> {
+pub fn free_memory() -> Option<u64> {
     let (mut system, pid) = (System::new().ok()?, Pid::from_u32(std::process::id()));
     system.refresh_memory();
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, ProcessRefreshKind::nothing());

@@ -54,7 +54,7 @@ fn picks(mut model: Compiled) -> Vec<Picked> {
     let outputs = steps.into_iter().flat_map(|(positions, picks)| {
         let tokens = positions.clone().map(|position| TokenId(position as u32 * 1181)).collect();
         let pages = [PageId(0), PageId(299)][..positions.end.div_ceil(32)].into();
-        let step = Step { tokens, spans: vec![Span { positions, pages }], picks: picks.into() };
+        let step = Step { tokens, spans: vec![Span { positions, pages }], picks: picks.into(), feeds: vec![] };
         let ticket = model.backend.submit(model.program.id, &step).unwrap();
         pollster::block_on(model.backend.read(ticket)).unwrap().picked
     });

@@ -39,8 +39,10 @@ pub fn run_all() -> Result<()> {
         command("cargo", &format!("test --locked --workspace --test {test}")).envs(environment.clone()).run()
     };
     on_lavapipe("webgpu")?;
-    let mut server_tests = command(python.join("pytest"), "--quiet -p no:cacheprovider tests/server");
-    server_tests.envs(environment.clone()).env("HALFBYTE_STAND_IN_DRIVER", &simulation.drivers).run()?;
+    command(python.join("pytest"), "")
+        .envs(environment.clone())
+        .env("HALFBYTE_STAND_IN_DRIVER", &simulation.drivers)
+        .run()?;
     web::install_chromium()?;
     command("npm", "test").current_dir("web").envs(environment.clone()).run()?;
 

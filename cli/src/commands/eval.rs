@@ -12,6 +12,8 @@ use halfbyte::internal::{Folder, Weights, Workload};
 use halfbyte_core::TokenId;
 use halfbyte_core::engine::{Engine, Event, Request, RequestId};
 use halfbyte_core::sampling::best;
+use halfbyte_quantize::safetensors_header;
+use safetensors::Dtype;
 use serde_json::json;
 
 use crate::flags::{LoadFlags, load_engine, open_folder};
@@ -116,7 +118,7 @@ impl Eval {
         model.start(&tokens)?;
         let shape = [tokens.len(), model.vocabulary];
         let mut writer = BufWriter::new(draft);
-        writer.write_all(&safetensors_header(shape)).with_context(cannot_write)?;
+        writer.write_all(&safetensors_header([("logits", Dtype::F32, &shape[..])])).with_context(cannot_write)?;
         for _ in &tokens {
             writer.write_all(bytemuck::cast_slice(&model.next_logits()?)).with_context(cannot_write)?;
         }
@@ -130,15 +132,6 @@ impl Eval {
             false => console::emit(format_args!("wrote {} × {} logits to {}\n", shape[0], shape[1], file.display())),
         }
     }
-}
-
-/// The library's writer wants the whole tensor in memory, and a long sequence's logits are gigabytes.
-fn safetensors_header(shape: [usize; 2]) -> Vec<u8> {
-    let bytes = shape[0] * shape[1] * size_of::<f32>();
-    let mut header =
-        json!({ "logits": { "dtype": "F32", "shape": shape, "data_offsets": [0, bytes] } }).to_string().into_bytes();
-    header.resize(header.len().next_multiple_of(8), b' ');
-    [&(header.len() as u64).to_le_bytes()[..], &header].concat()
 }
 
 fn log_softmax(mut logits: Vec<f32>) -> Vec<f32> {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result};
 use halfbyte::internal::{Weights, readable_bytes, survey};
 use halfbyte_core::load::Survey;
-use halfbyte_core::weights::{Format, Role};
+use halfbyte_core::weights::Format;
 use serde_json::json;
 
 use crate::console;
@@ -32,12 +32,12 @@ impl Inspect {
             }
         };
         let config = &folder.checkpoint.config;
-        let layers = plan.specs().filter(|spec| matches!(spec.role, Role::Projection | Role::Gated));
+        let layers = plan.specs().filter(|spec| spec.role.is_projection());
         let formats: Vec<Format> = layers.map(|spec| spec.format).collect();
-        let quantization = match (plan.is_awq(), formats.iter().any(|format| matches!(format, Format::Quantized(_)))) {
-            (true, _) => "awq",
-            (false, true) => "rounded",
-            (false, false) => "none",
+        let quantization = match (plan.method(), formats.iter().any(|format| matches!(format, Format::Quantized(_)))) {
+            (Some(method), _) => method.name(),
+            (None, true) => "rounded",
+            (None, false) => "none",
         };
         let formats = Vec::from_iter(formats.iter().map(Format::to_string).collect::<BTreeSet<_>>());
         let parameters: u64 = plan.specs().map(|spec| spec.outputs as u64 * spec.inputs as u64).sum();

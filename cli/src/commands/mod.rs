@@ -5,5 +5,6 @@ pub mod chat;
 pub mod doctor;
 pub mod eval;
 pub mod inspect;
+pub mod quantize;
 pub mod run;
 pub mod serve;

@@ -6,16 +6,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::builder::RangedU64ValueParser;
 use halfbyte::Model;
-use halfbyte::internal::{Fetch, Folder, Workload};
+use halfbyte::internal::{Folder, Workload};
 use halfbyte_core::checkpoint::Document;
 use halfbyte_core::load::CacheSize;
 use halfbyte_core::step::PAGE_TOKENS;
 use halfbyte_server::Settings;
 
-use crate::flags::{LoadFlags, Usage};
-use crate::lmdeploy::ForeignFlags;
+use crate::flags::{HubFlags, LoadFlags, Usage, count};
+use crate::foreign::{ForServe, ForeignFlags};
 use crate::{console, input};
 
 /// The tokens in one of lmdeploy's cache blocks.
@@ -59,12 +58,8 @@ pub struct Serve {
     /// A Jinja file to use in place of the model's chat template
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
-    /// The hub model's branch, tag or commit
-    #[arg(long)]
-    revision: Option<String>,
-    /// Where hub models are kept [default: the standard hub cache]
-    #[arg(long, value_name = "FOLDER")]
-    download_dir: Option<PathBuf>,
+    #[command(flatten)]
+    hub: HubFlags,
     /// Stretch the context by dynamic NTK with this factor; 0 is off
     #[arg(long, value_name = "X", default_value = "0")]
     rope_scaling_factor: f64,
@@ -84,7 +79,7 @@ pub struct Serve {
     #[command(flatten)]
     load: LoadFlags,
     #[command(flatten)]
-    foreign: ForeignFlags,
+    foreign: ForeignFlags<ForServe>,
 }
 
 impl Serve {
@@ -141,14 +136,7 @@ impl Serve {
         });
         let chat_template = chat_template.transpose()?;
 
-        let mut model = self.load.model.clone();
-        match &self.revision {
-            Some(_) if model.is_dir() => console::notice("--revision changes nothing: the model is a folder"),
-            Some(revision) => model.as_mut_os_string().push(format!("@{revision}")),
-            None => {}
-        }
-        let mut folder =
-            Folder::open_in(self.download_dir.as_deref(), &model, Fetch::Everything, &mut console::reporter())?;
+        let mut folder = self.hub.open(self.load.model.clone())?;
         folder.chat_template = chat_template;
         if factor > 0.0 {
             folder.checkpoint.config.rope.scale_dynamically(factor);
@@ -166,10 +154,6 @@ impl Serve {
         console::log(format_args!("cache:   {} tokens, {bound} (--cache-max-entry-count)", limits.pages * PAGE_TOKENS));
         console::log(format_args!("batch:   {} sequences and {} tokens a step", limits.picks, limits.rows));
     }
-}
-
-fn count(most: u64) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=most)
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {

@@ -1,16 +1,27 @@
 //! The quantization that a folder's settings claim, wherever its maker's tool wrote it.
 
-use super::Documents;
+use serde_json::{Map, Value};
+
 use super::fields::Fields;
+use super::packed::Packed;
+use super::{Documents, Method};
 use crate::Result;
+use crate::weights::Bits;
 
-const SUPPORTED: &str = "4-bit AWQ in the GEMM layout, and dense f16, bf16 and f32";
+const SUPPORTED: &str =
+    "4-bit AWQ in the GEMM layout, weight-only int4 and int8 in compressed-tensors, and dense f16, bf16 and f32";
 
-/// A claim that the model is 4-bit AWQ in the GEMM layout. Any other claim is refused.
+/// A claim that the model is in a format that halfbyte runs. Any other claim is refused.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Declared {
+    /// The format.
+    pub method: Method,
+    /// The width of a level.
+    pub bits: Bits,
     /// Inputs per group, or `None` for one group to each output.
     pub group: Option<usize>,
+    /// Whether some layers have other widths or groups.
+    pub is_mixed: bool,
     /// Parts of the names of modules that stay dense.
     pub dense_modules: Vec<String>,
 }
@@ -26,20 +37,34 @@ impl Declared {
         beside.as_ref().map(Self::parse).transpose()
     }
 
+    /// Refuses a layer whose tensors contradict the claim.
+    pub(super) fn confirm(&self, layer: &Packed, inputs: usize) -> Result<()> {
+        let (found, claimed) = (layer.grouping.group, self.group.unwrap_or(inputs));
+        if layer.method != self.method {
+            Err(layer.error(format!("is packed as {}, but the settings say {}", layer.method, self.method)))
+        } else if found != claimed && !self.is_mixed {
+            Err(layer.error(format!("has groups of {found}, but the settings say {claimed}")))
+        } else {
+            Ok(())
+        }
+    }
+
     fn parse(claim: &Fields) -> Result<Self> {
         // Files from before `quant_method` existed are told apart by the option that only GPTQ has.
         let implied = if claim.mentions("desc_act") { "gptq" } else { "awq" };
-        let method = claim.word("quant_method")?.unwrap_or_else(|| implied.into());
-        if method != "awq" {
-            return Err(claim.unsupported(format_args!("quantization method `{method}`"), SUPPORTED));
+        match claim.word("quant_method")?.as_deref().unwrap_or(implied) {
+            "awq" => Self::awq(claim),
+            "compressed-tensors" => Self::compressed(claim),
+            method => Err(claim.unsupported(format_args!("quantization method `{method}`"), SUPPORTED)),
         }
+    }
+
+    fn awq(claim: &Fields) -> Result<Self> {
         if let Some(bits) = claim.optional::<u32>("bits")?.or(claim.optional("w_bit")?).filter(|&bits| bits != 4) {
             return Err(claim.unsupported(format_args!("{bits}-bit AWQ"), SUPPORTED));
         }
-        for (name, supported) in [("version", "gemm"), ("format", "gemm")] {
-            if let Some(layout) = claim.word(name)?.filter(|layout| layout != supported) {
-                return Err(claim.unsupported(format_args!("the AWQ layout `{layout}`"), SUPPORTED));
-            }
+        for name in ["version", "format"] {
+            expect_word(claim, name, &["gemm"], "the AWQ layout")?;
         }
         if claim.word("backend")?.as_deref() == Some("llm-awq") {
             return Err(claim.unsupported("the AWQ layout of `llm-awq`", SUPPORTED));
@@ -47,10 +72,64 @@ impl Declared {
         if claim.optional("zero_point")? == Some(false) {
             return Err(claim.unsupported("AWQ with `zero_point` false", SUPPORTED));
         }
-        let group = claim.optional::<i64>("group_size")?.or(claim.optional("q_group_size")?).unwrap_or(128);
         Ok(Self {
-            group: usize::try_from(group).ok().filter(|&group| group > 0),
+            method: Method::Awq,
+            bits: Bits::Four,
+            group: group(claim.optional("group_size")?.or(claim.optional("q_group_size")?).or(Some(128))),
+            is_mixed: false,
             dense_modules: claim.optional("modules_to_not_convert")?.unwrap_or_default(),
         })
     }
+
+    fn compressed(claim: &Fields) -> Result<Self> {
+        expect_word(claim, "format", &["pack-quantized"], "the compressed-tensors format")?;
+        expect_unused(claim, &["kv_cache_scheme", "transform_config"])?;
+        if let Some(sparsity) = claim.child("sparsity_config")? {
+            expect_word(&sparsity, "format", &["dense"], "the sparse format")?;
+        }
+        let (all, mut schemes) =
+            (claim.child("config_groups")?.ok_or_else(|| claim.missing("config_groups"))?, Vec::new());
+        for scheme in all.children()? {
+            expect_unused(&scheme, &["input_activations", "output_activations"])?;
+            let weights = scheme.child("weights")?.ok_or_else(|| scheme.missing("weights"))?;
+            expect_word(&weights, "type", &["int"], "the weight type")?;
+            expect_word(&weights, "strategy", &["channel", "group"], "the quantization strategy")?;
+            schemes
+                .push((bits(&weights, "num_bits", Method::CompressedTensors)?, group(weights.optional("group_size")?)));
+        }
+        let &(bits, group) = schemes.first().ok_or_else(|| claim.missing("config_groups"))?;
+        let dense_modules = claim.optional("ignore")?.unwrap_or_default();
+        Ok(Self { method: Method::CompressedTensors, bits, group, is_mixed: schemes.len() > 1, dense_modules })
+    }
+}
+
+fn bits(claim: &Fields, name: &str, method: Method) -> Result<Bits> {
+    match claim.optional::<u32>(name)?.ok_or_else(|| claim.missing(name))? {
+        4 => Ok(Bits::Four),
+        8 => Ok(Bits::Eight),
+        bits => Err(claim.unsupported(format_args!("{bits}-bit {method}"), SUPPORTED)),
+    }
+}
+
+/// Tools write -1 for one group to each output.
+fn group(size: Option<i64>) -> Option<usize> {
+    usize::try_from(size?).ok().filter(|&size| size > 0)
+}
+
+fn expect_word(claim: &Fields, name: &str, supported: &[&str], what: &str) -> Result<()> {
+    match claim.word(name)? {
+        Some(word) if !supported.contains(&word.as_str()) => {
+            Err(claim.unsupported(format_args!("{what} `{word}`"), SUPPORTED))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn expect_unused(claim: &Fields, names: &[&str]) -> Result<()> {
+    for name in names {
+        if claim.optional::<Map<String, Value>>(name)?.is_some_and(|settings| !settings.is_empty()) {
+            return Err(claim.unsupported(format_args!("quantization with `{name}`"), SUPPORTED));
+        }
+    }
+    Ok(())
 }

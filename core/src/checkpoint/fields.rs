@@ -70,6 +70,11 @@ impl<'a> Fields<'a> {
         Ok(self.optional(name)?.map(|object| Self { document: self.document, object }))
     }
 
+    /// Every field, each of which must be an object.
+    pub fn children(&self) -> Result<Vec<Self>> {
+        self.object.keys().filter_map(|name| self.child(name).transpose()).collect()
+    }
+
     /// This object, then the language model's own where a wrapper nests one.
     pub fn with_nested(&self) -> Result<Vec<Self>> {
         Ok([Some(self.clone()), self.child("llm_config")?, self.child("text_config")?].into_iter().flatten().collect())

@@ -1,12 +1,14 @@
 //! Reads a Hugging Face folder as it is.
 
-mod awq;
 mod config;
 mod declared;
 mod document;
 mod fields;
 mod generation;
+mod packed;
 mod plan;
+mod reading;
+mod recipe;
 mod rope;
 mod source;
 mod tensors;
@@ -15,10 +17,13 @@ pub use config::Config;
 pub use declared::Declared;
 pub use document::{Document, Documents};
 pub use generation::GenerationDefaults;
-pub use plan::{Part, Plan, Recipe};
+pub use packed::Method;
+pub use packed::awq::OUTPUT_OF_NIBBLE;
+pub use plan::Plan;
+pub use recipe::{Part, Recipe};
 pub use rope::RopeConfig;
 pub use source::{Source, read_documents};
-pub use tensors::Tensors;
+pub use tensors::{Tensor, Tensors};
 
 use crate::Result;
 

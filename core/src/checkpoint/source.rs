@@ -19,6 +19,16 @@ pub trait Source {
     /// Exactly the bytes in `range`.
     fn read<'a>(&'a self, file: &'a str, range: Range<u64>) -> Pending<'a, Vec<u8>>;
 
+    /// `count` ranges like `first`, each `stride` bytes after the last, joined. A source that can seek cheaply skips
+    /// the bytes between them.
+    fn read_strided<'a>(&'a self, file: &'a str, first: Range<u64>, stride: u64, count: u64) -> Pending<'a, Vec<u8>> {
+        Box::pin(async move {
+            let all = self.read(file, first.start..first.end + (count - 1) * stride).await?;
+            Ok(Vec::from_iter(all.chunks(stride as usize).map(|row| &row[..(first.end - first.start) as usize]))
+                .concat())
+        })
+    }
+
     /// How errors name a file.
     fn path(&self, file: &str) -> String {
         format!("{}/{file}", self.name())

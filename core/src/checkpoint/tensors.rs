@@ -27,13 +27,17 @@ pub struct Tensors {
     shard_of: BTreeMap<String, String>,
 }
 
+/// One stored tensor. Its rows are along its first dimension, and its columns are all the others.
 #[derive(Clone, Debug)]
-pub(super) struct Tensor {
-    name: String,
+pub struct Tensor {
+    /// Its name in the checkpoint.
+    pub name: String,
     file: Arc<str>,
     path: Arc<str>,
     start: u64,
+    /// The type of its elements.
     pub dtype: Dtype,
+    /// Its dimensions.
     pub shape: Vec<usize>,
 }
 
@@ -71,8 +75,7 @@ impl Tensors {
     /// Reads the headers of a single or sharded checkpoint, or gives `None` if the folder has neither.
     pub async fn open(source: &dyn Source) -> Result<Option<Self>> {
         if let Some(size) = source.size(SINGLE_FILE).await? {
-            let by_name = read_header(source, SINGLE_FILE, size).await?;
-            return Ok(Some(Self { by_name, listing: source.path(SINGLE_FILE), shard_of: BTreeMap::new() }));
+            return Self::of_file(source, SINGLE_FILE, size).await.map(Some);
         }
         let documents = read_documents(source, &[INDEX_FILE]).await?;
         let Some(index) = documents.get(INDEX_FILE) else { return Ok(None) };
@@ -93,11 +96,25 @@ impl Tensors {
         Ok(Some(Self { by_name, listing: source.path(INDEX_FILE), shard_of }))
     }
 
+    /// Reads the header of one file.
+    pub async fn of_file(source: &dyn Source, file: &str, size: u64) -> Result<Self> {
+        let by_name = read_header(source, file, size).await?;
+        Ok(Self { by_name, listing: source.path(file), shard_of: BTreeMap::new() })
+    }
+
+    /// Every tensor, by name.
+    pub fn sorted(&self) -> Vec<&Tensor> {
+        let mut all = Vec::from_iter(self.by_name.values());
+        all.sort_by_key(|tensor| &tensor.name);
+        all
+    }
+
     pub(super) fn has(&self, name: &str) -> bool {
         self.by_name.contains_key(name)
     }
 
-    pub(super) fn get(&self, name: &str) -> Result<&Tensor> {
+    /// The tensor that a model needs.
+    pub fn get(&self, name: &str) -> Result<&Tensor> {
         self.by_name.get(name).ok_or_else(|| {
             let problem =
                 format!("has no tensor `{name}`, which config.json implies; check that both are of one model");
@@ -138,11 +155,12 @@ async fn read_header(source: &dyn Source, file: &str, size: u64) -> Result<HashM
 }
 
 impl Tensor {
+    /// An error that names it and its file.
     pub fn error(&self, problem: impl std::fmt::Display) -> Error {
         Error::file(&self.path, format!("tensor `{}` {problem}", self.name))
     }
 
-    pub fn expect_shape(&self, shape: &[usize]) -> Result<()> {
+    pub(super) fn expect_shape(&self, shape: &[usize]) -> Result<()> {
         if self.shape == shape {
             return Ok(());
         }
@@ -151,6 +169,14 @@ impl Tensor {
             .error(format!("has shape {found:?} but config.json implies {shape:?}; check that both are of one model")))
     }
 
+    pub(super) fn expect_words(&self, shape: &[usize]) -> Result<()> {
+        if self.dtype != Dtype::I32 {
+            return Err(self.error(format!("has type {}, but packed weights must be I32", self.dtype)));
+        }
+        self.expect_shape(shape)
+    }
+
+    /// Its type, which must be a float's.
     pub fn float(&self) -> Result<Float> {
         match self.dtype {
             Dtype::F32 => Ok(Float::F32),
@@ -160,29 +186,40 @@ impl Tensor {
         }
     }
 
-    fn row_bytes(&self) -> u64 {
-        (self.shape[1..].iter().product::<usize>() * self.dtype.bitsize() / 8) as u64
-    }
-
     /// Its file, and its place there.
     pub fn extent(&self) -> (&str, Range<u64>) {
-        (&self.file, self.start..self.start + self.shape[0] as u64 * self.row_bytes())
+        let elements: u64 = self.shape.iter().map(|&size| size as u64).product();
+        (&self.file, self.start..self.start + elements * self.dtype.bitsize() as u64 / 8)
     }
 
-    /// The bytes of a range along the first dimension.
-    pub async fn read_rows(&self, source: &dyn Source, rows: Range<usize>) -> Result<Vec<u8>> {
-        let row_bytes = self.row_bytes();
-        source
-            .read(&self.file, self.start + rows.start as u64 * row_bytes..self.start + rows.end as u64 * row_bytes)
-            .await
+    /// The bytes of a rectangle.
+    pub(super) async fn read(&self, source: &dyn Source, rows: Range<usize>, columns: Range<usize>) -> Result<Vec<u8>> {
+        let (size, width) = (self.dtype.bitsize() as u64 / 8, self.shape[1..].iter().product::<usize>());
+        let at = |row: usize, column: usize| self.start + (row as u64 * width as u64 + column as u64) * size;
+        if columns.len() == width {
+            return source.read(&self.file, at(rows.start, 0)..at(rows.end, 0)).await;
+        }
+        let first = at(rows.start, columns.start)..at(rows.start, columns.end);
+        source.read_strided(&self.file, first, width as u64 * size, rows.len() as u64).await
     }
 
-    /// Like [`Self::read_rows`], for floats, which must be finite.
-    pub async fn read_floats(&self, source: &dyn Source, rows: Range<usize>) -> Result<Floats> {
-        let floats = Floats { float: self.float()?, bytes: self.read_rows(source, rows).await? };
+    /// A rectangle of 32-bit words.
+    pub(super) async fn read_words(
+        &self,
+        source: &dyn Source,
+        rows: Range<usize>,
+        columns: Range<usize>,
+    ) -> Result<Vec<u32>> {
+        Ok(bytemuck::pod_collect_to_vec(&self.read(source, rows, columns).await?))
+    }
+
+    /// A rectangle of floats, which must be finite.
+    pub async fn read_floats(&self, source: &dyn Source, rows: Range<usize>, columns: Range<usize>) -> Result<Floats> {
+        let floats = Floats { float: self.float()?, bytes: self.read(source, rows, columns).await? };
         if floats.all_finite() { Ok(floats) } else { Err(self.not_finite()) }
     }
 
+    /// The error for numbers that are not finite.
     pub fn not_finite(&self) -> Error {
         self.error("holds NaN or infinity; download or quantize the model again")
     }

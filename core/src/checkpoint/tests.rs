@@ -34,7 +34,8 @@ fn awq_is_detected_wherever_and_however_it_is_written() {
         parse(json!({}), &[("quantize_config.json", claim)]),
     ];
     for checkpoint in cases {
-        assert_eq!(checkpoint.unwrap().declared, Some(Declared { group: Some(64), dense_modules: vec![] }));
+        let declared = checkpoint.unwrap().declared.unwrap();
+        assert_eq!((declared.method, declared.group), (Method::Awq, Some(64)));
     }
     assert_eq!(parse(json!({}), &[]).unwrap().declared, None);
 }
@@ -114,7 +115,12 @@ fn sampling_follows_the_generation_config() {
 #[test]
 fn what_is_not_implemented_or_makes_no_sense_is_refused_by_name() {
     let awq = |key: &str, value: Value| json!({"quantization_config": {"quant_method": "awq", key: value}});
+    let compressed = |format: &str, scheme: Value| json!({"quantization_config": {"quant_method": "compressed-tensors", "format": format, "config_groups": {"a": scheme}}});
     let cases = [
+        (compressed("float-quantized", json!({})), "format `float-quantized`"),
+        (compressed("pack-quantized", json!({"weights": {"num_bits": 2}})), "2-bit compressed-tensors"),
+        (compressed("pack-quantized", json!({"weights": {"strategy": "block"}})), "strategy `block`"),
+        (compressed("pack-quantized", json!({"input_activations": {"num_bits": 8}})), "`input_activations`"),
         (json!({"architectures": ["GPT2LMHeadModel"]}), "architecture `GPT2LMHeadModel` is not supported"),
         (
             json!({"architectures": ["Qwen2ForSequenceClassification"], "model_type": "qwen2"}),

@@ -4,7 +4,7 @@ use super::rig::{Rig, TOKENS};
 use crate::TokenId;
 use crate::graph::{Attention, CacheShape, Linear, Op, Rope, Rotary, Rows, Select};
 use crate::sampling::{Choice, Penalty};
-use crate::step::{PAGE_TOKENS, Pick};
+use crate::step::{Feed, PAGE_TOKENS, Pick};
 use crate::weights::{Bits, Float, Format, Grouping, Role};
 
 /// Room for f32 sums in another order, and no more.
@@ -47,6 +47,7 @@ pub fn awkward(seed: u64) -> Vec<Case> {
 
     let rig = || Rig::new(seed);
     let mut cases: Vec<Case> = DENSE.into_iter().map(|format| embed(rig(), format)).collect();
+    cases.push(feed(rig()));
     for (format, inputs) in matrices {
         let fusions = [(Fusion::None, 128), (Fusion::BiasAndResidual, 107), (Fusion::NormAndSwiGlu, 150)];
         cases.extend(fusions.map(|(fusion, outputs)| linear(rig(), format, (inputs, outputs), fusion, AWKWARD_ROWS)));
@@ -113,6 +114,21 @@ fn embed(mut rig: Rig, format: Format) -> Case {
     rig.graph.ops.push(Op::Tap(output));
     rig.step(&[0..9, 0..2]);
     Case { name: format!("embed {format}"), rig, width, tolerance: 0.0 }
+}
+
+fn feed(mut rig: Rig) -> Case {
+    let width = 100;
+    let output = rig.any_input(width);
+    rig.test(Op::Feed { port: 1, output });
+    rig.graph.ops.push(Op::Tap(output));
+    let feeds = [(1, 3), (9, 2)].map(|(first_row, rows)| Feed {
+        port: 1,
+        first_row,
+        numbers: rig.numbers(rows * width, -1.0, 1.0),
+    });
+    rig.step(&[0..9, 0..2]).feeds = feeds.into();
+    rig.step(&[0..9, 0..2]);
+    Case { name: "feed".into(), rig, width, tolerance: 0.0 }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -30,7 +30,7 @@ impl Toy {
 
     fn step(&mut self) -> Step {
         let step = self.scheduler.schedule();
-        self.limits.check(&step).unwrap();
+        self.limits.check(&Default::default(), &step).unwrap();
         assert_eq!(step.tokens.is_empty(), self.scheduler.load().requests == 0, "work must advance");
         let slot =
             |span: &crate::step::Span, at: usize| span.pages[at / PAGE_TOKENS].index() * PAGE_TOKENS + at % PAGE_TOKENS;

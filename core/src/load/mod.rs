@@ -5,11 +5,11 @@ mod memory;
 pub use memory::{CacheSize, readable_bytes};
 
 use crate::backend::{Backend, Limits, Program};
-use crate::checkpoint::{Checkpoint, Plan, Source, Tensors};
+use crate::checkpoint::{Checkpoint, Declared, Plan, Source, Tensors};
 use crate::engine::Engine;
 use crate::models::Blueprint;
 use crate::step::PAGE_TOKENS;
-use crate::weights::{Bits, Role};
+use crate::weights::{Bits, Format, Role, WeightSpec};
 use crate::{Error, Result};
 use memory::Room;
 
@@ -119,21 +119,23 @@ impl<'a> Survey<'a> {
         let plan = match weights {
             Weights::Random => Plan::random(&blueprint.recipes, checkpoint)?,
             Weights::Stored => match Tensors::open(source).await? {
-                Some(tensors) => Plan::new(&blueprint.recipes, checkpoint, &tensors)?,
+                Some(tensors) => Plan::new(&blueprint.recipes, checkpoint.declared.as_ref(), &tensors)?,
                 None => return Ok(None),
             },
         };
         let mut notices = Vec::new();
-        if checkpoint.declared.is_some() && !plan.is_awq() {
-            notices.push("the settings say AWQ, but every tensor is dense; loading them as dense".into());
+        if let (Some(Declared { method, .. }), None) = (&checkpoint.declared, plan.method()) {
+            notices.push(format!("the settings say {method}, but every tensor is dense; loading them as dense"));
         }
         Ok(Some(Self { source, checkpoint, blueprint, plan, notices }))
     }
 
     /// Rounds a dense model's layers as they load.
     pub fn round_to(&mut self, bits: Bits) -> Result<()> {
-        if bits == Bits::Four && self.plan.is_awq() {
-            self.notices.push("the model is already AWQ int4, so --quantize changes nothing".into());
+        let has_them = |spec: &WeightSpec| matches!(spec.format, Format::Quantized(stored) if stored.bits == bits);
+        if let Some(method) = self.plan.method().filter(|_| self.plan.specs().any(has_them)) {
+            self.notices
+                .push(format!("the model is already {method} int{}, so --quantize changes nothing", bits.count()));
             return Ok(());
         }
         self.plan.round_to(bits)

@@ -2,75 +2,105 @@
 
 use super::Blueprint;
 use crate::checkpoint::Config;
-use crate::graph::{Attention, CacheShape, Linear, Norm, Op, Rope, Rows, Select};
+use crate::graph::{Attention, CacheShape, Linear, Norm, Op, Rope, Rows, Select, ValueId};
 use crate::weights::Role;
 
 pub fn build(config: &Config, context: usize) -> Blueprint {
-    let &Config { vocabulary, hidden, intermediate, heads, kv_heads, head_dim, epsilon, .. } = config;
-    let (query_width, kv_width) = (heads * head_dim, kv_heads * head_dim);
-    let rms = |model: &mut Blueprint, module: String, width| Norm {
-        gains: model.weight(Role::Vector, 1, &[(module, width)], "weight"),
-        epsilon,
-    };
-
-    let mut model = Blueprint::default();
-    model.graph.rotary = config.rope.rotary(head_dim, context);
-    let [mut stream, qkv, queries, mut mixed, mut inner] =
-        [hidden, query_width + 2 * kv_width, query_width, query_width, intermediate]
-            .map(|width| model.graph.value(Rows::Tokens, width));
-
+    let &Config { vocabulary, hidden, .. } = config;
+    let mut decoder = Decoder::new(config, context);
     let table_role = if config.tied { Role::Head } else { Role::Table };
-    let table = model.weight(table_role, hidden, &[("model.embed_tokens".into(), vocabulary)], "weight");
-    let mut ops = vec![Op::Embed { table, output: stream }];
+    let table = decoder.model.weight(table_role, hidden, &[("model.embed_tokens".into(), vocabulary)], "weight");
+    decoder.push(Op::Embed { table, output: decoder.stream });
+    (0..config.layers).for_each(|layer| decoder.layer(layer, layer + 1 == config.layers));
 
-    for layer in 0..config.layers {
+    let norm = decoder.rms("model.norm".into(), hidden);
+    let own_head = [("lm_head".into(), vocabulary)];
+    let head = if config.tied { table } else { decoder.model.weight(Role::Head, hidden, &own_head, "weight") };
+    decoder.push(Op::Select(Select { input: decoder.stream, norm, head }));
+    decoder.model
+}
+
+pub fn build_layer(config: &Config, context: usize, layer: usize) -> Blueprint {
+    let mut decoder = Decoder::new(config, context);
+    decoder.push(Op::Feed { port: 0, output: decoder.stream });
+    decoder.layer(layer, false);
+    decoder.model
+}
+
+/// A model in the making, and the values that its layers share.
+struct Decoder<'a> {
+    config: &'a Config,
+    model: Blueprint,
+    stream: ValueId,
+    qkv: ValueId,
+    queries: ValueId,
+    mixed: ValueId,
+    inner: ValueId,
+}
+
+impl<'a> Decoder<'a> {
+    fn new(config: &'a Config, context: usize) -> Self {
+        let (query_width, kv_width) = (config.heads * config.head_dim, config.kv_heads * config.head_dim);
+        let mut model = Blueprint::default();
+        model.graph.rotary = config.rope.rotary(config.head_dim, context);
+        let [stream, qkv, queries, mixed, inner] =
+            [config.hidden, query_width + 2 * kv_width, query_width, query_width, config.intermediate]
+                .map(|width| model.graph.value(Rows::Tokens, width));
+        Self { config, model, stream, qkv, queries, mixed, inner }
+    }
+
+    fn push(&mut self, op: Op) {
+        self.model.graph.ops.push(op);
+    }
+
+    fn rms(&mut self, module: String, width: usize) -> Norm {
+        Norm { gains: self.model.weight(Role::Vector, 1, &[(module, width)], "weight"), epsilon: self.config.epsilon }
+    }
+
+    /// After the `last` attention no row feeds another, so only those that choose a token go on.
+    fn layer(&mut self, layer: usize, last: bool) {
+        let Self { config, mut stream, qkv, queries, mut mixed, mut inner, .. } = *self;
+        let &Config { hidden, intermediate, heads, kv_heads, head_dim, .. } = config;
+        let (query_width, kv_width) = (heads * head_dim, kv_heads * head_dim);
         let name = |module: &str| format!("model.layers.{layer}.{module}");
 
-        let norm = Some(rms(&mut model, name("input_layernorm"), hidden));
+        let norm = Some(self.rms(name("input_layernorm"), hidden));
         let modules = [("q", query_width), ("k", kv_width), ("v", kv_width)]
             .map(|(letter, width)| (name(&format!("self_attn.{letter}_proj")), width));
-        let (weight, bias) = model.linear(Role::Projection, hidden, &modules, config.qkv_bias);
-        ops.push(Op::Linear(Linear { input: stream, norm, weight, bias, residual: false, output: qkv }));
+        let (weight, bias) = self.model.linear(Role::Projection, hidden, &modules, config.qkv_bias);
+        self.push(Op::Linear(Linear { input: stream, norm, weight, bias, residual: false, output: qkv }));
 
-        let cache = model.graph.cache(CacheShape { kv_heads, head_dim });
+        let cache = self.model.graph.cache(CacheShape { kv_heads, head_dim });
         let [query_norm, key_norm] = ["self_attn.q_norm", "self_attn.k_norm"]
-            .map(|module| config.qk_norm.then(|| rms(&mut model, name(module), head_dim)));
-        ops.push(Op::Rope(Rope { qkv, query_norm, key_norm, cache, queries }));
+            .map(|module| config.qk_norm.then(|| self.rms(name(module), head_dim)));
+        self.push(Op::Rope(Rope { qkv, query_norm, key_norm, cache, queries }));
 
         // `Gather` reads the last layer's result, which keeps a backend from storing it as it does the others'.
-        let last = layer + 1 == config.layers;
         if last {
-            mixed = model.graph.value(Rows::Tokens, query_width);
+            mixed = self.model.graph.value(Rows::Tokens, query_width);
         }
         let kv_head_of = (0..heads).map(|head| head / (heads / kv_heads)).collect();
-        ops.push(Op::Attention(Attention { queries, cache, kv_head_of, output: mixed }));
+        self.push(Op::Attention(Attention { queries, cache, kv_head_of, output: mixed }));
 
-        // After the last attention no row feeds another, so only those that choose a token go on.
         if last {
-            let picked = [hidden, query_width, intermediate].map(|width| model.graph.value(Rows::Picks, width));
-            ops.push(Op::Gather { input: stream, output: picked[0] });
-            ops.push(Op::Gather { input: mixed, output: picked[1] });
+            let picked = [hidden, query_width, intermediate].map(|width| self.model.graph.value(Rows::Picks, width));
+            self.push(Op::Gather { input: stream, output: picked[0] });
+            self.push(Op::Gather { input: mixed, output: picked[1] });
             [stream, mixed, inner] = picked;
         }
 
         let modules = [(name("self_attn.o_proj"), hidden)];
-        let (weight, bias) = model.linear(Role::Projection, query_width, &modules, config.output_bias);
-        ops.push(Op::Linear(Linear { input: mixed, norm: None, weight, bias, residual: true, output: stream }));
+        let (weight, bias) = self.model.linear(Role::Projection, query_width, &modules, config.output_bias);
+        self.push(Op::Linear(Linear { input: mixed, norm: None, weight, bias, residual: true, output: stream }));
 
-        let norm = Some(rms(&mut model, name("post_attention_layernorm"), hidden));
+        let norm = Some(self.rms(name("post_attention_layernorm"), hidden));
         let modules = ["mlp.gate_proj", "mlp.up_proj"].map(|module| (name(module), intermediate));
-        let (weight, bias) = model.linear(Role::Gated, hidden, &modules, config.mlp_bias);
-        ops.push(Op::Linear(Linear { input: stream, norm, weight, bias, residual: false, output: inner }));
+        let (weight, bias) = self.model.linear(Role::Gated, hidden, &modules, config.mlp_bias);
+        self.push(Op::Linear(Linear { input: stream, norm, weight, bias, residual: false, output: inner }));
 
         let modules = [(name("mlp.down_proj"), hidden)];
-        let (weight, bias) = model.linear(Role::Projection, intermediate, &modules, config.mlp_bias);
-        ops.push(Op::Linear(Linear { input: inner, norm: None, weight, bias, residual: true, output: stream }));
+        let (weight, bias) = self.model.linear(Role::Projection, intermediate, &modules, config.mlp_bias);
+        self.push(Op::Linear(Linear { input: inner, norm: None, weight, bias, residual: true, output: stream }));
+        self.stream = stream;
     }
-
-    let norm = rms(&mut model, "model.norm".into(), hidden);
-    let own_head = [("lm_head".into(), vocabulary)];
-    let head = if config.tied { table } else { model.weight(Role::Head, hidden, &own_head, "weight") };
-    ops.push(Op::Select(Select { input: stream, norm, head }));
-    model.graph.ops = ops;
-    model
 }

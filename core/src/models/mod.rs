@@ -21,11 +21,15 @@ impl Blueprint {
         decoder::build(config, context)
     }
 
+    /// One of its decoder layers alone, on a residual stream that is fed in. The last op writes the stream.
+    pub fn layer(config: &Config, context: usize, layer: usize) -> Self {
+        decoder::build_layer(config, context, layer)
+    }
+
     /// Declares a weight that joins the tensor `suffix` of each `(module, outputs)`.
     fn weight(&mut self, role: Role, inputs: usize, modules: &[(String, usize)], suffix: &str) -> WeightId {
-        let parts =
-            modules.iter().map(|(module, outputs)| Part { name: format!("{module}.{suffix}"), outputs: *outputs });
-        self.recipes.push(Recipe { role, inputs, parts: parts.collect() });
+        let parts = modules.iter().map(|(module, outputs)| Part::whole(format!("{module}.{suffix}"), *outputs));
+        self.recipes.push(Recipe::new(role, inputs, parts.collect()));
         WeightId(self.recipes.len() - 1)
     }
 

@@ -70,7 +70,7 @@ impl Backend for Reference {
 
     fn submit(&mut self, program: ProgramId, step: &Step) -> Result<Ticket> {
         let (graph, limits, cache) = self.programs.get_mut(program.0)?;
-        limits.check(step)?;
+        limits.check(graph, step)?;
         Ok(Ticket(self.outputs.insert(ops::run(graph, &self.weights, cache, step))))
     }
 

@@ -45,6 +45,16 @@ pub fn run(graph: &Graph, weights: &HashMap<WeightId, Matrix>, cache: &mut Cache
             Op::Embed { table, output } => {
                 run.values[output.0] = step.tokens.iter().map(|id| weights[table].row(id.index()).to_vec()).collect();
             }
+            Op::Feed { port, output } => {
+                let (value, rows) = (graph.values[output.0], &mut run.values[output.0]);
+                rows.resize(step.height(value.rows), vec![0.0; value.width]);
+                for feed in step.feeds_of(*port) {
+                    rows[feed.first_row..]
+                        .iter_mut()
+                        .zip(feed.numbers.chunks(value.width))
+                        .for_each(|(row, fed)| *row = fed.to_vec());
+                }
+            }
             Op::Linear(op) => run.values[op.output.0] = run.linear(op),
             Op::Rope(op) => run.values[op.queries.0] = run.rope(op),
             Op::Attention(op) => run.values[op.output.0] = run.attention(op),

@@ -27,6 +27,13 @@ pub enum Role {
     Head,
 }
 
+impl Role {
+    /// Whether it is the matrix of a `Linear`. Only those are quantized.
+    pub fn is_projection(self) -> bool {
+        matches!(self, Self::Projection | Self::Gated)
+    }
+}
+
 /// How a weight's numbers are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -107,6 +114,28 @@ impl Slab {
                 (0..self.outputs.len()).flat_map(row).collect()
             }
         }
+    }
+
+    /// Some of its outputs.
+    pub fn crop(&self, outputs: &Range<usize>) -> Self {
+        fn columns<T: Copy>(matrix: &[T], width: usize, kept: Range<usize>) -> Vec<T> {
+            Vec::from_iter(matrix.chunks_exact(width).map(|row| &row[kept.clone()])).concat()
+        }
+        let kept = outputs.start - self.outputs.start..outputs.end - self.outputs.start;
+        let data = match &self.data {
+            SlabData::Dense(Floats { float, bytes }) => {
+                let row = self.inputs.len() * float.bytes();
+                SlabData::Dense(Floats { float: *float, bytes: bytes[kept.start * row..kept.end * row].to_vec() })
+            }
+            SlabData::Quantized(whole) => SlabData::Quantized(Quantized {
+                grouping: whole.grouping,
+                outputs: kept.len(),
+                words: columns(&whole.words, whole.outputs, kept.clone()),
+                scales: columns(&whole.scales, whole.outputs, kept.clone()),
+                zeros: columns(&whole.zeros, whole.outputs, kept),
+            }),
+        };
+        Self { outputs: outputs.clone(), inputs: self.inputs.clone(), data }
     }
 
     /// The same slab in `format`, rounded to nearest where that is narrower.

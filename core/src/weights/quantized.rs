@@ -31,6 +31,11 @@ impl Bits {
     pub const fn top(self) -> u32 {
         (1 << self.count()) - 1
     }
+
+    /// Level number `index` of an array, from the word that holds it. The first is in the lowest bits.
+    pub const fn level_in(self, word: u32, index: usize) -> u32 {
+        (word >> (index % self.per_word() * self.count())) & self.top()
+    }
 }
 
 /// How a matrix is quantized.
@@ -61,8 +66,7 @@ impl Quantized {
     /// The stored integer at one place.
     pub fn level(&self, output: usize, input: usize) -> u32 {
         let bits = self.grouping.bits;
-        let word = self.words[input / bits.per_word() * self.outputs + output];
-        (word >> (input % bits.per_word() * bits.count())) & bits.top()
+        bits.level_in(self.words[input / bits.per_word() * self.outputs + output], input)
     }
 
     /// The weight that one place stands for.
@@ -73,20 +77,34 @@ impl Quantized {
 
     /// Rounds `weights`, laid out `[output][input]`, to the nearest level of each group's range.
     pub fn round(grouping: Grouping, weights: &[f32], inputs: usize) -> Self {
-        let Grouping { bits, group } = grouping;
-        let outputs = weights.len() / inputs;
-        let mut rounded = Self {
+        Self::round_with(grouping, weights, inputs, |weights, levels| round_group(grouping.bits, weights, levels))
+    }
+
+    /// Room for weights, all of them zero.
+    pub fn zeroed(grouping: Grouping, outputs: usize, inputs: usize) -> Self {
+        Self {
             grouping,
             outputs,
-            words: vec![0; inputs.div_ceil(bits.per_word()) * outputs],
-            scales: vec![f16::ZERO; inputs / group * outputs],
-            zeros: vec![0; inputs / group * outputs],
-        };
+            words: vec![0; inputs.div_ceil(grouping.bits.per_word()) * outputs],
+            scales: vec![f16::ZERO; inputs / grouping.group * outputs],
+            zeros: vec![0; inputs / grouping.group * outputs],
+        }
+    }
+
+    /// Like [`Self::round`], where `round_group` sets one group's levels and returns its scale and zero point.
+    pub fn round_with(
+        grouping: Grouping,
+        weights: &[f32],
+        inputs: usize,
+        round_group: impl Fn(&[f32], &mut [u8]) -> (f16, u8),
+    ) -> Self {
+        let (Grouping { bits, group }, outputs) = (grouping, weights.len() / inputs);
+        let mut rounded = Self::zeroed(grouping, outputs, inputs);
         let mut levels = vec![0; inputs];
         for (output, row) in weights.chunks_exact(inputs).enumerate() {
             for (index, (weights, levels)) in row.chunks_exact(group).zip(levels.chunks_exact_mut(group)).enumerate() {
                 let place = index * outputs + output;
-                (rounded.scales[place], rounded.zeros[place]) = round_group(bits, weights, levels);
+                (rounded.scales[place], rounded.zeros[place]) = round_group(weights, levels);
             }
             for (index, levels) in levels.chunks(bits.per_word()).enumerate() {
                 let word = levels.iter().rev().fold(0, |word, &level| word << bits.count() | u32::from(level));

@@ -197,7 +197,7 @@ impl<'a> Api<'a> {
 }
 
 /// `Retry-After` in seconds, or else the time left in the hub's `RateLimit: "api";r=0;t=55`.
-fn requested_wait(reply: &Reply) -> Option<Duration> {
+pub(super) fn requested_wait(reply: &Reply) -> Option<Duration> {
     let window = || {
         let limit = reply.header("ratelimit").filter(|_| reply.status() == 429)?;
         limit.split(';').find_map(|field| field.trim().strip_prefix("t="))

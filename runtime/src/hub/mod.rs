@@ -2,6 +2,7 @@
 
 mod api;
 mod cache;
+mod dataset;
 mod download;
 mod failure;
 mod http;
@@ -23,6 +24,7 @@ use halfbyte_core::{Error, Result};
 use crate::Report;
 use api::{Api, Listing};
 use cache::Cache;
+pub use dataset::DatasetFile;
 use failure::Failure;
 pub use id::ModelId;
 use names::FileName;

@@ -3,6 +3,7 @@
 mod browser;
 mod ours;
 mod peer;
+mod quantizer;
 mod server;
 mod webgpu;
 
@@ -44,6 +45,8 @@ enum Part {
     Wasm,
     Server,
     Soak,
+    QuantizeQuality,
+    QuantizeMemory,
 }
 
 struct Subject {
@@ -79,6 +82,12 @@ impl Bench {
         }
         if wanted(Part::Soak) {
             rows.extend(server::soak(&binary)?);
+        }
+        if wanted(Part::QuantizeQuality) {
+            rows.extend(quantizer::quality(&binary)?);
+        }
+        if wanted(Part::QuantizeMemory) {
+            rows.extend(quantizer::memory(&binary)?);
         }
         println!("\n| Measure | halfbyte | Beside | Result |\n| --- | --- | --- | --- |");
         for Row { cells, met } in &rows {

@@ -1,0 +1,144 @@
+//! The flags of lmdeploy and TensorRT-LLM that do nothing here, or that cannot be honoured. They are not in `--help`.
+
+use std::ffi::OsString;
+use std::marker::PhantomData;
+
+use anyhow::Result;
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
+
+use crate::console;
+use crate::flags::Usage;
+
+pub enum Fate {
+    /// With why it changes nothing.
+    Notice(&'static str),
+    /// Any value but the one given, with why.
+    Refuse(Option<&'static str>, &'static str),
+}
+
+use Fate::{Notice, Refuse};
+
+const ONE_PROCESS: &str = "one server runs one replica on one machine; start several behind a router";
+const SWITCHES: [&str; 10] = [
+    "trust-remote-code",
+    "eager-mode",
+    "enable-prefix-caching",
+    "enable-metrics",
+    "search-scale",
+    "load-model-on-cpu",
+    "per-group",
+    "int8-kv-cache",
+    "per-token",
+    "per-channel",
+];
+
+/// One command's flags.
+pub trait Table {
+    const FLAGS: &[(&str, Fate)];
+}
+
+pub struct ForServe;
+
+impl Table for ForServe {
+    const FLAGS: &[(&str, Fate)] = &[
+        ("dtype", Notice("each kernel has its own number format")),
+        ("trust-remote-code", Notice("no code from a model's folder is ever run")),
+        ("eager-mode", Notice("recorded graphs give the same results")),
+        ("enable-prefix-caching", Notice("the prefix cache is always on")),
+        ("enable-metrics", Notice("/metrics is always on")),
+        ("cache-block-seq-len", Notice("a page always holds 32 tokens")),
+        ("vision-max-batch-size", Notice("no architecture in this build takes images")),
+        ("allowed-media-domains", Notice("no architecture in this build takes images")),
+        ("tool-call-parser", Notice("the format of tool calls is read from the chat template")),
+        ("reasoning-parser", Notice("the format of thinking is read from the tokenizer")),
+        ("quant-policy", Refuse(Some("0"), "the KV cache is always f16")),
+        ("adapters", Refuse(None, "merge the LoRA into the model first")),
+        ("dp", Refuse(Some("1"), ONE_PROCESS)),
+        ("ep", Refuse(Some("1"), ONE_PROCESS)),
+        ("nnodes", Refuse(Some("1"), ONE_PROCESS)),
+    ];
+}
+
+pub struct ForQuantize;
+
+const ANY_RANKS: &str = "one folder serves any number of devices";
+const WEIGHTS_ONLY: &str = "only weights are quantized";
+
+impl Table for ForQuantize {
+    const FLAGS: &[(&str, Fate)] = &[
+        ("search-scale", Notice("scales are always searched")),
+        ("batch-size", Notice("samples are streamed")),
+        ("device", Notice("--backend says where layers run")),
+        ("dtype", Notice("an AWQ folder is f16, and an int8 one keeps the model's type")),
+        ("trust-remote-code", Notice("no code from a model's folder is ever run")),
+        ("load-model-on-cpu", Notice("one layer is in memory at a time")),
+        ("workers", Notice("--threads sets the threads")),
+        ("tp-size", Notice(ANY_RANKS)),
+        ("pp-size", Notice(ANY_RANKS)),
+        ("per-group", Notice("4-bit weights are always in groups")),
+        ("per-channel", Notice("int8 always has one scale for each output")),
+        ("per-token", Refuse(None, WEIGHTS_ONLY)),
+        ("smoothquant", Refuse(None, WEIGHTS_ONLY)),
+        ("int8-kv-cache", Refuse(None, WEIGHTS_ONLY)),
+    ];
+}
+
+/// The command line, with `serve api_server` as `serve` and `lite auto_awq` as `quantize`.
+pub fn arguments() -> Vec<OsString> {
+    let mut all = Vec::from_iter(std::env::args_os());
+    for (theirs, ours) in [(["serve", "api_server"], "serve"), (["lite", "auto_awq"], "quantize")] {
+        if all.get(1..3).is_some_and(|words| words == theirs) {
+            all.splice(1..3, [ours.into()]);
+        }
+    }
+    all
+}
+
+/// Those of the flags that were given, with their first values.
+pub struct ForeignFlags<T>(Vec<(usize, String)>, PhantomData<T>);
+
+impl<T: Table> ForeignFlags<T> {
+    pub fn settle(&self) -> Result<()> {
+        for (index, value) in &self.0 {
+            match T::FLAGS[*index] {
+                (name, Notice(why)) => console::notice(format_args!("--{name} changes nothing: {why}")),
+                (_, Refuse(Some(harmless), _)) if value == harmless => {}
+                (name, Refuse(_, why)) => {
+                    return Err(
+                        Usage(format!("{} is not supported: {why}", format!("--{name} {value}").trim_end())).into()
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<T: Table> Args for ForeignFlags<T> {
+    fn augment_args(command: Command) -> Command {
+        command.args(T::FLAGS.iter().map(|&(name, _)| {
+            let flag = Arg::new(name).long(name).hide(true).action(ArgAction::Set);
+            match name {
+                _ if SWITCHES.contains(&name) => flag.num_args(0).default_missing_value(""),
+                "adapters" | "allowed-media-domains" => flag.num_args(1..),
+                _ => flag,
+            }
+        }))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl<T: Table> FromArgMatches for ForeignFlags<T> {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let given = T::FLAGS.iter().enumerate();
+        let given = given.filter_map(|(index, (name, _))| Some((index, matches.get_one::<String>(name)?.clone())));
+        Ok(Self(given.collect(), PhantomData))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|flags| *self = flags)
+    }
+}

@@ -1,0 +1,85 @@
+//! AWQ's GEMM layout: `qweight` i32 `[in, out / 8]`, `qzeros` i32 `[in / group, out / 8]`, `scales` `[in / group, out]`.
+
+use std::ops::Range;
+
+use super::{Groups, Method, Module, Packed, words_of};
+use crate::Result;
+use crate::checkpoint::Source;
+use crate::weights::{Bits, Grouping};
+
+/// Which of its eight outputs each nibble of a word belongs to, from the low end.
+pub const OUTPUT_OF_NIBBLE: [usize; 8] = [0, 2, 4, 6, 1, 3, 5, 7];
+
+pub(super) fn find(module: &Module) -> Result<Packed> {
+    let Module { outputs, inputs, .. } = *module;
+    let (levels, zeros, scales) = (module.get("qweight")?, module.get("qzeros")?, module.get("scales")?);
+    if levels.shape == [inputs / 8, outputs] {
+        return Err(levels.error("is packed as GPTQ, which is not supported; use the model's AWQ or dense folder"));
+    }
+    if !outputs.is_multiple_of(8) {
+        return Err(levels.error(format!("cannot hold {outputs} outputs: AWQ packs them in eights")));
+    }
+    levels.expect_words(&[inputs, outputs / 8])?;
+    let groups = module.groups(&scales, 0)?;
+    scales.expect_shape(&[groups, outputs])?;
+    zeros.expect_words(&[groups, outputs / 8])?;
+    let grouping = Grouping { bits: Bits::Four, group: inputs / groups };
+    Ok(Packed { method: Method::Awq, grouping, levels, scales, zeros: Some(zeros) })
+}
+
+pub(super) async fn read_groups(
+    layer: &Packed,
+    source: &dyn Source,
+    outputs: Range<usize>,
+    groups: Range<usize>,
+) -> Result<Groups> {
+    let scales = layer.read_scales(source, groups.clone(), outputs.clone()).await?;
+    let (words, mut zeros) =
+        (layer.read_zeros(source, groups, words_of(Bits::Four, outputs)).await?, vec![0; scales.len()]);
+    for (word, zeros) in words.into_iter().zip(zeros.as_chunks_mut::<8>().0) {
+        for (nibble, output) in OUTPUT_OF_NIBBLE.into_iter().enumerate() {
+            zeros[output] = (word >> (4 * nibble)) as u8 & 15;
+        }
+    }
+    Ok((scales, zeros))
+}
+
+pub(super) async fn read_levels(
+    layer: &Packed,
+    source: &dyn Source,
+    outputs: Range<usize>,
+    inputs: Range<usize>,
+) -> Result<Vec<u32>> {
+    let bytes = layer.levels.read(source, inputs, words_of(Bits::Four, outputs.clone())).await?;
+    Ok(repack_levels(bytes, outputs.len()))
+}
+
+/// Turns words of eight outputs into words of eight inputs. Loading spends most of its time here.
+fn repack_levels(mut bytes: Vec<u8>, outputs: usize) -> Vec<u32> {
+    let row_bytes = outputs / 2;
+    bytes.resize(bytes.len().next_multiple_of(8 * row_bytes), 0);
+    let mut words = vec![0; bytes.len() / 4];
+    for (eight_rows, words) in bytes.chunks_exact_mut(8 * row_bytes).zip(words.chunks_exact_mut(outputs)) {
+        // Three rounds of swaps transpose every 8×8 square of nibbles, a whole row at a time so that they vectorize.
+        swap_nibbles::<4>(eight_rows, row_bytes, 0x0000_FFFF);
+        swap_nibbles::<2>(eight_rows, row_bytes, 0x00FF_00FF);
+        swap_nibbles::<1>(eight_rows, row_bytes, 0x0F0F_0F0F);
+        for (row, output) in eight_rows.chunks_exact(row_bytes).zip(OUTPUT_OF_NIBBLE) {
+            for (&word, words) in row.as_chunks().0.iter().zip(words.as_chunks_mut::<8>().0) {
+                words[output] = u32::from_le_bytes(word);
+            }
+        }
+    }
+    words
+}
+
+fn swap_nibbles<const DISTANCE: usize>(rows: &mut [u8], row_bytes: usize, mask: u32) {
+    for pair in rows.chunks_exact_mut(2 * DISTANCE * row_bytes) {
+        let (upper, lower) = pair.split_at_mut(DISTANCE * row_bytes);
+        for (upper, lower) in upper.as_chunks_mut().0.iter_mut().zip(lower.as_chunks_mut().0) {
+            let (a, b) = (u32::from_le_bytes(*upper), u32::from_le_bytes(*lower));
+            let difference = ((a >> (4 * DISTANCE)) ^ b) & mask;
+            (*upper, *lower) = ((a ^ (difference << (4 * DISTANCE))).to_le_bytes(), (b ^ difference).to_le_bytes());
+        }
+    }
+}

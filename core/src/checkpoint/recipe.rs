@@ -1,0 +1,48 @@
+//! Where a weight comes from, whatever format it is stored in.
+
+use std::ops::Range;
+
+use crate::weights::Role;
+
+/// A weight, as parts of stored tensors. Its index among a model's recipes is its [`crate::weights::WeightId`].
+#[derive(Clone, Debug)]
+pub struct Recipe {
+    /// How ops read it.
+    pub role: Role,
+    /// The inputs of each tensor: 1 for a vector.
+    pub stored_inputs: usize,
+    /// Those of them that the weight takes.
+    pub inputs: Range<usize>,
+    /// The outputs that it joins, in order.
+    pub parts: Vec<Part>,
+}
+
+/// Consecutive outputs of one tensor.
+#[derive(Clone, Debug)]
+pub struct Part {
+    /// The tensor's name when it is dense.
+    pub name: String,
+    /// All of the tensor's outputs.
+    pub stored_outputs: usize,
+    /// Those of them that the weight takes.
+    pub outputs: Range<usize>,
+}
+
+impl Recipe {
+    /// A weight that takes every input.
+    pub fn new(role: Role, inputs: usize, parts: Vec<Part>) -> Self {
+        Self { role, stored_inputs: inputs, inputs: 0..inputs, parts }
+    }
+
+    /// The weight's outputs.
+    pub fn outputs(&self) -> usize {
+        self.parts.iter().map(|part| part.outputs.len()).sum()
+    }
+}
+
+impl Part {
+    /// All of a tensor.
+    pub fn whole(name: String, outputs: usize) -> Self {
+        Self { name, stored_outputs: outputs, outputs: 0..outputs }
+    }
+}

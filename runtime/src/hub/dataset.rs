@@ -1,0 +1,103 @@
+//! One file of a data set on the hub. Only the parts that are read are fetched, and nothing is cached.
+
+use std::io::{self, Read, Seek, SeekFrom};
+
+use halfbyte_core::{Error, Result};
+use ureq::BodyReader;
+
+use super::api::requested_wait;
+use super::failure::Failure;
+use super::http::{Client, Reply, Request};
+use super::retry::Backoff;
+use super::settings::Settings;
+use super::url::Url;
+
+/// A remote file. Reading on keeps one connection open, and a seek starts another.
+pub struct DatasetFile {
+    settings: Settings,
+    url: Url,
+    position: u64,
+    /// What follows `position`.
+    body: Option<BodyReader<'static>>,
+}
+
+impl DatasetFile {
+    /// The file at `path` on the main branch of `repository`. Makes no request.
+    pub fn new(repository: &str, path: &str) -> Result<Self> {
+        let settings = Settings::read(&|name| std::env::var_os(name))?;
+        if settings.offline {
+            return Err(Error::Download("HF_HUB_OFFLINE is set, and data sets are not cached".into()));
+        }
+        let segments = ["datasets"].into_iter().chain(repository.split('/')).chain(["resolve", "main"]);
+        let url = settings.endpoint.extend(segments.chain(path.split('/')));
+        let url = url.ok_or_else(|| Error::Download("HF_ENDPOINT is too long".into()))?;
+        Ok(Self { settings, url, position: 0, body: None })
+    }
+
+    fn send(&self, request: &Request) -> Result<Reply, Failure> {
+        let reply = Client::new(&self.settings)?.send(self.url.clone(), request, |_| true)?;
+        let cause = format!("{} answered {}", reply.url, reply.response.status());
+        match reply.status() {
+            200 | 206 | 416 => Ok(reply),
+            408 | 429 | 500..=599 => Err(Failure::Transient { cause, wait: requested_wait(&reply) }),
+            _ => Err(Failure::fatal(format!("{cause}; check HF_ENDPOINT and HF_TOKEN"))),
+        }
+    }
+
+    fn read_once(&mut self, into: &mut [u8]) -> Result<usize, Failure> {
+        let (position, url) = (self.position, self.url.clone());
+        let broke = |cause: io::Error| Failure::transient(format!("the connection to {url} broke ({cause})"));
+        let mut body = match self.body.take() {
+            Some(body) => body,
+            None => {
+                let reply = self.send(&Request::GetFrom(position))?;
+                let unwanted = match reply.status() {
+                    416 => return Ok(0),
+                    206 => 0,
+                    _ => position,
+                };
+                let mut body = reply.response.into_body().into_reader();
+                io::copy(&mut (&mut body).take(unwanted), &mut io::sink()).map_err(broke)?;
+                body
+            }
+        };
+        let count = body.read(into).map_err(broke)?;
+        (self.position, self.body) = (position + count as u64, Some(body));
+        Ok(count)
+    }
+
+    /// Waits for a busy hub, but not for one that cannot be reached at all.
+    fn patiently<T>(&mut self, mut attempt: impl FnMut(&mut Self) -> Result<T, Failure>) -> io::Result<T> {
+        let (mut backoff, give_up) =
+            (Backoff::new(self.settings.backoff), |failure: Failure| io::Error::other(failure.with_advice()));
+        loop {
+            match attempt(self) {
+                Err(failure @ Failure::Transient { .. }) => backoff.wait(failure, &mut |_| {}).map_err(give_up)?,
+                outcome => return outcome.map_err(give_up),
+            }
+        }
+    }
+}
+
+impl Read for DatasetFile {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.patiently(|file| file.read_once(into))
+    }
+}
+
+impl Seek for DatasetFile {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        let position = match to {
+            SeekFrom::Start(position) => Some(position),
+            SeekFrom::Current(offset) => self.position.checked_add_signed(offset),
+            SeekFrom::End(offset) => {
+                let reply = self.patiently(|file| file.send(&Request::Head))?;
+                reply.header("content-length").and_then(|size| size.parse::<u64>().ok()?.checked_add_signed(offset))
+            }
+        };
+        let position = position.ok_or_else(|| io::Error::other(format!("{} gave no usable size", self.url)))?;
+        self.body.take_if(|_| position != self.position);
+        self.position = position;
+        Ok(position)
+    }
+}
