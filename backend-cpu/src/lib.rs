@@ -24,6 +24,8 @@ use backend::Cpu;
 pub enum Kernels {
     /// 512-bit vectors with a byte dot product: Ice Lake, Zen 4 and later.
     Avx512Vnni,
+    /// 512-bit vectors without one: Skylake servers.
+    Avx512,
     /// 256-bit vectors with FMA and F16C: Haswell, Zen and later.
     Avx2,
     /// Plain Rust, for any processor.
@@ -32,12 +34,13 @@ pub enum Kernels {
 
 impl Kernels {
     /// Every family, fastest first.
-    pub const ALL: [Self; 3] = [Self::Avx512Vnni, Self::Avx2, Self::Portable];
+    pub const ALL: [Self; 4] = [Self::Avx512Vnni, Self::Avx512, Self::Avx2, Self::Portable];
 
     /// The family's name.
     pub fn name(self) -> &'static str {
         match self {
             Self::Avx512Vnni => "avx512-vnni",
+            Self::Avx512 => "avx512",
             Self::Avx2 => "avx2",
             Self::Portable => "portable",
         }
@@ -47,7 +50,9 @@ impl Kernels {
     pub fn available() -> impl Iterator<Item = Self> {
         Self::ALL.into_iter().filter(|kernels| match kernels {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512Vnni => isa::Avx512::detect().is_some(),
+            Self::Avx512Vnni => isa::Avx512::<true>::detect().is_some(),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => isa::Avx512::<false>::detect().is_some(),
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 => isa::Avx2::detect().is_some(),
             _ => *kernels == Self::Portable,
@@ -61,13 +66,16 @@ pub fn open(kernels: Option<Kernels>, threads: NonZeroUsize) -> Result<Box<dyn B
     let reason = match (kernels, fastest) {
         (Some(_), _) => "as asked",
         (None, Kernels::Avx512Vnni) => "the fastest there are",
-        (None, Kernels::Avx2) => "this processor has no AVX-512 VNNI",
+        (None, Kernels::Avx512) => "this processor has no VNNI",
+        (None, Kernels::Avx2) => "this processor has no AVX-512",
         (None, Kernels::Portable) => "slow: this processor has no AVX2",
     };
     let kernels = kernels.unwrap_or(fastest);
     let backend = match kernels {
         #[cfg(target_arch = "x86_64")]
-        Kernels::Avx512Vnni => isa::Avx512::detect().map(|isa| Cpu::start(isa, threads, reason)),
+        Kernels::Avx512Vnni => isa::Avx512::<true>::detect().map(|isa| Cpu::start(isa, threads, reason)),
+        #[cfg(target_arch = "x86_64")]
+        Kernels::Avx512 => isa::Avx512::<false>::detect().map(|isa| Cpu::start(isa, threads, reason)),
         #[cfg(target_arch = "x86_64")]
         Kernels::Avx2 => isa::Avx2::detect().map(|isa| Cpu::start(isa, threads, reason)),
         _ => (kernels == Kernels::Portable).then(|| Cpu::start(isa::Portable::<8>, threads, reason)),

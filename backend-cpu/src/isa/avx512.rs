@@ -1,33 +1,48 @@
-//! AVX-512 with VNNI, whose one instruction multiplies 64 pairs of bytes and adds them to 32-bit lanes.
+//! AVX-512. With VNNI, one instruction multiplies 64 pairs of bytes and adds them to 32-bit lanes. Without it, products
+//! pile up in 16-bit lanes, as they do in [`super::avx2`].
 
 use std::arch::x86_64::*;
 
 use super::{Isa, intrinsics};
 
 #[derive(Clone, Copy)]
-pub struct Avx512(());
+pub struct Avx512<const VNNI: bool>(());
 
-impl Avx512 {
+impl<const VNNI: bool> Avx512<VNNI> {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512vnni");
+            && (!VNNI || is_x86_feature_detected!("avx512vnni"));
         present.then_some(Self(()))
     }
 }
 
 #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
+fn enabled_with_vnni<R>(kernel: impl FnOnce() -> R) -> R {
+    kernel()
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512vl")]
 fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
     kernel()
 }
 
-impl Isa for Avx512 {
-    const NAME: &str = "avx512-vnni";
+/// As AVX2's `pin`.
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn pin(mut sum: __m512i) -> __m512i {
+    // SAFETY: the assembly is empty.
+    unsafe { std::arch::asm!("/* {0} */", inout(zmm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
+}
+
+impl<const VNNI: bool> Isa for Avx512<VNNI> {
+    const NAME: &str = if VNNI { "avx512-vnni" } else { "avx512" };
     const LANES: usize = 16;
     const QUANTIZED_ROWS: usize = 6;
     const DENSE_ROWS: usize = 6;
-    const BYTE_BIAS: i32 = 0;
+    const BYTE_BIAS: i32 = if VNNI { 0 } else { 128 };
 
     type Floats = __m512;
     type Ints = __m512i;
@@ -35,7 +50,7 @@ impl Isa for Avx512 {
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
         // SAFETY: `self` proves that the features exist.
-        unsafe { enabled(kernel) }
+        unsafe { if VNNI { enabled_with_vnni(kernel) } else { enabled(kernel) } }
     }
 
     intrinsics! {
@@ -73,19 +88,21 @@ impl Isa for Avx512 {
             [_mm512_and_si512(bytes, mask), _mm512_and_si512(_mm512_srli_epi16::<4>(bytes), mask)]
         };
 
-        fn dot_nibbles(run: __m512i, levels: __m512i, inputs: __m512i) -> __m512i =
-            _mm512_dpbusd_epi32(run, levels, inputs);
-        fn dot_bytes(total: __m512i, levels: __m512i, inputs: __m512i) -> __m512i =
-            _mm512_dpbusd_epi32(total, levels, inputs);
-    }
-
-    #[inline(always)]
-    fn begin_run(self, total: __m512i) -> __m512i {
-        total
-    }
-
-    #[inline(always)]
-    fn end_run(self, _total: __m512i, run: __m512i) -> __m512i {
-        run
+        fn begin_run(total: __m512i) -> __m512i = if VNNI { total } else { _mm512_setzero_si512() };
+        fn dot_nibbles(run: __m512i, levels: __m512i, inputs: __m512i) -> __m512i = if VNNI {
+            _mm512_dpbusd_epi32(run, levels, inputs)
+        } else {
+            pin(_mm512_add_epi16(run, _mm512_maddubs_epi16(levels, inputs)))
+        };
+        fn end_run(total: __m512i, run: __m512i) -> __m512i =
+            if VNNI { run } else { _mm512_add_epi32(total, _mm512_madd_epi16(run, _mm512_set1_epi16(1))) };
+        fn dot_bytes(total: __m512i, levels: __m512i, inputs: __m512i) -> __m512i = if VNNI {
+            _mm512_dpbusd_epi32(total, levels, inputs)
+        } else {
+            let centred = _mm512_xor_si512(levels, _mm512_set1_epi8(i8::MIN));
+            let signed = _mm512_mask_sub_epi8(inputs, _mm512_movepi8_mask(centred), _mm512_setzero_si512(), inputs);
+            let pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(centred), signed);
+            pin(_mm512_add_epi32(total, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1))))
+        };
     }
 }
