@@ -91,7 +91,7 @@ fn the_screened_head_picks_the_full_heads_token_at_20480_positions() {
     let folder = Folder::open(awq().as_ref(), Fetch::Everything, &mut |_| {}).unwrap();
     let tokens = folder.tokenizer().unwrap().encode(&text()).unwrap();
     let workload = Workload { picks: Some(3 * CHUNK), ..Workload::default() };
-    let Compiled { mut backend, program, summary } = compile(&folder, &LoadOptions::default(), workload).unwrap();
+    let Compiled { mut backend, program, summary, .. } = compile(&folder, &LoadOptions::default(), workload).unwrap();
     assert!(summary.kernels.iter().any(|kernel| kernel.contains("screened")));
 
     for (index, chunk) in tokens[..40 * WINDOW].chunks(CHUNK).enumerate() {

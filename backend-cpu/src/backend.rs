@@ -48,6 +48,7 @@ impl<I: Isa> Cpu<I> {
         let kernel = match op {
             Op::Embed { .. } => "embed".into(),
             Op::Linear(linear) => format!("linear {}", of(linear.weight)?),
+            Op::Map(map) => map.function.name().into(),
             Op::Rope(_) => "rope".into(),
             Op::Attention(_) => "paged f16 attention".into(),
             Op::Feed { .. } | Op::Gather { .. } | Op::Tap(_) => "copy".into(),

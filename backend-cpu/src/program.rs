@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::OnceLock;
 
 use halfbyte_core::backend::Limits;
-use halfbyte_core::graph::{Graph, Norm, Op, Select, ValueId};
+use halfbyte_core::graph::{Function, Graph, Norm, Op, Select, ValueId};
 use halfbyte_core::step::{Output, Pick, Picked, Step};
 use halfbyte_core::weights::WeightId;
 use halfbyte_core::{Error, Result};
@@ -13,6 +13,7 @@ use crate::isa::Isa;
 use crate::kernels::activations::{ByteRows, FloatRows, grown};
 use crate::kernels::attention::Attention;
 use crate::kernels::cache::Cache;
+use crate::kernels::map;
 use crate::kernels::math::RmsNorm;
 use crate::kernels::panels::Panels;
 use crate::kernels::product::Epilogue;
@@ -81,6 +82,15 @@ impl Program {
                     let rows: Vec<_> = input.chunks(width(op.input)).collect();
                     run.multiply(&rows, op.norm, op.weight, Epilogue { bias, residual: op.residual, output })?;
                 }
+                Op::Map(op) => {
+                    let (input, output) = operands(values, op.input, op.output)?;
+                    let (function, skip) = run.weights.function(op.function)?;
+                    let mut rows: Vec<_> = input.chunks(width(op.input)).skip(skip).collect();
+                    if graph.values[op.input.0].rows != graph.values[op.output.0].rows {
+                        rows = step.picks.iter().map(|pick| rows[pick.row]).collect();
+                    }
+                    function.run(isa, run.pool, &rows, output, width(op.output));
+                }
                 Op::Rope(op) => {
                     let (qkv, queries) = operands(values, op.qkv, op.queries)?;
                     let (query_norm, key_norm) = (run.weights.norm(op.query_norm)?, run.weights.norm(op.key_norm)?);
@@ -89,7 +99,13 @@ impl Program {
                 }
                 Op::Attention(op) => {
                     let (queries, output) = operands(values, op.queries, op.output)?;
-                    let attention = Attention { step, cache: &caches[op.cache.0], kv_head_of: &op.kv_head_of, queries };
+                    let attention = Attention {
+                        step,
+                        cache: &caches[op.cache.0],
+                        kv_head_of: &op.kv_head_of,
+                        queries,
+                        ahead: graph.attends_ahead,
+                    };
                     attention.run(isa, run.pool, output);
                 }
                 Op::Gather { input, output } => {
@@ -130,6 +146,20 @@ impl<'a> Weights<'a> {
 
     fn vector(self, id: WeightId) -> Result<&'a [f32]> {
         if let Weight::Vector(numbers) = self.get(id)? { Ok(numbers) } else { Err(misused(id)) }
+    }
+
+    /// With the rows that it skips.
+    fn function(self, function: Function) -> Result<(map::Function<'a>, usize)> {
+        let function = match function {
+            Function::LayerNorm { gains, bias, epsilon } => {
+                map::Function::LayerNorm(RmsNorm { gains: self.vector(gains)?, epsilon }, self.vector(bias)?)
+            }
+            Function::Gelu => map::Function::Gelu,
+            Function::Add { gains } => map::Function::Add(gains.map(|gains| self.vector(gains)).transpose()?),
+            Function::Copy { skip, column } => return Ok((map::Function::Copy(column), skip)),
+            Function::Permute { order } => map::Function::Permute(self.vector(order)?),
+        };
+        Ok((function, 0))
     }
 
     fn norm(self, norm: Option<Norm>) -> Result<Option<RmsNorm<'a>>> {

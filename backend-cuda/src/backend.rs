@@ -64,6 +64,7 @@ impl Cuda {
         let kernel = match op {
             Op::Embed { .. } => "embed".into(),
             Op::Linear(op) => format!("linear {}", weight(op.weight)?.kernel()),
+            Op::Map(op) => op.function.name().into(),
             Op::Rope(_) => "rope".into(),
             Op::Attention(_) => "paged f16 mma attention".into(),
             Op::Feed { .. } | Op::Gather { .. } | Op::Tap(_) => "copy".into(),
@@ -106,7 +107,7 @@ impl Backend for Cuda {
     }
 
     fn demand(&self, graph: &Graph, weights: &[WeightSpec], limits: Limits) -> Result<Demand> {
-        let scratch = Scratch::sizes(&self.gpu.card, graph, limits, vocabulary(weights.iter())).total();
+        let scratch = Scratch::sizes(&self.gpu.card, graph, limits, vocabulary(graph, weights.iter())).total();
         let large =
             weights.iter().map(|spec| Weight::footprint(spec).resident).filter(|&bytes| bytes > MAPPING_BYTES / 2);
         let rounding: u64 = large.map(|bytes| bytes.next_multiple_of(MAPPING_BYTES) - bytes).sum();

@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 
 use halfbyte_core::backend::unallocated;
-use halfbyte_core::gpu::Shape;
+use halfbyte_core::gpu::{MapOperands, Shape};
 use halfbyte_core::graph::{self, CacheId, Graph, Op, ValueId};
 use halfbyte_core::weights::{Format, Role, WeightId};
 use halfbyte_core::{Error, Result};
 
 use crate::driver::{Gpu, Launch};
-use crate::parameters::{Attention, Cache, Embed, Linear, Matrix, Move, Norm, Rope, Rows, Select, float_kind};
+use crate::parameters::{Attention, Cache, Embed, Linear, Map, Matrix, Move, Norm, Rope, Rows, Select, float_kind};
 use crate::weight::Weight;
 use crate::workspace::{MAX_RESIDENT_TILES, Workspace, padded_head_dim};
 
@@ -56,6 +56,7 @@ impl Lowering<'_> {
                 Op::Embed { table, output } => commands.push(self.embed(self.weight(*table)?, *output)?),
                 Op::Feed { port, output } => commands.push(Command::Feed(*port, *output, self.rows(*output))),
                 Op::Linear(op) if self.height(op.input) > 0 => commands.extend(self.linear(op)?),
+                Op::Map(op) if self.height(op.output) > 0 => commands.push(self.map(op)?),
                 Op::Rope(op) => commands.push(self.rope(op)?),
                 Op::Attention(op) => commands.extend(self.attention(op)?),
                 Op::Gather { input, output } if self.shape.picks > 0 => {
@@ -69,7 +70,7 @@ impl Lowering<'_> {
                 }
                 Op::Select(op) if self.shape.picks > 0 => commands.extend(self.select(op)?),
                 Op::Tap(value) => commands.push(Command::Tap(self.rows(*value), self.height(*value))),
-                Op::Linear(_) | Op::Gather { .. } | Op::Select(_) => {}
+                Op::Linear(_) | Op::Map(_) | Op::Gather { .. } | Op::Select(_) => {}
             }
         }
         Ok(commands)
@@ -180,6 +181,20 @@ impl Lowering<'_> {
         Ok(commands)
     }
 
+    fn map(&self, op: &graph::Map) -> Result<Command> {
+        let MapOperands { function, vectors, epsilon, skip, column } = op.function.into();
+        let [gains, bias] = vectors.map(|id| id.map_or(Ok(0), |id| self.weight(id).map(Weight::address)));
+        let is_picking = self.graph.values[op.input.0].rows != self.graph.values[op.output.0].rows;
+        let (input, output, places) =
+            (self.rows(op.input), self.rows(op.output), if is_picking { self.places() } else { 0 });
+        let norm = Norm { gains: gains?, epsilon, unused: 0 };
+        self.per_row(
+            "map",
+            self.height(op.output),
+            &Map { input, output, norm, bias: bias?, places, function, skip, column, unused: 0 },
+        )
+    }
+
     fn rope(&self, op: &graph::Rope) -> Result<Command> {
         let ((cache, padded_dim), qkv, (warps, threads)) = (self.cache(op.cache)?, self.rows(op.qkv), WARP_GROUP);
         let op = Rope {
@@ -191,7 +206,9 @@ impl Lowering<'_> {
             places: self.places(),
             frequencies: self.workspace.frequencies.address(),
             gain: self.graph.rotary.gain,
+            log_gain: self.graph.rotary.log_gain,
             padded_dim: padded_dim as u32,
+            unused: 0,
         };
         let grid = [self.shape.rows, ((qkv.width / cache.head_dim) as usize).div_ceil(warps), 1];
         Ok(Command::Launch(self.gpu.prepare(("rope", "rope"), grid, (threads, 0), &op)?, String::new()))

@@ -62,7 +62,12 @@ impl Program {
             limits,
             recordable: !graph.ops.iter().any(|op| matches!(op, Op::Tap(_))),
             recordings: HashMap::new(),
-            workspace: Workspace::new(gpu, graph, limits, vocabulary(weights.values().map(|weight| &weight.spec)))?,
+            workspace: Workspace::new(
+                gpu,
+                graph,
+                limits,
+                vocabulary(graph, weights.values().map(|weight| &weight.spec)),
+            )?,
             inputs: input_buffers(gpu, USUAL_INPUT_WORDS)?,
             results: Pinned::zeroed(gpu, limits.picks)?,
         };
@@ -86,7 +91,8 @@ impl Program {
         profile: Option<&mut Profile>,
     ) -> Result<Receipt> {
         self.limits.check(&self.graph, step)?;
-        let mut receipt = Receipt { picks: step.picks.len(), words: step.picks.len(), ..Receipt::default() };
+        let picks = if self.graph.selects() { step.picks.len() } else { 0 };
+        let mut receipt = Receipt { picks, words: picks, ..Receipt::default() };
         if step.tokens.is_empty() {
             return Ok(receipt);
         }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use halfbyte_core::backend::Limits;
 use halfbyte_core::gpu::{self, Planner, bucket, head_maps};
-use halfbyte_core::graph::{CacheShape, Graph, Op, Rows};
+use halfbyte_core::graph::{CacheShape, Function, Graph, Op, Rows};
 use halfbyte_core::step::PAGE_TOKENS;
 use halfbyte_core::{Error, Result};
 
@@ -131,6 +131,7 @@ fn half_values(graph: &Graph) -> Vec<bool> {
         let need_f32 = match op {
             Op::Embed { output, .. } | Op::Feed { output, .. } => [Some(output), None],
             Op::Linear(op) => [op.norm.and(Some(&op.input)), op.residual.then_some(&op.output)],
+            Op::Map(op) => [Some(&op.input), matches!(op.function, Function::Add { .. }).then_some(&op.output)],
             Op::Rope(op) => [Some(&op.qkv), Some(&op.queries)],
             Op::Attention(op) => [Some(&op.queries), None],
             Op::Gather { input, output } => [Some(input), Some(output)],

@@ -76,6 +76,7 @@ impl WebGpu {
         Ok(match op {
             Op::Embed { .. } => "wgsl embed".into(),
             Op::Linear(op) => format!("wgsl {variant} linear {}", weight(op.weight)?),
+            Op::Map(op) => format!("wgsl {}", op.function.name()),
             Op::Rope(_) => "wgsl rope".into(),
             Op::Attention(_) => "wgsl paged f16 attention".into(),
             Op::Feed { .. } | Op::Gather { .. } | Op::Tap(_) => "wgsl copy".into(),
@@ -87,7 +88,7 @@ impl WebGpu {
         let kernels = graph.ops.iter().map(|op| self.kernel(op)).collect::<Result<_>>()?;
         self.staging = None;
         self.gpu.finish_loading().await?;
-        let workspace = Workspace::new(&self.gpu, &graph, limits, vocabulary(self.specs.values()))?;
+        let workspace = Workspace::new(&self.gpu, &graph, limits, vocabulary(&graph, self.specs.values()))?;
         self.weights.values_mut().try_for_each(|weight| weight.finish(&mut self.kernels, &workspace.nothing))?;
         let program = Program::new(&self.gpu, &mut self.kernels, &self.weights, (&graph, limits), workspace)?;
         // So that a fault in loading is reported as one.
@@ -106,7 +107,7 @@ impl Backend for WebGpu {
     }
 
     fn demand(&self, graph: &Graph, weights: &[WeightSpec], limits: Limits) -> Result<Demand> {
-        workspace::demand(&self.gpu, graph, limits, vocabulary(weights.iter()))
+        workspace::demand(&self.gpu, graph, limits, vocabulary(graph, weights.iter()))
     }
 
     fn allocate(&mut self, id: WeightId, spec: &WeightSpec) -> Result<()> {

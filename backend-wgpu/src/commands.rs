@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use halfbyte_core::backend::{Limits, unallocated};
-use halfbyte_core::gpu::Shape;
+use halfbyte_core::gpu::{MapOperands, Shape};
 use halfbyte_core::graph::{self, Graph, Norm, Op, Rows, ValueId};
 use halfbyte_core::weights::{Format, WeightId};
 use halfbyte_core::{Error, Result};
@@ -24,7 +24,8 @@ const RESCORING_WORKGROUPS: usize = 64;
 // Field for field as the kernels declare and explain them.
 halfbyte_core::plain_structs! {
     Linear { matrix: Layout; height: u32; epsilon: f32; biased, residual: u32 }
-    Rope { heads, kv_heads: u32; normed: [u32; 2]; epsilons: [f32; 2] }
+    Rope { heads, kv_heads: u32; normed: [u32; 2]; epsilons: [f32; 2]; log_gain: f32 }
+    Map { function, input_width, output_width, picking, skip, column: u32; epsilon: f32 }
     Select { head: Layout; epsilon: f32; screened: u32 }
 }
 
@@ -106,6 +107,7 @@ pub fn lower(
             Op::Embed { table, output } => lowering.embed(*table, *output)?,
             Op::Feed { port, output } => lowering.commands.push(Command::Feed(*port, *output)),
             Op::Linear(op) => lowering.linear(op)?,
+            Op::Map(op) => lowering.map(op)?,
             Op::Rope(op) => lowering.rope(op)?,
             Op::Attention(op) => lowering.attention(op),
             Op::Gather { input, output } => lowering.gather(*input, *output),
@@ -208,6 +210,18 @@ impl<'a> Lowering<'a> {
         Ok(())
     }
 
+    fn map(&mut self, op: &graph::Map) -> Result<()> {
+        let MapOperands { function, vectors: [gains, bias], epsilon, skip, column } = op.function.into();
+        let [input, output] = [op.input, op.output].map(|value| self.graph.values[value.0]);
+        let (input_width, output_width, picking) =
+            (input.width as u32, output.width as u32, (input.rows != output.rows).into());
+        let parameters = Map { function, input_width, output_width, picking, skip, column, epsilon };
+        let launch = self.launch(Kernel::new(Module::Map, "map"), &parameters).reads(self.value(op.input));
+        let launch = launch.reads(self.vector(gains)?).reads(self.vector(bias)?).writes(self.value(op.output));
+        self.push(launch, per_row(output.rows, 1));
+        Ok(())
+    }
+
     fn rope(&mut self, op: &graph::Rope) -> Result<()> {
         let (shape, norms) = (self.graph.caches[op.cache.0], [op.query_norm, op.key_norm]);
         let heads = self.graph.values[op.queries.0].width / shape.head_dim;
@@ -216,6 +230,7 @@ impl<'a> Lowering<'a> {
             kv_heads: shape.kv_heads as u32,
             normed: norms.map(|norm| norm.is_some().into()),
             epsilons: norms.map(|norm| norm.map_or(0.0, |norm| norm.epsilon)),
+            log_gain: self.graph.rotary.log_gain,
         };
         let launch =
             self.launch(Kernel::new(Module::Rope, "rope").with("HEAD_DIM", shape.head_dim as u32), &parameters);

@@ -156,7 +156,8 @@ impl Program {
 
     fn plan(&self, step: &Step, shape: Shape) -> (Vec<Action<'_>>, ResultLayout) {
         // Even with no picks a word comes back, because mapping it is the wait.
-        let mut layout = ResultLayout { picks: shape.picks, words: shape.picks.max(1), ..ResultLayout::default() };
+        let picks = if self.graph.selects() { shape.picks } else { 0 };
+        let mut layout = ResultLayout { picks, words: shape.picks.max(1), ..ResultLayout::default() };
         let keys = step.places().map(|(_, position)| position as u64 + 1).sum();
         let (mut actions, mut bound, mut work_so_far) = (Vec::new(), self.bound.1.iter(), 0);
         for command in &self.commands {

@@ -7,12 +7,13 @@ use anyhow::{Result, bail};
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use halfbyte::internal::{Fetch, Folder, Summary, Weights, Workload, compile};
-use halfbyte::{Backend, GenerateOptions, LoadOptions, Model, Quantize};
+use halfbyte::{Backend, GenerateOptions, Image, LoadOptions, Model, Quantize};
 use halfbyte_core::engine::{Engine, Sampling};
+use halfbyte_core::image::check_count;
 use halfbyte_cpu::Kernels;
 use halfbyte_wgpu::Variant;
 
-use crate::console;
+use crate::{console, input};
 
 /// A mistake in the command line that the parser cannot see.
 #[derive(Debug)]
@@ -181,7 +182,7 @@ pub struct AnswerFlags {
     #[arg(long, value_name = "TEXT", conflicts_with = "raw", allow_hyphen_values = true)]
     pub system: Option<String>,
     /// An image for a vision model; repeatable
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", conflicts_with = "raw")]
     image: Vec<PathBuf>,
     /// The most tokens in the answer [default: to the end of the context]
     #[arg(long, value_name = "N")]
@@ -220,9 +221,6 @@ pub struct AnswerFlags {
 
 impl AnswerFlags {
     pub fn options(&self) -> Result<GenerateOptions> {
-        if let Some(image) = self.image.first() {
-            bail!("{}: no architecture in this build takes images; leave out --image", image.display());
-        }
         let mut options = GenerateOptions::default();
         options.max_tokens = self.max_tokens;
         options.temperature = self.temperature;
@@ -237,6 +235,16 @@ impl AnswerFlags {
         options.ignore_eos = self.ignore_eos;
         options.sampling(Sampling::default()).check().map_err(Usage)?;
         Ok(options)
+    }
+
+    pub fn images(&self) -> Result<Vec<Image>> {
+        check_count(self.image.len())?;
+        self.image.iter().map(|path| input::read_image(path)).collect()
+    }
+
+    /// Refuses images for a model that cannot take them.
+    pub fn check_sight(&self, model: &Model) -> Result<()> {
+        self.image.first().map_or(Ok(()), |path| input::check_sight(model, path))
     }
 
     /// Whether prompts go through the chat template. A base model has none, which the user is told.

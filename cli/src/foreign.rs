@@ -47,8 +47,7 @@ impl Table for ForServe {
         ("enable-prefix-caching", Notice("the prefix cache is always on")),
         ("enable-metrics", Notice("/metrics is always on")),
         ("cache-block-seq-len", Notice("a page always holds 32 tokens")),
-        ("vision-max-batch-size", Notice("no architecture in this build takes images")),
-        ("allowed-media-domains", Notice("no architecture in this build takes images")),
+        ("vision-max-batch-size", Notice("tiles are encoded one at a time")),
         ("tool-call-parser", Notice("the format of tool calls is read from the chat template")),
         ("reasoning-parser", Notice("the format of thinking is read from the tokenizer")),
         ("quant-policy", Refuse(Some("0"), "the KV cache is always f16")),
@@ -120,7 +119,7 @@ impl<T: Table> Args for ForeignFlags<T> {
             let flag = Arg::new(name).long(name).hide(true).action(ArgAction::Set);
             match name {
                 _ if SWITCHES.contains(&name) => flag.num_args(0).default_missing_value(""),
-                "adapters" | "allowed-media-domains" => flag.num_args(1..),
+                "adapters" => flag.num_args(1..),
                 _ => flag,
             }
         }))

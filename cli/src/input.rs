@@ -1,9 +1,14 @@
-//! Reads the user's text as editors and shells really save it.
+//! Reads the user's text and images as editors, shells and cameras really save them.
 
+use std::fs::File;
 use std::io::Read;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use halfbyte::internal::expand_home;
+use halfbyte::{Image, Model};
 use halfbyte_core::checkpoint::Document;
+use halfbyte_core::image::MAX_IMAGE_BYTES;
 
 /// Tokenizing takes about a hundred times a text's size in memory.
 const MAX_TEXT_BYTES: u64 = 16 << 20;
@@ -22,4 +27,23 @@ pub fn read_text(name: &str, reader: impl Read) -> Result<String> {
 /// Makes every line end in `\n`, as Python does when it reads a text file.
 pub fn with_plain_newlines(text: &str) -> String {
     text.replace("\r\n", "\n").replace('\r', "\n")
+}
+
+pub fn read_image(path: &Path) -> Result<Image> {
+    let mut bytes = Vec::new();
+    let read =
+        File::open(expand_home(path)).and_then(|file| file.take(MAX_IMAGE_BYTES as u64 + 1).read_to_end(&mut bytes));
+    read.with_context(|| format!("{}: cannot be read", path.display()))?;
+    Image::decode(&bytes).with_context(|| path.display().to_string())
+}
+
+/// `path` is the image that the error names.
+pub fn check_sight(model: &Model, path: &Path) -> Result<()> {
+    model.prompter().pictures().with_context(|| path.display().to_string())?;
+    ensure!(
+        model.can_chat(),
+        "{}: the model has no chat format to put an image in; use its chat version",
+        path.display()
+    );
+    Ok(())
 }

@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use crate::graph::{Graph, Op};
+use crate::graph::{Function, Graph, Op};
 use crate::step::{PAGE_TOKENS, Pick, Span, Step};
-use crate::weights::{Role, WeightSpec};
+use crate::weights::{Role, WeightId, WeightSpec};
 
 /// Declares structs of numbers for kernels. `Pod` refuses hidden padding, so they have the layout that C gives them.
 #[macro_export]
@@ -20,8 +20,40 @@ macro_rules! plain_structs {
 plain_structs! {
     Place { token, position, page, picked_row: u32 }
     Choice { key: u64; temperature, top_p, log_min_p: f32; shortlist, penalties, penalty_count, mask, mask_words: u32 }
-    Task { first_row, first_position, first_query, end_query, page_table, first_page, end_page, part: u32 }
+    Task { first_row, first_position, last_position, first_query, end_query, page_table, first_page, end_page, part: u32 }
     Split { row, first_part, parts: u32 }
+}
+
+/// A [`Function`] as its kernels take it.
+#[derive(Default)]
+pub struct MapOperands {
+    /// As `map` in `shaders` numbers them.
+    pub function: u32,
+    /// Gains or an order, and a bias.
+    pub vectors: [Option<WeightId>; 2],
+    /// Of a norm.
+    pub epsilon: f32,
+    /// Of a copy.
+    pub skip: u32,
+    /// Of a copy.
+    pub column: u32,
+}
+
+impl From<Function> for MapOperands {
+    fn from(function: Function) -> Self {
+        let blank = Self::default();
+        match function {
+            Function::LayerNorm { gains, bias, epsilon } => {
+                Self { vectors: [Some(gains), Some(bias)], epsilon, ..blank }
+            }
+            Function::Gelu => Self { function: 1, ..blank },
+            Function::Add { gains } => {
+                Self { function: 2 + u32::from(gains.is_some()), vectors: [gains, None], ..blank }
+            }
+            Function::Copy { skip, column } => Self { function: 4, skip: skip as u32, column: column as u32, ..blank },
+            Function::Permute { order } => Self { function: 5, vectors: [Some(order), None], ..blank },
+        }
+    }
 }
 
 /// No page, part, mask or token.
@@ -82,6 +114,8 @@ pub struct Planner {
     pub group: usize,
     /// The tasks for each KV head that keep the card busy.
     pub enough_tasks: usize,
+    /// See [`Graph::attends_ahead`].
+    attends_ahead: bool,
 }
 
 /// A packed step.
@@ -92,9 +126,9 @@ pub struct Inputs {
     pub words: Vec<u32>,
 }
 
-/// The outputs of the widest head among `specs`.
-pub fn vocabulary<'a>(specs: impl Iterator<Item = &'a WeightSpec>) -> usize {
-    specs.filter(|spec| spec.role == Role::Head).map(|spec| spec.outputs).max().unwrap_or(0)
+/// The logits in a row that `graph` may need room for: the outputs of the widest head among `specs`.
+pub fn vocabulary<'a>(graph: &Graph, specs: impl Iterator<Item = &'a WeightSpec>) -> usize {
+    specs.filter(|spec| spec.role == Role::Head && graph.selects()).map(|spec| spec.outputs).max().unwrap_or(0)
 }
 
 /// Each attention op's map from query heads to KV heads.
@@ -113,7 +147,7 @@ impl Planner {
     pub fn new(graph: &Graph, tasks: usize) -> Self {
         let group = head_maps(graph).flat_map(|map| map.chunk_by(PartialEq::eq)).map(<[usize]>::len).max().unwrap_or(1);
         let kv_heads = graph.caches.iter().map(|shape| shape.kv_heads).max().unwrap_or(1);
-        Self { group, enough_tasks: tasks.div_ceil(kv_heads) }
+        Self { group, enough_tasks: tasks.div_ceil(kv_heads), attends_ahead: graph.attends_ahead }
     }
 
     /// The most partial results that a step can have for each query head.
@@ -171,16 +205,19 @@ impl Planner {
             decoding.map(|span| pages_to(span.positions.start)).sum::<usize>().div_ceil(self.enough_tasks);
         let (mut tasks, mut splits, mut first_row, mut first_part) = (Vec::new(), Vec::new(), 0, 0);
         for (index, span) in spans.iter().enumerate() {
-            let (start, queries) = (span.positions.start, span.positions.len() * self.group);
+            let (last, queries) = (span.positions.end.saturating_sub(1), span.positions.len() * self.group);
+            // Kernels cap a row's position at the last, so this lets every row see that far.
+            let start = if self.attends_ahead { last } else { span.positions.start };
             let parts =
                 if span.positions.len() == 1 { pages_to(start).div_ceil(pages_in_part).min(MAX_PARTS) } else { 1 };
             // The last queries see the most pages, so they start first.
             for first_query in (0..queries).step_by(TASK_QUERIES).rev() {
                 let end_query = queries.min(first_query + TASK_QUERIES);
-                let pages = pages_to(start + (end_query - 1) / self.group);
+                let pages = pages_to(last.min(start + (end_query - 1) / self.group));
                 tasks.extend((0..parts).map(|part| Task {
                     first_row: first_row as u32,
                     first_position: start as u32,
+                    last_position: last as u32,
                     first_query: first_query as u32,
                     end_query: end_query as u32,
                     page_table: index as u32,
@@ -240,7 +277,8 @@ mod tests {
     fn tasks_cover_each_querys_pages_once_and_fit_their_graph_and_buffers() {
         let mut random = Random::new(2);
         for round in 0..300 {
-            let planner = Planner { group: 1 + random.below(20), enough_tasks: 1 + random.below(300) };
+            let planner =
+                Planner { group: 1 + random.below(20), enough_tasks: 1 + random.below(300), attends_ahead: false };
             let (only_decoding, longest) = (round % 2 == 0, 1 << random.below(16));
             let spans = (0..1 + random.below(40)).map(|_| {
                 let (start, length) =

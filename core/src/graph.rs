@@ -11,6 +11,8 @@ pub struct Graph {
     pub caches: Vec<CacheShape>,
     /// The position encoding that every `Rope` applies.
     pub rotary: Rotary,
+    /// Whether a row attends to all of its span, and not only to the rows before it.
+    pub attends_ahead: bool,
     /// The ops, in the order they run.
     pub ops: Vec<Op>,
 }
@@ -26,6 +28,20 @@ impl Graph {
     pub fn cache(&mut self, shape: CacheShape) -> CacheId {
         self.caches.push(shape);
         CacheId(self.caches.len() - 1)
+    }
+
+    /// The matrices that its rows are multiplied by.
+    pub fn weights(&self) -> impl Iterator<Item = WeightId> {
+        self.ops.iter().filter_map(|op| match op {
+            Op::Linear(op) => Some(op.weight),
+            Op::Select(op) => Some(op.head),
+            _ => None,
+        })
+    }
+
+    /// Whether its picks choose tokens. Without a `Select` they only name rows.
+    pub fn selects(&self) -> bool {
+        self.ops.iter().any(|op| matches!(op, Op::Select(_)))
     }
 
     /// What one token's f16 keys and values take, over all layers.
@@ -52,7 +68,7 @@ pub struct Value {
 }
 
 /// What the rows of a [`Value`] stand for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Rows {
     /// One for each token of the step.
     Tokens,
@@ -72,13 +88,20 @@ pub struct CacheShape {
 /// Rotary position encoding: number `i` of a head turns with number `i + head_dim / 2`.
 #[derive(Clone, Debug, Default)]
 pub struct Rotary {
-    /// Radians per position, for each pair.
+    /// Radians per position, for each pair. If all are zero, heads may be shorter than this.
     pub frequencies: Vec<f32>,
     /// Multiplies queries and keys. Only YaRN's is not 1.
     pub gain: f32,
+    /// See [`Self::query_gain`]. Only log-n attention's is not 0.
+    pub log_gain: f32,
 }
 
 impl Rotary {
+    /// What else multiplies queries.
+    pub fn query_gain(&self, position: usize) -> f32 {
+        (((position + 1) as f32).log2() * self.log_gain).max(1.0)
+    }
+
     /// The cosine and sine for each pair, times the gain. The angle is an f32 product because upstream's is.
     pub fn turns(&self, position: usize) -> impl Iterator<Item = (f32, f32)> {
         self.frequencies.iter().map(move |frequency| {
@@ -116,6 +139,8 @@ pub enum Op {
     },
     /// See [`Linear`].
     Linear(Linear),
+    /// See [`Map`].
+    Map(Map),
     /// See [`Rope`].
     Rope(Rope),
     /// See [`Attention`].
@@ -150,6 +175,46 @@ pub struct Linear {
     pub output: ValueId,
 }
 
+/// Makes each row of `output` from one row of `input`: the same row, or from tokens to picks, the pick's.
+#[derive(Clone, Copy, Debug)]
+pub struct Map {
+    /// What is read.
+    pub input: ValueId,
+    /// What is done to it.
+    pub function: Function,
+    /// What is written.
+    pub output: ValueId,
+}
+
+/// What a [`Map`] does.
+#[derive(Clone, Copy, Debug)]
+#[expect(missing_docs, reason = "each variant explains its fields")]
+pub enum Function {
+    /// `(x - mean) / sqrt(variance + epsilon) * gains + bias`.
+    LayerNorm { gains: WeightId, bias: WeightId, epsilon: f32 },
+    /// `x Φ(x)`, with the exact normal distribution.
+    Gelu,
+    /// Adds `x * gains` to the output.
+    Add { gains: Option<WeightId> },
+    /// Writes the output from `column` on, and leaves the rest. It reads `skip` rows further down.
+    Copy { skip: usize, column: usize },
+    /// Number `i` is `x[order[i]]`.
+    Permute { order: WeightId },
+}
+
+impl Function {
+    /// In words, for a list of kernels.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::LayerNorm { .. } => "layer norm",
+            Self::Gelu => "gelu",
+            Self::Add { .. } => "add",
+            Self::Copy { .. } => "copy",
+            Self::Permute { .. } => "permute",
+        }
+    }
+}
+
 /// Turns queries and keys by their position, and stores keys and values in the cache.
 #[derive(Clone, Debug)]
 pub struct Rope {
@@ -165,7 +230,7 @@ pub struct Rope {
     pub queries: ValueId,
 }
 
-/// Causal attention over a paged cache, with scores divided by `sqrt(head_dim)`.
+/// Attention over a paged cache, with scores divided by `sqrt(head_dim)`.
 #[derive(Clone, Debug)]
 pub struct Attention {
     /// Each row holds all query heads.

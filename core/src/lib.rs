@@ -10,6 +10,7 @@ mod error;
 pub mod generate;
 pub mod gpu;
 pub mod graph;
+pub mod image;
 pub mod load;
 pub mod models;
 pub mod random;

@@ -68,7 +68,7 @@ impl<'a> Job<'a> {
         let (source, config) = (folder.source(), &folder.checkpoint.config);
         let tensors = block_on(Tensors::open(source))?.ok_or_else(|| no_weights(source))?;
         let blueprint = Blueprint::new(config, context(config));
-        if let Some(method) = Plan::new(&blueprint.recipes, None, &tensors)?.method() {
+        if let Some(method) = block_on(Plan::new(&blueprint.recipes, None, &tensors, source))?.method() {
             let problem = format!("is already quantized, as {method}; give the model's dense folder");
             return Err(Error::file(source.name(), problem));
         }

@@ -30,7 +30,13 @@ impl<'a> Layer<'a> {
             blueprint.graph.ops.iter().filter_map(|op| if let Op::Linear(op) = op { Some(op.clone()) } else { None });
         let linears = Vec::from_iter(linears).try_into();
         let linears = linears.map_err(|_| Error::Request(format!("{} cannot be quantized", config.architecture)))?;
-        Ok(Self { plan: Plan::new(&blueprint.recipes, None, tensors)?, blueprint, source, tensors, linears })
+        Ok(Self {
+            plan: block_on(Plan::new(&blueprint.recipes, None, tensors, source))?,
+            blueprint,
+            source,
+            tensors,
+            linears,
+        })
     }
 
     pub fn recipes(&self) -> impl Iterator<Item = (WeightId, &Recipe)> {

@@ -83,7 +83,7 @@ fn layer_bytes(job: &Job, backend: &dyn Backend) -> Result<u64> {
 }
 
 fn writing_bytes(job: &Job, backend: &dyn Backend) -> Result<u64> {
-    let mut plan = Plan::new(&job.blueprint.recipes, None, &job.tensors)?;
+    let mut plan = block_on(Plan::new(&job.blueprint.recipes, None, &job.tensors, job.folder.source()))?;
     plan.round_to(Bits::Four)?;
     let (graph, vocabulary) = (&job.blueprint.graph, job.folder.checkpoint.config.vocabulary);
     let widths: usize = graph.values.iter().map(|value| value.width).sum();

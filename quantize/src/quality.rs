@@ -141,7 +141,8 @@ fn load_head(job: &Job, runner: &mut Runner, tokens: Range<usize>) -> Result<Gra
         head.stored_inputs,
         vec![Part { outputs: tokens.clone(), ..head.parts[0].clone() }],
     );
-    block_on(Plan::new(&[gains.clone(), slice], None, &job.tensors)?.upload(job.folder.source(), runner.backend()))?;
+    let plan = block_on(Plan::new(&[gains.clone(), slice], None, &job.tensors, job.folder.source()))?;
+    block_on(plan.upload(job.folder.source(), runner.backend()))?;
 
     let mut graph = Graph::default();
     let [input, output] = [head.stored_inputs, tokens.len()].map(|width| graph.value(Rows::Tokens, width));

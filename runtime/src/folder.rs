@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use halfbyte_core::checkpoint::{self, Checkpoint, Document, Source, read_documents};
 use halfbyte_core::generate::Prompter;
-use halfbyte_core::text::{self, ChatTemplate, Tokenizer};
+use halfbyte_core::text::{self, Tokenizer};
 use halfbyte_core::{Error, Result};
 use pollster::block_on;
 
@@ -99,13 +99,7 @@ impl Folder {
 
     /// Reads the tokenizer and the chat template.
     pub fn prompter(&self) -> Result<Prompter> {
-        let mut documents = block_on(read_documents(&self.files, text::FILES))?;
-        if let Some(template) = &self.chat_template {
-            documents.replace("chat_template.jinja", template.clone());
-            // The folder's own may be broken and never used, but this one was asked for.
-            ChatTemplate::new(&documents)?;
-        }
-        Prompter::new(&documents, &self.checkpoint)
+        Prompter::new(block_on(read_documents(&self.files, text::FILES))?, &self.checkpoint, self.chat_template.clone())
     }
 }
 

@@ -25,6 +25,7 @@ mod options;
 pub use generation::{Canceller, Generation};
 pub use halfbyte_core::engine::FinishReason;
 pub use halfbyte_core::generate::GenerateOptions;
+pub use halfbyte_core::image::Image;
 pub use halfbyte_core::text::Message;
 pub use halfbyte_core::{Error, Result};
 pub use model::{Model, Prompt};
@@ -37,7 +38,7 @@ pub mod internal {
     pub use crate::engine_thread::{EngineThread, Reins, Status, stopped};
     pub use crate::files::Files;
     pub use crate::folder::{Fetch, Folder, expand_home};
-    pub use crate::hub::DatasetFile;
+    pub use crate::hub::{DatasetFile, fetch_media};
     pub use crate::loader::{compile, compile_on, free_memory, survey};
     pub use halfbyte_core::load::{Compiled, Summary, Weights, Workload, readable_bytes};
 }

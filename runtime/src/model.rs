@@ -3,10 +3,11 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use halfbyte_core::generate::Prompter;
+use halfbyte_core::generate::{Content, Prompter};
+use halfbyte_core::image::check_count;
 use halfbyte_core::load::{Compiled, Summary, Workload};
 use halfbyte_core::text::Chat;
-use halfbyte_core::{Result, TokenId};
+use halfbyte_core::{Result, engine};
 
 use crate::engine_thread::{EngineThread, stopped};
 use crate::folder::{Fetch, Folder};
@@ -22,16 +23,19 @@ pub struct Model {
 
 /// Tokenized input for the [`Model`] that made it.
 #[derive(Clone, Debug)]
-pub struct Prompt(Vec<u32>);
+pub struct Prompt {
+    ids: Vec<u32>,
+    whole: engine::Prompt,
+}
 
 impl Prompt {
-    /// The tokens that the model will read.
+    /// The tokens that the model will read. Each row of an image counts as one.
     pub fn token_ids(&self) -> &[u32] {
-        &self.0
+        &self.ids
     }
 
-    fn new(tokens: Vec<TokenId>) -> Self {
-        Self(tokens.into_iter().map(|token| token.0).collect())
+    fn new(whole: engine::Prompt) -> Self {
+        Self { ids: whole.tokens.iter().map(|token| token.0).collect(), whole }
     }
 }
 
@@ -94,6 +98,11 @@ impl Model {
         self.prompter.can_chat()
     }
 
+    /// Whether messages may have images.
+    pub fn can_see(&self) -> bool {
+        self.prompter.pictures().is_ok()
+    }
+
     #[doc(hidden)]
     pub fn summary(&self) -> &Summary {
         &self.summary
@@ -111,20 +120,29 @@ impl Model {
 
     /// A conversation in the model's chat format, ready for the assistant's turn.
     pub fn chat_prompt(&self, messages: &[Message]) -> Result<Prompt> {
-        let messages: Vec<_> = messages.iter().map(|message| serde_json::json!(message)).collect();
+        let images = Vec::from_iter(messages.iter().flat_map(|message| &message.images));
+        check_count(images.len())?;
+        let tiles = images
+            .into_iter()
+            .map(|image| Ok(self.prompter.pictures()?.tiling.cut(image, None)))
+            .collect::<Result<_>>()?;
+        let messages = Vec::from_iter(messages.iter().map(|Message { role, content, images, .. }| {
+            let parts = Vec::from_iter(images.iter().map(|_| Content::Image).chain([Content::Text(content)]));
+            serde_json::json!({ "role": role, "content": self.prompter.content(&parts) })
+        }));
         let now = chrono::Local::now().naive_local();
-        self.prompter.chat_prompt(&Chat { messages: &messages, tools: None, variables: None, now }).map(Prompt::new)
+        let text = self.prompter.render(&Chat { messages: &messages, tools: None, variables: None, now })?;
+        self.prompter.encode(&text, tiles).map(Prompt::new)
     }
 
     /// Text to continue, with no chat format.
     pub fn raw_prompt(&self, text: &str) -> Result<Prompt> {
-        self.prompter.tokenizer().encode_raw_prompt(text).map(Prompt::new)
+        self.prompter.tokenizer().encode_raw_prompt(text).map(|tokens| Prompt::new(tokens.into()))
     }
 
     /// Starts an answer. A prompt that does not fit the context, or an option out of range, is refused here.
     pub fn generate(&self, prompt: &Prompt, options: &GenerateOptions) -> Result<Generation> {
-        let prompt = prompt.0.iter().copied().map(TokenId).collect();
-        let (request, answer) = self.prompter.start(prompt, options, &self.summary)?;
+        let (request, answer) = self.prompter.start(prompt.whole.clone(), options, &self.summary)?;
         Generation::start(&self.engine, request, answer)
     }
 }

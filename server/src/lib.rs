@@ -33,6 +33,8 @@ pub struct Settings {
     pub api_keys: Vec<String>,
     /// The origins whose pages may call the API. `*` is any.
     pub origins: Vec<String>,
+    /// The hosts that images may be fetched from.
+    pub media_hosts: Vec<String>,
     /// The most sequences that run or wait.
     pub most_sequences: usize,
     /// How long a client may take over its headers or its body, or go without reading.

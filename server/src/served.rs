@@ -1,11 +1,12 @@
 //! What all requests share.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use axum::http::StatusCode;
 use halfbyte::{Error, Model};
 use halfbyte_core::TokenId;
+use halfbyte_core::image::{MAX_IMAGES, MAX_TILES};
 use halfbyte_core::text::Tokenizer;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -14,6 +15,9 @@ use crate::error::{ApiError, ApiResult};
 use crate::format::Format;
 use crate::grammar::Grammars;
 use crate::metrics::Metrics;
+
+/// At 448 pixels a side, 1.3 GB. One request cannot have more.
+const MOST_TILES: usize = MAX_IMAGES * (MAX_TILES + 1);
 
 pub struct Served {
     pub model: Model,
@@ -25,6 +29,12 @@ pub struct Served {
     pub draining: AtomicBool,
     /// Turns at preparing a large request, which can take seconds and a hundred times its size in memory.
     pub heavy_work: Arc<Semaphore>,
+    /// Turns at receiving a body that is larger than any text.
+    pub huge_bodies: Arc<Semaphore>,
+    /// The turn at decoding an image.
+    pub decoding: Mutex<()>,
+    /// Room for the tiles of requests that have not ended.
+    pub tile_room: Arc<Semaphore>,
     seats: Arc<Semaphore>,
     grammars: OnceLock<Result<Grammars, String>>,
     longest_token: OnceLock<usize>,
@@ -38,6 +48,9 @@ impl Served {
             started: chrono::Utc::now().timestamp(),
             draining: AtomicBool::new(false),
             heavy_work: Arc::new(Semaphore::new(2)),
+            huge_bodies: Arc::new(Semaphore::new(4)),
+            decoding: Mutex::new(()),
+            tile_room: Arc::new(Semaphore::new(MOST_TILES)),
             seats: Arc::new(Semaphore::new(settings.most_sequences)),
             grammars: OnceLock::new(),
             longest_token: OnceLock::new(),

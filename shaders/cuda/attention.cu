@@ -1,4 +1,4 @@
-// Causal attention over the paged cache, built for each padded head size DIM. Decoding is bound by KV bytes, prompts by
+// Attention over the paged cache, built for each padded head size DIM. Decoding is bound by KV bytes, prompts by
 // the L1 cache and tensor cores.
 //
 // A warp owns one task: 16 queries that share a KV head, over a range of pages, with an online softmax. Queries are
@@ -13,7 +13,8 @@ constexpr float NOTHING_YET = -1e30f;
 
 // Queries of one span, counted token by token and then head by head.
 struct Task {
-    u32 first_row, first_position;
+    // A row sees as far as its position, which stops at the last.
+    u32 first_row, first_position, last_position;
     u32 first_query, end_query;
     // Where the span's page table is, in words from the start of the step's buffer. An empty range is no task.
     u32 page_table, first_page, end_page;
@@ -52,7 +53,8 @@ KERNEL(32 * WARPS, 2) attend(const Attention op) {
     if (index >= op.task_count) return;
     const Task task = op.tasks[index];
     if (task.first_page == task.end_page) return;
-    const u32 head_dim = op.cache.head_dim, last_position = task.first_position + (task.end_query - 1) / op.group;
+    const u32 head_dim = op.cache.head_dim;
+    const u32 last_position = min(task.first_position + (task.end_query - 1) / op.group, task.last_position);
 
     // Index 0 is the lane's upper query and 1 its lower. Those that do not exist are zeros.
     u32 row[2], head[2], position[2], queries[DIM / 16][4];
@@ -61,7 +63,7 @@ KERNEL(32 * WARPS, 2) attend(const Attention op) {
     for (int r = 0; r < 2; r++) {
         u32 query = task.first_query + g + 8 * r;
         row[r] = task.first_row + query / op.group;
-        position[r] = task.first_position + query / op.group;
+        position[r] = min(task.first_position + query / op.group, last_position);
         head[r] = op.first_heads[kv_head] + query % op.group;
         exists[r] = query < task.end_query && head[r] < op.first_heads[kv_head + 1];
         const float* numbers = op.queries.floats(row[r]) + head[r] * head_dim;

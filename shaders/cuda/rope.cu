@@ -10,8 +10,8 @@ struct Rope {
     Cache cache;
     const Place* places;
     const float* frequencies;
-    float gain;
-    u32 padded_dim;
+    float gain, log_gain;
+    u32 padded_dim, unused;
 };
 
 // The hardware's sine is good to 1e-6 within a half turn, and positions reach thousands of turns.
@@ -35,7 +35,7 @@ KERNEL(32 * WARPS) rope(const Rope op) {
     }
     const bool is_query = head < query_heads;
     const Norm norm = is_query ? op.query_norm : op.key_norm;
-    float factor = op.gain;
+    float factor = op.gain * (is_query ? fmaxf(1, __log2f(place.position + 1) * op.log_gain) : 1);
     if (norm.gains) {
         float squares = 0;
         for (u32 i = lane; i < head_dim; i += 32) squares += numbers[i] * numbers[i];

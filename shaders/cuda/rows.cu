@@ -1,4 +1,4 @@
-// Ops that move whole rows. Each is bound by its launch; a block of threads owns one row.
+// Ops on whole rows. Each is bound by its launch; a block of threads owns one row.
 #include "matrix.cuh"
 #include "step.cuh"
 
@@ -35,3 +35,44 @@ KERNEL(THREADS) gather(const Move op) {
 
 // Readies rows for a tiled product.
 KERNEL(THREADS) narrow(const Move op) { narrow_row<THREADS>(op.input, blockIdx.x, op.norm, op.output.halves(blockIdx.x)); }
+
+enum Function : u32 { LAYER_NORM, GELU, ADD, ADD_SCALED, COPY, PERMUTE };
+
+struct Map {
+    Rows input, output;
+    // Its gains are those of any function that has some, or the order of a permutation.
+    Norm norm;
+    const float* bias;
+    // Null unless the output has a row for each pick, and the input one for each token.
+    const Place* places;
+    u32 function, skip, column, unused;
+};
+
+// The normal distribution's tail is from Abramowitz and Stegun's 7.1.26, which is within 1e-7 of it.
+INLINE float gelu(float x) {
+    const float t = __fdividef(1, 1 + 0.2316419f * fabsf(x));
+    const float series = t * (0.2548296f + t * (-0.28449674f + t * (1.4214137f + t * (-1.453152f + t * 1.0614054f))));
+    return fmaxf(x, 0) - 0.5f * fabsf(x) * series * __expf(-0.5f * x * x);
+}
+
+KERNEL(THREADS) map(const Map op) {
+    const u32 row = blockIdx.x, width = op.function == PERMUTE ? op.output.width : op.input.width;
+    const float* x = op.input.floats((op.places ? op.places[row].picked_row : row) + op.skip);
+    float mean = 0, factor = 1;
+    if (op.function == LAYER_NORM) {
+        float sum = 0, squares = 0;
+        for (u32 i = threadIdx.x; i < width; i += THREADS) sum += x[i];
+        mean = across_block<THREADS>(sum, Sum()) / width;
+        for (u32 i = threadIdx.x; i < width; i += THREADS) squares += (x[i] - mean) * (x[i] - mean);
+        factor = op.norm.factor(across_block<THREADS>(squares, Sum()), width);
+    }
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < width; i += THREADS) {
+        const float gain = op.norm.gains ? op.norm.gains[i] : 1;
+        float y = x[op.function == PERMUTE ? u32(gain) : i];
+        if (op.function == LAYER_NORM) y = (y - mean) * factor * gain + op.bias[i];
+        else if (op.function == GELU) y = gelu(y);
+        else if (op.function == ADD || op.function == ADD_SCALED) y = op.output.floats(row)[i] + y * gain;
+        op.output.store(row, op.column + i, y);
+    }
+}

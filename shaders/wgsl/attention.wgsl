@@ -1,4 +1,4 @@
-// Causal attention over the paged cache. Decoding is bound by the latency of its loads, prompts by workgroup memory.
+// Attention over the paged cache. Decoding is bound by the latency of its loads, prompts by workgroup memory.
 //
 // A workgroup owns one task: 16 queries that share a KV head, over a range of pages, with an online softmax. Each quarter
 // of it takes four queries as the lanes of its vectors, so they share every load. For a page, a thread first scores one
@@ -33,6 +33,8 @@ var<workgroup> odds: array<vec4f, THREADS>;
 struct Task {
     first_row: u32,
     first_position: u32,
+    // A row sees as far as its position, which stops here.
+    last_position: u32,
     first_query: u32,
     end_query: u32,
     page_table: u32,
@@ -43,8 +45,9 @@ struct Task {
 }
 
 fn task_of(index: u32) -> Task {
-    let at = inputs.tasks + 8 * index;
-    return Task(word(at), word(at + 1), word(at + 2), word(at + 3), word(at + 4), word(at + 5), word(at + 6), word(at + 7));
+    let at = inputs.tasks + 9 * index;
+    return Task(
+        word(at), word(at + 1), word(at + 2), word(at + 3), word(at + 4), word(at + 5), word(at + 6), word(at + 7), word(at + 8));
 }
 
 fn head_at(row: u32, head: u32) -> u32 { return row * padded(op.heads * HEAD_DIM) + head * HEAD_DIM; }
@@ -85,7 +88,7 @@ fn attend(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) i
     let heads = first_heads[id.y] + own_queries % op.group;
     let are_real = (own_queries < vec4u(task.end_query)) & (heads < vec4u(first_heads[id.y + 1]));
     let rows = task.first_row + tokens;
-    let positions = task.first_position + tokens;
+    let positions = min(task.first_position + tokens, vec4u(task.last_position));
 
     let own_staged = thread / 32 * 8 * head_vectors();
     let starts = rows * padded(op.heads * HEAD_DIM) + min(heads, vec4u(op.heads - 1)) * HEAD_DIM;

@@ -9,6 +9,7 @@ struct Rope {
     // For queries, then keys.
     normed: vec2u,
     epsilons: vec2f,
+    log_gain: f32,
 }
 
 @group(0) @binding(0) var<uniform> op: Rope;
@@ -54,11 +55,12 @@ fn rope(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
     }
     if 2 * thread >= HEAD_DIM { return; }
     if !is_value { x = factor * vec2f(turned(row, start, is_key, 2 * thread), turned(row, start, is_key, 2 * thread + 1)); }
+    let place = place_of(row);
     if is_key == 0 {
-        queries[(row * padded(op.heads * HEAD_DIM) + head * HEAD_DIM) / 2 + thread] = x;
+        let gain = max(1, log2(f32(place.position + 1)) * op.log_gain);
+        queries[(row * padded(op.heads * HEAD_DIM) + head * HEAD_DIM) / 2 + thread] = x * gain;
         return;
     }
-    let place = place_of(row);
     let slot = place.position % PAGE_TOKENS;
     let keys = keys_at(place.page, op.kv_heads, (head - op.heads) % op.kv_heads);
     let vector = select(keys + thread / 4 * PAGE_TOKENS + slot, values_after(keys) + slot * head_vectors() + thread / 4, is_value);

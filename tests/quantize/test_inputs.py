@@ -36,7 +36,9 @@ def test_a_text_gives_the_same_weights_however_it_was_saved(tmp_path):
 
 def test_records_give_the_same_weights_in_every_spelling_and_chats_are_templated(tmp_path):
     clean = calibrated_on(tmp_path, "a.jsonl", lines(PLAIN).encode())
-    assert calibrated_on(tmp_path, "b.JSONL", ("\ufeff" + lines(PARAGRAPHS).replace("\n", "\r\n\r\n")).encode()) == clean
+    assert (
+        calibrated_on(tmp_path, "b.JSONL", ("\ufeff" + lines(PARAGRAPHS).replace("\n", "\r\n\r\n")).encode()) == clean
+    )
     assert calibrated_on(tmp_path, "c.json", json.dumps(PLAIN, indent=1).encode()) == clean
     chats = calibrated_on(tmp_path, "d.jsonl", lines(CHATS).encode())
     assert chats != clean and chats == calibrated_on(tmp_path, "e.jsonl", lines(x["messages"] for x in CHATS).encode())
@@ -53,11 +55,26 @@ INSTRUCTIONS = [{"input": "", "output": x, "instruction": "Go on."} for x in PAR
 # Each with the records that it stands for. What follows the compressed ones would be an error, if it were read.
 DATASETS = {
     "wikitext2": ("Salesforce/wikitext", "wikitext-2-raw-v1/train-00000-of-00001.parquet", parquet(PLAIN), PLAIN),
-    "c4": ("allenai/c4", "en/c4-train.00000-of-01024.json.gz", gzip.compress(lines(PLAIN * 9).encode()) + b"?" * 99, PLAIN),
-    "pileval": ("mit-han-lab/pile-val-backup", "val.jsonl.zst", pyarrow.compress(lines(PLAIN).encode(), "zstd", asbytes=True), PLAIN),
+    "c4": (
+        "allenai/c4",
+        "en/c4-train.00000-of-01024.json.gz",
+        gzip.compress(lines(PLAIN * 9).encode()) + b"?" * 99,
+        PLAIN,
+    ),
+    "pileval": (
+        "mit-han-lab/pile-val-backup",
+        "val.jsonl.zst",
+        pyarrow.compress(lines(PLAIN).encode(), "zstd", asbytes=True),
+        PLAIN,
+    ),
     "gsm8k": ("openai/gsm8k", "main/train-00000-of-00001.parquet", parquet(QUESTIONS), PLAIN),
     "neuralmagic_calibration": ("neuralmagic/calibration", "llm.parquet", parquet(CHATS), CHATS),
-    "open-platypus": ("garage-bAInd/Open-Platypus", "data/train-00000-of-00001-4fe2df04669d1669.parquet", parquet(INSTRUCTIONS), CHATS),
+    "open-platypus": (
+        "garage-bAInd/Open-Platypus",
+        "data/train-00000-of-00001-4fe2df04669d1669.parquet",
+        parquet(INSTRUCTIONS),
+        CHATS,
+    ),
     "openwebtext": ("Skylion007/openwebtext", "plain_text/train-00000-of-00080.parquet", parquet(PLAIN), PLAIN),
 }
 FILES = {f"/datasets/{repository}/resolve/main/{path}": data for repository, path, data, _ in DATASETS.values()}

@@ -47,7 +47,11 @@ def test_tensorrts_command_gives_what_compressed_tensors_does(tmp_path):
 def test_every_family_keeps_its_answers_and_calibration_beats_plain_rounding(tmp_path, name):
     (text := tmp_path / "text.txt").write_text(TEXT)
     distances = []
-    for flags in (["--calib-samples=0"], ["--calib-dataset", text, "--calib-samples=32", "--calib-seqlen=96"], ["--w-bits=8"]):
+    for flags in (
+        ["--calib-samples=0"],
+        ["--calib-dataset", text, "--calib-samples=32", "--calib-seqlen=96"],
+        ["--w-bits=8"],
+    ):
         quantize(output := tmp_path / str(len(distances)), *flags, model=CHECKPOINTS / name)
         assert_answers(output, name)
         scoring = ["--text", text, "--window=96", "--windows=4", "--against", CHECKPOINTS / name, "--json"]
@@ -81,7 +85,9 @@ def test_a_seed_fixes_every_byte_on_any_number_of_threads(tmp_path):
     for name, flags in {"a": ["--threads=1"], "b": ["--threads=3"], "c": ["--seed=1"]}.items():
         quantize(tmp_path / name, *SMALL, *flags)
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
-    assert (tmp_path / "a" / (shard := "model-00001-of-00003.safetensors")).read_bytes() != contents(tmp_path / "c")[shard]
+    assert (tmp_path / "a" / (shard := "model-00001-of-00003.safetensors")).read_bytes() != contents(tmp_path / "c")[
+        shard
+    ]
 
 
 @pytest.mark.parametrize("flags", [[*SMALL, "--w-sym"], ["--w-sym", "--calib-samples=0"], SMALL, ["--w-bits=8"]])

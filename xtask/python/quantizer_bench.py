@@ -65,33 +65,68 @@ class Bench:
         return Run(time.monotonic() - start, usage.ru_maxrss * 1024)
 
     def on_wikitext(self, samples: int, length: int) -> str:
-        return f"--calib-dataset {self.shared}/text/wikitext-2-valid.txt --calib-samples {samples} --calib-seqlen {length}"
+        return (
+            f"--calib-dataset {self.shared}/text/wikitext-2-valid.txt --calib-samples {samples} --calib-seqlen {length}"
+        )
 
     def perplexity(self) -> float:
         text = self.shared / "text/wikitext-2-test.txt"
-        command = [self.binary, "eval", str(self.output), "--text", str(text), "--windows=40", "--backend=cpu", "--json"]
+        command = [
+            self.binary,
+            "eval",
+            str(self.output),
+            "--text",
+            str(text),
+            "--windows=40",
+            "--backend=cpu",
+            "--json",
+        ]
         return float(json.loads(subprocess.check_output(command))["perplexity"])
 
     def compare_with_upstream(self, name: str, ours: float, python: str, script: Path) -> None:
         text = self.shared / "text/wikitext-2-test.txt"
         theirs = float(subprocess.check_output([python, str(script), str(self.output), str(text), "40"]).split()[-1])
         gap = abs(ours / theirs - 1)
-        report(f"SmolLM2, {name}, read upstream", f"{ours:.3f}", f"transformers {theirs:.3f}", f"{gap:.2%} apart", gap <= 0.005)
+        report(
+            f"SmolLM2, {name}, read upstream",
+            f"{ours:.3f}",
+            f"transformers {theirs:.3f}",
+            f"{gap:.2%} apart",
+            gap <= 0.005,
+        )
 
     def quality(self, python: str) -> None:
         def loss(measure: str, most_share: float) -> float:
             ours = self.perplexity()
             share = (ours - DENSE) / (AUTOAWQ - DENSE)
-            report(measure, f"{ours:.3f}", f"AutoAWQ {AUTOAWQ}, dense {DENSE}", f"{share:.0%} of its loss", share <= most_share)
+            report(
+                measure,
+                f"{ours:.3f}",
+                f"AutoAWQ {AUTOAWQ}, dense {DENSE}",
+                f"{share:.0%} of its loss",
+                share <= most_share,
+            )
             return ours
 
         run = self.quantize(SMOLLM2, f"--w-group-size 64 {self.on_wikitext(16, 512)}")
-        report("SmolLM2, AWQ, time", f"{run.seconds:.0f} s", "limit 300 s", f"{run.seconds / 300:.0%} of it", run.seconds < 300)
+        report(
+            "SmolLM2, AWQ, time",
+            f"{run.seconds:.0f} s",
+            "limit 300 s",
+            f"{run.seconds / 300:.0%} of it",
+            run.seconds < 300,
+        )
         ours = loss("SmolLM2, AWQ on WikiText-2, perplexity", 0.75)
         self.compare_with_upstream("AWQ", ours, python, self.shared / "tools/upstream_perplexity.py")
         self.quantize(SMOLLM2, "--w-bits 8")
         ours = self.perplexity()
-        report("SmolLM2, int8, perplexity", f"{ours:.3f}", f"dense {DENSE}", f"{ours / DENSE - 1:+.2%}", ours < 1.005 * DENSE)
+        report(
+            "SmolLM2, int8, perplexity",
+            f"{ours:.3f}",
+            f"dense {DENSE}",
+            f"{ours / DENSE - 1:+.2%}",
+            ours < 1.005 * DENSE,
+        )
         self.compare_with_upstream("int8", ours, python, Path(__file__).with_name("transformers_perplexity.py"))
         self.quantize(SMOLLM2, "--w-group-size 64 --calib-samples 16")
         loss("SmolLM2, AWQ on its own text, perplexity", float("inf"))
@@ -105,11 +140,20 @@ class Bench:
         kv = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
         matrices = {"self_attn.q": (hidden, hidden), "self_attn.k": (kv, hidden), "self_attn.v": (kv, hidden)}
         biases = {f"{module}_proj.bias": shape[:1] for module, shape in matrices.items()}
-        matrices |= {"self_attn.o": (hidden, hidden), "mlp.gate": (inner, hidden), "mlp.up": (inner, hidden), "mlp.down": (hidden, inner)}
+        matrices |= {
+            "self_attn.o": (hidden, hidden),
+            "mlp.gate": (inner, hidden),
+            "mlp.up": (inner, hidden),
+            "mlp.down": (hidden, inner),
+        }
         layer: dict[str, tuple[int, ...]] = {f"{module}_proj.weight": shape for module, shape in matrices.items()}
         layer |= biases | {f"{norm}_layernorm.weight": (hidden,) for norm in ("input", "post_attention")}
         shards: list[dict[str, tuple[int, ...]]] = [
-            {"model.embed_tokens.weight": (vocabulary, hidden), "lm_head.weight": (vocabulary, hidden), "model.norm.weight": (hidden,)},
+            {
+                "model.embed_tokens.weight": (vocabulary, hidden),
+                "lm_head.weight": (vocabulary, hidden),
+                "model.norm.weight": (hidden,),
+            },
             *({f"model.layers.{index}.{name}": shape for name, shape in layer.items()} for index in range(layers)),
         ]
         # A prime count, so that no two rows are alike.
@@ -117,7 +161,10 @@ class Bench:
         folder.mkdir(exist_ok=True)
         for index, shard in enumerate(shards):
             if not (file := folder / f"{index}.safetensors").exists():
-                tensors = {name: np.resize(noise, shape) + np.float16(1) if "norm" in name else np.resize(noise, shape) for name, shape in shard.items()}
+                tensors = {
+                    name: np.resize(noise, shape) + np.float16(1) if "norm" in name else np.resize(noise, shape)
+                    for name, shape in shard.items()
+                }
                 save_file(tensors, file)
         weight_map = {name: f"{index}.safetensors" for index, shard in enumerate(shards) for name in shard}
         (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
@@ -127,7 +174,9 @@ class Bench:
 
     def write_apart(self, shapes: str, layers: int) -> Path:
         """A child's peak starts from its parent's, so the weights are made in another process."""
-        subprocess.check_call([sys.executable, __file__, "model", shapes, str(layers), str(self.shared), str(self.scratch)])
+        subprocess.check_call(
+            [sys.executable, __file__, "model", shapes, str(layers), str(self.shared), str(self.scratch)]
+        )
         return self.scratch / shapes
 
     def flat(self, measure: str, small: Run, large: Run, cap: int) -> None:
@@ -148,7 +197,12 @@ class Bench:
         self.flat("Qwen2.5-7B's shapes, AWQ, one layer, 1 and 8 samples", few, many, 4 * GIB)
 
         seconds = self.quantize(self.write_apart("qwen1.5-0.5b", 2), self.on_wikitext(64, 2048)).seconds
-        report("Qwen1.5-0.5B's shapes, AWQ, 64 × 2,048", f"{seconds:.0f} s for 2 layers", "", f"{12 * seconds / 60:.0f} min, scaled to 24")
+        report(
+            "Qwen1.5-0.5B's shapes, AWQ, 64 × 2,048",
+            f"{seconds:.0f} s for 2 layers",
+            "",
+            f"{12 * seconds / 60:.0f} min, scaled to 24",
+        )
 
 
 if __name__ == "__main__":

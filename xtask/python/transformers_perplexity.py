@@ -15,7 +15,9 @@ WINDOW = 512
 
 def perplexity(folder: str, text: str, windows: int) -> float:
     unpacked = transformers.CompressedTensorsConfig(run_compressed=False)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, torch_dtype=torch.float32, quantization_config=unpacked)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, torch_dtype=torch.float32, quantization_config=unpacked
+    )
     tokens = transformers.AutoTokenizer.from_pretrained(folder)(text, add_special_tokens=False, return_tensors="pt")
     with torch.inference_mode():
         batches = tokens.input_ids.split(WINDOW, dim=1)[:windows]

@@ -1,4 +1,4 @@
-//! Causal attention over the paged cache (see [`super::cache`]). Bound by f32 multiply-adds, or by memory where a KV
+//! Attention over the paged cache (see [`super::cache`]). Bound by f32 multiply-adds, or by memory where a KV
 //! head serves a single query.
 //!
 //! A thread takes a tile of up to six queries that share a KV head, from one token or from neighbours, so each key and
@@ -35,6 +35,8 @@ pub struct Attention<'a> {
     pub cache: &'a Cache,
     pub kv_head_of: &'a [usize],
     pub queries: &'a [f32],
+    /// Whether a row sees all of its span.
+    pub ahead: bool,
 }
 
 impl Attention<'_> {
@@ -89,7 +91,9 @@ impl Attention<'_> {
         let head = |row: usize| tile.heads.start + (tile.queries.start + row) % tile.heads.len();
         let places: [usize; R] =
             std::array::from_fn(|row| ((tile.first_row + token(row)) * self.kv_head_of.len() + head(row)) * head_dim);
-        let lengths: [usize; R] = std::array::from_fn(|row| tile.span.positions.start + token(row) + 1);
+        let lengths: [usize; R] = std::array::from_fn(|row| {
+            if self.ahead { tile.span.positions.end } else { tile.span.positions.start + token(row) + 1 }
+        });
         let pages = &tile.span.pages[..lengths[R - 1].div_ceil(PAGE_TOKENS)];
         let (score_width, mix_width) = (pages.len() * PAGE_TOKENS, head_dim.next_multiple_of(wide));
         let (scores, mixes) = grown(scratch, R * (score_width + mix_width)).split_at_mut(R * score_width);

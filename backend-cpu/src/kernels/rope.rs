@@ -19,13 +19,15 @@ pub struct Places {
     /// `[row][pair]`.
     cosines: Vec<f32>,
     sines: Vec<f32>,
+    query_gains: Vec<f32>,
 }
 
 impl Places {
     pub fn new(rotary: &Rotary, step: &Step) -> Self {
         let slots = step.places().map(|(span, position)| (span.pages[position / PAGE_TOKENS], position % PAGE_TOKENS));
         let (cosines, sines) = step.places().flat_map(|(_, position)| rotary.turns(position)).unzip();
-        Self { slots: slots.collect(), cosines, sines }
+        let query_gains = step.places().map(|(_, position)| rotary.query_gain(position)).collect();
+        Self { slots: slots.collect(), cosines, sines, query_gains }
     }
 }
 
@@ -53,6 +55,7 @@ impl Rope<'_> {
                     #[inline(always)]
                     || {
                         self.turn(isa, row, head_dim, self.query_norm, raw_queries, queries);
+                        queries.iter_mut().for_each(|number| *number *= self.places.query_gains[row]);
                         self.turn(isa, row, head_dim, self.key_norm, raw_keys, &mut keys);
                     },
                 );

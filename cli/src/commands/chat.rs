@@ -1,15 +1,16 @@
 //! `halfbyte chat`: a conversation in the terminal.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 use halfbyte::{Canceller, Error, GenerateOptions, Message, Model, Prompt};
+use halfbyte_core::image::MAX_IMAGES;
 use rustyline::error::ReadlineError;
 use rustyline::{Config, DefaultEditor};
 
-use crate::console;
 use crate::flags::{AnswerFlags, LoadFlags};
+use crate::{console, input};
 
 const HISTORY_LINES: usize = 1000;
 
@@ -23,8 +24,9 @@ pub struct Chat {
 
 impl Chat {
     pub fn execute(self) -> Result<()> {
-        let options = self.answer.options()?;
+        let (options, mut images) = (self.answer.options()?, self.answer.images()?);
         let model = self.load.load()?;
+        self.answer.check_sight(&model)?;
         let templated = self.answer.uses_template(&model)?;
         let mut conversation =
             Conversation { system: self.answer.system.map(Message::system), turns: Vec::new(), templated };
@@ -39,12 +41,25 @@ impl Chat {
 
         let mut lines = Lines::new()?;
         console::log("Ctrl-C stops an answer, /clear starts over, Ctrl-D or /exit leaves.");
+        if model.can_see() {
+            console::log("/image FILE shows an image with the next message.");
+        }
         while let Some(line) = lines.next()? {
+            if let Some(path) = line.trim().strip_prefix("/image ") {
+                // Terminals quote a file that is dropped on them.
+                let path = Path::new(path.trim().trim_matches(['"', '\'']));
+                match input::check_sight(&model, path).and_then(|()| input::read_image(path)) {
+                    Ok(image) => images.push(image),
+                    Err(refusal) => console::log(format_args!("error: {refusal:#}")),
+                }
+                continue;
+            }
+            let question = images.iter().cloned().fold(Message::user(&line), Message::with_image);
             match line.trim() {
                 "" => continue,
                 "/exit" => break,
                 "/clear" => conversation.turns.clear(),
-                _ => match conversation.fit(&model, &line, &options) {
+                _ => match conversation.fit(&model, &question, &options) {
                     Ok(prompt) => {
                         let mut answer = model.generate(&prompt, &options)?;
                         *running.lock().unwrap_or_else(PoisonError::into_inner) = Some(answer.canceller());
@@ -55,12 +70,13 @@ impl Chat {
                             text += &piece;
                         }
                         console::emit("\n")?;
-                        conversation.turns.push([Message::user(line), Message::assistant(text)]);
+                        conversation.turns.push([question, Message::assistant(text)]);
                     }
                     Err(refusal @ Error::Request(_)) => console::log(format_args!("error: {refusal}")),
                     Err(failure) => return Err(failure.into()),
                 },
             }
+            images.clear();
         }
         Ok(())
     }
@@ -74,24 +90,29 @@ struct Conversation {
 }
 
 impl Conversation {
-    fn prompt(&self, model: &Model, first_turn: usize, line: &str) -> Result<Prompt, Error> {
+    fn prompt(&self, model: &Model, first_turn: usize, question: &Message) -> Result<Prompt, Error> {
         let earlier = self.system.iter().chain(self.turns[first_turn..].iter().flatten()).cloned();
-        let messages: Vec<Message> = earlier.chain([Message::user(line)]).collect();
+        let messages: Vec<Message> = earlier.chain([question.clone()]).collect();
         match self.templated {
             true => model.chat_prompt(&messages),
             false => model.raw_prompt(&messages.into_iter().map(|message| message.content).collect::<String>()),
         }
     }
 
-    /// The prompt for `line`, after dropping the fewest old turns that leave the answer a quarter of the context.
-    fn fit(&mut self, model: &Model, line: &str, options: &GenerateOptions) -> Result<Prompt, Error> {
+    /// The prompt for `question`, after dropping the fewest old turns that leave the answer a quarter of the context.
+    fn fit(&mut self, model: &Model, question: &Message, options: &GenerateOptions) -> Result<Prompt, Error> {
         let context = model.session_len();
         let reserve = (context / 4).min(options.max_tokens.unwrap_or(usize::MAX)).max(1);
         let too_long = |&first_turn: &usize| {
-            self.prompt(model, first_turn, line).is_ok_and(|prompt| prompt.token_ids().len() + reserve > context)
+            let images: usize =
+                self.turns[first_turn..].iter().flatten().chain([question]).map(|message| message.images.len()).sum();
+            images > MAX_IMAGES
+                || self
+                    .prompt(model, first_turn, question)
+                    .is_ok_and(|prompt| prompt.token_ids().len() + reserve > context)
         };
         let dropped = Vec::from_iter(0..self.turns.len()).partition_point(too_long);
-        let prompt = self.prompt(model, dropped, line)?;
+        let prompt = self.prompt(model, dropped, question)?;
         let length = prompt.token_ids().len();
         if length >= context {
             let problem = format!("this message makes {length} tokens, but the context holds {context}; shorten it");

@@ -52,6 +52,7 @@ impl Inspect {
                 "weight_bytes": weight_bytes,
                 "kv_bytes_per_token": kv_bytes,
                 "context": context,
+                "takes_images": config.vision.is_some(),
             }));
         }
         console::emit_table(&[
@@ -62,6 +63,7 @@ impl Inspect {
             ("vocabulary", format!("{}, {} head", config.vocabulary, if config.tied { "tied" } else { "own" })),
             ("weights", format!("{}, {parameters} parameters", readable_bytes(weight_bytes))),
             ("KV cache", format!("{} a token", readable_bytes(kv_bytes))),
+            ("images", if config.vision.is_some() { "yes" } else { "no" }.into()),
             ("context", format!("{context} tokens")),
         ])
     }

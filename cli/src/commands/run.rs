@@ -26,11 +26,14 @@ pub struct Run {
 impl Run {
     pub fn execute(self) -> Result<()> {
         let options = self.answer.options()?;
-        let text = self.prompt_text()?;
+        let (images, text) = (self.answer.images()?, self.prompt_text()?);
         let model = self.load.load()?;
+        self.answer.check_sight(&model)?;
         let prompt = if self.answer.uses_template(&model)? {
             let system = self.answer.system.iter().map(Message::system);
-            model.chat_prompt(&system.chain([Message::user(text)]).collect::<Vec<_>>())?
+            model.chat_prompt(
+                &system.chain([images.into_iter().fold(Message::user(text), Message::with_image)]).collect::<Vec<_>>(),
+            )?
         } else {
             model.raw_prompt(&text)?
         };

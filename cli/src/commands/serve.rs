@@ -43,6 +43,9 @@ pub struct Serve {
     /// Origins whose pages may call the API, or '*' [default: none]
     #[arg(long, value_name = "ORIGIN", num_args = 1.., value_parser = origin)]
     allow_origins: Vec<String>,
+    /// Hosts that images may be fetched from, each NAME or NAME:PORT [default: none]
+    #[arg(long, value_name = "HOST", num_args = 1..)]
+    allowed_media_domains: Vec<String>,
     /// Below 1, the KV cache's share of the memory that the weights leave; else its size in blocks of 64 tokens
     #[arg(long, value_name = "SIZE", default_value = "0.8", value_parser = cache_size)]
     cache_max_entry_count: CacheSize,
@@ -102,6 +105,7 @@ impl Serve {
             name: self.model_name.unwrap_or_else(|| self.load.model.display().to_string()),
             api_keys,
             origins: self.allow_origins,
+            media_hosts: self.allowed_media_domains,
             most_sequences: self.max_concurrent_requests,
             client_timeout: self.client_timeout,
             step_timeout: self.step_timeout,

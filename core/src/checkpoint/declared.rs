@@ -8,8 +8,7 @@ use super::{Documents, Method};
 use crate::Result;
 use crate::weights::Bits;
 
-const SUPPORTED: &str =
-    "4-bit AWQ in the GEMM layout, weight-only int4 and int8 in compressed-tensors, and dense f16, bf16 and f32";
+const SUPPORTED: &str = "4-bit AWQ in the GEMM layout, int4 and int8 in GPTQ and weight-only compressed-tensors, and dense f16, bf16 and f32";
 
 /// A claim that the model is in a format that halfbyte runs. Any other claim is refused.
 #[derive(Clone, Debug, PartialEq)]
@@ -22,6 +21,8 @@ pub struct Declared {
     pub group: Option<usize>,
     /// Whether some layers have other widths or groups.
     pub is_mixed: bool,
+    /// Whether GPTQ's zero points are stored as they are, and not less one.
+    pub has_exact_zeros: bool,
     /// Parts of the names of modules that stay dense.
     pub dense_modules: Vec<String>,
 }
@@ -54,6 +55,7 @@ impl Declared {
         let implied = if claim.mentions("desc_act") { "gptq" } else { "awq" };
         match claim.word("quant_method")?.as_deref().unwrap_or(implied) {
             "awq" => Self::awq(claim),
+            "gptq" => Self::gptq(claim),
             "compressed-tensors" => Self::compressed(claim),
             method => Err(claim.unsupported(format_args!("quantization method `{method}`"), SUPPORTED)),
         }
@@ -64,7 +66,7 @@ impl Declared {
             return Err(claim.unsupported(format_args!("{bits}-bit AWQ"), SUPPORTED));
         }
         for name in ["version", "format"] {
-            expect_word(claim, name, &["gemm"], "the AWQ layout")?;
+            claim.expect_word(name, &["gemm"], "the AWQ layout")?;
         }
         if claim.word("backend")?.as_deref() == Some("llm-awq") {
             return Err(claim.unsupported("the AWQ layout of `llm-awq`", SUPPORTED));
@@ -77,29 +79,50 @@ impl Declared {
             bits: Bits::Four,
             group: group(claim.optional("group_size")?.or(claim.optional("q_group_size")?).or(Some(128))),
             is_mixed: false,
+            has_exact_zeros: true,
             dense_modules: claim.optional("modules_to_not_convert")?.unwrap_or_default(),
         })
     }
 
+    fn gptq(claim: &Fields) -> Result<Self> {
+        claim.expect("is_marlin_format", false.into())?;
+        claim.expect_word("checkpoint_format", &["gptq", "gptq_v2"], "the GPTQ layout")?;
+        Ok(Self {
+            method: Method::Gptq,
+            bits: bits(claim, "bits", Method::Gptq)?,
+            group: group(claim.optional("group_size")?),
+            is_mixed: claim.optional::<Value>("dynamic")?.is_some(),
+            has_exact_zeros: claim.word("checkpoint_format")?.as_deref() == Some("gptq_v2"),
+            dense_modules: Vec::new(),
+        })
+    }
+
     fn compressed(claim: &Fields) -> Result<Self> {
-        expect_word(claim, "format", &["pack-quantized"], "the compressed-tensors format")?;
+        claim.expect_word("format", &["pack-quantized"], "the compressed-tensors format")?;
         expect_unused(claim, &["kv_cache_scheme", "transform_config"])?;
         if let Some(sparsity) = claim.child("sparsity_config")? {
-            expect_word(&sparsity, "format", &["dense"], "the sparse format")?;
+            sparsity.expect_word("format", &["dense"], "the sparse format")?;
         }
         let (all, mut schemes) =
             (claim.child("config_groups")?.ok_or_else(|| claim.missing("config_groups"))?, Vec::new());
         for scheme in all.children()? {
             expect_unused(&scheme, &["input_activations", "output_activations"])?;
             let weights = scheme.child("weights")?.ok_or_else(|| scheme.missing("weights"))?;
-            expect_word(&weights, "type", &["int"], "the weight type")?;
-            expect_word(&weights, "strategy", &["channel", "group"], "the quantization strategy")?;
+            weights.expect_word("type", &["int"], "the weight type")?;
+            weights.expect_word("strategy", &["channel", "group"], "the quantization strategy")?;
             schemes
                 .push((bits(&weights, "num_bits", Method::CompressedTensors)?, group(weights.optional("group_size")?)));
         }
         let &(bits, group) = schemes.first().ok_or_else(|| claim.missing("config_groups"))?;
         let dense_modules = claim.optional("ignore")?.unwrap_or_default();
-        Ok(Self { method: Method::CompressedTensors, bits, group, is_mixed: schemes.len() > 1, dense_modules })
+        Ok(Self {
+            method: Method::CompressedTensors,
+            bits,
+            group,
+            is_mixed: schemes.len() > 1,
+            has_exact_zeros: true,
+            dense_modules,
+        })
     }
 }
 
@@ -114,15 +137,6 @@ fn bits(claim: &Fields, name: &str, method: Method) -> Result<Bits> {
 /// Tools write -1 for one group to each output.
 fn group(size: Option<i64>) -> Option<usize> {
     usize::try_from(size?).ok().filter(|&size| size > 0)
-}
-
-fn expect_word(claim: &Fields, name: &str, supported: &[&str], what: &str) -> Result<()> {
-    match claim.word(name)? {
-        Some(word) if !supported.contains(&word.as_str()) => {
-            Err(claim.unsupported(format_args!("{what} `{word}`"), SUPPORTED))
-        }
-        _ => Ok(()),
-    }
 }
 
 fn expect_unused(claim: &Fields, names: &[&str]) -> Result<()> {

@@ -55,12 +55,17 @@ impl Document {
 pub struct Documents {
     folder: String,
     by_name: BTreeMap<String, Document>,
+    /// SentencePiece's model, the one file that is not text.
+    pieces: Option<Vec<u8>>,
 }
 
 impl Documents {
+    /// The name of SentencePiece's model.
+    pub const PIECES: &str = "tokenizer.model";
+
     /// No files yet. `folder` is how errors name the folder.
     pub fn new(folder: impl Into<String>) -> Self {
-        Self { folder: folder.into(), by_name: BTreeMap::new() }
+        Self { folder: folder.into(), by_name: BTreeMap::new(), pieces: None }
     }
 
     /// Puts a file from elsewhere in the place of `name`.
@@ -70,7 +75,12 @@ impl Documents {
 
     /// Adds or replaces the file called `name`.
     pub fn insert(&mut self, name: &str, bytes: Vec<u8>) -> Result<()> {
-        let document = Document::new(format!("{}/{name}", self.folder), bytes)?;
+        let path = format!("{}/{name}", self.folder);
+        if name == Self::PIECES {
+            self.pieces = Some(bytes);
+            return Ok(());
+        }
+        let document = Document::new(path, bytes)?;
         self.by_name.insert(name.to_owned(), document);
         Ok(())
     }
@@ -80,13 +90,18 @@ impl Documents {
         self.by_name.get(name)
     }
 
+    /// The path and the bytes of [`Self::PIECES`], if the folder has it.
+    pub fn pieces(&self) -> Option<(String, &[u8])> {
+        Some((format!("{}/{}", self.folder, Self::PIECES), self.pieces.as_deref()?))
+    }
+
     /// An error that names the folder.
     pub fn error(&self, problem: impl ToString) -> Error {
         Error::file(&self.folder, problem)
     }
 }
 
-pub(super) fn refuse_lfs_pointer(path: &str, start: &[u8]) -> Result<()> {
+pub(crate) fn refuse_lfs_pointer(path: &str, start: &[u8]) -> Result<()> {
     if start.starts_with(LFS_POINTER) {
         return Err(Error::file(path, "is a git-lfs pointer, not the file itself; run `git lfs pull` in its folder"));
     }

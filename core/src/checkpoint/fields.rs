@@ -59,6 +59,31 @@ impl<'a> Fields<'a> {
         }
     }
 
+    /// Like [`Self::count`], for a field that must be there.
+    pub fn size(&self, name: &str, limit: usize) -> Result<usize> {
+        self.count(name, limit)?.ok_or_else(|| self.missing(name))
+    }
+
+    /// Refuses a name that is given and is none of `supported`.
+    pub fn expect_word(&self, name: &str, supported: &[&str], what: &str) -> Result<()> {
+        match self.word(name)?.filter(|word| !supported.contains(&word.as_str())) {
+            Some(word) => Err(self.unsupported(format_args!("{what} `{word}`"), &supported.join(" and "))),
+            None => Ok(()),
+        }
+    }
+
+    /// Refuses an option that is given and has any other value.
+    pub fn expect(&self, name: &str, supported: Value) -> Result<()> {
+        let is_same =
+            |value: &Value| *value == supported || value.as_f64().is_some_and(|x| Some(x) == supported.as_f64());
+        match self.optional::<Value>(name)?.filter(|value| !is_same(value)) {
+            Some(value) => {
+                Err(self.unsupported(format_args!("`{name}` {value}"), &format!("models where it is {supported}")))
+            }
+            None => Ok(()),
+        }
+    }
+
     pub fn positive(&self, name: &str) -> Result<Option<f64>> {
         match self.optional::<f64>(name)? {
             Some(number) if number <= 0.0 => Err(self.error(format!("`{name}` is {number}; it must be above 0"))),

@@ -12,6 +12,8 @@ pub struct GenerationDefaults {
     pub sampling: Sampling,
     /// Every `eos_token_id` of either settings file.
     pub end_tokens: Vec<TokenId>,
+    /// Whether the file says that the model only continues text.
+    pub is_raw: bool,
 }
 
 #[derive(serde::Deserialize)]
@@ -46,6 +48,6 @@ impl GenerationDefaults {
             ..Sampling::default()
         };
         sampling.check().map_err(|problem| fields.error(problem))?;
-        Ok(Self { sampling, end_tokens })
+        Ok(Self { sampling, end_tokens, is_raw: fields.word("chat_format")?.as_deref() == Some("raw") })
     }
 }

@@ -1,21 +1,26 @@
 //! Reads a Hugging Face folder as it is.
 
-mod config;
+pub(crate) mod config;
 mod declared;
 mod document;
 mod fields;
 mod generation;
+mod order;
 mod packed;
 mod plan;
 mod reading;
 mod recipe;
 mod rope;
+mod safetensors;
 mod source;
 mod tensors;
+mod torch;
 
-pub use config::Config;
+pub use config::{ChatMl, Config};
 pub use declared::Declared;
+pub(crate) use document::refuse_lfs_pointer;
 pub use document::{Document, Documents};
+pub(crate) use fields::Fields;
 pub use generation::GenerationDefaults;
 pub use packed::Method;
 pub use packed::awq::OUTPUT_OF_NIBBLE;
@@ -23,7 +28,7 @@ pub use plan::Plan;
 pub use recipe::{Part, Recipe};
 pub use rope::RopeConfig;
 pub use source::{Source, read_documents};
-pub use tensors::{Tensor, Tensors};
+pub use tensors::{Tensor, Tensors, WEIGHT_FILES};
 
 use crate::Result;
 
@@ -48,11 +53,11 @@ impl Checkpoint {
     }
 
     fn parse(documents: &Documents) -> Result<Self> {
-        let config = fields::Fields::of(documents, "config.json")?.ok_or_else(|| {
+        let config = Fields::of(documents, "config.json")?.ok_or_else(|| {
             documents.error("has no config.json; give the folder that holds a model's config.json and safetensors")
         })?;
         Ok(Self {
-            config: Config::parse(&config)?,
+            config: crate::models::parse(&config)?,
             declared: Declared::find(&config, documents)?,
             generation: GenerationDefaults::parse(&config, documents)?,
         })

@@ -2,93 +2,155 @@
 
 use std::ops::Range;
 
+use super::order::Order;
 use super::packed::Packed;
 use super::reading::{Reading, Stored, cover};
 use super::{Checkpoint, Declared, Method, Part, Recipe, Source, Tensor, Tensors};
 use crate::backend::Backend;
-use crate::weights::{Bits, Float, Format, Grouping, Role, Slab, WeightId, WeightSpec};
+use crate::graph::{Function, Graph, Map, Op};
+use crate::weights::{Bits, Float, Floats, Format, Grouping, Role, Slab, SlabData, WeightId, WeightSpec};
 use crate::{Error, Result};
 
 /// Every weight of a model, found and checked but not yet read.
 #[derive(Debug, Default)]
 pub struct Plan {
-    weights: Vec<(WeightSpec, Vec<Reading>)>,
+    weights: Vec<Weight>,
     method: Option<Method>,
     /// Fused weights that are widened to dense because their parts are stored differently.
     widened: usize,
+    /// Fused weights that are several times as wide because their parts' inputs are sorted differently.
+    staggered: usize,
+}
+
+#[derive(Debug)]
+struct Weight {
+    spec: WeightSpec,
+    readings: Vec<Reading>,
+    stays_dense: bool,
+    /// For a matrix, the activation that each input takes. For a vector, which of the numbers read each of its own is;
+    /// with none to read, it holds these indices themselves.
+    order: Option<Vec<usize>>,
 }
 
 impl Plan {
     /// Finds each recipe's tensors. Whether a layer is quantized is read from them; the settings only confirm it.
-    pub fn new(recipes: &[Recipe], declared: Option<&Declared>, tensors: &Tensors) -> Result<Self> {
-        let mut method = None;
-        let plan = Self::build(recipes, |recipe, part| {
-            let stored = find(recipe, part, tensors)?;
-            if let Stored::Packed(layer) = &stored {
-                declared.map_or(Ok(()), |declared| declared.confirm(layer, recipe.stored_inputs))?;
-                method = Some(layer.method);
-            }
-            Ok(stored)
-        })?;
-        Ok(Self { method, ..plan })
-    }
-
-    /// Makes up weights of the shapes and formats that the settings describe, for benchmarks.
-    pub fn random(recipes: &[Recipe], checkpoint: &Checkpoint) -> Result<Self> {
-        let (mut method, mut seed) = (None, 0);
-        let plan = Self::build(recipes, |recipe, Part { name, .. }| {
-            let declared = checkpoint.declared.as_ref().filter(|declared| {
-                recipe.role.is_projection() && !declared.dense_modules.iter().any(|module| name.contains(module))
-            });
-            seed += 1;
-            let Some(declared) = declared else {
-                return Ok(Stored::Random(Format::Dense(checkpoint.config.float), seed));
-            };
-            let (inputs, group) = (recipe.stored_inputs, declared.group.unwrap_or(recipe.stored_inputs));
-            if !inputs.is_multiple_of(group) {
-                let problem = format!("groups of {group} do not divide the {inputs} inputs of `{name}`");
-                return Err(Error::file("config.json", problem));
-            }
-            method = Some(declared.method);
-            Ok(Stored::Random(Format::Quantized(Grouping { bits: declared.bits, group }), seed))
-        })?;
-        Ok(Self { method, ..plan })
-    }
-
-    fn build(recipes: &[Recipe], mut find: impl FnMut(&Recipe, &Part) -> Result<Stored>) -> Result<Self> {
+    pub async fn new(
+        recipes: &[Recipe],
+        declared: Option<&Declared>,
+        tensors: &Tensors,
+        source: &dyn Source,
+    ) -> Result<Self> {
         let mut plan = Self::default();
         for recipe in recipes {
-            let (mut readings, mut outputs) = (Vec::new(), 0);
-            for parts in recipe.parts.chunk_by(|one, next| one.name == next.name) {
-                let (stored, stored_outputs) = (find(recipe, &parts[0])?, parts[0].stored_outputs);
-                let first = outputs;
-                let runs = Vec::from_iter(parts.iter().map(|part| {
-                    outputs += part.outputs.len();
-                    (part.outputs.clone(), outputs - part.outputs.len())
-                }));
-                // Parts with nothing between them are read together.
-                let is_solid = cover(parts.iter().map(|part| &part.outputs)).len() == outputs - first;
-                readings.extend(runs.chunks(if is_solid { runs.len() } else { 1 }).map(|runs| Reading {
-                    stored: stored.clone(),
-                    stored_outputs,
-                    runs: runs.to_vec(),
-                    inputs: recipe.inputs.clone(),
-                }));
+            let mut readings = readings(recipe, |part| find(recipe, part, tensors))?;
+            for reading in &mut readings {
+                let Stored::Packed(layer) = &mut reading.stored else { continue };
+                declared.map_or(Ok(()), |declared| declared.confirm(layer, recipe.stored_inputs))?;
+                layer.zero_offset *= u32::from(!declared.is_some_and(|declared| declared.has_exact_zeros));
+                reading.order =
+                    Order::read(layer, source, recipe.stored_inputs, &recipe.inputs).await?.map(|order| (order, 0));
+                plan.method = Some(layer.method);
             }
-            let format = match &Vec::from_iter(readings.iter().map(Reading::format))[..] {
-                [first, rest @ ..] if rest.iter().all(|format| format == first) => *first,
-                _ => {
-                    plan.widened += usize::from(recipe.role.is_projection());
-                    Format::Dense(Float::F32)
-                }
-            };
-            plan.weights
-                .push((WeightSpec { role: recipe.role, format, outputs, inputs: recipe.inputs.len() }, readings));
+            plan.add(recipe, readings)?;
         }
         Ok(plan)
     }
 
-    /// Rounds every dense projection to `bits` as it loads. Embeddings and the head keep their precision.
+    /// Makes up weights of the shapes and formats that the settings describe, for benchmarks.
+    pub fn random(recipes: &[Recipe], checkpoint: &Checkpoint) -> Result<Self> {
+        let (mut plan, mut seed) = (Self::default(), 0);
+        for recipe in recipes {
+            let readings = readings(recipe, |Part { name, .. }| {
+                seed += 1;
+                let is_dense = |declared: &Declared| {
+                    recipe.stays_dense || declared.dense_modules.iter().any(|module| name.contains(module))
+                };
+                let Some(declared) = checkpoint.declared.as_ref().filter(|declared| !is_dense(declared)) else {
+                    return Ok(Stored::Random(Format::Dense(checkpoint.config.float), seed));
+                };
+                let (inputs, group) = (recipe.stored_inputs, declared.group.unwrap_or(recipe.stored_inputs));
+                if !inputs.is_multiple_of(group) {
+                    let problem = format!("groups of {group} do not divide the {inputs} inputs of `{name}`");
+                    return Err(Error::file("config.json", problem));
+                }
+                plan.method = Some(declared.method);
+                Ok(Stored::Random(Format::Quantized(Grouping { bits: declared.bits, group }), seed))
+            })?;
+            plan.add(recipe, readings)?;
+        }
+        Ok(plan)
+    }
+
+    fn add(&mut self, recipe: &Recipe, mut readings: Vec<Reading>) -> Result<()> {
+        let order = self.join_orders(recipe, &mut readings)?;
+        let format = match &Vec::from_iter(readings.iter().map(Reading::format))[..] {
+            [first, rest @ ..] if rest.iter().all(|format| format == first) => *first,
+            _ => {
+                self.widened += usize::from(recipe.role.is_projection());
+                Format::Dense(Float::F32)
+            }
+        };
+        let inputs = order.as_ref().map_or(recipe.inputs.len(), Vec::len);
+        let spec = WeightSpec { role: recipe.role, format, outputs: recipe.outputs(), inputs };
+        self.weights.push(Weight { spec, readings, stays_dense: recipe.stays_dense, order });
+        Ok(())
+    }
+
+    /// Tools sort the parts of a fused weight alike, since they share their input. Where they did not, each order gets
+    /// inputs of its own, at which the other parts' weights are zero. A norm over such copies gives what it would over one.
+    fn join_orders(&mut self, recipe: &Recipe, readings: &mut [Reading]) -> Result<Option<Vec<usize>>> {
+        let (mut orders, mut activations): (Vec<(Order, usize)>, _) = (Vec::new(), Vec::new());
+        for (order, start) in readings.iter_mut().filter_map(|reading| reading.order.as_mut()) {
+            *start = orders.iter().find(|(known, _)| known == order).map_or(activations.len(), |(_, start)| *start);
+            if *start == activations.len() {
+                orders.push((order.clone(), *start));
+                activations.extend(order.activations(recipe.inputs.start));
+            }
+        }
+        let unsorted = readings.iter().find(|reading| reading.order.is_none()).filter(|_| !orders.is_empty());
+        if let Some(&tensor) = unsorted.map(Reading::tensors).unwrap_or_default().last() {
+            return Err(
+                tensor.error("has its inputs in order, but its neighbours use act-order, which is not supported")
+            );
+        }
+        self.staggered += usize::from(orders.len() > 1);
+        Ok((!orders.is_empty()).then_some(activations))
+    }
+
+    /// Puts a `Permute` before each op whose weight has its inputs sorted, and sorts that op's norm too.
+    pub fn adapt(&mut self, graph: &mut Graph) {
+        let mut sorted_values = std::collections::HashMap::new();
+        for mut op in std::mem::take(&mut graph.ops) {
+            let operands = match &mut op {
+                Op::Linear(op) => Some((&mut op.input, op.norm, op.weight)),
+                Op::Select(op) => Some((&mut op.input, Some(op.norm), op.head)),
+                _ => None,
+            };
+            if let Some((input, norm, weight)) = operands
+                && let Some(order) = self.weights[weight.0].order.clone()
+            {
+                let spec = WeightSpec {
+                    role: Role::Vector,
+                    format: Format::Dense(Float::F32),
+                    outputs: order.len(),
+                    inputs: 1,
+                };
+                if let Some(gains) = norm.map(|norm| &mut self.weights[norm.gains.0]) {
+                    (gains.spec, gains.order) = (spec, Some(order.clone()));
+                }
+                let rows = graph.values[input.0].rows;
+                let output = *sorted_values
+                    .entry((rows, order.len(), norm.is_some()))
+                    .or_insert_with(|| graph.value(rows, order.len()));
+                let function = Function::Permute { order: WeightId(self.weights.len()) };
+                self.weights.push(Weight { spec, readings: Vec::new(), stays_dense: true, order: Some(order) });
+                graph.ops.push(Op::Map(Map { input: std::mem::replace(input, output), function, output }));
+            }
+            graph.ops.push(op);
+        }
+    }
+
+    /// Rounds every dense projection to `bits` as it loads. Embeddings, the head and vision towers keep their precision.
     pub fn round_to(&mut self, bits: Bits) -> Result<()> {
         if let Some(method) = self.method {
             return Err(Error::Request(format!("the model is already {method}; load it without --quantize")));
@@ -96,7 +158,7 @@ impl Plan {
         // Plain int4 loses too much in groups of 128. int8 is chosen for accuracy, and most of its error comes from
         // rounding activations, whose blocks follow the groups.
         let groups: &[usize] = if bits == Bits::Four { &[64, 32, 16, 8] } else { &[32, 16, 8] };
-        for (spec, _) in self.weights.iter_mut().filter(|(spec, _)| spec.role.is_projection()) {
+        for Weight { spec, .. } in self.weights.iter_mut().filter(|weight| !weight.stays_dense) {
             let group = groups.iter().copied().find(|&group| spec.inputs.is_multiple_of(group));
             spec.format = Format::Quantized(Grouping { bits, group: group.unwrap_or(spec.inputs) });
         }
@@ -109,34 +171,49 @@ impl Plan {
         self.method
     }
 
-    /// How many fused weights run in f32 because their parts are stored in different formats.
-    pub fn widened(&self) -> usize {
-        self.widened
+    /// What makes this model slower than its format should be.
+    pub fn notices(&self) -> impl Iterator<Item = String> {
+        let causes = [
+            (self.widened, "of different formats, so they run slowly, in f32"),
+            (self.staggered, "in different act-orders, so they take up to three times the memory and time"),
+        ];
+        causes
+            .into_iter()
+            .filter(|(count, _)| *count > 0)
+            .map(|(count, cause)| format!("{count} fused layers join tensors {cause}"))
     }
 
     /// The weights as a backend will get them.
     pub fn specs(&self) -> impl Iterator<Item = &WeightSpec> {
-        self.weights.iter().map(|(spec, _)| spec)
+        self.weights.iter().map(|weight| &weight.spec)
     }
 
     /// One of them.
     pub fn spec(&self, id: WeightId) -> WeightSpec {
-        self.weights[id.0].0
+        self.weights[id.0].spec
     }
 
     /// The tensors that [`Self::upload`] reads, by file, in the order that it starts on them.
     pub fn extents(&self) -> impl Iterator<Item = (&str, Range<u64>)> {
-        self.weights.iter().flat_map(|(_, readings)| readings).flat_map(Reading::tensors).map(Tensor::extent)
+        self.weights.iter().flat_map(|weight| &weight.readings).flat_map(Reading::tensors).map(Tensor::extent)
     }
 
-    /// Reads one weight, a slab at a time.
+    /// Reads one weight, a slab at a time. What no slab covers is zero.
     pub async fn read(
         &self,
         id: WeightId,
         source: &dyn Source,
         mut deliver: impl AsyncFnMut(Slab) -> Result<()>,
     ) -> Result<()> {
-        let (spec, readings) = &self.weights[id.0];
+        let Weight { spec, readings, order, .. } = &self.weights[id.0];
+        if let Some(order) = order.as_ref().filter(|_| spec.role == Role::Vector) {
+            let stored = self.read_numbers(id, source).await?;
+            let numbers = Vec::from_iter(
+                order.iter().map(|&index| if readings.is_empty() { index as f32 } else { stored[index] }),
+            );
+            let data = SlabData::Dense(Floats::from_f32(Float::F32, &numbers));
+            return deliver(Slab { outputs: 0..order.len(), inputs: 0..1, data }).await;
+        }
         for reading in readings {
             reading.stream(source, async |slab| deliver(slab.convert(spec.format)).await).await?;
         }
@@ -145,13 +222,15 @@ impl Plan {
 
     /// Reads one dense weight whole, as `[output][input]`.
     pub async fn read_numbers(&self, id: WeightId, source: &dyn Source) -> Result<Vec<f32>> {
-        let WeightSpec { outputs, inputs, .. } = self.spec(id);
+        let Weight { spec: WeightSpec { outputs, inputs, .. }, readings, .. } = &self.weights[id.0];
         let mut numbers = vec![0.0; outputs * inputs];
-        let copy = async |slab: Slab| {
-            numbers[slab.outputs.start * inputs..slab.outputs.end * inputs].copy_from_slice(&slab.to_f32());
-            Ok(())
-        };
-        self.read(id, source, copy).await?;
+        for reading in readings {
+            let copy = async |slab: Slab| {
+                numbers[slab.outputs.start * inputs..slab.outputs.end * inputs].copy_from_slice(&slab.to_f32());
+                Ok(())
+            };
+            reading.stream(source, copy).await?;
+        }
         Ok(numbers)
     }
 
@@ -166,15 +245,40 @@ impl Plan {
     }
 }
 
-fn find(recipe: &Recipe, Part { name, stored_outputs, .. }: &Part, tensors: &Tensors) -> Result<Stored> {
-    let may_be_packed = !matches!(recipe.role, Role::Vector | Role::Table) && !tensors.has(name);
+fn readings(recipe: &Recipe, mut find: impl FnMut(&Part) -> Result<Stored>) -> Result<Vec<Reading>> {
+    let (mut readings, mut outputs) = (Vec::new(), 0);
+    for parts in recipe.parts.chunk_by(|one, next| one.name == next.name) {
+        let (stored, stored_outputs, first) = (find(&parts[0])?, parts[0].stored_outputs, outputs);
+        let runs = Vec::from_iter(parts.iter().map(|part| {
+            outputs += part.outputs.len();
+            (part.outputs.clone(), outputs - part.outputs.len())
+        }));
+        // Parts with nothing between them are read together.
+        let is_solid = cover(parts.iter().map(|part| &part.outputs)).len() == outputs - first;
+        readings.extend(runs.chunks(if is_solid { runs.len() } else { 1 }).map(|runs| Reading {
+            stored: stored.clone(),
+            stored_outputs,
+            runs: runs.to_vec(),
+            inputs: recipe.inputs.clone(),
+            order: None,
+        }));
+    }
+    Ok(readings)
+}
+
+fn find(recipe: &Recipe, &Part { ref name, stored_outputs: outputs, .. }: &Part, tensors: &Tensors) -> Result<Stored> {
+    let (inputs, may_be_packed) =
+        (recipe.stored_inputs, !matches!(recipe.role, Role::Vector | Role::Table) && !tensors.has(name));
     if let Some(module) = name.strip_suffix(".weight").filter(|_| may_be_packed)
-        && let Some(layer) = Packed::find(tensors, module, *stored_outputs, recipe.stored_inputs)?
+        && let Some(layer) = Packed::find(tensors, module, outputs, inputs)?
     {
         return Ok(Stored::Packed(Box::new(layer)));
     }
-    let tensor = tensors.get(name)?;
+    let tensor = tensors.get(name)?.as_matrix();
     let float = tensor.float()?;
-    tensor.expect_shape(&[*stored_outputs, recipe.stored_inputs][..if recipe.role == Role::Vector { 1 } else { 2 }])?;
-    Ok(Stored::Dense(tensor.clone(), float))
+    match (recipe.role, recipe.is_transposed) {
+        (Role::Vector, _) => tensor.expect_shape(&[outputs]).map(|()| Stored::Dense(tensor, float)),
+        (_, false) => tensor.expect_shape(&[outputs, inputs]).map(|()| Stored::Dense(tensor, float)),
+        (_, true) => tensor.expect_shape(&[inputs, outputs]).map(|()| Stored::Transposed(tensor, float)),
+    }
 }

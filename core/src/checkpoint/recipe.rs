@@ -15,6 +15,10 @@ pub struct Recipe {
     pub inputs: Range<usize>,
     /// The outputs that it joins, in order.
     pub parts: Vec<Part>,
+    /// Whether rounding leaves it alone, though it is a projection.
+    pub stays_dense: bool,
+    /// Whether its tensor is `[input][output]`.
+    pub is_transposed: bool,
 }
 
 /// Consecutive outputs of one tensor.
@@ -31,7 +35,14 @@ pub struct Part {
 impl Recipe {
     /// A weight that takes every input.
     pub fn new(role: Role, inputs: usize, parts: Vec<Part>) -> Self {
-        Self { role, stored_inputs: inputs, inputs: 0..inputs, parts }
+        Self {
+            role,
+            stored_inputs: inputs,
+            inputs: 0..inputs,
+            parts,
+            stays_dense: !role.is_projection(),
+            is_transposed: false,
+        }
     }
 
     /// The weight's outputs.

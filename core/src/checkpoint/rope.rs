@@ -13,15 +13,35 @@ pub struct RopeConfig {
     theta: f64,
     positions: usize,
     scaling: Scaling,
+    /// Whether queries grow with the logarithm of their position, past `positions`.
+    log_n: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Scaling {
     None,
-    Linear { factor: f64 },
-    Dynamic { factor: f64 },
-    Llama3 { factor: f64, original: f64, low_turns: f64, high_turns: f64 },
-    Yarn { factor: f64, original: f64, low_turns: f64, high_turns: f64, truncate: bool, gain: f64 },
+    Linear {
+        factor: f64,
+    },
+    Dynamic {
+        factor: f64,
+    },
+    /// Dynamic, in steps at each doubling of the length.
+    Doubling,
+    Llama3 {
+        factor: f64,
+        original: f64,
+        low_turns: f64,
+        high_turns: f64,
+    },
+    Yarn {
+        factor: f64,
+        original: f64,
+        low_turns: f64,
+        high_turns: f64,
+        truncate: bool,
+        gain: f64,
+    },
 }
 
 impl RopeConfig {
@@ -42,7 +62,12 @@ impl RopeConfig {
                 None => {}
             }
         }
-        Ok(Self { theta, positions, scaling })
+        Ok(Self { theta, positions, scaling, log_n: false })
+    }
+
+    /// Qwen 1's two ways past the `positions` that it was trained on.
+    pub(crate) fn stretching(theta: f64, positions: usize, ntk: bool, log_n: bool) -> Self {
+        Self { theta, positions, scaling: if ntk { Scaling::Doubling } else { Scaling::None }, log_n }
     }
 
     /// Replaces any scaling with dynamic NTK, which stretches to whatever context is asked for.
@@ -64,7 +89,7 @@ impl RopeConfig {
     /// The longest context that the encoding is defined for.
     pub fn longest_context(&self) -> usize {
         match self.scaling {
-            Scaling::Dynamic { .. } => MAX_POSITIONS,
+            Scaling::Dynamic { .. } | Scaling::Doubling => MAX_POSITIONS,
             Scaling::Linear { factor } => {
                 ((factor * self.positions as f64) as usize).clamp(self.positions, MAX_POSITIONS)
             }
@@ -80,13 +105,17 @@ impl RopeConfig {
             Scaling::Dynamic { factor } if context > self.positions => {
                 self.theta * (factor * context as f64 / self.positions as f64 - factor + 1.0).powf(dim / (dim - 2.0))
             }
+            Scaling::Doubling => {
+                let alpha = 2 * context.div_ceil(self.positions).next_power_of_two() - 1;
+                self.theta * (alpha as f64).powf(dim / (dim - 2.0))
+            }
             _ => self.theta,
         };
         let frequencies = (0..head_dim / 2).map(|pair| {
             let frequency = theta.powf(-2.0 * pair as f64 / dim);
             let slowed = |factor: f64, share: f64| frequency * (1.0 - share) + frequency / factor * share;
             match self.scaling {
-                Scaling::None | Scaling::Dynamic { .. } => frequency,
+                Scaling::None | Scaling::Dynamic { .. } | Scaling::Doubling => frequency,
                 Scaling::Linear { factor } => frequency / factor,
                 Scaling::Llama3 { factor, original, low_turns, high_turns } => {
                     slowed(factor, 1.0 - ramp(original * frequency / TAU, low_turns, high_turns))
@@ -100,7 +129,8 @@ impl RopeConfig {
             }
         });
         let gain = if let Scaling::Yarn { gain, .. } = self.scaling { gain } else { 1.0 };
-        Rotary { frequencies: frequencies.map(|frequency| frequency as f32).collect(), gain: gain as f32 }
+        let log_gain = if self.log_n { (self.positions.max(2) as f32).log2().recip() } else { 0.0 };
+        Rotary { frequencies: frequencies.map(|frequency| frequency as f32).collect(), gain: gain as f32, log_gain }
     }
 }
 

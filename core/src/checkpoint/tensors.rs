@@ -1,4 +1,4 @@
-//! The table of contents of a folder's safetensors files. Only headers are read, and each is checked against its file.
+//! The table of contents of a folder's weight files. Only headers are read, and each is checked against its file.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
@@ -7,15 +7,13 @@ use std::sync::Arc;
 use safetensors::Dtype;
 
 use super::document::refuse_lfs_pointer;
-use super::{Source, read_documents};
+use super::{Document, Source, read_documents};
 use crate::weights::{Float, Floats};
 use crate::{Error, Result};
 
-const SINGLE_FILE: &str = "model.safetensors";
-const INDEX_FILE: &str = "model.safetensors.index.json";
-/// The limit that the format itself sets.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
-const DOWNLOAD_AGAIN: &str = "download it again";
+/// The files that a folder's weights start from, best first. One that ends in `.json` is an index of shards.
+pub const WEIGHT_FILES: [&str; 4] =
+    ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
 
 /// Where each tensor of a folder is.
 #[derive(Debug)]
@@ -41,64 +39,53 @@ pub struct Tensor {
     pub shape: Vec<usize>,
 }
 
+/// A tensor as its file's header gives it. Its bytes are known to lie within the file.
+pub(super) struct Listed {
+    pub name: String,
+    pub start: u64,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+}
+
 #[derive(serde::Deserialize)]
 struct Index {
     weight_map: BTreeMap<String, String>,
 }
 
-/// The safetensors crate keeps offsets in a `usize`, so in wasm it cannot read a shard of over 4 GiB.
-#[derive(serde::Deserialize)]
-struct Header {
-    #[serde(rename = "__metadata__")]
-    _notes: Option<serde::de::IgnoredAny>,
-    #[serde(flatten)]
-    tensors: HashMap<String, Entry>,
-}
-
-#[derive(serde::Deserialize)]
-struct Entry {
-    dtype: Dtype,
-    shape: Vec<usize>,
-    data_offsets: (u64, u64),
-}
-
-impl Entry {
-    /// Whether it starts at `offset`, and is as long as its shape says.
-    fn is_sound_at(&self, offset: u64) -> bool {
-        let bits = self.shape.iter().try_fold(self.dtype.bitsize() as u64, |bits, &size| bits.checked_mul(size as u64));
-        let end = bits.filter(|bits| bits % 8 == 0).and_then(|bits| offset.checked_add(bits / 8));
-        end.is_some_and(|end| self.data_offsets == (offset, end))
-    }
-}
-
 impl Tensors {
     /// Reads the headers of a single or sharded checkpoint, or gives `None` if the folder has neither.
     pub async fn open(source: &dyn Source) -> Result<Option<Self>> {
-        if let Some(size) = source.size(SINGLE_FILE).await? {
-            return Self::of_file(source, SINGLE_FILE, size).await.map(Some);
+        for file in WEIGHT_FILES {
+            if file.ends_with(".json") {
+                if let Some(index) = read_documents(source, &[file]).await?.get(file) {
+                    return Self::of_shards(source, file, index).await.map(Some);
+                }
+            } else if let Some(size) = source.size(file).await? {
+                return Self::of_file(source, file, size).await.map(Some);
+            }
         }
-        let documents = read_documents(source, &[INDEX_FILE]).await?;
-        let Some(index) = documents.get(INDEX_FILE) else { return Ok(None) };
+        Ok(None)
+    }
+
+    async fn of_shards(source: &dyn Source, file: &str, index: &Document) -> Result<Self> {
         let Index { weight_map } = index.json()?;
         let (mut by_name, mut seen) = (HashMap::new(), BTreeSet::new());
         for (name, shard) in weight_map.iter().filter(|(_, shard)| seen.insert(*shard)) {
             if shard.contains(['/', '\\', ':']) {
                 return Err(index.error(format!("puts `{name}` in `{shard}`; shards must lie beside the index")));
             }
-            let size = source.size(shard).await?.ok_or_else(|| {
-                Error::file(source.path(shard), format!("is missing, and holds `{name}`; {DOWNLOAD_AGAIN}"))
-            })?;
-            let mut tensors = read_header(source, shard, size).await?;
+            let missing = || damaged(source, shard, format_args!("is missing, and holds `{name}`"));
+            let mut tensors = read_contents(source, shard, source.size(shard).await?.ok_or_else(missing)?).await?;
             tensors.retain(|name, _| weight_map.get(name).is_none_or(|listed| listed == shard));
             by_name.extend(tensors);
         }
         let shard_of = weight_map.into_iter().map(|(name, shard)| (name, source.path(&shard))).collect();
-        Ok(Some(Self { by_name, listing: source.path(INDEX_FILE), shard_of }))
+        Ok(Self { by_name, listing: source.path(file), shard_of })
     }
 
     /// Reads the header of one file.
     pub async fn of_file(source: &dyn Source, file: &str, size: u64) -> Result<Self> {
-        let by_name = read_header(source, file, size).await?;
+        let by_name = read_contents(source, file, size).await?;
         Ok(Self { by_name, listing: source.path(file), shard_of: BTreeMap::new() })
     }
 
@@ -123,35 +110,22 @@ impl Tensors {
     }
 }
 
-async fn read_header(source: &dyn Source, file: &str, size: u64) -> Result<HashMap<String, Tensor>> {
-    let path = source.path(file);
-    let start = source.read(file, 0..size.min(64)).await?;
+async fn read_contents(source: &dyn Source, file: &str, size: u64) -> Result<HashMap<String, Tensor>> {
+    let (path, start) = (source.path(file), source.read(file, 0..size.min(64)).await?);
     refuse_lfs_pointer(&path, &start)?;
-    let damaged = |problem: String| Error::file(&path, format!("{problem}; {DOWNLOAD_AGAIN}"));
-    let length = match start.first_chunk().map(|&bytes| u64::from_le_bytes(bytes)) {
-        Some(length) if length > MAX_HEADER_BYTES => return Err(damaged("is not a safetensors file".into())),
-        Some(length) if 8 + length <= size => length,
-        _ => return Err(damaged(format!("is cut short at {size} bytes, inside its header"))),
+    let listed = match file.ends_with(".bin") {
+        true => super::torch::list(source, file, size, &start).await?,
+        false => super::safetensors::list(source, file, size, &start).await?,
     };
-    let header: Header = serde_json::from_slice(&source.read(file, 8..8 + length).await?)
-        .map_err(|cause| damaged(format!("has a damaged safetensors header: {cause}")))?;
-
-    let mut listed: Vec<_> = header.tensors.into_iter().collect();
-    listed.sort_by_key(|(_, info)| info.data_offsets);
-    let (shared_file, shared_path) = (Arc::from(file), Arc::from(path.as_str()));
-    let mut offset = 0;
-    let tensors = listed.into_iter().map(|(name, info)| {
-        let (start, end) = info.data_offsets;
-        if !info.is_sound_at(std::mem::replace(&mut offset, end)) {
-            return Err(damaged(format!("has a damaged safetensors header: tensor `{name}` has wrong offsets")));
-        }
-        if end > size - 8 - length {
-            return Err(damaged(format!("is cut short at {size} bytes, inside tensor `{name}`")));
-        }
-        let (file, path, start) = (Arc::clone(&shared_file), Arc::clone(&shared_path), 8 + length + start);
-        Ok((name.clone(), Tensor { name, file, path, start, dtype: info.dtype, shape: info.shape }))
+    let (file, path): (Arc<str>, Arc<str>) = (file.into(), path.into());
+    let tensors = listed.into_iter().map(|Listed { name, start, dtype, shape }| {
+        (name.clone(), Tensor { name, file: Arc::clone(&file), path: Arc::clone(&path), start, dtype, shape })
     });
-    tensors.collect()
+    Ok(tensors.collect())
+}
+
+pub(super) fn damaged(source: &dyn Source, file: &str, problem: impl std::fmt::Display) -> Error {
+    Error::file(source.path(file), format!("{problem}; download it again"))
 }
 
 impl Tensor {
@@ -167,6 +141,18 @@ impl Tensor {
         let found = &self.shape;
         Err(self
             .error(format!("has shape {found:?} but config.json implies {shape:?}; check that both are of one model")))
+    }
+
+    /// Itself with two dimensions: those of size 1 in front dropped, and those after the first joined.
+    pub(super) fn as_matrix(&self) -> Self {
+        let spare = self.shape.iter().take(self.shape.len().saturating_sub(2)).take_while(|&&size| size == 1).count();
+        match &self.shape[spare..] {
+            [rows, rest @ ..] if !rest.is_empty() => {
+                let columns = rest.iter().fold(1usize, |columns, &size| columns.saturating_mul(size));
+                Self { shape: vec![*rows, columns], ..self.clone() }
+            }
+            _ => self.clone(),
+        }
     }
 
     pub(super) fn expect_words(&self, shape: &[usize]) -> Result<()> {

@@ -72,11 +72,12 @@ fn a_pasted_yarn_snippet_extends_the_context() {
 fn optional_fields_may_be_null_renamed_or_explicit() {
     let nulls = json!({"head_dim": null, "num_key_value_heads": null, "rope_scaling": null, "rope_theta": null,
         "tie_word_embeddings": null, "eos_token_id": null, "torch_dtype": null, "sliding_window": null});
-    assert_eq!(config(nulls), config(json!({})));
+    let plain = format!("{:?}", config(json!({})));
+    assert_eq!(format!("{:?}", config(nulls)), plain);
     assert_eq!(config(json!({"head_dim": 32})).head_dim, 32);
     assert_eq!(config(json!({"torch_dtype": "bfloat16"})).float, Float::Bf16);
     assert_eq!(config(json!({"dtype": "bfloat16"})).float, Float::Bf16);
-    assert_eq!(config(json!({"architectures": null, "model_type": "qwen2"})), config(json!({})));
+    assert_eq!(format!("{:?}", config(json!({"architectures": null, "model_type": "qwen2"}))), plain);
 }
 
 #[test]

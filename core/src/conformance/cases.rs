@@ -2,7 +2,7 @@
 
 use super::rig::{Rig, TOKENS};
 use crate::TokenId;
-use crate::graph::{Attention, CacheShape, Linear, Op, Rope, Rotary, Rows, Select};
+use crate::graph::{Attention, CacheShape, Function, Linear, Map, Op, Rope, Rotary, Rows, Select};
 use crate::sampling::{Choice, Penalty};
 use crate::step::{Feed, PAGE_TOKENS, Pick};
 use crate::weights::{Bits, Float, Format, Grouping, Role};
@@ -61,6 +61,8 @@ pub fn awkward(seed: u64) -> Vec<Case> {
         case.rig.step(&[0..3, 45..46, 0..0]);
         case
     }));
+    cases.push(full_attention(rig()));
+    cases.extend((0..6).map(|kind| map(rig(), kind)));
     cases.extend(heads.map(|(format, hidden)| select(rig(), format, hidden, 499)));
     cases
 }
@@ -167,7 +169,11 @@ fn group_of(format: Format, inputs: usize) -> usize {
 fn attention(mut rig: Rig, kv_head_of: Vec<usize>, head_dim: usize, normed: bool) -> Case {
     let (heads, kv_heads) = (kv_head_of.len(), kv_head_of.last().map_or(0, |last| last + 1));
     let width = heads * head_dim;
-    rig.graph.rotary = Rotary { frequencies: rig.numbers(head_dim / 2, 0.0, 1.0), gain: 1.1 };
+    rig.graph.rotary = Rotary {
+        frequencies: rig.numbers(head_dim / 2, 0.0, 1.0),
+        gain: 1.1,
+        log_gain: if normed { 0.2 } else { 0.0 },
+    };
     let qkv = rig.any_input(width + 2 * kv_heads * head_dim);
     let [queries, output] = [width; 2].map(|width| rig.graph.value(Rows::Tokens, width));
     let [query_norm, key_norm] = [head_dim; 2].map(|width| normed.then(|| rig.norm(width).0));
@@ -177,6 +183,40 @@ fn attention(mut rig: Rig, kv_head_of: Vec<usize>, head_dim: usize, normed: bool
     rig.graph.ops.extend([Op::Tap(queries), Op::Tap(output)]);
     let name = format!("rope and attention, {heads} heads on {kv_heads} of size {head_dim}");
     Case { name, rig, width, tolerance: F16_CACHE_TOLERANCE }
+}
+
+fn full_attention(rig: Rig) -> Case {
+    let mut case = attention(rig, vec![0, 1], 104, false);
+    case.rig.graph.attends_ahead = true;
+    case.rig.step(&[0..70, 0..1, 0..32]);
+    case.rig.step(&[0..17, 0..0, 0..0]);
+    Case { name: format!("full {}", case.name), ..case }
+}
+
+fn map(mut rig: Rig, kind: usize) -> Case {
+    let (inputs, width) = (300, if kind < 4 { 300 } else { 650 });
+    let table = rig.numbers(TOKENS * inputs, -5.0, 9.0);
+    let (input, mut output) = (rig.input(inputs, &table), rig.any_input(width));
+    let [gains, bias] = [inputs; 2].map(|width| rig.norm(width).0.gains);
+    let function = match kind {
+        0 => Function::LayerNorm { gains, bias, epsilon: 0.01 },
+        1 => Function::Gelu,
+        2 | 3 => Function::Add { gains: (kind == 3).then_some(gains) },
+        4 => {
+            let order = Vec::from_iter((0..width).map(|_| rig.random.below(inputs) as f32));
+            Function::Permute { order: rig.weight_of(Role::Vector, 1, &order) }
+        }
+        _ => {
+            let picked = rig.graph.value(Rows::Picks, width);
+            rig.graph.ops.push(Op::Gather { input: std::mem::replace(&mut output, picked), output: picked });
+            Function::Copy { skip: 2, column: 301 }
+        }
+    };
+    rig.test(Op::Map(Map { input, function, output }));
+    rig.graph.ops.push(Op::Tap(output));
+    rig.step(&[0..9, 0..2]).picks =
+        [8, 0, 3].map(|row| Pick { row, choice: Choice::default(), wants_logits: false }).into();
+    Case { name: function.name().into(), rig, width, tolerance: F32_TOLERANCE }
 }
 
 fn select(mut rig: Rig, format: Format, hidden: usize, vocabulary: u32) -> Case {

@@ -5,30 +5,40 @@ mod pages;
 mod request;
 mod scheduler;
 mod sequence;
+mod sight;
 
 pub use odds::Odds;
-pub use request::{Event, FinishReason, Request, RequestId, Sampling};
+pub use request::{Event, FinishReason, Prompt, Request, RequestId, Sampling};
 pub use scheduler::Load;
+pub use sight::Sight;
 
-use crate::Result;
 use crate::backend::{Backend, Profile, Program, ProgramId};
 use crate::sampling::TokenMask;
+use crate::{Error, Result};
 use scheduler::Scheduler;
 
 /// A compiled model and the requests that share it.
 pub struct Engine {
     backend: Box<dyn Backend>,
     program: ProgramId,
+    sight: Option<Sight>,
     scheduler: Scheduler,
     idle: bool,
 }
 
 impl Engine {
     /// Serves sequences of up to `context` tokens with a program that `backend` compiled.
-    pub fn new(backend: Box<dyn Backend>, program: &Program, context: usize, vocabulary: usize) -> Self {
+    pub fn new(
+        backend: Box<dyn Backend>,
+        program: &Program,
+        sight: Option<Sight>,
+        context: usize,
+        vocabulary: usize,
+    ) -> Self {
         Self {
             backend,
             program: program.id,
+            sight,
             scheduler: Scheduler::new(program.limits, context, vocabulary),
             idle: true,
         }
@@ -36,6 +46,9 @@ impl Engine {
 
     /// Queues a request, or refuses one that could never run.
     pub fn add(&mut self, id: RequestId, request: Request) -> Result<()> {
+        if self.sight.is_none() && !request.tiles.is_empty() {
+            return Err(Error::Request("the model takes only text; leave out the images".into()));
+        }
         self.scheduler.add(id, request)
     }
 
@@ -51,7 +64,7 @@ impl Engine {
 
     /// What the engine is doing.
     pub fn load(&self) -> Load {
-        self.scheduler.load()
+        Load { encoded_tiles: self.sight.as_ref().map_or(0, |sight| sight.encoded), ..self.scheduler.load() }
     }
 
     /// See [`Backend::profile`].
@@ -66,10 +79,15 @@ impl Engine {
 
     /// Schedules, runs and accounts for one step. An error is the backend's, and ends the engine.
     pub async fn step(&mut self) -> Result<Vec<(RequestId, Event)>> {
-        let step = self.scheduler.schedule();
+        let (mut step, glances) = self.scheduler.schedule();
         self.idle = step.tokens.is_empty();
         if self.idle {
             return Ok(Vec::new());
+        }
+        if let Some(sight) = &mut self.sight {
+            for glance in glances {
+                step.feeds.push(sight.feed(&mut *self.backend, glance).await?);
+            }
         }
         let ticket = self.backend.submit(self.program, &step)?;
         let output = self.backend.read(ticket).await?;

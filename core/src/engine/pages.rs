@@ -9,8 +9,14 @@ use crate::step::{PAGE_TOKENS, PageId};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Prefix(u64);
 
-/// A full page's content: what came before it, and its own tokens.
-type Key = (Prefix, [TokenId; PAGE_TOKENS]);
+/// A full page's content.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Key {
+    pub before: Prefix,
+    pub tokens: [TokenId; PAGE_TOKENS],
+    /// The position and digest of each tile that starts in it.
+    pub tiles: Vec<(usize, [u8; 32])>,
+}
 
 #[derive(Default)]
 struct Page {
@@ -63,9 +69,9 @@ impl Pages {
         Some(id)
     }
 
-    /// Joins the holders of the cached page that continues `before` with `tokens`, if there is one.
-    pub fn share(&mut self, before: Prefix, tokens: &[TokenId; PAGE_TOKENS]) -> Option<(PageId, Prefix)> {
-        let &(id, prefix) = self.cached.get(&(before, *tokens))?;
+    /// Joins the holders of the cached page with this content, if there is one.
+    pub fn share(&mut self, key: &Key) -> Option<(PageId, Prefix)> {
+        let &(id, prefix) = self.cached.get(key)?;
         let page = &mut self.pages[id.index()];
         if page.holders == 0 {
             self.idle.remove(&page.released_at);
@@ -75,11 +81,10 @@ impl Pages {
     }
 
     /// Offers a page that has just been filled to later requests, unless another already has the same content.
-    pub fn publish(&mut self, id: PageId, before: Prefix, tokens: &[TokenId; PAGE_TOKENS]) -> Prefix {
-        let key = (before, *tokens);
-        let entry = self.cached.entry(key).or_insert_with(|| {
+    pub fn publish(&mut self, id: PageId, key: Key) -> Prefix {
+        let entry = self.cached.entry(key).or_insert_with_key(|key| {
             self.clock += 1;
-            self.pages[id.index()].key = Some(key);
+            self.pages[id.index()].key = Some(key.clone());
             (id, Prefix(self.clock))
         });
         entry.1

@@ -1,6 +1,7 @@
 //! What callers ask of the engine, and what they hear back.
 
 use super::Odds;
+use crate::image::Tile;
 use crate::sampling::TokenMask;
 use crate::{Error, TokenId};
 
@@ -8,11 +9,28 @@ use crate::{Error, TokenId};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RequestId(pub u64);
 
+/// What a model reads.
+#[derive(Clone, Debug, Default)]
+pub struct Prompt {
+    /// With a stand-in for each row of an image.
+    pub tokens: Vec<TokenId>,
+    /// See [`Request::tiles`].
+    pub tiles: Vec<(usize, Tile)>,
+}
+
+impl From<Vec<TokenId>> for Prompt {
+    fn from(tokens: Vec<TokenId>) -> Self {
+        Self { tokens, tiles: Vec::new() }
+    }
+}
+
 /// A sequence to continue.
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     /// At least one token.
     pub prompt: Vec<TokenId>,
+    /// Each tile of an image, with the position from which its rows take the place of the prompt's.
+    pub tiles: Vec<(usize, Tile)>,
     /// The most tokens to add. The context may end sooner.
     pub max_tokens: usize,
     /// How to choose them.

@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 
 use super::pages::Pages;
 use super::sequence::Sequence;
+use super::sight::Glance;
 use super::{Event, Request, RequestId};
 use crate::backend::Limits;
 use crate::sampling::TokenMask;
@@ -43,6 +44,8 @@ pub struct Load {
     pub reused_tokens: u64,
     /// How often a request has gone back to the queue for lack of pages.
     pub preemptions: u64,
+    /// Tiles of images that have gone through the vision tower, since the start.
+    pub encoded_tiles: u64,
 }
 
 impl Scheduler {
@@ -86,12 +89,13 @@ impl Scheduler {
             held_pages: self.pages.held(),
             reused_tokens: self.reused_tokens,
             preemptions: self.preemptions,
+            encoded_tiles: 0,
         }
     }
 
-    /// The next step. Its results go to [`Self::advance`] before anything else is called.
-    pub fn schedule(&mut self) -> Step {
-        let (mut step, mut index) = (Step::default(), 0);
+    /// The next step, and its rows that are images'. Its results go to [`Self::advance`] before anything else is called.
+    pub fn schedule(&mut self) -> (Step, Vec<Glance>) {
+        let (mut step, mut glances, mut index) = (Step::default(), Vec::new(), 0);
         // A second long prompt would only delay the first, and could not share its prefix yet.
         let mut only_short = false;
         while step.tokens.len() < self.limits.rows && (index < self.running.len() || self.admit(only_short)) {
@@ -103,10 +107,10 @@ impl Scheduler {
             let halves = is_long && (younger > 0 || self.next_waiting(true).is_some());
             let share = |left: usize| left.saturating_sub(younger).max(left.min(1)).div_ceil(1 + usize::from(halves));
             let (rows, picks) = (self.limits.rows - step.tokens.len(), self.limits.picks - step.picks.len());
-            self.running[index].schedule(&mut step, share(rows), share(picks));
+            self.running[index].schedule(&mut step, &mut glances, share(rows), share(picks));
             (index, only_short) = (index + 1, only_short || is_long);
         }
-        step
+        (step, glances)
     }
 
     fn is_long(&self, sequence: &Sequence) -> bool {

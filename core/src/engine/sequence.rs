@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::pages::{Pages, Prefix};
+use super::pages::{Key, Pages, Prefix};
+use super::sight::Glance;
 use super::{Event, FinishReason, Odds, Request, RequestId, Sampling};
+use crate::image::Tile;
 use crate::random::draw;
 use crate::sampling::{Choice, Penalty, TokenMask};
 use crate::step::{PAGE_TOKENS, PageId, Pick, Picked, Span, Step};
@@ -15,6 +17,7 @@ const RULED_OUT: f32 = -1e30;
 pub struct Sequence {
     pub id: RequestId,
     tokens: Vec<TokenId>,
+    tiles: Vec<(usize, Tile)>,
     /// The length at which the answer ends.
     max_length: usize,
     sampling: Sampling,
@@ -50,6 +53,7 @@ impl Sequence {
             max_length: prompt.len().saturating_add(max_tokens).min(context),
             min_length: prompt.len().saturating_add(request.min_tokens),
             tokens: prompt,
+            tiles: request.tiles,
             sampling,
             end_tokens,
             allowed: allowed.filter(|_| !request.guided),
@@ -86,13 +90,23 @@ impl Sequence {
 
     /// Starts from the longest cached prefix, and returns its length.
     pub fn share_prefix(&mut self, pages: &mut Pages) -> usize {
-        for tokens in self.tokens[..self.first_pick()].as_chunks().0 {
-            let Some((page, prefix)) = pages.share(self.prefix, tokens) else { break };
+        for index in 0..self.first_pick() / PAGE_TOKENS {
+            let Some((page, prefix)) = pages.share(&self.key(index)) else { break };
             self.pages.push(page);
             self.prefix = prefix;
             self.computed += PAGE_TOKENS;
         }
         self.computed
+    }
+
+    /// The content of the page that follows `self.prefix`.
+    fn key(&self, page: usize) -> Key {
+        let tiles = self
+            .tiles
+            .iter()
+            .filter(|(first, _)| first / PAGE_TOKENS == page)
+            .map(|(first, tile)| (*first, tile.digest));
+        Key { before: self.prefix, tokens: self.tokens.as_chunks().0[page], tiles: tiles.collect() }
     }
 
     /// Takes pages for all its tokens, or none if there are too few.
@@ -112,7 +126,7 @@ impl Sequence {
     }
 
     /// Adds as much of its work to `step` as `rows` more rows and `picks` more picks allow.
-    pub fn schedule(&mut self, step: &mut Step, rows: usize, picks: usize) {
+    pub fn schedule(&mut self, step: &mut Step, glances: &mut Vec<Glance>, rows: usize, picks: usize) {
         let ready = self.tokens.len() - usize::from(self.awaits_mask());
         let end = ready.min(self.computed + rows).min(self.first_pick() + picks);
         let positions = self.computed..end;
@@ -124,6 +138,13 @@ impl Sequence {
             let choice = if position + 1 == self.tokens.len() { self.choice() } else { Choice::default() };
             let row = step.tokens.len() + position - self.computed;
             step.picks.push(Pick { row, choice, wants_logits: position >= self.logits_from });
+        }
+        for (first, tile) in &self.tiles {
+            let shared = positions.start.max(*first)..end.min(first + tile.tokens);
+            if !shared.is_empty() {
+                let first_row = step.tokens.len() + shared.start - positions.start;
+                glances.push(Glance { tile: tile.clone(), rows: shared.start - first..shared.end - first, first_row });
+            }
         }
         step.tokens.extend(&self.tokens[positions.clone()]);
         step.spans.push(Span { positions, pages: self.pages[..end.div_ceil(PAGE_TOKENS)].to_vec() });
@@ -179,7 +200,7 @@ impl Sequence {
             chosen = Some(token);
         }
         for page in start / PAGE_TOKENS..end / PAGE_TOKENS {
-            self.prefix = pages.publish(self.pages[page], self.prefix, &self.tokens.as_chunks().0[page]);
+            self.prefix = pages.publish(self.pages[page], self.key(page));
         }
         self.computed = end;
 

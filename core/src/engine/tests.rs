@@ -29,7 +29,7 @@ impl Toy {
     }
 
     fn step(&mut self) -> Step {
-        let step = self.scheduler.schedule();
+        let (step, _) = self.scheduler.schedule();
         self.limits.check(&Default::default(), &step).unwrap();
         assert_eq!(step.tokens.is_empty(), self.scheduler.load().requests == 0, "work must advance");
         let slot =
@@ -164,7 +164,7 @@ fn repetition_covers_the_prompt_but_presence_and_frequency_only_the_answer() {
         scheduler.schedule();
         scheduler.advance(vec![Picked { token: Some(TokenId(9)), logits: None }]);
     }
-    let penalties = scheduler.schedule().picks.remove(0).choice.penalties;
+    let penalties = scheduler.schedule().0.picks.remove(0).choice.penalties;
     let penalties: Vec<_> =
         penalties.iter().map(|penalty| (penalty.token.0, penalty.repetition, penalty.offset)).collect();
     assert_eq!(penalties, [(0, 1.5, 0.0), (9, 1.5, -1.5)]);
@@ -198,7 +198,7 @@ fn a_guided_request_waits_for_each_mask_and_holds_up_no_other() {
     scheduler.add(RequestId(1), request(3, 9)).unwrap();
     for mask in [None, Some(7), None, Some(3)] {
         mask.inspect(|&token| scheduler.guide(RequestId(0), [TokenId(token)].into_iter().collect()));
-        let picks = scheduler.schedule().picks;
+        let picks = scheduler.schedule().0.picks;
         let masks = Vec::from_iter(picks.iter().map(|pick| pick.choice.allowed.as_ref().map(|mask| mask.words()[0])));
         assert_eq!(masks, Vec::from_iter(mask.map(|token| Some(1 << token)).into_iter().chain([None])));
         scheduler.advance(vec![Picked { token: Some(TokenId(9)), logits: None }; picks.len()]);
@@ -212,7 +212,7 @@ fn bias_and_a_minimum_length_add_to_penalties() {
     let mut scheduler = Toy::new(16, 4, 2).scheduler;
     scheduler.add(RequestId(0), Request { sampling, bias, end_tokens, min_tokens: 1, ..request(1, 9) }).unwrap();
     for expected in [&[(0, 1.5, -3.0), (5, 1.0, -1e30), (8, 1.0, 2.0)][..], &[(0, 1.5, -3.0), (8, 1.5, 2.0)]] {
-        let penalties = scheduler.schedule().picks.remove(0).choice.penalties;
+        let penalties = scheduler.schedule().0.picks.remove(0).choice.penalties;
         assert_eq!(Vec::from_iter(penalties.iter().map(|each| (each.token.0, each.repetition, each.offset))), expected);
         scheduler.advance(vec![Picked { token: Some(TokenId(8)), logits: None }]);
     }

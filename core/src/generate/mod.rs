@@ -1,15 +1,19 @@
 //! The text side of a model: messages become an engine's requests, and its events become answers.
 
 mod answer;
+mod chatml;
+mod images;
 mod options;
 
 pub use answer::Answer;
+pub use images::{Content, Pictures};
 pub use options::GenerateOptions;
 
 use std::sync::Arc;
 
-use crate::checkpoint::{Checkpoint, Documents};
-use crate::engine::{Request, Sampling};
+use crate::checkpoint::{Checkpoint, Document, Documents};
+use crate::engine::{Prompt, Request, Sampling};
+use crate::image::Tile;
 use crate::load::Summary;
 use crate::sampling::TokenMask;
 use crate::text::{Chat, ChatTemplate, TextStream, Tokenizer};
@@ -24,17 +28,28 @@ pub struct Prompter {
     end_tokens: Vec<TokenId>,
     /// Present if the head has rows that no token has.
     real_tokens: Option<TokenMask>,
+    pictures: Option<Pictures>,
 }
 
 impl Prompter {
-    /// `documents` are the folder's [`crate::text::FILES`].
-    pub fn new(documents: &Documents, checkpoint: &Checkpoint) -> Result<Self> {
-        let (tokenizer, defaults) = (Tokenizer::new(documents)?, &checkpoint.generation);
-        let padded_head = tokenizer.vocabulary() < checkpoint.config.vocabulary;
+    /// `documents` are the folder's [`crate::text::FILES`]. `template` is one that the user gave in place of the model's.
+    pub fn new(mut documents: Documents, checkpoint: &Checkpoint, template: Option<Document>) -> Result<Self> {
+        let (tokenizer, Checkpoint { config, generation, .. }) = (Tokenizer::new(&documents)?, checkpoint);
+        let (family, is_asked_for) = (config.chat.filter(|_| !generation.is_raw), template.is_some());
+        let own = family.filter(|chat| chat.overrules_folder || matches!(ChatTemplate::new(&documents), Ok(None)));
+        let begins = !tokenizer.encode_raw_prompt("")?.is_empty();
+        if let Some(template) = template.map(Ok).or(own.map(|chat| chatml::template(chat, begins))) {
+            documents.replace("chat_template.jinja", template?);
+        }
+        let template = ChatTemplate::new(&documents);
+        let turn_ends = family.iter().flat_map(|_| chatml::TURN_TOKENS).filter_map(|text| tokenizer.token_id(text));
+        let pictures = config.vision.as_deref().map(|vision| Pictures::new(vision, &tokenizer));
+        let padded_head = tokenizer.vocabulary() < config.vocabulary;
         Ok(Self {
-            template: ChatTemplate::new(documents),
-            sampling: defaults.sampling,
-            end_tokens: defaults.end_tokens.iter().copied().chain(tokenizer.end_token()).collect(),
+            template: if is_asked_for { Ok(template?) } else { template },
+            sampling: generation.sampling,
+            end_tokens: generation.end_tokens.iter().copied().chain(tokenizer.end_token()).chain(turn_ends).collect(),
+            pictures: pictures.transpose().map_err(|problem| documents.error(problem))?,
             real_tokens: padded_head.then(|| (0..tokenizer.vocabulary() as u32).map(TokenId).collect()),
             tokenizer: Arc::new(tokenizer),
         })
@@ -55,12 +70,26 @@ impl Prompter {
         &self.end_tokens
     }
 
-    /// A conversation in the model's chat format, ready for the assistant's turn.
-    pub fn chat_prompt(&self, chat: &Chat) -> Result<Vec<TokenId>> {
-        self.tokenizer.encode(&self.render(chat)?)
+    /// How the model takes images, if it does.
+    pub fn pictures(&self) -> Result<&Pictures> {
+        let problem = "the model takes only text; leave out the images, or use a vision model such as InternVL2";
+        self.pictures.as_ref().ok_or_else(|| Error::Request(problem.into()))
     }
 
-    /// The same, as text.
+    /// A message's parts as the `content` that [`Self::render`] takes.
+    pub fn content(&self, parts: &[Content]) -> String {
+        images::join(self.pictures.as_ref(), parts)
+    }
+
+    /// The prompt for a rendered chat, with the tiles of each of its images.
+    pub fn encode(&self, text: &str, images: Vec<Vec<Tile>>) -> Result<Prompt> {
+        if images.is_empty() {
+            return self.tokenizer.encode(text).map(Prompt::from);
+        }
+        self.pictures()?.encode(&self.tokenizer, text, images)
+    }
+
+    /// A conversation in the model's chat format, ready for the assistant's turn.
     pub fn render(&self, chat: &Chat) -> Result<String> {
         let template = self.template.as_ref().map_err(Error::clone)?.as_ref().ok_or_else(|| {
             Error::Request("the model has no chat template; use its instruct version, or continue raw text".into())
@@ -69,9 +98,10 @@ impl Prompter {
     }
 
     /// A request for the engine that `model` describes, and the answer that its events go to.
-    pub fn start(&self, prompt: Vec<TokenId>, options: &GenerateOptions, model: &Summary) -> Result<(Request, Answer)> {
+    pub fn start(&self, prompt: Prompt, options: &GenerateOptions, model: &Summary) -> Result<(Request, Answer)> {
         let request = Request {
-            prompt,
+            prompt: prompt.tokens,
+            tiles: prompt.tiles,
             max_tokens: options.max_tokens.unwrap_or(usize::MAX),
             sampling: options.sampling(self.sampling),
             end_tokens: if options.ignore_eos { Vec::new() } else { self.end_tokens.clone() },

@@ -6,10 +6,10 @@ pub use memory::{CacheSize, readable_bytes};
 
 use crate::backend::{Backend, Limits, Program};
 use crate::checkpoint::{Checkpoint, Declared, Plan, Source, Tensors};
-use crate::engine::Engine;
+use crate::engine::{Engine, Sight};
 use crate::models::Blueprint;
 use crate::step::PAGE_TOKENS;
-use crate::weights::{Bits, Format, Role, WeightSpec};
+use crate::weights::{Bits, Format, WeightId, WeightSpec};
 use crate::{Error, Result};
 use memory::Room;
 
@@ -71,6 +71,8 @@ pub struct Compiled {
     pub backend: Box<dyn Backend>,
     /// The model's program.
     pub program: Program,
+    /// Its vision tower.
+    pub sight: Option<Sight>,
     /// What was loaded.
     pub summary: Summary,
 }
@@ -78,7 +80,10 @@ pub struct Compiled {
 impl Compiled {
     /// An engine for the model.
     pub fn into_engine(self) -> (Engine, Summary) {
-        (Engine::new(self.backend, &self.program, self.summary.context, self.summary.vocabulary), self.summary)
+        (
+            Engine::new(self.backend, &self.program, self.sight, self.summary.context, self.summary.vocabulary),
+            self.summary,
+        )
     }
 }
 
@@ -90,6 +95,8 @@ pub struct Survey<'a> {
     pub blueprint: Blueprint,
     /// The weights.
     pub plan: Plan,
+    /// The vision tower's tensors that the host prepares.
+    constants: Plan,
     notices: Vec<String>,
 }
 
@@ -108,26 +115,37 @@ pub struct Host {
 
 /// The error for a folder whose [`Survey`] is `None`.
 pub fn no_weights(source: &dyn Source) -> Error {
-    let problem = "has no model.safetensors or model.safetensors.index.json; other weight formats are not read";
+    let problem =
+        "has no model.safetensors or pytorch_model.bin, whole or in shards; other weight formats are not read";
     Error::file(source.name(), problem)
 }
 
 impl<'a> Survey<'a> {
     /// `None` if stored weights are wanted and the folder has none.
     pub async fn new(source: &'a dyn Source, checkpoint: &'a Checkpoint, weights: Weights) -> Result<Option<Self>> {
-        let blueprint = Blueprint::new(&checkpoint.config, checkpoint.config.rope.own_context());
-        let plan = match weights {
-            Weights::Random => Plan::random(&blueprint.recipes, checkpoint)?,
-            Weights::Stored => match Tensors::open(source).await? {
-                Some(tensors) => Plan::new(&blueprint.recipes, checkpoint.declared.as_ref(), &tensors)?,
-                None => return Ok(None),
-            },
+        let mut blueprint = Blueprint::new(&checkpoint.config, checkpoint.config.rope.own_context());
+        let (recipes, for_host) =
+            (&blueprint.recipes, blueprint.tower.as_ref().map_or(&[][..], |tower| &tower.constants));
+        let (mut plan, constants) = match weights {
+            Weights::Random => (Plan::random(recipes, checkpoint)?, Plan::random(for_host, checkpoint)?),
+            Weights::Stored => {
+                let Some(tensors) = Tensors::open(source).await? else { return Ok(None) };
+                let plan = async |recipes| Plan::new(recipes, checkpoint.declared.as_ref(), &tensors, source).await;
+                (plan(recipes).await?, plan(for_host).await?)
+            }
         };
+        plan.adapt(&mut blueprint.graph);
+        blueprint.tower.iter_mut().for_each(|tower| plan.adapt(&mut tower.graph));
         let mut notices = Vec::new();
         if let (Some(Declared { method, .. }), None) = (&checkpoint.declared, plan.method()) {
             notices.push(format!("the settings say {method}, but every tensor is dense; loading them as dense"));
         }
-        Ok(Some(Self { source, checkpoint, blueprint, plan, notices }))
+        Ok(Some(Self { source, checkpoint, blueprint, plan, constants, notices }))
+    }
+
+    /// The tensors that [`Self::compile`] reads, by file, in the order that it starts on them.
+    pub fn extents(&self) -> impl Iterator<Item = (&str, std::ops::Range<u64>)> {
+        self.plan.extents().chain(self.constants.extents())
     }
 
     /// Rounds a dense model's layers as they load.
@@ -143,10 +161,9 @@ impl<'a> Survey<'a> {
 
     /// Plans the memory, and then streams the weights onto `backend`.
     pub async fn compile(self, mut backend: Box<dyn Backend>, workload: Workload, host: Host) -> Result<Compiled> {
-        let Self { source, checkpoint: Checkpoint { config, .. }, blueprint, plan, mut notices } = self;
-        if let count @ 1.. = plan.widened() {
-            notices.push(format!("{count} fused layers join tensors of different formats, so they run slowly, in f32"));
-        }
+        let Self { source, checkpoint: Checkpoint { config, .. }, blueprint, plan, constants, mut notices } = self;
+        let Blueprint { mut graph, tower, .. } = blueprint;
+        notices.extend(plan.notices());
         // Backends count one weight's bytes in a `usize`, which in wasm has 32 bits.
         if let Some(spec) = plan.specs().find(|spec| spec.outputs.saturating_mul(spec.inputs) > usize::MAX / 4) {
             let (outputs, inputs) = (spec.outputs, spec.inputs);
@@ -157,9 +174,13 @@ impl<'a> Survey<'a> {
         let limits = Limits { rows: workload.rows.unwrap_or(device.step_rows.max(picks)), picks, pages: 0 };
 
         let resident_bytes = plan.specs().map(|spec| backend.footprint(spec).resident).sum();
-        let multiplied = plan.specs().filter(|spec| spec.role != Role::Table);
-        let bytes_per_token = multiplied.map(|spec| backend.footprint(spec).read_per_token).sum();
-        let demand = backend.demand(&blueprint.graph, &Vec::from_iter(plan.specs().copied()), limits)?;
+        let specs = Vec::from_iter(plan.specs().copied());
+        let bytes_per_token = graph.weights().map(|id| backend.footprint(&plan.spec(id)).read_per_token).sum();
+        let mut demand = backend.demand(&graph, &specs, limits)?;
+        if let Some(tower) = &tower {
+            let own = backend.demand(&tower.graph, &specs, Sight::limits(tower))?;
+            demand.working_bytes += own.working_bytes + own.kv_bytes_per_token * tower.patches.len() as u64;
+        }
         let room = Room::new(device.free_bytes, host.free_bytes, resident_bytes, demand, workload.shared_cache)?;
         let context = room.context(config, &host, &mut notices)?;
         let kv_tokens = match (workload.shared_cache, workload.kv_tokens) {
@@ -171,13 +192,24 @@ impl<'a> Survey<'a> {
 
         plan.upload(source, &mut *backend).await?;
         let limits = Limits { pages: kv_tokens.div_ceil(PAGE_TOKENS), ..limits };
-        let program = backend.compile(&Blueprint::new(config, context).graph, limits).await?;
+        graph.rotary = config.rope.rotary(config.head_dim, context);
+        let program = backend.compile(&graph, limits).await?;
+        let (mut kernels, mut sight) = (program.kernels.clone(), None);
+        if let Some((tower, vision)) = tower.zip(config.vision.as_ref()) {
+            let compiled = backend.compile(&tower.graph, Sight::limits(&tower)).await?;
+            let mut numbers = Vec::new();
+            for id in (0..tower.constants.len()).map(WeightId) {
+                numbers.push(constants.read_numbers(id, source).await?);
+            }
+            kernels.extend(compiled.kernels);
+            sight = Some(Sight::new(compiled.id, tower, vision.tiling(), vision.fixed_rows(numbers)));
+        }
 
         let mut seen = std::collections::HashSet::new();
         let summary = Summary {
             backend: device.backend,
             device: Vec::from_iter([device.description].into_iter().chain(host.reasons)).join("; "),
-            kernels: program.kernels.iter().filter(|kernel| seen.insert(*kernel)).cloned().collect(),
+            kernels: kernels.into_iter().filter(|kernel| seen.insert(kernel.clone())).collect(),
             context,
             vocabulary: config.vocabulary,
             resident_bytes,
@@ -187,6 +219,6 @@ impl<'a> Survey<'a> {
             limits,
             notices,
         };
-        Ok(Compiled { backend, program, summary })
+        Ok(Compiled { backend, program, sight, summary })
     }
 }

@@ -1,10 +1,50 @@
-//! Architectures. Each is one function from a config to recipes and ops, and knows no backend.
+//! Architectures. A family is one file that reads its settings. It builds on [`decoder`] and [`vit`], and knows no backend.
 
 mod decoder;
+mod internlm2;
+mod internvl;
+mod llama;
+mod mistral;
+mod names;
+mod qwen1;
+mod qwen2;
+mod qwen3;
+mod qwen_vl;
+mod vit;
 
-use crate::checkpoint::{Config, Part, Recipe};
+pub use names::Names;
+pub use vit::{Tower, Vision};
+
+use crate::Result;
+use crate::checkpoint::{Config, Fields, Part, Recipe};
 use crate::graph::Graph;
 use crate::weights::{Role, WeightId};
+
+/// A `model_type`, its class, and what reads its settings.
+type Family = (&'static str, &'static str, fn(&Fields) -> Result<Config>);
+
+const FAMILIES: [Family; 7] = [
+    ("llama", "LlamaForCausalLM", llama::parse),
+    ("mistral", "MistralForCausalLM", mistral::parse),
+    // Qwen-VL goes by the same names.
+    ("qwen", "QWenLMHeadModel", qwen_vl::parse),
+    ("qwen2", "Qwen2ForCausalLM", qwen2::parse),
+    ("qwen3", "Qwen3ForCausalLM", qwen3::parse),
+    ("internlm2", "InternLM2ForCausalLM", internlm2::parse),
+    ("internvl_chat", "InternVLChatModel", internvl::parse),
+];
+
+pub(crate) fn parse(fields: &Fields) -> Result<Config> {
+    // The class outranks `model_type`: a classifier shares its type with the language model but has another head.
+    let class = fields.optional::<Vec<String>>("architectures")?.and_then(|classes| classes.into_iter().next());
+    let name = class.or(fields.optional("model_type")?).ok_or_else(|| fields.missing("architectures"))?;
+    let known =
+        FAMILIES.iter().find(|(kind, class, _)| [kind, class].iter().any(|known| known.eq_ignore_ascii_case(&name)));
+    let &(_, architecture, parse) = known.ok_or_else(|| {
+        fields.unsupported(format_args!("architecture `{name}`"), &FAMILIES.map(|(_, class, _)| class).join(", "))
+    })?;
+    Ok(Config { architecture, ..parse(fields)? })
+}
 
 /// A model as data.
 #[derive(Clone, Debug, Default)]
@@ -13,34 +53,35 @@ pub struct Blueprint {
     pub graph: Graph,
     /// Where each weight comes from, by [`WeightId`].
     pub recipes: Vec<Recipe>,
+    /// What turns an image's tile into rows for port 0 of `graph`.
+    pub tower: Option<Tower>,
 }
 
 impl Blueprint {
     /// The model that `config` describes, for sessions of `context` tokens.
     pub fn new(config: &Config, context: usize) -> Self {
-        decoder::build(config, context)
+        let mut model = decoder::build(config, context);
+        model.tower = config.vision.as_ref().map(|vision| vision.tower(&mut model.recipes, config.hidden));
+        model
     }
 
     /// One of its decoder layers alone, on a residual stream that is fed in. The last op writes the stream.
     pub fn layer(config: &Config, context: usize, layer: usize) -> Self {
         decoder::build_layer(config, context, layer)
     }
+}
 
-    /// Declares a weight that joins the tensor `suffix` of each `(module, outputs)`.
-    fn weight(&mut self, role: Role, inputs: usize, modules: &[(String, usize)], suffix: &str) -> WeightId {
-        let parts = modules.iter().map(|(module, outputs)| Part::whole(format!("{module}.{suffix}"), *outputs));
-        self.recipes.push(Recipe::new(role, inputs, parts.collect()));
-        WeightId(self.recipes.len() - 1)
-    }
+fn declare(recipes: &mut Vec<Recipe>, recipe: Recipe) -> WeightId {
+    recipes.push(recipe);
+    WeightId(recipes.len() - 1)
+}
 
-    /// Declares the matrix and, if there is one, the bias of some linear modules that share an input.
-    fn linear(
-        &mut self,
-        role: Role,
-        inputs: usize,
-        modules: &[(String, usize)],
-        bias: bool,
-    ) -> (WeightId, Option<WeightId>) {
-        (self.weight(role, inputs, modules, "weight"), bias.then(|| self.weight(Role::Vector, 1, modules, "bias")))
-    }
+/// A vector that is all of one tensor.
+fn vector(name: String, length: usize) -> Recipe {
+    Recipe::new(Role::Vector, 1, vec![Part::whole(name, length)])
+}
+
+/// The tensor `suffix` of each of some modules.
+fn suffixed(modules: &[Part], suffix: &str) -> Vec<Part> {
+    modules.iter().map(|module| Part { name: format!("{}{suffix}", module.name), ..module.clone() }).collect()
 }

@@ -1,10 +1,11 @@
 //! What each op means.
 
 use std::collections::HashMap;
+use std::f64::consts::SQRT_2;
 
 use half::f16;
 
-use crate::graph::{Attention, CacheId, Graph, Linear, Norm, Op, Rope, Select};
+use crate::graph::{Attention, CacheId, Function, Graph, Linear, Map, Norm, Op, Rope, Select};
 use crate::step::{Output, PAGE_TOKENS, PageId, Picked, Span, Step};
 use crate::weights::{Role, WeightId, WeightSpec};
 
@@ -56,6 +57,7 @@ pub fn run(graph: &Graph, weights: &HashMap<WeightId, Matrix>, cache: &mut Cache
                 }
             }
             Op::Linear(op) => run.values[op.output.0] = run.linear(op),
+            Op::Map(op) => run.values[op.output.0] = run.map(op),
             Op::Rope(op) => run.values[op.queries.0] = run.rope(op),
             Op::Attention(op) => run.values[op.output.0] = run.attention(op),
             Op::Gather { input, output } => {
@@ -94,6 +96,40 @@ impl Run<'_> {
         rows.collect()
     }
 
+    fn map(&self, &Map { input, function, output }: &Map) -> Rows {
+        let (value, numbers) = (self.graph.values[output.0], |id: WeightId| &self.weights[&id].numbers);
+        let mut rows = self.values[output.0].clone();
+        rows.resize(self.step.height(value.rows), vec![0.0; value.width]);
+        for (index, row) in rows.iter_mut().enumerate() {
+            let source = if self.graph.values[input.0].rows == value.rows { index } else { self.step.picks[index].row };
+            let x = &self.values[input.0][source];
+            match function {
+                Function::LayerNorm { gains, bias, epsilon } => {
+                    let mean = x.iter().copied().map(f64::from).sum::<f64>() / x.len() as f64;
+                    let centred = Vec::from_iter(x.iter().map(|&x| (f64::from(x) - mean) as f32));
+                    *row = self.normalize(Some(Norm { gains, epsilon }), &centred);
+                    add(row, numbers(bias));
+                }
+                Function::Gelu => {
+                    *row = x.iter().map(|&x| x * (0.5 * libm::erfc(-f64::from(x) / SQRT_2)) as f32).collect()
+                }
+                Function::Add { gains } => {
+                    add(
+                        row,
+                        &Vec::from_iter(
+                            x.iter().enumerate().map(|(at, x)| x * gains.map_or(1.0, |id| numbers(id)[at])),
+                        ),
+                    );
+                }
+                Function::Copy { skip, column } => {
+                    row[column..][..x.len()].copy_from_slice(&self.values[input.0][source + skip])
+                }
+                Function::Permute { order } => *row = numbers(order).iter().map(|&at| x[at as usize]).collect(),
+            }
+        }
+        rows
+    }
+
     fn rope(&mut self, op: &Rope) -> Rows {
         let shape = self.graph.caches[op.cache.0];
         let mut all_queries = Vec::new();
@@ -103,7 +139,8 @@ impl Run<'_> {
             let turn_heads = |heads: &[f32], norm| -> Vec<f32> {
                 heads.chunks(shape.head_dim).flat_map(|head| self.turn(self.normalize(norm, head), position)).collect()
             };
-            all_queries.push(turn_heads(queries, op.query_norm));
+            let gain = self.graph.rotary.query_gain(position);
+            all_queries.push(turn_heads(queries, op.query_norm).into_iter().map(|x| x * gain).collect());
             let stored = (through_f16(&turn_heads(keys, op.key_norm)), through_f16(values));
             self.cache.insert(slot(op.cache, span, position), stored);
         }
@@ -112,7 +149,7 @@ impl Run<'_> {
 
     fn turn(&self, mut head: Vec<f32>, position: usize) -> Vec<f32> {
         let half = head.len() / 2;
-        for (pair, (cos, sin)) in self.graph.rotary.turns(position).enumerate() {
+        for (pair, (cos, sin)) in self.graph.rotary.turns(position).take(half).enumerate() {
             let (x, y) = (head[pair], head[pair + half]);
             (head[pair], head[pair + half]) = (x * cos - y * sin, y * cos + x * sin);
         }
@@ -122,7 +159,8 @@ impl Run<'_> {
     fn attention(&self, op: &Attention) -> Rows {
         let head_dim = self.graph.caches[op.cache.0].head_dim;
         let rows = self.values[op.queries.0].iter().zip(self.step.places()).map(|(queries, (span, position))| {
-            let past: Vec<_> = (0..=position).map(|earlier| &self.cache[&slot(op.cache, span, earlier)]).collect();
+            let seen = if self.graph.attends_ahead { span.positions.end } else { position + 1 };
+            let past: Vec<_> = (0..seen).map(|earlier| &self.cache[&slot(op.cache, span, earlier)]).collect();
             let mut result = Vec::new();
             for (query, kv_head) in queries.chunks(head_dim).zip(&op.kv_head_of) {
                 let head = kv_head * head_dim..(kv_head + 1) * head_dim;

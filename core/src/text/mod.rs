@@ -19,8 +19,10 @@ pub const FILES: &[&str] = &[
     "chat_template.json",
     "config.json",
     "merges.txt",
+    "qwen.tiktoken",
     "special_tokens_map.json",
     "tokenizer.json",
+    "tokenizer.model",
     "tokenizer_config.json",
     "vocab.json",
 ];

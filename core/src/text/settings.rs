@@ -16,7 +16,9 @@ const ADDITIONAL: &str = "additional_special_tokens";
 #[derive(Debug, PartialEq)]
 pub(super) enum Class {
     Gpt2,
+    InternLm2,
     Llama,
+    Qwen1,
     Qwen2,
     Other(String),
     Unstated,
@@ -31,6 +33,8 @@ pub(super) struct Settings {
     pub additional: Vec<AddedToken>,
     /// Added tokens, in order of id.
     pub added: Vec<AddedToken>,
+    /// The texts that `added_tokens_decoder` gives to ids.
+    pub numbered: BTreeMap<u32, String>,
     pub end_token: Option<String>,
     pub add_bos_token: Option<bool>,
     pub add_eos_token: Option<bool>,
@@ -57,7 +61,8 @@ impl Settings {
 
         let mut specials = class.default_specials();
         specials.overlay(in_config);
-        let added = match config_file.zip(config.added_tokens_decoder) {
+        let ids = Vec::from_iter(config.added_tokens_decoder.iter().flat_map(BTreeMap::keys).copied());
+        let added: Vec<_> = match config_file.zip(config.added_tokens_decoder) {
             Some((file, listed)) => listed.values().map(|entry| token(file, entry, false)).collect::<Result<_>>()?,
             // The older files count only when the config predates `added_tokens_decoder`.
             None => {
@@ -67,6 +72,7 @@ impl Settings {
         };
         Ok(Self {
             class,
+            numbered: ids.into_iter().zip(added.iter().map(|token| token.content.clone())).collect(),
             added,
             end_token: end_in_map_only.or_else(|| specials.role("eos_token").cloned()).map(|token| token.content),
             roles: specials.roles.into_iter().filter_map(|(name, token)| Some((name, token?))).collect(),
@@ -91,6 +97,8 @@ impl Class {
         let model: Value = documents.get("config.json").map(Document::json).transpose()?.unwrap_or_default();
         Ok(match (model["tokenizer_class"].as_str(), model["model_type"].as_str()) {
             (Some(name), _) => Self::named(name.to_owned()),
+            (_, Some("internlm2")) => Self::InternLm2,
+            (_, Some("qwen")) => Self::Qwen1,
             (_, Some("gpt2")) => Self::Gpt2,
             (_, Some("llama" | "mistral" | "mixtral")) => Self::Llama,
             (_, Some("qwen2" | "qwen2_moe" | "qwen3" | "qwen3_moe")) => Self::Qwen2,
@@ -101,6 +109,8 @@ impl Class {
     fn named(name: String) -> Self {
         match name.trim_end_matches("Fast") {
             "GPT2Tokenizer" => Self::Gpt2,
+            "InternLM2Tokenizer" => Self::InternLm2,
+            "QWenTokenizer" => Self::Qwen1,
             "LlamaTokenizer" => Self::Llama,
             "Qwen2Tokenizer" => Self::Qwen2,
             _ => Self::Other(name),
@@ -111,9 +121,9 @@ impl Class {
         const END: &str = "<|endoftext|>";
         let defaults: &[_] = match self {
             Self::Gpt2 => &[("bos_token", END), ("eos_token", END), ("unk_token", END)],
-            Self::Llama => &[("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")],
+            Self::InternLm2 | Self::Llama => &[("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")],
             Self::Qwen2 => &[("eos_token", END), ("unk_token", END), ("pad_token", END)],
-            Self::Other(_) | Self::Unstated => &[],
+            Self::Qwen1 | Self::Other(_) | Self::Unstated => &[],
         };
         let roles = defaults.iter().map(|&(role, text)| (role.to_owned(), Some(AddedToken::from(text, true))));
         Specials { roles: roles.collect(), additional: Vec::new() }

@@ -117,8 +117,8 @@ fn copy_documents(job: &Job, workdir: &Workdir) -> Result<()> {
         let Some(name) = path.file_name().and_then(|name| name.to_str()).filter(|&name| name != CONFIG) else {
             continue;
         };
-        let is_known = text::FILES.contains(&name)
-            || ["generation_config.json", "preprocessor_config.json", "tokenizer.model"].contains(&name);
+        let is_known =
+            text::FILES.contains(&name) || ["generation_config.json", "preprocessor_config.json"].contains(&name);
         if path.is_file()
             && (is_known || name.ends_with(".py") || name.starts_with("LICENSE") || name.starts_with("NOTICE"))
         {

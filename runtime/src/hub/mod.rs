@@ -7,6 +7,7 @@ mod download;
 mod failure;
 mod http;
 mod id;
+mod media;
 mod names;
 mod proxy;
 mod retry;
@@ -27,6 +28,7 @@ use cache::Cache;
 pub use dataset::DatasetFile;
 use failure::Failure;
 pub use id::ModelId;
+pub use media::fetch_media;
 use names::FileName;
 use settings::Settings;
 use snapshot::Snapshot;
@@ -49,9 +51,8 @@ impl Hub {
 
     /// Returns a folder with one commit of the model, downloading what the cache lacks.
     ///
-    /// The folder has those of `documents` that the repository has and, if `weights`, `model.safetensors` or else
-    /// `model.safetensors.index.json` and its shards. Offline, or when the hub does not answer, the cached commit is
-    /// used.
+    /// The folder has those of `documents` that the repository has and, if `weights`, its safetensors or else its
+    /// `pytorch_model` files. Offline, or when the hub does not answer, the cached commit is used.
     pub fn fetch(
         &self,
         id: &ModelId,

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 
+use halfbyte_core::checkpoint::WEIGHT_FILES;
 use halfbyte_core::{Error, Result};
 use serde::Deserialize;
 
@@ -11,37 +12,30 @@ use super::ModelId;
 use super::api::Listing;
 use super::names::FileName;
 
+/// By the file that a loader opens first.
 #[derive(Clone, Copy)]
-pub(super) enum Layout {
-    Single,
-    Sharded,
-}
+pub(super) struct Layout(&'static str);
 
 impl Layout {
     /// The preferred layout among those whose entry file `exists`.
     pub(super) fn find(exists: impl Fn(&FileName) -> bool) -> Option<Self> {
-        [Self::Single, Self::Sharded].into_iter().find(|layout| exists(&layout.entry()))
+        WEIGHT_FILES.into_iter().map(Self).find(|layout| exists(&layout.entry()))
     }
 
     pub(super) fn of(id: &ModelId, listing: &Listing) -> Result<Self> {
         Self::find(|file| listing.has(file)).ok_or_else(|| {
             let has = |suffix: &&str| listing.files.iter().any(|file| file.ends_with(suffix));
-            let others = [".gguf", ".bin", ".pt", ".onnx"].into_iter().find(has);
+            let others = [".gguf", ".pt", ".onnx"].into_iter().find(has);
             Error::Download(format!(
-                "{id}: the repository has no {} or {} at its top level{}; pick a safetensors copy of the model",
-                Self::Single.entry(),
-                Self::Sharded.entry(),
+                "{id}: the repository has none of {} at its top level{}; pick a safetensors copy of the model",
+                WEIGHT_FILES.join(", "),
                 others.map(|suffix| format!(", and halfbyte does not read {suffix} files")).unwrap_or_default(),
             ))
         })
     }
 
-    /// The file that a loader opens first.
     pub(super) fn entry(self) -> FileName {
-        FileName::literal(match self {
-            Self::Single => "model.safetensors",
-            Self::Sharded => "model.safetensors.index.json",
-        })
+        FileName::literal(self.0)
     }
 
     /// The further files that the entry file at `path` names.
@@ -51,9 +45,9 @@ impl Layout {
             weight_map: BTreeMap<String, String>,
         }
 
-        if let Self::Single = self {
+        let Some(kind) = self.0.strip_suffix(".index.json").and_then(|name| name.rsplit('.').next()) else {
             return Ok(BTreeSet::new());
-        }
+        };
         let broken = |cause: String| Error::file(path.display(), format!("{cause}; try another revision of the model"));
         let text = fs::read_to_string(path).map_err(|error| broken(error.to_string()))?;
         let index: Index = serde_json::from_str(text.trim_start_matches('\u{feff}'))
@@ -63,8 +57,8 @@ impl Layout {
         }
         let shard = |name: &String| {
             FileName::parse(name)
-                .filter(|_| name.ends_with(".safetensors"))
-                .ok_or_else(|| broken(format!("names {name:?}, which is not a safetensors file inside the repository")))
+                .filter(|_| name.ends_with(&format!(".{kind}")))
+                .ok_or_else(|| broken(format!("names {name:?}, which is not a {kind} file inside the repository")))
         };
         index.weight_map.values().map(shard).collect()
     }

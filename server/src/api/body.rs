@@ -14,6 +14,8 @@ use crate::error::{ApiError, ApiResult};
 use crate::served::Served;
 
 const MOST_BYTES: usize = 8 << 20;
+/// For a vision model, if the request states its length.
+const MOST_BYTES_WITH_IMAGES: usize = 64 << 20;
 /// Larger requests take turns, so that they cannot hold up small ones.
 const LIGHT_BYTES: usize = 64 << 10;
 const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
@@ -23,13 +25,16 @@ pub async fn prepare<T: Send + 'static>(
     body: Body,
     work: impl FnOnce(&Served, Fields) -> ApiResult<T> + Send + 'static,
 ) -> ApiResult<T> {
-    let too_large = || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {MOST_BYTES} bytes"));
+    let is_huge = served.model.can_see() && body.size_hint().lower() > MOST_BYTES as u64;
+    let most_bytes = if is_huge { MOST_BYTES_WITH_IMAGES } else { MOST_BYTES };
+    let too_large = || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {most_bytes} bytes"));
     let bad = |problem: String| ApiError::new(StatusCode::BAD_REQUEST, problem);
-    if body.size_hint().lower() > MOST_BYTES as u64 {
+    if body.size_hint().lower() > most_bytes as u64 {
         return Err(too_large());
     }
+    let room = if is_huge { Arc::clone(&served.huge_bodies).acquire_owned().await.ok() } else { None };
     let patience = served.settings.client_timeout;
-    let bytes = match timeout(patience, Limited::new(body, MOST_BYTES).collect()).await {
+    let bytes = match timeout(patience, Limited::new(body, most_bytes).collect()).await {
         Ok(Ok(whole)) => whole.to_bytes(),
         Ok(Err(cause)) if cause.is::<LengthLimitError>() => return Err(too_large()),
         Ok(Err(cause)) => return Err(bad(format!("the body cannot be read: {cause}"))),
@@ -38,7 +43,7 @@ pub async fn prepare<T: Send + 'static>(
     let served = Arc::clone(served);
     let turn = if bytes.len() > LIGHT_BYTES { Arc::clone(&served.heavy_work).acquire_owned().await.ok() } else { None };
     let prepared = spawn_blocking(move || {
-        let _turn = turn;
+        let _turns = (turn, room);
         // serde_json refuses nesting beyond 128.
         match serde_json::from_slice(bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes)) {
             Ok(Value::Object(fields)) => work(&served, Fields::top(fields)),

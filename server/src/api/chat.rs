@@ -4,13 +4,14 @@ use halfbyte_core::TokenId;
 use halfbyte_core::engine::{FinishReason, Odds};
 use halfbyte_core::text;
 use serde_json::{Map, Value, json};
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::fields::Fields;
 use super::generate::Endpoint;
-use super::messages;
 use super::options::{Delivery, HARMLESS, MOST_TOP_LOGPROBS, Options};
 use super::tools::Demands;
 use super::vocabulary::spell;
+use super::{images, messages};
 use crate::choices::{Job, Piece};
 use crate::error::{ApiError, ApiResult};
 use crate::record::random_id;
@@ -20,6 +21,7 @@ use crate::served::Served;
 pub struct Chat {
     turns: Vec<Turn>,
     with_logprobs: bool,
+    _tile_room: Vec<OwnedSemaphorePermit>,
 }
 
 /// One choice's progress.
@@ -41,7 +43,8 @@ impl Endpoint for Chat {
             (false, Some(1..)) => return Err(fields.invalid("top_logprobs", "needs `logprobs` to be true")),
             (wanted, count) => wanted.then_some(count.unwrap_or(0)),
         };
-        let (messages, demands) = (messages::take(&mut fields)?, Demands::take_with_tools(served, &mut fields)?);
+        let ((messages, images), demands) =
+            (messages::take(served, &mut fields)?, Demands::take_with_tools(served, &mut fields)?);
         let variables = variables(&mut fields)?;
         fields.only("modalities", &json!(["text"]))?;
         fields.only("verbosity", &json!("medium"))?;
@@ -54,10 +57,15 @@ impl Endpoint for Chat {
         served.check_length("messages", &prompt)?;
         let thinking = served.format.thinking_after(&prompt);
         options.grammar = demands.grammar(served, thinking)?;
-        let jobs = options.jobs(served, "messages", &served.tokenizer().encode(&prompt).map_err(about_messages)?)?;
+        let (tiles, _tile_room) = images::load(served, images)?;
+        let jobs = options.jobs(
+            served,
+            "messages",
+            &served.model.prompter().encode(&prompt, tiles).map_err(about_messages)?,
+        )?;
         let turn = Turn { reply: Reply::new(thinking, demands.has_tools()), calls: 0, announced: false };
         Ok((
-            Self { turns: vec![turn; jobs.len()], with_logprobs: options.top_logprobs.is_some() },
+            Self { turns: vec![turn; jobs.len()], with_logprobs: options.top_logprobs.is_some(), _tile_room },
             jobs,
             options.delivery,
         ))

@@ -91,7 +91,7 @@ impl Endpoint for Completions {
                     format_args!("would list over {MOST_PROMPT_ENTRIES} entries"),
                 ));
             }
-            jobs.extend(options.jobs(served, "prompt", &tokens)?);
+            jobs.extend(options.jobs(served, "prompt", &tokens.clone().into())?);
             lines.extend(vec![Line { echo: echo.then_some((text, tokens)), offset: 0 }; options.n]);
         }
         Ok((Self { lines, with_logprobs: top_logprobs.is_some(), best_of: options.n, n }, jobs, options.delivery))

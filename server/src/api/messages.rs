@@ -1,31 +1,36 @@
 //! OpenAI's messages, in the form that chat templates expect.
 
+use halfbyte_core::generate::Content;
 use serde_json::{Map, Value, json};
 
 use super::fields::Fields;
+use super::images::Named;
 use crate::error::{ApiError, ApiResult};
+use crate::served::Served;
 
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 
 /// Clients send back whole replies with fields of their own, so unknown ones in a message are let through, unused.
-pub fn take(fields: &mut Fields) -> ApiResult<Vec<Value>> {
-    match fields.value("messages") {
-        Some(Value::String(text)) => Ok(vec![json!({ "role": "user", "content": text })]),
+pub fn take(served: &Served, fields: &mut Fields) -> ApiResult<(Vec<Value>, Vec<Named>)> {
+    let mut images = Vec::new();
+    let messages = match fields.value("messages") {
+        Some(Value::String(text)) => vec![json!({ "role": "user", "content": text })],
         Some(Value::Array(all)) if !all.is_empty() => all
             .into_iter()
             .enumerate()
-            .map(|(index, each)| message(Fields::at(&format!("messages[{index}]"), each)?))
-            .collect(),
-        _ => Err(ApiError::invalid("messages", "must be a list of at least one message")),
-    }
+            .map(|(index, each)| message(served, Fields::at(&format!("messages[{index}]"), each)?, &mut images))
+            .collect::<ApiResult<_>>()?,
+        _ => return Err(ApiError::invalid("messages", "must be a list of at least one message")),
+    };
+    Ok((messages, images))
 }
 
-fn message(mut fields: Fields) -> ApiResult<Value> {
+fn message(served: &Served, mut fields: Fields, images: &mut Vec<Named>) -> ApiResult<Value> {
     let role: String = fields.require("role")?;
     if !ROLES.contains(&role.as_str()) {
         return Err(fields.invalid("role", format_args!("must be one of {}", ROLES.join(", "))));
     }
-    let content = match content(&mut fields)? {
+    let content = match content(served, &mut fields, images)? {
         Some(text) => text,
         // Some templates cannot take the `null` that goes with tool calls.
         None if role == "assistant" => String::new(),
@@ -48,7 +53,7 @@ fn message(mut fields: Fields) -> ApiResult<Value> {
     }
 }
 
-fn content(fields: &mut Fields) -> ApiResult<Option<String>> {
+fn content(served: &Served, fields: &mut Fields, images: &mut Vec<Named>) -> ApiResult<Option<String>> {
     let parts = match fields.value("content") {
         None => return Ok(None),
         Some(Value::String(text)) => return Ok(Some(text)),
@@ -58,11 +63,14 @@ fn content(fields: &mut Fields) -> ApiResult<Option<String>> {
     let texts = parts.into_iter().enumerate().map(|(index, part)| {
         let mut part = Fields::at(&format!("{}[{index}]", fields.path("content")), part)?;
         match part.require::<String>("type")?.as_str() {
-            kind @ ("text" | "refusal") => part.require::<String>(kind),
-            kind => Err(part.invalid("type", format_args!("is `{kind}`, but this model takes only text"))),
+            kind @ ("text" | "refusal") => part.require::<String>(kind).map(Some),
+            "image_url" => Named::take(served, &mut part).map(|image| images.push(image)).map(|()| None),
+            kind => Err(part.invalid("type", format_args!("is `{kind}`, but a part must be `text` or `image_url`"))),
         }
     });
-    Ok(Some(texts.collect::<ApiResult<Vec<_>>>()?.join("\n")))
+    let texts = texts.collect::<ApiResult<Vec<_>>>()?;
+    let parts = texts.iter().map(|text| text.as_deref().map_or(Content::Image, Content::Text));
+    Ok(Some(served.model.prompter().content(&Vec::from_iter(parts))))
 }
 
 /// Clients send the arguments as a string, and templates want the object.

@@ -5,6 +5,7 @@ mod chat;
 mod completions;
 mod fields;
 mod generate;
+mod images;
 mod messages;
 mod models;
 mod options;

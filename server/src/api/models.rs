@@ -43,5 +43,6 @@ fn card(served: &Served) -> Value {
         "kernels": summary.kernels,
         "weight_bytes": summary.resident_bytes,
         "can_chat": served.model.can_chat(),
+        "can_see": served.model.can_see(),
     })
 }

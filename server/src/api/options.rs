@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use halfbyte::GenerateOptions;
 use halfbyte_core::TokenId;
+use halfbyte_core::engine::Prompt;
 use halfbyte_core::random::draw;
 use llguidance::Matcher;
 use serde::Deserialize;
@@ -107,7 +108,7 @@ impl Options {
     }
 
     /// The sequences for one prompt, which came from `field`.
-    pub fn jobs(&self, served: &Served, field: &str, prompt: &[TokenId]) -> ApiResult<Vec<Job>> {
+    pub fn jobs(&self, served: &Served, field: &str, prompt: &Prompt) -> ApiResult<Vec<Job>> {
         if self.grammar.is_some() && (self.generate.ignore_eos || self.min_tokens > 0) {
             let name = if self.generate.ignore_eos { "ignore_eos" } else { "min_new_tokens" };
             return Err(ApiError::invalid(name, "cannot go with a schema or a forced call, which must be able to end"));
@@ -116,14 +117,16 @@ impl Options {
             let mut options = self.generate.clone();
             // The first choice has the answer that the seed gives alone.
             options.seed = options.seed.map(|seed| if choice == 0 { seed } else { draw(seed, choice as u64) });
-            let started = served.model.prompter().start(prompt.into(), &options, served.model.summary());
-            let (mut request, answer) = started.map_err(|error| match prompt.len() >= served.model.session_len() {
-                true => ApiError::too_long(field, error),
-                false => ApiError::from(error).about(field),
-            })?;
+            let started = served.model.prompter().start(prompt.clone(), &options, served.model.summary());
+            let (mut request, answer) =
+                started.map_err(|error| match prompt.tokens.len() >= served.model.session_len() {
+                    true => ApiError::too_long(field, error),
+                    false => ApiError::from(error).about(field),
+                })?;
             (request.bias, request.min_tokens) = (self.bias.clone(), self.min_tokens);
             (request.odds, request.guided) = (self.top_logprobs, self.grammar.is_some());
-            request.logits_from = self.top_logprobs.map(|_| if self.scores_prompt { 0 } else { prompt.len() - 1 });
+            request.logits_from =
+                self.top_logprobs.map(|_| if self.scores_prompt { 0 } else { prompt.tokens.len() - 1 });
             Ok(Job {
                 request,
                 answer,

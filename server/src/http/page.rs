@@ -25,7 +25,7 @@ pub fn routes<State: Clone + Send + Sync + 'static>() -> Router<State> {
         let headers = [
             (header::CONTENT_TYPE, kind),
             (header::CACHE_CONTROL, "no-cache"),
-            (header::CONTENT_SECURITY_POLICY, "default-src 'self'; frame-ancestors 'none'"),
+            (header::CONTENT_SECURITY_POLICY, "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"),
         ];
         router.route(path, get(async move || (headers, text)))
     })

@@ -3,7 +3,8 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use halfbyte_core::checkpoint::{Plan, Source};
+use halfbyte_core::checkpoint::Source;
+use halfbyte_core::load::Survey;
 use halfbyte_core::{Error, Pending, Result};
 use js_sys::Uint8Array;
 use wasm_bindgen::prelude::*;
@@ -38,9 +39,9 @@ impl Files {
         Self { name: folder.name(), folder, failure: RefCell::default() }
     }
 
-    /// Announces every read of `plan`, so that downloads can be merged and can run ahead.
-    pub fn expect(&self, plan: &Plan) {
-        let extents = plan.extents().map(|(file, bytes)| serde_json::json!([file, bytes.start, bytes.end]));
+    /// Announces every read of a load, so that downloads can be merged and can run ahead.
+    pub fn expect(&self, survey: &Survey) {
+        let extents = survey.extents().map(|(file, bytes)| serde_json::json!([file, bytes.start, bytes.end]));
         self.folder.expect(&serde_json::Value::from_iter(extents).to_string());
     }
 

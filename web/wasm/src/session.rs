@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use halfbyte_core::Result;
 use halfbyte_core::checkpoint::{Checkpoint, read_documents};
-use halfbyte_core::engine::{Engine, RequestId};
-use halfbyte_core::generate::{Answer, GenerateOptions, Prompter};
+use halfbyte_core::engine::{Engine, Prompt, RequestId};
+use halfbyte_core::generate::{Answer, Content, GenerateOptions, Prompter};
+use halfbyte_core::image::{Image, check_count};
 use halfbyte_core::load::{Host, Summary, Survey, Weights, Workload, no_weights};
 use halfbyte_core::text::{self, Chat};
 use halfbyte_core::weights::Bits;
-use halfbyte_core::{Result, TokenId};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use wasm_bindgen::prelude::*;
@@ -32,12 +33,19 @@ struct LoadOptions {
 }
 
 #[derive(Deserialize)]
+struct Message {
+    role: String,
+    /// `null` stands for the next image.
+    parts: Vec<Option<String>>,
+}
+
+#[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Question {
     /// Text to continue, if there are no messages.
     text: Option<String>,
     #[serde(default)]
-    messages: Vec<Value>,
+    messages: Vec<Message>,
     template_variables: Option<Map<String, Value>>,
     /// Local time, as if it were UTC.
     now_ms: i64,
@@ -55,13 +63,27 @@ struct Question {
 }
 
 impl Question {
-    fn prompt(&self, prompter: &Prompter) -> Result<Vec<TokenId>> {
-        let now = chrono::DateTime::from_timestamp_millis(self.now_ms).unwrap_or_default().naive_utc();
-        let chat = Chat { messages: &self.messages, tools: None, variables: self.template_variables.as_ref(), now };
-        match &self.text {
-            Some(text) => prompter.tokenizer().encode_raw_prompt(text),
-            None => prompter.chat_prompt(&chat),
+    /// Each image is a `data:` URL or a file's bytes.
+    fn prompt(&self, prompter: &Prompter, images: Vec<JsValue>) -> Result<Prompt> {
+        if let Some(text) = &self.text {
+            return prompter.tokenizer().encode_raw_prompt(text).map(Prompt::from);
         }
+        check_count(images.len())?;
+        let tiles = images.into_iter().map(|image| {
+            let tiling = prompter.pictures()?.tiling;
+            let decoded = match image.as_string() {
+                Some(url) => Image::from_data_url(&url)?,
+                None => Image::decode(&image.unchecked_into::<js_sys::Uint8Array>().to_vec())?,
+            };
+            Ok(tiling.cut(&decoded, None))
+        });
+        let messages = Vec::from_iter(self.messages.iter().map(|Message { role, parts }| {
+            let parts = parts.iter().map(|text| text.as_deref().map_or(Content::Image, Content::Text));
+            json!({ "role": role, "content": prompter.content(&Vec::from_iter(parts)) })
+        }));
+        let now = chrono::DateTime::from_timestamp_millis(self.now_ms).unwrap_or_default().naive_utc();
+        let chat = Chat { messages: &messages, tools: None, variables: self.template_variables.as_ref(), now };
+        prompter.encode(&prompter.render(&chat)?, tiles.collect::<Result<_>>()?)
     }
 
     fn options(self) -> GenerateOptions {
@@ -102,6 +124,7 @@ impl Session {
             "kernels": kernels,
             "contextLength": context,
             "canChat": self.prompter.can_chat(),
+            "canSee": self.prompter.pictures().is_ok(),
             "weightBytes": resident_bytes,
             "wasmBytes": std::arch::wasm32::memory_size::<0>() as u64 * 65536,
             "notices": Vec::from_iter(notices.iter().map(|notice| reword(notice))),
@@ -110,10 +133,10 @@ impl Session {
     }
 
     /// Starts an answer, and returns its prompt's tokens.
-    pub fn ask(&mut self, id: u32, question: &str) -> Result<Vec<u32>, JsValue> {
-        let mut start = || {
+    pub fn ask(&mut self, id: u32, question: &str, images: Vec<JsValue>) -> Result<Vec<u32>, JsValue> {
+        let start = || {
             let question: Question = parse(question)?;
-            let prompt = question.prompt(&self.prompter)?;
+            let prompt = question.prompt(&self.prompter, images)?;
             let (request, answer) = self.prompter.start(prompt, &question.options(), &self.summary)?;
             let prompt_ids = request.prompt.iter().map(|token| token.0).collect();
             self.engine.add(RequestId(id.into()), request)?;
@@ -169,7 +192,7 @@ impl Session {
             survey.round_to(if format == "int4" { Bits::Four } else { Bits::Eight })?;
         }
         // Before the weights, so that a tokenizer which cannot be used is refused before they are downloaded.
-        let prompter = Prompter::new(&read_documents(files, text::FILES).await?, &checkpoint)?;
+        let prompter = Prompter::new(read_documents(files, text::FILES).await?, &checkpoint, None)?;
 
         let mut host = Host { context: options.context_length, reasons, ..Host::default() };
         let mut workload = Workload::default();
@@ -177,7 +200,7 @@ impl Session {
             (host.free_bytes, host.usual_context) = (Some(CPU_FREE_BYTES), Some(CPU_CONTEXT));
             (workload.rows, workload.picks) = CPU_ROWS_AND_PICKS;
         }
-        files.expect(&survey.plan);
+        files.expect(&survey);
         let (engine, summary) = survey.compile(backend, workload, host).await?.into_engine();
         Ok(Self { engine, summary, prompter, answers: BTreeMap::new() })
     }

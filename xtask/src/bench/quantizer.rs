@@ -8,8 +8,7 @@ use anyhow::Result;
 use super::Row;
 use crate::shell::{Checked, cached, command, python_tools};
 
-const UPSTREAM: &str =
-    "torch==2.16.0 transformers==4.51.3 accelerate==1.16.0 datasets==5.0.1 compressed-tensors==0.9.4";
+const UPSTREAM: &str = "torch==2.6.0 transformers==4.51.3 accelerate==1.16.0 datasets==5.0.1 compressed-tensors==0.9.4";
 /// It asks for versions of the others that it does not need here.
 const AUTOAWQ: &str = "--no-deps autoawq==0.2.9";
 

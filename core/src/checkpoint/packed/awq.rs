@@ -13,9 +13,6 @@ pub const OUTPUT_OF_NIBBLE: [usize; 8] = [0, 2, 4, 6, 1, 3, 5, 7];
 pub(super) fn find(module: &Module) -> Result<Packed> {
     let Module { outputs, inputs, .. } = *module;
     let (levels, zeros, scales) = (module.get("qweight")?, module.get("qzeros")?, module.get("scales")?);
-    if levels.shape == [inputs / 8, outputs] {
-        return Err(levels.error("is packed as GPTQ, which is not supported; use the model's AWQ or dense folder"));
-    }
     if !outputs.is_multiple_of(8) {
         return Err(levels.error(format!("cannot hold {outputs} outputs: AWQ packs them in eights")));
     }
@@ -24,7 +21,7 @@ pub(super) fn find(module: &Module) -> Result<Packed> {
     scales.expect_shape(&[groups, outputs])?;
     zeros.expect_words(&[groups, outputs / 8])?;
     let grouping = Grouping { bits: Bits::Four, group: inputs / groups };
-    Ok(Packed { method: Method::Awq, grouping, levels, scales, zeros: Some(zeros) })
+    Ok(Packed { method: Method::Awq, grouping, levels, scales, zeros: Some(zeros), zero_offset: 0, groups_of: None })
 }
 
 pub(super) async fn read_groups(

@@ -16,13 +16,18 @@ pub(super) fn find(module: &Module) -> Result<Packed> {
     levels.expect_words(&[outputs, inputs.div_ceil(bits.per_word())])?;
     let groups = module.groups(&scales, 1)?;
     scales.expect_shape(&[outputs, groups])?;
-    if module.has("weight_g_idx") {
-        return Err(levels.error("has reordered inputs, which are not supported"));
-    }
     let zeros = module.get("weight_zero_point").ok();
     zeros.iter().try_for_each(|zeros| zeros.expect_words(&[outputs.div_ceil(bits.per_word()), groups]))?;
     let grouping = Grouping { bits, group: inputs / groups };
-    Ok(Packed { method: Method::CompressedTensors, grouping, levels, scales, zeros })
+    Ok(Packed {
+        method: Method::CompressedTensors,
+        grouping,
+        levels,
+        scales,
+        zeros,
+        zero_offset: 0,
+        groups_of: module.groups_of("weight_g_idx")?,
+    })
 }
 
 pub(super) async fn read_groups(
@@ -49,7 +54,7 @@ pub(super) async fn read_levels(
     Ok(transposed(&layer.levels.read_words(source, outputs, columns.clone()).await?, columns.len()))
 }
 
-fn transposed<T: Copy>(matrix: &[T], width: usize) -> Vec<T> {
+pub fn transposed<T: Copy>(matrix: &[T], width: usize) -> Vec<T> {
     let mut columns = Vec::with_capacity(matrix.len());
     (0..width).for_each(|column| columns.extend(matrix.chunks_exact(width).map(|row| row[column])));
     columns

@@ -1,7 +1,8 @@
 //! Quantized layers as files hold them. Each format is a way to find three arrays: levels, scales and zero points.
 
 pub mod awq;
-mod compressed;
+pub(super) mod compressed;
+mod gptq;
 
 use std::ops::Range;
 
@@ -17,6 +18,8 @@ use crate::{Error, Result};
 pub enum Method {
     /// AutoAWQ's GEMM layout.
     Awq,
+    /// AutoGPTQ's layout.
+    Gptq,
     /// The `pack-quantized` layout of compressed-tensors.
     CompressedTensors,
 }
@@ -26,6 +29,7 @@ impl Method {
     pub fn name(self) -> &'static str {
         match self {
             Self::Awq => "awq",
+            Self::Gptq => "gptq",
             Self::CompressedTensors => "compressed-tensors",
         }
     }
@@ -35,6 +39,7 @@ impl std::fmt::Display for Method {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         out.write_str(match self {
             Self::Awq => "AWQ",
+            Self::Gptq => "GPTQ",
             Self::CompressedTensors => "compressed-tensors",
         })
     }
@@ -52,6 +57,10 @@ pub(super) struct Packed {
     scales: Tensor,
     /// Without them, every zero point is the middle level.
     zeros: Option<Tensor>,
+    /// What each stored zero point lacks.
+    pub zero_offset: u32,
+    /// Each input's group, if that is stored.
+    pub groups_of: Option<Tensor>,
 }
 
 /// The scales and the zero points of a rectangle, as `[group][output]`.
@@ -62,7 +71,7 @@ impl Packed {
     pub fn find(tensors: &Tensors, module: &str, outputs: usize, inputs: usize) -> Result<Option<Self>> {
         let module = Module { tensors, name: module, outputs, inputs };
         if module.has("qweight") || module.has("qzeros") {
-            awq::find(&module).map(Some)
+            if gptq::has_its_shape(&module) { gptq::find(&module) } else { awq::find(&module) }.map(Some)
         } else if module.has("weight_packed") {
             compressed::find(&module).map(Some)
         } else {
@@ -100,16 +109,35 @@ impl Packed {
                 Vec::from_iter(inputs.clone().step_by(group).map(|input| input / self.grouping.group - stored.start));
             (scales, zeros) = (take_rows(&scales, outputs.len(), &rows), take_rows(&zeros, outputs.len(), &rows));
         }
-        let words = match self.method {
-            Method::Awq => awq::read_levels(self, source, outputs.clone(), inputs).await?,
-            Method::CompressedTensors => compressed::read_levels(self, source, outputs.clone(), inputs).await?,
-        };
+        let words = self.read_levels(source, outputs.clone(), inputs).await?;
         Ok(Quantized { grouping: Grouping { group, ..self.grouping }, outputs: outputs.len(), words, scales, zeros })
+    }
+
+    /// The stored levels of a range of inputs, with the scales of every group: all that reordering those can need.
+    pub async fn read_unordered(
+        &self,
+        source: &dyn Source,
+        outputs: Range<usize>,
+        inputs: Range<usize>,
+        groups: usize,
+    ) -> Result<Quantized> {
+        let (scales, zeros) = self.read_groups(source, outputs.clone(), 0..groups).await?;
+        let words = self.read_levels(source, outputs.clone(), inputs).await?;
+        Ok(Quantized { grouping: self.grouping, outputs: outputs.len(), words, scales, zeros })
+    }
+
+    async fn read_levels(&self, source: &dyn Source, outputs: Range<usize>, inputs: Range<usize>) -> Result<Vec<u32>> {
+        match self.method {
+            Method::Awq => awq::read_levels(self, source, outputs, inputs).await,
+            Method::Gptq => self.levels.read_words(source, words_of(self.grouping.bits, inputs), outputs).await,
+            Method::CompressedTensors => compressed::read_levels(self, source, outputs, inputs).await,
+        }
     }
 
     async fn read_groups(&self, source: &dyn Source, outputs: Range<usize>, groups: Range<usize>) -> Result<Groups> {
         match self.method {
             Method::Awq => awq::read_groups(self, source, outputs, groups).await,
+            Method::Gptq => gptq::read_groups(self, source, outputs, groups).await,
             Method::CompressedTensors => compressed::read_groups(self, source, outputs, groups).await,
         }
     }
@@ -146,6 +174,10 @@ impl Module<'_> {
         self.tensors.get(&format!("{}.{suffix}", self.name)).cloned()
     }
 
+    fn groups_of(&self, suffix: &str) -> Result<Option<Tensor>> {
+        self.get(suffix).ok().map(|tensor| tensor.expect_words(&[self.inputs]).map(|()| tensor)).transpose()
+    }
+
     /// The number of groups, which is one dimension of the scales.
     fn groups(&self, scales: &Tensor, dimension: usize) -> Result<usize> {
         scales.float()?;
@@ -159,7 +191,7 @@ impl Module<'_> {
     }
 }
 
-fn take_rows<T: Copy>(matrix: &[T], width: usize, rows: &[usize]) -> Vec<T> {
+pub(super) fn take_rows<T: Copy>(matrix: &[T], width: usize, rows: &[usize]) -> Vec<T> {
     Vec::from_iter(rows.iter().map(|row| &matrix[row * width..][..width])).concat()
 }
 

@@ -25,3 +25,15 @@ pub(super) fn merge(line: &str) -> Option<(String, String)> {
     let (left, right) = line.split_once(' ').filter(|(_, right)| !right.contains(' '))?;
     Some((left.to_owned(), right.to_owned()))
 }
+
+/// The merges of a vocabulary that lists none: every way to make each of the `ranked` tokens from two others.
+pub(super) fn implied_merges<'a>(ranked: impl Iterator<Item = &'a str>, is_token: impl Fn(&str) -> bool) -> Merges {
+    // Trying every cut costs the square of a token's length. Real ones stay far below this.
+    const LONGEST: usize = 1024;
+    let cuts = ranked
+        .filter(|token| token.len() <= LONGEST)
+        .flat_map(|token| token.char_indices().skip(1).map(|(at, _)| token.split_at(at)));
+    cuts.filter(|(left, right)| is_token(left) && is_token(right))
+        .map(|(left, right)| (left.into(), right.into()))
+        .collect()
+}

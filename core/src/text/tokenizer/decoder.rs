@@ -142,7 +142,7 @@ impl Decoder {
 }
 
 /// GPT-2's alphabet: visible Latin-1 bytes stand for themselves, and the other 68 are numbered in order from U+0100.
-fn byte_of_character(character: char) -> Option<u8> {
+pub(super) fn byte_of_character(character: char) -> Option<u8> {
     let byte = match u32::from(character) {
         code @ (0x21..=0x7E | 0xA1..=0xAC | 0xAE..=0xFF) => code,
         code @ 0x100..=0x120 => code - 0x100,

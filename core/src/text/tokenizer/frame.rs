@@ -48,10 +48,12 @@ impl Frame {
         }
     }
 
-    /// Picks between the `saved` frame and the settings' flags, which transformers heeds for two classes only.
+    /// Picks between the `saved` frame and the settings' flags, which transformers heeds for a few classes only.
     pub fn choose(saved: Option<Self>, encoder: &Encoder, settings: &Settings, documents: &Documents) -> Result<Self> {
         let (bos, eos) = match (&settings.class, saved) {
-            (Class::Llama, _) => (settings.add_bos_token != Some(false), settings.add_eos_token == Some(true)),
+            (Class::InternLm2 | Class::Llama, _) => {
+                (settings.add_bos_token != Some(false), settings.add_eos_token == Some(true))
+            }
             (Class::Gpt2, None) => (settings.add_bos_token == Some(true), false),
             (_, saved) => return Ok(saved.unwrap_or_default()),
         };

@@ -4,6 +4,8 @@ mod added;
 mod bpe;
 mod decoder;
 mod frame;
+mod sentencepiece;
+mod tiktoken;
 mod tokenizer_json;
 mod vocab_merges;
 
@@ -13,7 +15,7 @@ use tokenizers::{DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTok
 use self::decoder::Decoder;
 pub(super) use self::decoder::Decoding;
 use self::frame::Frame;
-use super::settings::Settings;
+use super::settings::{Class, Settings};
 use crate::checkpoint::Documents;
 use crate::{Error, Result, TokenId};
 
@@ -39,12 +41,18 @@ struct Parts {
 }
 
 impl Tokenizer {
-    /// Reads `tokenizer.json`, or else `vocab.json` and `merges.txt`, and the settings beside them.
+    /// Reads `tokenizer.json`, or else the files of the tokenizer's class, and the settings beside them.
     pub fn new(documents: &Documents) -> Result<Self> {
         let settings = Settings::new(documents)?;
-        let Parts { mut encoder, frame, decoder, highest_id } = match documents.get("tokenizer.json") {
-            Some(file) => tokenizer_json::read(file, &settings)?,
-            None => vocab_merges::read(documents, &settings)?,
+        let files = (documents.get("tokenizer.json"), documents.pieces(), documents.get("qwen.tiktoken"));
+        let Parts { mut encoder, frame, decoder, highest_id } = match (&settings.class, files) {
+            // Some of InternLM2's folders have a `tokenizer.json` that lacks the overridden pieces.
+            (Class::InternLm2, (_, Some((path, bytes)), _)) | (Class::Llama, (None, Some((path, bytes)), _)) => {
+                sentencepiece::read(&path, bytes, &settings)?
+            }
+            (_, (Some(file), ..)) => tokenizer_json::read(file, &settings)?,
+            (Class::Qwen1, (.., Some(file))) => tiktoken::read(file, documents)?,
+            _ => vocab_merges::read(documents, &settings)?,
         };
         added::register(&mut encoder, &settings).map_err(|cause| {
             documents.error(format!("has added tokens that cannot be used: {cause}; fix tokenizer_config.json"))

@@ -37,7 +37,9 @@ pub(super) fn read(documents: &Documents, settings: &Settings) -> Result<Parts> 
 fn files<'a>(documents: &'a Documents, class: &Class) -> Result<(&'a Document, &'a Document)> {
     let problem = match (class, documents.get("vocab.json").zip(documents.get("merges.txt"))) {
         (Class::Gpt2 | Class::Qwen2, Some(files)) => return Ok(files),
-        (Class::Llama, _) => "its `LlamaTokenizer` cannot be built from other files".to_owned(),
+        (Class::Llama, _) => "its `LlamaTokenizer` has no tokenizer.model either".to_owned(),
+        (Class::InternLm2, _) => "its `InternLM2Tokenizer` has no tokenizer.model either".to_owned(),
+        (Class::Qwen1, _) => "its `QWenTokenizer` has no qwen.tiktoken either".to_owned(),
         (Class::Other(name), _) => format!("its `{name}` cannot be built from other files"),
         (Class::Unstated, Some(_)) => "no `tokenizer_class` in tokenizer_config.json says how to use vocab.json".into(),
         (_, None) => "it lacks vocab.json or merges.txt too".to_owned(),
@@ -64,7 +66,7 @@ fn read_merges(file: &Document, class: &Class) -> Result<Merges> {
         .collect()
 }
 
-fn split_as_qwen2(encoder: &mut Encoder) -> tokenizers::Result<()> {
+pub(super) fn split_as_qwen2(encoder: &mut Encoder) -> tokenizers::Result<()> {
     let words = Split::new(SplitPattern::Regex(QWEN2_WORDS.into()), SplitDelimiterBehavior::Isolated, false)?;
     let bytes = ByteLevel::default().add_prefix_space(false).use_regex(false);
     encoder.with_normalizer(Some(NFC))?.with_pre_tokenizer(Some(Sequence::new(vec![words.into(), bytes.into()])));

@@ -1,0 +1,24 @@
+//! The template of a family that keeps its chat format in code.
+
+use crate::Result;
+use crate::checkpoint::{ChatMl, Document};
+
+/// Either of these ends a turn.
+pub const TURN_TOKENS: [&str; 2] = ["<|im_start|>", "<|im_end|>"];
+
+/// `begins` says whether the tokenizer puts BOS before a prompt, which upstream leaves to it.
+pub fn template(ChatMl { separator, system, .. }: ChatMl, begins: bool) -> Result<Document> {
+    let ([start, end], bos) = (TURN_TOKENS, if begins { "{{ bos_token }}" } else { "" });
+    let turn = |role: &str, content: &str| format!("{start}{role}\n{content}{end}{separator}");
+    let template = [
+        bos,
+        "{% if messages[0].role != 'system' %}",
+        &turn("system", system),
+        "{% endif %}{% for message in messages %}",
+        &turn("{{ message.role }}", "{{ message.content }}"),
+        "{% endfor %}{% if add_generation_prompt %}",
+        start,
+        "assistant\n{% endif %}",
+    ];
+    Document::new("the family's own chat template", template.concat().into_bytes())
+}

@@ -1,0 +1,124 @@
+//! Decodes an image to what a person would see: upright, in sRGB, and on white where it is transparent.
+
+use std::io::Cursor;
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
+use image::metadata::Orientation;
+use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, RgbImage};
+
+use crate::{Error, Result};
+
+/// The largest image file.
+pub const MAX_IMAGE_BYTES: usize = 32 << 20;
+const MAX_PIXELS: u64 = 64 << 20;
+const MAX_SIDE: u32 = 1 << 16;
+const FORMATS: [ImageFormat; 4] = [ImageFormat::Png, ImageFormat::Jpeg, ImageFormat::WebP, ImageFormat::Gif];
+
+/// A picture for a vision model. Clones share its pixels.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Image(pub(super) Arc<RgbImage>);
+
+impl std::fmt::Debug for Image {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "Image({} × {})", self.0.width(), self.0.height())
+    }
+}
+
+impl Image {
+    /// Decodes a PNG, JPEG, WebP or GIF file of up to 32 MiB and 67 megapixels. An animation gives its first frame.
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        if bytes.len() > MAX_IMAGE_BYTES {
+            return Err(too_large());
+        }
+        let format = image::guess_format(bytes).ok().filter(|format| FORMATS.contains(format));
+        let format = format.ok_or_else(|| refuse("is not PNG, JPEG, WebP or GIF; save it as one of those"))?;
+        let damaged = |cause: image::ImageError| {
+            refuse(&format!("cannot be decoded: {}; save it again", cause.to_string().trim_end()))
+        };
+        let mut decoder = ImageReader::with_format(Cursor::new(bytes), format).into_decoder().map_err(damaged)?;
+        let (width, height) = decoder.dimensions();
+        if !(1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height))) || width.max(height) > MAX_SIDE {
+            return Err(refuse(&format!(
+                "has {width} × {height} pixels, and the limit is {MAX_PIXELS} with {MAX_SIDE} to a side; scale it down"
+            )));
+        }
+        if format == ImageFormat::Jpeg && !has_its_end(bytes) {
+            return Err(refuse("is cut short; copy it again"));
+        }
+
+        // Viewers show an image whose metadata is damaged, so this does too.
+        let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
+        let profile = decoder.icc_profile().ok().flatten();
+        let mut upright =
+            DynamicImage::ImageRgb8(flatten(DynamicImage::from_decoder(decoder).map_err(damaged)?, profile));
+        upright.apply_orientation(orientation);
+        Ok(Self(Arc::new(upright.into_rgb8())))
+    }
+
+    /// Decodes a `data:` URL in base 64, whatever type it claims.
+    #[doc(hidden)]
+    pub fn from_data_url(url: &str) -> Result<Self> {
+        const LENIENT: GeneralPurpose = GeneralPurpose::new(
+            &base64::alphabet::STANDARD,
+            GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
+        );
+        let parts = url.split_once(',').filter(|(kind, _)| kind.to_ascii_lowercase().ends_with(";base64"));
+        let (_, text) = parts.ok_or_else(|| refuse("must be written like data:image/png;base64,…"))?;
+        let digits = Vec::from_iter(text.bytes().filter(|byte| !byte.is_ascii_whitespace()));
+        if digits.len() / 4 > MAX_IMAGE_BYTES.div_ceil(3) {
+            return Err(too_large());
+        }
+        Self::decode(&LENIENT.decode(digits).map_err(|cause| refuse(&format!("is not in base 64: {cause}")))?)
+    }
+}
+
+fn refuse(problem: &str) -> Error {
+    Error::Request(format!("the image {problem}"))
+}
+
+fn too_large() -> Error {
+    refuse(&format!("is over the limit of {MAX_IMAGE_BYTES} bytes; scale it down"))
+}
+
+/// The decoder would fill the rest of a JPEG with grey. Segments are skipped whole, since one may hold a thumbnail.
+fn has_its_end(mut jpeg: &[u8]) -> bool {
+    jpeg = jpeg.get(2..).unwrap_or_default();
+    while let [0xFF, 0xC0..=0xCF | 0xDB..=0xFE, high, low, ..] = *jpeg {
+        jpeg = jpeg.get(2 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or_default();
+    }
+    jpeg.windows(2).any(|bytes| bytes == [0xFF, 0xD9])
+}
+
+fn flatten(decoded: DynamicImage, profile: Option<Vec<u8>>) -> RgbImage {
+    let mut rgba = decoded.into_rgba8();
+    if let Some(profile) = profile {
+        to_srgb(&mut rgba, &profile);
+    }
+    RgbImage::from_fn(rgba.width(), rgba.height(), |x, y| {
+        let [red, green, blue, alpha] = rgba.get_pixel(x, y).0.map(u32::from);
+        image::Rgb([red, green, blue].map(|level| ((level * alpha + 255 * (255 - alpha) + 127) / 255) as u8))
+    })
+}
+
+/// Phones save in Display P3, whose numbers look washed out if they are taken for sRGB.
+#[cfg(not(target_arch = "wasm32"))]
+fn to_srgb(rgba: &mut image::RgbaImage, profile: &[u8]) {
+    use moxcms::{ColorProfile, DataColorSpace, Layout};
+
+    let Some(own) = ColorProfile::new_from_slice(profile).ok().filter(|own| own.color_space == DataColorSpace::Rgb)
+    else {
+        return;
+    };
+    if let Ok(transform) =
+        own.create_transform_8bit(Layout::Rgba, &ColorProfile::new_srgb(), Layout::Rgba, Default::default())
+    {
+        let row_bytes = 4 * rgba.width() as usize;
+        rgba.chunks_mut(row_bytes).for_each(|row| drop(transform.transform(&row.to_vec(), row)));
+    }
+}
+
+/// Colour management would add a fifth to the package, and a browser can do it before the image gets here.
+#[cfg(target_arch = "wasm32")]
+fn to_srgb(_: &mut image::RgbaImage, _: &[u8]) {}

@@ -1,0 +1,21 @@
+//! InternLM2 and 2.5: Llama under other names, with queries, keys and values interleaved in one matrix.
+
+use super::names::{Names, Qkv};
+use crate::Result;
+use crate::checkpoint::{Config, Fields};
+
+const NAMES: Names = Names {
+    embedding: "model.tok_embeddings",
+    head: "output",
+    attention_norm: "attention_norm",
+    qkv: Qkv::Interleaved("attention.wqkv"),
+    output: "attention.wo",
+    mlp_norm: "ffn_norm",
+    mlp: ["feed_forward.w1", "feed_forward.w3", "feed_forward.w2"],
+    ..Names::STANDARD
+};
+
+pub fn parse(fields: &Fields) -> Result<Config> {
+    let biased = fields.optional("bias")? != Some(false);
+    Ok(Config { names: NAMES, qkv_bias: biased, output_bias: biased, ..Config::standard(fields, 2048, None)? })
+}

@@ -1,0 +1,8 @@
+//! Mistral: Llama, with attention that slides.
+
+use crate::Result;
+use crate::checkpoint::{Config, Fields};
+
+pub fn parse(fields: &Fields) -> Result<Config> {
+    Ok(Config { sliding_window: Config::window(fields)?, ..Config::standard(fields, 131_072, None)? })
+}

@@ -1,0 +1,91 @@
+//! What a family calls its modules, and how it packs queries, keys and values.
+
+use std::ops::Range;
+
+use crate::checkpoint::Part;
+
+/// Names without `.weight`. Those from `attention_norm` on are inside a layer.
+#[derive(Clone, Copy, Debug)]
+pub struct Names {
+    /// Goes before every other.
+    pub(super) prefix: &'static str,
+    pub(super) embedding: &'static str,
+    pub(super) norm: &'static str,
+    pub(super) head: &'static str,
+    pub(super) layers: &'static str,
+    pub(super) attention_norm: &'static str,
+    pub(super) qkv: Qkv,
+    pub(super) output: &'static str,
+    pub(super) mlp_norm: &'static str,
+    /// The gate, the up projection and the down projection.
+    pub(super) mlp: [&'static str; 3],
+}
+
+impl Names {
+    pub(crate) const STANDARD: Self = Self {
+        prefix: "",
+        embedding: "model.embed_tokens",
+        norm: "model.norm",
+        head: "lm_head",
+        layers: "model.layers",
+        attention_norm: "input_layernorm",
+        qkv: Qkv::Apart(["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]),
+        output: "self_attn.o_proj",
+        mlp_norm: "post_attention_layernorm",
+        mlp: ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"],
+    };
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Qkv {
+    Apart([&'static str; 3]),
+    /// One module: all queries, all keys, all values.
+    Stacked(&'static str),
+    /// One module, by KV head: its queries, its key, its value.
+    Interleaved(&'static str),
+}
+
+/// A layer's heads, and those of them that a weight takes.
+pub(super) struct Heads {
+    pub queries: usize,
+    pub kv: usize,
+    pub width: usize,
+    pub taken_queries: Range<usize>,
+    pub taken_kv: Range<usize>,
+}
+
+impl Heads {
+    pub fn all(queries: usize, kv: usize, width: usize) -> Self {
+        Self { queries, kv, width, taken_queries: 0..queries, taken_kv: 0..kv }
+    }
+}
+
+impl Qkv {
+    /// The modules' outputs in the order that `Rope` reads: queries, keys, values. `layer` ends in a dot.
+    pub fn parts(self, layer: &str, heads: &Heads) -> Vec<Part> {
+        let (&Heads { queries, kv, width, .. }, group) = (heads, heads.queries / heads.kv);
+        let part = |module: &str, stored: usize, first: usize, count: usize| Part {
+            name: format!("{layer}{module}"),
+            stored_outputs: stored * width,
+            outputs: first * width..(first + count) * width,
+        };
+        let kinds = [&heads.taken_queries, &heads.taken_kv, &heads.taken_kv].into_iter().enumerate();
+        let parts = kinds.flat_map(|(kind, taken)| match self {
+            Self::Apart(modules) => vec![part(modules[kind], [queries, kv, kv][kind], taken.start, taken.len())],
+            Self::Stacked(module) => {
+                vec![part(module, queries + 2 * kv, [0, queries, queries + kv][kind] + taken.start, taken.len())]
+            }
+            Self::Interleaved(module) => {
+                let place = |head: usize| {
+                    if kind == 0 {
+                        head / group * (group + 2) + head % group
+                    } else {
+                        head * (group + 2) + group + kind - 1
+                    }
+                };
+                taken.clone().map(|head| part(module, queries + 2 * kv, place(head), 1)).collect()
+            }
+        });
+        parts.collect()
+    }
+}

@@ -1,0 +1,38 @@
+//! Fetches a file that a client named, with the same proxies and certificates as the hub, and never its token.
+
+use std::io::Read;
+use std::time::Instant;
+
+use halfbyte_core::{Error, Result};
+
+use super::http::{Client, Reply, Request};
+use super::settings::Settings;
+use super::url::Url;
+
+/// Every address on the way must have one of `hosts`, each `name` or `name:port`. At most `most_bytes + 1` are read.
+pub fn fetch_media(address: &str, hosts: &[String], most_bytes: usize, deadline: Instant) -> Result<Vec<u8>> {
+    let refuse = |problem: String| Error::Request(format!("the image {problem}"));
+    let is_allowed = |url: &Url| {
+        let names = [url.host().to_owned(), format!("{}:{}", url.host(), url.port())];
+        hosts.iter().any(|host| names.iter().any(|name| name.eq_ignore_ascii_case(host)))
+    };
+    let url = Url::parse(address).ok_or_else(|| refuse("must be a data:, http: or https: URL".into()))?;
+    if !is_allowed(&url) {
+        return Err(refuse(format!(
+            "is on {url}, which is not among the server's --allowed-media-domains; send a data: URL"
+        )));
+    }
+    let settings = Settings { token: None, ..Settings::read(&|name| std::env::var_os(name))? };
+    let may_follow =
+        |reply: &Reply| reply.header("location").and_then(|to| reply.url.follow(to)).is_some_and(|to| is_allowed(&to));
+    let reply = Client::new(&settings)?.send(url, &Request::GetBy(deadline), may_follow);
+    let reply = reply.map_err(|failure| refuse(format!("cannot be fetched: {failure}")))?;
+    match reply.status() {
+        200 => {}
+        _ if reply.is_redirect() => return Err(refuse("redirects to a host outside --allowed-media-domains".into())),
+        _ => return Err(refuse(format!("cannot be fetched: {} answered {}", reply.url, reply.response.status()))),
+    }
+    let (mut bytes, mut body) = (Vec::new(), reply.response.into_body().into_reader().take(most_bytes as u64 + 1));
+    body.read_to_end(&mut bytes).map_err(|cause| refuse(format!("cannot be fetched: {cause}")))?;
+    Ok(bytes)
+}
