@@ -2,6 +2,8 @@
 //!
 //! `cargo xtask test` runs these with the stand-in driver on `LD_LIBRARY_PATH`.
 
+#[path = "../end_to_end/chats.rs"]
+mod chats;
 mod counts;
 mod failures;
 #[expect(dead_code, reason = "shared with the end-to-end tests")]

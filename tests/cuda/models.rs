@@ -2,12 +2,15 @@
 
 use serde_json::json;
 
-use crate::folder::{BASIC_SET, Expected, INT8, TIGHT, checkpoint};
+use crate::chats::worst_vision_error;
+use crate::folder::{
+    BASIC_SET, Expected, INT8, OTHER_FAMILIES, OTHER_FORMATS, TIGHT, VISION_SET, checkpoint, compiled, every_checkpoint,
+};
 use crate::program::halfbyte;
 
 #[test]
 fn logits_are_within_tolerance() {
-    for name in BASIC_SET {
+    for name in every_checkpoint() {
         let error = Expected::of(name).worst_error(&checkpoint(name), &["--backend=cuda"]);
         println!("{name}: {error:.4}");
         assert!(error <= TIGHT, "{name}: {error}");
@@ -19,7 +22,8 @@ fn logits_are_within_tolerance() {
 
 #[test]
 fn run_gives_upstreams_answer_from_a_recorded_graph_on_old_and_new_cards() {
-    for (name, card) in BASIC_SET.into_iter().flat_map(|name| [75, 86].map(|card| (name, card))) {
+    let on_both = BASIC_SET.into_iter().flat_map(|name| [75, 86].map(|card| (name, card)));
+    for (name, card) in on_both.chain(OTHER_FORMATS.into_iter().chain(OTHER_FAMILIES).map(|name| (name, 86))) {
         let chat = &Expected::of(name).chats[0];
         let question = chat.messages[0]["content"].as_str().unwrap();
         let (answer, trace) =
@@ -30,5 +34,13 @@ fn run_gives_upstreams_answer_from_a_recorded_graph_on_old_and_new_cards() {
             chat.output_ids.len(),
             "{name}"
         );
+    }
+}
+
+#[test]
+fn vision_towers_give_upstreams_features_and_answers() {
+    for name in VISION_SET {
+        let error = worst_vision_error(name, compiled(name, halfbyte::Backend::Cuda));
+        assert!(error <= TIGHT, "{name}: {error}");
     }
 }

@@ -19,6 +19,9 @@ use crate::program::halfbyte;
 
 pub const BASIC_SET: [&str; 7] =
     ["qwen2-awq", "qwen2-awq-odd", "qwen2-awq-overflow", "qwen3-awq", "llama3-bf16", "qwen2-yarn-f32", "qwen2-f16"];
+pub const OTHER_FORMATS: [&str; 5] = ["qwen2-w8a16", "qwen2-w4a16", "qwen2-gptq-int4", "qwen2-gptq-int8", "qwen2-bin"];
+pub const OTHER_FAMILIES: [&str; 4] = ["internlm2-awq", "internvl2-awq", "qwen1-bf16", "qwen-vl-gptq"];
+pub const VISION_SET: [&str; 2] = ["internvl2-awq", "qwen-vl-gptq"];
 pub const FRANCE: &str = "What is the capital of France?";
 pub const PARIS: &str = "The capital of France is Paris.";
 
@@ -28,6 +31,20 @@ pub const INT8: f64 = 0.06;
 
 pub fn checkpoint(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/checkpoints").join(name)
+}
+
+pub fn every_checkpoint() -> impl Iterator<Item = &'static str> {
+    BASIC_SET.into_iter().chain(OTHER_FORMATS).chain(OTHER_FAMILIES)
+}
+
+pub fn open(name: &str) -> Folder {
+    Folder::open(&checkpoint(name), Fetch::Everything, &mut |_| {}).unwrap()
+}
+
+pub fn compiled(name: &str, backend: Backend) -> Compiled {
+    let mut options = LoadOptions::default();
+    options.backend = backend;
+    compile(&open(name), &options, Workload::default()).unwrap()
 }
 
 /// The reference, or one family of CPU kernels.
@@ -48,19 +65,21 @@ impl Route {
     }
 
     pub fn tolerance(self, name: &str) -> f64 {
-        if self.0.is_some() && name.contains("awq") { INT8 } else { TIGHT }
+        let is_quantized = ["awq", "gptq", "a16"].iter().any(|method| name.contains(method));
+        if self.0.is_some() && is_quantized { INT8 } else { TIGHT }
     }
 
     pub fn compile(self, name: &str, threads: usize, workload: Workload) -> Compiled {
         let mut options = LoadOptions::default();
         options.backend = if self.0.is_some() { Backend::Cpu } else { Backend::Reference };
         (options.cpu_kernels, options.threads) = (self.0, threads.try_into().ok());
-        compile(&Folder::open(&checkpoint(name), Fetch::Everything, &mut |_| {}).unwrap(), &options, workload).unwrap()
+        compile(&open(name), &options, workload).unwrap()
     }
 }
 
 #[derive(serde::Deserialize)]
 pub struct Expected {
+    pub flags: Vec<String>,
     pub ids: Vec<u32>,
     pub rows: Vec<usize>,
     pub chats: Vec<ExpectedChat>,
@@ -73,9 +92,27 @@ pub struct ExpectedChat {
     pub messages: Vec<Value>,
     pub tools: Option<Value>,
     pub chat_template_kwargs: Option<Value>,
+    pub prompt: String,
     pub prompt_ids: Vec<TokenId>,
     pub output_ids: Vec<TokenId>,
     pub text: String,
+}
+
+impl ExpectedChat {
+    /// The same chat as arguments of `run`, if it has flags for it.
+    pub fn arguments(&self) -> Option<Vec<String>> {
+        let ([message], None, None) = (&self.messages[..], &self.tools, &self.chat_template_kwargs) else {
+            return None;
+        };
+        let argument = |part: &Value| match part["image"].as_str() {
+            Some(image) => format!("--image={}", checkpoint(image).display()),
+            None => part["text"].as_str().unwrap().into(),
+        };
+        Some(match &message["content"] {
+            Value::Array(parts) => parts.iter().map(argument).collect(),
+            text => vec![text.as_str().unwrap().into()],
+        })
+    }
 }
 
 impl Expected {
@@ -90,7 +127,12 @@ impl Expected {
         let scratch = TempDir::new().unwrap();
         let (file, ids) =
             (scratch.path().join("logits"), Vec::from_iter(self.ids.iter().map(u32::to_string)).join(","));
-        halfbyte("eval", folder).args(flags).args(["--ids", &ids, "--save-logits"]).args([&file]).succeeds();
+        halfbyte("eval", folder)
+            .args(flags)
+            .args(&self.flags)
+            .args(["--ids", &ids, "--save-logits"])
+            .args([&file])
+            .succeeds();
         let (ours, theirs) = (&read_tensors(&file)["logits"], &self.tensors["logits"]);
         let vocabulary = theirs.shape[1];
         assert_eq!(ours.shape, [self.ids.len(), vocabulary]);

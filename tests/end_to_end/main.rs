@@ -2,6 +2,7 @@
 
 mod api;
 mod chat;
+mod chats;
 mod command_line;
 mod folder;
 mod invariance;
@@ -10,3 +11,4 @@ mod numbers;
 mod program;
 mod text;
 mod upstream;
+mod vision;

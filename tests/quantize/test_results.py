@@ -9,7 +9,7 @@ from converting import DENSE, SMALL, TEXT, attempt, command, contents, quantize,
 from running import BINARY, CHECKPOINTS, PARIS, Server, expected
 from safetensors.numpy import load_file, save_file
 
-MODELS = ["qwen2-f16", "llama3-bf16", "qwen2-yarn-f32"]
+MODELS = ["qwen2-f16", "llama3-bf16", "qwen2-yarn-f32", "qwen1-bf16", "qwen2-bin"]
 
 
 def tensors(folder):

@@ -2,6 +2,8 @@
 //!
 //! `cargo xtask test` installs it and runs these. Any validation error fails the step that caused it.
 
+#[path = "../end_to_end/chats.rs"]
+mod chats;
 mod counts;
 mod failures;
 #[expect(dead_code, reason = "shared with the end-to-end tests")]

@@ -9,7 +9,8 @@ use halfbyte_core::step::{PageId, Pick, Picked, Span, Step};
 use halfbyte_wgpu::{Options, Variant};
 use serde_json::json;
 
-use crate::folder::{BASIC_SET, Expected, TIGHT, checkpoint};
+use crate::chats::worst_vision_error;
+use crate::folder::{BASIC_SET, Expected, OTHER_FAMILIES, OTHER_FORMATS, TIGHT, VISION_SET, checkpoint, compiled};
 use crate::made_up;
 use crate::program::halfbyte;
 
@@ -23,7 +24,9 @@ fn assert_answers(name: &str, variant: Variant, vector_bits: &str) {
 
 #[test]
 fn every_variant_gives_upstreams_logits_and_answers() {
-    for (name, variant) in BASIC_SET.into_iter().flat_map(|name| Variant::ALL.map(|variant| (name, variant))) {
+    let on_all = BASIC_SET.into_iter().flat_map(|name| Variant::ALL.map(|variant| (name, variant)));
+    let in_turn = OTHER_FORMATS.into_iter().chain(OTHER_FAMILIES).zip(Variant::ALL.into_iter().cycle());
+    for (name, variant) in on_all.chain(in_turn) {
         let error = Expected::of(name).worst_error(&checkpoint(name), &["--wgpu-kernels", variant.name()]);
         println!("{name}, {}: {error:.4}", variant.name());
         assert!(error <= TIGHT, "{name}, {variant:?}: {error}");
@@ -85,5 +88,13 @@ fn a_profile_names_each_kernel() {
     for kernel in ["few", "tiled", "attend", "join", "rescore", "choose"] {
         let row = profile.as_array().unwrap().iter().find(|row| row["kernel"].as_str().unwrap().starts_with(kernel));
         assert!(row.is_some_and(|row| row["median_us"].as_f64().unwrap() > 0.0), "{kernel}: {profile}");
+    }
+}
+
+#[test]
+fn vision_towers_give_upstreams_features_and_answers() {
+    for name in VISION_SET {
+        let error = worst_vision_error(name, compiled(name, halfbyte::Backend::Wgpu));
+        assert!(error <= TIGHT, "{name}: {error}");
     }
 }

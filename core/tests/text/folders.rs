@@ -11,7 +11,7 @@ use serde_json::Value;
 pub const CHECKPOINTS: [&str; 7] =
     ["llama3-bf16", "qwen2-awq", "qwen2-awq-odd", "qwen2-awq-overflow", "qwen2-f16", "qwen2-yarn-f32", "qwen3-awq"];
 
-fn checkpoints() -> PathBuf {
+pub fn checkpoints() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/checkpoints")
 }
 

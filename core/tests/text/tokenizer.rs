@@ -1,10 +1,11 @@
 //! Text to ids and back.
 
 use halfbyte_core::TokenId;
+use halfbyte_core::random::Random;
 use halfbyte_core::text::Tokenizer;
 use serde_json::{Value, json};
 
-use crate::folders::{CHECKPOINTS, cases, checkpoint, expected, folder, ids, tokenizer_json};
+use crate::folders::{CHECKPOINTS, cases, checkpoint, checkpoints, expected, folder, ids, tokenizer_json};
 
 fn check(case: &Value) {
     let name = &case["name"];
@@ -21,12 +22,12 @@ fn check(case: &Value) {
 
 #[test]
 fn checkpoints_encode_and_decode_as_upstream() {
-    for name in CHECKPOINTS {
+    for name in CHECKPOINTS.into_iter().chain(["internlm2-awq", "internvl2-awq", "qwen1-bf16", "qwen-vl-gptq"]) {
         let tokenizer = Tokenizer::new(&checkpoint(name)).unwrap();
         for row in expected(name, "texts") {
             assert_eq!(tokenizer.encode(row["text"].as_str().unwrap()).unwrap(), ids(&row["ids"]), "{name}");
         }
-        for chat in expected(name, "chats") {
+        for chat in expected(name, "chats").iter().filter(|chat| chat["messages"][0]["content"].is_string()) {
             assert_eq!(tokenizer.encode(chat["prompt"].as_str().unwrap()).unwrap(), ids(&chat["prompt_ids"]), "{name}");
             assert_eq!(tokenizer.decode(&ids(&chat["output_ids"])).unwrap(), chat["text"], "{name}");
         }
@@ -121,5 +122,26 @@ fn no_damaged_field_causes_a_panic() {
             *damaged.pointer_mut(&pointer).unwrap() = damage.clone();
             assert!(std::panic::catch_unwind(|| run(&damaged)).is_ok(), "{pointer} = {damage}");
         }
+    }
+}
+
+#[test]
+fn no_damaged_sentencepiece_or_tiktoken_file_causes_a_panic() {
+    let mut random = Random::new(5);
+    for (name, file) in [("internlm2-awq", "tokenizer.model"), ("qwen1-bf16", "qwen.tiktoken")] {
+        let (sound, mut opened) = (std::fs::read(checkpoints().join(name).join(file)).unwrap(), 0);
+        for round in 0..150 {
+            let (mut bytes, mut documents) = (sound.clone(), checkpoint(name));
+            for _ in 0..1 + round % 2 {
+                bytes[random.below(sound.len())] =
+                    [random.bits() as u8, sound[random.below(sound.len())]][random.below(2)];
+            }
+            bytes.truncate(if round % 5 == 0 { random.below(sound.len()) } else { sound.len() });
+            if let Ok(tokenizer) = documents.insert(file, bytes).and_then(|()| Tokenizer::new(&documents)) {
+                tokenizer.encode("Hello, 世界\n 12").and_then(|ids| tokenizer.decode(&ids)).ok();
+                opened += 1;
+            }
+        }
+        assert!((1..150).contains(&opened), "{file}: {opened}");
     }
 }

@@ -49,7 +49,7 @@ fn index_brings_exactly_the_shards_that_it_names() {
 fn repository_without_safetensors_is_refused_before_any_download() {
     let hub = Fixture::new();
     hub.push(FIRST, &[(CONFIG, "{}"), ("model.gguf", "x"), ("sub/model.safetensors", "x")]);
-    hub.assert_fails(&["owner/name", "no model.safetensors", ".gguf"]);
+    hub.assert_fails(&["owner/name", "none of model.safetensors", ".gguf"]);
     assert_eq!(hub.server.take().len(), 1);
 }
 

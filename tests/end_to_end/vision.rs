@@ -1,0 +1,58 @@
+//! Images, from the file to the answer.
+
+use halfbyte::internal::Workload;
+use serde_json::json;
+
+use crate::chats::{tiles, worst_chat_error, worst_vision_error};
+use crate::folder::{Altered, Expected, Route, TIGHT, VISION_SET, checkpoint, open};
+use crate::program::{Halfbyte, halfbyte};
+
+fn ask(model: &str, image: impl AsRef<std::ffi::OsStr>) -> Halfbyte {
+    halfbyte("run", checkpoint(model)).args(["What is this?", "--image"]).args([image])
+}
+
+#[test]
+fn pixels_are_upstreams() {
+    {
+        let name = "internvl2-awq";
+        let (prompter, theirs) = (open(name).prompter().unwrap(), Expected::of(name).tensors["wide.pixels"].floats());
+        let mut tiling = prompter.pictures().unwrap().tiling;
+        tiling.patch = tiling.side;
+        let ours: Vec<f32> =
+            tiles(&prompter, "images/wide.png").iter().flat_map(|tile| tiling.patch(tile, 0)).collect();
+        assert_eq!(ours.len(), theirs.len());
+        assert!(ours.iter().zip(theirs).all(|(ours, theirs)| (ours - theirs).abs() <= 1e-5), "{name}");
+    }
+}
+
+#[test]
+fn features_are_upstreams() {
+    for (name, route) in VISION_SET.into_iter().flat_map(|name| Route::all().map(move |route| (name, route))) {
+        let error = worst_vision_error(name, route.compile(name, 2, Workload::default()));
+        assert!(error <= route.tolerance(name), "{name} on {route:?}: {error}");
+    }
+}
+
+#[test]
+fn a_tile_may_span_steps() {
+    let model =
+        Route(None).compile("internvl2-awq", 1, Workload { rows: Some(7), picks: Some(1), ..Workload::default() });
+    assert!(worst_chat_error("internvl2-awq", model, |chat| chat.text == "Red, then green.") <= TIGHT);
+}
+
+#[test]
+fn chat_takes_an_image_for_the_next_message() {
+    let lines = format!("/image {}\nWhat is this?\n", checkpoint("images/tall.png").display());
+    let said = halfbyte("chat", checkpoint("internvl2-awq")).stdin(lines).succeeds().stdout;
+    assert!(said.contains("A blue box."), "{said}");
+}
+
+#[test]
+fn what_cannot_be_seen_is_refused() {
+    ask("qwen2-awq", checkpoint("images/wide.png")).fails(1, &["only text"]);
+    ask("internvl2-awq", "absent.png").fails(1, &["absent.png"]);
+    ask("internvl2-awq", checkpoint("qwen2-awq/config.json")).fails(1, &["config.json", "not PNG"]);
+    let larger =
+        Altered::of("internvl2-awq").config(|config| config["vision_config"]["qk_normalization"] = json!(true));
+    halfbyte("run", &larger.path).args(["hi"]).fails(1, &["config.json", "qk_normalization"]);
+}
