@@ -37,7 +37,7 @@ pub struct Settings {
     pub media_hosts: Vec<String>,
     /// The most sequences that run or wait.
     pub most_sequences: usize,
-    /// How long a client may take over its headers or its body, or go without reading.
+    /// How long a client may take over its headers, its body or its linked images, or go without reading.
     pub client_timeout: Duration,
     /// How long a step may take before the engine counts as hung.
     pub step_timeout: Duration,

@@ -37,13 +37,17 @@ impl Metrics {
 
     pub fn render(&self, model: &Model) -> String {
         let (mut all, load) = (Registry::with_prefix("halfbyte"), model.engine().status().load);
-        let preemptions = Counter::<u64>::default();
-        preemptions.inc_by(load.preemptions);
+        let [preemptions, encoded_tiles] = [load.preemptions, load.encoded_tiles].map(|count| {
+            let counter = Counter::<u64>::default();
+            counter.inc_by(count);
+            counter
+        });
         let counters = [
             ("prompt_tokens", "Tokens in prompts", &self.prompt_tokens),
             ("prefix_cache_hit_tokens", "Those of them that the prefix cache had", &self.cached_tokens),
             ("output_tokens", "Tokens generated", &self.output_tokens),
             ("preemptions", "Times that a sequence went back to the queue for lack of cache", &preemptions),
+            ("image_tiles_encoded", "Tiles that went through the vision tower", &encoded_tiles),
         ];
         let gauges = [
             ("sequences_running", "Sequences in the batch", load.requests - load.waiting),

@@ -10,11 +10,11 @@ use halfbyte_core::image::{MAX_IMAGES, MAX_TILES};
 use halfbyte_core::text::Tokenizer;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::Settings;
 use crate::error::{ApiError, ApiResult};
 use crate::format::Format;
 use crate::grammar::Grammars;
 use crate::metrics::Metrics;
+use crate::{MOST_BLOCKING_THREADS, Settings};
 
 /// At 448 pixels a side, 1.3 GB. One request cannot have more.
 const MOST_TILES: usize = MAX_IMAGES * (MAX_TILES + 1);
@@ -29,6 +29,8 @@ pub struct Served {
     pub draining: AtomicBool,
     /// Turns at preparing a large request, which can take seconds and a hundred times its size in memory.
     pub heavy_work: Arc<Semaphore>,
+    /// Turns at preparing a small request with images, whose thread may wait long for a host or for `decoding`.
+    pub image_work: Arc<Semaphore>,
     /// Turns at receiving a body that is larger than any text.
     pub huge_bodies: Arc<Semaphore>,
     /// The turn at decoding an image.
@@ -48,6 +50,7 @@ impl Served {
             started: chrono::Utc::now().timestamp(),
             draining: AtomicBool::new(false),
             heavy_work: Arc::new(Semaphore::new(2)),
+            image_work: Arc::new(Semaphore::new(MOST_BLOCKING_THREADS / 2)),
             huge_bodies: Arc::new(Semaphore::new(4)),
             decoding: Mutex::new(()),
             tile_room: Arc::new(Semaphore::new(MOST_TILES)),

@@ -33,12 +33,11 @@ def eventually(condition):
 
 
 class Server:
-    def __init__(self, *flags, model="qwen2-awq", backend="cpu", name="tiny", **env):
-        named = ["--model-name", name] if name else []
-        command = [BINARY, "serve", "api_server", CHECKPOINTS / model, "--server-port", "0", "--backend", backend]
-        self.process = subprocess.Popen(
-            [*command, "--threads=1", *named, *flags], stderr=subprocess.PIPE, text=True, env=os.environ | env
-        )
+    def __init__(self, *flags, model="qwen2-awq", backend="cpu", name="tiny", plain=False, **env):
+        """A `plain` one gets none of the flags that tests share, but for the port."""
+        shared = [] if plain else ["--backend", backend, "--threads=1", *(["--model-name", name] if name else [])]
+        command = [BINARY, "serve", "api_server", CHECKPOINTS / model, "--server-port", "0", *shared, *flags]
+        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | env)
         self.log = []
         for line in self.process.stderr:
             self.log.append(line)

@@ -36,6 +36,7 @@ BAD_CHATS = [
         "messages[0].tool_calls[0].function.arguments",
         {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]},
     ),
+    ("messages[0].content[0].type", {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}),
     ("temperature", {"temperature": -1}),
     ("temperature", {"temperature": "hot"}),
     ("top_p", {"top_p": 1e300}),

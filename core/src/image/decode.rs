@@ -107,15 +107,22 @@ fn flatten(decoded: DynamicImage, profile: Option<Vec<u8>>) -> RgbImage {
 fn to_srgb(rgba: &mut image::RgbaImage, profile: &[u8]) {
     use moxcms::{ColorProfile, DataColorSpace, Layout};
 
-    let Some(own) = ColorProfile::new_from_slice(profile).ok().filter(|own| own.color_space == DataColorSpace::Rgb)
-    else {
-        return;
-    };
-    if let Ok(transform) =
-        own.create_transform_8bit(Layout::Rgba, &ColorProfile::new_srgb(), Layout::Rgba, Default::default())
+    let Ok(own) = ColorProfile::new_from_slice(profile) else { return };
+    let from = |layout| own.create_transform_8bit(layout, &ColorProfile::new_srgb(), Layout::Rgba, Default::default());
+    let row_bytes = 4 * rgba.width() as usize;
+    if own.color_space == DataColorSpace::Rgb
+        && let Ok(transform) = from(Layout::Rgba)
     {
-        let row_bytes = 4 * rgba.width() as usize;
         rgba.chunks_mut(row_bytes).for_each(|row| drop(transform.transform(&row.to_vec(), row)));
+    } else if own.color_space == DataColorSpace::Gray
+        // An editor may leave a grey profile on a picture that it has coloured.
+        && rgba.pixels().all(|pixel| pixel[0] == pixel[1] && pixel[1] == pixel[2])
+        && let Ok(transform) = from(Layout::GrayAlpha)
+    {
+        for row in rgba.chunks_mut(row_bytes) {
+            let greys = Vec::from_iter(row.chunks(4).flat_map(|pixel| [pixel[0], pixel[3]]));
+            transform.transform(&greys, row).ok();
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Fetches a file that a client named, with the same proxies and certificates as the hub, and never its token.
 
+use std::fmt::Display;
 use std::io::Read;
 use std::time::Instant;
 
@@ -8,6 +9,8 @@ use halfbyte_core::{Error, Result};
 use super::http::{Client, Reply, Request};
 use super::settings::Settings;
 use super::url::Url;
+
+const MOST_REDIRECTS: usize = 5;
 
 /// Every address on the way must have one of `hosts`, each `name` or `name:port`. At most `most_bytes + 1` are read.
 pub fn fetch_media(address: &str, hosts: &[String], most_bytes: usize, deadline: Instant) -> Result<Vec<u8>> {
@@ -23,16 +26,25 @@ pub fn fetch_media(address: &str, hosts: &[String], most_bytes: usize, deadline:
         )));
     }
     let settings = Settings { token: None, ..Settings::read(&|name| std::env::var_os(name))? };
-    let may_follow =
-        |reply: &Reply| reply.header("location").and_then(|to| reply.url.follow(to)).is_some_and(|to| is_allowed(&to));
+    let mut redirects = 0;
+    let may_follow = |reply: &Reply| {
+        redirects += 1;
+        let to = reply.header("location").and_then(|to| reply.url.follow(to));
+        redirects <= MOST_REDIRECTS && to.is_some_and(|to| is_allowed(&to))
+    };
+    let failed = |cause: &dyn Display| match Instant::now() < deadline {
+        true => refuse(format!("cannot be fetched: {cause}")),
+        false => refuse("took too long to fetch; send a data: URL".into()),
+    };
     let reply = Client::new(&settings)?.send(url, &Request::GetBy(deadline), may_follow);
-    let reply = reply.map_err(|failure| refuse(format!("cannot be fetched: {failure}")))?;
+    let reply = reply.map_err(|failure| failed(&failure))?;
     match reply.status() {
         200 => {}
+        _ if redirects > MOST_REDIRECTS => return Err(refuse(format!("redirects more than {MOST_REDIRECTS} times"))),
         _ if reply.is_redirect() => return Err(refuse("redirects to a host outside --allowed-media-domains".into())),
         _ => return Err(refuse(format!("cannot be fetched: {} answered {}", reply.url, reply.response.status()))),
     }
     let (mut bytes, mut body) = (Vec::new(), reply.response.into_body().into_reader().take(most_bytes as u64 + 1));
-    body.read_to_end(&mut bytes).map_err(|cause| refuse(format!("cannot be fetched: {cause}")))?;
+    body.read_to_end(&mut bytes).map_err(|cause| failed(&cause))?;
     Ok(bytes)
 }

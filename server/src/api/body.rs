@@ -18,6 +18,7 @@ const MOST_BYTES: usize = 8 << 20;
 const MOST_BYTES_WITH_IMAGES: usize = 64 << 20;
 /// Larger requests take turns, so that they cannot hold up small ones.
 const LIGHT_BYTES: usize = 64 << 10;
+const IMAGE_PART: &[u8] = br#""image_url""#;
 const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
 
 pub async fn prepare<T: Send + 'static>(
@@ -41,7 +42,13 @@ pub async fn prepare<T: Send + 'static>(
         Err(_) => return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body took over {patience:?}"))),
     };
     let served = Arc::clone(served);
-    let turn = if bytes.len() > LIGHT_BYTES { Arc::clone(&served.heavy_work).acquire_owned().await.ok() } else { None };
+    let turn = if bytes.len() > LIGHT_BYTES {
+        Arc::clone(&served.heavy_work).acquire_owned().await.ok()
+    } else if served.model.can_see() && bytes.windows(IMAGE_PART.len()).any(|word| word == IMAGE_PART) {
+        Arc::clone(&served.image_work).acquire_owned().await.ok()
+    } else {
+        None
+    };
     let prepared = spawn_blocking(move || {
         let _turns = (turn, room);
         // serde_json refuses nesting beyond 128.

@@ -1,7 +1,7 @@
 //! The images of a request: from data or an allowed host, decoded one at a time, and held within a limit.
 
 use std::sync::{Arc, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use axum::http::StatusCode;
 use halfbyte::Image;
@@ -12,9 +12,6 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::fields::Fields;
 use crate::error::{ApiError, ApiResult};
 use crate::served::Served;
-
-/// For all of a request's downloads together.
-const FETCH_TIME: Duration = Duration::from_secs(20);
 
 /// An image that a message names.
 pub struct Named {
@@ -41,7 +38,8 @@ impl Named {
 /// Each image's tiles, and their room among those that the server holds.
 pub fn load(served: &Served, images: Vec<Named>) -> ApiResult<(Vec<Vec<Tile>>, Vec<OwnedSemaphorePermit>)> {
     check_count(images.len()).map_err(|error| ApiError::from(error).about("messages"))?;
-    let (deadline, mut all, mut rooms, mut tokens) = (Instant::now() + FETCH_TIME, Vec::new(), Vec::new(), 0);
+    let deadline = Instant::now() + served.settings.client_timeout;
+    let (mut all, mut rooms, mut tokens) = (Vec::new(), Vec::new(), 0);
     for image in images {
         let tiles = cut(served, &image, deadline).map_err(|error| ApiError::from(error).about(&image.field))?;
         tokens += tiles.iter().map(|tile| tile.tokens).sum::<usize>();
