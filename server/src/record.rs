@@ -72,8 +72,8 @@ impl Drop for Record {
             )
             .ok();
         }
-        // Probes come every few seconds for ever.
-        let is_probe = matches!(self.route.as_str(), "/health" | "/metrics");
+        // Probes come every few seconds for ever, and a router renders each request on every replica.
+        let is_probe = matches!(self.route.as_str(), "/health" | "/metrics") || self.route.ends_with("/render");
         if status >= 400 && status != ABANDONED || settings.logs_routine && !is_probe {
             (settings.log)(&line);
         }

@@ -32,32 +32,10 @@ def eventually(condition):
         time.sleep(0.01)
 
 
-class Server:
-    def __init__(self, *flags, model="qwen2-awq", backend="cpu", name="tiny", plain=False, **env):
-        """A `plain` one gets none of the flags that tests share, but for the port."""
-        shared = [] if plain else ["--backend", backend, "--threads=1", *(["--model-name", name] if name else [])]
-        command = [BINARY, "serve", "api_server", CHECKPOINTS / model, "--server-port", "0", *shared, *flags]
-        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | env)
-        self.log = []
-        for line in self.process.stderr:
-            self.log.append(line)
-            if line.startswith("serving"):
-                break
-        assert self.log[-1].startswith("serving"), self.log
-        self.reader = threading.Thread(target=lambda: [self.log.append(line) for line in self.process.stderr])
-        self.reader.start()
-        self.url = line.split()[-1]
-        self.port = int(self.url.rsplit(":", 1)[1])
+class Client:
+    def __init__(self, port):
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="key", max_retries=0, timeout=120)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.process.kill()
-        self.process.wait()
-        self.reader.join()
-        assert not [line for line in self.log if "panicked" in line]
 
     def chat(self, messages=FRANCE, **fields):
         return self.client.chat.completions.create(model="tiny", messages=messages, **fields)
@@ -80,6 +58,32 @@ class Server:
         response = self.send(*request, **headers).getresponse()
         response.text = response.read().decode()
         return response
+
+
+class Server(Client):
+    def __init__(self, *flags, model="qwen2-awq", backend="cpu", name="tiny", plain=False, **env):
+        """A `plain` one gets none of the flags that tests share, but for the port."""
+        shared = [] if plain else ["--backend", backend, "--threads=1", *(["--model-name", name] if name else [])]
+        command = [BINARY, "serve", "api_server", CHECKPOINTS / model, "--server-port", "0", *shared, *flags]
+        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | env)
+        self.log = []
+        for line in self.process.stderr:
+            self.log.append(line)
+            if line.startswith("serving"):
+                break
+        assert self.log[-1].startswith("serving"), self.log
+        self.reader = threading.Thread(target=lambda: [self.log.append(line) for line in self.process.stderr])
+        self.reader.start()
+        super().__init__(int(line.rsplit(":", 1)[1]))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        self.reader.join()
+        assert not [line for line in self.log if "panicked" in line]
 
     def socket(self):
         return socket.create_connection(("127.0.0.1", self.port), timeout=30)

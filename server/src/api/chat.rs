@@ -43,18 +43,11 @@ impl Endpoint for Chat {
             (false, Some(1..)) => return Err(fields.invalid("top_logprobs", "needs `logprobs` to be true")),
             (wanted, count) => wanted.then_some(count.unwrap_or(0)),
         };
-        let ((messages, images), demands) =
-            (messages::take(served, &mut fields)?, Demands::take_with_tools(served, &mut fields)?);
-        let variables = variables(&mut fields)?;
+        let (prompt, images, demands) = prompt(served, &mut fields)?;
         fields.only("modalities", &json!(["text"]))?;
         fields.only("verbosity", &json!("medium"))?;
         fields.finish(HARMLESS)?;
 
-        let (tools, now) = (demands.has_tools().then_some(&demands.offered[..]), chrono::Local::now().naive_local());
-        let about_messages = |error| ApiError::from(error).about("messages");
-        let chat = text::Chat { messages: &messages, tools, variables: Some(&variables), now };
-        let prompt = served.model.prompter().render(&chat).map_err(about_messages)?;
-        served.check_length("messages", &prompt)?;
         let thinking = served.format.thinking_after(&prompt);
         options.grammar = demands.grammar(served, thinking)?;
         let (tiles, _tile_room) = images::load(served, images)?;
@@ -69,6 +62,11 @@ impl Endpoint for Chat {
             jobs,
             options.delivery,
         ))
+    }
+
+    fn render(served: &Served, mut fields: Fields) -> ApiResult<Value> {
+        let (prompt, ..) = prompt(served, &mut fields)?;
+        Ok(json!({ "token_ids": served.tokenizer().encode(&prompt).map_err(about_messages)? }))
     }
 
     fn deltas(&mut self, served: &Served, piece: Piece) -> Vec<Value> {
@@ -141,6 +139,21 @@ impl Turn {
     fn finish_reason(&self, reason: Option<FinishReason>) -> Value {
         if reason == Some(FinishReason::Stop) && self.calls > 0 { "tool_calls".into() } else { json!(reason) }
     }
+}
+
+/// The chat in the model's format, the images that it marks, and what the answer must be like.
+fn prompt(served: &Served, fields: &mut Fields) -> ApiResult<(String, Vec<images::Named>, Demands)> {
+    let ((messages, images), demands) = (messages::take(served, fields)?, Demands::take_with_tools(served, fields)?);
+    let variables = variables(fields)?;
+    let (tools, now) = (demands.has_tools().then_some(&demands.offered[..]), chrono::Local::now().naive_local());
+    let chat = text::Chat { messages: &messages, tools, variables: Some(&variables), now };
+    let prompt = served.model.prompter().render(&chat).map_err(about_messages)?;
+    served.check_length("messages", &prompt)?;
+    Ok((prompt, images, demands))
+}
+
+fn about_messages(error: halfbyte::Error) -> ApiError {
+    ApiError::from(error).about("messages")
 }
 
 /// The template's variables, with the two other ways of turning thinking off.

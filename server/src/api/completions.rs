@@ -68,15 +68,7 @@ impl Endpoint for Completions {
         options.top_logprobs = top_logprobs.or((options.n > n).then_some(0));
         options.scores_prompt = echo && top_logprobs.is_some();
         options.grammar = Demands::take_format(&mut fields)?.grammar(served, Thinking::Off)?;
-        let prompts = match fields.require("prompt")? {
-            Prompts::One(prompt) => vec![prompt],
-            Prompts::Many(prompts) => prompts,
-        };
-        if prompts.len() * options.n > MOST_SEQUENCES {
-            return Err(
-                fields.invalid("prompt", format_args!("times `n` may ask for at most {MOST_SEQUENCES} sequences"))
-            );
-        }
+        let prompts = prompts(&mut fields, options.n)?;
         fields.only("suffix", &json!(""))?;
         fields.finish(HARMLESS)?;
 
@@ -95,6 +87,10 @@ impl Endpoint for Completions {
             lines.extend(vec![Line { echo: echo.then_some((text, tokens)), offset: 0 }; options.n]);
         }
         Ok((Self { lines, with_logprobs: top_logprobs.is_some(), best_of: options.n, n }, jobs, options.delivery))
+    }
+
+    fn render(served: &Served, mut fields: Fields) -> ApiResult<Value> {
+        prompts(&mut fields, 1)?.into_iter().map(|prompt| Ok(json!({ "token_ids": prompt.read(served)?.1 }))).collect()
     }
 
     fn deltas(&mut self, served: &Served, piece: Piece) -> Vec<Value> {
@@ -117,6 +113,18 @@ impl Endpoint for Completions {
         let kept = wholes.into_iter().enumerate().filter(|(place, _)| place % best_of < n);
         kept.enumerate().map(|(index, (_, whole))| self.choice(served, whole, index)).collect()
     }
+}
+
+/// Each is to run `n` times.
+fn prompts(fields: &mut Fields, n: usize) -> ApiResult<Vec<Prompt>> {
+    let prompts = match fields.require("prompt")? {
+        Prompts::One(prompt) => vec![prompt],
+        Prompts::Many(prompts) => prompts,
+    };
+    if prompts.len() * n > MOST_SEQUENCES {
+        return Err(fields.invalid("prompt", format_args!("times `n` may ask for at most {MOST_SEQUENCES} sequences")));
+    }
+    Ok(prompts)
 }
 
 impl Prompt {

@@ -28,6 +28,9 @@ pub trait Endpoint: Sized + Send + 'static {
 
     fn prepare(served: &Served, fields: Fields) -> ApiResult<(Self, Vec<Job>, Delivery)>;
 
+    /// The answer to the same request at `…/render`.
+    fn render(served: &Served, fields: Fields) -> ApiResult<Value>;
+
     /// The streamed choices that a piece makes, one for each chunk.
     fn deltas(&mut self, served: &Served, piece: Piece) -> Vec<Value>;
 

@@ -9,6 +9,7 @@ mod images;
 mod messages;
 mod models;
 mod options;
+mod render;
 mod tools;
 mod vocabulary;
 
@@ -16,4 +17,5 @@ pub use chat::Chat;
 pub use completions::Completions;
 pub use generate::generate;
 pub use models::{model, models};
+pub use render::render;
 pub use vocabulary::encode;

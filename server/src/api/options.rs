@@ -36,6 +36,16 @@ pub const HARMLESS: &[&str] = &[
     "user",
 ];
 
+/// Fields that vllm-router adds to what a client sent, with the values that ask for what happens anyway.
+const ROUTERS_DEFAULTS: [(&str, bool); 6] = [
+    ("continue_final_message", false),
+    ("include_reasoning", true),
+    ("no_stop_trim", false),
+    ("return_hidden_states", false),
+    ("separate_reasoning", true),
+    ("stream_reasoning", true),
+];
+
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a string or a list of strings")]
 pub enum Texts {
@@ -90,6 +100,9 @@ impl Options {
         generate.ignore_eos = fields.flag("ignore_eos")?;
         generate.show_special_tokens = fields.take("skip_special_tokens")? == Some(false);
         generate.show_stop_string = fields.flag("include_stop_str_in_output")?;
+        for (name, default) in ROUTERS_DEFAULTS {
+            fields.only(name, &default.into())?;
+        }
 
         let with_usage = fields.child("stream_options")?.map_or(Ok(false), |mut options| {
             let with_usage = options.flag("include_usage")?;

@@ -1,0 +1,20 @@
+//! A request's prompt as token ids, as vLLM has it. A router asks every replica, to learn which has seen that prefix.
+//!
+//! So this does as little as it can: it loads no image, compiles no schema, and leaves other fields to the request itself.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+
+use super::body::prepare;
+use super::generate::Endpoint;
+use crate::error::ApiResult;
+use crate::served::Served;
+
+pub async fn render<E: Endpoint>(State(served): State<Arc<Served>>, body: Body) -> ApiResult<Response> {
+    let _seat = served.seats(1)?;
+    prepare(&served, body, |served, fields| Ok(Json(E::render(served, fields)?).into_response())).await
+}
