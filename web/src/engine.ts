@@ -1,6 +1,6 @@
 // The page's side of a loaded model: sends questions, and hands each update to its answer.
 
-import type { Failure, Report, Update } from "./protocol.js";
+import type { Failure, Report, SentImage, Update } from "./protocol.js";
 import type { Thread } from "./thread.js";
 
 /** How long `dispose` lets the worker finish a step and free the GPU itself. */
@@ -19,14 +19,14 @@ export class Engine {
   }
 
   /** Returns a function that cancels the answer. */
-  ask(question: string, listener: (update: Update) => void): () => void {
+  ask(question: string, images: SentImage[], listener: (update: Update) => void): () => void {
     const id = this.nextId++;
     if (this.failure) {
       listener({ id, error: this.failure });
     } else {
       this.listeners.set(id, listener);
       this.thread.keepAlive(true);
-      this.thread.send({ kind: "ask", id, question });
+      this.thread.send({ kind: "ask", id, question, images });
     }
     return () => {
       if (this.forget(id)) this.thread.send({ kind: "cancel", id });

@@ -3,7 +3,8 @@
 import { GENERATE_RULES, checked, refuse } from "./arguments.js";
 import type { Engine } from "./engine.js";
 import { HalfbyteError } from "./errors.js";
-import type { Update } from "./protocol.js";
+import { forWorker, type GivenImage } from "./images.js";
+import type { SentImage, Update } from "./protocol.js";
 import { question } from "./question.js";
 import type { FinishReason, GenerateOptions, Generation } from "./types.js";
 
@@ -13,7 +14,8 @@ export class Answer implements Generation {
   cachedTokens = 0;
   finishReason: FinishReason | null = null;
 
-  readonly #start: () => () => void;
+  readonly #start: (images: SentImage[]) => () => void;
+  readonly #images: GivenImage[];
   readonly #signal: AbortSignal | undefined;
   #unread: Update[] = [];
   #wake: (() => void) | undefined;
@@ -21,10 +23,11 @@ export class Answer implements Generation {
 
   constructor(engine: Engine, prompt: unknown, options: GenerateOptions) {
     const settings = checked(options, GENERATE_RULES);
-    const json = question(prompt, settings);
+    const { json, images } = question(prompt, settings);
+    this.#images = images;
     this.#signal = settings.signal;
-    this.#start = () =>
-      engine.ask(json, (update) => {
+    this.#start = (sent) =>
+      engine.ask(json, sent, (update) => {
         this.#unread.push(update);
         this.#wake?.();
       });
@@ -44,8 +47,9 @@ export class Answer implements Generation {
   async *pieces(): AsyncGenerator<string, void> {
     if (this.#iterated) refuse("an answer can be read only once; call `generate` again");
     this.#iterated = true;
+    const images = await Promise.all(this.#images.splice(0).map(forWorker));
     this.#signal?.throwIfAborted();
-    const cancel = this.#start();
+    const cancel = this.#start(images);
     const abort = (): void => {
       cancel();
       this.#wake?.();

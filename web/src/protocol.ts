@@ -1,6 +1,7 @@
 // The messages between a page and its worker.
 
 import type { ErrorCode } from "./errors.js";
+import type { Bytes } from "./store/store.js";
 import type { DeviceOptions, Diagnosis, FinishReason, LoadOptions, ModelInfo, Progress } from "./types.js";
 
 /** A `Source`, resolved where the page's address and the working directory are known. */
@@ -13,11 +14,19 @@ export type Place =
 export type DeviceSettings = Omit<DeviceOptions, "signal">;
 export type LoadSettings = DeviceSettings & Pick<LoadOptions, "contextLength" | "quantize" | "cache">;
 
+export interface SentImage {
+  /** A `data:` URL, or a file's bytes. */
+  file: string | Bytes;
+  /** Where the caller put it, for errors. */
+  place: string;
+  lowDetail: boolean;
+}
+
 /** `wasm` is the engine, gzipped and in base 64. */
 export type Command =
   | { kind: "load"; wasm: string; place: Place; settings: LoadSettings }
   | { kind: "doctor"; wasm: string; settings: DeviceSettings }
-  | { kind: "ask"; id: number; question: string }
+  | { kind: "ask"; id: number; question: string; images: SentImage[] }
   | { kind: "cancel"; id: number }
   | { kind: "dispose" };
 

@@ -1,17 +1,19 @@
-// Turns a prompt and its options into the JSON that the engine takes.
+// Turns a prompt and its options into the JSON that the engine takes, and the images that go beside it.
 
 import { isRecord, refuse } from "./arguments.js";
+import { MOST_IMAGES, checkedImage, type GivenImage } from "./images.js";
 import type { GenerateOptions } from "./types.js";
 
 /** Far more than any context holds. Tokenizing takes about a hundred times as much memory. */
 const MOST_CHARACTERS = 4_000_000;
 const ROLES = ["system", "developer", "user", "assistant"];
 
-export function question(prompt: unknown, options: GenerateOptions): string {
+export function question(prompt: unknown, options: GenerateOptions): { json: string; images: GivenImage[] } {
+  const images: GivenImage[] = [];
   const now = new Date();
   const json = serialize({
     ...options,
-    ...(typeof prompt === "string" ? { text: prompt } : { messages: messages(prompt) }),
+    ...(typeof prompt === "string" ? { text: prompt } : { messages: messages(prompt, images) }),
     signal: undefined,
     stop: [options.stop ?? []].flat(),
     seed: options.seed ?? Math.floor(Math.random() * Number.MAX_SAFE_INTEGER),
@@ -20,7 +22,10 @@ export function question(prompt: unknown, options: GenerateOptions): string {
   if (json.length > MOST_CHARACTERS) {
     refuse(`the request has ${json.length} characters, over the limit of ${MOST_CHARACTERS}; shorten the prompt`);
   }
-  return json;
+  if (images.length > MOST_IMAGES) {
+    refuse(`the request has ${images.length} images, over the limit of ${MOST_IMAGES}; send fewer`);
+  }
+  return { json, images };
 }
 
 function serialize(value: object): string {
@@ -32,21 +37,26 @@ function serialize(value: object): string {
   }
 }
 
-function messages(prompt: unknown): object[] {
+/** Each image goes to `images`, and leaves `null` among its message's parts. */
+function messages(prompt: unknown, images: GivenImage[]): object[] {
   if (!Array.isArray(prompt) || prompt.length === 0) refuse("`messages` must be a list of at least one message");
   return prompt.map((message: unknown, index) => {
     const { role, content } = isRecord(message) ? message : {};
     if (typeof role !== "string" || !ROLES.includes(role)) {
       refuse(`\`messages[${index}].role\` must be one of ${ROLES.join(", ")}`);
     }
-    const text = (part: unknown): string => {
+    const textOf = (part: unknown, at: number): string | null => {
       if (isRecord(part) && part.type === "text" && typeof part.text === "string") return part.text;
-      return refuse(`\`messages[${index}].content\` must be a string or a list of text parts`);
+      if (!isRecord(part) || part.type !== "image_url") {
+        refuse(`\`messages[${index}].content\` must be a string, or a list of \`text\` and \`image_url\` parts`);
+      }
+      images.push(checkedImage(part.image_url, `messages[${index}].content[${at}].image_url`));
+      return null;
     };
     return {
       // Templates that do not know `developer` skip such a message in silence.
       role: role === "developer" ? "system" : role,
-      content: typeof content === "string" ? content : [content].flat().map(text).join("\n"),
+      parts: typeof content === "string" ? [content] : [content].flat().map(textOf),
     };
   });
 }

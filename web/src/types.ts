@@ -21,7 +21,7 @@ export interface DeviceOptions {
 export interface LoadOptions extends DeviceOptions {
   /** The most tokens in a prompt and its answer. By default the model's own, but at most 4,096 on the CPU. */
   contextLength?: number;
-  /** Rounds a dense model's layers as they load. An AWQ model needs none. */
+  /** Rounds a dense model's layers as they load. A quantized model needs none. */
   quantize?: "int4" | "int8";
   /** Whether downloads are kept for the next load. By default they are. */
   cache?: boolean;
@@ -54,6 +54,8 @@ export interface ModelInfo {
   contextLength: number;
   /** A base model has no chat template, and only continues text. */
   canChat: boolean;
+  /** Whether messages may hold images. */
+  canSee: boolean;
   /** The memory that the weights take on the device. */
   weightBytes: number;
   /** The size of the wasm heap after loading. On the CPU it includes the weights. */
@@ -63,7 +65,18 @@ export interface ModelInfo {
 export interface Message {
   /** `developer` means `system`. */
   role: "system" | "developer" | "user" | "assistant";
-  content: string | readonly { type: "text"; text: string }[];
+  content: string | readonly ({ type: "text"; text: string } | ImagePart)[];
+}
+
+/** A PNG, JPEG, WebP or GIF file of up to 32 MiB and 67 megapixels. A request may have 32. */
+export interface ImagePart {
+  type: "image_url";
+  image_url: {
+    /** A `data:` URL in base 64, or the file itself. No other address is fetched. */
+    url: string | Blob | Uint8Array | ArrayBuffer;
+    /** `low` shows the model the image as one tile, which is faster. */
+    detail?: "auto" | "low" | "high";
+  };
 }
 
 /** What is left out follows the model's `generation_config.json`. */

@@ -1,13 +1,14 @@
 // The package's behaviour, in Node.
 
 import assert from "node:assert/strict";
-import { cpSync, readFileSync, readdirSync, rmSync, truncateSync, writeFileSync } from "node:fs";
+import { cpSync, openAsBlob, readFileSync, readdirSync, rmSync, truncateSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { after, test } from "node:test";
 import { pathToFileURL } from "node:url";
+import { crc32 } from "node:zlib";
 import { HalfbyteError, load } from "halfbyte";
 import { QWEN_05B, madeUp } from "./made-up.js";
-import { CHECKPOINTS, FRANCE, PARIS, expected, scratch } from "./rig.js";
+import { CHECKPOINTS, FRANCE, PARIS, expected, imagePart, imagePath, scratch } from "./rig.js";
 
 const TINY = join(CHECKPOINTS, "qwen2-awq");
 const CPU = { backend: "cpu" };
@@ -56,7 +57,7 @@ test("a bad source or option is refused by name", async () => {
     [TINY, { contextLength: 0 }, "request", /`contextLength` must be a whole number from 1/],
     [TINY, { backend: "cuda" }, "request", /`backend` must be "auto" or/],
     [TINY, { context_length: 9 }, "request", /`context_length` is not supported/],
-    [TINY, { quantize: "int8" }, "request", /already AWQ int4; load it without `quantize`/],
+    [TINY, { quantize: "int8" }, "request", /already AWQ.*; load it without `quantize`/],
   ];
   for (const [source, options, code, message] of cases)
     await assert.rejects(load(source, options), refused(code, message));
@@ -71,7 +72,8 @@ test("a bad request is refused by name, and the model goes on", async () => {
     ["word ".repeat(9000), {}, /^the prompt has \d+ tokens.*raise `contextLength`/],
     ["x".repeat(5e6), {}, /over the limit of 4000000/],
     [[{ role: "robot", content: "" }], {}, /`messages\[0\].role`/],
-    [[{ role: "user", content: [{ type: "image_url" }] }], {}, /`messages\[0\].content`/],
+    [[{ role: "user", content: [{ type: "input_audio" }] }], {}, /`messages\[0\].content`/],
+    [expected("internvl2-awq").chats[2].messages, {}, /the model takes only text; leave out the images/],
     [FRANCE, { temperature: NaN }, /`temperature` must be a finite number/],
     [FRANCE, { topP: 2 }, /`top_p` is 2/],
     [FRANCE, { maxTokens: 1.5 }, /`maxTokens` must be a whole number/],
@@ -163,6 +165,63 @@ test("chat completions have OpenAI's shape, streamed and not", async () => {
     const named = refused("request", new RegExp(`\`${Object.keys(field)[0]}\``));
     await assert.rejects(create({ messages, stream: true, ...field }), named);
   }
+});
+
+test("images", async (t) => {
+  const seer = await load(join(CHECKPOINTS, "internvl2-awq"), CPU);
+  t.after(() => seer.dispose());
+  const [WIDE, png] = [expected("internvl2-awq").chats[2], readFileSync(imagePath("wide"))];
+  const about = (...parts) => [{ role: "user", content: [...parts, { type: "text", text: "What is this?" }] }];
+  assert.deepEqual([seer.info.canSee, model.info.canSee], [true, false]);
+
+  await t.test("a bad one is refused by its place", async () => {
+    const vast = Buffer.from(png);
+    for (const side of [16, 20]) vast.writeUInt32BE(9000, side);
+    vast.writeUInt32BE(crc32(vast.subarray(12, 29)), 29);
+    const cases = [
+      [undefined, /url` must be a `data:` URL in base 64, a Blob or bytes/],
+      [imagePath("wide"), /url` must be/],
+      ["data:image/png,raw", /url` must be/],
+      ["data:image/png;base64,%%%%", /is not in base 64/],
+      [new Blob(["<svg/>"]), /is not PNG, JPEG, WebP or GIF/],
+      [new Uint8Array(), /is not PNG/],
+      [png.subarray(0, 9000), /cannot be decoded/],
+      [vast, /has 9000 × 9000 pixels, and the limit is/],
+      [new Uint8Array(2 ** 25 + 1), /over the limit of 33554432 bytes/],
+      [`data:;base64,${Buffer.alloc(2 ** 25 + 1).toString("base64")}`, /over the limit of 33554432 bytes/],
+    ];
+    for (const [url, { source }] of cases) {
+      const message = new RegExp(`^\`messages\\[0].content\\[1].image_url.*${source}`);
+      await assert.rejects(
+        async () => seer.generate(about(imagePart(png), imagePart(url))).text(),
+        refused("request", message),
+      );
+    }
+    const tooMany = about(...Array(33).fill(imagePart(png)));
+    assert.throws(() => seer.generate(tooMany), refused("request", /33 images, over the limit of 32/));
+    assert.throws(
+      () => seer.generate(about(imagePart(png, { detail: "max" }))),
+      refused("request", /`detail` must be/),
+    );
+  });
+
+  await t.test("a Blob, bytes and a URL longer than any text all give upstream's answer", async () => {
+    const [padded, inside] = [
+      Buffer.concat([png, Buffer.alloc(4e6)]),
+      Buffer.concat([Buffer.alloc(9), png]).subarray(9),
+    ];
+    const files = [await openAsBlob(imagePath("wide")), inside, new Uint8Array(png).buffer];
+    for (const url of [...files, `data:image/png;base64,${padded.toString("base64")}`]) {
+      const { choices, usage } = await seer.chat.completions.create({ messages: about(imagePart(url)) });
+      assert.deepEqual([choices[0].message.content, usage.prompt_tokens], [WIDE.text, WIDE.prompt_ids.length]);
+    }
+  });
+
+  await t.test("low detail is one tile, as a small image is", async () => {
+    const answer = seer.generate(about(imagePart(png, { detail: "low" })), { maxTokens: 1 });
+    await answer.text();
+    assert.deepEqual(answer.promptIds, expected("internvl2-awq").chats[4].prompt_ids);
+  });
 });
 
 test("a developer message is a system one", async () => {

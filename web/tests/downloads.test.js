@@ -138,6 +138,23 @@ test("a page for each optional file, and a 429, do no harm", async (t) => {
   assert.deepEqual([(await ask(page, url)).text, busy], [PARIS, -1]);
 });
 
+test("`.bin` shards come by range, a slab for many tensors, and only where there are no safetensors", async (t) => {
+  const folder = scratch();
+  cpSync(join(CHECKPOINTS, "qwen2-bin"), folder, { recursive: true });
+  const { host, page, url } = await visit(t, folder);
+  const shardRanges = () =>
+    host.requests.splice(0).filter(({ method, url }) => method === "GET" && url.endsWith(".bin"));
+  assert.equal((await ask(page, url)).text, PARIS);
+  const lengths = shardRanges()
+    .filter((request) => request.url.includes("-of-"))
+    .map((request) => Number(request.range.split("-")[1]) + 1 - firstByte({ headers: request }));
+  // The other reads are of headers, and of the end of each archive.
+  assert.ok(lengths.filter((length) => length > 8000).length <= 4, lengths.join());
+
+  cpSync(join(CHECKPOINTS, "qwen2-f16/model.safetensors"), join(folder, "model.safetensors"));
+  assert.deepEqual([(await ask(page, url)).text, shardRanges()], [PARIS, []]);
+});
+
 test("a download that is cut or aborted keeps only whole slabs, and the next load resumes", async (t) => {
   const cutLateSlabs = (request, response) => {
     if (firstByte(request) < 5 * SLAB || firstByte(request) > 6 * SLAB) return false;

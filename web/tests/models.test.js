@@ -6,19 +6,37 @@ import { after, test } from "node:test";
 import { QWEN_05B, madeUp } from "./made-up.js";
 import { CHECKPOINTS, FRANCE, PARIS, WEB, expected, launch, packagePage, serve } from "./rig.js";
 
-const BASIC_SET = readdirSync(CHECKPOINTS).filter((name) => name !== "expected");
+const ALL = readdirSync(CHECKPOINTS).filter((name) => !["expected", "images"].includes(name));
+/**
+ * The software adapter is slow, so it gets only these chats, of models that between them need every shader. The demo's
+ * test has `qwen2-awq`, and the native tests run every checkpoint on the same shaders.
+ */
+const ON_WEBGPU = {
+  "internvl2-awq": [2, 5],
+  "llama3-bf16": [0],
+  "qwen2-awq-odd": [0],
+  "qwen2-awq-overflow": [0],
+  "qwen2-yarn-f32": [0],
+  "qwen3-awq": [1],
+};
 const small = madeUp(QWEN_05B, { tokens: 151_643 });
 const site = await serve({ "/": WEB, "/models/": CHECKPOINTS, "/small/": small.folder });
 const browser = await launch();
 const page = await packagePage(browser, site);
 after(() => Promise.all([browser.close(), site.close()]));
 
+/** Between Qwen-VL's `<img>` and `</img>`, upstream spells the image's path before it overwrites those slots. */
+function withBlankSlots(name, ids) {
+  const [opening, padding] = [694, 696];
+  const first = name === "qwen-vl-gptq" ? ids.indexOf(opening) + 1 : 0;
+  return first > 0 ? [...ids].fill(padding, first, first + 256) : ids;
+}
+
 for (const backend of ["webgpu", "cpu"]) {
   test(`the tiny checkpoints give upstream's tokens on ${backend}`, async () => {
-    assert.equal(BASIC_SET.length, 7);
-    for (const name of BASIC_SET) {
-      // The software adapter is slow, so it gets each model's first chat, and one batch of two.
-      const chats = expected(name).chats.slice(0, backend === "cpu" ? Infinity : name === "qwen2-awq" ? 2 : 1);
+    assert.equal(ALL.length, 16);
+    for (const name of backend === "cpu" ? ALL : Object.keys(ON_WEBGPU)) {
+      const chats = expected(name).chats.filter((_, index) => backend === "cpu" || ON_WEBGPU[name].includes(index));
       const found = await page.evaluate(
         async ([name, backend, chats]) => {
           const model = await globalThis.halfbyte.load(`/models/${name}`, { backend });
@@ -31,11 +49,52 @@ for (const backend of ["webgpu", "cpu"]) {
         },
         [name, backend, chats],
       );
-      const wanted = chats.map((chat) => [chat.text, chat.prompt_ids, chat.output_ids, "stop"]);
+      const wanted = chats.map((chat) => [chat.text, withBlankSlots(name, chat.prompt_ids), chat.output_ids, "stop"]);
       assert.deepEqual(found, [backend, wanted], name);
     }
   });
 }
+
+test("a colour profile is applied, and a browser's JPEG and WebP are read", async () => {
+  const { messages, text } = expected("internvl2-awq").chats[2];
+  const found = await page.evaluate(
+    async ([
+      {
+        content: [wide, question],
+      },
+    ]) => {
+      const model = await globalThis.halfbyte.load("/models/internvl2-awq", { backend: "cpu" });
+      const ask = async ({ canvas }, type, options) => {
+        const image = { type: "image_url", image_url: { url: await canvas.convertToBlob({ type }) } };
+        const answer = model.generate([{ role: "user", content: [image, question] }], options);
+        return { text: await answer.text(), cached: answer.cachedTokens };
+      };
+      const found = [];
+      // The second red is beyond sRGB's, so it becomes the first. Only the very same pixels find a prompt in the cache.
+      for (const [colorSpace, colour] of [
+        ["srgb", "1 0 0"],
+        ["display-p3", ".94 .08 .08"],
+        ["srgb", ".94 .08 .08"],
+      ]) {
+        const context = new OffscreenCanvas(40, 40).getContext("2d", { colorSpace, willReadFrequently: true });
+        context.fillStyle = `color(${colorSpace} ${colour})`;
+        context.fillRect(0, 0, 40, 40);
+        found.push(await ask(context, "image/png", { maxTokens: 1 }));
+      }
+      const bitmap = await createImageBitmap(await (await fetch(wide.image_url.url)).blob());
+      const context = new OffscreenCanvas(bitmap.width, bitmap.height).getContext("2d", { willReadFrequently: true });
+      context.drawImage(bitmap, 0, 0);
+      for (const type of ["image/jpeg", "image/webp"]) found.push(await ask(context, type, { maxTokens: 20 }));
+      await model.dispose();
+      return found;
+    },
+    messages,
+  );
+  assert.deepEqual(
+    found.map((answer, index) => (index < 3 ? answer.cached : answer.text)),
+    [0, 32, 0, text, text],
+  );
+});
 
 test("the wasm SIMD kernels agree with the reference", async () => {
   const { ok, failures, device, checks } = await page.evaluate(() => globalThis.halfbyte.doctor({ backend: "cpu" }));

@@ -18,12 +18,28 @@ const TYPES = {
   ".html": "text/html",
   ".js": "text/javascript",
   ".json": "application/json",
+  ".png": "image/png",
   ".svg": "image/svg+xml",
   ".wasm": "application/wasm",
 };
 
+/** Upstream's results, with the images of its chats as OpenAI's parts. */
 export function expected(name) {
-  return JSON.parse(readFileSync(join(CHECKPOINTS, `expected/${name}.json`), "utf8"));
+  const withImages = (_, value) =>
+    value?.type === "image" ? imagePart(dataUrl(join(CHECKPOINTS, value.image))) : value;
+  return JSON.parse(readFileSync(join(CHECKPOINTS, `expected/${name}.json`), "utf8"), withImages);
+}
+
+export function imagePath(name) {
+  return join(CHECKPOINTS, `images/${name}.png`);
+}
+
+export function dataUrl(path) {
+  return `data:image/png;base64,${readFileSync(path, "base64")}`;
+}
+
+export function imagePart(url, more = {}) {
+  return { type: "image_url", image_url: { url, ...more } };
 }
 
 /** A folder that goes when the process does. */

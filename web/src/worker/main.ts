@@ -1,9 +1,10 @@
 // The worker: loads one model, and then steps its engine while there is work.
 
-import type { Update } from "../protocol.js";
+import type { Command, Update } from "../protocol.js";
 import type { Diagnosis, ModelInfo } from "../types.js";
 import type { Listener } from "./folder.js";
 import { open } from "./open.js";
+import { Picture } from "./picture.js";
 import { breathe, commands, report } from "./port.js";
 import { doctor, failure, options, start, type Session } from "./wasm.js";
 
@@ -44,7 +45,7 @@ async function main(): Promise<void> {
 async function serve(session: Session, stepsBlock: boolean): Promise<void> {
   for (;;) {
     for (const command of await commands(!session.busy())) {
-      if (command.kind === "ask") report({ kind: "updates", updates: [ask(session, command.id, command.question)] });
+      if (command.kind === "ask") report({ kind: "updates", updates: [await ask(session, command)] });
       if (command.kind === "cancel") session.cancel(command.id);
       if (command.kind === "dispose") return;
     }
@@ -54,9 +55,10 @@ async function serve(session: Session, stepsBlock: boolean): Promise<void> {
   }
 }
 
-function ask(session: Session, id: number, question: string): Update {
+async function ask(session: Session, { id, question, images }: Extract<Command, { kind: "ask" }>): Promise<Update> {
   try {
-    return { id, promptIds: [...session.ask(id, question)] };
+    const pictures = images.map((image) => new Picture(image));
+    return { id, promptIds: [...(await session.ask(id, question, pictures))] };
   } catch (thrown) {
     // The engine refuses with a plain object. An `Error` is a trap, which it does not survive.
     if (thrown instanceof Error) throw thrown;

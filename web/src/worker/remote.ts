@@ -82,7 +82,7 @@ export class RemoteFolder implements Folder {
   private async find(file: string): Promise<Bytes | Weights | undefined> {
     const { files } = this.site;
     if (files && !files.has(file)) return undefined;
-    const isWeights = file.endsWith(".safetensors");
+    const isWeights = /\.(safetensors|bin)$/.test(file);
     const download = (hurried: boolean): Promise<Bytes | undefined> =>
       isWeights ? this.measure(file, hurried) : this.document(file, hurried);
     const bytes = await this.keeper.current(this.url(file), files !== undefined, download);

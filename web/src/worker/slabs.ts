@@ -7,6 +7,8 @@ import type { Extent } from "./folder.js";
 export const SLAB_BYTES = 8 << 20;
 /** Downloads in flight, and so about the most slabs that wait to be read. */
 const AHEAD = 4;
+/** In a `.bin` file, a zip header and padding lie between each tensor and the next. */
+const ZIP_GAP_BYTES = 1024;
 
 interface Slab {
   readonly file: string;
@@ -85,12 +87,13 @@ export class Slabs {
   }
 }
 
-/** Sorted, with those that touch joined. */
+/** Sorted, with neighbours joined. */
 function merge(extents: readonly Extent[]): Extent[] {
   const runs: [string, number, number][] = [];
   for (const [file, start, end] of extents.toSorted((a, b) => (a[0] === b[0] ? a[1] - b[1] : a[0] < b[0] ? -1 : 1))) {
     const last = runs.at(-1);
-    if (last?.[0] === file && start <= last[2]) last[2] = Math.max(last[2], end);
+    const gap = file.endsWith(".bin") ? ZIP_GAP_BYTES : 0;
+    if (last?.[0] === file && start <= last[2] + gap) last[2] = Math.max(last[2], end);
     else runs.push([file, start, end]);
   }
   return runs;

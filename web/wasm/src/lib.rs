@@ -5,6 +5,7 @@
 mod boundary;
 mod devices;
 mod files;
+mod pictures;
 mod session;
 
 use wasm_bindgen::prelude::*;

@@ -6,7 +6,7 @@ use halfbyte_core::Result;
 use halfbyte_core::checkpoint::{Checkpoint, read_documents};
 use halfbyte_core::engine::{Engine, Prompt, RequestId};
 use halfbyte_core::generate::{Answer, Content, GenerateOptions, Prompter};
-use halfbyte_core::image::{Image, check_count};
+use halfbyte_core::image::check_count;
 use halfbyte_core::load::{Host, Summary, Survey, Weights, Workload, no_weights};
 use halfbyte_core::text::{self, Chat};
 use halfbyte_core::weights::Bits;
@@ -17,6 +17,7 @@ use wasm_bindgen::prelude::*;
 use crate::boundary::{describe, parse, reword, thrown};
 use crate::devices::{DeviceOptions, public_name};
 use crate::files::{Files, Folder};
+use crate::pictures::{Album, Picture};
 
 /// What is left of wasm's 4 GiB beside the tokenizer.
 const CPU_FREE_BYTES: u64 = 4_000_000_000;
@@ -63,27 +64,20 @@ struct Question {
 }
 
 impl Question {
-    /// Each image is a `data:` URL or a file's bytes.
-    fn prompt(&self, prompter: &Prompter, images: Vec<JsValue>) -> Result<Prompt> {
+    async fn prompt(&self, prompter: &Prompter, album: &mut Album, pictures: &[Picture]) -> Result<Prompt> {
         if let Some(text) = &self.text {
             return prompter.tokenizer().encode_raw_prompt(text).map(Prompt::from);
         }
-        check_count(images.len())?;
-        let tiles = images.into_iter().map(|image| {
-            let tiling = prompter.pictures()?.tiling;
-            let decoded = match image.as_string() {
-                Some(url) => Image::from_data_url(&url)?,
-                None => Image::decode(&image.unchecked_into::<js_sys::Uint8Array>().to_vec())?,
-            };
-            Ok(tiling.cut(&decoded, None))
-        });
+        check_count(pictures.len())?;
+        let tiles =
+            if pictures.is_empty() { Vec::new() } else { album.cut(prompter.pictures()?.tiling, pictures).await? };
         let messages = Vec::from_iter(self.messages.iter().map(|Message { role, parts }| {
             let parts = parts.iter().map(|text| text.as_deref().map_or(Content::Image, Content::Text));
             json!({ "role": role, "content": prompter.content(&Vec::from_iter(parts)) })
         }));
         let now = chrono::DateTime::from_timestamp_millis(self.now_ms).unwrap_or_default().naive_utc();
         let chat = Chat { messages: &messages, tools: None, variables: self.template_variables.as_ref(), now };
-        prompter.encode(&prompter.render(&chat)?, tiles.collect::<Result<_>>()?)
+        prompter.encode(&prompter.render(&chat)?, tiles)
     }
 
     fn options(self) -> GenerateOptions {
@@ -104,6 +98,7 @@ pub struct Session {
     engine: Engine,
     summary: Summary,
     prompter: Prompter,
+    album: Album,
     answers: BTreeMap<u64, Answer>,
 }
 
@@ -133,17 +128,17 @@ impl Session {
     }
 
     /// Starts an answer, and returns its prompt's tokens.
-    pub fn ask(&mut self, id: u32, question: &str, images: Vec<JsValue>) -> Result<Vec<u32>, JsValue> {
-        let start = || {
-            let question: Question = parse(question)?;
-            let prompt = question.prompt(&self.prompter, images)?;
+    pub async fn ask(&mut self, id: u32, question: String, pictures: Vec<Picture>) -> Result<Vec<u32>, JsValue> {
+        let start = async {
+            let question: Question = parse(&question)?;
+            let prompt = question.prompt(&self.prompter, &mut self.album, &pictures).await?;
             let (request, answer) = self.prompter.start(prompt, &question.options(), &self.summary)?;
             let prompt_ids = request.prompt.iter().map(|token| token.0).collect();
             self.engine.add(RequestId(id.into()), request)?;
             self.answers.insert(id.into(), answer);
             Ok(prompt_ids)
         };
-        start().map_err(thrown)
+        start.await.map_err(thrown)
     }
 
     /// Drops an answer, if it is still in progress.
@@ -202,6 +197,6 @@ impl Session {
         }
         files.expect(&survey);
         let (engine, summary) = survey.compile(backend, workload, host).await?.into_engine();
-        Ok(Self { engine, summary, prompter, answers: BTreeMap::new() })
+        Ok(Self { engine, summary, prompter, album: Album::default(), answers: BTreeMap::new() })
     }
 }
