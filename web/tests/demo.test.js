@@ -2,10 +2,10 @@
 // first test uses WebGPU.
 
 import assert from "node:assert/strict";
-import { cpSync, mkdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { cpSync, mkdirSync, readFileSync, readdirSync, rmSync, writeFileSync } from "node:fs";
 import { basename, join } from "node:path";
 import { after, before, test } from "node:test";
-import { CHECKPOINTS, expected, launch, REAL_MODEL, scratch, serve, WEB } from "./rig.js";
+import { CHECKPOINTS, expected, imagePath, launch, REAL_MODEL, scratch, serve, WEB } from "./rig.js";
 
 const [FRANCE, COUNT, , , FOLLOW_UP] = expected("qwen2-awq").chats;
 const QUESTION = FRANCE.messages[0].content;
@@ -70,6 +70,14 @@ async function ask(page, text) {
   return answer(page);
 }
 
+async function drop(page, ...files) {
+  const session = await page.context().newCDPSession(page);
+  const data = { items: [], files, dragOperationsMask: 1 };
+  for (const type of ["dragEnter", "dragOver", "drop"]) {
+    await session.send("Input.dispatchDragEvent", { type, x: 700, y: 300, data });
+  }
+}
+
 /** At this temperature tokens are all but random, and with this seed an end token is over 256 away. */
 const RAMBLE = { Temperature: 100, Seed: 4 };
 
@@ -131,6 +139,7 @@ test("on WebGPU", async (t) => {
     await (await page.context().newCDPSession(page)).send("Network.clearBrowserCache");
     await page.reload();
     assert.match(await page.locator("#cached-models li").textContent(), /qwen2-awq.*\d [kM]B/);
+    await page.getByLabel("Backend").selectOption("cpu");
     await page.getByRole("button", { name: /^Load .*qwen2-awq/ }).click();
     await loaded(page);
     assert.equal(await ask(page, QUESTION), FRANCE.text);
@@ -273,14 +282,73 @@ test("folders", async (t) => {
 
   await t.test("a dropped base model continues raw text, and says so", async () => {
     const path = folder("base", { "tokenizer_config.json": { chat_template: undefined } });
-    const session = await page.context().newCDPSession(page);
-    const data = { items: [], files: [path], dragOperationsMask: 1 };
-    for (const type of ["dragEnter", "dragOver", "drop"]) {
-      await session.send("Input.dispatchDragEvent", { type, x: 700, y: 300, data });
-    }
+    await drop(page, path);
     await page.getByText("This is a base model").waitFor();
     assert.equal(await page.locator("#card-name").textContent(), "base");
     assert.equal(await ask(page, FRANCE.prompt), FRANCE.text);
+  });
+
+  await t.test("an image dropped on a text model is refused, and the model stays", async () => {
+    await drop(page, imagePath("wide"));
+    await page.getByText("Images need a vision model").waitFor();
+    assert.deepEqual(
+      [await page.locator("#attach").isVisible(), await page.locator("#title").textContent()],
+      [false, "base"],
+    );
+  });
+});
+
+test("images", async (t) => {
+  const { page } = await visit(t, { model: "/tiny/internvl2-awq" });
+  const [, , , TALL, SMALL, BOTH] = expected("internvl2-awq").chats;
+  const names = (within) => page.locator(`${within} img`).evaluateAll((images) => images.map(({ alt }) => alt));
+  const attach = (files) => page.locator("#attach-files").setInputFiles(files);
+  await load(page);
+
+  await t.test("several are chosen, one is removed, and the rest are sent and shown", async () => {
+    const [chooser] = await Promise.all([page.waitForEvent("filechooser"), button(page, "Attach images").click()]);
+    await chooser.setFiles(["wide", "tall", "small"].map(imagePath));
+    await button(page, "Remove tall.png").click();
+    assert.equal(await ask(page, "Compare them."), BOTH.text);
+    assert.deepEqual([await names(".turn.user"), await names("#attachments")], [["wide.png", "small.png"], []]);
+  });
+
+  await t.test("one can be pasted or dropped", async () => {
+    await button(page, "New chat").click();
+    await page.evaluate(async () => {
+      const png = await (await fetch("/tiny/images/tall.png")).blob();
+      await navigator.clipboard.write([new ClipboardItem({ "image/png": png })]);
+    });
+    await page.keyboard.press("ControlOrMeta+V");
+    await page.locator("#attachments img").waitFor();
+    assert.equal(await ask(page, "What is this?"), TALL.text);
+
+    await button(page, "New chat").click();
+    await drop(page, imagePath("small"));
+    await button(page, "Remove small.png").waitFor();
+    assert.equal(await ask(page, "What is this?"), SMALL.text);
+  });
+
+  await t.test("a bad one is named, and spoils no later turn", async () => {
+    await configure(page, { "Max tokens": 2 });
+    const folder = scratch();
+    for (const [name, bytes] of Object.entries({ "scan.tiff": 9, "vast.png": 2 ** 25 + 1, "broken.png": 9 })) {
+      writeFileSync(join(folder, name), Buffer.alloc(bytes));
+    }
+    await attach(readdirSync(folder).map((name) => join(folder, name)));
+    await page.getByText("scan.tiff is not PNG, JPEG, WebP or GIF. vast.png is over 32 MiB.").waitFor();
+    await ask(page, "");
+    assert.match(await lastReply(page).getByRole("alert").textContent(), /the image is not PNG/);
+    await ask(page, QUESTION);
+    assert.equal(await lastReply(page).getByRole("alert").count(), 0);
+  });
+
+  await t.test("earlier ones count towards the limit, and their turns are dropped to keep within it", async () => {
+    await attach(Array(33).fill(imagePath("small")));
+    await page.getByText("A message may have 32 images.").waitFor();
+    assert.equal(await page.evaluate(() => document.documentElement.scrollWidth - innerWidth), 0);
+    await ask(page, "What is this?");
+    assert.match((await lastReply(page).locator(".notice, .error").allTextContents()).join(), /turns? \w+ dropped\.$/);
   });
 });
 

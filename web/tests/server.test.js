@@ -8,7 +8,7 @@ import { after, test } from "node:test";
 import OpenAI from "openai";
 import { zodResponseFormat } from "openai/helpers/zod";
 import { z } from "zod";
-import { CHECKPOINTS, FRANCE, PARIS, WEB, expected, launch } from "./rig.js";
+import { CHECKPOINTS, FRANCE, PARIS, WEB, expected, imagePath, launch } from "./rig.js";
 
 async function serve(name) {
   const binary = process.env.HALFBYTE_BINARY ?? join(WEB, "../target/debug/halfbyte");
@@ -21,7 +21,7 @@ async function serve(name) {
   });
 }
 
-const [url, thinkerUrl] = [await serve("qwen2-awq"), await serve("qwen3-awq")];
+const [url, thinkerUrl, seerUrl] = await Promise.all(["qwen2-awq", "qwen3-awq", "internvl2-awq"].map(serve));
 const { completions } = new OpenAI({ baseURL: `${url}/v1`, apiKey: "key" }).chat;
 const model = "tiny";
 
@@ -64,7 +64,7 @@ test("the client gets typed errors", async () => {
   await assert.rejects(new OpenAI({ baseURL: `${url}/v1`, apiKey: "no" }).models.list(), OpenAI.AuthenticationError);
 });
 
-test("the server's page asks for the key, and chats", async (t) => {
+test("the server's page asks for the key, chats, and takes images if the model can see", async (t) => {
   const browser = await launch({ webgpu: false });
   t.after(() => browser.close());
   const [page, errors] = [await browser.newPage(), []];
@@ -82,5 +82,21 @@ test("the server's page asks for the key, and chats", async (t) => {
   await page.keyboard.press("Enter");
   await page.getByRole("button", { name: "Regenerate" }).waitFor();
   assert.match(await page.locator(".turn.assistant details").textContent(), /That is Paris\.$/);
-  assert.deepEqual([await page.locator(".turn.assistant p").filter({ hasText: PARIS }).count(), errors], [1, []]);
+  assert.equal(await page.locator(".turn.assistant p").filter({ hasText: PARIS }).count(), 1);
+  assert.equal(await page.locator("#attach").isVisible(), false);
+
+  await page.goto(seerUrl);
+  await page.getByLabel("API key").fill("key");
+  await page.keyboard.press("Enter");
+  await page.getByRole("button", { name: "Attach images" }).waitFor();
+  await page.locator("#attach-files").setInputFiles(imagePath("tall"));
+  await page.getByLabel("Message").fill("What is this?");
+  await page.keyboard.press("Enter");
+  await page.getByRole("button", { name: "Regenerate" }).waitFor();
+  // This rejects if the page's Content-Security-Policy forbids the picture.
+  await page.locator(".turn.user img").evaluate((image) => image.decode());
+  assert.deepEqual(
+    [await page.locator(".turn .text").textContent(), errors],
+    [expected("internvl2-awq").chats[3].text, []],
+  );
 });

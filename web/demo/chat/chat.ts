@@ -1,6 +1,7 @@
 // The chat: joins the composer, the conversation and the transcript. An entry file gives it an `Answerer`.
 
 import type { Answerer } from "./answerer.js";
+import type { Attachment } from "./attachments.js";
 import { Composer } from "./composer.js";
 import { Conversation } from "./conversation.js";
 import { byId } from "./dom.js";
@@ -47,11 +48,14 @@ export class Chat {
     this.refresh();
   }
 
-  send(text: string): void {
+  send(text: string, images: readonly Attachment[] = []): void {
     if (!this.answerer || this.running) return;
     this.conversation ??= new Conversation(this.answerer);
-    this.conversation.ask(text);
-    this.transcript.addQuestion(text);
+    this.conversation.ask(
+      text,
+      images.map(({ url }) => url),
+    );
+    this.transcript.addQuestion(text, images);
     void this.answer();
   }
 
@@ -96,7 +100,11 @@ export class Chat {
     byId("title", HTMLElement).textContent = answerer?.name ?? "";
     byId("system", HTMLTextAreaElement).disabled = mode === "continue";
     const placeholder = { off: "No model is loaded", chat: "Ask anything", continue: "Text to continue" }[mode];
-    this.composer.show(!answerer ? "off" : running ? "busy" : "ready", placeholder);
+    this.composer.show(
+      !answerer ? "off" : running ? "busy" : "ready",
+      placeholder,
+      mode === "chat" && answerer?.canSee === true,
+    );
     this.regenerateButton.hidden = !conversation || running !== undefined;
     this.newChatButton.disabled = !conversation;
   }

@@ -1,5 +1,6 @@
-// The message box, and the button that sends or stops. It is one button so that it keeps the focus.
+// The message box, its images, and the button that sends or stops. It is one button so that it keeps the focus.
 
+import { Attachments, type Attachment } from "./attachments.js";
 import { byId } from "./dom.js";
 
 export type ComposerState = "off" | "ready" | "busy";
@@ -7,12 +8,13 @@ export type ComposerState = "off" | "ready" | "busy";
 export class Composer {
   private readonly input = byId("message", HTMLTextAreaElement);
   private readonly button = byId("send", HTMLButtonElement);
+  private readonly attachments = new Attachments(this.focus.bind(this));
   private state: ComposerState = "off";
 
-  constructor(private readonly actions: { send(text: string): void; stop(): void }) {
+  constructor(private readonly actions: { send(text: string, images: Attachment[]): void; stop(): void }) {
     this.button.addEventListener("click", () => {
       if (this.state === "busy") actions.stop();
-      else this.send();
+      else void this.send();
     });
     this.input.addEventListener("input", () => {
       this.fit();
@@ -20,15 +22,16 @@ export class Composer {
     this.input.addEventListener("keydown", (event) => {
       if (event.key !== "Enter" || event.shiftKey || isComposing(event)) return;
       event.preventDefault();
-      this.send();
+      void this.send();
     });
     document.addEventListener("keydown", (event) => {
       if (event.key === "Escape" && !isComposing(event)) actions.stop();
     });
   }
 
-  show(state: ComposerState, placeholder: string): void {
+  show(state: ComposerState, placeholder: string, canSee: boolean): void {
     this.state = state;
+    this.attachments.allow(canSee);
     this.input.placeholder = placeholder;
     this.input.disabled = this.button.disabled = state === "off";
     this.button.textContent = state === "busy" ? "Stop" : "Send";
@@ -40,12 +43,13 @@ export class Composer {
     if (!matchMedia("(pointer: coarse)").matches) this.input.focus();
   }
 
-  private send(): void {
+  private async send(): Promise<void> {
+    const images = await this.attachments.count();
     const text = this.input.value;
-    if (this.state !== "ready" || text.trim() === "") return;
+    if (this.state !== "ready" || (text.trim() === "" && images === 0)) return;
     this.input.value = "";
     this.fit();
-    this.actions.send(text);
+    this.actions.send(text, this.attachments.take());
   }
 
   private fit(): void {

@@ -1,5 +1,6 @@
 // The list of turns. It follows new text until the reader scrolls up.
 
+import { picture, type Attachment } from "./attachments.js";
 import { byId, make } from "./dom.js";
 import { Reply } from "./reply.js";
 
@@ -27,8 +28,9 @@ export class Transcript {
     observer.observe(this.scroller);
   }
 
-  addQuestion(text: string): void {
+  addQuestion(text: string, images: readonly Attachment[]): void {
     const turn = make("article", "turn user", text);
+    if (images.length > 0) turn.prepend(make("div", "pictures", ...images.map(picture)));
     turn.setAttribute("aria-label", "You");
     this.turns.append(turn);
   }

@@ -12,11 +12,11 @@ export function chosenFolder(files: FileList): Folder | undefined {
   return { name, files: all.filter((file) => file.webkitRelativePath.split("/").length <= 2) };
 }
 
-/** Calls `onDrop` with a folder, or loose files, dropped anywhere on the page. */
+/** Calls `onDrop` with a folder, or loose files, dropped anywhere on the page, unless the chat has taken them. */
 export function watchDrops(onDrop: (folder: Promise<Folder>) => void): void {
   const highlight = (on: boolean) => document.body.classList.toggle("dropping", on);
   document.addEventListener("dragover", (event) => {
-    if (!event.dataTransfer?.types.includes("Files")) return;
+    if (event.defaultPrevented || !event.dataTransfer?.types.includes("Files")) return;
     event.preventDefault();
     highlight(true);
   });
@@ -24,9 +24,9 @@ export function watchDrops(onDrop: (folder: Promise<Folder>) => void): void {
     if (!event.relatedTarget) highlight(false);
   });
   document.addEventListener("drop", (event) => {
-    if (!event.dataTransfer?.types.includes("Files")) return;
-    event.preventDefault();
     highlight(false);
+    if (event.defaultPrevented || !event.dataTransfer?.types.includes("Files")) return;
+    event.preventDefault();
     onDrop(droppedFolder(event.dataTransfer));
   });
 }

@@ -1,6 +1,6 @@
 // Lets the chat talk to the server that this page came from.
 
-import { ContextFull, type Answerer } from "../chat/answerer.js";
+import { ContextFull, plainText, type Answerer } from "../chat/answerer.js";
 
 export class Unauthorized extends Error {}
 
@@ -12,6 +12,7 @@ export interface ServedModel {
   weight_bytes: number;
   max_model_len: number;
   can_chat: boolean;
+  can_see: boolean;
 }
 
 interface Failure {
@@ -31,14 +32,15 @@ export class Server {
     return data[0];
   }
 
-  answerer({ id: name, can_chat: canChat, max_model_len }: ServedModel): Answerer {
+  answerer({ id: name, can_chat: canChat, can_see: canSee, max_model_len }: ServedModel): Answerer {
     const request = this.request.bind(this);
     return {
       name,
       canChat,
+      canSee,
       async *answer(messages, { temperature, topP, topK, minP, repetitionPenalty, maxTokens, seed }, signal) {
         const body = JSON.stringify({
-          ...(canChat ? { messages } : { prompt: messages.map(({ content }) => content).join("") }),
+          ...(canChat ? { messages } : { prompt: plainText(messages) }),
           ...{ temperature, top_p: topP, top_k: topK, min_p: minP, repetition_penalty: repetitionPenalty, seed },
           ...{ max_tokens: maxTokens ?? max_model_len, stream: true, stream_options: { include_usage: true } },
         });
@@ -71,8 +73,9 @@ export class Server {
     const response = await fetch(path, { ...init, headers });
     if (response.ok) return response;
     const { error } = (await response.json().catch(() => ({}))) as Failure;
-    const Kind =
-      response.status === 401 ? Unauthorized : error?.code === "context_length_exceeded" ? ContextFull : Error;
+    // A long conversation's images can outgrow the limit on a body before they fill the context.
+    const isTooLong = response.status === 413 || error?.code === "context_length_exceeded";
+    const Kind = response.status === 401 ? Unauthorized : isTooLong ? ContextFull : Error;
     throw new Kind(error?.message ?? `the server answered ${response.status}`);
   }
 }
