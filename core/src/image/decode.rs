@@ -113,7 +113,10 @@ fn to_srgb(rgba: &mut image::RgbaImage, profile: &[u8]) {
     if own.color_space == DataColorSpace::Rgb
         && let Ok(transform) = from(Layout::Rgba)
     {
-        rgba.chunks_mut(row_bytes).for_each(|row| drop(transform.transform(&row.to_vec(), row)));
+        for row in rgba.chunks_mut(row_bytes) {
+            let colours = row.to_vec();
+            transform.transform(&colours, row).ok();
+        }
     } else if own.color_space == DataColorSpace::Gray
         // An editor may leave a grey profile on a picture that it has coloured.
         && rgba.pixels().all(|pixel| pixel[0] == pixel[1] && pixel[1] == pixel[2])
