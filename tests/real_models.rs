@@ -63,6 +63,12 @@ fn the_awq_model_has_upstreams_perplexity_and_distance_from_the_dense_one() {
     assert_near(&found["top1"], 0.805, 0.01);
 }
 
+/// 9 query heads on 3 KV heads, and 9 groups across them.
+#[test]
+fn two_uneven_ranks_give_the_awq_models_perplexity() {
+    assert_near(&eval(&awq(), &["--windows=2", "--backend=cpu", "--tp=2"])["perplexity"], 17.216, 0.005);
+}
+
 #[test]
 fn webgpu_gives_the_awq_models_answer_and_perplexity() {
     let answer = halfbyte(&[

@@ -3,13 +3,16 @@
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
 
-use halfbyte_core::backend::{self, Backend, Device, Footprint, Limits, ProgramId, Registry, Ticket, unallocated};
+use halfbyte_core::backend::{
+    self, Backend, Device, Executor, Footprint, Limits, Peaks, ProgramId, Registry, Ticket, unallocated,
+};
 use halfbyte_core::graph::{Graph, Op};
 use halfbyte_core::step::{Output, Step};
 use halfbyte_core::weights::{Slab, WeightId, WeightSpec};
 use halfbyte_core::{Error, Pending, Result, ready};
 
 use crate::isa::Isa;
+use crate::kernels::limits;
 use crate::memory::Arena;
 use crate::pool::Pool;
 use crate::program::Program;
@@ -49,6 +52,7 @@ impl<I: Isa> Cpu<I> {
             Op::Embed { .. } => "embed".into(),
             Op::Linear(linear) => format!("linear {}", of(linear.weight)?),
             Op::Map(map) => map.function.name().into(),
+            Op::AllReduce(_) => return Ok("all-reduce in host memory".into()),
             Op::Rope(_) => "rope".into(),
             Op::Attention(_) => "paged f16 attention".into(),
             Op::Feed { .. } | Op::Gather { .. } | Op::Tap(_) => "copy".into(),
@@ -92,6 +96,12 @@ impl<I: Isa> Backend for Cpu<I> {
         self.programs.remove(id.0).ok();
     }
 
+    fn peaks(&mut self) -> Result<Option<Peaks>> {
+        limits::measure(self.isa, &mut self.pool).map(Some)
+    }
+}
+
+impl<I: Isa> Executor for Cpu<I> {
     fn submit(&mut self, program: ProgramId, step: &Step) -> Result<Ticket> {
         let output = self.programs.get_mut(program.0)?.run(self.isa, &mut self.pool, &self.weights, step)?;
         Ok(Ticket(self.outputs.insert(output)))

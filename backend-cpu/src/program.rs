@@ -118,6 +118,7 @@ impl Program {
                     let rows: Vec<_> = values[op.input.0].chunks(width(op.input)).collect();
                     result.picked = run.select(op, &rows, &step.picks, logits)?;
                 }
+                Op::AllReduce(value) => graph.member()?.sum(&mut values[value.0])?,
                 Op::Tap(value) => result.taps.push(values[value.0].clone()),
             }
         }

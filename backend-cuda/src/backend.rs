@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use halfbyte_core::backend::{
-    self, Backend, Demand, Device, Footprint, Limits, Profile, ProgramId, Registry, Ticket, unallocated,
+    self, Backend, Demand, Device, Executor, Footprint, Limits, Profile, ProgramId, Registry, Ticket, unallocated,
 };
 use halfbyte_core::gpu::{MAX_SHORTLIST, vocabulary};
 use halfbyte_core::graph::{Graph, Op};
@@ -19,6 +19,8 @@ use crate::workspace::{self, Scratch};
 
 /// For compiled kernels, recorded graphs, staging and the step's inputs.
 const DRIVER_BYTES: u64 = 128 << 20;
+/// For NCCL's kernels and channels. An estimate on the safe side.
+const NCCL_BYTES: u64 = 768 << 20;
 /// The driver maps large allocations in units of this size.
 const MAPPING_BYTES: u64 = 2 << 20;
 
@@ -46,6 +48,7 @@ impl Cuda {
             multiplies_in_f16: true,
             step_rows: 2048,
             step_picks: 64,
+            cheap_rows: 8,
         };
         Ok(Self {
             device,
@@ -65,6 +68,7 @@ impl Cuda {
             Op::Embed { .. } => "embed".into(),
             Op::Linear(op) => format!("linear {}", weight(op.weight)?.kernel()),
             Op::Map(op) => op.function.name().into(),
+            Op::AllReduce(_) => return Ok("NCCL all-reduce".into()),
             Op::Rope(_) => "rope".into(),
             Op::Attention(_) => "paged f16 mma attention".into(),
             Op::Feed { .. } | Op::Gather { .. } | Op::Tap(_) => "copy".into(),
@@ -86,6 +90,7 @@ impl Cuda {
         let program = Program::new(&self.gpu, graph, limits, &self.weights)?;
         // So that a fault in loading is reported as one.
         self.gpu.wait()?;
+        graph.member.iter().try_for_each(|member| self.gpu.join(member))?;
         Ok(backend::Program { id: ProgramId(self.programs.insert(program)), limits, kernels })
     }
 
@@ -112,7 +117,7 @@ impl Backend for Cuda {
             weights.iter().map(|spec| Weight::footprint(spec).resident).filter(|&bytes| bytes > MAPPING_BYTES / 2);
         let rounding: u64 = large.map(|bytes| bytes.next_multiple_of(MAPPING_BYTES) - bytes).sum();
         Ok(Demand {
-            working_bytes: scratch as u64 + rounding + DRIVER_BYTES,
+            working_bytes: scratch as u64 + rounding + DRIVER_BYTES + graph.member.as_ref().map_or(0, |_| NCCL_BYTES),
             kv_bytes_per_token: graph.caches.iter().map(workspace::kv_bytes_per_token).sum::<Result<usize>>()? as u64,
             most_kv_tokens: None,
         })
@@ -141,7 +146,9 @@ impl Backend for Cuda {
         self.collect().ok();
         self.programs.remove(id.0).ok();
     }
+}
 
+impl Executor for Cuda {
     fn submit(&mut self, program: ProgramId, step: &Step) -> Result<Ticket> {
         self.collect()?;
         let receipt = self.programs.get_mut(program.0)?.queue(&self.weights, step, self.profile.as_mut())?;

@@ -34,6 +34,8 @@ pub enum Command {
     /// The logits are ready, and `select` has not yet put penalties into them.
     Logits(Rows),
     Tap(Rows, usize),
+    /// An address, and how many numbers.
+    AllReduce(u64, usize),
     /// With its port.
     Feed(usize, ValueId, Rows),
 }
@@ -70,7 +72,11 @@ impl Lowering<'_> {
                 }
                 Op::Select(op) if self.shape.picks > 0 => commands.extend(self.select(op)?),
                 Op::Tap(value) => commands.push(Command::Tap(self.rows(*value), self.height(*value))),
-                Op::Linear(_) | Op::Map(_) | Op::Gather { .. } | Op::Select(_) => {}
+                Op::AllReduce(value) if self.height(*value) > 0 => {
+                    let rows = self.rows(*value);
+                    commands.push(Command::AllReduce(rows.data, self.height(*value) * rows.padded()));
+                }
+                Op::AllReduce(_) | Op::Linear(_) | Op::Map(_) | Op::Gather { .. } | Op::Select(_) => {}
             }
         }
         Ok(commands)
@@ -116,7 +122,7 @@ impl Lowering<'_> {
         let Format::Dense(float) = table.spec.format else {
             return Err(Error::Backend("an embedding table must be dense".into()));
         };
-        let is_head = (table.spec.role == Role::Head).into();
+        let is_head = (table.spec.role != Role::Table).into();
         let op = Embed {
             table: table.matrix(),
             output: self.rows(output),

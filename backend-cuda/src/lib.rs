@@ -9,21 +9,37 @@ mod program;
 mod weight;
 mod workspace;
 
-use halfbyte_core::Result;
 use halfbyte_core::backend::Backend;
+use halfbyte_core::{Error, Result};
 
+pub use driver::cards;
 use driver::{Buffer, Gpu, Timer};
 
 /// Starts a backend on the first visible card, or says why there is none that it can use.
 pub fn open() -> Result<Box<dyn Backend>> {
-    Ok(Box::new(backend::Cuda::new(Gpu::open()?)?))
+    open_rank(0, 1)
+}
+
+/// Starts one of `ranks` backends, each on a card of its own.
+pub fn open_rank(rank: usize, ranks: usize) -> Result<Box<dyn Backend>> {
+    if ranks > 1 {
+        let cards = cards()?;
+        if cards < ranks {
+            let fix = "check CUDA_VISIBLE_DEVICES, lower --tp";
+            return Err(Error::Backend(format!(
+                "--tp {ranks} needs {ranks} cards, but the driver sees {cards}; {fix}"
+            )));
+        }
+        driver::require_nccl()?;
+    }
+    Ok(Box::new(backend::Cuda::new(Gpu::open(rank)?)?))
 }
 
 /// The bytes a second that the first card reads and writes in a plain copy: the yardstick for decoding.
 pub fn copy_bandwidth() -> Result<f64> {
     const BYTES: usize = 256 << 20;
     const COPIES: usize = 4;
-    let gpu = Gpu::open()?;
+    let gpu = Gpu::open(0)?;
     let (from, into) = (Buffer::zeroed(&gpu, BYTES)?, Buffer::zeroed(&gpu, BYTES)?);
     into.copy_from(&from)?;
     let seconds = Timer::new(&gpu)?.time(|| (0..COPIES).try_for_each(|_| into.copy_from(&from)))?;

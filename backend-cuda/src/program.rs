@@ -1,7 +1,6 @@
 //! Runs a compiled graph. A step is one copy up, its launches, and the copies down; plain decoding replays a recording.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -25,9 +24,10 @@ pub struct Program {
     gpu: Rc<Gpu>,
     graph: Graph,
     limits: Limits,
-    /// Whether steps can be recorded at all. A tap's copy cannot be.
+    /// Whether steps can be recorded at all. A tap's copy cannot be, but the last op's can follow the recording.
     recordable: bool,
-    recordings: HashMap<Shape, Recording>,
+    /// Each with the tap that follows it.
+    recordings: HashMap<Shape, (Recording, Option<Rows>)>,
     workspace: Workspace,
     inputs: (Pinned, Buffer),
     results: Pinned,
@@ -60,7 +60,7 @@ impl Program {
             gpu: Rc::clone(gpu),
             graph: graph.clone(),
             limits,
-            recordable: !graph.ops.iter().any(|op| matches!(op, Op::Tap(_))),
+            recordable: !graph.ops.iter().rev().skip(1).any(|op| matches!(op, Op::Tap(_))),
             recordings: HashMap::new(),
             workspace: Workspace::new(
                 gpu,
@@ -96,20 +96,20 @@ impl Program {
         if step.tokens.is_empty() {
             return Ok(receipt);
         }
-        let only_decodes = step.spans.iter().all(|span| span.positions.len() == 1)
-            && step.picks.len() == step.tokens.len()
-            && step.feeds.is_empty();
+        let only_decodes = step.picks.len() == step.tokens.len() && step.feeds.is_empty() && !self.graph.attends_ahead;
         let replay =
             self.recordable && only_decodes && profile.is_none() && !step.picks.iter().any(|pick| pick.wants_logits);
         let Inputs { shape, words } = self.workspace.planner.encode(step, replay);
-        if words.len() > self.inputs.0.words().len() {
+        // NCCL needs every rank to replay the same recording, so all drop theirs together.
+        let most_words = self.agree_on_most(words.len())?;
+        if most_words > self.inputs.0.words().len() {
             // Recordings hold the old buffer's address.
             self.recordings.clear();
-            self.inputs = input_buffers(&self.gpu, words.len().next_power_of_two())?;
+            self.inputs = input_buffers(&self.gpu, most_words.next_power_of_two())?;
         }
         self.inputs.0.send(&words, &self.inputs.1)?;
         if replay {
-            self.replay(weights, shape)?;
+            self.replay(weights, shape, step, &mut receipt)?;
         } else {
             self.run(&self.lower(weights, shape)?, step, &mut receipt, profile)?;
         }
@@ -119,15 +119,47 @@ impl Program {
         Ok(receipt)
     }
 
-    fn replay(&mut self, weights: &HashMap<WeightId, Weight>, shape: Shape) -> Result<()> {
-        let commands = if self.recordings.contains_key(&shape) { Vec::new() } else { self.lower(weights, shape)? };
-        let launches = commands
-            .iter()
-            .filter_map(|command| if let Command::Launch(launch, _) = command { Some(launch) } else { None });
-        match self.recordings.entry(shape) {
-            Entry::Occupied(entry) => entry.get().launch(),
-            Entry::Vacant(entry) => entry.insert(Recording::new(&self.gpu, launches)?).launch(),
+    fn agree_on_most(&self, count: usize) -> Result<usize> {
+        self.graph.member.as_ref().map_or(Ok(count), |member| Ok(member.bounds(count)?.1))
+    }
+
+    /// Allocating may wait for every card, so no rank starts an all-reduce while another might still allocate.
+    fn await_other_ranks(&self) -> Result<()> {
+        self.agree_on_most(0).map(drop)
+    }
+
+    fn make_room_for(&mut self, receipt: &Receipt) -> Result<()> {
+        if receipt.words > self.results.words().len() {
+            self.results = Pinned::zeroed(&self.gpu, receipt.words.next_power_of_two().max(self.limits.picks))?;
         }
+        Ok(())
+    }
+
+    fn replay(
+        &mut self,
+        weights: &HashMap<WeightId, Weight>,
+        shape: Shape,
+        step: &Step,
+        receipt: &mut Receipt,
+    ) -> Result<()> {
+        if !self.recordings.contains_key(&shape) {
+            let commands = self.lower(weights, shape)?;
+            let record = |command: &Command| match *command {
+                Command::Launch(ref launch, _) => self.gpu.launch(launch),
+                Command::AllReduce(address, count) => self.gpu.all_reduce(address, count),
+                Command::Logits(_) | Command::Tap(..) | Command::Feed(..) => Ok(()),
+            };
+            let recording = Recording::new(&self.gpu, || commands.iter().try_for_each(record))?;
+            let tap =
+                commands.last().and_then(|last| if let Command::Tap(rows, _) = last { Some(*rows) } else { None });
+            self.recordings.insert(shape, (recording, tap));
+        }
+        let tap = self.recordings[&shape].1.map(|rows| (rows, receipt.reserve(step.tokens.len() * rows.padded())));
+        self.make_room_for(receipt)?;
+        self.await_other_ranks()?;
+        self.recordings[&shape].0.launch()?;
+        receipt.taps.extend(tap.clone());
+        tap.map_or(Ok(()), |(rows, words)| self.results.receive(words, rows.data))
     }
 
     fn run(
@@ -153,12 +185,11 @@ impl Program {
                     copies.extend((height > 0).then(|| (words.clone(), rows.data)));
                     receipt.taps.push((rows, words));
                 }
-                Command::Launch(..) | Command::Feed(..) => {}
+                Command::Launch(..) | Command::Feed(..) | Command::AllReduce(..) => {}
             }
         }
-        if receipt.words > self.results.words().len() {
-            self.results = Pinned::zeroed(&self.gpu, receipt.words.next_power_of_two().max(self.limits.picks))?;
-        }
+        self.make_room_for(receipt)?;
+        self.await_other_ranks()?;
 
         let timer = profile.as_ref().map(|_| Timer::new(&self.gpu)).transpose()?;
         for (command, copies) in commands.iter().zip(copies) {
@@ -171,6 +202,7 @@ impl Program {
                         .push(seconds);
                 }
                 (Command::Launch(launch, _), None) => self.gpu.launch(launch)?,
+                (Command::AllReduce(address, count), _) => self.gpu.all_reduce(*address, *count)?,
                 (Command::Feed(port, value, rows), _) => {
                     for feed in step.feeds_of(*port) {
                         let (offset, numbers) =

@@ -55,7 +55,12 @@ impl Scratch<usize> {
         let values = graph.values.iter().zip(half_values(graph)).map(|(value, is_half)| {
             (if value.rows == Rows::Tokens { rows } else { picks }) * padded(value.width) * if is_half { 2 } else { 4 }
         });
-        let widest = graph.values.iter().map(|value| value.width).max().unwrap_or(0);
+        let inputs = graph.ops.iter().filter_map(|op| match op {
+            Op::Linear(op) => Some(op.input),
+            Op::Select(op) => Some(op.input),
+            _ => None,
+        });
+        let widest = inputs.map(|input| graph.values[input.0].width).max().unwrap_or(0);
         let heads = head_maps(graph).map(<[usize]>::len).max().unwrap_or(0);
         Self {
             values: values.collect(),
@@ -136,7 +141,7 @@ fn half_values(graph: &Graph) -> Vec<bool> {
             Op::Attention(op) => [Some(&op.queries), None],
             Op::Gather { input, output } => [Some(input), Some(output)],
             Op::Select(op) => [Some(&op.input), None],
-            Op::Tap(value) => [Some(value), None],
+            Op::AllReduce(value) | Op::Tap(value) => [Some(value), None],
         };
         need_f32.into_iter().flatten().for_each(|value| is_half[value.0] = false);
     }

@@ -106,6 +106,11 @@ impl Adapter {
         self.0.get_info().device_type == DeviceType::Cpu
     }
 
+    /// Whether NVIDIA made it.
+    pub fn is_nvidia(&self) -> bool {
+        self.0.get_info().vendor == 0x10DE
+    }
+
     /// The variants whose features it offers, slowest first.
     pub fn variants(&self) -> impl DoubleEndedIterator<Item = Variant> {
         Variant::ALL.into_iter().filter(|&variant| self.0.features().contains(features(variant)))

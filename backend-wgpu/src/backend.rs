@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use halfbyte_core::backend::{
-    self, Backend, Demand, Device, Footprint, Limits, Profile, ProgramId, Registry, Ticket, unallocated,
+    self, Backend, Demand, Device, Executor, Footprint, Limits, Profile, ProgramId, Registry, Ticket, unallocated,
 };
 use halfbyte_core::gpu::vocabulary;
 use halfbyte_core::graph::{Graph, Op};
@@ -47,6 +47,7 @@ impl WebGpu {
                 multiplies_in_f16: variant.f16,
                 step_rows: 256,
                 step_picks: 16,
+                cheap_rows: 4,
             },
             kernels: Kernels::new(&gpu, variant),
             specs: HashMap::new(),
@@ -77,6 +78,7 @@ impl WebGpu {
             Op::Embed { .. } => "wgsl embed".into(),
             Op::Linear(op) => format!("wgsl {variant} linear {}", weight(op.weight)?),
             Op::Map(op) => format!("wgsl {}", op.function.name()),
+            Op::AllReduce(_) => "all-reduce in host memory".into(),
             Op::Rope(_) => "wgsl rope".into(),
             Op::Attention(_) => "wgsl paged f16 attention".into(),
             Op::Feed { .. } | Op::Gather { .. } | Op::Tap(_) => "wgsl copy".into(),
@@ -140,7 +142,9 @@ impl Backend for WebGpu {
     fn release_program(&mut self, id: ProgramId) {
         self.programs.remove(id.0).ok();
     }
+}
 
+impl Executor for WebGpu {
     fn submit(&mut self, program: ProgramId, step: &Step) -> Result<Ticket> {
         let receipt =
             self.programs.get_mut(program.0)?.queue(&mut self.kernels, &self.weights, step, self.profile.is_some())?;

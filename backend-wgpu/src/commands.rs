@@ -34,6 +34,7 @@ pub enum Command {
     /// Rows of this many logits are ready, and have no penalties in them yet.
     Logits(usize),
     Tap(ValueId),
+    AllReduce(ValueId),
     /// With its port.
     Feed(usize, ValueId),
 }
@@ -112,6 +113,7 @@ pub fn lower(
             Op::Attention(op) => lowering.attention(op),
             Op::Gather { input, output } => lowering.gather(*input, *output),
             Op::Select(op) => lowering.select(op)?,
+            Op::AllReduce(value) => lowering.commands.push(Command::AllReduce(*value)),
             Op::Tap(value) => lowering.commands.push(Command::Tap(*value)),
         }
     }

@@ -74,6 +74,8 @@ enum Action<'a> {
     /// At an offset in bytes. It takes effect before all that has not been submitted.
     Write(&'a Buffer, usize, Vec<f32>),
     Submit,
+    /// Of this many words, by way of the host.
+    AllReduce(&'a Buffer, usize),
 }
 
 fn bind(kernels: &mut Kernels, commands: &[Command]) -> Result<(Buffer, Vec<Bound>)> {
@@ -128,7 +130,7 @@ impl Program {
             Some(results) => results,
             None => self.gpu.buffer(Usage::Readback, 4 * layout.words.max(self.limits.picks))?,
         };
-        self.encode(actions, &results, timer.as_mut());
+        self.encode(actions, &results, timer.as_mut())?;
         Ok(Receipt { results, layout, timer })
     }
 
@@ -190,6 +192,11 @@ impl Program {
                         Action::Write(&self.workspace.values[id.0], feed.first_row * row_bytes(width), numbers)
                     }));
                 }
+                Command::AllReduce(id) => {
+                    let value = self.graph.values[id.0];
+                    let words = step.height(value.rows) * row_bytes(value.width) / 4;
+                    actions.extend((words > 0).then_some(Action::AllReduce(&self.workspace.values[id.0], words)));
+                }
                 Command::Tap(id) => {
                     let value = self.graph.values[id.0];
                     let words = layout.reserve(step.height(value.rows) * row_bytes(value.width) / 4);
@@ -202,7 +209,7 @@ impl Program {
         (actions, layout)
     }
 
-    fn encode(&self, actions: Vec<Action<'_>>, results: &Buffer, mut timer: Option<&mut Timer>) {
+    fn encode(&self, actions: Vec<Action<'_>>, results: &Buffer, mut timer: Option<&mut Timer>) -> Result<()> {
         let (mut encoder, mut open_pass) = (self.gpu.encoder(), None);
         for action in actions {
             if timer.is_some() || !matches!(action, Action::Dispatch { .. }) {
@@ -226,12 +233,22 @@ impl Program {
                 }
                 Action::Write(into, offset, numbers) => into.write(offset, &numbers),
                 Action::Submit => self.gpu.submit(std::mem::replace(&mut encoder, self.gpu.encoder())),
+                Action::AllReduce(value, words) => {
+                    let copy = self.gpu.buffer(Usage::Readback, 4 * words)?;
+                    encoder.copy_buffer_to_buffer(&value.raw, 0, &copy.raw, 0, 4 * words as u64);
+                    self.gpu.submit(std::mem::replace(&mut encoder, self.gpu.encoder()));
+                    // Ranks are native threads, which may block.
+                    let mut numbers = pollster::block_on(self.gpu.read(&copy, words))?;
+                    self.graph.member()?.sum(bytemuck::cast_slice_mut(&mut numbers))?;
+                    value.write(0, &numbers);
+                }
             }
         }
         if let Some(timer) = timer {
             timer.copy_out(&mut encoder, results);
         }
         self.gpu.submit(encoder);
+        Ok(())
     }
 
     /// Waits for a queued step, and reads its results.

@@ -109,6 +109,9 @@ pub struct LoadFlags {
     /// Round a dense model as it loads
     #[arg(long, value_name = "TO", ignore_case = true)]
     quantize: Option<Rounding>,
+    /// Never guess ahead where an answer repeats earlier text; this changes only the speed
+    #[arg(long)]
+    no_speculation: bool,
     /// Fail unless the tensors have this format; it is detected either way
     #[arg(long, value_name = "FORMAT", value_parser = ["hf", "awq", "gptq", "compressed-tensors"], ignore_case = true)]
     model_format: Option<String>,
@@ -133,26 +136,24 @@ fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
 }
 
 impl LoadFlags {
-    pub fn options(&self) -> Result<LoadOptions> {
-        if self.tp.get() > 1 {
-            bail!("--tp {} is not supported: this build runs a model on one device; leave the flag out", self.tp);
-        }
+    pub fn options(&self) -> LoadOptions {
         let mut options = self.backend.options();
-        options.session_len = self.session_len;
+        (options.tensor_parallel, options.session_len) = (Some(self.tp), self.session_len);
         options.quantize = self.quantize.map(|rounding| match rounding {
             Rounding::Int4 => Quantize::Int4,
             Rounding::Int8 => Quantize::Int8,
         });
         options.model_format.clone_from(&self.model_format);
+        options.no_speculation = self.no_speculation;
         options.cpu_kernels = self.cpu_kernels;
         options.wgpu_kernels = self.wgpu_kernels;
         options.device.clone_from(&self.device);
-        Ok(options)
+        options
     }
 
     /// Loads the model for text, and says how it runs.
     pub fn load(&self) -> Result<Model> {
-        let model = Model::load_reporting(&self.model, &self.options()?, console::reporter())?;
+        let model = Model::load_reporting(&self.model, &self.options(), console::reporter())?;
         console::describe(model.summary());
         Ok(model)
     }

@@ -1,12 +1,14 @@
 //! The seam between models and hardware. A backend takes whole graphs, so it is free to fuse or record them.
 
+use std::time::Duration;
+
 use crate::graph::{Graph, Op, Value};
 use crate::step::{Feed, Output, PAGE_TOKENS, Step};
 use crate::weights::{Slab, WeightId, WeightSpec};
 use crate::{Error, Pending, Result};
 
 /// Something that runs graphs. It knows no model's name.
-pub trait Backend {
+pub trait Backend: Executor {
     /// What it runs on.
     fn device(&self) -> &Device;
 
@@ -33,6 +35,14 @@ pub trait Backend {
     /// Frees a program and its KV pool.
     fn release_program(&mut self, id: ProgramId);
 
+    /// Measures what the device can do at best, as a yardstick. Not every backend can.
+    fn peaks(&mut self) -> Result<Option<Peaks>> {
+        Ok(None)
+    }
+}
+
+/// Runs compiled programs: a backend, or several as one.
+pub trait Executor {
     /// Starts a step. Steps run in the order they were submitted.
     fn submit(&mut self, program: ProgramId, step: &Step) -> Result<Ticket>;
 
@@ -47,6 +57,15 @@ pub trait Backend {
 
 /// The seconds of each launch, by kernel and shape.
 pub type Profile = std::collections::BTreeMap<String, Vec<f64>>;
+
+/// A device's limits.
+#[derive(Clone, Copy, Debug, serde::Serialize)]
+pub struct Peaks {
+    /// Read from main memory.
+    pub bytes_per_second: f64,
+    /// Of int4 levels by int8 activations, with nothing to unpack or scale.
+    pub multiplies_per_second: f64,
+}
 
 /// A backend's hardware.
 #[derive(Clone, Debug)]
@@ -63,12 +82,22 @@ pub struct Device {
     pub step_rows: usize,
     /// The same for picks.
     pub step_picks: usize,
+    /// Up to this many rows, a step takes little longer than with one, so spare rows may as well check guesses.
+    pub cheap_rows: usize,
 }
 
 impl Device {
     /// A backend that runs on the processor, in the system's memory.
     pub fn on_host(backend: &'static str, description: String) -> Self {
-        Self { backend, description, free_bytes: None, multiplies_in_f16: false, step_rows: 240, step_picks: 48 }
+        Self {
+            backend,
+            description,
+            free_bytes: None,
+            multiplies_in_f16: false,
+            step_rows: 240,
+            step_picks: 48,
+            cheap_rows: 6,
+        }
     }
 }
 
@@ -194,4 +223,15 @@ pub fn unallocated(id: WeightId) -> Error {
 
 fn released() -> Error {
     Error::Backend("a program or ticket was used after its release".into())
+}
+
+/// How long a step may take before it counts as stalled: the seconds in the environment's `variable`, or two minutes.
+pub fn step_timeout(variable: &str) -> Result<Duration> {
+    let Some(text) = std::env::var_os(variable).filter(|text| !text.is_empty()) else {
+        return Ok(Duration::from_secs(120));
+    };
+    let seconds = text.to_str().and_then(|text| text.parse().ok()).filter(|&seconds| seconds > 0.0);
+    seconds
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+        .ok_or_else(|| Error::Request(format!("{variable} is {text:?}; it must be a number of seconds above 0")))
 }

@@ -156,9 +156,14 @@ impl Planner {
         2 * self.enough_tasks
     }
 
-    /// With `padded`, the step must only decode, and its shape depends on nothing but its [`bucket`] and its choices.
+    /// With `padded`, every row must pick. Each is planned as a decoded one, so that the shape depends on nothing but
+    /// the step's [`bucket`] and its choices.
     pub fn encode(&self, step: &Step, padded: bool) -> Inputs {
-        let (mut tasks, mut splits) = self.plan(&step.spans);
+        let alone =
+            |(span, position): (&Span, usize)| Span { positions: position..position + 1, pages: span.pages.clone() };
+        let apart = (padded && step.spans.len() < step.tokens.len()).then(|| Vec::from_iter(step.places().map(alone)));
+        let spans = apart.as_ref().unwrap_or(&step.spans);
+        let (mut tasks, mut splits) = self.plan(spans);
         let is_short = |pick: &Pick| !pick.wants_logits && pick.choice.shortlist().is_some_and(|k| k <= MAX_SHORTLIST);
         let (rows, picks, shortlisted) = (step.tokens.len(), step.picks.len(), step.picks.iter().all(is_short));
         let shape = if padded {
@@ -172,7 +177,7 @@ impl Planner {
         let offsets = shape.offsets();
         let mut words = vec![0; offsets.lists];
         let page_tables: Vec<u32> =
-            step.spans.iter().map(|span| append(&mut words, span.pages.iter().map(|page| page.0))).collect();
+            spans.iter().map(|span| append(&mut words, span.pages.iter().map(|page| page.0))).collect();
         tasks.iter_mut().for_each(|task| task.page_table = page_tables[task.page_table as usize]);
         splits.resize(shape.splits, Split::default());
 

@@ -1,6 +1,8 @@
 //! A model as data: a flat list of ops over f32 matrices. [`crate::reference`] defines what each op computes.
 
+use crate::ranks::Member;
 use crate::weights::WeightId;
+use crate::{Error, Result};
 
 /// Everything that a backend needs to run a model, apart from its weights.
 #[derive(Clone, Debug, Default)]
@@ -13,6 +15,8 @@ pub struct Graph {
     pub rotary: Rotary,
     /// Whether a row attends to all of its span, and not only to the rows before it.
     pub attends_ahead: bool,
+    /// Whom `AllReduce` sums with.
+    pub member: Option<Member>,
     /// The ops, in the order they run.
     pub ops: Vec<Op>,
 }
@@ -37,6 +41,11 @@ impl Graph {
             Op::Select(op) => Some(op.head),
             _ => None,
         })
+    }
+
+    /// [`Self::member`], for an op that needs it.
+    pub fn member(&self) -> Result<&Member> {
+        self.member.as_ref().ok_or_else(|| Error::Backend("one rank's graph was run without the others".into()))
     }
 
     /// Whether its picks choose tokens. Without a `Select` they only name rows.
@@ -120,7 +129,7 @@ pub struct Norm {
     pub epsilon: f32,
 }
 
-/// One unit of work. No op reads and writes the same value, apart from a residual add.
+/// One unit of work. No op reads and writes the same value, apart from a residual add and `AllReduce`.
 #[derive(Clone, Debug)]
 pub enum Op {
     /// Looks up each token's row.
@@ -154,6 +163,8 @@ pub enum Op {
     },
     /// See [`Select`].
     Select(Select),
+    /// Replaces a value with its sum over all ranks.
+    AllReduce(ValueId),
     /// Copies a value into the step's output.
     Tap(ValueId),
 }

@@ -14,6 +14,7 @@ pub mod image;
 pub mod load;
 pub mod models;
 pub mod random;
+pub mod ranks;
 pub mod reference;
 pub mod sampling;
 pub mod step;

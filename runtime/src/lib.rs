@@ -21,6 +21,7 @@ mod hub;
 mod loader;
 mod model;
 mod options;
+mod ranks;
 
 pub use generation::{Canceller, Generation};
 pub use halfbyte_core::engine::FinishReason;
@@ -39,6 +40,6 @@ pub mod internal {
     pub use crate::files::Files;
     pub use crate::folder::{Fetch, Folder, expand_home};
     pub use crate::hub::{DatasetFile, fetch_media};
-    pub use crate::loader::{compile, compile_on, free_memory, survey};
+    pub use crate::loader::{compile, compile_on, free_memory, shares, survey};
     pub use halfbyte_core::load::{Compiled, Summary, Weights, Workload, readable_bytes};
 }

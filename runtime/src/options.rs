@@ -12,10 +12,14 @@ pub struct LoadOptions {
     pub device: Option<String>,
     /// CPU threads. By default, one for each core that this process may use.
     pub threads: Option<NonZeroUsize>,
+    /// Devices to split the model over, at most one for each query head. By default one.
+    pub tensor_parallel: Option<NonZeroUsize>,
     /// The most tokens in a prompt and its answer. By default the model's own context, or as much as memory allows.
     pub session_len: Option<NonZeroUsize>,
     /// Rounds a dense model's layers as they load.
     pub quantize: Option<Quantize>,
+    /// Switches off prompt-lookup speculation, which changes only the speed.
+    pub no_speculation: bool,
     #[doc(hidden)]
     pub cpu_kernels: Option<halfbyte_cpu::Kernels>,
     #[doc(hidden)]
@@ -25,6 +29,12 @@ pub struct LoadOptions {
     pub model_format: Option<String>,
 }
 
+impl LoadOptions {
+    pub(crate) fn ranks(&self) -> usize {
+        self.tensor_parallel.map_or(1, usize::from)
+    }
+}
+
 /// Where a model runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -32,7 +42,7 @@ pub enum Backend {
     /// CUDA if there is a card that it can use, or else WebGPU if there is a real GPU, or else the CPU.
     #[default]
     Auto,
-    /// Tensor-core kernels on the first visible NVIDIA card.
+    /// Tensor-core kernels on NVIDIA cards, from the first that is visible.
     Cuda,
     /// WebGPU kernels, through Vulkan, Metal or DX12.
     Wgpu,

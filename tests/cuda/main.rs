@@ -16,6 +16,7 @@ mod op_suite;
 #[expect(dead_code, reason = "shared with the end-to-end tests")]
 #[path = "../end_to_end/program.rs"]
 mod program;
+mod ranks;
 mod simulated;
 
 const BACKEND: halfbyte::Backend = halfbyte::Backend::Cuda;

@@ -26,8 +26,10 @@ fn run_gives_upstreams_answer_from_a_recorded_graph_on_old_and_new_cards() {
     for (name, card) in on_both.chain(OTHER_FORMATS.into_iter().chain(OTHER_FAMILIES).map(|name| (name, 86))) {
         let chat = &Expected::of(name).chats[0];
         let question = chat.messages[0]["content"].as_str().unwrap();
-        let (answer, trace) =
-            halfbyte("run", checkpoint(name)).args([question, "--backend=cuda"]).simulating("SM", card).traced();
+        let (answer, trace) = halfbyte("run", checkpoint(name))
+            .args([question, "--backend=cuda", "--no-speculation"])
+            .simulating("SM", card)
+            .traced();
         assert_eq!([&answer["output_ids"], &answer["backend"]], [&json!(chat.output_ids), &json!("cuda")], "{name}");
         assert_eq!(
             trace.iter().filter(|event| event["call"] == "cuGraphLaunch").count(),
@@ -40,7 +42,17 @@ fn run_gives_upstreams_answer_from_a_recorded_graph_on_old_and_new_cards() {
 #[test]
 fn vision_towers_give_upstreams_features_and_answers() {
     for name in VISION_SET {
-        let error = worst_vision_error(name, compiled(name, halfbyte::Backend::Cuda));
+        let error = worst_vision_error(name, compiled(name, halfbyte::Backend::Cuda, 1));
         assert!(error <= TIGHT, "{name}: {error}");
     }
+}
+
+#[test]
+fn guesses_are_checked_by_recorded_graphs_and_save_launches() {
+    let chat = &Expected::of("qwen2-awq").chats[0];
+    let (answer, trace) = halfbyte("run", checkpoint("qwen2-awq")).args(chat.arguments().unwrap()).traced();
+    let steps = trace.iter().filter(|event| event["kernel"] == "select_token");
+    let recorded = Vec::from_iter(steps.map(|event| event["in_graph"] == true));
+    assert_eq!(answer["output_ids"], json!(chat.output_ids));
+    assert!(recorded.len() <= chat.output_ids.len() && recorded[1..].iter().all(|&in_graph| in_graph), "{recorded:?}");
 }

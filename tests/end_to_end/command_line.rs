@@ -51,7 +51,7 @@ fn bad_usage_exits_2_and_what_this_build_lacks_exits_1() {
         ("eval", &["--ids=1,2"], 2, "--save-logits"),
         ("bench", &["--batch=0"], 2, "--batch"),
         ("run", &["hi", "--backend=cuda"], 1, "cannot use CUDA: "),
-        ("run", &["hi", "--tp=2"], 1, "--tp 2"),
+        ("run", &["hi", "--tp=5"], 1, "--tp 5"),
         ("run", &["hi", "--image=a.png"], 1, "a.png"),
         ("run", &["hi", "--quantize=int8"], 1, "already AWQ"),
         ("bench", &["--prompt-tokens=5000"], 1, "context holds 4096"),

@@ -15,7 +15,7 @@ use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::program::halfbyte;
+use crate::program::{Halfbyte, halfbyte};
 
 pub const BASIC_SET: [&str; 7] =
     ["qwen2-awq", "qwen2-awq-odd", "qwen2-awq-overflow", "qwen3-awq", "llama3-bf16", "qwen2-yarn-f32", "qwen2-f16"];
@@ -41,10 +41,18 @@ pub fn open(name: &str) -> Folder {
     Folder::open(&checkpoint(name), Fetch::Everything, &mut |_| {}).unwrap()
 }
 
-pub fn compiled(name: &str, backend: Backend) -> Compiled {
+pub fn compiled(name: &str, backend: Backend, ranks: usize) -> Compiled {
     let mut options = LoadOptions::default();
-    options.backend = backend;
+    (options.backend, options.tensor_parallel) = (backend, ranks.try_into().ok());
     compile(&open(name), &options, Workload::default()).unwrap()
+}
+
+/// Every checkpoint with each of these counts of ranks that it has the heads for.
+pub fn splits(counts: &[usize]) -> impl Iterator<Item = (&'static str, usize)> {
+    every_checkpoint().flat_map(move |name| {
+        let heads = open(name).checkpoint.config.heads;
+        counts.iter().filter(move |&&ranks| ranks <= heads).map(move |&ranks| (name, ranks))
+    })
 }
 
 /// The reference, or one family of CPU kernels.
@@ -124,15 +132,14 @@ impl Expected {
 
     /// The worst row's error when `folder` runs these ids.
     pub fn worst_error(&self, folder: &Path, flags: &[&str]) -> f64 {
+        self.worst_error_of(halfbyte("eval", folder).args(flags))
+    }
+
+    pub fn worst_error_of(&self, eval: Halfbyte) -> f64 {
         let scratch = TempDir::new().unwrap();
         let (file, ids) =
             (scratch.path().join("logits"), Vec::from_iter(self.ids.iter().map(u32::to_string)).join(","));
-        halfbyte("eval", folder)
-            .args(flags)
-            .args(&self.flags)
-            .args(["--ids", &ids, "--save-logits"])
-            .args([&file])
-            .succeeds();
+        eval.args(&self.flags).args(["--ids", &ids, "--save-logits"]).args([&file]).succeeds();
         let (ours, theirs) = (&read_tensors(&file)["logits"], &self.tensors["logits"]);
         let vocabulary = theirs.shape[1];
         assert_eq!(ours.shape, [self.ids.len(), vocabulary]);

@@ -5,7 +5,8 @@ use halfbyte_core::TokenId;
 use halfbyte_core::engine::{Engine, Event, Request, RequestId, Sampling};
 use halfbyte_core::random::Random;
 
-use crate::folder::{BASIC_SET, Route};
+use crate::folder::{BASIC_SET, FRANCE, Route, checkpoint};
+use crate::program::halfbyte;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 struct Answer {
@@ -87,5 +88,19 @@ fn logits_are_bit_equal_alone_in_any_batch_under_any_chunking_and_after_a_prefix
                 );
             }
         }
+    }
+}
+
+#[test]
+fn speculation_changes_no_token() {
+    let settings = [&["--temperature=0"][..], &["--temperature=2", "--repetition-penalty=1.05", "--seed=1"]];
+    for (route, flags) in Route::cpu().flat_map(|route| settings.map(|flags| (route, flags))) {
+        let run = || {
+            halfbyte("run", checkpoint("qwen2-awq"))
+                .args([FRANCE, "--ignore-eos", "--max-tokens=150"])
+                .args(flags)
+                .args(route.flags())
+        };
+        assert_eq!(run().json()["output_ids"], run().args(["--no-speculation"]).json()["output_ids"], "{route:?}");
     }
 }

@@ -9,6 +9,7 @@ mod invariance;
 mod loading;
 mod numbers;
 mod program;
+mod ranks;
 mod text;
 mod upstream;
 mod vision;

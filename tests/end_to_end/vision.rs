@@ -13,16 +13,13 @@ fn ask(model: &str, image: impl AsRef<std::ffi::OsStr>) -> Halfbyte {
 
 #[test]
 fn pixels_are_upstreams() {
-    {
-        let name = "internvl2-awq";
-        let (prompter, theirs) = (open(name).prompter().unwrap(), Expected::of(name).tensors["wide.pixels"].floats());
-        let mut tiling = prompter.pictures().unwrap().tiling;
-        tiling.patch = tiling.side;
-        let ours: Vec<f32> =
-            tiles(&prompter, "images/wide.png").iter().flat_map(|tile| tiling.patch(tile, 0)).collect();
-        assert_eq!(ours.len(), theirs.len());
-        assert!(ours.iter().zip(theirs).all(|(ours, theirs)| (ours - theirs).abs() <= 1e-5), "{name}");
-    }
+    let prompter = open("internvl2-awq").prompter().unwrap();
+    let theirs = Expected::of("internvl2-awq").tensors["wide.pixels"].floats();
+    let mut tiling = prompter.pictures().unwrap().tiling;
+    tiling.patch = tiling.side;
+    let ours: Vec<f32> = tiles(&prompter, "images/wide.png").iter().flat_map(|tile| tiling.patch(tile, 0)).collect();
+    assert_eq!(ours.len(), theirs.len());
+    assert!(ours.iter().zip(theirs).all(|(ours, theirs)| (ours - theirs).abs() <= 1e-5));
 }
 
 #[test]

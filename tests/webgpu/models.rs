@@ -10,7 +10,9 @@ use halfbyte_wgpu::{Options, Variant};
 use serde_json::json;
 
 use crate::chats::worst_vision_error;
-use crate::folder::{BASIC_SET, Expected, OTHER_FAMILIES, OTHER_FORMATS, TIGHT, VISION_SET, checkpoint, compiled};
+use crate::folder::{
+    BASIC_SET, Expected, OTHER_FAMILIES, OTHER_FORMATS, TIGHT, VISION_SET, checkpoint, compiled, splits,
+};
 use crate::made_up;
 use crate::program::halfbyte;
 
@@ -94,7 +96,17 @@ fn a_profile_names_each_kernel() {
 #[test]
 fn vision_towers_give_upstreams_features_and_answers() {
     for name in VISION_SET {
-        let error = worst_vision_error(name, compiled(name, halfbyte::Backend::Wgpu));
+        let error = worst_vision_error(name, compiled(name, halfbyte::Backend::Wgpu, 1));
         assert!(error <= TIGHT, "{name}: {error}");
     }
+}
+
+#[test]
+fn ranks_give_upstreams_logits() {
+    let uneven = [("qwen2-awq-odd", 3), ("qwen2-awq-odd", 4), ("qwen2-gptq-int4", 4)];
+    for (name, ranks) in splits(&[2]).chain(uneven) {
+        let error = Expected::of(name).worst_error(&checkpoint(name), &["--backend=wgpu", &format!("--tp={ranks}")]);
+        assert!(error <= TIGHT, "{name} on {ranks} ranks: {error}");
+    }
+    assert!(worst_vision_error("internvl2-awq", compiled("internvl2-awq", halfbyte::Backend::Wgpu, 2)) <= TIGHT);
 }

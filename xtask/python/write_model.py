@@ -1,6 +1,6 @@
 """Writes benchmark models with real shapes and random weights.
 
-write_model.py gguf SHAPES FILE              f16, for llama.cpp to quantize
+write_model.py gguf SHAPES FILE              with the types that llama.cpp's quantizer picks for Q4_0
 write_model.py awq SHAPES FOLDER VOCABULARY  as AutoAWQ saves Qwen2.5, with the tokens of a GGUF vocabulary
 """
 
@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from gguf import GGUFReader, GGUFWriter, TokenType
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFWriter, TokenType
 from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
-HEAD_SIZE = 64
 GROUP = 128
 CONTEXT = 32768
 QWEN_WORDS = (
@@ -44,11 +43,13 @@ class Shapes:
     layers: int
     hidden: int
     intermediate: int
+    heads: int
     kv_heads: int
     vocabulary: int
+    tied: bool
 
     def projections(self) -> list[Projection]:
-        kv_width, biased = self.kv_heads * HEAD_SIZE, self.family == "qwen2"
+        kv_width, biased = self.kv_heads * self.hidden // self.heads, self.family == "qwen2"
         return [
             Projection("self_attn.q_proj", "attn_q", self.hidden, self.hidden, biased),
             Projection("self_attn.k_proj", "attn_k", kv_width, self.hidden, biased),
@@ -60,15 +61,29 @@ class Shapes:
         ]
 
 
-# Both tie the head to the embedding table.
 SHAPES = {
-    "SmolLM2-135M": Shapes("llama", layers=30, hidden=576, intermediate=1536, kv_heads=3, vocabulary=49152),
-    "Qwen2.5-0.5B": Shapes("qwen2", layers=24, hidden=896, intermediate=4864, kv_heads=2, vocabulary=151936),
+    "Qwen2.5-0.5B": Shapes(
+        "qwen2", 24, hidden=896, intermediate=4864, heads=14, kv_heads=2, vocabulary=151936, tied=True
+    ),
+    "Qwen2.5-7B": Shapes(
+        "qwen2", 28, hidden=3584, intermediate=18944, heads=28, kv_heads=4, vocabulary=152064, tied=False
+    ),
 }
 
 
 def gaussian(*shape: int) -> NDArray[np.float16]:
     return (random.standard_normal(shape, np.float32) * 0.02).astype(np.float16)
+
+
+def add_matrix(writer: GGUFWriter, name: str, outputs: int, inputs: int, kind: GGMLQuantizationType) -> None:
+    """Random levels. A block's one f16 scale comes first, or in Q6_K last."""
+    length, size = GGML_QUANT_SIZES[kind]
+    blocks = np.frombuffer(bytearray(random.bytes(outputs * inputs // length * size)), np.uint8).reshape(-1, size)
+    place, scale = {"Q4_0": (0, 4e-3), "Q8_0": (0, 3e-4), "Q6_K": (size - 2, 2e-5)}[kind.name]
+    blocks[:, place : place + 2] = np.array([scale], np.float16).view(np.uint8)
+    # Q4_0's levels lean to one side, which scales of either sign make up for.
+    blocks[::2, place + 1] |= 0x80
+    writer.add_tensor(f"{name}.weight", blocks.reshape(outputs, -1), raw_dtype=kind)
 
 
 def write_gguf(shapes: Shapes, file: Path) -> None:
@@ -79,18 +94,20 @@ def write_gguf(shapes: Shapes, file: Path) -> None:
     writer.add_block_count(shapes.layers)
     writer.add_embedding_length(shapes.hidden)
     writer.add_feed_forward_length(shapes.intermediate)
-    writer.add_head_count(shapes.hidden // HEAD_SIZE)
+    writer.add_head_count(shapes.heads)
     writer.add_head_count_kv(shapes.kv_heads)
     writer.add_layer_norm_rms_eps(1e-6)
 
     gains = np.ones(shapes.hidden, np.float32)
-    writer.add_tensor("token_embd.weight", gaussian(shapes.vocabulary, shapes.hidden))
+    q4_0, head = GGMLQuantizationType.Q4_0, GGMLQuantizationType["Q8_0" if shapes.hidden % 256 else "Q6_K"]
+    for name, kind in ({"token_embd": head} if shapes.tied else {"token_embd": q4_0, "output": head}).items():
+        add_matrix(writer, name, shapes.vocabulary, shapes.hidden, kind)
     writer.add_tensor("output_norm.weight", gains)
     for layer in range(shapes.layers):
         writer.add_tensor(f"blk.{layer}.attn_norm.weight", gains)
         writer.add_tensor(f"blk.{layer}.ffn_norm.weight", gains)
         for part in shapes.projections():
-            writer.add_tensor(f"blk.{layer}.{part.gguf_name}.weight", gaussian(part.outputs, part.inputs))
+            add_matrix(writer, f"blk.{layer}.{part.gguf_name}", part.outputs, part.inputs, q4_0)
             if part.biased:
                 writer.add_tensor(f"blk.{layer}.{part.gguf_name}.bias", gaussian(part.outputs).astype(np.float32))
     writer.write_header_to_file()
@@ -105,6 +122,8 @@ def awq_tensors(shapes: Shapes) -> dict[str, NDArray[np.generic]]:
         "model.embed_tokens.weight": gaussian(shapes.vocabulary, shapes.hidden),
         "model.norm.weight": gains,
     }
+    if not shapes.tied:
+        tensors["lm_head.weight"] = gaussian(shapes.vocabulary, shapes.hidden)
     for layer in range(shapes.layers):
         tensors[f"model.layers.{layer}.input_layernorm.weight"] = gains
         tensors[f"model.layers.{layer}.post_attention_layernorm.weight"] = gains
@@ -153,11 +172,11 @@ def write_awq(shapes: Shapes, folder: Path, vocabulary: Path) -> None:
             "num_hidden_layers": shapes.layers,
             "hidden_size": shapes.hidden,
             "intermediate_size": shapes.intermediate,
-            "num_attention_heads": shapes.hidden // HEAD_SIZE,
+            "num_attention_heads": shapes.heads,
             "num_key_value_heads": shapes.kv_heads,
             "vocab_size": shapes.vocabulary,
             "max_position_embeddings": CONTEXT,
-            "tie_word_embeddings": True,
+            "tie_word_embeddings": shapes.tied,
             "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "gemm"},
         },
         "generation_config.json": {

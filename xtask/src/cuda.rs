@@ -32,6 +32,8 @@ impl Simulation {
         // By way of a rename, so that a process which has the old one loaded is not disturbed.
         fs::copy(library, drivers.join("new"))?;
         fs::rename(drivers.join("new"), drivers.join("libcuda.so"))?;
+        // One file, so that both names load one library, with one set of devices.
+        command("ln", "-sf libcuda.so").arg(drivers.join("libnccl.so.2")).read()?;
         Ok(Self { binary: built.join("halfbyte"), drivers })
     }
 

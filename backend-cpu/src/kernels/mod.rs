@@ -9,6 +9,7 @@ pub mod activations;
 pub mod attention;
 pub mod cache;
 pub mod dense;
+pub mod limits;
 pub mod map;
 pub mod math;
 pub mod panels;

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use cudarc::driver::sys::{self, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL};
 use halfbyte_core::Result;
 
-use super::{Gpu, Launch, call};
+use super::{Gpu, call};
 
 /// A CUDA graph: many kernels for the price of one launch.
 pub struct Recording {
@@ -15,12 +15,13 @@ pub struct Recording {
 }
 
 impl Recording {
-    pub fn new<'a>(gpu: &Rc<Gpu>, mut launches: impl Iterator<Item = &'a Launch>) -> Result<Self> {
+    /// Records what `queue` gives the card.
+    pub fn new(gpu: &Rc<Gpu>, queue: impl FnOnce() -> Result<()>) -> Result<Self> {
         let (mut graph, mut executable) = (null_mut(), null_mut());
         // SAFETY: the pointers are to locals, the capture ends on every path, and the graph is destroyed once.
         unsafe {
             call!(cuStreamBeginCapture_v2(gpu.stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))?;
-            let recorded = launches.try_for_each(|launch| gpu.launch(launch));
+            let recorded = queue();
             let ended = call!(cuStreamEndCapture(gpu.stream, &mut graph));
             let built =
                 recorded.and(ended).and_then(|()| call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)));

@@ -5,25 +5,27 @@
 mod graph;
 mod kernel;
 mod memory;
+mod nccl;
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::ffi::CStr;
 use std::ptr::null_mut;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use halfbyte_core::backend::step_timeout;
 use halfbyte_core::{Error, Result};
 
 pub use graph::{Recording, Timer};
 pub use kernel::Launch;
 pub use memory::{Buffer, Pinned};
+pub use nccl::require_nccl;
 
 /// CUDA 11.8, whose PTX the kernels are in.
 const OLDEST_DRIVER: i32 = 11_080;
 const OLDEST_CAPABILITY: u32 = 75;
 const TIMEOUT_VARIABLE: &str = "HALFBYTE_CUDA_TIMEOUT";
-const USUAL_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Calls the driver, and turns its status into a `Result` that names the call.
 macro_rules! call {
@@ -76,24 +78,21 @@ pub struct Gpu {
     device: sys::CUdevice,
     stream: sys::CUstream,
     kernels: RefCell<kernel::Loaded>,
+    communicator: OnceCell<nccl::Communicator>,
     timeout: Duration,
-    /// Set once a wait has timed out. From then on nothing is freed, because freeing waits for the card.
+    /// Set once a wait has been given up. From then on nothing is freed, because freeing waits for the card.
     stalled: Cell<bool>,
 }
 
 impl Gpu {
-    pub fn open() -> Result<Rc<Self>> {
-        let timeout = timeout()?;
-        // SAFETY: this loads the system's driver library. Without it, cudarc would panic on the first call.
-        if !unsafe { sys::is_culib_present() } {
-            return Err(Error::Backend("no NVIDIA driver is installed (its library, libcuda, was not found)".into()));
-        }
+    pub fn open(ordinal: usize) -> Result<Rc<Self>> {
+        let timeout = step_timeout(TIMEOUT_VARIABLE)?;
+        cards()?;
         let (mut version, mut device, mut context) = (0, 0, null_mut());
         // SAFETY: each pointer is to a local of the type that the call writes.
         unsafe {
-            call!(cuInit(0))?;
             call!(cuDriverGetVersion(&mut version))?;
-            call!(cuDeviceGet(&mut device, 0))?;
+            call!(cuDeviceGet(&mut device, ordinal as i32))?;
         }
         if version < OLDEST_DRIVER {
             let (major, minor) = (version / 1000, version % 1000 / 10);
@@ -111,8 +110,15 @@ impl Gpu {
         }
         // SAFETY: as above.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, device)) }?;
-        let mut gpu =
-            Self { card, device, stream: null_mut(), kernels: RefCell::default(), timeout, stalled: Cell::new(false) };
+        let mut gpu = Self {
+            card,
+            device,
+            stream: null_mut(),
+            kernels: RefCell::default(),
+            communicator: OnceCell::new(),
+            timeout,
+            stalled: Cell::new(false),
+        };
         // SAFETY: the context was just retained, and `gpu` releases it.
         unsafe {
             call!(cuCtxSetCurrent(context))?;
@@ -128,7 +134,8 @@ impl Gpu {
         Ok(free as u64)
     }
 
-    /// Waits for all queued work. It polls, as the driver's own wait does, but gives up on a card that has hung.
+    /// Waits for all queued work. It polls, as the driver's own wait does, but gives up on a card that has hung, or
+    /// that waits for a rank which has failed.
     pub fn wait(&self) -> Result<()> {
         let start = Instant::now();
         while !self.stalled.get() {
@@ -136,6 +143,9 @@ impl Gpu {
             match unsafe { sys::cuStreamQuery(self.stream) } {
                 CUresult::CUDA_ERROR_NOT_READY => self.stalled.set(start.elapsed() > self.timeout),
                 status => return check(status, "a step"),
+            }
+            if let Some(communicator) = self.communicator.get() {
+                communicator.check().inspect_err(|_| self.stalled.set(true))?;
             }
             std::thread::yield_now();
         }
@@ -156,6 +166,8 @@ impl Gpu {
 
 impl Drop for Gpu {
     fn drop(&mut self) {
+        // After every recorded graph, which NCCL would wait for, and before the context.
+        self.communicator.take();
         // SAFETY: everything that used the modules, the stream or the context held this `Gpu`, and so is gone.
         self.release(|| unsafe {
             self.kernels.borrow_mut().unload();
@@ -167,14 +179,19 @@ impl Drop for Gpu {
     }
 }
 
-fn timeout() -> Result<Duration> {
-    let Some(text) = std::env::var_os(TIMEOUT_VARIABLE).filter(|text| !text.is_empty()) else {
-        return Ok(USUAL_TIMEOUT);
-    };
-    let seconds = text.to_str().and_then(|text| text.parse().ok()).filter(|&seconds| seconds > 0.0);
-    seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).ok_or_else(|| {
-        Error::Request(format!("{TIMEOUT_VARIABLE} is {text:?}; it must be a number of seconds above 0"))
-    })
+/// Starts the driver, and counts the cards that it shows.
+pub fn cards() -> Result<usize> {
+    // SAFETY: this loads the system's driver library. Without it, cudarc would panic on the first call.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(Error::Backend("no NVIDIA driver is installed (its library, libcuda, was not found)".into()));
+    }
+    let mut count = 0;
+    // SAFETY: the pointer is to a local.
+    unsafe {
+        call!(cuInit(0))?;
+        call!(cuDeviceGetCount(&mut count))?;
+    }
+    Ok(count as usize)
 }
 
 fn describe(device: sys::CUdevice) -> Result<Card> {

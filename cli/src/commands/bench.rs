@@ -4,8 +4,9 @@ use std::time::Instant;
 
 use anyhow::{Result, bail};
 use clap::value_parser;
-use halfbyte::internal::{Weights, Workload, readable_bytes};
+use halfbyte::internal::{Weights, Workload, open_backend, readable_bytes};
 use halfbyte_core::TokenId;
+use halfbyte_core::backend::Peaks;
 use halfbyte_core::engine::{Engine, Event, Request, RequestId};
 use halfbyte_core::random::Random;
 use halfbyte_core::step::PAGE_TOKENS;
@@ -34,6 +35,9 @@ pub struct Bench {
     /// Afterwards, time each GPU kernel of one more run
     #[arg(long)]
     profile: bool,
+    /// Afterwards, measure the processor's read bandwidth and int8 multiply rate
+    #[arg(long)]
+    peaks: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -50,11 +54,18 @@ struct Samples {
 
 impl Bench {
     pub fn execute(self) -> Result<()> {
-        let (options, batch) = (self.load.options()?, self.batch as usize);
+        let (options, batch) = (self.load.options(), self.batch as usize);
         let weights = if self.random_weights { Weights::Random } else { Weights::Stored };
         let length = self.prompt_tokens as usize + self.new_tokens as usize + 1;
         let kv_tokens = batch * length.next_multiple_of(PAGE_TOKENS);
-        let workload = Workload { weights, kv_tokens: Some(kv_tokens), picks: Some(batch), ..Workload::default() };
+        // Random prompts get answers that repeat, which would flatter speculation.
+        let workload = Workload {
+            weights,
+            never_guesses: true,
+            kv_tokens: Some(kv_tokens),
+            picks: Some(batch),
+            ..Workload::default()
+        };
         let (mut engine, summary) = load_engine(&open_folder(&self.load.model, weights)?, &options, workload)?;
         if length > summary.context {
             bail!(
@@ -91,6 +102,11 @@ impl Bench {
         let (prompt_rate, decode_rate) = (quantile(&prompt_rates, 0.5), quantile(&decode_rates, 0.5));
         let mean = (!steps.is_empty()).then(|| steps.iter().sum::<f64>() / steps.len() as f64);
         let (p50, p95, peak) = (quantile(&steps, 0.5), quantile(&steps, 0.95), peak_resident_bytes());
+        drop(engine);
+        let peaks = if self.peaks { open_backend(&options)?.0.peaks()? } else { None };
+        if self.peaks && peaks.is_none() {
+            console::notice(format_args!("the {} backend does not measure its peaks", summary.backend));
+        }
         if self.json {
             return console::emit_json(&json!({
                 "prompt_tokens_per_s": prompt_rate,
@@ -98,6 +114,7 @@ impl Bench {
                 "latency_ms": { "mean": mean, "p50": p50, "p95": p95 },
                 "bytes_per_token": summary.bytes_per_token,
                 "peak_rss_bytes": peak,
+                "peaks": peaks,
                 "backend": summary.backend,
                 "kernels": summary.kernels,
                 "profile": Vec::from_iter(kernel_times.iter().map(|(kernel, launches, median)| {
@@ -113,6 +130,12 @@ impl Bench {
             ("read per token", readable_bytes(summary.bytes_per_token)),
             ("peak memory", peak.map_or("unknown on this system".into(), readable_bytes)),
         ])?;
+        if let Some(Peaks { bytes_per_second: bytes, multiplies_per_second: multiplies }) = peaks {
+            let (bytes, multiplies) = (readable_bytes(bytes as u64), multiplies / 1e9);
+            console::emit(format_args!(
+                "at best this machine reads {bytes}/s and does {multiplies:.0} G int8 multiplies/s\n"
+            ))?;
+        }
         kernel_times.iter().try_for_each(|(kernel, launches, median)| {
             console::emit(format_args!("{median:9.1} µs × {launches:<5} {kernel}\n"))
         })

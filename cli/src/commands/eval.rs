@@ -57,7 +57,7 @@ impl Eval {
     }
 
     fn score(&self, file: &Path) -> Result<()> {
-        let (name, mut options) = (file.display().to_string(), self.load.options()?);
+        let (name, mut options) = (file.display().to_string(), self.load.options());
         let text = input::read_text(&name, File::open(file).with_context(|| format!("{name}: cannot be opened"))?)?;
         let text = input::with_plain_newlines(&text);
         let folder = open_folder(&self.load.model, Weights::Stored)?;
@@ -113,7 +113,7 @@ impl Eval {
         let draft =
             tempfile::Builder::new().make_in(folder, |path| File::create_new(path)).with_context(cannot_write)?;
 
-        let (options, tokens) = (self.load.options()?, Vec::from_iter(self.ids.iter().copied().map(TokenId)));
+        let (options, tokens) = (self.load.options(), Vec::from_iter(self.ids.iter().copied().map(TokenId)));
         let mut model = Scorer::load(&open_folder(&self.load.model, Weights::Stored)?, &options, tokens.len())?;
         model.start(&tokens)?;
         let shape = [tokens.len(), model.vocabulary];

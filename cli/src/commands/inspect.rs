@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
-use halfbyte::internal::{Weights, readable_bytes, survey};
+use halfbyte::internal::{Weights, readable_bytes, shares, survey};
 use halfbyte_core::load::Survey;
+use halfbyte_core::ranks::Share;
 use halfbyte_core::weights::Format;
 use serde_json::json;
 
@@ -22,16 +23,18 @@ pub struct Inspect {
 
 impl Inspect {
     pub fn execute(self) -> Result<()> {
-        let options = self.load.options()?;
+        let options = self.load.options();
         let folder = open_folder(&self.load.model, Weights::Random)?;
-        let Survey { blueprint, plan, .. } = match survey(&folder, &options, Weights::Stored)? {
-            Some(found) => found,
-            None => {
-                console::notice("no weights are here, so formats and sizes follow config.json alone");
-                survey(&folder, &options, Weights::Random)?.context("config.json describes no weights")?
-            }
-        };
-        let config = &folder.checkpoint.config;
+        let (config, mut weights) = (&folder.checkpoint.config, Weights::Stored);
+        let whole = Share::whole(config);
+        if survey(&folder, &options, weights, &whole)?.is_none() {
+            console::notice("no weights are here, so formats and sizes follow config.json alone");
+            weights = Weights::Random;
+        }
+        let survey =
+            |share: &Share| survey(&folder, &options, weights, share)?.context("config.json describes no weights");
+        let ranks = shares(&folder, &options)?.into_iter().map(|share| Ok(Rank::new(&survey(&share)?, share)));
+        let (ranks, Survey { blueprint, plan, .. }) = (ranks.collect::<Result<Vec<_>>>()?, survey(&whole)?);
         let layers = plan.specs().filter(|spec| spec.role.is_projection());
         let formats: Vec<Format> = layers.map(|spec| spec.format).collect();
         let quantization = match (plan.method(), formats.iter().any(|format| matches!(format, Format::Quantized(_)))) {
@@ -53,9 +56,10 @@ impl Inspect {
                 "kv_bytes_per_token": kv_bytes,
                 "context": context,
                 "takes_images": config.vision.is_some(),
+                "ranks": Vec::from_iter(ranks.iter().map(Rank::json)),
             }));
         }
-        console::emit_table(&[
+        let mut rows = vec![
             ("architecture", config.architecture.into()),
             ("quantization", format!("{quantization} ({})", formats.join(", "))),
             ("layers", format!("{}, hidden {}, MLP {}", config.layers, config.hidden, config.intermediate)),
@@ -65,6 +69,46 @@ impl Inspect {
             ("KV cache", format!("{} a token", readable_bytes(kv_bytes))),
             ("images", if config.vision.is_some() { "yes" } else { "no" }.into()),
             ("context", format!("{context} tokens")),
-        ])
+        ];
+        let names = Vec::from_iter((0..ranks.len()).map(|rank| format!("rank {rank}")));
+        rows.extend(names.iter().map(String::as_str).zip(ranks.iter().map(Rank::words)).filter(|_| ranks.len() > 1));
+        console::emit_table(&rows)
+    }
+}
+
+/// What one rank of `--tp` holds.
+struct Rank {
+    share: Share,
+    weight_bytes: u64,
+    kv_bytes: u64,
+}
+
+impl Rank {
+    fn new(Survey { blueprint, plan, .. }: &Survey, share: Share) -> Self {
+        Self {
+            share,
+            weight_bytes: plan.specs().map(|spec| spec.bytes()).sum(),
+            kv_bytes: blueprint.graph.kv_bytes_per_token(),
+        }
+    }
+
+    fn json(&self) -> serde_json::Value {
+        let Share { heads, kv_heads, inner, tokens, .. } = &self.share;
+        json!({
+            "query_heads": heads,
+            "kv_heads": kv_heads,
+            "mlp_channels": inner,
+            "tokens": tokens,
+            "weight_bytes": self.weight_bytes,
+            "kv_bytes_per_token": self.kv_bytes,
+        })
+    }
+
+    fn words(&self) -> String {
+        let Share { heads, kv_heads, inner, tokens, .. } = &self.share;
+        let [heads, kv_heads, inner, tokens] =
+            [heads, kv_heads, inner, tokens].map(|own| format!("{}–{}", own.start, own.end - 1));
+        let (weights, kv) = (readable_bytes(self.weight_bytes), readable_bytes(self.kv_bytes));
+        format!("heads {heads}, KV heads {kv_heads}, MLP {inner}, tokens {tokens}; {weights}, and {kv} a token")
     }
 }

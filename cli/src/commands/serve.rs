@@ -88,7 +88,7 @@ pub struct Serve {
 impl Serve {
     pub fn execute(self) -> Result<()> {
         self.foreign.settle()?;
-        let (options, api_keys) = (self.load.options()?, self.api_keys()?);
+        let (options, api_keys) = (self.load.options(), self.api_keys()?);
         // First, so that a port in use is not found out after a long load.
         let listener = TcpListener::bind((self.host.trim_matches(['[', ']']), self.port))
             .with_context(|| format!("cannot listen on {}:{}; change --host or --port", self.host, self.port))?;

@@ -15,6 +15,8 @@ pub struct Recipe {
     pub inputs: Range<usize>,
     /// The outputs that it joins, in order.
     pub parts: Vec<Part>,
+    /// Outputs after those, which are zero.
+    pub blank_outputs: usize,
     /// Whether rounding leaves it alone, though it is a projection.
     pub stays_dense: bool,
     /// Whether its tensor is `[input][output]`.
@@ -40,6 +42,7 @@ impl Recipe {
             stored_inputs: inputs,
             inputs: 0..inputs,
             parts,
+            blank_outputs: 0,
             stays_dense: !role.is_projection(),
             is_transposed: false,
         }
@@ -47,7 +50,7 @@ impl Recipe {
 
     /// The weight's outputs.
     pub fn outputs(&self) -> usize {
-        self.parts.iter().map(|part| part.outputs.len()).sum()
+        self.parts.iter().map(|part| part.outputs.len()).sum::<usize>() + self.blank_outputs
     }
 }
 

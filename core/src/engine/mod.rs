@@ -1,5 +1,6 @@
 //! Continuous batching over a backend. The engine does no I/O: whoever owns it calls [`Engine::step`] in a loop.
 
+mod lookup;
 mod odds;
 mod pages;
 mod request;
@@ -12,14 +13,15 @@ pub use request::{Event, FinishReason, Prompt, Request, RequestId, Sampling};
 pub use scheduler::Load;
 pub use sight::Sight;
 
-use crate::backend::{Backend, Profile, Program, ProgramId};
+use crate::backend::{Executor, Profile, Program, ProgramId};
+use crate::load::Summary;
 use crate::sampling::TokenMask;
 use crate::{Error, Result};
 use scheduler::Scheduler;
 
 /// A compiled model and the requests that share it.
 pub struct Engine {
-    backend: Box<dyn Backend>,
+    backend: Box<dyn Executor>,
     program: ProgramId,
     sight: Option<Sight>,
     scheduler: Scheduler,
@@ -27,21 +29,10 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Serves sequences of up to `context` tokens with a program that `backend` compiled.
-    pub fn new(
-        backend: Box<dyn Backend>,
-        program: &Program,
-        sight: Option<Sight>,
-        context: usize,
-        vocabulary: usize,
-    ) -> Self {
-        Self {
-            backend,
-            program: program.id,
-            sight,
-            scheduler: Scheduler::new(program.limits, context, vocabulary),
-            idle: true,
-        }
+    /// Serves the model that `summary` describes, with a program that `backend` compiled.
+    pub fn new(backend: Box<dyn Executor>, program: &Program, sight: Option<Sight>, summary: &Summary) -> Self {
+        let scheduler = Scheduler::new(program.limits, summary.context, summary.vocabulary, summary.cheap_rows);
+        Self { backend, program: program.id, sight, scheduler, idle: true }
     }
 
     /// Queues a request, or refuses one that could never run.
@@ -67,7 +58,7 @@ impl Engine {
         Load { encoded_tiles: self.sight.as_ref().map_or(0, |sight| sight.encoded), ..self.scheduler.load() }
     }
 
-    /// See [`Backend::profile`].
+    /// See [`Executor::profile`].
     pub fn profile(&mut self, on: bool) -> Profile {
         self.backend.profile(on)
     }

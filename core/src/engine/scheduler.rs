@@ -22,6 +22,8 @@ pub struct Scheduler {
     limits: Limits,
     context: usize,
     vocabulary: usize,
+    /// See [`crate::backend::Device::cheap_rows`].
+    cheap_rows: usize,
     pages: Pages,
     waiting: VecDeque<Sequence>,
     running: Vec<Sequence>,
@@ -49,11 +51,12 @@ pub struct Load {
 }
 
 impl Scheduler {
-    pub fn new(limits: Limits, context: usize, vocabulary: usize) -> Self {
+    pub fn new(limits: Limits, context: usize, vocabulary: usize, cheap_rows: usize) -> Self {
         Self {
             limits,
             context: context.min(limits.pages * PAGE_TOKENS),
             vocabulary,
+            cheap_rows,
             pages: Pages::new(limits.pages),
             waiting: VecDeque::new(),
             running: Vec::new(),
@@ -108,6 +111,11 @@ impl Scheduler {
             let share = |left: usize| left.saturating_sub(younger).max(left.min(1)).div_ceil(1 + usize::from(halves));
             let (rows, picks) = (self.limits.rows - step.tokens.len(), self.limits.picks - step.picks.len());
             self.running[index].schedule(&mut step, &mut glances, share(rows), share(picks));
+            // Rows for guesses are shared evenly, and only while nobody waits for one.
+            let spare = (self.cheap_rows / self.running.len()).min(share(rows)).min(share(picks)).saturating_sub(1);
+            if spare > 0 && self.waiting.is_empty() {
+                self.running[index].guess(&mut step, spare);
+            }
             (index, only_short) = (index + 1, only_short || is_long);
         }
         (step, glances)

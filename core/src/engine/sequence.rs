@@ -1,7 +1,9 @@
 //! One request's progress: its tokens, how many of them are in the cache, and in which pages.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
+use super::lookup::Lookup;
 use super::pages::{Key, Pages, Prefix};
 use super::sight::Glance;
 use super::{Event, FinishReason, Odds, Request, RequestId, Sampling};
@@ -40,6 +42,9 @@ pub struct Sequence {
     computed: usize,
     /// How many more the step in flight computes.
     scheduled: usize,
+    lookup: Lookup,
+    /// Tokens after its last that the step in flight checks.
+    guesses: Vec<TokenId>,
     /// Whether any step has computed part of it.
     started: bool,
 }
@@ -66,6 +71,8 @@ impl Sequence {
             prefix: Prefix::default(),
             computed: 0,
             scheduled: 0,
+            lookup: Lookup::default(),
+            guesses: Vec::new(),
             started: false,
         }
     }
@@ -135,7 +142,7 @@ impl Sequence {
             return;
         }
         for position in self.first_pick()..end {
-            let choice = if position + 1 == self.tokens.len() { self.choice() } else { Choice::default() };
+            let choice = if position + 1 == self.tokens.len() { self.choice(&[]) } else { Choice::default() };
             let row = step.tokens.len() + position - self.computed;
             step.picks.push(Pick { row, choice, wants_logits: position >= self.logits_from });
         }
@@ -150,15 +157,42 @@ impl Sequence {
         step.spans.push(Span { positions, pages: self.pages[..end.div_ceil(PAGE_TOKENS)].to_vec() });
     }
 
-    fn choice(&self) -> Choice {
+    /// If it has just scheduled one decoded token, adds up to `most` guesses at those that follow. Each gets the choice that
+    /// it would get in a step of its own, and counts only if all before it were right, so the answer does not change.
+    pub fn guess(&mut self, step: &mut Step, most: usize) {
+        let (length, is_plain) = (self.tokens.len(), !self.guided && self.logits_from == usize::MAX);
+        let Some(span) = step.spans.last_mut().filter(|_| is_plain && self.scheduled == 1 && self.pending() == 1)
+        else {
+            return;
+        };
+        // Within its pages, so that a guess never takes one from another sequence.
+        let room = (self.pages.len() * PAGE_TOKENS).min(self.max_length - 1).saturating_sub(length);
+        self.guesses = self.lookup.guess(&self.tokens, most.min(room));
+        span.positions.end += self.guesses.len();
+        for (index, &guess) in self.guesses.iter().enumerate() {
+            step.picks.push(Pick {
+                row: step.tokens.len(),
+                choice: self.choice(&self.guesses[..=index]),
+                wants_logits: false,
+            });
+            step.tokens.push(guess);
+        }
+    }
+
+    /// How to choose the token that follows its own and then `guessed`.
+    fn choice(&self, guessed: &[TokenId]) -> Choice {
+        let (mut seen, length) = (Cow::Borrowed(&self.seen), self.tokens.len() + guessed.len());
+        for &token in guessed.iter().filter(|_| self.sampling.penalizes()) {
+            *seen.to_mut().entry(token).or_default() += 1;
+        }
         let Sampling { temperature, top_k, top_p, min_p, seed, .. } = self.sampling;
         let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.sampling;
-        let mut penalties = Vec::from_iter(self.seen.iter().map(|(&token, &count)| Penalty {
+        let mut penalties = Vec::from_iter(seen.iter().map(|(&token, &count)| Penalty {
             token,
             repetition: repetition_penalty,
             offset: if count == 0 { 0.0 } else { -presence_penalty - frequency_penalty * count as f32 },
         }));
-        let too_soon = self.end_tokens.iter().filter(|_| self.tokens.len() < self.min_length);
+        let too_soon = self.end_tokens.iter().filter(|_| length < self.min_length);
         let offsets = self.bias.iter().copied().chain(too_soon.map(|&token| (token, RULED_OUT)));
         penalties.extend(offsets.map(|(token, offset)| Penalty { token, repetition: 1.0, offset }));
         // The sort is stable, so a token's repetition penalty comes first and is the one kept.
@@ -167,7 +201,7 @@ impl Sequence {
             first.offset += if later.token == first.token { later.offset } else { 0.0 };
             later.token == first.token
         });
-        let key = draw(draw(seed, 0), self.tokens.len() as u64);
+        let key = draw(draw(seed, 0), length as u64);
         Choice { temperature, top_k, top_p, min_p, key, penalties, allowed: self.allowed.clone() }
     }
 
@@ -182,13 +216,11 @@ impl Sequence {
         if start < end && !std::mem::replace(&mut self.started, true) && start > 0 {
             report(Event::Reused(start));
         }
-        let picked: Vec<Picked> = picked.take(end.saturating_sub(self.first_pick())).collect();
+        let own: Vec<Picked> = picked.by_ref().take(end.saturating_sub(self.first_pick())).collect();
+        let mut checks = Vec::from_iter(std::mem::take(&mut self.guesses).into_iter().zip(picked)).into_iter();
         let mut chosen = None;
-        for Picked { token, logits } in picked {
-            let Some(token) = token else {
-                let problem = "the model produced NaN or infinite logits; its weights are damaged or overflow";
-                return Some(Event::Failed(Error::Backend(problem.into())));
-            };
+        for Picked { token, logits } in own {
+            let Some(token) = token else { return Some(not_finite()) };
             if let Some(logits) = logits {
                 self.logits_from += 1;
                 let next = self.tokens.get(self.logits_from).copied().unwrap_or(token);
@@ -199,12 +231,23 @@ impl Sequence {
             }
             chosen = Some(token);
         }
-        for page in start / PAGE_TOKENS..end / PAGE_TOKENS {
+        self.computed = end;
+        let (mut chosen, mut last) = (chosen.filter(|_| end == self.tokens.len()), None);
+        while let Some(token) = chosen.take() {
+            last = self.append(token, &mut report);
+            if let Some((_, next)) = checks.next().filter(|(guess, _)| *guess == token && last.is_none()) {
+                self.computed += 1;
+                (chosen, last) = (next.token, next.token.is_none().then(not_finite));
+            }
+        }
+        for page in start / PAGE_TOKENS..self.computed / PAGE_TOKENS {
             self.prefix = pages.publish(self.pages[page], self.key(page));
         }
-        self.computed = end;
+        last
+    }
 
-        let token = chosen.filter(|_| end == self.tokens.len())?;
+    /// Returns the event that ends it, if this token does.
+    fn append(&mut self, token: TokenId, report: &mut impl FnMut(Event)) -> Option<Event> {
         if self.tokens.len() < self.max_length {
             if self.end_tokens.contains(&token) {
                 return Some(Event::Finished(FinishReason::Stop));
@@ -218,4 +261,10 @@ impl Sequence {
         }
         (self.tokens.len() == self.max_length).then_some(Event::Finished(FinishReason::Length))
     }
+}
+
+fn not_finite() -> Event {
+    Event::Failed(Error::Backend(
+        "the model produced NaN or infinite logits; its weights are damaged or overflow".into(),
+    ))
 }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use crate::backend::{Backend, Limits, ProgramId};
+use crate::backend::{Executor, Limits, ProgramId};
 use crate::image::{Tile, Tiling};
 use crate::models::Tower;
 use crate::sampling::Choice;
@@ -59,7 +59,7 @@ impl Sight {
 
     pub(super) async fn feed(
         &mut self,
-        backend: &mut dyn Backend,
+        backend: &mut dyn Executor,
         Glance { tile, rows, first_row }: Glance,
     ) -> Result<Feed> {
         let numbers = self.rows(backend, &tile).await?;
@@ -68,7 +68,7 @@ impl Sight {
     }
 
     /// The language model's input for a tile.
-    pub async fn rows(&mut self, backend: &mut dyn Backend, tile: &Tile) -> Result<&[f32]> {
+    pub async fn rows(&mut self, backend: &mut dyn Executor, tile: &Tile) -> Result<&[f32]> {
         let known = self.remembered.iter().position(|(digest, _)| *digest == tile.digest);
         let entry = match known.and_then(|place| self.remembered.remove(place)) {
             Some(entry) => entry,
@@ -79,7 +79,7 @@ impl Sight {
         Ok(&self.remembered.push_back_mut(entry).1)
     }
 
-    async fn encode(&mut self, backend: &mut dyn Backend, tile: &Tile) -> Result<Vec<f32>> {
+    async fn encode(&mut self, backend: &mut dyn Executor, tile: &Tile) -> Result<Vec<f32>> {
         let (width, numbers) = (3 * self.tiling.patch.pow(2), &mut self.step.feeds[0].numbers);
         numbers.clear();
         for (row, patch) in self.patches.iter().enumerate() {

@@ -11,7 +11,10 @@ use crate::step::{PAGE_TOKENS, Picked, Step};
 const VOCABULARY: usize = 50;
 
 fn next_token(history: &[TokenId]) -> TokenId {
-    TokenId((history.iter().fold(0, |hash, token| draw(hash, token.0.into())) % VOCABULARY as u64) as u32)
+    let hash = history.iter().fold(0, |hash, token| draw(hash, token.0.into()));
+    // It mostly repeats itself, so that some guesses are right and some wrong.
+    let echo = history.iter().rev().nth(6).filter(|_| hash >> 61 > 0);
+    echo.copied().unwrap_or(TokenId((hash % VOCABULARY as u64) as u32))
 }
 
 struct Toy {
@@ -23,8 +26,12 @@ struct Toy {
 
 impl Toy {
     fn new(rows: usize, picks: usize, pages: usize) -> Self {
+        Self::guessing(rows, picks, pages, 0)
+    }
+
+    fn guessing(rows: usize, picks: usize, pages: usize, cheap_rows: usize) -> Self {
         let limits = Limits { rows, picks, pages };
-        let scheduler = Scheduler::new(limits, pages * PAGE_TOKENS, VOCABULARY);
+        let scheduler = Scheduler::new(limits, pages * PAGE_TOKENS, VOCABULARY, cheap_rows);
         Self { scheduler, limits, cache: vec![TokenId(u32::MAX); pages * PAGE_TOKENS], events: HashMap::new() }
     }
 
@@ -67,7 +74,7 @@ fn request(length: usize, max_tokens: usize) -> Request {
 fn any_traffic_gives_each_request_its_own_answer_and_leaks_no_page() {
     for seed in 0..150 {
         let mut random = Random::new(seed);
-        let mut toy = Toy::new(1 + random.below(70), 1 + random.below(6), 5 + random.below(10));
+        let mut toy = Toy::guessing(1 + random.below(70), 1 + random.below(6), 5 + random.below(10), random.below(20));
         let (mut requests, mut cancelled) = (Vec::new(), Vec::new());
         for id in 0..12 {
             let mut request = request(1 + random.below(110), random.below(50));
@@ -216,4 +223,21 @@ fn bias_and_a_minimum_length_add_to_penalties() {
         assert_eq!(Vec::from_iter(penalties.iter().map(|each| (each.token.0, each.repetition, each.offset))), expected);
         scheduler.advance(vec![Picked { token: Some(TokenId(8)), logits: None }]);
     }
+}
+
+#[test]
+fn guesses_save_steps_and_each_gets_the_choice_of_a_step_of_its_own() {
+    let [(plain, plain_steps, choices), (guessed, steps, with_guesses)] = [0, 6].map(|cheap_rows| {
+        let (mut toy, mut choices) = (Toy::guessing(64, 8, 20, cheap_rows), Vec::new());
+        let sampling = Sampling { frequency_penalty: 1.0, ..Sampling::default() };
+        let end_tokens = vec![TokenId(VOCABULARY as u32)];
+        toy.scheduler.add(RequestId(0), Request { sampling, end_tokens, min_tokens: 99, ..request(30, 200) }).unwrap();
+        let steps = std::iter::repeat_with(|| toy.step()).take_while(|step| !step.tokens.is_empty());
+        let steps =
+            steps.map(|step| choices.extend(step.picks.iter().map(|pick| format!("{:?}", pick.choice)))).count();
+        (toy.tokens(0), steps, choices)
+    });
+    assert_eq!(guessed, plain);
+    assert!(10 * steps < 8 * plain_steps, "{steps} of {plain_steps}");
+    assert!(choices.iter().all(|choice| with_guesses.contains(choice)));
 }

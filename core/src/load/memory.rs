@@ -101,7 +101,11 @@ fn kv_capacity(
             readable_bytes(fixed_bytes.saturating_add((page_bytes as f64 * 100.0 / percent) as u64)),
             readable_bytes(free),
         );
-        let (memory, or_else) = if on_device.is_some() { ("GPU memory", ", or --backend cpu") } else { ("memory", "") };
+        let (memory, or_else) = if on_device.is_some() {
+            ("GPU memory", ", --tp for more cards, or --backend cpu")
+        } else {
+            ("memory", "")
+        };
         return Err(Error::Memory(format!(
             "the model needs {needed} of {memory}, but {free} is available; \
              use a smaller model, --quantize int4 for a dense one{or_else}"

@@ -4,10 +4,11 @@ mod memory;
 
 pub use memory::{CacheSize, readable_bytes};
 
-use crate::backend::{Backend, Limits, Program};
+use crate::backend::{Backend, Executor, Limits, Program};
 use crate::checkpoint::{Checkpoint, Declared, Plan, Source, Tensors};
 use crate::engine::{Engine, Sight};
 use crate::models::Blueprint;
+use crate::ranks::Share;
 use crate::step::PAGE_TOKENS;
 use crate::weights::{Bits, Format, WeightId, WeightSpec};
 use crate::{Error, Result};
@@ -36,6 +37,8 @@ pub struct Workload {
     pub rows: Option<usize>,
     /// Sequences that decode in one step. By default, what suits the device.
     pub picks: Option<usize>,
+    /// Whether to do without speculation.
+    pub never_guesses: bool,
 }
 
 /// What was loaded, and how it runs.
@@ -61,14 +64,16 @@ pub struct Summary {
     pub kv_bytes_per_token: u64,
     /// The largest step, and the pages in the KV cache.
     pub limits: Limits,
+    /// Speculation fills steps up to this many rows. 0 if it is off.
+    pub cheap_rows: usize,
     /// Choices made on the user's behalf.
     pub notices: Vec<String>,
 }
 
 /// A backend with a model on it.
 pub struct Compiled {
-    /// The backend.
-    pub backend: Box<dyn Backend>,
+    /// What runs it.
+    pub backend: Box<dyn Executor>,
     /// The model's program.
     pub program: Program,
     /// Its vision tower.
@@ -80,10 +85,7 @@ pub struct Compiled {
 impl Compiled {
     /// An engine for the model.
     pub fn into_engine(self) -> (Engine, Summary) {
-        (
-            Engine::new(self.backend, &self.program, self.sight, self.summary.context, self.summary.vocabulary),
-            self.summary,
-        )
+        (Engine::new(self.backend, &self.program, self.sight, &self.summary), self.summary)
     }
 }
 
@@ -123,7 +125,17 @@ pub fn no_weights(source: &dyn Source) -> Error {
 impl<'a> Survey<'a> {
     /// `None` if stored weights are wanted and the folder has none.
     pub async fn new(source: &'a dyn Source, checkpoint: &'a Checkpoint, weights: Weights) -> Result<Option<Self>> {
-        let mut blueprint = Blueprint::new(&checkpoint.config, checkpoint.config.rope.own_context());
+        Self::of_rank(source, checkpoint, weights, &Share::whole(&checkpoint.config)).await
+    }
+
+    /// The same for one rank's share. Its graph needs a `member` before it is compiled.
+    pub async fn of_rank(
+        source: &'a dyn Source,
+        checkpoint: &'a Checkpoint,
+        weights: Weights,
+        share: &Share,
+    ) -> Result<Option<Self>> {
+        let mut blueprint = Blueprint::of_rank(&checkpoint.config, checkpoint.config.rope.own_context(), share);
         let (recipes, for_host) =
             (&blueprint.recipes, blueprint.tower.as_ref().map_or(&[][..], |tower| &tower.constants));
         let (mut plan, constants) = match weights {
@@ -181,7 +193,11 @@ impl<'a> Survey<'a> {
             let own = backend.demand(&tower.graph, &specs, Sight::limits(tower))?;
             demand.working_bytes += own.working_bytes + own.kv_bytes_per_token * tower.patches.len() as u64;
         }
-        let room = Room::new(device.free_bytes, host.free_bytes, resident_bytes, demand, workload.shared_cache)?;
+        let mut room = Room::new(device.free_bytes, host.free_bytes, resident_bytes, demand, workload.shared_cache)?;
+        if let Some(member) = &graph.member {
+            // A page is the same slot on every rank, so the fullest rank decides.
+            room.capacity = member.bounds(room.capacity)?.0;
+        }
         let context = room.context(config, &host, &mut notices)?;
         let kv_tokens = match (workload.shared_cache, workload.kv_tokens) {
             // More than a whole batch can use would only hoard old prefixes.
@@ -217,6 +233,7 @@ impl<'a> Survey<'a> {
             kv_budget_bytes: (limits.pages * PAGE_TOKENS) as u64 * demand.kv_bytes_per_token,
             kv_bytes_per_token: demand.kv_bytes_per_token,
             limits,
+            cheap_rows: if workload.never_guesses { 0 } else { device.cheap_rows.min(picks) },
             notices,
         };
         Ok(Compiled { backend, program, sight, summary })

@@ -1,28 +1,40 @@
 //! The decoder that every family shares: pre-norm attention with rope, then a SwiGLU MLP.
 
+use std::ops::Range;
+
 use super::names::Heads;
 use super::{Blueprint, declare, suffixed, vector};
 use crate::checkpoint::{Config, Part, Recipe};
 use crate::graph::{Attention, CacheShape, Linear, Norm, Op, Rope, Rows, Select, ValueId};
+use crate::ranks::Share;
 use crate::weights::{Role, WeightId};
 
-pub fn build(config: &Config, context: usize) -> Blueprint {
-    let (mut decoder, names) = (Decoder::new(config, context), config.names);
-    let table = decoder.vocabulary(if config.tied { Role::Head } else { Role::Table }, names.embedding);
+pub fn build(config: &Config, context: usize, share: &Share) -> Blueprint {
+    let (mut decoder, names, is_alone) = (Decoder::new(config, context, share), config.names, share.ranks == 1);
+    let head_role = if is_alone { Role::Head } else { Role::Projection };
+    let table = decoder.vocabulary(if config.tied { head_role } else { Role::Table }, names.embedding, !is_alone);
     decoder.push(Op::Embed { table, output: decoder.stream });
+    decoder.sum_stream();
     if config.vision.is_some() {
         decoder.push(Op::Feed { port: 0, output: decoder.stream });
     }
     (0..config.layers).for_each(|layer| decoder.layer(layer, layer + 1 == config.layers));
 
-    let norm = decoder.rms(format!("{}{}", names.prefix, names.norm), config.hidden);
-    let head = if config.tied { table } else { decoder.vocabulary(Role::Head, names.head) };
-    decoder.push(Op::Select(Select { input: decoder.stream, norm, head }));
+    let (input, norm) = (decoder.stream, decoder.rms(format!("{}{}", names.prefix, names.norm), config.hidden));
+    let head = if config.tied { table } else { decoder.vocabulary(head_role, names.head, false) };
+    if is_alone {
+        decoder.push(Op::Select(Select { input, norm, head }));
+    } else {
+        let output = decoder.model.graph.value(Rows::Picks, decoder.model.recipes[head.0].outputs());
+        decoder.push(Op::Linear(Linear { input, norm: Some(norm), weight: head, bias: None, residual: false, output }));
+        decoder.push(Op::Tap(output));
+    }
     decoder.model
 }
 
 pub fn build_layer(config: &Config, context: usize, layer: usize) -> Blueprint {
-    let mut decoder = Decoder::new(config, context);
+    let whole = Share::whole(config);
+    let mut decoder = Decoder::new(config, context, &whole);
     decoder.push(Op::Feed { port: 0, output: decoder.stream });
     decoder.layer(layer, false);
     decoder.model
@@ -31,6 +43,7 @@ pub fn build_layer(config: &Config, context: usize, layer: usize) -> Blueprint {
 /// A model in the making, and the values that its layers share.
 struct Decoder<'a> {
     config: &'a Config,
+    share: &'a Share,
     model: Blueprint,
     stream: ValueId,
     qkv: ValueId,
@@ -40,29 +53,31 @@ struct Decoder<'a> {
 }
 
 impl<'a> Decoder<'a> {
-    fn new(config: &'a Config, context: usize) -> Self {
-        let (query_width, kv_width) = (config.heads * config.head_dim, config.kv_heads * config.head_dim);
+    fn new(config: &'a Config, context: usize, share: &'a Share) -> Self {
+        let (query_width, kv_width) = (share.heads.len() * config.head_dim, share.kv_heads.len() * config.head_dim);
         let mut model = Blueprint::default();
         model.graph.rotary = config.rope.rotary(config.head_dim, context);
         let [stream, qkv, queries, mixed, inner] =
-            [config.hidden, query_width + 2 * kv_width, query_width, query_width, config.intermediate]
+            [config.hidden, query_width + 2 * kv_width, query_width, query_width, share.inner.len()]
                 .map(|width| model.graph.value(Rows::Tokens, width));
-        Self { config, model, stream, qkv, queries, mixed, inner }
+        Self { config, share, model, stream, qkv, queries, mixed, inner }
     }
 
     /// After the `last` attention no row feeds another, so only those that choose a token go on.
     fn layer(&mut self, index: usize, last: bool) {
-        let Self { config, mut stream, qkv, queries, mut mixed, mut inner, .. } = *self;
+        let Self { config, share, mut stream, qkv, queries, mut mixed, mut inner, .. } = *self;
         let &Config { names, hidden, intermediate, heads, kv_heads, head_dim, .. } = config;
         let layer = format!("{}{}.{index}.", names.prefix, names.layers);
         let name = |module: &str| format!("{layer}{module}");
 
         let norm = Some(self.rms(name(names.attention_norm), hidden));
-        let modules = names.qkv.parts(&layer, &Heads::all(heads, kv_heads, head_dim));
+        let (taken_queries, taken_kv) = (share.heads.clone(), share.kv_heads.clone());
+        let modules =
+            names.qkv.parts(&layer, &Heads { taken_queries, taken_kv, ..Heads::all(heads, kv_heads, head_dim) });
         let (weight, bias) = self.linear(Role::Projection, hidden, &modules, config.qkv_bias);
         self.push(Op::Linear(Linear { input: stream, norm, weight, bias, residual: false, output: qkv }));
 
-        let cache = self.model.graph.cache(CacheShape { kv_heads, head_dim });
+        let cache = self.model.graph.cache(CacheShape { kv_heads: share.kv_heads.len(), head_dim });
         let [query_norm, key_norm] = ["self_attn.q_norm", "self_attn.k_norm"]
             .map(|module| config.qk_norm.then(|| self.rms(name(module), head_dim)));
         self.push(Op::Rope(Rope { qkv, query_norm, key_norm, cache, queries }));
@@ -71,7 +86,7 @@ impl<'a> Decoder<'a> {
         if last {
             mixed = self.model.graph.value(Rows::Tokens, self.model.graph.values[mixed.0].width);
         }
-        let kv_head_of = (0..heads).map(|head| head / (heads / kv_heads)).collect();
+        let kv_head_of = share.heads.clone().map(|head| head / (heads / kv_heads) - share.kv_heads.start).collect();
         self.push(Op::Attention(Attention { queries, cache, kv_head_of, output: mixed }));
 
         if last {
@@ -82,18 +97,30 @@ impl<'a> Decoder<'a> {
             [stream, mixed, inner] = picked;
         }
         self.stream = stream;
-        self.add_to_stream(mixed, name(names.output), heads * head_dim, config.output_bias);
+        let taken = share.heads.start * head_dim..share.heads.end * head_dim;
+        self.add_to_stream(mixed, name(names.output), (taken, heads * head_dim), config.output_bias);
 
         let (norm, [gate, up, down]) = (Some(self.rms(name(names.mlp_norm), hidden)), names.mlp.map(name));
-        let modules = [gate, up].map(|module| Part::whole(module, intermediate));
+        let modules =
+            [gate, up].map(|module| Part { outputs: share.inner.clone(), ..Part::whole(module, intermediate) });
         let (weight, bias) = self.linear(Role::Gated, hidden, &modules, config.mlp_bias);
         self.push(Op::Linear(Linear { input: stream, norm, weight, bias, residual: false, output: inner }));
-        self.add_to_stream(inner, down, intermediate, config.mlp_bias);
+        self.add_to_stream(inner, down, (share.inner.clone(), intermediate), config.mlp_bias);
     }
 
-    fn add_to_stream(&mut self, input: ValueId, module: String, inputs: usize, biased: bool) {
-        let (weight, bias) = self.linear(Role::Projection, inputs, &[Part::whole(module, self.config.hidden)], biased);
-        self.push(Op::Linear(Linear { input, norm: None, weight, bias, residual: true, output: self.stream }));
+    /// Each rank multiplies the inputs that it has `taken`. Only the first keeps the old stream and adds the bias.
+    fn add_to_stream(&mut self, input: ValueId, module: String, (taken, inputs): (Range<usize>, usize), biased: bool) {
+        let (modules, is_first) = ([Part::whole(module, self.config.hidden)], self.share.rank == 0);
+        let (weight, bias) = self.linear(Role::Projection, inputs, &modules, biased && is_first);
+        self.model.recipes[weight.0].inputs = taken;
+        self.push(Op::Linear(Linear { input, norm: None, weight, bias, residual: is_first, output: self.stream }));
+        self.sum_stream();
+    }
+
+    fn sum_stream(&mut self) {
+        if self.share.ranks > 1 {
+            self.push(Op::AllReduce(self.stream));
+        }
     }
 
     fn push(&mut self, op: Op) {
@@ -107,10 +134,12 @@ impl<'a> Decoder<'a> {
         }
     }
 
-    /// A matrix with a row for each token.
-    fn vocabulary(&mut self, role: Role, module: &str) -> WeightId {
+    /// A matrix with a row for each of this rank's tokens, and perhaps a blank one for [`Share::row_of`].
+    fn vocabulary(&mut self, role: Role, module: &str, has_blank: bool) -> WeightId {
         let &Config { names, vocabulary, hidden, .. } = self.config;
-        self.linear(role, hidden, &[Part::whole(format!("{}{module}", names.prefix), vocabulary)], false).0
+        let whole = Part::whole(format!("{}{module}.weight", names.prefix), vocabulary);
+        let recipe = Recipe::new(role, hidden, vec![Part { outputs: self.share.tokens.clone(), ..whole }]);
+        declare(&mut self.model.recipes, Recipe { blank_outputs: has_blank.into(), stays_dense: true, ..recipe })
     }
 
     /// The matrix and, if there is one, the bias of some modules that share an input.

@@ -18,6 +18,7 @@ pub use vit::{Tower, Vision};
 use crate::Result;
 use crate::checkpoint::{Config, Fields, Part, Recipe};
 use crate::graph::Graph;
+use crate::ranks::Share;
 use crate::weights::{Role, WeightId};
 
 /// A `model_type`, its class, and what reads its settings.
@@ -60,8 +61,13 @@ pub struct Blueprint {
 impl Blueprint {
     /// The model that `config` describes, for sessions of `context` tokens.
     pub fn new(config: &Config, context: usize) -> Self {
-        let mut model = decoder::build(config, context);
-        model.tower = config.vision.as_ref().map(|vision| vision.tower(&mut model.recipes, config.hidden));
+        Self::of_rank(config, context, &Share::whole(config))
+    }
+
+    /// One rank's part of it. Where there are several, each ends by tapping its tokens' logits, and none selects.
+    pub fn of_rank(config: &Config, context: usize, share: &Share) -> Self {
+        let (mut model, vision) = (decoder::build(config, context, share), config.vision.as_ref());
+        model.tower = vision.filter(|_| share.rank == 0).map(|vision| vision.tower(&mut model.recipes, config.hidden));
         model
     }
 

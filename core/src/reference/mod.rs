@@ -4,7 +4,7 @@ mod ops;
 
 use std::collections::HashMap;
 
-use crate::backend::{Backend, Device, Footprint, Limits, Program, ProgramId, Registry, Ticket, unallocated};
+use crate::backend::{Backend, Device, Executor, Footprint, Limits, Program, ProgramId, Registry, Ticket, unallocated};
 use crate::graph::Graph;
 use crate::step::{Output, Step};
 use crate::weights::{Slab, WeightId, WeightSpec};
@@ -67,11 +67,13 @@ impl Backend for Reference {
     fn release_program(&mut self, id: ProgramId) {
         self.programs.remove(id.0).ok();
     }
+}
 
+impl Executor for Reference {
     fn submit(&mut self, program: ProgramId, step: &Step) -> Result<Ticket> {
         let (graph, limits, cache) = self.programs.get_mut(program.0)?;
         limits.check(graph, step)?;
-        Ok(Ticket(self.outputs.insert(ops::run(graph, &self.weights, cache, step))))
+        Ok(Ticket(self.outputs.insert(ops::run(graph, &self.weights, cache, step)?)))
     }
 
     fn read(&mut self, ticket: Ticket) -> Pending<'_, Output> {

@@ -5,6 +5,7 @@ use std::f64::consts::SQRT_2;
 
 use half::f16;
 
+use crate::Result;
 use crate::graph::{Attention, CacheId, Function, Graph, Linear, Map, Norm, Op, Rope, Select};
 use crate::step::{Output, PAGE_TOKENS, PageId, Picked, Span, Step};
 use crate::weights::{Role, WeightId, WeightSpec};
@@ -38,7 +39,7 @@ struct Run<'a> {
     values: Vec<Rows>,
 }
 
-pub fn run(graph: &Graph, weights: &HashMap<WeightId, Matrix>, cache: &mut Cache, step: &Step) -> Output {
+pub fn run(graph: &Graph, weights: &HashMap<WeightId, Matrix>, cache: &mut Cache, step: &Step) -> Result<Output> {
     let mut run = Run { graph, weights, cache, step, values: vec![Vec::new(); graph.values.len()] };
     let mut result = Output::default();
     for op in &graph.ops {
@@ -64,10 +65,15 @@ pub fn run(graph: &Graph, weights: &HashMap<WeightId, Matrix>, cache: &mut Cache
                 run.values[output.0] = step.picks.iter().map(|pick| run.values[input.0][pick.row].clone()).collect();
             }
             Op::Select(op) => result.picked = run.select(op),
+            Op::AllReduce(value) => {
+                let mut numbers = run.values[value.0].concat();
+                graph.member()?.sum(&mut numbers)?;
+                run.values[value.0] = numbers.chunks(graph.values[value.0].width).map(Vec::from).collect();
+            }
             Op::Tap(value) => result.taps.push(run.values[value.0].concat()),
         }
     }
-    result
+    Ok(result)
 }
 
 impl Run<'_> {

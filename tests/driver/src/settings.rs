@@ -20,9 +20,9 @@ pub struct Settings {
     pub devices: usize,
     /// `SEED`: orders blocks and warps.
     pub seed: u64,
-    /// `FAIL_LAUNCH`: this graph launch, counted from 1, hits an illegal address.
+    /// `FAIL_LAUNCH`: this graph launch of the last device, counted from 1, hits an illegal address.
     pub fail_launch: Option<u64>,
-    /// `HANG_LAUNCH`: this graph launch, counted from 1, never ends.
+    /// `HANG_LAUNCH`: this graph launch of the last device, counted from 1, never ends.
     pub hang_launch: Option<u64>,
     /// `TRACE`: a file to append JSON lines to.
     pub trace: Option<PathBuf>,

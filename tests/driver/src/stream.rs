@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use halfbyte_simulator::Launch;
 
+use crate::clique::Communicator;
 use crate::context::{Context, EventState, Handle, Pinned};
 use crate::status::{self, Result, fail};
 use crate::trace;
@@ -71,7 +72,15 @@ pub enum Work {
         launch: Launch,
     },
     Record(Handle),
-    Graph(Arc<[Work]>),
+    AllReduce {
+        communicator: Arc<Communicator>,
+        call: usize,
+        from: u64,
+        to: u64,
+        count: usize,
+    },
+    /// With the next node to run.
+    Graph(Arc<[Work]>, usize),
     InjectedFault,
     InjectedHang,
 }
@@ -156,11 +165,25 @@ impl Context {
         self.queue.iter().any(|(owner, work)| *owner == stream && matches!(work, Work::InjectedHang))
     }
 
-    fn run_all(&mut self, queue: Vec<(Handle, Work)>) -> Result {
-        queue
-            .iter()
-            .try_for_each(|(_, work)| self.run(work, false))
-            .inspect_err(|fault| self.fault = Some(fault.clone()))
+    /// Stops at an all-reduce that waits for another rank, and leaves the rest queued.
+    fn run_all(&mut self, mut queue: Vec<(Handle, Work)>) -> Result {
+        for done in 0..queue.len() {
+            let outcome = match &mut queue[done].1 {
+                Work::Graph(nodes, next) => {
+                    nodes[*next..].iter().try_for_each(|node| self.run(node, true).map(|()| *next += 1))
+                }
+                work => self.run(work, false),
+            };
+            match &outcome {
+                Ok(()) => continue,
+                Err(waiting) if waiting.status == status::NOT_READY => {
+                    drop(self.queue.splice(..0, queue.drain(done..)))
+                }
+                Err(fault) => self.fault = Some(fault.clone()),
+            }
+            return outcome;
+        }
+        Ok(())
     }
 
     fn run(&mut self, work: &Work, in_graph: bool) -> Result {
@@ -187,7 +210,15 @@ impl Context {
                     event.state = EventState::Reached(Instant::now());
                 }
             }
-            Work::Graph(ref nodes) => nodes.iter().try_for_each(|node| self.run(node, true))?,
+            Work::AllReduce { ref communicator, call, from, to, count } => {
+                let mut bytes = vec![0; 4 * count];
+                memory.read(from, &mut bytes)?;
+                let sum =
+                    communicator.reduce(call, bytes.as_chunks().0.iter().copied().map(f32::from_ne_bytes).collect())?;
+                memory.write(to, &Vec::from_iter(sum.into_iter().flat_map(f32::to_ne_bytes)))?;
+                trace::all_reduce(in_graph);
+            }
+            Work::Graph(..) => return fail(status::INVALID_VALUE, "a graph holds another"),
             Work::InjectedFault => {
                 return fail(status::ILLEGAL_ADDRESS, "the fault that HALFBYTE_SIM_FAIL_LAUNCH asked for");
             }

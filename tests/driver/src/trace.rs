@@ -30,6 +30,10 @@ pub fn call(name: &str, bytes: Option<usize>) {
     append(|| bytes.map_or_else(|| json!({"call": name}), |bytes| json!({"call": name, "bytes": bytes})));
 }
 
+pub fn all_reduce(in_graph: bool) {
+    append(|| json!({"collective": "all-reduce", "in_graph": in_graph}));
+}
+
 /// `threads` is the size of one block.
 pub fn kernel(name: &str, in_graph: bool, launch: &Launch, counters: &Counters) {
     let work =

@@ -22,7 +22,9 @@ pub struct Ours {
 pub struct Answer {
     /// From starting the process to its first byte of text.
     pub first_token_seconds: f64,
+    pub last_token_seconds: f64,
     pub peak_bytes: u64,
+    pub text: Vec<u8>,
 }
 
 impl Ours {
@@ -43,14 +45,17 @@ impl Ours {
         let mut child = self.command("run", flags).arg(prompt).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
         let mut stdout = child.stdout.take().context("no output")?;
         let (mut first_token_seconds, mut peak_bytes) = (None, None);
-        while stdout.read(&mut [0; 4096])? > 0 {
-            first_token_seconds.get_or_insert_with(|| start.elapsed().as_secs_f64());
+        let (mut text, mut piece, mut last_token_seconds) = (Vec::new(), [0; 4096], 0.0);
+        while let length @ 1.. = stdout.read(&mut piece)? {
+            text.extend(&piece[..length]);
+            last_token_seconds = start.elapsed().as_secs_f64();
+            first_token_seconds.get_or_insert(last_token_seconds);
             // The figure goes with the process, so it is read after each token.
             peak_bytes = peak_resident_bytes(child.id()).or(peak_bytes);
         }
         ensure!(child.wait()?.success(), "`halfbyte run` failed");
         let (first_token_seconds, peak_bytes) = first_token_seconds.zip(peak_bytes).context("there was no answer")?;
-        Ok(Answer { first_token_seconds, peak_bytes })
+        Ok(Answer { first_token_seconds, last_token_seconds, peak_bytes, text })
     }
 }
 

@@ -73,8 +73,7 @@ impl Peer {
     /// A Q4_0 file with these shapes and random weights.
     pub fn q4_0(&self, shapes: &str) -> Result<PathBuf> {
         let folder = cached(&format!("{shapes}-gguf"), &fs::read_to_string(MODEL_WRITER)?, |folder| {
-            self.python(MODEL_WRITER).args(["gguf", shapes]).arg(folder.join("f16.gguf")).run()?;
-            quantize(folder)
+            self.python(MODEL_WRITER).args(["gguf", shapes]).arg(folder.join("q4_0.gguf")).run()
         })?;
         Ok(folder.join("q4_0.gguf"))
     }
@@ -108,4 +107,22 @@ pub fn rates(llama_bench: &mut Command, model: &Path, prompt_tokens: usize, new_
     let report: Value = serde_json::from_str(&llama_bench.args(flags.split(' ')).arg(model).read()?)?;
     let rate = |index: usize| report[index]["avg_ts"].as_f64().context("llama-bench gave no rate");
     Ok([rate(0)?, rate(1)?])
+}
+
+/// The same for the decoding of `sequences` at once, each `tokens` in and as many out.
+pub fn batch_rates(
+    batched_bench: impl Fn() -> Command,
+    model: &Path,
+    sequences: usize,
+    tokens: usize,
+) -> Result<[f64; 2]> {
+    let rate = |flash| {
+        let flags =
+            format!("--output-format jsonl -c 4096 -fa {flash} -npp {tokens} -ntg {tokens} -npl {sequences} -m");
+        let report = batched_bench().args(flags.split(' ')).arg(model).read()?;
+        let line: Value =
+            serde_json::from_str(report.lines().find(|line| line.contains("speed_tg")).unwrap_or_default())?;
+        line["speed_tg"].as_f64().context("llama-batched-bench gave no rate")
+    };
+    Ok([rate("off")?, rate("on")?])
 }

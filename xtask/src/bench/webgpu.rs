@@ -6,9 +6,10 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+use super::cpu::{NEW_TOKENS, PROMPT_TOKENS};
 use super::ours::Ours;
 use super::peer::{self, Peer};
-use super::{NEW_TOKENS, PROMPT_TOKENS, Row, race};
+use super::{Row, race};
 use crate::lavapipe;
 use crate::shell::{Checked, command};
 

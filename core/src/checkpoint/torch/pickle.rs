@@ -207,7 +207,7 @@ impl<'a> Reader<'a> {
                     ..,
                 ],
             ) if shape.len() == strides.len() => Some(Object::Tensor(Box::new(View {
-                storage: *storage,
+                storage,
                 dtype: *dtype,
                 offset: *offset,
                 shape: numbers(shape)?,

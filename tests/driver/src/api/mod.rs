@@ -5,6 +5,7 @@
 mod device;
 mod kernel;
 mod memory;
+mod nccl;
 mod stream;
 
 use std::mem::MaybeUninit;

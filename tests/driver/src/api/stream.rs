@@ -4,7 +4,7 @@ use std::thread;
 
 use super::{Out, ensure, put};
 use crate::context::{Event, EventState, Handle};
-use crate::driver::in_context;
+use crate::driver::{CURRENT, in_context};
 use crate::status::{self, fail};
 use crate::stream::{Capture, DEFAULT, Mode, Stream, Work};
 
@@ -30,7 +30,10 @@ extern "C" fn cuStreamDestroy_v2(stream: Handle) -> u32 {
 extern "C" fn cuStreamQuery(stream: Handle) -> u32 {
     // Being busy is no failure, so it has no reason to print.
     in_context("cuStreamQuery", |context| {
-        if context.is_hung(stream) { fail(status::NOT_READY, "") } else { context.synchronize(stream) }
+        match if context.is_hung(stream) { fail(status::NOT_READY, "") } else { context.synchronize(stream) } {
+            Err(busy) if busy.status == status::NOT_READY => fail(status::NOT_READY, ""),
+            outcome => outcome,
+        }
     })
 }
 
@@ -91,9 +94,10 @@ extern "C" fn cuGraphLaunch(executable: Handle, stream: Handle) -> u32 {
         let nodes = context.executables.get(executable)?.clone();
         context.graph_launches += 1;
         let work = match context.graph_launches {
+            _ if CURRENT.get() != context.settings.devices => Work::Graph(nodes, 0),
             count if context.settings.fail_launch == Some(count) => Work::InjectedFault,
             count if context.settings.hang_launch.is_some_and(|first| count >= first) => Work::InjectedHang,
-            _ => Work::Graph(nodes),
+            _ => Work::Graph(nodes, 0),
         };
         context.enqueue(stream, work)
     })

@@ -1,0 +1,143 @@
+//! NCCL's all-reduce, with one thread and one communicator for each card. The library is loaded only when it is needed.
+
+use std::cell::Cell;
+use std::ffi::{CStr, c_char, c_int};
+use std::ptr::null_mut;
+use std::sync::OnceLock;
+
+use cudarc::driver::sys::CUstream;
+use cudarc::nccl::sys::{self, ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
+use halfbyte_core::ranks::Member;
+use halfbyte_core::{Error, Result};
+use libloading::Library;
+
+use super::Gpu;
+
+/// 2.9 is the first that a CUDA graph can record.
+const OLDEST_VERSION: c_int = 20_900;
+
+/// A plain number, because a newer library may give a status that cudarc's enum lacks.
+type Status = u32;
+
+/// cudarc's own functions would look for `libnccl.so`, which only development packages have.
+struct Nccl {
+    unique_id: unsafe extern "C" fn(*mut ncclUniqueId) -> Status,
+    init_rank: unsafe extern "C" fn(*mut ncclComm_t, c_int, ncclUniqueId, c_int) -> Status,
+    all_reduce: unsafe extern "C" fn(u64, u64, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, CUstream) -> Status,
+    async_error: unsafe extern "C" fn(ncclComm_t, *mut Status) -> Status,
+    abort: unsafe extern "C" fn(ncclComm_t) -> Status,
+    destroy: unsafe extern "C" fn(ncclComm_t) -> Status,
+    version: unsafe extern "C" fn(*mut c_int) -> Status,
+    error_string: unsafe extern "C" fn(Status) -> *const c_char,
+}
+
+impl Nccl {
+    fn load() -> Option<Self> {
+        // SAFETY: the library is never unloaded, and each field has the type that `nccl.h` gives its function.
+        unsafe {
+            let versioned = Library::new("libnccl.so.2").ok().map(|library| &*Box::leak(Box::new(library)));
+            let library = versioned.or_else(|| sys::is_culib_present().then(|| sys::culib()))?;
+            Some(Self {
+                unique_id: *library.get(b"ncclGetUniqueId").ok()?,
+                init_rank: *library.get(b"ncclCommInitRank").ok()?,
+                all_reduce: *library.get(b"ncclAllReduce").ok()?,
+                async_error: *library.get(b"ncclCommGetAsyncError").ok()?,
+                abort: *library.get(b"ncclCommAbort").ok()?,
+                destroy: *library.get(b"ncclCommDestroy").ok()?,
+                version: *library.get(b"ncclGetVersion").ok()?,
+                error_string: *library.get(b"ncclGetErrorString").ok()?,
+            })
+        }
+    }
+
+    fn check(&self, status: Status, action: &str) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: every status has a static string.
+        let cause = unsafe { CStr::from_ptr((self.error_string)(status)) }.to_string_lossy();
+        Err(Error::Backend(format!("NCCL failed to {action}: {cause}; NCCL_DEBUG=INFO says more")))
+    }
+}
+
+fn nccl() -> Result<&'static Nccl> {
+    static NCCL: OnceLock<Option<Nccl>> = OnceLock::new();
+    let problem = "--tp needs NCCL, and libnccl.so.2 was not found; install libnccl2, or put it on LD_LIBRARY_PATH";
+    NCCL.get_or_init(Nccl::load).as_ref().ok_or_else(|| Error::Backend(problem.into()))
+}
+
+pub fn require_nccl() -> Result<()> {
+    let (nccl, mut version) = (nccl()?, 0);
+    // SAFETY: the pointer is to a local.
+    nccl.check(unsafe { (nccl.version)(&mut version) }, "give its version")?;
+    let problem = || Error::Backend(format!("--tp needs NCCL 2.9 or later, not version {version}; upgrade libnccl2"));
+    (version >= OLDEST_VERSION).then_some(()).ok_or_else(problem)
+}
+
+pub struct Communicator {
+    nccl: &'static Nccl,
+    /// Null once it has been aborted.
+    handle: Cell<ncclComm_t>,
+    member: Member,
+}
+
+impl Communicator {
+    /// Fails if any rank has, and then stops this card's kernels from waiting for it.
+    pub(super) fn check(&self) -> Result<()> {
+        let mut status = 0;
+        let healthy = self.member.check().and_then(|()| {
+            // SAFETY: the handle is live until the group fails, and the pointer is to a local.
+            let asked = unsafe { (self.nccl.async_error)(self.handle.get(), &mut status) };
+            self.nccl.check(asked.max(status), "finish an all-reduce")
+        });
+        healthy.map_err(|error| self.member.fail(error)).inspect_err(|_| self.abort())
+    }
+
+    /// An abort stops the kernels at once, but then waits until recorded graphs are destroyed, so it gets a thread.
+    fn abort(&self) {
+        let (abort, handle) = (self.nccl.abort, self.handle.replace(null_mut()).expose_provenance());
+        if handle != 0 {
+            // SAFETY: the handle was live, and this is its last use.
+            let abort = move || unsafe { abort(std::ptr::with_exposed_provenance_mut(handle)) };
+            std::thread::Builder::new().spawn(abort).ok();
+        }
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        if self.check().is_ok() {
+            // SAFETY: the handle is live, and this is its only owner.
+            unsafe { (self.nccl.destroy)(self.handle.get()) };
+        }
+    }
+}
+
+impl Gpu {
+    /// Connects this card to the other ranks', each of which must call this too.
+    pub fn join(&self, member: &Member) -> Result<()> {
+        let (nccl, mut id, mut handle) = (nccl()?, ncclUniqueId { internal: [0; 128] }, null_mut());
+        if member.rank == 0 {
+            // SAFETY: the pointer is to a local.
+            nccl.check(unsafe { (nccl.unique_id)(&mut id) }, "start")?;
+        }
+        let ids = member.gather(&id.internal)?;
+        id.internal.copy_from_slice(bytemuck::cast_slice(&ids[0]));
+        // SAFETY: the pointer is to a local, and this card's context is current.
+        let status = unsafe { (nccl.init_rank)(&mut handle, member.ranks() as c_int, id, member.rank as c_int) };
+        nccl.check(status, "connect the cards")?;
+        self.communicator.get_or_init(|| Communicator { nccl, handle: Cell::new(handle), member: member.clone() });
+        Ok(())
+    }
+
+    /// Queues the sum, over all ranks and in place, of `count` f32 at `address`.
+    pub fn all_reduce(&self, address: u64, count: usize) -> Result<()> {
+        let Communicator { nccl, handle, member } =
+            self.communicator.get().ok_or_else(|| Error::Backend("an all-reduce has no other ranks".into()))?;
+        member.check()?;
+        let (float, sum) = (ncclDataType_t::ncclFloat32, ncclRedOp_t::ncclSum);
+        // SAFETY: the handle is live until the group fails, and the address is the card's, which NCCL never reads here.
+        let status = unsafe { (nccl.all_reduce)(address, address, count, float, sum, handle.get(), self.stream) };
+        nccl.check(status, "queue an all-reduce")
+    }
+}

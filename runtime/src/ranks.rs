@@ -1,0 +1,189 @@
+//! Several backends as one: a thread for each rank, which all get every step. The host joins their logits and chooses.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use halfbyte_core::backend::{Executor, Profile, ProgramId, Registry, Ticket, step_timeout};
+use halfbyte_core::load::{Compiled, Summary};
+use halfbyte_core::ranks::{Member, Share};
+use halfbyte_core::sampling::Choice;
+use halfbyte_core::step::{Output, Pick, Picked, Step};
+use halfbyte_core::{Error, Pending, Result, ready};
+
+const TIMEOUT_VARIABLE: &str = "HALFBYTE_TP_TIMEOUT";
+/// How long the ranks get to close after a failure. One that has stalled is left behind.
+const CLOSING_TIME: Duration = Duration::from_secs(2);
+
+type Job = Box<dyn FnOnce(&mut dyn Executor) + Send>;
+type Answer<T> = (usize, Result<T>);
+
+struct Rank {
+    share: Share,
+    program: ProgramId,
+    jobs: Sender<Job>,
+}
+
+struct Ranks {
+    ranks: Vec<Rank>,
+    threads: Vec<JoinHandle<()>>,
+    /// Only to fail the group, and to ask whether it has.
+    group: Member,
+    timeout: Duration,
+    outputs: Registry<Output>,
+}
+
+/// Runs `load` for each share on a thread of its own, since a backend need not be `Send`.
+pub fn start(
+    shares: Vec<Share>,
+    load: impl Fn(&Share, Member) -> Result<Compiled> + Send + Sync + 'static,
+) -> Result<Compiled> {
+    let (members, load, (announce, loaded)) = (Member::group(shares.len()), Arc::new(load), channel());
+    let (group, timeout) = (members[0].clone(), step_timeout(TIMEOUT_VARIABLE)?);
+    let mut all = Ranks { ranks: Vec::new(), threads: Vec::new(), group, timeout, outputs: Registry::default() };
+    for (share, member) in shares.into_iter().zip(members) {
+        let ((jobs, inbox), load, announce, rank) = (channel::<Job>(), Arc::clone(&load), announce.clone(), share.rank);
+        all.ranks.push(Rank { share: share.clone(), program: ProgramId(0), jobs });
+        let work = move || match guarded(&member, || load(&share, member.clone())) {
+            Ok(Compiled { mut backend, program, sight, summary }) => {
+                announce.send((rank, Ok((program, sight, summary)))).ok();
+                inbox.into_iter().for_each(|job| job(&mut *backend));
+            }
+            Err(error) => drop(announce.send((rank, Err(error)))),
+        };
+        let cannot_start = |cause| Error::Backend(format!("cannot start a thread for rank {rank}: {cause}"));
+        let thread = thread::Builder::new().name(format!("halfbyte-rank-{rank}")).spawn(work);
+        all.threads.push(thread.map_err(|cause| all.group.fail(cannot_start(cause)))?);
+    }
+
+    let mut loaded = all.collect(&loaded, all.ranks.len(), Duration::MAX)?;
+    all.ranks.iter_mut().zip(&loaded).for_each(|(rank, (program, ..))| rank.program = program.id);
+    let (program, sight, first) = loaded.remove(0);
+    let mut summary = loaded.into_iter().map(|(.., summary)| summary).fold(first, join_summaries);
+    summary.device = format!("{} ranks: {}", all.ranks.len(), summary.device);
+    Ok(Compiled { backend: Box::new(all), program, sight, summary })
+}
+
+/// An error or a panic in `work` fails the group, so that no other rank waits for this one.
+fn guarded<T>(member: &Member, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let bug = |_| Err(Error::Backend(format!("rank {} has a bug, and stopped", member.rank)));
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(bug).map_err(|error| member.fail(error))
+}
+
+fn join_summaries(mut all: Summary, one: Summary) -> Summary {
+    if !all.device.contains(&one.device) {
+        all.device = format!("{} + {}", one.device.split(';').next().unwrap_or_default(), all.device);
+    }
+    for (known, own) in [(&mut all.kernels, one.kernels), (&mut all.notices, one.notices)] {
+        known.extend(Vec::from_iter(own.into_iter().filter(|each| !known.contains(each))));
+    }
+    all.resident_bytes += one.resident_bytes;
+    all.bytes_per_token += one.bytes_per_token;
+    all.kv_budget_bytes += one.kv_budget_bytes;
+    all.kv_bytes_per_token += one.kv_bytes_per_token;
+    all
+}
+
+impl Ranks {
+    /// The answers of the first `count` ranks in order, or the first failure without waiting for the rest.
+    fn collect<T>(&self, answers: &Receiver<Answer<T>>, count: usize, timeout: Duration) -> Result<Vec<T>> {
+        let (start, mut found) = (Instant::now(), Vec::from_iter((0..count).map(|_| None)));
+        while let Some(missing) = found.iter().position(Option::is_none) {
+            let (rank, answer) = answers.recv_timeout(timeout.saturating_sub(start.elapsed())).map_err(|cause| {
+                self.group.fail(Error::Backend(match cause {
+                    RecvTimeoutError::Disconnected => format!("rank {missing} has stopped; load the model again"),
+                    RecvTimeoutError::Timeout => format!(
+                        "the ranks did not finish a step in {} s; check the devices, or raise {TIMEOUT_VARIABLE}",
+                        timeout.as_secs_f64()
+                    ),
+                }))
+            })?;
+            found[rank] = Some(answer?);
+        }
+        Ok(found.into_iter().flatten().collect())
+    }
+
+    /// Gives each task to the rank of its index, and waits for all.
+    fn ask<T: Send + 'static>(
+        &self,
+        tasks: Vec<impl FnOnce(&mut dyn Executor) -> Result<T> + Send + 'static>,
+    ) -> Result<Vec<T>> {
+        self.group.check()?;
+        let ((reply, answers), count) = (channel(), tasks.len());
+        for (rank, task) in tasks.into_iter().enumerate() {
+            let (reply, mut member) = (reply.clone(), self.group.clone());
+            member.rank = rank;
+            let blame = move |error| Error::Backend(format!("rank {rank}: {error}"));
+            let job = move |backend: &mut dyn Executor| {
+                reply.send((rank, guarded(&member, || task(backend).map_err(blame)))).ok();
+            };
+            self.ranks[rank].jobs.send(Box::new(job)).ok();
+        }
+        drop(reply);
+        self.collect(&answers, count, self.timeout)
+    }
+
+    fn run(&self, program: ProgramId, step: &Step) -> Result<Output> {
+        let task = |program, step: Step| {
+            move |backend: &mut dyn Executor| {
+                let ticket = backend.submit(program, &step)?;
+                pollster::block_on(backend.read(ticket))
+            }
+        };
+        // Any other program is the vision tower, which only the first rank has.
+        if program != self.ranks[0].program {
+            return Ok(self.ask(vec![task(program, step.clone())])?.remove(0));
+        }
+        let tasks = self.ranks.iter().map(|Rank { share, program, .. }| {
+            let tokens = step.tokens.iter().map(|&token| share.row_of(token)).collect();
+            let picks =
+                step.picks.iter().map(|pick| Pick { row: pick.row, choice: Choice::default(), wants_logits: false });
+            task(
+                *program,
+                Step { tokens, picks: picks.collect(), spans: step.spans.clone(), feeds: step.feeds.clone() },
+            )
+        });
+        let outputs = self.ask(tasks.collect())?;
+        let picked = step.picks.iter().enumerate().map(|(index, pick)| {
+            let parts = self.ranks.iter().zip(&outputs).map(|(rank, Output { taps, .. })| {
+                &taps[0][index * (taps[0].len() / step.picks.len())..][..rank.share.tokens.len()]
+            });
+            let mut logits = Vec::from_iter(parts).concat();
+            let copy = pick.wants_logits.then(|| logits.clone());
+            Picked { token: pick.choice.choose(&mut logits), logits: copy }
+        });
+        Ok(Output { picked: picked.collect(), taps: Vec::new() })
+    }
+}
+
+impl Executor for Ranks {
+    fn submit(&mut self, program: ProgramId, step: &Step) -> Result<Ticket> {
+        let output = self.run(program, step)?;
+        Ok(Ticket(self.outputs.insert(output)))
+    }
+
+    fn read(&mut self, ticket: Ticket) -> Pending<'_, Output> {
+        ready(self.outputs.remove(ticket.0))
+    }
+
+    /// All ranks are timed, so that they stay in step, and the first one's times are returned.
+    fn profile(&mut self, on: bool) -> Profile {
+        let tasks = self.ranks.iter().map(|_| move |backend: &mut dyn Executor| Ok(backend.profile(on)));
+        self.ask(tasks.collect()).map(|mut all| all.remove(0)).unwrap_or_default()
+    }
+}
+
+impl Drop for Ranks {
+    fn drop(&mut self) {
+        self.ranks.clear();
+        let start = Instant::now();
+        while !self.threads.iter().all(JoinHandle::is_finished)
+            && (self.group.check().is_ok() || start.elapsed() < CLOSING_TIME)
+        {
+            thread::sleep(Duration::from_millis(1));
+        }
+        self.threads.drain(..).filter(JoinHandle::is_finished).for_each(|thread| drop(thread.join()));
+    }
+}

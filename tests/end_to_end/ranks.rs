@@ -1,0 +1,141 @@
+//! `--tp` on the processor, and how models are cut.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use halfbyte::Backend;
+use halfbyte_core::checkpoint::Config;
+use halfbyte_core::models::Blueprint;
+use halfbyte_core::random::Random;
+use halfbyte_core::ranks::Share;
+use halfbyte_core::weights::Role;
+use serde_json::{Value, json};
+
+use crate::chats::worst_chat_error;
+use crate::folder::{Altered, Expected, FRANCE, Route, TIGHT, checkpoint, compiled, open, splits};
+use crate::program::halfbyte;
+
+#[test]
+fn any_count_of_ranks_gives_upstreams_logits_and_answers() {
+    for (name, ranks) in splits(&[2, 3, 4, 7]) {
+        let (flag, cpu) = (format!("--tp={ranks}"), Route::cpu().next().unwrap());
+        let error = Expected::of(name).worst_error(&checkpoint(name), &["--backend=reference", &flag]);
+        assert!(error <= TIGHT, "{name} on {ranks} reference ranks: {error}");
+        let error = Expected::of(name).worst_error(&checkpoint(name), &["--backend=cpu", &flag]);
+        let error = error.max(worst_chat_error(name, compiled(name, Backend::Cpu, ranks), |_| true));
+        assert!(error <= cpu.tolerance(name), "{name} on {ranks} ranks: {error}");
+    }
+}
+
+#[test]
+fn sampling_and_penalties_see_every_ranks_tokens() {
+    let flags = [
+        FRANCE,
+        "--temperature=30",
+        "--top-k=0",
+        "--seed=4",
+        "--repetition-penalty=3",
+        "--max-tokens=30",
+        "--ignore-eos",
+    ];
+    let sampled =
+        |ranks| halfbyte("run", checkpoint("qwen2-f16")).args(flags).args([ranks]).json()["output_ids"].take();
+    assert_eq!(sampled("--tp=1"), sampled("--tp=2"));
+}
+
+#[test]
+fn a_rank_that_cannot_load_ends_the_others() {
+    let damaged =
+        Altered::of("qwen2-awq").tensors(|tensors| drop(tensors.remove("model.layers.1.mlp.down_proj.scales")));
+    halfbyte("run", &damaged.path).args([FRANCE, "--tp=2"]).fails(1, &["down_proj"]);
+    // Only the first rank reads the vision tower.
+    let blind = Altered::of("internvl2-awq").tensors(|tensors| drop(tensors.remove("mlp1.1.weight")));
+    halfbyte("run", &blind.path).args([FRANCE, "--tp=2"]).fails(1, &["mlp1.1.weight"]);
+}
+
+fn assert_even(sizes: impl Iterator<Item = usize> + Clone, unit: usize) {
+    let (least, most) = (sizes.clone().min().unwrap(), sizes.max().unwrap());
+    assert!(least > 0 && most.div_ceil(unit) - least.div_ceil(unit) <= 1, "{least} to {most} in units of {unit}");
+}
+
+fn assert_cut_well(config: &Config, group: usize, ranks: usize) {
+    let shares = Share::split(config, Some(group), ranks).unwrap();
+    assert_even(shares.iter().map(|share| share.heads.len()), 1);
+    assert_even(shares.iter().map(|share| share.tokens.len()), 1);
+    if config.intermediate / group >= ranks {
+        assert!(shares.iter().all(|share| share.inner.start.is_multiple_of(group)));
+        assert_even(shares.iter().map(|share| share.inner.len()), group);
+    }
+
+    // By tensor: its size, and the rectangles that ranks take.
+    let mut taken = BTreeMap::<String, (usize, Vec<[Range<usize>; 2]>)>::new();
+    for recipe in shares.iter().flat_map(|share| Blueprint::of_rank(config, 64, share).recipes) {
+        // Every rank needs all of a norm.
+        for part in recipe.parts.iter().filter(|part| recipe.role != Role::Vector || part.name.ends_with("bias")) {
+            let entry = taken.entry(part.name.clone()).or_insert((part.stored_outputs * recipe.stored_inputs, vec![]));
+            entry.1.push([part.outputs.clone(), recipe.inputs.clone()]);
+        }
+    }
+    let whole = Blueprint::new(config, 64).recipes.into_iter().flat_map(|recipe| recipe.parts);
+    assert!(whole.filter(|part| !part.name.contains("norm")).all(|part| taken.contains_key(&part.name)));
+    let kv_heads_held: usize = shares.iter().map(|share| share.kv_heads.len()).sum();
+    assert!(kv_heads_held < config.kv_heads + ranks);
+    for (name, (size, rectangles)) in taken {
+        let mut heads = Vec::from_iter(rectangles.iter().flat_map(|[outputs, inputs]| {
+            // KV heads may be shared, so they are counted one by one.
+            let width =
+                if name.contains("k_proj") || name.contains("v_proj") { config.head_dim } else { outputs.len() };
+            outputs.clone().step_by(width).map(move |first| (first, first + width, inputs.start, inputs.end))
+        }));
+        heads.sort_unstable();
+        if name.contains("k_proj") || name.contains("v_proj") {
+            heads.dedup();
+        }
+        assert!(heads.windows(2).all(|two| two[0].1 <= two[1].0 || two[0].3 <= two[1].2), "{name} overlaps");
+        assert_eq!(
+            heads.iter().map(|(top, bottom, left, right)| (bottom - top) * (right - left)).sum::<usize>(),
+            size,
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn shards_of_random_shapes_cover_every_weight_once_and_evenly() {
+    let (mut random, base) = (Random::new(11), open("qwen2-awq").checkpoint.config);
+    for _ in 0..500 {
+        let (kv_heads, group) = (1 + random.below(8), 32 << random.below(3));
+        let (heads, tied) = (kv_heads * (1 + random.below(7)), random.below(2) == 0);
+        let most_groups = 1 << random.below(9);
+        let (intermediate, vocabulary) = (group * (1 + random.below(most_groups)), 60 + random.below(9999));
+        let (output_bias, mlp_bias) = (random.below(2) == 0, random.below(2) == 0);
+        let config = Config { heads, kv_heads, intermediate, vocabulary, tied, output_bias, mlp_bias, ..base.clone() };
+        assert_cut_well(&config, group, 1 + random.below(heads.min(intermediate / 8)));
+    }
+}
+
+#[test]
+fn inspect_splits_qwen_72b_with_its_231_groups() {
+    let shapes = json!({
+        "hidden_size": 8192, "intermediate_size": 29568, "num_attention_heads": 64, "num_key_value_heads": 8,
+        "num_hidden_layers": 80, "vocab_size": 152064, "tie_word_embeddings": false,
+    });
+    let large = Altered::of("qwen2-awq").without("model.safetensors");
+    let large = large.config(|config| config.as_object_mut().unwrap().extend(shapes.as_object().unwrap().clone()));
+    for (ranks, groups) in [(2, &[115, 116][..]), (4, &[57, 58, 58, 58]), (8, &[28, 29, 29, 29, 29, 29, 29, 29])] {
+        let found = halfbyte("inspect", &large.path).args([format!("--tp={ranks}")]).json();
+        let each = |number: fn(&Value) -> &Value| {
+            found["ranks"].as_array().unwrap().iter().map(move |rank| number(rank).as_u64().unwrap())
+        };
+        let channels = each(|rank| &rank["mlp_channels"]["end"]).zip(each(|rank| &rank["mlp_channels"]["start"]));
+        assert_eq!(
+            Vec::from_iter(channels.map(|(end, start)| (end - start) as f64 / 128.0)),
+            Vec::from_iter(groups.iter().map(|&count| f64::from(count)))
+        );
+        assert_eq!(each(|rank| &rank["kv_bytes_per_token"]).sum::<u64>(), found["kv_bytes_per_token"]);
+        let share_of_weights =
+            each(|rank| &rank["weight_bytes"]).sum::<u64>() as f64 / found["weight_bytes"].as_f64().unwrap();
+        assert!((1.0..1.001).contains(&share_of_weights), "{share_of_weights}");
+    }
+    assert!(halfbyte("inspect", &large.path).args(["--tp=2"]).succeeds().stdout.contains("heads 32–63, KV heads 4–7"));
+}

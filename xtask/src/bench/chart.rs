@@ -1,0 +1,28 @@
+//! Draws ratios to llama.cpp as an SVG bar chart.
+
+const ROW: usize = 28;
+const LABELS: f64 = 270.0;
+const BARS: f64 = 400.0;
+
+pub fn draw(bars: &[(String, f64)], machine: &str) -> String {
+    let scale = BARS / bars.iter().map(|(_, ratio)| *ratio).fold(1.0, f64::max);
+    let (bottom, even) = (44 + ROW * bars.len(), LABELS + scale);
+    let title = format!("Speed as a multiple of llama.cpp's: {machine}").replace('&', "&amp;").replace('<', "&lt;");
+    let mut lines = vec![
+        format!(
+            r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 740 {}" font-family="sans-serif" font-size="14">"#,
+            bottom + ROW
+        ),
+        r#"<rect width="100%" height="100%" fill="white"/>"#.into(),
+        format!(r#"<text x="16" y="26" font-weight="bold">{title}</text>"#),
+    ];
+    for (index, (label, ratio)) in bars.iter().enumerate() {
+        let (top, width) = (44 + ROW * index, ratio * scale);
+        lines.push(format!(r#"<text x="{}" y="{}" text-anchor="end">{label}</text>"#, LABELS - 10.0, top + 15));
+        lines.push(format!(r#"<rect x="{LABELS}" y="{top}" width="{width:.0}" height="20" fill="steelblue"/>"#));
+        lines.push(format!(r#"<text x="{:.0}" y="{}">{ratio:.2}×</text>"#, LABELS + width + 8.0, top + 15));
+    }
+    lines.push(format!(r#"<path d="M{even:.0} 38V{bottom}" stroke="black" stroke-dasharray="4"/>"#));
+    lines.push(format!(r#"<text x="{even:.0}" y="{}" text-anchor="middle">llama.cpp</text>"#, bottom + 16));
+    lines.join("\n") + "\n</svg>\n"
+}

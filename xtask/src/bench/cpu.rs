@@ -1,0 +1,202 @@
+//! The CPU backend beside llama.cpp, and beside what the machine can do at best.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+use super::ours::Ours;
+use super::peer::{self, Peer};
+use super::{Row, chart, median, number, speed_row, spread};
+use crate::shell::command;
+
+const REAL_MODEL: &str = "../shared/models/smollm2-135m-awq";
+const CHART: &str = "docs/performance.svg";
+pub const PROMPT_TOKENS: usize = 512;
+pub const NEW_TOKENS: usize = 128;
+
+/// Either of these stands in for a ratio.
+const ENOUGH_BANDWIDTH: f64 = 0.9;
+const ENOUGH_MULTIPLIES: f64 = 0.8;
+const MOST_SECONDS_TO_FIRST_TOKEN: f64 = 1.0;
+const WEIGHT_ALLOWANCE: f64 = 1.05;
+const WORKING_ALLOWANCE_BYTES: f64 = 200e6;
+
+pub struct Shapes {
+    /// As `write_model.py` has it.
+    pub name: &'static str,
+    /// The weights that every token is multiplied by.
+    pub layer_weights: f64,
+    pub head_weights: f64,
+}
+
+pub const SMALL: Shapes =
+    Shapes { name: "Qwen2.5-0.5B", layer_weights: 357_826_560.0, head_weights: 151_936.0 * 896.0 };
+const LARGE: Shapes = Shapes { name: "Qwen2.5-7B", layer_weights: 6_525_288_448.0, head_weights: 152_064.0 * 3584.0 };
+const REAL: Shapes = Shapes { name: "SmolLM2-135M", layer_weights: 106_168_320.0, head_weights: 49_152.0 * 576.0 };
+
+#[derive(Clone, Copy)]
+enum Work {
+    Decode { depth: usize, tokens: usize },
+    Prompt,
+    Batch { sequences: usize, tokens: usize },
+}
+
+pub fn ours(binary: &Path, model: impl Into<OsString>, threads: usize) -> Ours {
+    let flags = format!("--backend cpu --threads {threads}");
+    Ours { binary: binary.into(), model: model.into(), flags, environment: Vec::new() }
+}
+
+pub fn measure(binary: &Path, peer: &Peer, threads: usize, rounds: usize) -> Result<Vec<Row>> {
+    let (small, real) = (ours(binary, peer.awq_folder(SMALL.name)?, threads), ours(binary, REAL_MODEL, threads));
+    let large = ours(binary, peer.awq_folder(LARGE.name)?, threads);
+    let kernels = small.json("bench", "--runs 1 --prompt-tokens 1 --new-tokens 0")?["kernels"].take();
+    println!("CPU kernels: {kernels}");
+    let wide = if kernels.to_string().contains("avx512") { 2.0 } else { 1.5 };
+
+    let (decode, batch) = (Work::Decode { depth: 0, tokens: NEW_TOKENS }, Work::Batch { sequences: 16, tokens: 32 });
+    let on_small =
+        [(decode, 1.5), (Work::Decode { depth: 4096, tokens: 64 }, 2.0), (Work::Prompt, wide), (batch, wide)];
+    let [_, real_gguf] = peer.smollm2(binary)?;
+    let subjects = [
+        (SMALL, &small, peer.q4_0(SMALL.name)?, &on_small[..]),
+        (LARGE, &large, peer.q4_0(LARGE.name)?, &[(Work::Decode { depth: 0, tokens: 24 }, 1.1), (Work::Prompt, wide)]),
+        (REAL, &real, real_gguf, &[(decode, 0.0), (Work::Prompt, 0.0)]),
+    ];
+    let programs = [peer.native("llama-bench")?, peer.native("llama-batched-bench")?];
+    let (mut rows, mut bars) = (Vec::new(), Vec::new());
+    for (shapes, ours, gguf, works) in &subjects {
+        let race = Race { shapes, ours, gguf, programs: programs.each_ref().map(|path| &**path), threads, rounds };
+        for &(work, least_ratio) in *works {
+            let (row, ratio) = race.run(work, least_ratio)?;
+            eprintln!("{}", row.cells.join(" | "));
+            bars.push((row.cells[0].clone(), ratio));
+            rows.push(row);
+        }
+    }
+    std::fs::write(CHART, chart::draw(&bars, &format!("{}, {threads} threads", peer::processor("model name")?)))?;
+    rows.extend([memory(&small)?, start(&small, rounds)?]);
+    rows.extend(speculation(&real, rounds)?);
+    Ok(rows)
+}
+
+struct Race<'a> {
+    shapes: &'a Shapes,
+    ours: &'a Ours,
+    gguf: &'a Path,
+    /// `llama-bench` and `llama-batched-bench`.
+    programs: [&'a Path; 2],
+    threads: usize,
+    rounds: usize,
+}
+
+impl Race<'_> {
+    /// The programs take turns, and the machine's peaks are measured in each of ours.
+    fn run(&self, work: Work, least_ratio: f64) -> Result<(Row, f64)> {
+        let (name, [prompt_tokens, new_tokens, sequences]) = match work {
+            Work::Decode { depth: 0, tokens } => ("decode".into(), [1, tokens, 1]),
+            Work::Decode { depth, tokens } => (format!("decode at depth {depth}"), [depth, tokens, 1]),
+            Work::Prompt => (format!("{PROMPT_TOKENS}-token prompt"), [PROMPT_TOKENS, 0, 1]),
+            Work::Batch { sequences, tokens } => (format!("{sequences} sequences"), [tokens, tokens, sequences]),
+        };
+        let flags =
+            format!("--peaks --runs 1 --prompt-tokens {prompt_tokens} --new-tokens {new_tokens} --batch {sequences}");
+        let kv_bytes =
+            number(&self.ours.json("inspect", "")?, "kv_bytes_per_token")? * (prompt_tokens + new_tokens / 2) as f64;
+        let [mut ours, mut plain, mut flash, mut shares, mut peaks] = std::array::from_fn(|_| Vec::new());
+        let reads = matches!(work, Work::Decode { .. });
+        for _ in 0..self.rounds {
+            let found = self.ours.json("bench", &flags)?;
+            let rate = number(&found, if new_tokens == 0 { "prompt_tokens_per_s" } else { "decode_tokens_per_s" })?;
+            let (need, peak) = match work {
+                Work::Decode { .. } => (number(&found, "bytes_per_token")? + kv_bytes, "bytes_per_second"),
+                Work::Prompt => (self.shapes.layer_weights, "multiplies_per_second"),
+                Work::Batch { .. } => (self.shapes.layer_weights + self.shapes.head_weights, "multiplies_per_second"),
+            };
+            let (peak, [without, with]) = (number(&found["peaks"], peak)?, self.theirs(work)?);
+            let samples = [
+                (&mut ours, rate),
+                (&mut plain, without),
+                (&mut flash, with),
+                (&mut shares, rate * need / peak),
+                (&mut peaks, peak),
+            ];
+            samples.into_iter().for_each(|(all, sample)| all.push(sample));
+        }
+        let theirs = if median(&flash) > median(&plain) { flash } else { plain };
+        let mut row = speed_row(format!("{}, {name}", self.shapes.name), &ours, ("llama.cpp", &theirs), least_ratio);
+        let (share, (unit, enough)) =
+            (median(&shares), if reads { ("GB/s", ENOUGH_BANDWIDTH) } else { ("G multiplies/s", ENOUGH_MULTIPLIES) });
+        row.cells[3] += &format!("; {:.0}% of {:.0} {unit}", 100.0 * share, median(&peaks) / 1e9);
+        row.met |= share >= enough;
+        Ok((row, median(&ours) / median(&theirs)))
+    }
+
+    fn theirs(&self, work: Work) -> Result<[f64; 2]> {
+        let program =
+            |index: usize, flags: &str| command(self.programs[index], &format!("-t {} {flags}", self.threads));
+        match work {
+            Work::Decode { depth, tokens } => {
+                peer::rates(&mut program(0, &format!("-d {depth}")), self.gguf, 0, tokens)
+            }
+            // A large model's warm-up would take as long again, and its one run is long enough without.
+            Work::Prompt if self.shapes.layer_weights > 1e9 => {
+                peer::rates(&mut program(0, "--no-warmup"), self.gguf, PROMPT_TOKENS, 0)
+            }
+            Work::Prompt => peer::rates(&mut program(0, ""), self.gguf, PROMPT_TOKENS, 0),
+            Work::Batch { sequences, tokens } => peer::batch_rates(|| program(1, ""), self.gguf, sequences, tokens),
+        }
+    }
+}
+
+fn start(ours: &Ours, rounds: usize) -> Result<Row> {
+    let once = |_| Ok(ours.answer("What is the capital of France?", "--max-tokens 8 --seed 1")?.first_token_seconds);
+    let seconds: Vec<f64> = (0..rounds).map(once).collect::<Result<_>>()?;
+    let share = median(&seconds) / MOST_SECONDS_TO_FIRST_TOKEN;
+    let cells = [
+        format!("{}, start to first token", SMALL.name),
+        format!("{:.2} s ({})", median(&seconds), spread(&seconds, 2)),
+        format!("limit {MOST_SECONDS_TO_FIRST_TOKEN} s"),
+        format!("{:.0}% of it", 100.0 * share),
+    ];
+    Ok(Row { cells, met: share <= 1.0 })
+}
+
+fn memory(ours: &Ours) -> Result<Row> {
+    let facts = ours.json("inspect", "")?;
+    // Each term is the least that it could be: the screening copy without its scales, the cache without its template.
+    let weights = number(&facts, "weight_bytes")? + SMALL.head_weights / 2.0;
+    let cache = number(&facts, "kv_bytes_per_token")? * (PROMPT_TOKENS + NEW_TOKENS) as f64;
+    let limit = WEIGHT_ALLOWANCE * weights + cache + WORKING_ALLOWANCE_BYTES;
+    let flags = format!("--max-tokens {NEW_TOKENS} --ignore-eos --seed 1");
+    let peak = ours.answer(&" word".repeat(PROMPT_TOKENS), &flags)?.peak_bytes as f64;
+    let cells = [
+        format!("{}, peak memory", SMALL.name),
+        format!("{:.0} MB", peak / 1e6),
+        format!("limit {:.0} MB", limit / 1e6),
+        format!("{:.0}% of it", 100.0 * peak / limit),
+    ];
+    Ok(Row { cells, met: peak <= limit })
+}
+
+/// Decoding with and without it, on an answer that quotes its prompt and on one that has nothing to quote.
+fn speculation(ours: &Ours, rounds: usize) -> Result<Vec<Row>> {
+    const TOKENS: usize = 160;
+    let code = include_str!("chart.rs").lines().take(24).collect::<Vec<_>>().join("\n");
+    let tasks = [
+        ("editing code", format!("Repeat this code, but rename `bars` to `results`.\n\n```rust\n{code}\n```"), 0),
+        ("a story", "Tell me a story about a lighthouse.".into(), 7),
+    ];
+    let rows = tasks.into_iter().map(|(name, prompt, tenths)| {
+        let (mut rates, mut texts) = ([Vec::new(), Vec::new()], Vec::new());
+        for (index, flag) in (0..rounds).flat_map(|_| ["", "--no-speculation"].into_iter().enumerate()) {
+            let flags = format!("--max-tokens {TOKENS} --ignore-eos --seed 1 --temperature 0.{tenths} {flag}");
+            let answer = ours.answer(&prompt, &flags)?;
+            rates[index].push((TOKENS - 1) as f64 / (answer.last_token_seconds - answer.first_token_seconds));
+            texts.push(answer.text);
+        }
+        ensure!(texts.iter().all(|text| *text == texts[0]), "speculation changed the answer");
+        Ok(speed_row(format!("{}, speculation, {name}", REAL.name), &rates[0], ("without", &rates[1]), 0.0))
+    });
+    rows.collect()
+}
