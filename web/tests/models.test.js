@@ -8,8 +8,8 @@ import { CHECKPOINTS, FRANCE, PARIS, WEB, expected, launch, packagePage, serve }
 
 const ALL = readdirSync(CHECKPOINTS).filter((name) => !["expected", "images"].includes(name));
 /**
- * The software adapter is slow, so it gets only these chats, of models that between them need every shader. The demo's
- * test has `qwen2-awq`, and the native tests run every checkpoint on the same shaders.
+ * The software adapter is slow, so it gets only these chats. InternVL2's are a batch of two, and its tower is dense
+ * f16. The demo's test has `qwen2-awq`.
  */
 const ON_WEBGPU = {
   "internvl2-awq": [2, 5],
