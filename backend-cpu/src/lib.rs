@@ -28,13 +28,15 @@ pub enum Kernels {
     Avx512,
     /// 256-bit vectors with FMA and F16C: Haswell, Zen and later.
     Avx2,
+    /// Arm's 128-bit vectors with a byte dot product: Apple silicon, Graviton 2, Cortex-A76 and later.
+    Neon,
     /// Plain Rust, for any processor.
     Portable,
 }
 
 impl Kernels {
     /// Every family, fastest first.
-    pub const ALL: [Self; 4] = [Self::Avx512Vnni, Self::Avx512, Self::Avx2, Self::Portable];
+    pub const ALL: [Self; 5] = [Self::Avx512Vnni, Self::Avx512, Self::Avx2, Self::Neon, Self::Portable];
 
     /// The family's name.
     pub fn name(self) -> &'static str {
@@ -42,6 +44,7 @@ impl Kernels {
             Self::Avx512Vnni => "avx512-vnni",
             Self::Avx512 => "avx512",
             Self::Avx2 => "avx2",
+            Self::Neon => "neon",
             Self::Portable => "portable",
         }
     }
@@ -55,6 +58,8 @@ impl Kernels {
             Self::Avx512 => isa::Avx512::<false>::detect().is_some(),
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 => isa::Avx2::detect().is_some(),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => isa::Neon::detect().is_some(),
             _ => *kernels == Self::Portable,
         })
     }
@@ -65,9 +70,10 @@ pub fn open(kernels: Option<Kernels>, threads: NonZeroUsize) -> Result<Box<dyn B
     let fastest = Kernels::available().next().unwrap_or(Kernels::Portable);
     let reason = match (kernels, fastest) {
         (Some(_), _) => "as asked",
-        (None, Kernels::Avx512Vnni) => "the fastest there are",
+        (None, Kernels::Avx512Vnni | Kernels::Neon) => "the fastest there are",
         (None, Kernels::Avx512) => "this processor has no VNNI",
         (None, Kernels::Avx2) => "this processor has no AVX-512",
+        (None, Kernels::Portable) if cfg!(target_arch = "aarch64") => "slow: this processor has no byte dot product",
         (None, Kernels::Portable) => "slow: this processor has no AVX2",
     };
     let kernels = kernels.unwrap_or(fastest);
@@ -78,6 +84,8 @@ pub fn open(kernels: Option<Kernels>, threads: NonZeroUsize) -> Result<Box<dyn B
         Kernels::Avx512 => isa::Avx512::<false>::detect().map(|isa| Cpu::start(isa, threads, reason)),
         #[cfg(target_arch = "x86_64")]
         Kernels::Avx2 => isa::Avx2::detect().map(|isa| Cpu::start(isa, threads, reason)),
+        #[cfg(target_arch = "aarch64")]
+        Kernels::Neon => isa::Neon::detect().map(|isa| Cpu::start(isa, threads, reason)),
         _ => (kernels == Kernels::Portable).then(|| Cpu::start(isa::Portable::<8>, threads, reason)),
     };
     backend.ok_or_else(|| {
