@@ -2,11 +2,18 @@
 
 use halfbyte::LoadOptions;
 use halfbyte::internal::{Fetch, Folder, Workload, compile};
+use halfbyte_core::conformance::Verdict;
 use halfbyte_core::engine::{Event, Request, RequestId};
 
-use crate::folder::{Altered, Expected, FRANCE, PARIS, checkpoint};
+use crate::folder::{Altered, Expected, FRANCE, PARIS, checkpoint, compiled};
 use crate::program::halfbyte;
 use crate::{BACKEND, BACKEND_FLAG};
+
+pub fn assert_all_passed(what: &str, mut verdicts: Vec<Verdict>) {
+    println!("{what}: worst error {:.1e}", verdicts.iter().map(|verdict| verdict.error).fold(0.0, f64::max));
+    verdicts.retain(|verdict| !verdict.passed());
+    assert!(verdicts.is_empty(), "{what}: {verdicts:#?}");
+}
 
 /// The batch shrinks through every size as answers end, and later prompts share steps with decoding rows.
 #[test]
@@ -31,6 +38,24 @@ fn a_changing_batch_gives_every_request_its_own_answer() {
     }
     assert_eq!(answers, Vec::from_iter(chats.iter().map(|chat| chat.output_ids.clone())));
     assert!(engine.load().reused_tokens > 0);
+}
+
+/// A tool call repeats words of the tool's description.
+#[test]
+fn right_guesses_save_steps() {
+    let chat = Expected::of("qwen2-awq").chats.into_iter().find(|chat| chat.text.contains("<tool_call>")).unwrap();
+    let (mut engine, _) = compiled("qwen2-awq", BACKEND, 1).into_engine();
+    let request = Request { prompt: chat.prompt_ids, max_tokens: chat.output_ids.len(), ..Request::default() };
+    engine.add(RequestId(0), request).unwrap();
+    let mut steps = Vec::new();
+    while engine.load().requests > 0 {
+        let events = pollster::block_on(engine.step()).unwrap().into_iter();
+        steps.push(Vec::from_iter(
+            events.filter_map(|(_, event)| if let Event::Token(token) = event { Some(token) } else { None }),
+        ));
+    }
+    assert_eq!(steps.concat(), chat.output_ids);
+    assert!(steps.iter().any(|tokens| tokens.len() > 2), "{steps:?}");
 }
 
 #[test]

@@ -3,12 +3,10 @@
 use halfbyte_core::conformance::{Suite, check};
 
 fn assert_conforms(suite: Suite) {
-    let mut verdicts = pollster::block_on(check(&mut *halfbyte_cuda::open().unwrap(), suite, 0)).unwrap();
+    let verdicts = pollster::block_on(check(&mut *halfbyte_cuda::open().unwrap(), suite, 0)).unwrap();
     let target = std::env::var("HALFBYTE_SIM_SM").unwrap_or("80".into());
     assert!(verdicts.iter().all(|verdict| verdict.kernel.starts_with(&format!("sm_{target} "))));
-    println!("{suite:?}: worst error {:.1e}", verdicts.iter().map(|verdict| verdict.error).fold(0.0, f64::max));
-    verdicts.retain(|verdict| !verdict.passed());
-    assert!(verdicts.is_empty(), "{verdicts:#?}");
+    crate::on_any_gpu::assert_all_passed(&format!("{suite:?}"), verdicts);
 }
 
 #[test]

@@ -103,7 +103,7 @@ fn vision_towers_give_upstreams_features_and_answers() {
 
 #[test]
 fn ranks_give_upstreams_logits() {
-    let uneven = [("qwen2-awq-odd", 3), ("qwen2-awq-odd", 4), ("qwen2-gptq-int4", 4)];
+    let uneven = [("qwen2-awq-odd", 3), ("qwen2-awq-odd", 4), ("qwen2-awq", 3)];
     for (name, ranks) in splits(&[2]).chain(uneven) {
         let error = Expected::of(name).worst_error(&checkpoint(name), &["--backend=wgpu", &format!("--tp={ranks}")]);
         assert!(error <= TIGHT, "{name} on {ranks} ranks: {error}");

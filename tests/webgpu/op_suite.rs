@@ -5,11 +5,8 @@ use halfbyte_wgpu::{Options, Variant};
 
 fn assert_conforms(suite: Suite) {
     for variant in Variant::ALL {
-        let mut verdicts = pollster::block_on(check(&mut crate::open(Options::strict(variant)), suite, 0)).unwrap();
-        let worst = verdicts.iter().map(|verdict| verdict.error).fold(0.0, f64::max);
-        println!("{suite:?}, {}: worst error {worst:.1e}", variant.name());
-        verdicts.retain(|verdict| !verdict.passed());
-        assert!(verdicts.is_empty(), "{variant:?}: {verdicts:#?}");
+        let verdicts = pollster::block_on(check(&mut crate::open(Options::strict(variant)), suite, 0)).unwrap();
+        crate::on_any_gpu::assert_all_passed(&format!("{suite:?}, {}", variant.name()), verdicts);
     }
 }
 

@@ -29,7 +29,7 @@ impl Checked for Command {
         let start = std::time::Instant::now();
         let status = self.status().with_context(|| format!("cannot start `{line}`; is it installed?"))?;
         ensure!(status.success(), "`{line}` failed: {status}");
-        eprintln!("({:.0} s)", start.elapsed().as_secs_f64());
+        eprintln!("({:.0} s: {line})", start.elapsed().as_secs_f64());
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-//! `cargo xtask test`: the quick checks first.
+//! `cargo xtask test`: the quick checks first. Many stages use one core or wait for downloads, so two run at once.
 
 use std::path::Path;
 
@@ -16,35 +16,37 @@ pub fn run_all() -> Result<()> {
             command("rustup", "component add").arg(component).run()?;
         }
     }
-    let python = python_tools()?;
     command("cargo", "fmt --all --check").run()?;
-    command(python.join("ruff"), "check --no-cache").run()?;
-    command(python.join("ruff"), "format --no-cache --check").run()?;
-    command(python.join("mypy"), "--strict --cache-dir target/mypy xtask/python").run()?;
-    command("cargo", "clippy --locked --workspace --all-targets -- --deny warnings").run()?;
-    // Targets that run only by name are not among "all".
-    command("cargo", "clippy --locked --workspace --test * -- --deny warnings").run()?;
-    lint_web()?;
-    cuda::ptx("check")?;
+    let (simulation, (python, mut environment)) = side_by_side(lint_and_build, || {
+        let python = python_tools()?;
+        command(python.join("ruff"), "check --no-cache").run()?;
+        command(python.join("ruff"), "format --no-cache --check").run()?;
+        command(python.join("mypy"), "--strict --cache-dir target/mypy xtask/python").run()?;
+        cuda::ptx("check")?;
+        lint_web()?;
+        web::install_chromium()?;
+        Ok((python, lavapipe::environment()?))
+    })?;
 
-    command("cargo", "test --locked --workspace").run()?;
-    // The simulator proves itself on another compiler's kernels before it judges ours.
-    command("cargo", "test --locked --workspace --test triton").env("HALFBYTE_PYTHON", python.join("python")).run()?;
-    let simulation = Simulation::build()?;
-    simulation.tests("").run()?;
-    simulation.tests("op_suite").env("HALFBYTE_SIM_SM", "75").run()?;
-    let mut environment = lavapipe::environment()?;
     environment.push(("HALFBYTE_BINARY", simulation.binary.clone().into()));
     let on_lavapipe = |test: &str| {
         command("cargo", &format!("test --locked --workspace --test {test}")).envs(environment.clone()).run()
     };
-    on_lavapipe("webgpu")?;
-    command(python.join("pytest"), "")
-        .envs(environment.clone())
-        .env("HALFBYTE_STAND_IN_DRIVER", &simulation.drivers)
-        .run()?;
-    web::install_chromium()?;
-    command("npm", "test").current_dir("web").envs(environment.clone()).run()?;
+    let in_rust = || {
+        command("cargo", "test --locked --workspace").run()?;
+        // The simulator proves itself on another compiler's kernels before it judges ours.
+        command("cargo", "test --locked --workspace --test triton")
+            .env("HALFBYTE_PYTHON", python.join("python"))
+            .run()?;
+        simulation.tests("").run()?;
+        simulation.tests("op_suite").env("HALFBYTE_SIM_SM", "75").run()?;
+        on_lavapipe("webgpu")
+    };
+    side_by_side(in_rust, || {
+        let drivers = ("HALFBYTE_STAND_IN_DRIVER", simulation.drivers.clone().into());
+        command(python.join("pytest"), "").envs(environment.iter().cloned().chain([drivers])).run()?;
+        command("npm", "test").current_dir("web").envs(environment.clone()).run()
+    })?;
 
     if Path::new(REAL_MODEL).exists() {
         // One at a time, because each uses every core.
@@ -54,6 +56,24 @@ pub fn run_all() -> Result<()> {
         eprintln!("note: the real-model tests did not run, because there is no {REAL_MODEL}");
         Ok(())
     }
+}
+
+fn side_by_side<A, B: Send>(
+    one: impl FnOnce() -> Result<A>,
+    other: impl FnOnce() -> Result<B> + Send,
+) -> Result<(A, B)> {
+    std::thread::scope(|scope| {
+        let (other, one) = (scope.spawn(other), one());
+        let other = other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        Ok((one?, other?))
+    })
+}
+
+fn lint_and_build() -> Result<Simulation> {
+    command("cargo", "clippy --locked --workspace --all-targets -- --deny warnings").run()?;
+    // Targets that run only by name are not among "all".
+    command("cargo", "clippy --locked --workspace --test * -- --deny warnings").run()?;
+    Simulation::build()
 }
 
 /// The package is built first, because TypeScript is checked against the declarations of its wasm.

@@ -17,9 +17,6 @@ use crate::shell::{Checked, command, conda, target_folder};
 const WASM: &str = "wasm32-unknown-unknown";
 const SERVER_SCRIPT: &str = "server/page.js";
 const PUBLIC_MODULES: [&str; 5] = ["index", "cache", "errors", "load", "types"];
-/// Large crates that run once for a prompt, not for each token or pixel. They are built for size alone.
-const COLD_CRATES: [&str; 7] =
-    ["aho-corasick", "fancy-regex", "minijinja", "minijinja-contrib", "regex-automata", "regex-syntax", "tokenizers"];
 
 /// One of the npm packages' programs, to run in `web`.
 pub fn tool(name: &str, words: &str) -> Result<Command> {
@@ -36,7 +33,6 @@ pub fn tool(name: &str, words: &str) -> Result<Command> {
 /// A cargo command for the engine's wasm.
 pub fn cargo(verb: &str) -> Result<Command> {
     let mut cargo = command("cargo", &format!("{verb} --locked --package halfbyte-wasm --target {WASM}"));
-    cargo.args(COLD_CRATES.map(|name| format!("--config=profile.wasm.package.{name}.opt-level='z'")));
     let library = command("rustc", "--print target-libdir --target").arg(WASM).read()?;
     if !Path::new(library.trim()).exists() && command("rustup", "target add").arg(WASM).run().is_err() {
         // A standard library works only with the compiler that built it, so conda-forge supplies both.

@@ -70,7 +70,7 @@ pub struct Serve {
     #[arg(long, value_name = "LEVEL", default_value = "info", ignore_case = true,
         value_parser = ["debug", "info", "warn", "warning", "error", "critical"])]
     log_level: String,
-    /// Seconds that a client may take over its headers or body, or go without reading
+    /// Seconds that a client may take over its headers, body or linked images, or go without reading
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
     client_timeout: Duration,
     /// Seconds after which a step counts as hung, and the server exits
