@@ -9,6 +9,7 @@ mod input;
 use std::process::ExitCode;
 
 use clap::{Arg, CommandFactory, FromArgMatches, Parser};
+use clap_complete::Shell;
 
 use commands::{bench, chat, doctor, eval, inspect, quantize, run, serve};
 
@@ -40,6 +41,9 @@ enum Command {
     Inspect(inspect::Inspect),
     /// List devices and check every kernel against the reference
     Doctor(doctor::Doctor),
+    /// Print a completion script for a shell
+    #[command(hide = true)]
+    Completions { shell: Shell },
 }
 
 fn main() -> ExitCode {
@@ -55,6 +59,7 @@ fn main() -> ExitCode {
         Command::Eval(command) => command.execute(),
         Command::Inspect(command) => command.execute(),
         Command::Doctor(command) => command.execute(),
+        Command::Completions { shell } => completions(shell).and_then(console::emit),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -67,9 +72,33 @@ fn main() -> ExitCode {
     }
 }
 
+fn completions(shell: Shell) -> anyhow::Result<String> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut as_in_help(&Command::command()), "halfbyte", &mut script);
+    Ok(String::from_utf8(script)?)
+}
+
+/// A copy of `command` without its hidden flags and subcommands, which the generator would offer.
+fn as_in_help(command: &clap::Command) -> clap::Command {
+    clap::Command::new(command.get_name().to_owned())
+        .about(command.get_about().cloned().unwrap_or_default())
+        .version(command.get_version().and(Some(env!("CARGO_PKG_VERSION"))))
+        .args(command.get_arguments().filter(|flag| !flag.is_hide_set()).cloned())
+        .subcommands(command.get_subcommands().filter(|inner| !inner.is_hide_set()).map(as_in_help))
+}
+
 fn accept_underscores(flag: Arg) -> Arg {
     match flag.get_long().filter(|name| name.contains('-')).map(|name| name.replace('-', "_")) {
         Some(alias) => flag.alias(alias),
         None => flag,
+    }
+}
+
+#[test]
+fn completions_offer_what_help_shows_and_no_more() {
+    for &shell in <Shell as clap::ValueEnum>::value_variants() {
+        let script = completions(shell).unwrap();
+        assert!(script.contains("cpu-kernels") && script.contains("doctor"), "{shell}");
+        assert!(!script.contains("trust-remote-code") && !script.contains("completion script"), "{shell}");
     }
 }

@@ -1,7 +1,10 @@
 //! The project's chores. Each installs what it needs, outside the repository's tracked files.
 
 mod bench;
+mod cross;
 mod cuda;
+mod dist;
+mod install;
 mod lavapipe;
 mod listening;
 mod lm_eval;
@@ -36,6 +39,14 @@ enum Task {
     LmEval,
     /// Build the npm package in web/dist, the demo site in web/site, and the server's page
     Web,
+    /// Test the Arm kernels under qemu
+    Arm,
+    /// Type-check and lint the binary for macOS and Windows
+    CrossCheck,
+    /// Build the Linux archive and the npm tarball in target/dist
+    Dist,
+    /// Install from that archive and from git, outside the checkout, then run and serve a model
+    InstallCheck,
     /// Build the demo site and serve it on this machine
     Demo {
         #[arg(long, default_value = "8080")]
@@ -54,6 +65,10 @@ fn main() -> anyhow::Result<ExitCode> {
         Task::GpuCheck => cuda::gpu_check()?,
         Task::LmEval => lm_eval::check()?,
         Task::Web => web::build_all()?,
+        Task::Arm => cross::test_arm()?,
+        Task::CrossCheck => cross::check_other_systems()?,
+        Task::Dist => dist::build()?,
+        Task::InstallCheck => install::check()?,
         Task::Demo { port } => web::demo(port)?,
     }
     Ok(ExitCode::SUCCESS)

@@ -1,0 +1,120 @@
+//! `cargo xtask dist`: the Linux archive and the npm tarball, in `target/dist`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::shell::{Checked, command, conda, target_folder};
+
+/// The newest glibc that the binary may need: that of RHEL 8 and Debian 10.
+const GLIBC: [u32; 2] = [2, 28];
+const MOST_BYTES: u64 = 30_000_000;
+/// Each shell, with the file name under which it looks for completions.
+pub const COMPLETIONS: [(&str, &str); 3] = [("bash", "halfbyte.bash"), ("zsh", "_halfbyte"), ("fish", "halfbyte.fish")];
+/// The archive's name, and that of the one folder in it.
+pub const NAME: &str = concat!("halfbyte-", env!("CARGO_PKG_VERSION"), "-x86_64-linux");
+
+pub fn archive_path() -> Result<PathBuf> {
+    Ok(target_folder()?.join("dist").join(format!("{NAME}.tar.gz")))
+}
+
+pub fn build() -> Result<()> {
+    ensure!(cfg!(all(target_os = "linux", target_arch = "x86_64")), "a release is built on Linux on x86-64");
+    let folder = target_folder()?.join("dist");
+    if folder.exists() {
+        fs::remove_dir_all(&folder)?;
+    }
+    fs::create_dir_all(&folder)?;
+
+    // First, because it also rebuilds the page that the binary embeds.
+    command("npm", "pack --loglevel=error --pack-destination").arg(&folder).current_dir("web").run()?;
+    let binary = build_binary()?;
+    let (bytes, glibc) = (fs::metadata(&binary)?.len(), check_glibc(&binary)?);
+    ensure!(bytes < MOST_BYTES, "the binary has {bytes} bytes, and must have fewer than {MOST_BYTES}");
+    pack(&binary)?;
+
+    println!("halfbyte: {:.1} MB, needing glibc {glibc}", bytes as f64 / 1e6);
+    for file in fs::read_dir(&folder)? {
+        let file = file?;
+        println!("{}: {:.1} MB", file.path().display(), file.metadata()?.len() as f64 / 1e6);
+    }
+    Ok(())
+}
+
+/// The oldest system that the binary runs on.
+pub struct OldSystem {
+    pub root: PathBuf,
+    /// The folders of glibc, and of a libgcc that runs on it.
+    pub libraries: [PathBuf; 2],
+}
+
+impl OldSystem {
+    pub fn install() -> Result<Self> {
+        let prefix = conda("sysroot", &format!("sysroot_linux-64={} libgcc", dotted(&GLIBC)))?;
+        let root = prefix.join("x86_64-conda-linux-gnu/sysroot");
+        Ok(Self { libraries: [root.join("usr/lib64"), prefix.join("lib")], root })
+    }
+}
+
+/// Only the last link differs from a plain release build, so the two share every library that cargo has compiled.
+fn build_binary() -> Result<PathBuf> {
+    let OldSystem { root, libraries: [glibc, libgcc] } = OldSystem::install()?;
+    let (root, glibc, libgcc) = (root.display(), glibc.display(), libgcc.display());
+    // gcc tries its own system's folders before a sysroot's, so they are named outright too. `-B` finds `crt1.o`.
+    let link = [format!("--sysroot={root}"), format!("-B{glibc}"), format!("-L{glibc}"), format!("-L{libgcc}")];
+    command("cargo", "rustc --locked --release --package halfbyte-cli --bin halfbyte -- -Cstrip=symbols")
+        .args(link.map(|argument| format!("-Clink-arg={argument}")))
+        .run()?;
+    Ok(target_folder()?.join("release/halfbyte"))
+}
+
+/// Returns the version that the binary needs.
+fn check_glibc(binary: &Path) -> Result<String> {
+    let needed = newest_glibc(&command("readelf", "--version-info --wide").arg(binary).read()?)?;
+    ensure!(needed[..] <= GLIBC[..], "the binary needs glibc {}, and must run on {}", dotted(&needed), dotted(&GLIBC));
+    Ok(dotted(&needed))
+}
+
+/// The greatest of the symbol versions that readelf lists as `Name: GLIBC_2.3.4`.
+fn newest_glibc(listing: &str) -> Result<Vec<u32>> {
+    let names = listing.split("Name: GLIBC_").skip(1).filter_map(|rest| rest.split_whitespace().next());
+    let versions = names.map(|name| {
+        let numbers: Result<Vec<u32>, _> = name.split('.').map(str::parse).collect();
+        numbers.with_context(|| format!("the binary needs GLIBC_{name}, which is no numbered version"))
+    });
+    versions.collect::<Result<Vec<_>>>()?.into_iter().max().context("readelf lists no version of glibc")
+}
+
+fn dotted(version: &[u32]) -> String {
+    version.iter().map(u32::to_string).collect::<Vec<_>>().join(".")
+}
+
+fn pack(binary: &Path) -> Result<()> {
+    let stage = tempfile::tempdir()?;
+    let folder = stage.path().join(NAME);
+    fs::create_dir_all(folder.join("completions"))?;
+    fs::copy(binary, folder.join("halfbyte"))?;
+    for file in ["README.md", "LICENSE"] {
+        fs::copy(file, folder.join(file))?;
+    }
+    for (shell, file) in COMPLETIONS {
+        fs::write(folder.join("completions").join(file), command(binary, "completions").arg(shell).read()?)?;
+    }
+    command("tar", "--create --gzip --sort=name --owner=0 --group=0 --numeric-owner --file")
+        .args([archive_path()?.as_path(), Path::new(NAME)])
+        .current_dir(&stage)
+        .run()
+}
+
+#[test]
+fn glibc_versions_are_compared_as_numbers() {
+    for (listing, newest) in [
+        ("Name: GLIBC_2.9  Flags: none\nName: GLIBC_2.28  Flags: none\nName: GCC_4.2.0", Some(vec![2, 28])),
+        ("Name: GLIBC_2.34  Flags: WEAK\nName: GLIBC_2.3.4  Flags: none", Some(vec![2, 34])),
+        ("Name: GLIBC_2.2.5  Flags: none\nName: GLIBC_ABI_DT_RELR  Flags: none", None),
+        ("No version information found in this file.", None),
+    ] {
+        assert_eq!(newest_glibc(listing).ok(), newest, "{listing}");
+    }
+}

@@ -1,0 +1,77 @@
+//! `cargo xtask install-check`: installs halfbyte outside the checkout in each way that a user can, and uses it.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use crate::dist::{self, COMPLETIONS, OldSystem};
+use crate::listening::Listening;
+use crate::shell::{Checked, command, target_folder};
+
+const CHECKPOINT: &str = "qwen2-awq";
+
+pub fn check() -> Result<()> {
+    let (archive, checkout) = (dist::archive_path()?, std::env::current_dir()?);
+    ensure!(archive.exists(), "there is no {}; run `cargo xtask dist` first", archive.display());
+    let home = tempfile::tempdir()?;
+    let home = home.path();
+    command("cp", "-r").arg(format!("tests/checkpoints/{CHECKPOINT}")).arg(home.join("model")).run()?;
+
+    command("tar", "--extract --file").arg(archive).current_dir(home).run()?;
+    let unpacked = home.join(dist::NAME);
+    for (shell, file) in COMPLETIONS {
+        let script = fs::read_to_string(unpacked.join("completions").join(file))?;
+        ensure!(script.contains("cpu-kernels"), "the completions for {shell} lack the flags");
+    }
+    let binary = unpacked.join("halfbyte");
+    try_out("from the archive", home, || Command::new(&binary))?;
+    let old = OldSystem::install()?;
+    let libraries = std::env::join_paths([old.root.join("lib64")].iter().chain(&old.libraries))?;
+    try_out("from the archive, on the oldest glibc", home, || {
+        let mut loader = command(old.root.join("lib64/ld-linux-x86-64.so.2"), "--inhibit-cache --library-path");
+        loader.arg(&libraries).arg(&binary);
+        loader
+    })?;
+
+    // The checkout's target folder saves compiling the dependencies again. The source is the last commit's.
+    command("cargo", "install --locked halfbyte-cli --root installed --git")
+        .arg(format!("file://{}", checkout.display()))
+        .arg("--target-dir")
+        .arg(target_folder()?)
+        .current_dir(home)
+        .run()?;
+    try_out("from git", home, || Command::new(home.join("installed/bin/halfbyte")))
+}
+
+/// Requires every backend to be built in, and upstream's answer from both `run` and `serve`.
+fn try_out(origin: &str, home: &Path, binary: impl Fn() -> Command) -> Result<()> {
+    let halfbyte = |words: &str| {
+        let mut halfbyte = binary();
+        halfbyte.args(words.split_whitespace()).current_dir(home).env_clear().env("HOME", home);
+        halfbyte
+    };
+    let report: Value = serde_json::from_str(&halfbyte("doctor --json").read()?)?;
+    for backend in ["cpu", "cuda", "wgpu"] {
+        let ran = report["devices"].as_array().into_iter().flatten().any(|device| device["backend"] == backend);
+        ensure!(ran || report["unavailable"][backend].is_string(), "{origin}, halfbyte has no {backend} backend");
+    }
+
+    let expected: Value = serde_json::from_slice(&fs::read(format!("tests/checkpoints/expected/{CHECKPOINT}.json"))?)?;
+    let (messages, answer) = (&expected["chats"][0]["messages"], &expected["chats"][0]["text"]);
+    let question = messages[0]["content"].as_str().context("the checkpoint has no expected chat")?;
+    let ran = halfbyte("run model --temperature 0").arg(question).read()?;
+    ensure!(ran.trim_end() == *answer, "{origin}, `run` answered {ran:?}, not {answer}");
+
+    let server = Listening::start(&mut halfbyte("serve model"))?;
+    let served = command("curl", "--silent --show-error --max-time 60 --noproxy * --json")
+        .arg(json!({ "model": "model", "messages": messages, "temperature": 0 }).to_string())
+        .arg(format!("http://127.0.0.1:{}/v1/chat/completions", server.port))
+        .read()?;
+    let content = &serde_json::from_str::<Value>(&served)?["choices"][0]["message"]["content"];
+    ensure!(content == answer, "{origin}, `serve` answered {served}, not {answer}");
+    println!("Installed {origin}, halfbyte runs and serves {CHECKPOINT}");
+    Ok(())
+}
