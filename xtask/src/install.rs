@@ -36,14 +36,23 @@ pub fn check() -> Result<()> {
         loader
     })?;
 
-    // The checkout's target folder saves compiling the dependencies again. The source is the last commit's.
+    let target = home.join("target");
+    copy_compiled_dependencies(&target)?;
     command("cargo", "install --locked halfbyte-cli --root installed --git")
         .arg(format!("file://{}", checkout.display()))
         .arg("--target-dir")
-        .arg(target_folder()?)
+        .arg(target)
         .current_dir(home)
         .run()?;
     try_out("from git", home, || Command::new(home.join("installed/bin/halfbyte")))
+}
+
+/// Saves compiling them again. Our own crates are left out, because cargo would take them for those of any commit.
+fn copy_compiled_dependencies(target: &Path) -> Result<()> {
+    fs::create_dir(target)?;
+    let parts = [target_folder()?.join("release"), target_folder()?.join("CACHEDIR.TAG")];
+    command("cp", "--archive --reflink=auto").args(parts).arg(target).run()?;
+    command("cargo", "clean --locked --release --workspace --target-dir").arg(target).run()
 }
 
 /// Requires every backend to be built in, and upstream's answer from both `run` and `serve`.
