@@ -24,7 +24,7 @@ fn the_fastest_family_is_chosen_and_agrees_with_the_reference() {
 #[test]
 fn families_that_the_processor_lacks_are_refused() {
     for kernels in Kernels::ALL.into_iter().take_while(|&kernels| kernels != expected()) {
-        let refusal = open(Some(kernels), NonZeroUsize::MIN).err().expect(kernels.name()).to_string();
+        let refusal = open(Some(kernels), NonZeroUsize::MIN).err().unwrap().to_string();
         assert!(refusal.ends_with(&format!("use {}", expected().name())), "{refusal}");
     }
 }
