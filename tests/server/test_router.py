@@ -6,15 +6,18 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import openai
 import pytest
 import yaml
 from running import CHAT, CHECKPOINTS, FRANCE, PARIS, ROOMY, TEXT, Client, Server, eventually, expected
 
+PROGRAM = Path(sys.executable).with_name("vllm-router")
 MANIFEST = (CHECKPOINTS.parent.parent / "deploy/kubernetes.yaml").read_text()
 REPLICA, ROUTER = [
     one["spec"]["template"]["spec"] for one in yaml.safe_load_all(MANIFEST) if one["kind"] == "Deployment"
@@ -34,7 +37,7 @@ def cluster():
     with ExitStack() as stack:
         replicas = [stack.enter_context(Server(ROOMY, HALFBYTE_API_KEYS="key")) for _ in range(2)]
         router, flags = Client(reserved_port(stack)), ROUTER["containers"][0]["args"]
-        command = ["vllm-router", "--host=127.0.0.1", f"--port={router.port}", "--log-level=error"]
+        command = [PROGRAM, "--host=127.0.0.1", f"--port={router.port}", "--log-level=error"]
         command += ["--prometheus-host=127.0.0.1", f"--prometheus-port={reserved_port(stack)}"]
         command += [*flags[flags.index("--policy=cache_aware") :], "--worker-urls", *[one.url for one in replicas]]
         process = stack.enter_context(subprocess.Popen(command, env=os.environ | {"no_proxy": "*"}))
