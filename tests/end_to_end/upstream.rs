@@ -45,10 +45,15 @@ fn run_gives_upstreams_prompt_tokens_and_text() {
     for name in every_checkpoint() {
         for chat in Expected::of(name).chats {
             let Some(arguments) = chat.arguments() else { continue };
-            let answer = halfbyte("run", checkpoint(name)).args(arguments).json();
-            let found = [&answer["output_ids"], &answer["text"], &answer["finish_reason"]];
-            assert_eq!(json!(found), json!([chat.output_ids, chat.text, "stop"]), "{name}");
-            assert!(answer["prompt_ids"] == json!(chat.prompt_ids) || chat.prompt.contains("<img>images/"), "{name}");
+            for route in Route::all() {
+                let answer = halfbyte("run", checkpoint(name)).args(&arguments).args(route.flags()).json();
+                let found = [&answer["output_ids"], &answer["text"], &answer["finish_reason"]];
+                assert_eq!(json!(found), json!([chat.output_ids, chat.text, "stop"]), "{name} {route:?}");
+                assert!(
+                    answer["prompt_ids"] == json!(chat.prompt_ids) || chat.prompt.contains("<img>images/"),
+                    "{name} {route:?}"
+                );
+            }
             checked += 1;
         }
     }

@@ -139,7 +139,6 @@ test("on WebGPU", async (t) => {
     await (await page.context().newCDPSession(page)).send("Network.clearBrowserCache");
     await page.reload();
     assert.match(await page.locator("#cached-models li").textContent(), /qwen2-awq.*\d [kM]B/);
-    await page.getByLabel("Backend").selectOption("cpu");
     await page.getByRole("button", { name: /^Load .*qwen2-awq/ }).click();
     await loaded(page);
     assert.equal(await ask(page, QUESTION), FRANCE.text);

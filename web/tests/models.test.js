@@ -7,17 +7,16 @@ import { QWEN_05B, madeUp } from "./made-up.js";
 import { CHECKPOINTS, FRANCE, PARIS, WEB, expected, launch, packagePage, serve } from "./rig.js";
 
 const ALL = readdirSync(CHECKPOINTS).filter((name) => !["expected", "images"].includes(name));
-/**
- * The software adapter is slow, so it gets only these chats. InternVL2's are a batch of two, and its tower is dense
- * f16. The demo's test has `qwen2-awq`.
- */
+/** The software adapter is slow, so it gets only these chats. A model's chats run as one batch. */
 const ON_WEBGPU = {
   "internvl2-awq": [2, 5],
   "llama3-bf16": [0],
+  "qwen2-awq": [0, 1],
   "qwen2-awq-odd": [0],
   "qwen2-awq-overflow": [0],
+  "qwen2-f16": [0],
   "qwen2-yarn-f32": [0],
-  "qwen3-awq": [1],
+  "qwen3-awq": [0, 1],
 };
 const small = madeUp(QWEN_05B, { tokens: 151_643 });
 const site = await serve({ "/": WEB, "/models/": CHECKPOINTS, "/small/": small.folder });

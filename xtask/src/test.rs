@@ -8,7 +8,7 @@ use crate::cuda::{self, Simulation};
 use crate::shell::{Checked, command, python_tools};
 use crate::{lavapipe, web};
 
-const REAL_MODEL: &str = "../shared/models/smollm2-135m-awq";
+pub const REAL_MODEL: &str = "../shared/models/smollm2-135m-awq";
 
 pub fn run_all() -> Result<()> {
     for (tool, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {

@@ -9,8 +9,8 @@ use super::ours::Ours;
 use super::peer::{self, Peer};
 use super::{Row, chart, median, number, speed_row, spread};
 use crate::shell::command;
+use crate::test::REAL_MODEL;
 
-const REAL_MODEL: &str = "../shared/models/smollm2-135m-awq";
 const CHART: &str = "docs/performance.svg";
 pub const PROMPT_TOKENS: usize = 512;
 pub const NEW_TOKENS: usize = 128;
@@ -61,7 +61,7 @@ pub fn measure(binary: &Path, peer: &Peer, threads: usize, rounds: usize) -> Res
     let subjects = [
         (SMALL, &small, peer.q4_0(SMALL.name)?, &on_small[..]),
         (LARGE, &large, peer.q4_0(LARGE.name)?, &[(Work::Decode { depth: 0, tokens: 24 }, 1.1), (Work::Prompt, wide)]),
-        (REAL, &real, real_gguf, &[(decode, 0.0), (Work::Prompt, 0.0)]),
+        (REAL, &real, real_gguf, &[(decode, 1.0), (Work::Prompt, 1.0)]),
     ];
     let programs = [peer.native("llama-bench")?, peer.native("llama-batched-bench")?];
     let (mut rows, mut bars) = (Vec::new(), Vec::new());
@@ -75,7 +75,7 @@ pub fn measure(binary: &Path, peer: &Peer, threads: usize, rounds: usize) -> Res
         }
     }
     std::fs::write(CHART, chart::draw(&bars, &format!("{}, {threads} threads", peer::processor("model name")?)))?;
-    rows.extend([memory(&small)?, start(&small, rounds)?]);
+    rows.extend([memory(&SMALL, &small)?, memory(&REAL, &real)?, start(&small, rounds)?]);
     rows.extend(speculation(&real, rounds)?);
     Ok(rows)
 }
@@ -162,16 +162,16 @@ fn start(ours: &Ours, rounds: usize) -> Result<Row> {
     Ok(Row { cells, met: share <= 1.0 })
 }
 
-fn memory(ours: &Ours) -> Result<Row> {
+fn memory(shapes: &Shapes, ours: &Ours) -> Result<Row> {
     let facts = ours.json("inspect", "")?;
     // Each term is the least that it could be: the screening copy without its scales, the cache without its template.
-    let weights = number(&facts, "weight_bytes")? + SMALL.head_weights / 2.0;
+    let weights = number(&facts, "weight_bytes")? + shapes.head_weights / 2.0;
     let cache = number(&facts, "kv_bytes_per_token")? * (PROMPT_TOKENS + NEW_TOKENS) as f64;
     let limit = WEIGHT_ALLOWANCE * weights + cache + WORKING_ALLOWANCE_BYTES;
     let flags = format!("--max-tokens {NEW_TOKENS} --ignore-eos --seed 1");
     let peak = ours.answer(&" word".repeat(PROMPT_TOKENS), &flags)?.peak_bytes as f64;
     let cells = [
-        format!("{}, peak memory", SMALL.name),
+        format!("{}, peak memory", shapes.name),
         format!("{:.0} MB", peak / 1e6),
         format!("limit {:.0} MB", limit / 1e6),
         format!("{:.0}% of it", 100.0 * peak / limit),
