@@ -14,7 +14,7 @@ use crate::layer::Layer;
 use crate::quality::HEAD_SLICE;
 use crate::runner::STEP_ROWS;
 use crate::settings::{Listener, Progress, Scheme};
-use crate::text::{self, HELD_OUT_LENGTH, TextSource, written};
+use crate::text::{self, HELD_OUT_LENGTH, HELD_OUT_WINDOWS, TextSource, written};
 
 /// The program itself, its buffers, and what the allocator keeps.
 const FIXED_BYTES: u64 = 80 << 20;
@@ -53,7 +53,7 @@ pub fn check(job: &Job, backend: &dyn Backend, listener: Listener) -> Result<()>
              give --calib-dataset, which needs {to_convert}"
         )));
     }
-    let rows = calibration.map_or(0, |calibration| calibration.samples * calibration.length) + 4 * HELD_OUT_LENGTH;
+    let rows = calibration.map_or(HELD_OUT_WINDOWS * HELD_OUT_LENGTH, text::needed_tokens);
     let [memory, spill] = [converting.max(writing), 4 * (rows * config.hidden) as u64 * F32].map(readable_bytes);
     listener(Progress::Notice(&format!(
         "this takes at most {memory} of memory, and {spill} of disk beside the result"

@@ -25,16 +25,23 @@ impl Inspect {
     pub fn execute(self) -> Result<()> {
         let options = self.load.options();
         let folder = open_folder(&self.load.model, Weights::Random)?;
-        let (config, mut weights) = (&folder.checkpoint.config, Weights::Stored);
-        let whole = Share::whole(config);
-        if survey(&folder, &options, weights, &whole)?.is_none() {
+        let config = &folder.checkpoint.config;
+        let everything = Share::whole(config);
+        let stored = survey(&folder, &options, Weights::Stored, &everything)?;
+        let weights = if stored.is_some() {
+            Weights::Stored
+        } else {
             console::notice("no weights are here, so formats and sizes follow config.json alone");
-            weights = Weights::Random;
-        }
+            Weights::Random
+        };
         let survey =
             |share: &Share| survey(&folder, &options, weights, share)?.context("config.json describes no weights");
-        let ranks = shares(&folder, &options)?.into_iter().map(|share| Ok(Rank::new(&survey(&share)?, share)));
-        let (ranks, Survey { blueprint, plan, .. }) = (ranks.collect::<Result<Vec<_>>>()?, survey(&whole)?);
+        let whole = stored.map_or_else(|| survey(&everything), Ok)?;
+        let rank = |share: Share| {
+            Ok(if share == everything { Rank::new(&whole, share) } else { Rank::new(&survey(&share)?, share) })
+        };
+        let ranks = shares(&folder, &options)?.into_iter().map(rank).collect::<Result<Vec<_>>>()?;
+        let Survey { blueprint, plan, .. } = whole;
         let layers = plan.specs().filter(|spec| spec.role.is_projection());
         let formats: Vec<Format> = layers.map(|spec| spec.format).collect();
         let quantization = match (plan.method(), formats.iter().any(|format| matches!(format, Format::Quantized(_)))) {

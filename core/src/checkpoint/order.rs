@@ -30,12 +30,16 @@ impl Order {
         taken: &Range<usize>,
     ) -> Result<Option<Self>> {
         let (size, stored_groups) = (layer.grouping.group, stored_inputs / layer.grouping.group);
+        let starts_on_a_word = taken.start.is_multiple_of(layer.grouping.bits.per_word());
+        if layer.groups_of.is_none() && starts_on_a_word {
+            return Ok(None);
+        }
         let in_order = Vec::from_iter((0..stored_inputs).map(|input| (input / size) as u32));
         let groups_of = match &layer.groups_of {
             Some(tensor) => tensor.read_words(source, 0..stored_inputs, 0..1).await?,
             None => in_order.clone(),
         };
-        if groups_of == in_order && taken.start.is_multiple_of(layer.grouping.bits.per_word()) {
+        if groups_of == in_order && starts_on_a_word {
             return Ok(None);
         }
         let mut sorted = groups_of.clone();

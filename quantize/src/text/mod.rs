@@ -17,7 +17,7 @@ use crate::conversion::Job;
 use crate::settings::{Calibration, Listener, Progress, context};
 
 pub const HELD_OUT_LENGTH: usize = 512;
-const HELD_OUT_WINDOWS: usize = 4;
+pub const HELD_OUT_WINDOWS: usize = 4;
 /// Windows are spread over at least this much of a file's start, if it is that long.
 const SPREAD_TOKENS: usize = 1 << 18;
 /// No real text has more bytes than this for each token, with its JSON.
@@ -60,7 +60,7 @@ impl std::fmt::Display for TextSource {
     }
 }
 
-fn needed_tokens(calibration: &Calibration) -> usize {
+pub fn needed_tokens(calibration: &Calibration) -> usize {
     calibration.samples * calibration.length + HELD_OUT_WINDOWS * HELD_OUT_LENGTH
 }
 
