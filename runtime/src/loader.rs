@@ -52,7 +52,7 @@ pub fn compile(folder: &Folder, options: &LoadOptions, workload: Workload) -> Re
     let (folder, options) = (folder.clone(), options.clone());
     ranks::start(shares, move |share, member| {
         let open = || open_rank(&options, share.rank);
-        compile_share(open, (&folder, &options, workload), (share, Some(member)), free_bytes)
+        compile_share(open, (&folder, &options, workload), (share, Some(member)), || free_bytes)
     })
 }
 
@@ -63,19 +63,21 @@ pub fn compile_on(
     options: &LoadOptions,
     workload: Workload,
 ) -> Result<Compiled> {
-    compile_share(open, (folder, options, workload), (&Share::whole(&folder.checkpoint.config), None), free_memory())
+    compile_share(open, (folder, options, workload), (&Share::whole(&folder.checkpoint.config), None), free_memory)
 }
 
 fn compile_share(
     open: impl FnOnce() -> Result<(Box<dyn Backend>, Vec<String>)>,
     (folder, options, workload): (&Folder, &LoadOptions, Workload),
     (share, member): (&Share, Option<Member>),
-    free_bytes: Option<u64>,
+    measure_free: impl FnOnce() -> Option<u64>,
 ) -> Result<Compiled> {
     let mut survey = survey(folder, options, workload.weights, share)?.ok_or_else(|| no_weights(folder.source()))?;
     survey.blueprint.graph.member = member;
     let workload = Workload { never_guesses: workload.never_guesses || options.no_speculation, ..workload };
     let ((backend, reasons), context) = (open()?, options.session_len.map(usize::from));
+    // A GPU's driver takes memory as it opens.
+    let free_bytes = measure_free();
     block_on(survey.compile(backend, workload, Host { free_bytes, context, usual_context: None, reasons }))
 }
 
