@@ -1,11 +1,10 @@
 //! What an x86-64 Linux machine can prove about other systems: `cargo xtask arm` and `cargo xtask cross-check`.
 
-use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::shell::{Checked, command};
+use crate::shell::{Checked, add_target, command};
 
 const ARM_LINUX: &str = "aarch64-unknown-linux-gnu";
 const OTHER_SYSTEMS: [&str; 2] = ["aarch64-apple-darwin", "x86_64-pc-windows-msvc"];
@@ -54,9 +53,6 @@ fn ring_library() -> Result<String> {
 
 /// A cargo command for `target`, whose standard library is installed if need be.
 fn cargo(words: &str, target: &str) -> Result<Command> {
-    let library = command("rustc", "--print target-libdir --target").arg(target).read()?;
-    if !Path::new(library.trim()).exists() {
-        command("rustup", "target add").arg(target).run()?;
-    }
+    add_target(target)?;
     Ok(command("cargo", &format!("{words} --locked --target {target}")))
 }

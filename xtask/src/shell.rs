@@ -70,6 +70,12 @@ pub fn conda(name: &str, packages: &str) -> Result<PathBuf> {
         .join("prefix"))
 }
 
+/// Installs the standard library for `target`, unless it is there.
+pub fn add_target(target: &str) -> Result<()> {
+    let library = command("rustc", "--print target-libdir --target").arg(target).read()?;
+    if Path::new(library.trim()).exists() { Ok(()) } else { command("rustup", "target add").arg(target).run() }
+}
+
 /// Builds a package, and returns the folder that it is in.
 pub fn build_release(package: &str) -> Result<PathBuf> {
     command("cargo", "build --locked --release --package").arg(package).run()?;

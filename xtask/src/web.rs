@@ -12,7 +12,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use serde_json::json;
 
-use crate::shell::{Checked, command, conda, target_folder};
+use crate::shell::{Checked, add_target, command, conda, target_folder};
 
 const WASM: &str = "wasm32-unknown-unknown";
 const SERVER_SCRIPT: &str = "server/page.js";
@@ -33,8 +33,7 @@ pub fn tool(name: &str, words: &str) -> Result<Command> {
 /// A cargo command for the engine's wasm.
 pub fn cargo(verb: &str) -> Result<Command> {
     let mut cargo = command("cargo", &format!("{verb} --locked --package halfbyte-wasm --target {WASM}"));
-    let library = command("rustc", "--print target-libdir --target").arg(WASM).read()?;
-    if !Path::new(library.trim()).exists() && command("rustup", "target add").arg(WASM).run().is_err() {
+    if add_target(WASM).is_err() {
         // A standard library works only with the compiler that built it, so conda-forge supplies both.
         let programs = conda("wasm", &format!("rust=1.96 rust-std-{WASM}=1.96"))?.join("bin");
         let others = std::env::var_os("PATH").unwrap_or_default();

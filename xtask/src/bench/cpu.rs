@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 
 use super::ours::Ours;
 use super::peer::{self, Peer};
-use super::{Row, chart, median, number, speed_row, spread};
+use super::{Row, chart, median, number, speed_row, spread, take_turns};
 use crate::shell::command;
 use crate::test::REAL_MODEL;
 
@@ -103,9 +103,9 @@ impl Race<'_> {
             format!("--peaks --runs 1 --prompt-tokens {prompt_tokens} --new-tokens {new_tokens} --batch {sequences}");
         let kv_bytes =
             number(&self.ours.json("inspect", "")?, "kv_bytes_per_token")? * (prompt_tokens + new_tokens / 2) as f64;
-        let [mut ours, mut plain, mut flash, mut shares, mut peaks] = std::array::from_fn(|_| Vec::new());
+        let (mut shares, mut peaks) = (Vec::new(), Vec::new());
         let reads = matches!(work, Work::Decode { .. });
-        for _ in 0..self.rounds {
+        let our_turn = || {
             let found = self.ours.json("bench", &flags)?;
             let rate = number(&found, if new_tokens == 0 { "prompt_tokens_per_s" } else { "decode_tokens_per_s" })?;
             let (need, peak) = match work {
@@ -113,17 +113,12 @@ impl Race<'_> {
                 Work::Prompt => (self.shapes.layer_weights, "multiplies_per_second"),
                 Work::Batch { .. } => (self.shapes.layer_weights + self.shapes.head_weights, "multiplies_per_second"),
             };
-            let (peak, [without, with]) = (number(&found["peaks"], peak)?, self.theirs(work)?);
-            let samples = [
-                (&mut ours, rate),
-                (&mut plain, without),
-                (&mut flash, with),
-                (&mut shares, rate * need / peak),
-                (&mut peaks, peak),
-            ];
-            samples.into_iter().for_each(|(all, sample)| all.push(sample));
-        }
-        let theirs = if median(&flash) > median(&plain) { flash } else { plain };
+            let peak = number(&found["peaks"], peak)?;
+            shares.push(rate * need / peak);
+            peaks.push(peak);
+            Ok(rate)
+        };
+        let [ours, theirs] = take_turns(self.rounds, our_turn, || self.theirs(work))?;
         let mut row = speed_row(format!("{}, {name}", self.shapes.name), &ours, ("llama.cpp", &theirs), least_ratio);
         let (share, (unit, enough)) =
             (median(&shares), if reads { ("GB/s", ENOUGH_BANDWIDTH) } else { ("G multiplies/s", ENOUGH_MULTIPLIES) });

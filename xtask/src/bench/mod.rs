@@ -106,17 +106,27 @@ fn race(
     ];
     let rows = works.into_iter().map(|(work, prompt_tokens, new_tokens, field)| {
         let flags = format!("--runs 1 --prompt-tokens {} --new-tokens {new_tokens}", prompt_tokens.max(1));
-        let (mut ours, mut plain, mut flash) = (Vec::new(), Vec::new(), Vec::new());
-        for _ in 0..rounds {
-            ours.push(number(&halfbyte.json("bench", &flags)?, field)?);
-            let [without, with] = peer(prompt_tokens, new_tokens)?;
-            plain.push(without);
-            flash.push(with);
-        }
-        let theirs = if median(&flash) > median(&plain) { flash } else { plain };
+        let ours = || number(&halfbyte.json("bench", &flags)?, field);
+        let [ours, theirs] = take_turns(rounds, ours, || peer(prompt_tokens, new_tokens))?;
         Ok(speed_row(format!("{subject}, {work}"), &ours, ("llama.cpp", &theirs), least_ratio))
     });
     rows.collect()
+}
+
+/// Our rates, and the peer's with flash attention off or on, whichever has the better median.
+fn take_turns(
+    rounds: usize,
+    mut ours: impl FnMut() -> Result<f64>,
+    theirs: impl Fn() -> Result<[f64; 2]>,
+) -> Result<[Vec<f64>; 2]> {
+    let (mut rates, mut plain, mut flash) = (Vec::new(), Vec::new(), Vec::new());
+    for _ in 0..rounds {
+        rates.push(ours()?);
+        let [without, with] = theirs()?;
+        plain.push(without);
+        flash.push(with);
+    }
+    Ok([rates, if median(&flash) > median(&plain) { flash } else { plain }])
 }
 
 fn speed_row(measure: String, ours: &[f64], (peer, theirs): (&str, &[f64]), least_ratio: f64) -> Row {
