@@ -24,11 +24,6 @@ pub fn read_text(name: &str, reader: impl Read) -> Result<String> {
     Ok(Document::new(name, bytes)?.text().to_owned())
 }
 
-/// Makes every line end in `\n`, as Python does when it reads a text file.
-pub fn with_plain_newlines(text: &str) -> String {
-    text.replace("\r\n", "\n").replace('\r', "\n")
-}
-
 pub fn read_image(path: &Path) -> Result<Image> {
     let mut bytes = Vec::new();
     let read =

@@ -4,7 +4,8 @@
 //! far. Each layer is fitted to the second, written, and then run from its file to move that stream on.
 
 use halfbyte::internal::{Files, Folder, open_backend, thread_allowance};
-use halfbyte_core::checkpoint::{Plan, Tensors};
+use halfbyte_core::checkpoint::{Plan, Recipe, Tensors};
+use halfbyte_core::graph::Op;
 use halfbyte_core::load::no_weights;
 use halfbyte_core::models::Blueprint;
 use halfbyte_core::{Error, Result};
@@ -78,6 +79,13 @@ impl<'a> Job<'a> {
             .map_err(|cause| Error::Backend(format!("cannot start {count} threads: {cause}; lower --threads")))?;
         let settings = Settings { scheme: settings.scheme.fitted(config, listener)?, ..settings };
         Ok(Self { folder, tensors, blueprint, settings, threads })
+    }
+
+    pub fn embedding(&self) -> Result<&Recipe> {
+        match self.blueprint.graph.ops.first() {
+            Some(Op::Embed { table, .. }) => Ok(&self.blueprint.recipes[table.0]),
+            _ => Err(Error::Request("the model has no embedding table".into())),
+        }
     }
 
     /// Returns each layer's own error on the held-out text.

@@ -5,8 +5,7 @@ use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::PathBuf;
 
-use halfbyte_core::graph::Op;
-use halfbyte_core::{Error, Result};
+use halfbyte_core::Result;
 use pollster::block_on;
 
 use crate::conversion::Job;
@@ -84,10 +83,7 @@ impl Windows {
 
 /// Starts the streams. Rows come straight from the file, because a table can be larger than any layer.
 pub fn embed(job: &Job, workdir: &Workdir, corpus: &Corpus) -> Result<()> {
-    let Some(Op::Embed { table, .. }) = job.blueprint.graph.ops.first() else {
-        return Err(Error::Request("the model has no embedding table".into()));
-    };
-    let recipe = &job.blueprint.recipes[table.0];
+    let recipe = job.embedding()?;
     let (table, mut draft) = (job.tensors.get(&recipe.parts[0].name)?, workdir.draft()?);
     for token in corpus.calibration.iter().chain(&corpus.held_out).flatten().map(|token| token.index()) {
         if token >= recipe.outputs() {

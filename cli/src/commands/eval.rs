@@ -12,6 +12,7 @@ use halfbyte::internal::{Folder, Weights, Workload};
 use halfbyte_core::TokenId;
 use halfbyte_core::engine::{Engine, Event, Request, RequestId};
 use halfbyte_core::sampling::best;
+use halfbyte_core::text::with_plain_newlines;
 use halfbyte_quantize::safetensors_header;
 use safetensors::Dtype;
 use serde_json::json;
@@ -59,7 +60,7 @@ impl Eval {
     fn score(&self, file: &Path) -> Result<()> {
         let (name, mut options) = (file.display().to_string(), self.load.options());
         let text = input::read_text(&name, File::open(file).with_context(|| format!("{name}: cannot be opened"))?)?;
-        let text = input::with_plain_newlines(&text);
+        let text = with_plain_newlines(&text);
         let folder = open_folder(&self.load.model, Weights::Stored)?;
         let tokens = folder.tokenizer()?.encode(&text)?;
         ensure!(tokens.len() >= 2, "{name}: has {} tokens, and scoring needs at least 2", tokens.len());

@@ -4,6 +4,7 @@ use std::io::{IsTerminal, stdin};
 
 use anyhow::Result;
 use halfbyte::{FinishReason, Message};
+use halfbyte_core::text::with_plain_newlines;
 use serde_json::json;
 
 use crate::flags::{AnswerFlags, LoadFlags, Usage};
@@ -74,6 +75,6 @@ impl Run {
             return Err(Usage("the prompt is empty; give it after MODEL or on standard input".into()).into());
         }
         // Raw text is exact. A message's line ends are only how it was saved or piped.
-        Ok(if self.answer.raw { text } else { input::with_plain_newlines(&text).trim_end_matches('\n').to_owned() })
+        Ok(if self.answer.raw { text } else { with_plain_newlines(&text).trim_end_matches('\n').to_owned() })
     }
 }

@@ -26,3 +26,8 @@ pub const FILES: &[&str] = &[
     "tokenizer_config.json",
     "vocab.json",
 ];
+
+/// Makes every line end in `\n`, as Jinja does, and Python when it reads a text file.
+pub fn with_plain_newlines(text: &str) -> String {
+    text.replace("\r\n", "\n").replace('\r', "\n")
+}

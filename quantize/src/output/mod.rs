@@ -7,12 +7,10 @@ pub mod shard;
 pub mod workdir;
 
 use std::collections::{BTreeMap, HashSet};
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 
 use halfbyte::internal::Files;
 use halfbyte_core::checkpoint::{Config, Source, Tensor, Tensors};
-use halfbyte_core::graph::Op;
 use halfbyte_core::models::Blueprint;
 use halfbyte_core::weights::Float;
 use halfbyte_core::{Error, Result, text};
@@ -23,7 +21,7 @@ use serde_json::json;
 use crate::Report;
 use crate::conversion::Job;
 use crate::settings::{Scheme, context};
-use crate::text::TextSource;
+use crate::text::{TextSource, file, most_file_bytes};
 use shard::Entry;
 use workdir::{CONFIG, REPORT, Workdir};
 
@@ -47,11 +45,7 @@ pub fn fingerprint(job: &Job) -> Result<String> {
     if let Scheme::Awq { calibration: Some(calibration), .. } = &mut scheme
         && let TextSource::File(path) = calibration.source.clone()
     {
-        let mut start = Vec::new();
-        let read = File::open(&path)
-            .and_then(|file| file.take(crate::text::most_file_bytes(calibration)).read_to_end(&mut start));
-        read.map_err(|cause| Error::file(path.display(), format!("cannot be read: {cause}")))?;
-        hash.update(&start);
+        hash.update(&file::read_start(&path, most_file_bytes(calibration))?);
         // Its content counts, and not its place.
         calibration.source = TextSource::File(Default::default());
     }
@@ -101,11 +95,6 @@ fn outside_layers<'a>(job: &'a Job) -> Vec<&'a Tensor> {
         .into_iter()
         .filter(|tensor| !written.contains(&tensor.name) && !is_unused(&tensor.name))
         .collect()
-}
-
-fn embedding_name<'a>(job: &'a Job) -> Option<&'a str> {
-    let Op::Embed { table, .. } = job.blueprint.graph.ops.first()? else { return None };
-    Some(&job.blueprint.recipes[table.0].parts[0].name)
 }
 
 /// The tokenizer, templates, generation settings and licence, and any code that other runtimes load the model with.

@@ -5,7 +5,6 @@ use halfbyte_core::checkpoint::{Tensor, read_documents};
 use pollster::block_on;
 use serde_json::{Map, Value, json};
 
-use super::embedding_name;
 use super::workdir::CONFIG;
 use crate::conversion::Job;
 use crate::settings::Scheme;
@@ -18,8 +17,8 @@ pub fn config(job: &Job, rest: &[&Tensor]) -> Result<Value> {
     let mut config = Value::Object(
         documents.get(CONFIG).ok_or_else(|| documents.error("has lost its config.json"))?.json::<Map<_, _>>()?,
     );
-    let matrices =
-        rest.iter().filter(|tensor| tensor.shape.len() == 2 && Some(tensor.name.as_str()) != embedding_name(job));
+    let embedding = &job.embedding()?.parts[0].name;
+    let matrices = rest.iter().filter(|tensor| tensor.shape.len() == 2 && tensor.name != *embedding);
     let modules =
         matrices.filter_map(|tensor| tensor.name.strip_suffix(".weight")).filter(|&module| module != USUAL_HEAD);
     let dense = Vec::from_iter([USUAL_HEAD].into_iter().chain(modules));

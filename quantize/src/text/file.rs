@@ -5,18 +5,25 @@ use std::io::Read;
 use std::path::Path;
 
 use halfbyte_core::checkpoint::Document;
+use halfbyte_core::text::with_plain_newlines;
 use halfbyte_core::{Error, Result};
 
 use super::{Pool, records};
 
-pub(super) fn read(path: &Path, most_bytes: u64, pool: &mut Pool) -> Result<()> {
-    let (name, mut bytes) = (path.display().to_string(), Vec::new());
+pub fn read_start(path: &Path, most_bytes: u64) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(most_bytes).read_to_end(&mut bytes));
-    let is_cut = read.map_err(|cause| Error::file(&name, format!("cannot be read: {cause}")))? as u64 == most_bytes;
+    read.map_err(|cause| Error::file(path.display(), format!("cannot be read: {cause}")))?;
+    Ok(bytes)
+}
+
+pub(super) fn read(path: &Path, most_bytes: u64, pool: &mut Pool) -> Result<()> {
+    let mut bytes = read_start(path, most_bytes)?;
+    let is_cut = bytes.len() as u64 == most_bytes;
     if is_cut {
         drop_last_character(&mut bytes);
     }
-    let document = Document::new(&name, bytes)?;
+    let document = Document::new(path.display().to_string(), bytes)?;
     let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
     if ["jsonl", "ndjson", "json"].iter().any(|json| extension == *json) {
         return records::read(document.text().as_bytes(), || is_cut, pool).map_err(|problem| document.error(problem));
@@ -24,7 +31,7 @@ pub(super) fn read(path: &Path, most_bytes: u64, pool: &mut Pool) -> Result<()> 
     if document.text().contains('\0') {
         return Err(document.error("is not text; give a text or JSONL file"));
     }
-    pool.add(&document.text().replace("\r\n", "\n").replace('\r', "\n"))
+    pool.add(&with_plain_newlines(document.text()))
 }
 
 /// The limit may fall inside a character, of UTF-16 or of UTF-8.

@@ -1,6 +1,6 @@
 //! The tokens that a conversion is fitted to, and those that it is judged on.
 
-mod file;
+pub mod file;
 mod hub;
 mod parquet;
 mod records;

@@ -54,3 +54,7 @@ pub(super) async fn list(source: &dyn Source, file: &str, size: u64, start: &[u8
     }
     Ok(listed)
 }
+
+fn little_endian(bytes: &[u8]) -> u64 {
+    bytes.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte))
+}

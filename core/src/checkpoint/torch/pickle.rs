@@ -233,7 +233,7 @@ impl<'a> Reader<'a> {
     }
 
     fn number(&mut self, length: usize) -> Option<u64> {
-        Some(self.rest.split_off(..length)?.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte)))
+        self.rest.split_off(..length).map(super::little_endian)
     }
 
     fn text(&mut self, length: usize) -> Option<&'a str> {

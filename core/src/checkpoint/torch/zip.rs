@@ -89,5 +89,5 @@ fn next_member<'a>(rest: &mut &'a [u8]) -> Option<(&'a [u8], Member)> {
 }
 
 fn number(bytes: &[u8], at: usize, length: usize) -> Option<u64> {
-    Some(bytes.get(at..at + length)?.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte)))
+    bytes.get(at..at + length).map(super::little_endian)
 }

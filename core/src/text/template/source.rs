@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use crate::Result;
 use crate::checkpoint::{Document, Documents};
+use crate::text::with_plain_newlines;
 
 pub(super) const DEFAULT: &str = "default";
 pub(super) const TOOL_USE: &str = "tool_use";
@@ -41,7 +42,7 @@ fn templates(field: &Value) -> Option<Templates> {
 /// Makes every line end `\n`, as Jinja does, and turns `{% generation %}` into `{% with %}`. That tag only marks the
 /// assistant's text for training; `with` has the same scope and takes the same whitespace controls.
 pub(super) fn prepare(template: &str) -> String {
-    let template = template.replace("\r\n", "\n").replace('\r', "\n");
+    let template = with_plain_newlines(template);
     let (mut prepared, mut rest, mut raw) = (String::new(), template.as_str(), false);
     while let Some(start) = rest.find('{') {
         prepared.push_str(&rest[..start]);
