@@ -21,7 +21,7 @@ fn a_changing_batch_gives_every_request_its_own_answer() {
     let mut options = LoadOptions::default();
     options.backend = BACKEND;
     let folder = Folder::open(&checkpoint("qwen2-awq"), Fetch::Everything, &mut |_| {}).unwrap();
-    let workload = Workload { rows: Some(100), picks: Some(19), ..Workload::default() };
+    let workload = Workload { rows: Some(100), output_rows: Some(19), ..Workload::default() };
     let (mut engine, _) = compile(&folder, &options, workload).unwrap().into_engine();
     let chats = Expected::of("qwen2-awq").chats;
     let chats: Vec<_> = chats.iter().cycle().take(24).collect();
@@ -31,13 +31,13 @@ fn a_changing_batch_gives_every_request_its_own_answer() {
         engine.add(RequestId(id), request).unwrap();
     }
     let mut answers = vec![Vec::new(); chats.len()];
-    while engine.load().requests > 0 {
+    while engine.stats().requests > 0 {
         for (RequestId(id), event) in pollster::block_on(engine.step()).unwrap() {
             answers[id as usize].extend(if let Event::Token(token) = event { Some(token) } else { None });
         }
     }
     assert_eq!(answers, Vec::from_iter(chats.iter().map(|chat| chat.output_ids.clone())));
-    assert!(engine.load().reused_tokens > 0);
+    assert!(engine.stats().reused_tokens > 0);
 }
 
 /// A tool call repeats words of the tool's description.
@@ -48,7 +48,7 @@ fn right_guesses_save_steps() {
     let request = Request { prompt: chat.prompt_ids, max_tokens: chat.output_ids.len(), ..Request::default() };
     engine.add(RequestId(0), request).unwrap();
     let mut steps = Vec::new();
-    while engine.load().requests > 0 {
+    while engine.stats().requests > 0 {
         let events = pollster::block_on(engine.step()).unwrap().into_iter();
         steps.push(Vec::from_iter(
             events.filter_map(|(_, event)| if let Event::Token(token) = event { Some(token) } else { None }),

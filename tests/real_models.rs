@@ -8,8 +8,8 @@ use std::process::Command;
 use halfbyte::LoadOptions;
 use halfbyte::internal::{Compiled, Fetch, Folder, Workload, compile};
 use halfbyte_core::random::draw;
-use halfbyte_core::sampling::Choice;
-use halfbyte_core::step::{PAGE_TOKENS, PageId, Pick, Span, Step};
+use halfbyte_core::sampling::RowSampling;
+use halfbyte_core::step::{OutputRow, PAGE_TOKENS, PageId, Span, Step};
 use serde_json::{Value, json};
 
 const DENSE: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -96,28 +96,32 @@ fn the_screened_head_picks_the_full_heads_token_at_20480_positions() {
     const CHUNK: usize = 32;
     let folder = Folder::open(awq().as_ref(), Fetch::Everything, &mut |_| {}).unwrap();
     let tokens = folder.tokenizer().unwrap().encode(&text()).unwrap();
-    let workload = Workload { picks: Some(3 * CHUNK), ..Workload::default() };
+    let workload = Workload { output_rows: Some(3 * CHUNK), ..Workload::default() };
     let Compiled { mut backend, program, summary, .. } = compile(&folder, &LoadOptions::default(), workload).unwrap();
     assert!(summary.kernels.iter().any(|kernel| kernel.contains("screened")));
 
     for (index, chunk) in tokens[..40 * WINDOW].chunks(CHUNK).enumerate() {
         let start = index * CHUNK % WINDOW;
         // So hot that the twentieth token is drawn about as often as the first.
-        let top_20 =
-            |row| Choice { temperature: 100.0, top_k: 20, key: draw(index as u64, row as u64), ..Choice::default() };
-        let picks = (0..CHUNK).flat_map(|row| {
-            [(Choice::default(), true), (Choice::default(), false), (top_20(row), false)]
-                .map(|(choice, wants_logits)| Pick { row, choice, wants_logits })
+        let top_20 = |row| RowSampling {
+            temperature: 100.0,
+            top_k: 20,
+            key: draw(index as u64, row as u64),
+            ..RowSampling::default()
+        };
+        let output_rows = (0..CHUNK).flat_map(|row| {
+            [(RowSampling::default(), true), (RowSampling::default(), false), (top_20(row), false)]
+                .map(|(choice, wants_logits)| OutputRow { row, choice, wants_logits })
         });
         let span =
             Span { positions: start..start + CHUNK, pages: (0..(WINDOW / PAGE_TOKENS) as u32).map(PageId).collect() };
         let ticket = backend.submit(
             program.id,
-            &Step { tokens: chunk.into(), spans: vec![span], picks: picks.collect(), feeds: vec![] },
+            &Step { tokens: chunk.into(), spans: vec![span], output_rows: output_rows.collect(), feeds: vec![] },
         );
-        let picked = pollster::block_on(backend.read(ticket.unwrap())).unwrap().picked;
-        assert_eq!(picked.len(), 3 * CHUNK);
-        for (row, [full, greedy, sampled]) in picked.as_chunks().0.iter().enumerate() {
+        let row_outputs = pollster::block_on(backend.read(ticket.unwrap())).unwrap().row_outputs;
+        assert_eq!(row_outputs.len(), 3 * CHUNK);
+        for (row, [full, greedy, sampled]) in row_outputs.as_chunks().0.iter().enumerate() {
             let position = index * CHUNK + row;
             assert_eq!(greedy.token.unwrap(), full.token.unwrap(), "greedy at {position}");
             assert_eq!(sampled.token, top_20(row).choose(&mut full.logits.clone().unwrap()), "top-k at {position}");

@@ -56,7 +56,7 @@ impl<I: Isa> Cpu<I> {
             Op::Rope(_) => "rope".into(),
             Op::Attention(_) => "paged f16 attention".into(),
             Op::Feed { .. } | Op::Gather { .. } | Op::Tap(_) => "copy".into(),
-            Op::Select(select) => format!("head {}", of(select.head)?),
+            Op::Sample(select) => format!("head {}", of(select.head)?),
         };
         Ok(format!("{} {kernel}", I::NAME))
     }

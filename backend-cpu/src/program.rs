@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::OnceLock;
 
 use halfbyte_core::backend::Limits;
-use halfbyte_core::graph::{Function, Graph, Norm, Op, Select, ValueId};
-use halfbyte_core::step::{Output, Pick, Picked, Step};
+use halfbyte_core::graph::{Function, Graph, Norm, Op, Sample, ValueId};
+use halfbyte_core::step::{Output, OutputRow, RowOutput, Step};
 use halfbyte_core::weights::WeightId;
 use halfbyte_core::{Error, Result};
 
@@ -87,7 +87,7 @@ impl Program {
                     let (function, skip) = run.weights.function(op.function)?;
                     let mut rows: Vec<_> = input.chunks(width(op.input)).skip(skip).collect();
                     if graph.values[op.input.0].rows != graph.values[op.output.0].rows {
-                        rows = step.picks.iter().map(|pick| rows[pick.row]).collect();
+                        rows = step.output_rows.iter().map(|output_row| rows[output_row.row]).collect();
                     }
                     function.run(isa, run.pool, &rows, output, width(op.output));
                 }
@@ -110,15 +110,15 @@ impl Program {
                 }
                 Op::Gather { input, output } => {
                     let (width, (input, output)) = (width(*input), operands(values, *input, *output)?);
-                    for (pick, row) in step.picks.iter().zip(output.chunks_mut(width)) {
-                        row.copy_from_slice(&input[pick.row * width..][..width]);
+                    for (output_row, row) in step.output_rows.iter().zip(output.chunks_mut(width)) {
+                        row.copy_from_slice(&input[output_row.row * width..][..width]);
                     }
                 }
-                Op::Select(op) => {
+                Op::Sample(op) => {
                     let rows: Vec<_> = values[op.input.0].chunks(width(op.input)).collect();
-                    result.picked = run.select(op, &rows, &step.picks, logits)?;
+                    result.row_outputs = run.select(op, &rows, &step.output_rows, logits)?;
                 }
-                Op::AllReduce(value) => graph.member()?.sum(&mut values[value.0])?,
+                Op::AllReduce(value) => graph.communicator()?.sum(&mut values[value.0])?,
                 Op::Tap(value) => result.taps.push(values[value.0].clone()),
             }
         }
@@ -204,16 +204,24 @@ impl<I: Isa> Run<'_, I> {
     }
 
     /// Sends each pick through the screen if a shortlist decides it, and through the full head if not.
-    fn select(&mut self, op: &Select, rows: &[&[f32]], picks: &[Pick], logits: &mut Vec<f32>) -> Result<Vec<Picked>> {
+    fn select(
+        &mut self,
+        op: &Sample,
+        rows: &[&[f32]],
+        output_rows: &[OutputRow],
+        logits: &mut Vec<f32>,
+    ) -> Result<Vec<RowOutput>> {
         let (vocabulary, screen) = match self.weights.get(op.head)? {
             Weight::Dense(dense, screen) => (dense.spec.outputs, screen.as_ref().map(|screen| (dense, screen))),
             Weight::Quantized(panels) => (panels.spec.outputs, None),
             Weight::Vector(_) => return Err(misused(op.head)),
         };
-        let is_short = |pick: &Pick| !pick.wants_logits && pick.choice.shortlist().is_some_and(|k| k <= MAX_SHORTLIST);
+        let is_short = |output_row: &OutputRow| {
+            !output_row.wants_logits && output_row.sampling.shortlist().is_some_and(|k| k <= MAX_SHORTLIST)
+        };
         let (short, full): (Vec<_>, _) =
-            (0..picks.len()).partition(|&index| screen.is_some() && is_short(&picks[index]));
-        let picked: Vec<OnceLock<Picked>> = picks.iter().map(|_| OnceLock::new()).collect();
+            (0..output_rows.len()).partition(|&index| screen.is_some() && is_short(&output_rows[index]));
+        let row_outputs: Vec<OnceLock<RowOutput>> = output_rows.iter().map(|_| OnceLock::new()).collect();
 
         for (indices, screen) in [(short, screen), (full, None)] {
             let rows: Vec<_> = indices.iter().map(|&index| rows[index]).collect();
@@ -227,15 +235,15 @@ impl<I: Isa> Run<'_, I> {
             }
             let (isa, normalized) = (self.isa, &*self.floats);
             self.pool.run_chunks(logits, vocabulary, 1, |row, logits| {
-                let Pick { choice, wants_logits, .. } = &picks[indices[row]];
+                let OutputRow { sampling, wants_logits, .. } = &output_rows[indices[row]];
                 let copy = wants_logits.then(|| logits.to_vec());
                 let token = match screen {
-                    Some((head, screen)) => screen.choose(isa, head, normalized.row(row), logits, choice),
-                    None => choice.choose(logits),
+                    Some((head, screen)) => screen.sample(isa, head, normalized.row(row), logits, sampling),
+                    None => sampling.sample(logits),
                 };
-                picked[indices[row]].get_or_init(|| Picked { token, logits: copy });
+                row_outputs[indices[row]].get_or_init(|| RowOutput { token, logits: copy });
             });
         }
-        Ok(picked.into_iter().filter_map(OnceLock::into_inner).collect())
+        Ok(row_outputs.into_iter().filter_map(OnceLock::into_inner).collect())
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use halfbyte_core::backend::{
-    self, Backend, Demand, Device, Executor, Footprint, Limits, Profile, ProgramId, Registry, Ticket, unallocated,
+    self, Backend, Device, Executor, Footprint, Limits, MemoryNeeds, Profile, ProgramId, Registry, Ticket, unallocated,
 };
 use halfbyte_core::gpu::{MAX_SHORTLIST, vocabulary};
 use halfbyte_core::graph::{Graph, Op};
@@ -47,8 +47,8 @@ impl Cuda {
             free_bytes: Some(gpu.free_bytes()?),
             multiplies_in_f16: true,
             step_rows: 2048,
-            step_picks: 64,
-            cheap_rows: 8,
+            step_output_rows: 64,
+            speculation_budget: 8,
         };
         Ok(Self {
             device,
@@ -72,7 +72,7 @@ impl Cuda {
             Op::Rope(_) => "rope".into(),
             Op::Attention(_) => "paged f16 mma attention".into(),
             Op::Feed { .. } | Op::Gather { .. } | Op::Tap(_) => "copy".into(),
-            Op::Select(op) => match weight(op.head)? {
+            Op::Sample(op) => match weight(op.head)? {
                 head if head.screen().is_none() => format!("head {}", head.kernel()),
                 head => format!("head {}, screened in int4 when greedy or top-k ≤ {MAX_SHORTLIST}", head.kernel()),
             },
@@ -83,14 +83,14 @@ impl Cuda {
     fn build(&mut self, graph: &Graph, limits: Limits) -> Result<backend::Program> {
         let kernels = graph.ops.iter().map(|op| self.kernel(op)).collect::<Result<_>>()?;
         for op in &graph.ops {
-            if let Op::Select(op) = op {
+            if let Op::Sample(op) = op {
                 self.weights.get_mut(&op.head).ok_or_else(|| unallocated(op.head))?.finish(&self.gpu)?;
             }
         }
         let program = Program::new(&self.gpu, graph, limits, &self.weights)?;
         // So that a fault in loading is reported as one.
         self.gpu.wait()?;
-        graph.member.iter().try_for_each(|member| self.gpu.join(member))?;
+        graph.communicator.iter().try_for_each(|communicator| self.gpu.join(communicator))?;
         Ok(backend::Program { id: ProgramId(self.programs.insert(program)), limits, kernels })
     }
 
@@ -111,15 +111,18 @@ impl Backend for Cuda {
         Weight::footprint(spec)
     }
 
-    fn demand(&self, graph: &Graph, weights: &[WeightSpec], limits: Limits) -> Result<Demand> {
+    fn memory_needs(&self, graph: &Graph, weights: &[WeightSpec], limits: Limits) -> Result<MemoryNeeds> {
         let scratch = Scratch::sizes(&self.gpu.card, graph, limits, vocabulary(graph, weights.iter())).total();
         let large =
             weights.iter().map(|spec| Weight::footprint(spec).resident).filter(|&bytes| bytes > MAPPING_BYTES / 2);
         let rounding: u64 = large.map(|bytes| bytes.next_multiple_of(MAPPING_BYTES) - bytes).sum();
-        Ok(Demand {
-            working_bytes: scratch as u64 + rounding + DRIVER_BYTES + graph.member.as_ref().map_or(0, |_| NCCL_BYTES),
+        Ok(MemoryNeeds {
+            working_bytes: scratch as u64
+                + rounding
+                + DRIVER_BYTES
+                + graph.communicator.as_ref().map_or(0, |_| NCCL_BYTES),
             kv_bytes_per_token: graph.caches.iter().map(workspace::kv_bytes_per_token).sum::<Result<usize>>()? as u64,
-            most_kv_tokens: None,
+            max_kv_tokens: None,
         })
     }
 

@@ -9,7 +9,7 @@ use halfbyte_core::weights::{Format, Role, WeightId};
 use halfbyte_core::{Error, Result};
 
 use crate::driver::{Gpu, Launch};
-use crate::parameters::{Attention, Cache, Embed, Linear, Map, Matrix, Move, Norm, Rope, Rows, Select, float_kind};
+use crate::parameters::{Attention, Cache, Embed, Linear, Map, Matrix, Move, Norm, Rope, Rows, Sample, float_kind};
 use crate::weight::Weight;
 use crate::workspace::{MAX_RESIDENT_TILES, Workspace, padded_head_dim};
 
@@ -26,7 +26,7 @@ const FEW_STATIC_BYTES: usize = 4352;
 const TILES: [(&str, usize, usize, usize); 3] =
     [("linear_16", 16, 128, MAX_RESIDENT_TILES), ("linear_32", 32, 128, 2), ("linear_64", 64, 256, 1)];
 /// A part of a split product takes at least this many blocks of inputs, or joining the parts would cost more.
-const LEAST_BLOCKS_IN_PART: usize = 2;
+const MIN_BLOCKS_IN_PART: usize = 2;
 
 pub enum Command {
     /// With what it works on, for profiles.
@@ -61,22 +61,22 @@ impl Lowering<'_> {
                 Op::Map(op) if self.height(op.output) > 0 => commands.push(self.map(op)?),
                 Op::Rope(op) => commands.push(self.rope(op)?),
                 Op::Attention(op) => commands.extend(self.attention(op)?),
-                Op::Gather { input, output } if self.shape.picks > 0 => {
+                Op::Gather { input, output } if self.shape.output_rows > 0 => {
                     let op = Move {
                         input: self.rows(*input),
                         output: self.rows(*output),
                         norm: Norm::default(),
                         places: self.places(),
                     };
-                    commands.push(self.per_row("gather", self.shape.picks, &op)?);
+                    commands.push(self.per_row("gather", self.shape.output_rows, &op)?);
                 }
-                Op::Select(op) if self.shape.picks > 0 => commands.extend(self.select(op)?),
+                Op::Sample(op) if self.shape.output_rows > 0 => commands.extend(self.select(op)?),
                 Op::Tap(value) => commands.push(Command::Tap(self.rows(*value), self.height(*value))),
                 Op::AllReduce(value) if self.height(*value) > 0 => {
                     let rows = self.rows(*value);
                     commands.push(Command::AllReduce(rows.data, self.height(*value) * rows.padded()));
                 }
-                Op::AllReduce(_) | Op::Linear(_) | Op::Map(_) | Op::Gather { .. } | Op::Select(_) => {}
+                Op::AllReduce(_) | Op::Linear(_) | Op::Map(_) | Op::Gather { .. } | Op::Sample(_) => {}
             }
         }
         Ok(commands)
@@ -87,7 +87,7 @@ impl Lowering<'_> {
     }
 
     fn height(&self, value: ValueId) -> usize {
-        if self.graph.values[value.0].rows == graph::Rows::Tokens { self.shape.rows } else { self.shape.picks }
+        if self.graph.values[value.0].rows == graph::Rows::Tokens { self.shape.rows } else { self.shape.output_rows }
     }
 
     fn rows(&self, ValueId(index): ValueId) -> Rows {
@@ -181,7 +181,7 @@ impl Lowering<'_> {
         let (kernel, tile_rows, threads, resident) = TILES.into_iter().find(|tile| rows <= tile.1).unwrap_or(TILES[2]);
         let (row_tiles, output_tiles) = (rows.div_ceil(tile_rows), (16 * strips).div_ceil(threads));
         let parts =
-            (resident * card.multiprocessors / (row_tiles * output_tiles)).min(blocks / LEAST_BLOCKS_IN_PART).max(1);
+            (resident * card.multiprocessors / (row_tiles * output_tiles)).min(blocks / MIN_BLOCKS_IN_PART).max(1);
         (op.partial_sums, op.arrivals) = (scratch.partial_sums.address(), scratch.arrivals.address());
         commands.push(launch(kernel, [row_tiles, output_tiles, parts], (threads, 0), &op)?);
         Ok(commands)
@@ -243,15 +243,21 @@ impl Lowering<'_> {
     }
 
     /// One pick that needs the full head makes all use it: its bytes are read either way.
-    fn select(&self, op: &graph::Select) -> Result<Vec<Command>> {
-        let (head, scratch, picks) = (self.weight(op.head)?, &self.workspace.scratch, self.shape.picks);
+    fn select(&self, op: &graph::Sample) -> Result<Vec<Command>> {
+        let (head, scratch, output_rows) = (self.weight(op.head)?, &self.workspace.scratch, self.shape.output_rows);
         let screen = head.screen().filter(|_| self.shape.shortlisted);
         let (matrix, steps) = screen.unwrap_or((head.matrix(), 0));
         let (input, norm) = (self.rows(op.input), self.norm(Some(op.norm))?);
         let logits = Rows { data: scratch.logits.address(), width: matrix.width, is_half: 0 };
-        let mut commands =
-            self.product(Linear { matrix, input, output: logits, norm, rows: picks as u32, ..Linear::default() })?;
-        let select = Select {
+        let mut commands = self.product(Linear {
+            matrix,
+            input,
+            output: logits,
+            norm,
+            rows: output_rows as u32,
+            ..Linear::default()
+        })?;
+        let select = Sample {
             logits,
             input,
             norm,
@@ -263,7 +269,7 @@ impl Lowering<'_> {
             tokens: scratch.tokens.address(),
         };
         let resources = (SELECT_THREADS, screen.map_or(0, |_| 2 * input.padded()));
-        let launch = self.gpu.prepare(("select", "select_token"), [picks, 1, 1], resources, &select)?;
+        let launch = self.gpu.prepare(("select", "select_token"), [output_rows, 1, 1], resources, &select)?;
         commands.extend([Command::Logits(logits), Command::Launch(launch, String::new())]);
         Ok(commands)
     }

@@ -17,7 +17,7 @@ halfbyte_core::plain_structs! {
     pub Linear { matrix: Matrix; input, output: Rows; norm: Norm; bias, partial_sums, arrivals: u64; rows, residual: u32 }
     pub Rope { qkv, queries: Rows; query_norm, key_norm: Norm; cache: Cache; places, frequencies: u64; gain, log_gain: f32; padded_dim, unused: u32 }
     pub Attention { queries, output: Rows; cache: Cache; step, tasks, splits, first_heads, parts: u64; task_count, group: u32 }
-    pub Select { logits, input: Rows; norm: Norm; head: Matrix; steps, step, choices, lists, tokens: u64 }
+    pub Sample { logits, input: Rows; norm: Norm; head: Matrix; steps, step, choices, lists, tokens: u64 }
 }
 
 impl Rows {

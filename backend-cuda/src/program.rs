@@ -7,7 +7,7 @@ use std::rc::Rc;
 use halfbyte_core::backend::{Limits, Profile};
 use halfbyte_core::gpu::{Inputs, NONE, Shape, vocabulary};
 use halfbyte_core::graph::{Graph, Op};
-use halfbyte_core::step::{Output, Picked, Step};
+use halfbyte_core::step::{Output, RowOutput, Step};
 use halfbyte_core::weights::WeightId;
 use halfbyte_core::{Result, TokenId};
 
@@ -36,7 +36,7 @@ pub struct Program {
 /// Where a queued step's results will be among the result words. Tokens come first.
 #[derive(Default)]
 pub struct Receipt {
-    picks: usize,
+    output_rows: usize,
     /// By pick.
     logits: HashMap<usize, Range<usize>>,
     taps: Vec<(Rows, Range<usize>)>,
@@ -69,11 +69,11 @@ impl Program {
                 vocabulary(graph, weights.values().map(|weight| &weight.spec)),
             )?,
             inputs: input_buffers(gpu, USUAL_INPUT_WORDS)?,
-            results: Pinned::zeroed(gpu, limits.picks)?,
+            results: Pinned::zeroed(gpu, limits.output_rows)?,
         };
         // Has the driver compile every module now, rather than in the middle of a request.
         for shortlisted in [false, true] {
-            program.lower(weights, Shape { rows: 1, picks: 1, tasks: 1, splits: 1, shortlisted })?;
+            program.lower(weights, Shape { rows: 1, output_rows: 1, tasks: 1, splits: 1, shortlisted })?;
         }
         Ok(program)
     }
@@ -91,14 +91,17 @@ impl Program {
         profile: Option<&mut Profile>,
     ) -> Result<Receipt> {
         self.limits.check(&self.graph, step)?;
-        let picks = if self.graph.selects() { step.picks.len() } else { 0 };
-        let mut receipt = Receipt { picks, words: picks, ..Receipt::default() };
+        let output_rows = if self.graph.samples() { step.output_rows.len() } else { 0 };
+        let mut receipt = Receipt { output_rows, words: output_rows, ..Receipt::default() };
         if step.tokens.is_empty() {
             return Ok(receipt);
         }
-        let only_decodes = step.picks.len() == step.tokens.len() && step.feeds.is_empty() && !self.graph.attends_ahead;
-        let replay =
-            self.recordable && only_decodes && profile.is_none() && !step.picks.iter().any(|pick| pick.wants_logits);
+        let only_decodes =
+            step.output_rows.len() == step.tokens.len() && step.feeds.is_empty() && !self.graph.attends_ahead;
+        let replay = self.recordable
+            && only_decodes
+            && profile.is_none()
+            && !step.output_rows.iter().any(|pick| pick.wants_logits);
         let Inputs { shape, words } = self.workspace.planner.encode(step, replay);
         // NCCL needs every rank to replay the same recording, so all drop theirs together.
         let most_words = self.agree_on_most(words.len())?;
@@ -113,14 +116,14 @@ impl Program {
         } else {
             self.run(&self.lower(weights, shape)?, step, &mut receipt, profile)?;
         }
-        if receipt.picks > 0 {
-            self.results.receive(0..receipt.picks, self.workspace.scratch.tokens.address())?;
+        if receipt.output_rows > 0 {
+            self.results.receive(0..receipt.output_rows, self.workspace.scratch.tokens.address())?;
         }
         Ok(receipt)
     }
 
     fn agree_on_most(&self, count: usize) -> Result<usize> {
-        self.graph.member.as_ref().map_or(Ok(count), |member| Ok(member.bounds(count)?.1))
+        self.graph.communicator.as_ref().map_or(Ok(count), |communicator| Ok(communicator.bounds(count)?.1))
     }
 
     /// Allocating may wait for every card, so no rank starts an all-reduce while another might still allocate.
@@ -130,7 +133,7 @@ impl Program {
 
     fn make_room_for(&mut self, receipt: &Receipt) -> Result<()> {
         if receipt.words > self.results.words().len() {
-            self.results = Pinned::zeroed(&self.gpu, receipt.words.next_power_of_two().max(self.limits.picks))?;
+            self.results = Pinned::zeroed(&self.gpu, receipt.words.next_power_of_two().max(self.limits.output_rows))?;
         }
         Ok(())
     }
@@ -174,7 +177,7 @@ impl Program {
         for (command, copies) in commands.iter().zip(&mut copies) {
             match *command {
                 Command::Logits(logits) => {
-                    for (index, _) in step.picks.iter().enumerate().filter(|(_, pick)| pick.wants_logits) {
+                    for (index, _) in step.output_rows.iter().enumerate().filter(|(_, pick)| pick.wants_logits) {
                         let words = receipt.reserve(logits.width as usize);
                         copies.push((words.clone(), logits.data + (index * logits.padded() * size_of::<f32>()) as u64));
                         receipt.logits.insert(index, words);
@@ -222,13 +225,13 @@ impl Program {
         self.gpu.wait()?;
         let words = &*self.results.words();
         let floats = |range: &Range<usize>| bytemuck::cast_slice::<u32, f32>(&words[range.clone()]);
-        let picked = words[..receipt.picks].iter().enumerate().map(|(index, &token)| Picked {
+        let row_outputs = words[..receipt.output_rows].iter().enumerate().map(|(index, &token)| RowOutput {
             token: (token != NONE).then_some(TokenId(token)),
             logits: receipt.logits.get(&index).map(|range| floats(range).to_vec()),
         });
         let unpad = |(rows, range): &(Rows, Range<usize>)| {
             floats(range).chunks(rows.padded()).flat_map(|row| &row[..rows.width as usize]).copied().collect()
         };
-        Ok(Output { picked: picked.collect(), taps: receipt.taps.iter().map(unpad).collect() })
+        Ok(Output { row_outputs: row_outputs.collect(), taps: receipt.taps.iter().map(unpad).collect() })
     }
 }

@@ -50,14 +50,16 @@ pub struct Scratch<T> {
 impl Scratch<usize> {
     /// `vocabulary` is the widest head's.
     pub fn sizes(card: &Card, graph: &Graph, limits: Limits, vocabulary: usize) -> Self {
-        let picks = bucket(limits.picks);
-        let (rows, padded) = (limits.rows.max(picks), |width: usize| width.next_multiple_of(BLOCK));
+        let output_rows = bucket(limits.output_rows);
+        let (rows, padded) = (limits.rows.max(output_rows), |width: usize| width.next_multiple_of(BLOCK));
         let values = graph.values.iter().zip(half_values(graph)).map(|(value, is_half)| {
-            (if value.rows == Rows::Tokens { rows } else { picks }) * padded(value.width) * if is_half { 2 } else { 4 }
+            (if value.rows == Rows::Tokens { rows } else { output_rows })
+                * padded(value.width)
+                * if is_half { 2 } else { 4 }
         });
         let inputs = graph.ops.iter().filter_map(|op| match op {
             Op::Linear(op) => Some(op.input),
-            Op::Select(op) => Some(op.input),
+            Op::Sample(op) => Some(op.input),
             _ => None,
         });
         let widest = inputs.map(|input| graph.values[input.0].width).max().unwrap_or(0);
@@ -68,9 +70,9 @@ impl Scratch<usize> {
             partial_sums: card.multiprocessors * TILE_SUM_BYTES,
             arrivals: card.multiprocessors * MAX_RESIDENT_TILES * 4,
             attention_parts: planner(card, graph).max_parts() * heads * (HEAD_DIMS[2] + 2) * 4,
-            logits: picks * padded(vocabulary) * 4,
-            candidates: picks * padded(vocabulary) * 8,
-            tokens: picks * 4,
+            logits: output_rows * padded(vocabulary) * 4,
+            candidates: output_rows * padded(vocabulary) * 8,
+            tokens: output_rows * 4,
         }
     }
 
@@ -140,7 +142,7 @@ fn half_values(graph: &Graph) -> Vec<bool> {
             Op::Rope(op) => [Some(&op.qkv), Some(&op.queries)],
             Op::Attention(op) => [Some(&op.queries), None],
             Op::Gather { input, output } => [Some(input), Some(output)],
-            Op::Select(op) => [Some(&op.input), None],
+            Op::Sample(op) => [Some(&op.input), None],
             Op::AllReduce(value) | Op::Tap(value) => [Some(value), None],
         };
         need_f32.into_iter().flatten().for_each(|value| is_half[value.0] = false);

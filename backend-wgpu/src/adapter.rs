@@ -11,7 +11,7 @@ use crate::gpu::{Gpu, Usage};
 use crate::kernels::{Kernel, Kernels, Launch};
 
 /// Kernels count 32-bit words, and larger buffers would gain nothing.
-const MOST_BINDING_BYTES: u64 = 1 << 30;
+const MAX_BINDING_BYTES: u64 = 1 << 30;
 
 /// How to open an adapter.
 #[derive(Clone, Copy, Debug, Default)]
@@ -144,7 +144,7 @@ impl Adapter {
         let (offered, defaults) = (self.0.limits(), wgpu::Limits::defaults());
         let binding_bytes = (offered.max_storage_buffer_binding_size.min(offered.max_buffer_size))
             .min(binding_bytes.unwrap_or(u64::MAX))
-            .min(MOST_BINDING_BYTES);
+            .min(MAX_BINDING_BYTES);
         let settings = wgpu::DeviceDescriptor {
             required_features: features(variant) | (self.0.features() & Features::TIMESTAMP_QUERY),
             required_limits: wgpu::Limits {

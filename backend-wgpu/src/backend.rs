@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use halfbyte_core::backend::{
-    self, Backend, Demand, Device, Executor, Footprint, Limits, Profile, ProgramId, Registry, Ticket, unallocated,
+    self, Backend, Device, Executor, Footprint, Limits, MemoryNeeds, Profile, ProgramId, Registry, Ticket, unallocated,
 };
 use halfbyte_core::gpu::vocabulary;
 use halfbyte_core::graph::{Graph, Op};
@@ -46,8 +46,8 @@ impl WebGpu {
                 free_bytes: None,
                 multiplies_in_f16: variant.f16,
                 step_rows: 256,
-                step_picks: 16,
-                cheap_rows: 4,
+                step_output_rows: 16,
+                speculation_budget: 4,
             },
             kernels: Kernels::new(&gpu, variant),
             specs: HashMap::new(),
@@ -82,7 +82,7 @@ impl WebGpu {
             Op::Rope(_) => "wgsl rope".into(),
             Op::Attention(_) => "wgsl paged f16 attention".into(),
             Op::Feed { .. } | Op::Gather { .. } | Op::Tap(_) => "wgsl copy".into(),
-            Op::Select(op) => format!("wgsl {variant} head {}", weight(op.head)?),
+            Op::Sample(op) => format!("wgsl {variant} head {}", weight(op.head)?),
         })
     }
 
@@ -108,8 +108,8 @@ impl Backend for WebGpu {
         Weight::footprint(spec)
     }
 
-    fn demand(&self, graph: &Graph, weights: &[WeightSpec], limits: Limits) -> Result<Demand> {
-        workspace::demand(&self.gpu, graph, limits, vocabulary(graph, weights.iter()))
+    fn memory_needs(&self, graph: &Graph, weights: &[WeightSpec], limits: Limits) -> Result<MemoryNeeds> {
+        workspace::memory_needs(&self.gpu, graph, limits, vocabulary(graph, weights.iter()))
     }
 
     fn allocate(&mut self, id: WeightId, spec: &WeightSpec) -> Result<()> {

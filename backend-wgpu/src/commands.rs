@@ -26,7 +26,7 @@ halfbyte_core::plain_structs! {
     Linear { matrix: Layout; height: u32; epsilon: f32; biased, residual: u32 }
     Rope { heads, kv_heads: u32; normed: [u32; 2]; epsilons: [f32; 2]; log_gain: f32 }
     Map { function, input_width, output_width, picking, skip, column: u32; epsilon: f32 }
-    Select { head: Layout; epsilon: f32; screened: u32 }
+    Sample { head: Layout; epsilon: f32; screened: u32 }
 }
 
 pub enum Command {
@@ -75,7 +75,7 @@ impl Schedule {
     pub fn plan(&self, shape: Shape, keys: u64) -> Option<([usize; 2], u64)> {
         let (grid, units) = match self.grid {
             Grid::Rows { rows, each, least, most, across } => {
-                let height = if rows == Rows::Tokens { shape.rows } else { shape.picks };
+                let height = if rows == Rows::Tokens { shape.rows } else { shape.output_rows };
                 ([if (least..=most).contains(&height) { height.div_ceil(each) } else { 0 }, across], height as u64)
             }
             Grid::Tasks(across) => ([shape.tasks, across], keys),
@@ -112,7 +112,7 @@ pub fn lower(
             Op::Rope(op) => lowering.rope(op)?,
             Op::Attention(op) => lowering.attention(op),
             Op::Gather { input, output } => lowering.gather(*input, *output),
-            Op::Select(op) => lowering.select(op)?,
+            Op::Sample(op) => lowering.select(op)?,
             Op::AllReduce(value) => lowering.commands.push(Command::AllReduce(*value)),
             Op::Tap(value) => lowering.commands.push(Command::Tap(*value)),
         }
@@ -174,7 +174,7 @@ impl<'a> Lowering<'a> {
 
     fn gather(&mut self, input: ValueId, output: ValueId) {
         let launch = self.launch(Kernel::new(Module::Gather, "gather"), &(self.graph.values[input.0].width as u32));
-        self.push(launch.reads(self.value(input)).writes(self.value(output)), per_row(Rows::Picks, 1));
+        self.push(launch.reads(self.value(input)).writes(self.value(output)), per_row(Rows::Outputs, 1));
     }
 
     fn linear(&mut self, op: &graph::Linear) -> Result<()> {
@@ -184,7 +184,7 @@ impl<'a> Lowering<'a> {
 
     fn product(&mut self, matrix: &Matrix, op: &Product<'_>) -> Result<()> {
         let rows = self.graph.values[op.input.0].rows;
-        let tallest = if rows == Rows::Tokens { self.limits.rows } else { self.limits.picks };
+        let tallest = if rows == Rows::Tokens { self.limits.rows } else { self.limits.output_rows };
         let regimes = [
             (matrix.kernel(Module::LinearFew, "few").with("ROWS", 1u32), 1, (1, 1), 1),
             (matrix.kernel(Module::LinearFew, "few").with("ROWS", 4u32), 4, (2, FEW_ROWS), 1),
@@ -194,7 +194,7 @@ impl<'a> Lowering<'a> {
             for (layout, weights) in &matrix.pieces {
                 let parameters = Linear {
                     matrix: *layout,
-                    height: (rows == Rows::Picks).into(),
+                    height: (rows == Rows::Outputs).into(),
                     epsilon: op.norm.map_or(0.0, |norm| norm.epsilon),
                     biased: op.bias.is_some().into(),
                     residual: op.residual.into(),
@@ -258,24 +258,24 @@ impl<'a> Lowering<'a> {
     }
 
     /// One pick that needs the full head makes all use it: its bytes are read either way.
-    fn select(&mut self, op: &graph::Select) -> Result<()> {
+    fn select(&mut self, op: &graph::Sample) -> Result<()> {
         let ((head, screen), workspace) = (self.matrix(op.head)?, self.workspace);
         let product =
             Product { input: op.input, norm: Some(op.norm), bias: None, residual: false, output: &workspace.logits };
         let (input, gains) = (self.value(op.input), self.gains(Some(op.norm))?);
         let launch = |entry, (layout, weights): &(Layout, Buffer), steps: Option<&Buffer>| {
-            let parameters = Select { head: *layout, epsilon: op.norm.epsilon, screened: steps.is_some().into() };
-            let launch = Launch::new(head.kernel(Module::Select, entry), &parameters).reads(&workspace.inputs);
+            let parameters = Sample { head: *layout, epsilon: op.norm.epsilon, screened: steps.is_some().into() };
+            let launch = Launch::new(head.kernel(Module::Sample, entry), &parameters).reads(&workspace.inputs);
             let launch = launch.reads(weights).reads(input).reads(gains).reads(steps.unwrap_or(&workspace.nothing));
             launch.writes(&workspace.logits).writes(&workspace.lists).writes(&workspace.tokens)
         };
-        let (first, per_pick) = (&head.pieces[0], per_row(Rows::Picks, 1));
+        let (first, per_pick) = (&head.pieces[0], per_row(Rows::Outputs, 1));
         if let Some(Screen { copy, steps, .. }) = screen {
             self.screened = Some(true);
             self.product(copy, &product)?;
             self.push(launch("shortlist", first, Some(steps)), per_pick);
             for piece in &head.pieces {
-                self.push(launch("rescore", piece, Some(steps)), per_row(Rows::Picks, RESCORING_WORKGROUPS));
+                self.push(launch("rescore", piece, Some(steps)), per_row(Rows::Outputs, RESCORING_WORKGROUPS));
             }
             self.screened = Some(false);
         }

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use halfbyte_core::backend::{Limits, Profile};
 use halfbyte_core::gpu::{Inputs, NONE, Shape};
 use halfbyte_core::graph::Graph;
-use halfbyte_core::step::{Output, Picked, Step};
+use halfbyte_core::step::{Output, RowOutput, Step};
 use halfbyte_core::weights::WeightId;
 use halfbyte_core::{Result, TokenId};
 
@@ -23,7 +23,7 @@ use crate::workspace::{Workspace, row_bytes};
 const SUBMIT_WORK: u64 = 20_000_000_000;
 
 halfbyte_core::plain_structs! {
-    Header { rows, picks, places, tasks, splits, turns: u32; steepest_penalty: f32 }
+    Header { rows, output_rows, places, tasks, splits, cos_sin: u32; steepest_penalty: f32 }
 }
 
 pub struct Program {
@@ -47,7 +47,7 @@ pub struct Receipt {
 
 #[derive(Default)]
 struct ResultLayout {
-    picks: usize,
+    output_rows: usize,
     /// By pick.
     logits: HashMap<usize, Range<usize>>,
     /// With their widths.
@@ -94,7 +94,7 @@ impl Program {
         workspace: Workspace,
     ) -> Result<Self> {
         let commands = lower(graph, limits, weights, &workspace)?;
-        let (bound, results) = (bind(kernels, &commands)?, gpu.buffer(Usage::Readback, 4 * limits.picks)?);
+        let (bound, results) = (bind(kernels, &commands)?, gpu.buffer(Usage::Readback, 4 * limits.output_rows)?);
         Ok(Self {
             gpu: Rc::clone(gpu),
             graph: graph.clone(),
@@ -128,7 +128,7 @@ impl Program {
         let mut timer = if timed { Timer::new(&self.gpu, layout.reserve(WORDS_PER_LAUNCH * launches))? } else { None };
         let results = match spare.filter(|results| results.bytes() >= 4 * layout.words) {
             Some(results) => results,
-            None => self.gpu.buffer(Usage::Readback, 4 * layout.words.max(self.limits.picks))?,
+            None => self.gpu.buffer(Usage::Readback, 4 * layout.words.max(self.limits.output_rows))?,
         };
         self.encode(actions, &results, timer.as_mut())?;
         Ok(Receipt { results, layout, timer })
@@ -137,29 +137,29 @@ impl Program {
     /// The step as `step.wgsl` reads it.
     fn pack(&self, step: &Step) -> (Shape, Vec<u32>) {
         let Inputs { shape, words } = self.workspace.planner.encode(step, false);
-        let (offsets, penalties) = (shape.offsets(), step.picks.iter().flat_map(|pick| &pick.choice.penalties));
+        let (offsets, penalties) = (shape.offsets(), step.output_rows.iter().flat_map(|pick| &pick.sampling.penalties));
         let header = Header {
             rows: shape.rows as u32,
-            picks: shape.picks as u32,
+            output_rows: shape.output_rows as u32,
             places: offsets.places as u32,
             tasks: offsets.tasks as u32,
             splits: offsets.splits as u32,
-            turns: words.len() as u32,
+            cos_sin: words.len() as u32,
             steepest_penalty: penalties
                 .map(|each| each.repetition.max(each.repetition.recip()))
                 .fold(1.0, f32::max)
                 .min(1e20),
         };
         let mut all = [bytemuck::cast_slice(&[header]), &words[..]].concat();
-        let turns = step.places().flat_map(|(_, position)| self.graph.rotary.turns(position));
-        all.extend(turns.flat_map(|(cos, sin)| [cos.to_bits(), sin.to_bits()]));
+        let cos_sin = step.places().flat_map(|(_, position)| self.graph.rotary.cos_sin(position));
+        all.extend(cos_sin.flat_map(|(cos, sin)| [cos.to_bits(), sin.to_bits()]));
         (shape, all)
     }
 
     fn plan(&self, step: &Step, shape: Shape) -> (Vec<Action<'_>>, ResultLayout) {
         // Even with no picks a word comes back, because mapping it is the wait.
-        let picks = if self.graph.selects() { shape.picks } else { 0 };
-        let mut layout = ResultLayout { picks, words: shape.picks.max(1), ..ResultLayout::default() };
+        let output_rows = if self.graph.samples() { shape.output_rows } else { 0 };
+        let mut layout = ResultLayout { output_rows, words: shape.output_rows.max(1), ..ResultLayout::default() };
         let keys = step.places().map(|(_, position)| position as u64 + 1).sum();
         let (mut actions, mut bound, mut work_so_far) = (Vec::new(), self.bound.1.iter(), 0);
         for command in &self.commands {
@@ -174,7 +174,7 @@ impl Program {
                     actions.push(Action::Dispatch { bound, grid, name: (launch.kernel.entry, &schedule.subject) });
                 }
                 Command::Logits(width) => {
-                    for (index, _) in step.picks.iter().enumerate().filter(|(_, pick)| pick.wants_logits) {
+                    for (index, _) in step.output_rows.iter().enumerate().filter(|(_, pick)| pick.wants_logits) {
                         let words = layout.reserve(width);
                         layout.logits.insert(index, words.clone());
                         actions.push(Action::Copy(&self.workspace.logits, index * row_bytes(width), words));
@@ -205,7 +205,7 @@ impl Program {
                 }
             }
         }
-        actions.push(Action::Copy(&self.workspace.tokens, 0, 0..shape.picks.max(1)));
+        actions.push(Action::Copy(&self.workspace.tokens, 0, 0..shape.output_rows.max(1)));
         (actions, layout)
     }
 
@@ -239,7 +239,7 @@ impl Program {
                     self.gpu.submit(std::mem::replace(&mut encoder, self.gpu.encoder()));
                     // Ranks are native threads, which may block.
                     let mut numbers = pollster::block_on(self.gpu.read(&copy, words))?;
-                    self.graph.member()?.sum(bytemuck::cast_slice_mut(&mut numbers))?;
+                    self.graph.communicator()?.sum(bytemuck::cast_slice_mut(&mut numbers))?;
                     value.write(0, &numbers);
                 }
             }
@@ -260,13 +260,13 @@ impl Program {
             timer.record(&words, profile);
         }
         let floats = |range: &Range<usize>| bytemuck::cast_slice::<u32, f32>(&words[range.clone()]);
-        let picked = words[..layout.picks].iter().enumerate().map(|(index, &token)| Picked {
+        let row_outputs = words[..layout.output_rows].iter().enumerate().map(|(index, &token)| RowOutput {
             token: (token != NONE).then_some(TokenId(token)),
             logits: layout.logits.get(&index).map(|range| floats(range).to_vec()),
         });
         let unpad = |(width, range): &(usize, Range<usize>)| {
             floats(range).chunks(row_bytes(*width) / 4).flat_map(|row| &row[..*width]).copied().collect()
         };
-        Ok(Output { picked: picked.collect(), taps: layout.taps.iter().map(unpad).collect() })
+        Ok(Output { row_outputs: row_outputs.collect(), taps: layout.taps.iter().map(unpad).collect() })
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use halfbyte_core::backend::{Demand, Limits};
+use halfbyte_core::backend::{Limits, MemoryNeeds};
 use halfbyte_core::gpu::{Planner, first_heads, head_maps};
 use halfbyte_core::graph::{CacheShape, Graph, Rows};
 use halfbyte_core::step::PAGE_TOKENS;
@@ -18,7 +18,7 @@ const ENOUGH_TASKS: usize = 256;
 /// Enough for a step's inputs, but for huge batches of long sequences.
 const USUAL_INPUT_BYTES: usize = 1 << 20;
 /// The cache grows by a sixteenth, or by this much if that is more.
-const LEAST_GROWTH_BYTES: usize = 8 << 20;
+const MIN_GROWTH_BYTES: usize = 8 << 20;
 /// For staging, pipelines and what the allocator leaves unused.
 const DRIVER_BYTES: usize = 64 << 20;
 
@@ -47,26 +47,26 @@ impl Sizes {
                 "the WebGPU kernels take heads of up to {MAX_HEAD_DIM} numbers, not {head_dim}; use --backend cpu"
             )));
         }
-        let height = |rows| if rows == Rows::Tokens { limits.rows } else { limits.picks };
+        let height = |rows| if rows == Rows::Tokens { limits.rows } else { limits.output_rows };
         let heads = head_maps(graph).map(<[usize]>::len).max().unwrap_or(0);
         Ok(Self {
             values: graph.values.iter().map(|value| height(value.rows) * row_bytes(value.width)).collect(),
             attention_parts: Planner::new(graph, ENOUGH_TASKS).max_parts() * heads * (head_dim + 2) * size_of::<f32>(),
-            logits: limits.picks * row_bytes(vocabulary),
-            lists: limits.picks * (row_bytes(vocabulary) + 2 * size_of::<u32>()),
+            logits: limits.output_rows * row_bytes(vocabulary),
+            lists: limits.output_rows * (row_bytes(vocabulary) + 2 * size_of::<u32>()),
         })
     }
 }
 
 /// `vocabulary` is the widest head's.
-pub fn demand(gpu: &Gpu, graph: &Graph, limits: Limits, vocabulary: usize) -> Result<Demand> {
+pub fn memory_needs(gpu: &Gpu, graph: &Graph, limits: Limits, vocabulary: usize) -> Result<MemoryNeeds> {
     let Sizes { values, attention_parts, logits, lists } = Sizes::new(graph, limits, vocabulary)?;
     let working = values.into_iter().chain([attention_parts, logits, lists, DRIVER_BYTES]);
-    Ok(Demand {
+    Ok(MemoryNeeds {
         working_bytes: working.map(|bytes| bytes as u64).sum(),
         kv_bytes_per_token: graph.caches.iter().map(|shape| (page_bytes(shape) / PAGE_TOKENS) as u64).sum(),
         // A layer's cache is one binding.
-        most_kv_tokens: graph.caches.iter().map(|shape| gpu.binding_bytes() / page_bytes(shape) * PAGE_TOKENS).min(),
+        max_kv_tokens: graph.caches.iter().map(|shape| gpu.binding_bytes() / page_bytes(shape) * PAGE_TOKENS).min(),
     })
 }
 
@@ -105,7 +105,7 @@ impl Workspace {
             attention_parts: buffer(sizes.attention_parts)?,
             logits: buffer(sizes.logits)?,
             lists: buffer(sizes.lists)?,
-            tokens: buffer(limits.picks * size_of::<u32>())?,
+            tokens: buffer(limits.output_rows * size_of::<u32>())?,
             first_heads: tables,
             nothing: buffer(0)?,
             caches: graph.caches.iter().map(|_| buffer(0)).collect::<Result<_>>()?,
@@ -123,7 +123,7 @@ impl Workspace {
             self.inputs = self.gpu.buffer(Usage::Storage, input_bytes.next_power_of_two())?;
         }
         if more_pages {
-            let spare = (pages / 16).max(LEAST_GROWTH_BYTES / graph.caches.iter().map(page_bytes).sum::<usize>());
+            let spare = (pages / 16).max(MIN_GROWTH_BYTES / graph.caches.iter().map(page_bytes).sum::<usize>());
             self.pages = (pages + spare).min(limits.pages).max(1);
             for (cache, shape) in self.caches.iter_mut().zip(&graph.caches) {
                 let larger = self.gpu.buffer(Usage::Storage, self.pages * page_bytes(shape))?;

@@ -39,8 +39,8 @@ pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
 /// Says what runs the model, and why.
 pub fn describe(summary: &Summary) {
     log(format_args!("backend: {}, {}", summary.backend, summary.device));
-    let guesses =
-        (summary.cheap_rows > 1).then(|| format!("; prompt lookup of up to {} tokens", summary.cheap_rows - 1));
+    let guesses = (summary.speculation_budget > 1)
+        .then(|| format!("; prompt lookup of up to {} tokens", summary.speculation_budget - 1));
     log(format_args!("kernels: {}{}", summary.kernels.join("; "), guesses.unwrap_or_default()));
     let (weights, cache) = (readable_bytes(summary.resident_bytes), readable_bytes(summary.kv_budget_bytes));
     log(format_args!("memory:  {weights} of weights; KV cache up to {cache}; context {}", summary.context));

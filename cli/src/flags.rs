@@ -8,8 +8,9 @@ use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser
 use clap::{Args, ValueEnum};
 use halfbyte::internal::{Fetch, Folder, Summary, Weights, Workload, compile};
 use halfbyte::{Backend, GenerateOptions, Image, LoadOptions, Model, Quantize};
-use halfbyte_core::engine::{Engine, Sampling};
+use halfbyte_core::engine::Engine;
 use halfbyte_core::image::check_count;
+use halfbyte_core::sampling::SamplingParams;
 use halfbyte_cpu::Kernels;
 use halfbyte_wgpu::Variant;
 
@@ -234,7 +235,7 @@ impl AnswerFlags {
         options.seed = self.seed;
         options.stop.clone_from(&self.stop);
         options.ignore_eos = self.ignore_eos;
-        options.sampling(Sampling::default()).check().map_err(Usage)?;
+        options.sampling(SamplingParams::default()).check().map_err(Usage)?;
         Ok(options)
     }
 

@@ -16,8 +16,12 @@ pub trait Backend: Executor {
     fn footprint(&self, spec: &WeightSpec) -> Footprint;
 
     /// The memory that a program would take beside its weights. The KV pool's size in `limits` does not count.
-    fn demand(&self, graph: &Graph, _weights: &[WeightSpec], _limits: Limits) -> Result<Demand> {
-        Ok(Demand { working_bytes: 200_000_000, kv_bytes_per_token: graph.kv_bytes_per_token(), most_kv_tokens: None })
+    fn memory_needs(&self, graph: &Graph, _weights: &[WeightSpec], _limits: Limits) -> Result<MemoryNeeds> {
+        Ok(MemoryNeeds {
+            working_bytes: 200_000_000,
+            kv_bytes_per_token: graph.kv_bytes_per_token(),
+            max_kv_tokens: None,
+        })
     }
 
     /// Reserves room for a weight, replacing any that has the same id.
@@ -81,9 +85,9 @@ pub struct Device {
     /// The tokens in a step that keep it busy. More would only delay requests that are decoding.
     pub step_rows: usize,
     /// The same for picks.
-    pub step_picks: usize,
+    pub step_output_rows: usize,
     /// Up to this many rows, a step takes little longer than with one, so spare rows may as well check guesses.
-    pub cheap_rows: usize,
+    pub speculation_budget: usize,
 }
 
 impl Device {
@@ -95,21 +99,21 @@ impl Device {
             free_bytes: None,
             multiplies_in_f16: false,
             step_rows: 240,
-            step_picks: 48,
-            cheap_rows: 6,
+            step_output_rows: 48,
+            speculation_budget: 6,
         }
     }
 }
 
 /// What a program costs on a backend.
 #[derive(Clone, Copy, Debug)]
-pub struct Demand {
+pub struct MemoryNeeds {
     /// Activations, logits and whatever else does not grow with the context.
     pub working_bytes: u64,
     /// One token's keys and values, with any padding.
     pub kv_bytes_per_token: u64,
     /// The most tokens that the KV pool can address, if something other than memory limits that.
-    pub most_kv_tokens: Option<usize>,
+    pub max_kv_tokens: Option<usize>,
 }
 
 /// What a weight costs on a backend.
@@ -127,7 +131,7 @@ pub struct Limits {
     /// Tokens in a step.
     pub rows: usize,
     /// Picks in a step. This bounds the memory for logits.
-    pub picks: usize,
+    pub output_rows: usize,
     /// Pages in the KV pool.
     pub pages: usize,
 }
@@ -137,8 +141,8 @@ impl Limits {
     pub fn check(&self, graph: &Graph, step: &Step) -> Result<()> {
         let rows = step.tokens.len();
         let sound = rows <= self.rows
-            && step.picks.len() <= self.picks
-            && step.picks.iter().all(|pick| pick.row < rows)
+            && step.output_rows.len() <= self.output_rows
+            && step.output_rows.iter().all(|output_row| output_row.row < rows)
             && step.spans.iter().map(|span| span.positions.len()).sum::<usize>() == rows
             && step.spans.iter().all(|span| span.positions.end <= span.pages.len() * PAGE_TOKENS)
             && step.spans.iter().flat_map(|span| &span.pages).all(|page| page.index() < self.pages)

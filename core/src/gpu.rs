@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::graph::{Function, Graph, Op};
-use crate::step::{PAGE_TOKENS, Pick, Span, Step};
+use crate::step::{OutputRow, PAGE_TOKENS, Span, Step};
 use crate::weights::{Role, WeightId, WeightSpec};
 
 /// Declares structs of numbers for kernels. `Pod` refuses hidden padding, so they have the layout that C gives them.
@@ -19,7 +19,7 @@ macro_rules! plain_structs {
 // Field for field as `shaders` declares and explains them.
 plain_structs! {
     Place { token, position, page, picked_row: u32 }
-    Choice { key: u64; temperature, top_p, log_min_p: f32; shortlist, penalties, penalty_count, mask, mask_words: u32 }
+    RowSampling { key: u64; temperature, top_p, log_min_p: f32; shortlist, penalties, penalty_count, mask, mask_words: u32 }
     Task { first_row, first_position, last_position, first_query, end_query, page_table, first_page, end_page, part: u32 }
     Split { row, first_part, parts: u32 }
 }
@@ -71,7 +71,7 @@ pub struct Shape {
     /// Tokens.
     pub rows: usize,
     /// Rows that choose a token.
-    pub picks: usize,
+    pub output_rows: usize,
     /// Pieces of attention, for each KV head.
     pub tasks: usize,
     /// Decoded rows whose attention is in several parts.
@@ -95,8 +95,8 @@ impl Shape {
     /// Where its tables are.
     pub fn offsets(&self) -> Offsets {
         // Choices come first because they alone need 8-byte alignment.
-        let places = self.picks * size_of::<Choice>() / 4;
-        let tasks = places + self.rows.max(self.picks) * size_of::<Place>() / 4;
+        let places = self.output_rows * size_of::<RowSampling>() / 4;
+        let tasks = places + self.rows.max(self.output_rows) * size_of::<Place>() / 4;
         let splits = tasks + self.tasks * size_of::<Task>() / 4;
         Offsets { choices: 0, places, tasks, splits, lists: splits + self.splits * size_of::<Split>() / 4 }
     }
@@ -128,7 +128,7 @@ pub struct Inputs {
 
 /// The logits in a row that `graph` may need room for: the outputs of the widest head among `specs`.
 pub fn vocabulary<'a>(graph: &Graph, specs: impl Iterator<Item = &'a WeightSpec>) -> usize {
-    specs.filter(|spec| spec.role == Role::Head && graph.selects()).map(|spec| spec.outputs).max().unwrap_or(0)
+    specs.filter(|spec| spec.role == Role::Head && graph.samples()).map(|spec| spec.outputs).max().unwrap_or(0)
 }
 
 /// Each attention op's map from query heads to KV heads.
@@ -164,14 +164,17 @@ impl Planner {
         let apart = (padded && step.spans.len() < step.tokens.len()).then(|| Vec::from_iter(step.places().map(alone)));
         let spans = apart.as_ref().unwrap_or(&step.spans);
         let (mut tasks, mut splits) = self.plan(spans);
-        let is_short = |pick: &Pick| !pick.wants_logits && pick.choice.shortlist().is_some_and(|k| k <= MAX_SHORTLIST);
-        let (rows, picks, shortlisted) = (step.tokens.len(), step.picks.len(), step.picks.iter().all(is_short));
+        let is_short = |output_row: &OutputRow| {
+            !output_row.wants_logits && output_row.sampling.shortlist().is_some_and(|k| k <= MAX_SHORTLIST)
+        };
+        let (rows, output_rows, shortlisted) =
+            (step.tokens.len(), step.output_rows.len(), step.output_rows.iter().all(is_short));
         let shape = if padded {
             let rows = bucket(rows);
             let tasks = (self.enough_tasks + rows).min(MAX_PARTS * rows) * self.group.div_ceil(TASK_QUERIES);
-            Shape { rows, picks: rows, tasks, splits: rows, shortlisted }
+            Shape { rows, output_rows: rows, tasks, splits: rows, shortlisted }
         } else {
-            Shape { rows, picks, tasks: tasks.len(), splits: splits.len(), shortlisted }
+            Shape { rows, output_rows, tasks: tasks.len(), splits: splits.len(), shortlisted }
         };
 
         let offsets = shape.offsets();
@@ -181,15 +184,19 @@ impl Planner {
         tasks.iter_mut().for_each(|task| task.page_table = page_tables[task.page_table as usize]);
         splits.resize(shape.splits, Split::default());
 
-        let mut places = vec![Place { page: NONE, ..Place::default() }; shape.rows.max(shape.picks)];
+        let mut places = vec![Place { page: NONE, ..Place::default() }; shape.rows.max(shape.output_rows)];
         for ((place, token), (span, position)) in places.iter_mut().zip(&step.tokens).zip(step.places()) {
             (place.token, place.position, place.page) =
                 (token.0, position as u32, span.pages[position / PAGE_TOKENS].0);
         }
-        places.iter_mut().zip(&step.picks).for_each(|(place, pick)| place.picked_row = pick.row as u32);
+        places
+            .iter_mut()
+            .zip(&step.output_rows)
+            .for_each(|(place, output_row)| place.picked_row = output_row.row as u32);
 
-        let mut choices = encode_choices(&step.picks, &mut words);
-        choices.resize(shape.picks, Choice { shortlist: 1, top_p: 1.0, mask: NONE, ..Choice::default() });
+        let mut choices = encode_choices(&step.output_rows, &mut words);
+        choices
+            .resize(shape.output_rows, RowSampling { shortlist: 1, top_p: 1.0, mask: NONE, ..RowSampling::default() });
 
         let tables: [(usize, &[u32]); 4] = [
             (offsets.choices, bytemuck::cast_slice(&choices)),
@@ -247,21 +254,21 @@ fn append(words: &mut Vec<u32>, list: impl IntoIterator<Item = u32>) -> u32 {
     offset
 }
 
-fn encode_choices(picks: &[Pick], words: &mut Vec<u32>) -> Vec<Choice> {
+fn encode_choices(output_rows: &[OutputRow], words: &mut Vec<u32>) -> Vec<RowSampling> {
     // Requests usually share one mask, which then goes up once.
     let mut masks = HashMap::new();
-    let choices = picks.iter().map(|Pick { choice, .. }| {
+    let choices = output_rows.iter().map(|OutputRow { sampling, .. }| {
         let penalties =
-            choice.penalties.iter().flat_map(|each| [each.token.0, each.repetition.to_bits(), each.offset.to_bits()]);
-        let mask = choice.allowed.as_ref().map(|mask| mask.words());
-        Choice {
-            key: choice.key,
-            temperature: choice.temperature,
-            top_p: choice.top_p,
-            log_min_p: choice.min_p.ln().max(f32::MIN),
-            shortlist: choice.shortlist().map_or(0, |count| count.min(NONE as usize) as u32),
+            sampling.penalties.iter().flat_map(|each| [each.token.0, each.repetition.to_bits(), each.offset.to_bits()]);
+        let mask = sampling.allowed.as_ref().map(|mask| mask.words());
+        RowSampling {
+            key: sampling.key,
+            temperature: sampling.temperature,
+            top_p: sampling.top_p,
+            log_min_p: sampling.min_p.ln().max(f32::MIN),
+            shortlist: sampling.shortlist().map_or(0, |count| count.min(NONE as usize) as u32),
             penalties: append(words, penalties),
-            penalty_count: choice.penalties.len() as u32,
+            penalty_count: sampling.penalties.len() as u32,
             mask: mask.map_or(NONE, |mask| {
                 *masks.entry(mask.as_ptr()).or_insert_with(|| append(words, mask.iter().copied()))
             }),

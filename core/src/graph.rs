@@ -1,6 +1,6 @@
 //! A model as data: a flat list of ops over f32 matrices. [`crate::reference`] defines what each op computes.
 
-use crate::ranks::Member;
+use crate::communicator::Communicator;
 use crate::weights::WeightId;
 use crate::{Error, Result};
 
@@ -16,7 +16,7 @@ pub struct Graph {
     /// Whether a row attends to all of its span, and not only to the rows before it.
     pub attends_ahead: bool,
     /// Whom `AllReduce` sums with.
-    pub member: Option<Member>,
+    pub communicator: Option<Communicator>,
     /// The ops, in the order they run.
     pub ops: Vec<Op>,
 }
@@ -38,19 +38,19 @@ impl Graph {
     pub fn weights(&self) -> impl Iterator<Item = WeightId> {
         self.ops.iter().filter_map(|op| match op {
             Op::Linear(op) => Some(op.weight),
-            Op::Select(op) => Some(op.head),
+            Op::Sample(op) => Some(op.head),
             _ => None,
         })
     }
 
-    /// [`Self::member`], for an op that needs it.
-    pub fn member(&self) -> Result<&Member> {
-        self.member.as_ref().ok_or_else(|| Error::Backend("one rank's graph was run without the others".into()))
+    /// [`Self::communicator`], for an op that needs it.
+    pub fn communicator(&self) -> Result<&Communicator> {
+        self.communicator.as_ref().ok_or_else(|| Error::Backend("one rank's graph was run without the others".into()))
     }
 
-    /// Whether its picks choose tokens. Without a `Select` they only name rows.
-    pub fn selects(&self) -> bool {
-        self.ops.iter().any(|op| matches!(op, Op::Select(_)))
+    /// Whether its picks choose tokens. Without a `Sample` they only name rows.
+    pub fn samples(&self) -> bool {
+        self.ops.iter().any(|op| matches!(op, Op::Sample(_)))
     }
 
     /// What one token's f16 keys and values take, over all layers.
@@ -82,7 +82,7 @@ pub enum Rows {
     /// One for each token of the step.
     Tokens,
     /// One for each of the step's picks.
-    Picks,
+    Outputs,
 }
 
 /// The keys and values that one layer keeps for each token, in f16.
@@ -112,7 +112,7 @@ impl Rotary {
     }
 
     /// The cosine and sine for each pair, times the gain. The angle is an f32 product because upstream's is.
-    pub fn turns(&self, position: usize) -> impl Iterator<Item = (f32, f32)> {
+    pub fn cos_sin(&self, position: usize) -> impl Iterator<Item = (f32, f32)> {
         self.frequencies.iter().map(move |frequency| {
             let (sin, cos) = (position as f32 * frequency).sin_cos();
             (cos * self.gain, sin * self.gain)
@@ -161,8 +161,8 @@ pub enum Op {
         /// One row for each pick.
         output: ValueId,
     },
-    /// See [`Select`].
-    Select(Select),
+    /// See [`Sample`].
+    Sample(Sample),
     /// Replaces a value with its sum over all ranks.
     AllReduce(ValueId),
     /// Copies a value into the step's output.
@@ -256,7 +256,7 @@ pub struct Attention {
 
 /// Projects each pick's row onto the vocabulary and chooses a token. One op, so a backend can skip hopeless tokens.
 #[derive(Clone, Debug)]
-pub struct Select {
+pub struct Sample {
     /// One row for each pick.
     pub input: ValueId,
     /// Applied to each row first.

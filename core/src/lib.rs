@@ -3,18 +3,18 @@
 //! Data flows one way: [`checkpoint`] → [`models`] → [`backend`] → [`engine`] → [`text`].
 
 pub mod backend;
+pub mod chat;
 pub mod checkpoint;
+pub mod communicator;
 pub mod conformance;
 pub mod engine;
 mod error;
-pub mod generate;
 pub mod gpu;
 pub mod graph;
 pub mod image;
 pub mod load;
 pub mod models;
 pub mod random;
-pub mod ranks;
 pub mod reference;
 pub mod sampling;
 pub mod step;

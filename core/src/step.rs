@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::TokenId;
 use crate::graph::Rows;
-use crate::sampling::Choice;
+use crate::sampling::RowSampling;
 
 /// How many tokens' keys and values a page holds.
 pub const PAGE_TOKENS: usize = 32;
@@ -28,7 +28,7 @@ pub struct Step {
     /// The sequences that take part.
     pub spans: Vec<Span>,
     /// The rows that choose a next token.
-    pub picks: Vec<Pick>,
+    pub output_rows: Vec<OutputRow>,
     /// Rows that the graph is given rather than computes.
     pub feeds: Vec<Feed>,
 }
@@ -38,7 +38,7 @@ impl Step {
     pub fn height(&self, rows: Rows) -> usize {
         match rows {
             Rows::Tokens => self.tokens.len(),
-            Rows::Picks => self.picks.len(),
+            Rows::Outputs => self.output_rows.len(),
         }
     }
 
@@ -86,11 +86,11 @@ impl Feed {
 
 /// A request to choose the token that follows a row.
 #[derive(Clone, Debug)]
-pub struct Pick {
+pub struct OutputRow {
     /// An index into [`Step::tokens`].
     pub row: usize,
     /// How to choose.
-    pub choice: Choice,
+    pub sampling: RowSampling,
     /// Whether to return the row's logits too: all of them, from the full head, before any penalty.
     pub wants_logits: bool,
 }
@@ -99,14 +99,14 @@ pub struct Pick {
 #[derive(Clone, Debug, Default)]
 pub struct Output {
     /// One for each pick.
-    pub picked: Vec<Picked>,
+    pub row_outputs: Vec<RowOutput>,
     /// One for each `Tap` op.
     pub taps: Vec<Vec<f32>>,
 }
 
-/// The result of a [`Pick`].
+/// The result of a [`OutputRow`].
 #[derive(Clone, Debug)]
-pub struct Picked {
+pub struct RowOutput {
     /// `None` if a logit was NaN or infinite, or if no token was allowed.
     pub token: Option<TokenId>,
     /// Present if the pick wanted them.

@@ -4,7 +4,7 @@
 //! far. Each layer is fitted to the second, written, and then run from its file to move that stream on.
 
 use halfbyte::internal::{Files, Folder, open_backend, thread_allowance};
-use halfbyte_core::checkpoint::{Plan, Recipe, Tensors};
+use halfbyte_core::checkpoint::{Recipe, Tensors, WeightPlan};
 use halfbyte_core::graph::Op;
 use halfbyte_core::load::no_weights;
 use halfbyte_core::models::Blueprint;
@@ -69,7 +69,7 @@ impl<'a> Job<'a> {
         let (source, config) = (folder.source(), &folder.checkpoint.config);
         let tensors = block_on(Tensors::open(source))?.ok_or_else(|| no_weights(source))?;
         let blueprint = Blueprint::new(config, context(config));
-        if let Some(method) = block_on(Plan::new(&blueprint.recipes, None, &tensors, source))?.method() {
+        if let Some(method) = block_on(WeightPlan::new(&blueprint.recipes, None, &tensors, source))?.method() {
             let problem = format!("is already quantized, as {method}; give the model's dense folder");
             return Err(Error::file(source.name(), problem));
         }

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use halfbyte_core::checkpoint::{Config, Plan, Recipe, Source, Tensors};
+use halfbyte_core::checkpoint::{Recipe, Source, Tensors, WeightPlan};
 use halfbyte_core::graph::{Graph, Linear, Op, ValueId};
-use halfbyte_core::models::Blueprint;
+use halfbyte_core::models::{Blueprint, Config};
 use halfbyte_core::weights::WeightId;
 use halfbyte_core::{Error, Result};
 use pollster::block_on;
@@ -16,7 +16,7 @@ use crate::stream::Stream;
 
 pub struct Layer<'a> {
     pub blueprint: Blueprint,
-    pub plan: Plan,
+    pub plan: WeightPlan,
     pub source: &'a dyn Source,
     pub tensors: &'a Tensors,
     /// Attention's input and output, then the MLP's.
@@ -31,7 +31,7 @@ impl<'a> Layer<'a> {
         let linears = Vec::from_iter(linears).try_into();
         let linears = linears.map_err(|_| Error::Request(format!("{} cannot be quantized", config.architecture)))?;
         Ok(Self {
-            plan: block_on(Plan::new(&blueprint.recipes, None, tensors, source))?,
+            plan: block_on(WeightPlan::new(&blueprint.recipes, None, tensors, source))?,
             blueprint,
             source,
             tensors,
@@ -44,7 +44,7 @@ impl<'a> Layer<'a> {
     }
 
     pub fn load(&self, runner: &mut Runner) -> Result<()> {
-        block_on(self.plan.upload(self.source, runner.backend()))
+        block_on(halfbyte_core::load::upload(&self.plan, self.source, runner.backend()))
     }
 
     pub fn release(&self, runner: &mut Runner) {

@@ -2,7 +2,7 @@
 
 use halfbyte::internal::{free_memory, readable_bytes};
 use halfbyte_core::backend::Backend;
-use halfbyte_core::checkpoint::Plan;
+use halfbyte_core::checkpoint::WeightPlan;
 use halfbyte_core::text::FILES;
 use halfbyte_core::weights::{Bits, WeightSpec};
 use halfbyte_core::{Error, Result};
@@ -83,7 +83,7 @@ fn layer_bytes(job: &Job, backend: &dyn Backend) -> Result<u64> {
 }
 
 fn writing_bytes(job: &Job, backend: &dyn Backend) -> Result<u64> {
-    let mut plan = block_on(Plan::new(&job.blueprint.recipes, None, &job.tensors, job.folder.source()))?;
+    let mut plan = block_on(WeightPlan::new(&job.blueprint.recipes, None, &job.tensors, job.folder.source()))?;
     plan.round_to(Bits::Four)?;
     let (graph, vocabulary) = (&job.blueprint.graph, job.folder.checkpoint.config.vocabulary);
     let widths: usize = graph.values.iter().map(|value| value.width).sum();
@@ -91,7 +91,7 @@ fn writing_bytes(job: &Job, backend: &dyn Backend) -> Result<u64> {
     Ok(resident(&plan, backend) + working + (written::BATCH * written::PIECE) as u64 * graph.kv_bytes_per_token())
 }
 
-fn resident(plan: &Plan, backend: &dyn Backend) -> u64 {
+fn resident(plan: &WeightPlan, backend: &dyn Backend) -> u64 {
     if backend.device().free_bytes.is_some() {
         0
     } else {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use halfbyte_core::checkpoint::{Part, Plan, Recipe};
+use halfbyte_core::checkpoint::{Part, Recipe, WeightPlan};
 use halfbyte_core::conformance::row_error;
 use halfbyte_core::graph::{Graph, Linear, Norm, Op, Rows};
 use halfbyte_core::weights::{Role, WeightId};
@@ -132,7 +132,7 @@ pub(crate) fn report(
 
 /// Loads the head's rows for `tokens`, and returns a graph that gives their logits.
 fn load_head(job: &Job, runner: &mut Runner, tokens: Range<usize>) -> Result<Graph> {
-    let Some(Op::Select(select)) = job.blueprint.graph.ops.last() else {
+    let Some(Op::Sample(select)) = job.blueprint.graph.ops.last() else {
         return Err(Error::Request("the model has no output head".into()));
     };
     let (gains, head) = (&job.blueprint.recipes[select.norm.gains.0], &job.blueprint.recipes[select.head.0]);
@@ -141,8 +141,8 @@ fn load_head(job: &Job, runner: &mut Runner, tokens: Range<usize>) -> Result<Gra
         head.stored_inputs,
         vec![Part { outputs: tokens.clone(), ..head.parts[0].clone() }],
     );
-    let plan = block_on(Plan::new(&[gains.clone(), slice], None, &job.tensors, job.folder.source()))?;
-    block_on(plan.upload(job.folder.source(), runner.backend()))?;
+    let plan = block_on(WeightPlan::new(&[gains.clone(), slice], None, &job.tensors, job.folder.source()))?;
+    block_on(halfbyte_core::load::upload(&plan, job.folder.source(), runner.backend()))?;
 
     let mut graph = Graph::default();
     let [input, output] = [head.stored_inputs, tokens.len()].map(|width| graph.value(Rows::Tokens, width));

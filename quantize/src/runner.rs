@@ -26,7 +26,7 @@ pub struct Runner<'a> {
 
 impl<'a> Runner<'a> {
     pub fn new(backend: Box<dyn Backend>, longest_window: usize, listener: Listener<'a>) -> Self {
-        let limits = Limits { rows: STEP_ROWS, picks: 1, pages: longest_window.div_ceil(PAGE_TOKENS) };
+        let limits = Limits { rows: STEP_ROWS, output_rows: 1, pages: longest_window.div_ceil(PAGE_TOKENS) };
         Self { backend, limits, listener, task: "", done: 0, total: 0 }
     }
 
@@ -81,7 +81,7 @@ impl<'a> Runner<'a> {
         let mut step = Step {
             tokens: vec![TokenId(0); positions.len()],
             spans: vec![Span { positions, pages }],
-            picks: Vec::new(),
+            output_rows: Vec::new(),
             feeds: vec![Feed { port: 0, first_row: 0, numbers }],
         };
         let ticket = self.backend.submit(program, &step)?;

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use halfbyte::LoadOptions;
-use halfbyte_core::checkpoint::Config;
+use halfbyte_core::models::Config;
 use halfbyte_core::{Error, Result};
 
 use crate::TextSource;

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use halfbyte_core::engine::{Engine, Event, Load, Request, RequestId};
+use halfbyte_core::engine::{Engine, EngineStats, Event, Request, RequestId};
 use halfbyte_core::load::Summary;
 use halfbyte_core::sampling::TokenMask;
 use halfbyte_core::{Error, Result};
@@ -30,7 +30,7 @@ enum Command {
 #[derive(Clone, Debug, Default)]
 pub struct Status {
     /// As of the last step.
-    pub load: Load,
+    pub load: EngineStats,
     /// When the step in progress began.
     pub stepping_since: Option<Instant>,
     /// What ended it.
@@ -48,12 +48,12 @@ impl SharedStatus {
 
 /// Steers one request from any thread. Once that is over, it does nothing.
 #[derive(Clone, Debug)]
-pub struct Reins {
+pub struct RequestHandle {
     id: RequestId,
     commands: Sender<Command>,
 }
 
-impl Reins {
+impl RequestHandle {
     /// See [`Engine::guide`].
     pub fn guide(&self, allowed: TokenMask) {
         self.commands.send(Command::Guide(self.id, allowed)).ok();
@@ -105,10 +105,10 @@ impl EngineThread {
     }
 
     /// Queues a request. `listener` must not block.
-    pub fn submit(&self, request: Request, listener: impl Fn(Option<Event>) + Send + 'static) -> Result<Reins> {
+    pub fn submit(&self, request: Request, listener: impl Fn(Option<Event>) + Send + 'static) -> Result<RequestHandle> {
         let id = RequestId(self.next_id.fetch_add(1, Ordering::Relaxed));
         self.commands.send(Command::Add(id, Box::new(request), Box::new(listener))).map_err(|_| stopped())?;
-        Ok(Reins { id, commands: self.commands.clone() })
+        Ok(RequestHandle { id, commands: self.commands.clone() })
     }
 
     /// How it is doing. This answers even while a step hangs.
@@ -140,7 +140,7 @@ fn serve(
     loop {
         let mut first = engine.is_idle().then(|| inbox.recv().unwrap_or(Command::Stop));
         let deadline = Instant::now() + MASK_PATIENCE;
-        let patience = |engine: &Engine| match engine.load().awaiting_masks {
+        let patience = |engine: &Engine| match engine.stats().awaiting_masks {
             0 => Duration::ZERO,
             _ => deadline.saturating_duration_since(Instant::now()),
         };
@@ -161,9 +161,9 @@ fn serve(
             }
         }
 
-        *status.get() = Status { load: engine.load(), stepping_since: Some(Instant::now()), failure: None };
+        *status.get() = Status { load: engine.stats(), stepping_since: Some(Instant::now()), failure: None };
         let events = pollster::block_on(engine.step())?;
-        *status.get() = Status { load: engine.load(), stepping_since: None, failure: None };
+        *status.get() = Status { load: engine.stats(), stepping_since: None, failure: None };
         for (id, event) in events {
             let last = matches!(event, Event::Finished(_) | Event::Failed(_));
             if let Some(listener) = listeners.get(&id) {

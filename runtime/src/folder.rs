@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use halfbyte_core::checkpoint::{self, Checkpoint, Document, Source, read_documents};
-use halfbyte_core::generate::Prompter;
+use halfbyte_core::chat::Prompter;
+use halfbyte_core::checkpoint::{Document, Source, read_documents};
+use halfbyte_core::models::{self, Checkpoint};
 use halfbyte_core::text::{self, Tokenizer};
 use halfbyte_core::{Error, Result};
 use pollster::block_on;
@@ -70,7 +71,7 @@ impl Folder {
             })
         };
         // Settings come first, so that a model which cannot run is refused before gigabytes are fetched.
-        let settings = Self::at(download(checkpoint::FILES, false)?)?;
+        let settings = Self::at(download(models::FILES, false)?)?;
         match fetch {
             Fetch::Settings => Ok(settings),
             Fetch::Everything => Self::at(download(&all_documents(), true)?),
@@ -104,8 +105,8 @@ impl Folder {
 }
 
 fn all_documents() -> Vec<&'static str> {
-    let text_only = text::FILES.iter().filter(|name| !checkpoint::FILES.contains(name));
-    checkpoint::FILES.iter().chain(text_only).copied().collect()
+    let text_only = text::FILES.iter().filter(|name| !models::FILES.contains(name));
+    models::FILES.iter().chain(text_only).copied().collect()
 }
 
 /// Shells leave `~` alone inside quotes, and programs that call the library have no shell.

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 
 use halfbyte_core::Result;
+use halfbyte_core::chat::Answer;
 use halfbyte_core::engine::{Event, FinishReason, Request};
-use halfbyte_core::generate::Answer;
 
-use crate::engine_thread::{EngineThread, Reins, stopped};
+use crate::engine_thread::{EngineThread, RequestHandle, stopped};
 
 /// An answer in progress. Iterate for its text, in pieces of whole characters. Dropping it stops the work.
 pub struct Generation {
@@ -21,7 +21,7 @@ pub struct Generation {
 
 /// Stops a [`Generation`] from any thread.
 #[derive(Clone, Debug)]
-pub struct Canceller(Reins);
+pub struct Canceller(RequestHandle);
 
 impl Canceller {
     /// Ends the answer after the step that is running. It does nothing to one that is over.
@@ -33,8 +33,8 @@ impl Canceller {
 impl Generation {
     pub(crate) fn start(engine: &Arc<EngineThread>, request: Request, answer: Answer) -> Result<Self> {
         let (listener, events) = channel();
-        let reins = engine.submit(request, move |event| drop(listener.send(event)))?;
-        let (canceller, _engine) = (Canceller(reins), Arc::clone(engine));
+        let handle = engine.submit(request, move |event| drop(listener.send(event)))?;
+        let (canceller, _engine) = (Canceller(handle), Arc::clone(engine));
         Ok(Self { events, canceller, answer, over: false, _engine })
     }
 

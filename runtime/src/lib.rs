@@ -24,8 +24,8 @@ mod options;
 mod ranks;
 
 pub use generation::{Canceller, Generation};
+pub use halfbyte_core::chat::GenerateOptions;
 pub use halfbyte_core::engine::FinishReason;
-pub use halfbyte_core::generate::GenerateOptions;
 pub use halfbyte_core::image::Image;
 pub use halfbyte_core::text::Message;
 pub use halfbyte_core::{Error, Result};
@@ -36,10 +36,10 @@ pub use options::{Backend, LoadOptions, Quantize, Report};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::devices::{open_backend, thread_allowance};
-    pub use crate::engine_thread::{EngineThread, Reins, Status, stopped};
+    pub use crate::engine_thread::{EngineThread, RequestHandle, Status, stopped};
     pub use crate::files::Files;
     pub use crate::folder::{Fetch, Folder, expand_home};
     pub use crate::hub::{DatasetFile, fetch_media};
-    pub use crate::loader::{compile, compile_on, free_memory, shares, survey};
+    pub use crate::loader::{compile, compile_on, free_memory, load_plan, shards};
     pub use halfbyte_core::load::{Compiled, Summary, Weights, Workload, readable_bytes};
 }

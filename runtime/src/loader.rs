@@ -1,9 +1,10 @@
 //! Loads a folder onto one of this machine's backends.
 
 use halfbyte_core::backend::Backend;
-use halfbyte_core::checkpoint::{Checkpoint, Method};
-use halfbyte_core::load::{Compiled, Host, Survey, Weights, Workload, no_weights};
-use halfbyte_core::ranks::{Member, Share};
+use halfbyte_core::checkpoint::Method;
+use halfbyte_core::communicator::Communicator;
+use halfbyte_core::load::{Compiled, Host, LoadPlan, Weights, Workload, no_weights};
+use halfbyte_core::models::{Checkpoint, Shard};
 use halfbyte_core::weights::Bits;
 use halfbyte_core::{Error, Result};
 use pollster::block_on;
@@ -14,32 +15,32 @@ use crate::folder::Folder;
 use crate::{LoadOptions, Quantize, ranks};
 
 /// Each rank's part of the model.
-pub fn shares(folder: &Folder, options: &LoadOptions) -> Result<Vec<Share>> {
+pub fn shards(folder: &Folder, options: &LoadOptions) -> Result<Vec<Shard>> {
     let Checkpoint { config, declared, .. } = &folder.checkpoint;
-    Share::split(config, declared.as_ref().and_then(|declared| declared.group), options.ranks())
+    Shard::split(config, declared.as_ref().and_then(|declared| declared.group), options.ranks())
 }
 
 /// Finds and checks every tensor without reading any. `None` if stored weights are wanted and the folder has none.
-pub fn survey<'a>(
+pub fn load_plan<'a>(
     folder: &'a Folder,
     options: &LoadOptions,
     weights: Weights,
-    share: &Share,
-) -> Result<Option<Survey<'a>>> {
-    let Some(mut survey) = block_on(Survey::of_rank(folder.source(), &folder.checkpoint, weights, share))? else {
+    shard: &Shard,
+) -> Result<Option<LoadPlan<'a>>> {
+    let Some(mut load_plan) = block_on(LoadPlan::of_rank(folder.source(), &folder.checkpoint, weights, shard))? else {
         return Ok(None);
     };
-    let found = survey.plan.method().map_or("hf", Method::name);
+    let found = load_plan.plan.method().map_or("hf", Method::name);
     if let Some(claimed) = options.model_format.as_ref().filter(|claimed| !claimed.eq_ignore_ascii_case(found)) {
         let problem = format!("--model-format says `{claimed}`, but the tensors are `{found}`; leave the flag out");
         return Err(Error::file(folder.source().name(), problem));
     }
     match options.quantize {
-        Some(Quantize::Int4) => survey.round_to(Bits::Four)?,
-        Some(Quantize::Int8) => survey.round_to(Bits::Eight)?,
+        Some(Quantize::Int4) => load_plan.round_to(Bits::Four)?,
+        Some(Quantize::Int8) => load_plan.round_to(Bits::Eight)?,
         None => {}
     }
-    Ok(Some(survey))
+    Ok(Some(load_plan))
 }
 
 /// Loads a model onto the backend that `options` ask for.
@@ -48,11 +49,11 @@ pub fn compile(folder: &Folder, options: &LoadOptions, workload: Workload) -> Re
         return compile_on(|| open_backend(options), folder, options, workload);
     }
     // Measured once, before any rank has taken its part.
-    let (free_bytes, shares) = (free_memory().map(|bytes| bytes / options.ranks() as u64), shares(folder, options)?);
+    let (free_bytes, shards) = (free_memory().map(|bytes| bytes / options.ranks() as u64), shards(folder, options)?);
     let (folder, options) = (folder.clone(), options.clone());
-    ranks::start(shares, move |share, member| {
-        let open = || open_rank(&options, share.rank);
-        compile_share(open, (&folder, &options, workload), (share, Some(member)), || free_bytes)
+    ranks::start(shards, move |shard, communicator| {
+        let open = || open_rank(&options, shard.rank);
+        compile_shard(open, (&folder, &options, workload), (shard, Some(communicator)), || free_bytes)
     })
 }
 
@@ -63,22 +64,23 @@ pub fn compile_on(
     options: &LoadOptions,
     workload: Workload,
 ) -> Result<Compiled> {
-    compile_share(open, (folder, options, workload), (&Share::whole(&folder.checkpoint.config), None), free_memory)
+    compile_shard(open, (folder, options, workload), (&Shard::whole(&folder.checkpoint.config), None), free_memory)
 }
 
-fn compile_share(
+fn compile_shard(
     open: impl FnOnce() -> Result<(Box<dyn Backend>, Vec<String>)>,
     (folder, options, workload): (&Folder, &LoadOptions, Workload),
-    (share, member): (&Share, Option<Member>),
+    (shard, communicator): (&Shard, Option<Communicator>),
     measure_free: impl FnOnce() -> Option<u64>,
 ) -> Result<Compiled> {
-    let mut survey = survey(folder, options, workload.weights, share)?.ok_or_else(|| no_weights(folder.source()))?;
-    survey.blueprint.graph.member = member;
-    let workload = Workload { never_guesses: workload.never_guesses || options.no_speculation, ..workload };
+    let mut load_plan =
+        load_plan(folder, options, workload.weights, shard)?.ok_or_else(|| no_weights(folder.source()))?;
+    load_plan.blueprint.graph.communicator = communicator;
+    let workload = Workload { no_speculation: workload.no_speculation || options.no_speculation, ..workload };
     let ((backend, reasons), context) = (open()?, options.session_len.map(usize::from));
     // A GPU's driver takes memory as it opens.
     let free_bytes = measure_free();
-    block_on(survey.compile(backend, workload, Host { free_bytes, context, usual_context: None, reasons }))
+    block_on(load_plan.compile(backend, workload, Host { free_bytes, context, usual_context: None, reasons }))
 }
 
 /// The memory that this process can still take: the system's, within any cgroup limit. `None` where that is unknown.

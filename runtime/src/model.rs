@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use halfbyte_core::generate::{Content, Prompter};
+use halfbyte_core::chat::{Content, Prompter};
 use halfbyte_core::image::check_count;
 use halfbyte_core::load::{Compiled, Summary, Workload};
 use halfbyte_core::text::Chat;

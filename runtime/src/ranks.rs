@@ -7,10 +7,11 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use halfbyte_core::backend::{Executor, Profile, ProgramId, Registry, Ticket, step_timeout};
+use halfbyte_core::communicator::Communicator;
 use halfbyte_core::load::{Compiled, Summary};
-use halfbyte_core::ranks::{Member, Share};
-use halfbyte_core::sampling::Choice;
-use halfbyte_core::step::{Output, Pick, Picked, Step};
+use halfbyte_core::models::Shard;
+use halfbyte_core::sampling::RowSampling;
+use halfbyte_core::step::{Output, OutputRow, RowOutput, Step};
 use halfbyte_core::{Error, Pending, Result, ready};
 
 const TIMEOUT_VARIABLE: &str = "HALFBYTE_TP_TIMEOUT";
@@ -21,7 +22,7 @@ type Job = Box<dyn FnOnce(&mut dyn Executor) + Send>;
 type Answer<T> = (usize, Result<T>);
 
 struct Rank {
-    share: Share,
+    shard: Shard,
     program: ProgramId,
     jobs: Sender<Job>,
 }
@@ -30,25 +31,25 @@ struct Ranks {
     ranks: Vec<Rank>,
     threads: Vec<JoinHandle<()>>,
     /// Only to fail the group, and to ask whether it has.
-    group: Member,
+    group: Communicator,
     timeout: Duration,
     outputs: Registry<Output>,
 }
 
 /// Runs `load` for each share on a thread of its own, since a backend need not be `Send`.
 pub fn start(
-    shares: Vec<Share>,
-    load: impl Fn(&Share, Member) -> Result<Compiled> + Send + Sync + 'static,
+    shards: Vec<Shard>,
+    load: impl Fn(&Shard, Communicator) -> Result<Compiled> + Send + Sync + 'static,
 ) -> Result<Compiled> {
-    let (members, load, (announce, loaded)) = (Member::group(shares.len()), Arc::new(load), channel());
+    let (members, load, (announce, loaded)) = (Communicator::group(shards.len()), Arc::new(load), channel());
     let (group, timeout) = (members[0].clone(), step_timeout(TIMEOUT_VARIABLE)?);
     let mut all = Ranks { ranks: Vec::new(), threads: Vec::new(), group, timeout, outputs: Registry::default() };
-    for (share, member) in shares.into_iter().zip(members) {
-        let ((jobs, inbox), load, announce, rank) = (channel::<Job>(), Arc::clone(&load), announce.clone(), share.rank);
-        all.ranks.push(Rank { share: share.clone(), program: ProgramId(0), jobs });
-        let work = move || match guarded(&member, || load(&share, member.clone())) {
-            Ok(Compiled { mut backend, program, sight, summary }) => {
-                announce.send((rank, Ok((program, sight, summary)))).ok();
+    for (shard, communicator) in shards.into_iter().zip(members) {
+        let ((jobs, inbox), load, announce, rank) = (channel::<Job>(), Arc::clone(&load), announce.clone(), shard.rank);
+        all.ranks.push(Rank { shard: shard.clone(), program: ProgramId(0), jobs });
+        let work = move || match guarded(&communicator, || load(&shard, communicator.clone())) {
+            Ok(Compiled { mut backend, program, vision_encoder, summary }) => {
+                announce.send((rank, Ok((program, vision_encoder, summary)))).ok();
                 inbox.into_iter().for_each(|job| job(&mut *backend));
             }
             Err(error) => drop(announce.send((rank, Err(error)))),
@@ -60,16 +61,16 @@ pub fn start(
 
     let mut loaded = all.collect(&loaded, all.ranks.len(), Duration::MAX)?;
     all.ranks.iter_mut().zip(&loaded).for_each(|(rank, (program, ..))| rank.program = program.id);
-    let (program, sight, first) = loaded.remove(0);
+    let (program, vision_encoder, first) = loaded.remove(0);
     let mut summary = loaded.into_iter().map(|(.., summary)| summary).fold(first, join_summaries);
     summary.device = format!("{} ranks: {}", all.ranks.len(), summary.device);
-    Ok(Compiled { backend: Box::new(all), program, sight, summary })
+    Ok(Compiled { backend: Box::new(all), program, vision_encoder, summary })
 }
 
 /// An error or a panic in `work` fails the group, so that no other rank waits for this one.
-fn guarded<T>(member: &Member, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let bug = |_| Err(Error::Backend(format!("rank {} has a bug, and stopped", member.rank)));
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(bug).map_err(|error| member.fail(error))
+fn guarded<T>(communicator: &Communicator, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let bug = |_| Err(Error::Backend(format!("rank {} has a bug, and stopped", communicator.rank)));
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(bug).map_err(|error| communicator.fail(error))
 }
 
 fn join_summaries(mut all: Summary, one: Summary) -> Summary {
@@ -113,11 +114,11 @@ impl Ranks {
         self.group.check()?;
         let ((reply, answers), count) = (channel(), tasks.len());
         for (rank, task) in tasks.into_iter().enumerate() {
-            let (reply, mut member) = (reply.clone(), self.group.clone());
-            member.rank = rank;
+            let (reply, mut communicator) = (reply.clone(), self.group.clone());
+            communicator.rank = rank;
             let blame = move |error| Error::Backend(format!("rank {rank}: {error}"));
             let job = move |backend: &mut dyn Executor| {
-                reply.send((rank, guarded(&member, || task(backend).map_err(blame)))).ok();
+                reply.send((rank, guarded(&communicator, || task(backend).map_err(blame)))).ok();
             };
             self.ranks[rank].jobs.send(Box::new(job)).ok();
         }
@@ -136,25 +137,33 @@ impl Ranks {
         if program != self.ranks[0].program {
             return Ok(self.ask(vec![task(program, step.clone())])?.remove(0));
         }
-        let tasks = self.ranks.iter().map(|Rank { share, program, .. }| {
-            let tokens = step.tokens.iter().map(|&token| share.row_of(token)).collect();
-            let picks =
-                step.picks.iter().map(|pick| Pick { row: pick.row, choice: Choice::default(), wants_logits: false });
+        let tasks = self.ranks.iter().map(|Rank { shard, program, .. }| {
+            let tokens = step.tokens.iter().map(|&token| shard.row_of(token)).collect();
+            let output_rows = step.output_rows.iter().map(|output_row| OutputRow {
+                row: output_row.row,
+                sampling: RowSampling::default(),
+                wants_logits: false,
+            });
             task(
                 *program,
-                Step { tokens, picks: picks.collect(), spans: step.spans.clone(), feeds: step.feeds.clone() },
+                Step {
+                    tokens,
+                    output_rows: output_rows.collect(),
+                    spans: step.spans.clone(),
+                    feeds: step.feeds.clone(),
+                },
             )
         });
         let outputs = self.ask(tasks.collect())?;
-        let picked = step.picks.iter().enumerate().map(|(index, pick)| {
+        let row_outputs = step.output_rows.iter().enumerate().map(|(index, output_row)| {
             let parts = self.ranks.iter().zip(&outputs).map(|(rank, Output { taps, .. })| {
-                &taps[0][index * (taps[0].len() / step.picks.len())..][..rank.share.tokens.len()]
+                &taps[0][index * (taps[0].len() / step.output_rows.len())..][..rank.shard.tokens.len()]
             });
             let mut logits = Vec::from_iter(parts).concat();
-            let copy = pick.wants_logits.then(|| logits.clone());
-            Picked { token: pick.choice.choose(&mut logits), logits: copy }
+            let copy = output_row.wants_logits.then(|| logits.clone());
+            RowOutput { token: output_row.sampling.sample(&mut logits), logits: copy }
         });
-        Ok(Output { picked: picked.collect(), taps: Vec::new() })
+        Ok(Output { row_outputs: row_outputs.collect(), taps: Vec::new() })
     }
 }
 

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use axum::http::StatusCode;
-use halfbyte::internal::{Reins, stopped};
+use halfbyte::internal::{RequestHandle, stopped};
 use halfbyte_core::TokenId;
-use halfbyte_core::engine::{Event, FinishReason, Odds, Request};
-use halfbyte_core::generate::Answer;
+use halfbyte_core::chat::Answer;
+use halfbyte_core::engine::{Event, FinishReason, Logprobs, Request};
 use halfbyte_core::sampling::TokenMask;
 use llguidance::Matcher;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
@@ -34,7 +34,7 @@ pub struct Piece {
     pub index: usize,
     pub text: String,
     /// New tokens, a prompt's too, if their log-probabilities were asked for.
-    pub scored: Vec<(TokenId, Odds)>,
+    pub scored: Vec<(TokenId, Logprobs)>,
     pub finish_reason: Option<FinishReason>,
 }
 
@@ -89,7 +89,7 @@ struct Task {
     pieces: UnboundedSender<ApiResult<Piece>>,
 }
 
-struct CancelOnDrop(Reins);
+struct CancelOnDrop(RequestHandle);
 
 impl Drop for CancelOnDrop {
     fn drop(&mut self) {
@@ -105,12 +105,12 @@ impl Task {
             VecDeque::from_iter(request.logits_from.iter().flat_map(|from| &request.prompt[from + 1..]).copied());
         let (mut scored, mut next_odds, mut last_token) = (Vec::new(), None, None);
         let (listener, mut events) = unbounded_channel();
-        let reins = CancelOnDrop(served.model.engine().submit(request, move |event| drop(listener.send(event)))?);
-        grammar = guide(grammar, None, &reins.0).await?;
+        let handle = CancelOnDrop(served.model.engine().submit(request, move |event| drop(listener.send(event)))?);
+        grammar = guide(grammar, None, &handle.0).await?;
 
         while answer.finish_reason.is_none() {
             let event = events.recv().await.flatten().ok_or_else(stopped)?;
-            if let Event::Odds(odds) = event {
+            if let Event::Logprobs(odds) = event {
                 match unscored.pop_front() {
                     Some(token) => scored.push((token, odds)),
                     None => next_odds = Some(odds),
@@ -135,7 +135,7 @@ impl Task {
             let (index, finish_reason) = (self.index, answer.finish_reason);
             self.pieces.send(Ok(Piece { index, text, scored: std::mem::take(&mut scored), finish_reason })).ok();
             if finish_reason.is_none() {
-                grammar = guide(grammar, token, &reins.0).await?;
+                grammar = guide(grammar, token, &handle.0).await?;
             }
         }
         Ok(())
@@ -158,12 +158,12 @@ impl Task {
 }
 
 /// Moves a grammar past `token` and sends the engine its next mask. That can take milliseconds, so it has a thread.
-async fn guide(grammar: Option<Matcher>, token: Option<TokenId>, reins: &Reins) -> ApiResult<Option<Matcher>> {
-    let (Some(mut grammar), reins) = (grammar, reins.clone()) else { return Ok(None) };
+async fn guide(grammar: Option<Matcher>, token: Option<TokenId>, handle: &RequestHandle) -> ApiResult<Option<Matcher>> {
+    let (Some(mut grammar), handle) = (grammar, handle.clone()) else { return Ok(None) };
     let advanced = spawn_blocking(move || {
         token.map_or(Ok(()), |token| grammar.consume_token(token.0))?;
         grammar.compute_mask_or_eos().map(|mask| {
-            reins.guide(TokenMask::from_words(mask.as_slice()));
+            handle.guide(TokenMask::from_words(mask.as_slice()));
             Some(grammar)
         })
     });

@@ -9,7 +9,7 @@ use halfbyte::Error;
 use serde_json::{Value, json};
 
 /// Messages quote what the client sent, which can be megabytes.
-const MOST_CHARACTERS: usize = 600;
+const MAX_CHARACTERS: usize = 600;
 
 pub type ApiResult<T> = Result<T, ApiError>;
 
@@ -22,7 +22,7 @@ pub struct ApiError {
 }
 
 fn shortened(text: impl Display) -> String {
-    text.to_string().chars().take(MOST_CHARACTERS).collect()
+    text.to_string().chars().take(MAX_CHARACTERS).collect()
 }
 
 impl ApiError {

@@ -1,7 +1,7 @@
 //! How a model marks its thinking and its tool calls.
 
 use halfbyte_core::TokenId;
-use halfbyte_core::generate::Prompter;
+use halfbyte_core::chat::Prompter;
 use halfbyte_core::text::Chat;
 use serde_json::json;
 

@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::sync::Arc;
 
 use halfbyte_core::TokenId;
-use halfbyte_core::generate::Prompter;
+use halfbyte_core::chat::Prompter;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};

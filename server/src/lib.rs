@@ -23,7 +23,7 @@ use halfbyte::{Error, Model, Result};
 /// The stack of the threads that render templates and compile schemas, both of which recurse. The deepest schema
 /// allowed takes over 32 MiB. Only what is used takes memory.
 const STACK_BYTES: usize = 256 << 20;
-const MOST_BLOCKING_THREADS: usize = 32;
+const MAX_BLOCKING_THREADS: usize = 32;
 
 /// How to serve.
 pub struct Settings {
@@ -56,7 +56,7 @@ pub fn serve(listener: TcpListener, model: Model, settings: Settings) -> Result<
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     let runtime = runtime
         .worker_threads(2)
-        .max_blocking_threads(MOST_BLOCKING_THREADS)
+        .max_blocking_threads(MAX_BLOCKING_THREADS)
         .thread_stack_size(STACK_BYTES)
         .enable_all()
         .build()

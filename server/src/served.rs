@@ -14,10 +14,10 @@ use crate::error::{ApiError, ApiResult};
 use crate::format::Format;
 use crate::grammar::Grammars;
 use crate::metrics::Metrics;
-use crate::{MOST_BLOCKING_THREADS, Settings};
+use crate::{MAX_BLOCKING_THREADS, Settings};
 
 /// At 448 pixels a side, 1.3 GB. One request cannot have more.
-const MOST_TILES: usize = MAX_IMAGES * (MAX_TILES + 1);
+const MAX_QUEUED_TILES: usize = MAX_IMAGES * (MAX_TILES + 1);
 
 pub struct Served {
     pub model: Model,
@@ -50,10 +50,10 @@ impl Served {
             started: chrono::Utc::now().timestamp(),
             draining: AtomicBool::new(false),
             heavy_work: Arc::new(Semaphore::new(2)),
-            image_work: Arc::new(Semaphore::new(MOST_BLOCKING_THREADS / 2)),
+            image_work: Arc::new(Semaphore::new(MAX_BLOCKING_THREADS / 2)),
             huge_bodies: Arc::new(Semaphore::new(4)),
             decoding: Mutex::new(()),
-            tile_room: Arc::new(Semaphore::new(MOST_TILES)),
+            tile_room: Arc::new(Semaphore::new(MAX_QUEUED_TILES)),
             seats: Arc::new(Semaphore::new(settings.most_sequences)),
             grammars: OnceLock::new(),
             longest_token: OnceLock::new(),

@@ -43,7 +43,7 @@ pub enum Module {
     Probe,
     Rope,
     Screen,
-    Select,
+    Sample,
 }
 
 macro_rules! files {
@@ -75,7 +75,7 @@ impl Module {
             Self::Probe => lanes.concat() + files!("probe"),
             Self::Rope => [step, cache, reduce, files!("rope")].concat(),
             Self::Screen => [matrix, weights, files!("screen")].concat(),
-            Self::Select => [step, matrix, weights, reduce, files!("select" "choose")].concat(),
+            Self::Sample => [step, matrix, weights, reduce, files!("select" "choose")].concat(),
         }
     }
 }

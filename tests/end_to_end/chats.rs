@@ -3,9 +3,9 @@
 use halfbyte::Image;
 use halfbyte::internal::Compiled;
 use halfbyte_core::TokenId;
+use halfbyte_core::chat::{Content, Prompter};
 use halfbyte_core::conformance::row_error;
 use halfbyte_core::engine::{Event, FinishReason, Prompt, Request, RequestId};
-use halfbyte_core::generate::{Content, Prompter};
 use halfbyte_core::image::Tile;
 use halfbyte_core::text::Chat;
 
@@ -50,7 +50,7 @@ pub fn worst_chat_error(name: &str, model: Compiled, keep: impl Fn(&ExpectedChat
         let request = Request { prompt, tiles, max_tokens: 200, end_tokens, logits_from, ..Request::default() };
         engine.add(RequestId(0), request).unwrap();
         let (mut tokens, mut logits) = (Vec::<TokenId>::new(), Vec::new());
-        while engine.load().requests > 0 {
+        while engine.stats().requests > 0 {
             for (_, event) in pollster::block_on(engine.step()).unwrap() {
                 match event {
                     Event::Logits(row) => logits.push(row),
@@ -70,7 +70,9 @@ pub fn worst_chat_error(name: &str, model: Compiled, keep: impl Fn(&ExpectedChat
 pub fn worst_vision_error(name: &str, mut model: Compiled) -> f64 {
     let (theirs, mut ours) = (&Expected::of(name).tensors["wide.features"], Vec::new());
     for tile in tiles(&open(name).prompter().unwrap(), "images/wide.png") {
-        ours.extend(pollster::block_on(model.sight.as_mut().unwrap().rows(&mut *model.backend, &tile)).unwrap());
+        ours.extend(
+            pollster::block_on(model.vision_encoder.as_mut().unwrap().rows(&mut *model.backend, &tile)).unwrap(),
+        );
     }
     let (width, theirs) = (*theirs.shape.last().unwrap(), theirs.floats());
     assert_eq!(ours.len(), theirs.len());

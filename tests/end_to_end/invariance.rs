@@ -2,8 +2,9 @@
 
 use halfbyte::internal::Workload;
 use halfbyte_core::TokenId;
-use halfbyte_core::engine::{Engine, Event, Request, RequestId, Sampling};
+use halfbyte_core::engine::{Engine, Event, Request, RequestId};
 use halfbyte_core::random::Random;
+use halfbyte_core::sampling::SamplingParams;
 
 use crate::folder::{BASIC_SET, FRANCE, Route, checkpoint};
 use crate::program::halfbyte;
@@ -21,8 +22,13 @@ fn requests(random: &mut Random) -> Vec<Request> {
         let mut prompt = stem[..if index < 2 { 100 } else { random.below(100) }].to_vec();
         prompt.extend((0..1 + random.below(40)).map(|_| TokenId(random.below(480) as u32)));
         let (temperature, top_k) = [(0.0, 0), (3.0, 10), (3.0, 0)][index % 3];
-        let sampling =
-            Sampling { temperature, top_k, repetition_penalty: 1.2, seed: random.bits(), ..Sampling::default() };
+        let sampling = SamplingParams {
+            temperature,
+            top_k,
+            repetition_penalty: 1.2,
+            seed: random.bits(),
+            ..SamplingParams::default()
+        };
         let logits_from = Some(if index == 5 { 0 } else { prompt.len() - 1 });
         Request { prompt, max_tokens: 1 + random.below(40), sampling, logits_from, ..Request::default() }
     };
@@ -47,10 +53,10 @@ fn serve(engine: &mut Engine, requests: &[Request], mut gap: impl FnMut() -> usi
         engine.add(RequestId(id), request.clone()).unwrap();
         (0..gap()).for_each(|_| step(engine));
     }
-    while engine.load().requests > 0 {
+    while engine.stats().requests > 0 {
         step(engine);
     }
-    assert_eq!(engine.load().held_pages, 0, "pages leaked");
+    assert_eq!(engine.stats().held_pages, 0, "pages leaked");
     answers
 }
 
@@ -70,13 +76,17 @@ fn logits_are_bit_equal_alone_in_any_batch_under_any_chunking_and_after_a_prefix
                 let rows = if round == 0 { 1 } else { 2 + random.below(150) };
                 // Six pages hold only the longest request, so the odd rounds preempt.
                 let kv_tokens = Some(if round % 2 == 1 { 192 } else { 4096 });
-                let workload =
-                    Workload { rows: Some(rows), picks: Some(1 + random.below(8)), kv_tokens, ..Workload::default() };
+                let workload = Workload {
+                    rows: Some(rows),
+                    output_rows: Some(1 + random.below(8)),
+                    kv_tokens,
+                    ..Workload::default()
+                };
                 let (mut engine, _) = route.compile(name, 1 + random.below(3), workload).into_engine();
                 let place = format!("{name} on {route:?} with {workload:?}");
                 assert!(serve(&mut engine, &requests, || random.below(4)) == alone, "{place}");
                 assert!(serve(&mut engine, &requests, || 0) == alone, "{place}, again");
-                assert!(engine.load().reused_tokens >= 96, "{place}: the prefix cache was not used");
+                assert!(engine.stats().reused_tokens >= 96, "{place}: the prefix cache was not used");
 
                 // Without logits, greedy and top-k rows go through the screened head.
                 let screened: Vec<_> =

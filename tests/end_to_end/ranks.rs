@@ -4,10 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use halfbyte::Backend;
-use halfbyte_core::checkpoint::Config;
-use halfbyte_core::models::Blueprint;
+use halfbyte_core::models::{Blueprint, Config, Shard};
 use halfbyte_core::random::Random;
-use halfbyte_core::ranks::Share;
 use halfbyte_core::weights::Role;
 use serde_json::{Value, json};
 
@@ -59,17 +57,17 @@ fn assert_even(sizes: impl Iterator<Item = usize> + Clone, unit: usize) {
 }
 
 fn assert_cut_well(config: &Config, group: usize, ranks: usize) {
-    let shares = Share::split(config, Some(group), ranks).unwrap();
-    assert_even(shares.iter().map(|share| share.heads.len()), 1);
-    assert_even(shares.iter().map(|share| share.tokens.len()), 1);
+    let shards = Shard::split(config, Some(group), ranks).unwrap();
+    assert_even(shards.iter().map(|shard| shard.heads.len()), 1);
+    assert_even(shards.iter().map(|shard| shard.tokens.len()), 1);
     if config.intermediate / group >= ranks {
-        assert!(shares.iter().all(|share| share.inner.start.is_multiple_of(group)));
-        assert_even(shares.iter().map(|share| share.inner.len()), group);
+        assert!(shards.iter().all(|shard| shard.mlp_channels.start.is_multiple_of(group)));
+        assert_even(shards.iter().map(|shard| shard.mlp_channels.len()), group);
     }
 
     // By tensor: its size, and the rectangles that ranks take.
     let mut taken = BTreeMap::<String, (usize, Vec<[Range<usize>; 2]>)>::new();
-    for recipe in shares.iter().flat_map(|share| Blueprint::of_rank(config, 64, share).recipes) {
+    for recipe in shards.iter().flat_map(|shard| Blueprint::of_rank(config, 64, shard).recipes) {
         // Every rank needs all of a norm.
         for part in recipe.parts.iter().filter(|part| recipe.role != Role::Vector || part.name.ends_with("bias")) {
             let entry = taken.entry(part.name.clone()).or_insert((part.stored_outputs * recipe.stored_inputs, vec![]));
@@ -78,7 +76,7 @@ fn assert_cut_well(config: &Config, group: usize, ranks: usize) {
     }
     let whole = Blueprint::new(config, 64).recipes.into_iter().flat_map(|recipe| recipe.parts);
     assert!(whole.filter(|part| !part.name.contains("norm")).all(|part| taken.contains_key(&part.name)));
-    let kv_heads_held: usize = shares.iter().map(|share| share.kv_heads.len()).sum();
+    let kv_heads_held: usize = shards.iter().map(|shard| shard.kv_heads.len()).sum();
     assert!(kv_heads_held < config.kv_heads + ranks);
     for (name, (size, rectangles)) in taken {
         let mut heads = Vec::from_iter(rectangles.iter().flat_map(|[outputs, inputs]| {

@@ -32,8 +32,11 @@ fn features_are_upstreams() {
 
 #[test]
 fn a_tile_may_span_steps() {
-    let model =
-        Route(None).compile("internvl2-awq", 1, Workload { rows: Some(7), picks: Some(1), ..Workload::default() });
+    let model = Route(None).compile(
+        "internvl2-awq",
+        1,
+        Workload { rows: Some(7), output_rows: Some(1), ..Workload::default() },
+    );
     assert!(worst_chat_error("internvl2-awq", model, |chat| chat.text == "Red, then green.") <= TIGHT);
 }
 

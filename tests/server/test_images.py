@@ -17,7 +17,7 @@ from running import CHAT, CHECKPOINTS, PARIS, Server, eventually, expected
 PATH = CHECKPOINTS / "images/wide.png"
 WIDE, ELLIPSE = Image.open(PATH).convert("RGB"), "A red ellipse."
 FIRST = "messages[0].content[0]"
-MOST_BYTES = 32 << 20
+MAX_BYTES = 32 << 20
 
 
 def saved(image, format="PNG", **options):
@@ -61,7 +61,7 @@ class Files(http.server.BaseHTTPRequestHandler):
         self.server.asked.append(self)
         route, _, rest = self.path.partition("?")
         redirects = {"/to": rest, "/loop": "/loop"}
-        body = PATH.read_bytes() + bytes(MOST_BYTES if route == "/huge" else 0)
+        body = PATH.read_bytes() + bytes(MAX_BYTES if route == "/huge" else 0)
         self.send_response(302 if route in redirects else 404 if route == "/missing" else 200)
         self.send_header("Location", redirects.get(route, ""))
         if route != "/huge":
@@ -190,7 +190,7 @@ def test_images_come_only_from_allowed_hosts():
                 (f"{host.url}/loop", "redirects more than 5 times"),
                 (f"{host.url}/missing", "404"),
                 (f"{host.url}/short", "cannot be fetched"),
-                (f"{host.url}/huge", f"limit of {MOST_BYTES} bytes"),
+                (f"{host.url}/huge", f"limit of {MAX_BYTES} bytes"),
             ]:
                 assert words in (problem := refusal(server, about(url))) and "HF_" not in problem
         assert other.asked == [] and not any("Authorization" in request.headers for request in host.asked)
@@ -223,7 +223,7 @@ def test_limits_refuse_before_decoding(seer):
     gif = saved(WIDE, "GIF")
     for file in [claiming(8193, 8192), claiming(65537, 1), gif[:6] + b"\xff" * 4 + gif[10:]]:
         assert "pixels, and the limit is" in refusal(seer, about(file))
-    assert f"limit of {MOST_BYTES} bytes" in refusal(seer, about(bytes(MOST_BYTES + 1)))
+    assert f"limit of {MAX_BYTES} bytes" in refusal(seer, about(bytes(MAX_BYTES + 1)))
     assert refusal(seer, about(*[b"no image"] * 33)).startswith("messages: 33 images is over the limit of 32")
     assert seer.call(CHAT, b"", Content_Length=str((64 << 20) + 1)).status == 413
     with Server("--session-len=20", model="internvl2-awq") as server:

@@ -4,8 +4,8 @@ use halfbyte::internal::{Compiled, Workload};
 use halfbyte_core::TokenId;
 use halfbyte_core::conformance::row_error;
 use halfbyte_core::reference::Reference;
-use halfbyte_core::sampling::Choice;
-use halfbyte_core::step::{PageId, Pick, Picked, Span, Step};
+use halfbyte_core::sampling::RowSampling;
+use halfbyte_core::step::{OutputRow, PageId, RowOutput, Span, Step};
 use halfbyte_wgpu::{Options, Variant};
 use serde_json::json;
 
@@ -45,10 +45,10 @@ fn subgroups_of_4_and_16_give_the_same_answer_as_those_of_8() {
 }
 
 /// A prompt, then single tokens from a page far enough on that the cache has to grow.
-fn picks(mut model: Compiled) -> Vec<Picked> {
-    let greedy = |row, wants_logits| Pick { row, choice: Choice::default(), wants_logits };
-    let top_20 = |row| Pick {
-        choice: Choice { temperature: 5.0, top_k: 20, key: 3, ..Choice::default() },
+fn output_rows(mut model: Compiled) -> Vec<RowOutput> {
+    let greedy = |row, wants_logits| OutputRow { row, sampling: RowSampling::default(), wants_logits };
+    let top_20 = |row| OutputRow {
+        sampling: RowSampling { temperature: 5.0, top_k: 20, key: 3, ..RowSampling::default() },
         ..greedy(row, false)
     };
     let steps = [
@@ -56,12 +56,13 @@ fn picks(mut model: Compiled) -> Vec<Picked> {
         (32..33, [greedy(0, false), top_20(0)]),
         (33..34, [greedy(0, true), top_20(0)]),
     ];
-    let outputs = steps.into_iter().flat_map(|(positions, picks)| {
+    let outputs = steps.into_iter().flat_map(|(positions, output_rows)| {
         let tokens = positions.clone().map(|position| TokenId(position as u32 * 1181)).collect();
         let pages = [PageId(0), PageId(299)][..positions.end.div_ceil(32)].into();
-        let step = Step { tokens, spans: vec![Span { positions, pages }], picks: picks.into(), feeds: vec![] };
+        let step =
+            Step { tokens, spans: vec![Span { positions, pages }], output_rows: output_rows.into(), feeds: vec![] };
         let ticket = model.backend.submit(model.program.id, &step).unwrap();
-        pollster::block_on(model.backend.read(ticket)).unwrap().picked
+        pollster::block_on(model.backend.read(ticket)).unwrap().row_outputs
     });
     outputs.collect()
 }
@@ -70,14 +71,14 @@ fn picks(mut model: Compiled) -> Vec<Picked> {
 fn matrices_split_over_buffers_and_a_cache_that_grows_change_nothing() {
     // Every matrix but attention's, and the head's int4 copy too, is over the limit.
     let (config, binding_bytes) = (made_up::qwen2(4, [256, 36_864, 40_009], [2, 1]), Some(5 << 20));
-    let workload = Workload { rows: Some(32), picks: Some(2), kv_tokens: Some(300 * 32), ..Workload::default() };
+    let workload = Workload { rows: Some(32), output_rows: Some(2), kv_tokens: Some(300 * 32), ..Workload::default() };
     let backend = crate::open(Options { variant: Some(Variant::default()), binding_bytes });
     let gpu = backend.gpu();
     let model = made_up::load(backend, &config, workload);
     assert!(model.summary.notices[0].contains("shortened from 32768 to 10240"), "{:?}", model.summary.notices);
-    let (loaded, ours) = (gpu.counts().objects, picks(model));
+    let (loaded, ours) = (gpu.counts().objects, output_rows(model));
     assert!(gpu.counts().objects > loaded + 50, "the cache did not grow");
-    for (ours, theirs) in ours.into_iter().zip(picks(made_up::load(Reference::default(), &config, workload))) {
+    for (ours, theirs) in ours.into_iter().zip(output_rows(made_up::load(Reference::default(), &config, workload))) {
         assert_eq!(ours.token, theirs.token);
         assert!(theirs.logits.is_none_or(|theirs| row_error(&ours.logits.unwrap(), &theirs) < 1e-4));
     }

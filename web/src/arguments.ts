@@ -3,8 +3,8 @@
 import { HalfbyteError } from "./errors.js";
 import type { DeviceOptions, GenerateOptions, LoadOptions } from "./types.js";
 
-const MOST_COUNT = 2 ** 31;
-const MOST_STOP_STRINGS = 64;
+const MAX_COUNT = 2 ** 31;
+const MAX_STOP_STRINGS = 64;
 
 export function refuse(message: string): never {
   throw new HalfbyteError("request", message);
@@ -19,8 +19,8 @@ export function isRecord(value: unknown): value is Record<string, unknown> {
 
 const isText = (value: unknown): boolean => typeof value === "string";
 const count = (least: number): Rule => [
-  `a whole number from ${least} to ${MOST_COUNT}`,
-  (value) => Number.isInteger(value) && Number(value) >= least && Number(value) <= MOST_COUNT,
+  `a whole number from ${least} to ${MAX_COUNT}`,
+  (value) => Number.isInteger(value) && Number(value) >= least && Number(value) <= MAX_COUNT,
 ];
 export const oneOf = (...choices: unknown[]): Rule => [
   choices.map((choice) => JSON.stringify(choice)).join(" or "),
@@ -61,8 +61,8 @@ export const GENERATE_RULES: Record<keyof GenerateOptions, Rule> = {
   frequencyPenalty: NUMBER,
   seed: ["a whole number", Number.isSafeInteger],
   stop: [
-    `a string, or a list of at most ${MOST_STOP_STRINGS}`,
-    (value) => isText(value) || (Array.isArray(value) && value.length <= MOST_STOP_STRINGS && value.every(isText)),
+    `a string, or a list of at most ${MAX_STOP_STRINGS}`,
+    (value) => isText(value) || (Array.isArray(value) && value.length <= MAX_STOP_STRINGS && value.every(isText)),
   ],
   ignoreEos: FLAG,
   templateVariables: RECORD,

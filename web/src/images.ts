@@ -5,8 +5,8 @@ import type { SentImage } from "./protocol.js";
 import type { ImagePart } from "./types.js";
 
 /** The engine has the same limits. Here they apply before anything is read or copied. */
-const MOST_BYTES = 32 << 20;
-export const MOST_IMAGES = 32;
+const MAX_BYTES = 32 << 20;
+export const MAX_IMAGES = 32;
 
 type Fields = ImagePart["image_url"];
 
@@ -25,8 +25,8 @@ function isFile(value: unknown): value is Fields["url"] {
 
 export function checkedImage(fields: unknown, place: string): GivenImage {
   if (!isRecord(fields) || !isFile(fields.url)) refuse(`\`${place}.url\` must be ${RULES.url[0]}`);
-  if (size(fields.url) > MOST_BYTES) {
-    refuse(`\`${place}\`: the image is over the limit of ${MOST_BYTES} bytes; scale it down`);
+  if (size(fields.url) > MAX_BYTES) {
+    refuse(`\`${place}\`: the image is over the limit of ${MAX_BYTES} bytes; scale it down`);
   }
   return { ...checked(fields as Fields, RULES), place };
 }

@@ -1,11 +1,11 @@
 // Turns a prompt and its options into the JSON that the engine takes, and the images that go beside it.
 
 import { isRecord, refuse } from "./arguments.js";
-import { MOST_IMAGES, checkedImage, type GivenImage } from "./images.js";
+import { MAX_IMAGES, checkedImage, type GivenImage } from "./images.js";
 import type { GenerateOptions } from "./types.js";
 
 /** Far more than any context holds. Tokenizing takes about a hundred times as much memory. */
-const MOST_CHARACTERS = 4_000_000;
+const MAX_CHARACTERS = 4_000_000;
 const ROLES = ["system", "developer", "user", "assistant"];
 
 export function question(prompt: unknown, options: GenerateOptions): { json: string; images: GivenImage[] } {
@@ -19,11 +19,11 @@ export function question(prompt: unknown, options: GenerateOptions): { json: str
     seed: options.seed ?? Math.floor(Math.random() * Number.MAX_SAFE_INTEGER),
     nowMs: now.getTime() - now.getTimezoneOffset() * 60_000,
   });
-  if (json.length > MOST_CHARACTERS) {
-    refuse(`the request has ${json.length} characters, over the limit of ${MOST_CHARACTERS}; shorten the prompt`);
+  if (json.length > MAX_CHARACTERS) {
+    refuse(`the request has ${json.length} characters, over the limit of ${MAX_CHARACTERS}; shorten the prompt`);
   }
-  if (images.length > MOST_IMAGES) {
-    refuse(`the request has ${images.length} images, over the limit of ${MOST_IMAGES}; send fewer`);
+  if (images.length > MAX_IMAGES) {
+    refuse(`the request has ${images.length} images, over the limit of ${MAX_IMAGES}; send fewer`);
   }
   return { json, images };
 }

@@ -24,7 +24,7 @@ GIB = 1 << 30
 # By transformers, over 40 windows.
 DENSE, AUTOAWQ = 20.552, 23.344
 # What the allocator may differ by between two runs.
-MOST_GROWTH = 1.05
+MAX_GROWTH = 1.05
 
 
 def report(measure: str, ours: str, beside: str, result: str, met: bool = True) -> None:
@@ -181,7 +181,7 @@ class Bench:
 
     def flat(self, measure: str, small: Run, large: Run, cap: int) -> None:
         ours = f"{small.peak_bytes / 1e6:.0f} MB, {large.peak_bytes / 1e6:.0f} MB"
-        met = large.peak_bytes <= min(cap, MOST_GROWTH * small.peak_bytes)
+        met = large.peak_bytes <= min(cap, MAX_GROWTH * small.peak_bytes)
         report(measure, ours, f"cap {cap // GIB} GiB", f"{small.seconds:.0f} s, {large.seconds:.0f} s", met)
 
     def memory(self) -> None:

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 
 use crate::shell::{Checked, build_release, command, python_tools, target_folder};
 
-const MOST_KIT_BYTES: u64 = 40_000_000;
+const MAX_KIT_BYTES: u64 = 40_000_000;
 
 /// `mode` is `write` or `check`.
 pub fn ptx(mode: &str) -> Result<()> {
@@ -66,7 +66,7 @@ pub fn gpu_check() -> Result<()> {
     command("strip", "-o").arg(kit.join("halfbyte")).arg(release.join("halfbyte")).run()?;
     command("cp", "-r tests/checkpoints xtask/python/gpu_check.py").arg(&kit).run()?;
     let bytes: u64 = command("du", "-sb").arg(&kit).read()?.split_whitespace().next().unwrap_or_default().parse()?;
-    ensure!(bytes <= MOST_KIT_BYTES, "{} has {bytes} bytes, over the limit of {MOST_KIT_BYTES}", kit.display());
+    ensure!(bytes <= MAX_KIT_BYTES, "{} has {bytes} bytes, over the limit of {MAX_KIT_BYTES}", kit.display());
     println!(
         "{} ({} MB) is ready. Copy it to the card's machine and run `python3 gpu_check.py`.",
         kit.display(),

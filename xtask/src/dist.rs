@@ -9,7 +9,7 @@ use crate::shell::{Checked, command, conda, target_folder};
 
 /// The newest glibc that the binary may need: that of RHEL 8 and Debian 10.
 const GLIBC: [u32; 2] = [2, 28];
-const MOST_BYTES: u64 = 30_000_000;
+const MAX_BYTES: u64 = 30_000_000;
 /// Each shell, with the file name under which it looks for completions.
 pub const COMPLETIONS: [(&str, &str); 3] = [("bash", "halfbyte.bash"), ("zsh", "_halfbyte"), ("fish", "halfbyte.fish")];
 /// The archive's name, and that of the one folder in it.
@@ -31,7 +31,7 @@ pub fn build() -> Result<()> {
     command("npm", "pack --loglevel=error --pack-destination").arg(&folder).current_dir("web").run()?;
     let binary = build_binary()?;
     let (bytes, glibc) = (fs::metadata(&binary)?.len(), check_glibc(&binary)?);
-    ensure!(bytes < MOST_BYTES, "the binary has {bytes} bytes, and must have fewer than {MOST_BYTES}");
+    ensure!(bytes < MAX_BYTES, "the binary has {bytes} bytes, and must have fewer than {MAX_BYTES}");
     pack(&binary)?;
 
     println!("halfbyte: {:.1} MB, needing glibc {glibc}", bytes as f64 / 1e6);

@@ -25,7 +25,7 @@ pub struct Places {
 impl Places {
     pub fn new(rotary: &Rotary, step: &Step) -> Self {
         let slots = step.places().map(|(span, position)| (span.pages[position / PAGE_TOKENS], position % PAGE_TOKENS));
-        let (cosines, sines) = step.places().flat_map(|(_, position)| rotary.turns(position)).unzip();
+        let (cosines, sines) = step.places().flat_map(|(_, position)| rotary.cos_sin(position)).unzip();
         let query_gains = step.places().map(|(_, position)| rotary.query_gain(position)).collect();
         Self { slots: slots.collect(), cosines, sines, query_gains }
     }

@@ -6,7 +6,7 @@
 //! own kernel, so the choice is made on exactly the full head's numbers.
 
 use half::f16;
-use halfbyte_core::sampling::{self, Candidate, Choice};
+use halfbyte_core::sampling::{self, Candidate, RowSampling};
 use halfbyte_core::weights::{Bits, Format, Grouping, Role, WeightSpec};
 use halfbyte_core::{Result, TokenId};
 
@@ -68,13 +68,13 @@ impl Screen {
     }
 
     /// Chooses for one padded `row`, given the copy's `scores` for it, which it overwrites.
-    pub fn choose<I: Isa>(
+    pub fn sample<I: Isa>(
         &self,
         isa: I,
         head: &Dense,
         row: &[f32],
         scores: &mut [f32],
-        choice: &Choice,
+        sampling: &RowSampling,
     ) -> Option<TokenId> {
         let finite = isa.enter(
             #[inline(always)]
@@ -91,25 +91,25 @@ impl Screen {
         if !finite {
             return None;
         }
-        choice.adjust(scores);
+        sampling.adjust(scores);
         let rescore = |candidates: &mut [Candidate]| {
             for four in candidates.chunks_mut(TILE_OUTPUTS) {
                 let tokens = std::array::from_fn(|index| four[index.min(four.len() - 1)].token.index());
                 for (candidate, logit) in four.iter_mut().zip(head.score(isa, tokens, row)) {
-                    candidate.logit = choice.penalized(candidate.token, logit);
+                    candidate.logit = sampling.penalized(candidate.token, logit);
                 }
             }
         };
 
         // The highest ceilings give a full shortlist of true logits. Only a ceiling above its worst can change it.
-        let mut shortlist = sampling::best(scores, choice.shortlist()?);
+        let mut shortlist = sampling::best(scores, sampling.shortlist()?);
         rescore(&mut shortlist);
         shortlist.iter().for_each(|candidate| scores[candidate.token.index()] = f32::NEG_INFINITY);
         let worst = shortlist.iter().map(|candidate| candidate.logit).reduce(f32::min)?;
         let mut rivals: Vec<Candidate> = sampling::above(scores, worst).collect();
         rescore(&mut rivals);
         shortlist.append(&mut rivals);
-        choice.choose_among(shortlist)
+        sampling.sample_among(shortlist)
     }
 }
 

@@ -78,7 +78,7 @@ pub struct Gpu {
     device: sys::CUdevice,
     stream: sys::CUstream,
     kernels: RefCell<kernel::Loaded>,
-    communicator: OnceCell<nccl::Communicator>,
+    nccl_comm: OnceCell<nccl::NcclComm>,
     timeout: Duration,
     /// Set once a wait has been given up. From then on nothing is freed, because freeing waits for the card.
     stalled: Cell<bool>,
@@ -115,7 +115,7 @@ impl Gpu {
             device,
             stream: null_mut(),
             kernels: RefCell::default(),
-            communicator: OnceCell::new(),
+            nccl_comm: OnceCell::new(),
             timeout,
             stalled: Cell::new(false),
         };
@@ -144,8 +144,8 @@ impl Gpu {
                 CUresult::CUDA_ERROR_NOT_READY => self.stalled.set(start.elapsed() > self.timeout),
                 status => return check(status, "a step"),
             }
-            if let Some(communicator) = self.communicator.get() {
-                communicator.check().inspect_err(|_| self.stalled.set(true))?;
+            if let Some(nccl_comm) = self.nccl_comm.get() {
+                nccl_comm.check().inspect_err(|_| self.stalled.set(true))?;
             }
             std::thread::yield_now();
         }
@@ -167,7 +167,7 @@ impl Gpu {
 impl Drop for Gpu {
     fn drop(&mut self) {
         // After every recorded graph, which NCCL would wait for, and before the context.
-        self.communicator.take();
+        self.nccl_comm.take();
         // SAFETY: everything that used the modules, the stream or the context held this `Gpu`, and so is gone.
         self.release(|| unsafe {
             self.kernels.borrow_mut().unload();

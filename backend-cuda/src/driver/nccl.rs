@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use cudarc::driver::sys::CUstream;
 use cudarc::nccl::sys::{self, ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
-use halfbyte_core::ranks::Member;
+use halfbyte_core::communicator::Communicator;
 use halfbyte_core::{Error, Result};
 use libloading::Library;
 
@@ -74,23 +74,23 @@ pub fn require_nccl() -> Result<()> {
     (version >= OLDEST_VERSION).then_some(()).ok_or_else(problem)
 }
 
-pub struct Communicator {
+pub struct NcclComm {
     nccl: &'static Nccl,
     /// Null once it has been aborted.
     handle: Cell<ncclComm_t>,
-    member: Member,
+    communicator: Communicator,
 }
 
-impl Communicator {
+impl NcclComm {
     /// Fails if any rank has, and then stops this card's kernels from waiting for it.
     pub(super) fn check(&self) -> Result<()> {
         let mut status = 0;
-        let healthy = self.member.check().and_then(|()| {
+        let healthy = self.communicator.check().and_then(|()| {
             // SAFETY: the handle is live until the group fails, and the pointer is to a local.
             let asked = unsafe { (self.nccl.async_error)(self.handle.get(), &mut status) };
             self.nccl.check(asked.max(status), "finish an all-reduce")
         });
-        healthy.map_err(|error| self.member.fail(error)).inspect_err(|_| self.abort())
+        healthy.map_err(|error| self.communicator.fail(error)).inspect_err(|_| self.abort())
     }
 
     /// An abort stops the kernels at once, but then waits until recorded graphs are destroyed, so it gets a thread.
@@ -104,7 +104,7 @@ impl Communicator {
     }
 }
 
-impl Drop for Communicator {
+impl Drop for NcclComm {
     fn drop(&mut self) {
         if self.check().is_ok() {
             // SAFETY: the handle is live, and this is its only owner.
@@ -115,26 +115,27 @@ impl Drop for Communicator {
 
 impl Gpu {
     /// Connects this card to the other ranks', each of which must call this too.
-    pub fn join(&self, member: &Member) -> Result<()> {
+    pub fn join(&self, communicator: &Communicator) -> Result<()> {
         let (nccl, mut id, mut handle) = (nccl()?, ncclUniqueId { internal: [0; 128] }, null_mut());
-        if member.rank == 0 {
+        if communicator.rank == 0 {
             // SAFETY: the pointer is to a local.
             nccl.check(unsafe { (nccl.unique_id)(&mut id) }, "start")?;
         }
-        let ids = member.gather(&id.internal)?;
+        let ids = communicator.gather(&id.internal)?;
         id.internal.copy_from_slice(bytemuck::cast_slice(&ids[0]));
         // SAFETY: the pointer is to a local, and this card's context is current.
-        let status = unsafe { (nccl.init_rank)(&mut handle, member.ranks() as c_int, id, member.rank as c_int) };
+        let status =
+            unsafe { (nccl.init_rank)(&mut handle, communicator.ranks() as c_int, id, communicator.rank as c_int) };
         nccl.check(status, "connect the cards")?;
-        self.communicator.get_or_init(|| Communicator { nccl, handle: Cell::new(handle), member: member.clone() });
+        self.nccl_comm.get_or_init(|| NcclComm { nccl, handle: Cell::new(handle), communicator: communicator.clone() });
         Ok(())
     }
 
     /// Queues the sum, over all ranks and in place, of `count` f32 at `address`.
     pub fn all_reduce(&self, address: u64, count: usize) -> Result<()> {
-        let Communicator { nccl, handle, member } =
-            self.communicator.get().ok_or_else(|| Error::Backend("an all-reduce has no other ranks".into()))?;
-        member.check()?;
+        let NcclComm { nccl, handle, communicator } =
+            self.nccl_comm.get().ok_or_else(|| Error::Backend("an all-reduce has no other ranks".into()))?;
+        communicator.check()?;
         let (float, sum) = (ncclDataType_t::ncclFloat32, ncclRedOp_t::ncclSum);
         // SAFETY: the handle is live until the group fails, and the address is the card's, which NCCL never reads here.
         let status = unsafe { (nccl.all_reduce)(address, address, count, float, sum, handle.get(), self.stream) };

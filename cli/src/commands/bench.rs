@@ -61,9 +61,9 @@ impl Bench {
         // Random prompts get answers that repeat, which would flatter speculation.
         let workload = Workload {
             weights,
-            never_guesses: true,
+            no_speculation: true,
             kv_tokens: Some(kv_tokens),
-            picks: Some(batch),
+            output_rows: Some(batch),
             ..Workload::default()
         };
         let (mut engine, summary) = load_engine(&open_folder(&self.load.model, weights)?, &options, workload)?;
@@ -153,7 +153,7 @@ fn measure(engine: &mut Engine, prompts: Vec<Vec<TokenId>>, new_tokens: u32, sam
     samples.prompt_rates.push(prompt_tokens as f64 / start.elapsed().as_secs_f64());
 
     let (start, mut decoded) = (Instant::now(), 0);
-    while engine.load().requests > 0 {
+    while engine.stats().requests > 0 {
         let step_start = Instant::now();
         decoded += step(engine)?.len();
         samples.step_milliseconds.push(step_start.elapsed().as_secs_f64() * 1e3);
@@ -167,7 +167,7 @@ fn step(engine: &mut Engine) -> Result<Vec<RequestId>> {
     let events = pollster::block_on(engine.step())?.into_iter().filter_map(|(id, event)| match event {
         Event::Token(_) => Some(Ok(id)),
         Event::Failed(error) => Some(Err(error.into())),
-        Event::Reused(_) | Event::Logits(_) | Event::Odds(_) | Event::Finished(_) => None,
+        Event::Reused(_) | Event::Logits(_) | Event::Logprobs(_) | Event::Finished(_) => None,
     });
     events.collect()
 }

@@ -29,7 +29,7 @@ impl Chat {
         self.answer.check_sight(&model)?;
         let templated = self.answer.uses_template(&model)?;
         let mut conversation =
-            Conversation { system: self.answer.system.map(Message::system), turns: Vec::new(), templated };
+            Conversation { system: self.answer.system.map(Message::system), cos_sin: Vec::new(), templated };
 
         // While a line is being edited, Ctrl-C is a key. At other times it is a signal, and comes here.
         let running: Arc<Mutex<Option<Canceller>>> = Arc::default();
@@ -58,7 +58,7 @@ impl Chat {
             match line.trim() {
                 "" => continue,
                 "/exit" => break,
-                "/clear" => conversation.turns.clear(),
+                "/clear" => conversation.cos_sin.clear(),
                 _ => match conversation.fit(&model, &question, &options) {
                     Ok(prompt) => {
                         let mut answer = model.generate(&prompt, &options)?;
@@ -70,7 +70,7 @@ impl Chat {
                             text += &piece;
                         }
                         console::emit("\n")?;
-                        conversation.turns.push([question, Message::assistant(text)]);
+                        conversation.cos_sin.push([question, Message::assistant(text)]);
                     }
                     Err(refusal @ Error::Request(_)) => console::log(format_args!("error: {refusal}")),
                     Err(failure) => return Err(failure.into()),
@@ -85,13 +85,13 @@ impl Chat {
 struct Conversation {
     system: Option<Message>,
     /// Each question with its answer.
-    turns: Vec<[Message; 2]>,
+    cos_sin: Vec<[Message; 2]>,
     templated: bool,
 }
 
 impl Conversation {
     fn prompt(&self, model: &Model, first_turn: usize, question: &Message) -> Result<Prompt, Error> {
-        let earlier = self.system.iter().chain(self.turns[first_turn..].iter().flatten()).cloned();
+        let earlier = self.system.iter().chain(self.cos_sin[first_turn..].iter().flatten()).cloned();
         let messages: Vec<Message> = earlier.chain([question.clone()]).collect();
         match self.templated {
             true => model.chat_prompt(&messages),
@@ -105,13 +105,13 @@ impl Conversation {
         let reserve = (context / 4).min(options.max_tokens.unwrap_or(usize::MAX)).max(1);
         let too_long = |&first_turn: &usize| {
             let images: usize =
-                self.turns[first_turn..].iter().flatten().chain([question]).map(|message| message.images.len()).sum();
+                self.cos_sin[first_turn..].iter().flatten().chain([question]).map(|message| message.images.len()).sum();
             images > MAX_IMAGES
                 || self
                     .prompt(model, first_turn, question)
                     .is_ok_and(|prompt| prompt.token_ids().len() + reserve > context)
         };
-        let dropped = Vec::from_iter(0..self.turns.len()).partition_point(too_long);
+        let dropped = Vec::from_iter(0..self.cos_sin.len()).partition_point(too_long);
         let prompt = self.prompt(model, dropped, question)?;
         let length = prompt.token_ids().len();
         if length >= context {
@@ -119,7 +119,7 @@ impl Conversation {
             return Err(Error::Request(problem));
         }
         if dropped > 0 {
-            self.turns.drain(..dropped);
+            self.cos_sin.drain(..dropped);
             console::notice(format_args!("dropped the oldest {dropped} of the turns to fit {context} tokens"));
         }
         Ok(prompt)

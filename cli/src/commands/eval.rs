@@ -170,12 +170,12 @@ impl Scorer {
     }
 
     fn next_logits(&mut self) -> Result<Vec<f32>> {
-        while self.ready.is_empty() && self.engine.load().requests > 0 {
+        while self.ready.is_empty() && self.engine.stats().requests > 0 {
             for (_, event) in pollster::block_on(self.engine.step())? {
                 match event {
                     Event::Logits(logits) => self.ready.push_back(logits),
                     Event::Failed(error) => bail!(error),
-                    Event::Reused(_) | Event::Odds(_) | Event::Token(_) | Event::Finished(_) => {}
+                    Event::Reused(_) | Event::Logprobs(_) | Event::Token(_) | Event::Finished(_) => {}
                 }
             }
         }

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
-use halfbyte::internal::{Weights, readable_bytes, shares, survey};
-use halfbyte_core::load::Survey;
-use halfbyte_core::ranks::Share;
+use halfbyte::internal::{Weights, load_plan, readable_bytes, shards};
+use halfbyte_core::load::LoadPlan;
+use halfbyte_core::models::Shard;
 use halfbyte_core::weights::Format;
 use serde_json::json;
 
@@ -26,22 +26,22 @@ impl Inspect {
         let options = self.load.options();
         let folder = open_folder(&self.load.model, Weights::Random)?;
         let config = &folder.checkpoint.config;
-        let everything = Share::whole(config);
-        let stored = survey(&folder, &options, Weights::Stored, &everything)?;
+        let everything = Shard::whole(config);
+        let stored = load_plan(&folder, &options, Weights::Stored, &everything)?;
         let weights = if stored.is_some() {
             Weights::Stored
         } else {
             console::notice("no weights are here, so formats and sizes follow config.json alone");
             Weights::Random
         };
-        let survey =
-            |share: &Share| survey(&folder, &options, weights, share)?.context("config.json describes no weights");
-        let whole = stored.map_or_else(|| survey(&everything), Ok)?;
-        let rank = |share: Share| {
-            Ok(if share == everything { Rank::new(&whole, share) } else { Rank::new(&survey(&share)?, share) })
+        let load_plan =
+            |shard: &Shard| load_plan(&folder, &options, weights, shard)?.context("config.json describes no weights");
+        let whole = stored.map_or_else(|| load_plan(&everything), Ok)?;
+        let rank = |shard: Shard| {
+            Ok(if shard == everything { Rank::new(&whole, shard) } else { Rank::new(&load_plan(&shard)?, shard) })
         };
-        let ranks = shares(&folder, &options)?.into_iter().map(rank).collect::<Result<Vec<_>>>()?;
-        let Survey { blueprint, plan, .. } = whole;
+        let ranks = shards(&folder, &options)?.into_iter().map(rank).collect::<Result<Vec<_>>>()?;
+        let LoadPlan { blueprint, plan, .. } = whole;
         let layers = plan.specs().filter(|spec| spec.role.is_projection());
         let formats: Vec<Format> = layers.map(|spec| spec.format).collect();
         let quantization = match (plan.method(), formats.iter().any(|format| matches!(format, Format::Quantized(_)))) {
@@ -85,26 +85,26 @@ impl Inspect {
 
 /// What one rank of `--tp` holds.
 struct Rank {
-    share: Share,
+    shard: Shard,
     weight_bytes: u64,
     kv_bytes: u64,
 }
 
 impl Rank {
-    fn new(Survey { blueprint, plan, .. }: &Survey, share: Share) -> Self {
+    fn new(LoadPlan { blueprint, plan, .. }: &LoadPlan, shard: Shard) -> Self {
         Self {
-            share,
+            shard,
             weight_bytes: plan.specs().map(|spec| spec.bytes()).sum(),
             kv_bytes: blueprint.graph.kv_bytes_per_token(),
         }
     }
 
     fn json(&self) -> serde_json::Value {
-        let Share { heads, kv_heads, inner, tokens, .. } = &self.share;
+        let Shard { heads, kv_heads, mlp_channels, tokens, .. } = &self.shard;
         json!({
             "query_heads": heads,
             "kv_heads": kv_heads,
-            "mlp_channels": inner,
+            "mlp_channels": mlp_channels,
             "tokens": tokens,
             "weight_bytes": self.weight_bytes,
             "kv_bytes_per_token": self.kv_bytes,
@@ -112,10 +112,10 @@ impl Rank {
     }
 
     fn words(&self) -> String {
-        let Share { heads, kv_heads, inner, tokens, .. } = &self.share;
-        let [heads, kv_heads, inner, tokens] =
-            [heads, kv_heads, inner, tokens].map(|own| format!("{}–{}", own.start, own.end - 1));
+        let Shard { heads, kv_heads, mlp_channels, tokens, .. } = &self.shard;
+        let [heads, kv_heads, mlp_channels, tokens] =
+            [heads, kv_heads, mlp_channels, tokens].map(|own| format!("{}–{}", own.start, own.end - 1));
         let (weights, kv) = (readable_bytes(self.weight_bytes), readable_bytes(self.kv_bytes));
-        format!("heads {heads}, KV heads {kv_heads}, MLP {inner}, tokens {tokens}; {weights}, and {kv} a token")
+        format!("heads {heads}, KV heads {kv_heads}, MLP {mlp_channels}, tokens {tokens}; {weights}, and {kv} a token")
     }
 }

@@ -16,7 +16,7 @@ use crate::foreign::{ForQuantize, ForeignFlags};
 
 /// How often a log that is not a terminal hears of progress.
 const LOG_INTERVAL: Duration = Duration::from_secs(20);
-const MOST_TOKENS: usize = 1 << 24;
+const MAX_TOKENS: usize = 1 << 24;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("source").required(true).args(["model", "model_dir"]))]
@@ -97,8 +97,8 @@ impl Quantize {
         }
         let (samples, length) = (self.calib_samples.unwrap_or(64), self.calib_seqlen.unwrap_or(512));
         ensure!(
-            samples * length <= MOST_TOKENS,
-            Usage(format!("--calib-samples times --calib-seqlen is over the limit of {MOST_TOKENS}"))
+            samples * length <= MAX_TOKENS,
+            Usage(format!("--calib-samples times --calib-seqlen is over the limit of {MAX_TOKENS}"))
         );
         let source =
             self.calib_dataset.as_deref().map_or(Ok(TextSource::Model), |name| TextSource::find(expand_home(name)))?;

@@ -92,8 +92,9 @@ impl Serve {
         // First, so that a port in use is not found out after a long load.
         let listener = TcpListener::bind((self.host.trim_matches(['[', ']']), self.port))
             .with_context(|| format!("cannot listen on {}:{}; change --host or --port", self.host, self.port))?;
-        let (rows, picks) = (self.max_prefill_token_num, self.max_batch_size);
-        let workload = Workload { shared_cache: Some(self.cache_max_entry_count), rows, picks, ..Workload::default() };
+        let (rows, output_rows) = (self.max_prefill_token_num, self.max_batch_size);
+        let workload =
+            Workload { shared_cache: Some(self.cache_max_entry_count), rows, output_rows, ..Workload::default() };
         let model = Model::from_folder(&self.folder()?, &options, workload, console::reporter())?;
 
         self.describe(&model);
@@ -156,7 +157,7 @@ impl Serve {
             CacheSize::Tokens(_) => "as asked".into(),
         };
         console::log(format_args!("cache:   {} tokens, {bound} (--cache-max-entry-count)", limits.pages * PAGE_TOKENS));
-        console::log(format_args!("batch:   {} sequences and {} tokens a step", limits.picks, limits.rows));
+        console::log(format_args!("batch:   {} sequences and {} tokens a step", limits.output_rows, limits.rows));
     }
 }
 

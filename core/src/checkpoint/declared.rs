@@ -28,7 +28,7 @@ pub struct Declared {
 }
 
 impl Declared {
-    pub(super) fn find(config: &Fields, documents: &Documents) -> Result<Option<Self>> {
+    pub(crate) fn find(config: &Fields, documents: &Documents) -> Result<Option<Self>> {
         for fields in config.with_nested()? {
             if let Some(claim) = fields.child("quantization_config")? {
                 return Self::parse(&claim).map(Some);

@@ -1,19 +1,18 @@
-//! Matches a model's recipes to a folder's tensors, then streams the weights to a backend.
+//! Matches a model's recipes to a folder's tensors, then reads the weights a slab at a time.
 
 use std::ops::Range;
 
 use super::order::Order;
 use super::packed::Packed;
 use super::reading::{Reading, Stored, cover};
-use super::{Checkpoint, Declared, Method, Part, Recipe, Source, Tensor, Tensors};
-use crate::backend::Backend;
+use super::{Declared, Method, Part, Recipe, Source, Tensor, Tensors};
 use crate::graph::{Function, Graph, Map, Op};
 use crate::weights::{Bits, Float, Floats, Format, Grouping, Role, Slab, SlabData, WeightId, WeightSpec};
 use crate::{Error, Result};
 
 /// Every weight of a model, found and checked but not yet read.
 #[derive(Debug, Default)]
-pub struct Plan {
+pub struct WeightPlan {
     weights: Vec<Weight>,
     method: Option<Method>,
     /// Fused weights that are widened to dense because their parts are stored differently.
@@ -32,7 +31,7 @@ struct Weight {
     order: Option<Vec<usize>>,
 }
 
-impl Plan {
+impl WeightPlan {
     /// Finds each recipe's tensors. Whether a layer is quantized is read from them; the settings only confirm it.
     pub async fn new(
         recipes: &[Recipe],
@@ -57,7 +56,7 @@ impl Plan {
     }
 
     /// Makes up weights of the shapes and formats that the settings describe, for benchmarks.
-    pub fn random(recipes: &[Recipe], checkpoint: &Checkpoint) -> Result<Self> {
+    pub fn random(recipes: &[Recipe], declared: Option<&Declared>, float: Float) -> Result<Self> {
         let (mut plan, mut seed) = (Self::default(), 0);
         for recipe in recipes {
             let readings = readings(recipe, |Part { name, .. }| {
@@ -65,8 +64,8 @@ impl Plan {
                 let is_dense = |declared: &Declared| {
                     recipe.stays_dense || declared.dense_modules.iter().any(|module| name.contains(module))
                 };
-                let Some(declared) = checkpoint.declared.as_ref().filter(|declared| !is_dense(declared)) else {
-                    return Ok(Stored::Random(Format::Dense(checkpoint.config.float), seed));
+                let Some(declared) = declared.filter(|declared| !is_dense(declared)) else {
+                    return Ok(Stored::Random(Format::Dense(float), seed));
                 };
                 let (inputs, group) = (recipe.stored_inputs, declared.group.unwrap_or(recipe.stored_inputs));
                 if !inputs.is_multiple_of(group) {
@@ -123,7 +122,7 @@ impl Plan {
         for mut op in std::mem::take(&mut graph.ops) {
             let operands = match &mut op {
                 Op::Linear(op) => Some((&mut op.input, op.norm, op.weight)),
-                Op::Select(op) => Some((&mut op.input, Some(op.norm), op.head)),
+                Op::Sample(op) => Some((&mut op.input, Some(op.norm), op.head)),
                 _ => None,
             };
             if let Some((input, norm, weight)) = operands
@@ -193,7 +192,7 @@ impl Plan {
         self.weights[id.0].spec
     }
 
-    /// The tensors that [`Self::upload`] reads, by file, in the order that it starts on them.
+    /// The tensors that the weights are read from, by file, in the order of the weights.
     pub fn extents(&self) -> impl Iterator<Item = (&str, Range<u64>)> {
         self.weights.iter().flat_map(|weight| &weight.readings).flat_map(Reading::tensors).map(Tensor::extent)
     }
@@ -232,16 +231,6 @@ impl Plan {
             reading.stream(source, copy).await?;
         }
         Ok(numbers)
-    }
-
-    /// Streams every weight into `backend`.
-    pub async fn upload(&self, source: &dyn Source, backend: &mut dyn Backend) -> Result<()> {
-        // All first, so that a model which does not fit fails before most of it is downloaded.
-        self.specs().enumerate().try_for_each(|(index, spec)| backend.allocate(WeightId(index), spec))?;
-        for id in (0..self.weights.len()).map(WeightId) {
-            self.read(id, source, async |slab| backend.upload(id, slab).await).await?;
-        }
-        Ok(())
     }
 }
 

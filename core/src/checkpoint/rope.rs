@@ -2,10 +2,12 @@
 
 use std::f64::consts::TAU;
 
-use super::config::MAX_POSITIONS;
 use super::fields::Fields;
 use crate::Result;
 use crate::graph::Rotary;
+
+/// Positions become f32 for rope, which counts exactly up to here.
+pub(crate) const MAX_POSITIONS: usize = 1 << 24;
 
 /// A model's rotary position encoding.
 #[derive(Clone, Debug, PartialEq)]
@@ -45,7 +47,7 @@ enum Scaling {
 }
 
 impl RopeConfig {
-    pub(super) fn parse(config: &Fields, usual_positions: usize) -> Result<Self> {
+    pub(crate) fn parse(config: &Fields, usual_positions: usize) -> Result<Self> {
         let positions = config.count("max_position_embeddings", MAX_POSITIONS)?.unwrap_or(usual_positions);
         let (mut theta, mut scaling) = (10_000.0, Scaling::None);
         // `rope_scaling` comes last because users add it by hand to a config that has the others.

@@ -2,9 +2,9 @@
 
 use super::rig::{Rig, TOKENS};
 use crate::TokenId;
-use crate::graph::{Attention, CacheShape, Function, Linear, Map, Op, Rope, Rotary, Rows, Select};
-use crate::sampling::{Choice, Penalty};
-use crate::step::{Feed, PAGE_TOKENS, Pick};
+use crate::graph::{Attention, CacheShape, Function, Linear, Map, Op, Rope, Rotary, Rows, Sample};
+use crate::sampling::{Penalty, RowSampling};
+use crate::step::{Feed, OutputRow, PAGE_TOKENS};
 use crate::weights::{Bits, Float, Format, Grouping, Role};
 
 /// Room for f32 sums in another order, and no more.
@@ -207,15 +207,15 @@ fn map(mut rig: Rig, kind: usize) -> Case {
             Function::Permute { order: rig.weight_of(Role::Vector, 1, &order) }
         }
         _ => {
-            let picked = rig.graph.value(Rows::Picks, width);
-            rig.graph.ops.push(Op::Gather { input: std::mem::replace(&mut output, picked), output: picked });
+            let row_outputs = rig.graph.value(Rows::Outputs, width);
+            rig.graph.ops.push(Op::Gather { input: std::mem::replace(&mut output, row_outputs), output: row_outputs });
             Function::Copy { skip: 2, column: 301 }
         }
     };
     rig.test(Op::Map(Map { input, function, output }));
     rig.graph.ops.push(Op::Tap(output));
-    rig.step(&[0..9, 0..2]).picks =
-        [8, 0, 3].map(|row| Pick { row, choice: Choice::default(), wants_logits: false }).into();
+    rig.step(&[0..9, 0..2]).output_rows =
+        [8, 0, 3].map(|row| OutputRow { row, sampling: RowSampling::default(), wants_logits: false }).into();
     Case { name: function.name().into(), rig, width, tolerance: F32_TOLERANCE }
 }
 
@@ -223,37 +223,40 @@ fn select(mut rig: Rig, format: Format, hidden: usize, vocabulary: u32) -> Case 
     let (norm, gains) = rig.norm(hidden);
     let rows = rig.int8_input(&gains, group_of(format, hidden));
     let (head, input) =
-        (rig.weight(Role::Head, format, vocabulary as usize, hidden), rig.graph.value(Rows::Picks, hidden));
+        (rig.weight(Role::Head, format, vocabulary as usize, hidden), rig.graph.value(Rows::Outputs, hidden));
     rig.graph.ops.push(Op::Gather { input: rows, output: input });
-    rig.test(Op::Select(Select { input, norm, head }));
+    rig.test(Op::Sample(Sample { input, norm, head }));
 
-    let sampled = Choice { temperature: 2.0, ..Choice::default() };
+    let sampled = RowSampling { temperature: 2.0, ..RowSampling::default() };
     let penalties = (0..vocabulary).step_by(2).map(|id| Penalty { token: TokenId(id), repetition: 1.5, offset: 2.0 });
     let choices = [
-        Choice::default(),
-        Choice { penalties: penalties.collect(), ..Choice::default() },
-        Choice { allowed: Some([TokenId(vocabulary - 1)].into_iter().collect()), ..Choice::default() },
-        Choice { allowed: Some((0..40).map(TokenId).collect()), top_k: 50, ..sampled.clone() },
-        Choice { top_k: 20, top_p: 0.8, ..sampled.clone() },
-        Choice { top_k: 300, top_p: 0.95, ..sampled.clone() },
-        Choice { top_p: 0.9, min_p: 0.05, ..sampled.clone() },
+        RowSampling::default(),
+        RowSampling { penalties: penalties.collect(), ..RowSampling::default() },
+        RowSampling { allowed: Some([TokenId(vocabulary - 1)].into_iter().collect()), ..RowSampling::default() },
+        RowSampling { allowed: Some((0..40).map(TokenId).collect()), top_k: 50, ..sampled.clone() },
+        RowSampling { top_k: 20, top_p: 0.8, ..sampled.clone() },
+        RowSampling { top_k: 300, top_p: 0.95, ..sampled.clone() },
+        RowSampling { top_p: 0.9, min_p: 0.05, ..sampled.clone() },
         sampled,
     ];
     for wants_logits in [false, true, false, false] {
-        let picks = choices.iter().enumerate().map(|(index, choice)| Pick {
+        let output_rows = choices.iter().enumerate().map(|(index, sampling)| OutputRow {
             row: rig.random.below(20),
-            choice: Choice { key: rig.random.bits(), ..choice.clone() },
+            sampling: RowSampling { key: rig.random.bits(), ..sampling.clone() },
             wants_logits: wants_logits && index % 3 != 2,
         });
-        let picks = picks.collect();
-        rig.step(&[0..15, 0..5]).picks = picks;
+        let output_rows = output_rows.collect();
+        rig.step(&[0..15, 0..5]).output_rows = output_rows;
     }
     rig.step(&[0..15, 0..5]);
     // Plain decoding, which a backend may replay from a recording. Alone, each of the first choices can be screened.
     for choices in choices.chunks(1).chain(choices.chunks(3)) {
-        let picks =
-            choices.iter().enumerate().map(|(row, choice)| Pick { row, choice: choice.clone(), wants_logits: false });
-        rig.step(&[0..1, 0..1, 0..1][..choices.len()]).picks = picks.collect();
+        let output_rows = choices.iter().enumerate().map(|(row, sampling)| OutputRow {
+            row,
+            sampling: sampling.clone(),
+            wants_logits: false,
+        });
+        rig.step(&[0..1, 0..1, 0..1][..choices.len()]).output_rows = output_rows.collect();
     }
     Case {
         name: format!("gather and select {format}, {hidden} → {vocabulary}"),

@@ -82,9 +82,9 @@ pub async fn check(backend: &mut dyn Backend, suite: Suite, seed: u64) -> Result
 }
 
 fn step_error(found: &Output, expected: &Output, width: usize) -> f64 {
-    let tokens = |output: &Output| output.picked.iter().map(|picked| picked.token).collect::<Vec<_>>();
+    let tokens = |output: &Output| output.row_outputs.iter().map(|row_outputs| row_outputs.token).collect::<Vec<_>>();
     let numbers = |output: &Output| {
-        let logits = output.picked.iter().filter_map(|picked| picked.logits.as_ref());
+        let logits = output.row_outputs.iter().filter_map(|row_outputs| row_outputs.logits.as_ref());
         output.taps.iter().chain(logits).flatten().copied().collect::<Vec<f32>>()
     };
     let (ours, theirs) = (numbers(found), numbers(expected));

@@ -26,7 +26,7 @@ impl Rig {
             random: Random::new(seed),
             graph: Graph::default(),
             steps: Vec::new(),
-            limits: Limits { rows: 256, picks: 16, pages: 64 },
+            limits: Limits { rows: 256, output_rows: 16, pages: 64 },
             weights: Vec::new(),
             subject: 0,
         }

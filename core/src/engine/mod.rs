@@ -1,17 +1,17 @@
 //! Continuous batching over a backend. The engine does no I/O: whoever owns it calls [`Engine::step`] in a loop.
 
-mod lookup;
-mod odds;
+mod draft;
+mod logprobs;
 mod pages;
 mod request;
 mod scheduler;
 mod sequence;
-mod sight;
+mod vision;
 
-pub use odds::Odds;
-pub use request::{Event, FinishReason, Prompt, Request, RequestId, Sampling};
-pub use scheduler::Load;
-pub use sight::Sight;
+pub use logprobs::Logprobs;
+pub use request::{Event, FinishReason, Prompt, Request, RequestId};
+pub use scheduler::EngineStats;
+pub use vision::VisionEncoder;
 
 use crate::backend::{Executor, Profile, Program, ProgramId};
 use crate::load::Summary;
@@ -23,21 +23,26 @@ use scheduler::Scheduler;
 pub struct Engine {
     backend: Box<dyn Executor>,
     program: ProgramId,
-    sight: Option<Sight>,
+    vision_encoder: Option<VisionEncoder>,
     scheduler: Scheduler,
     idle: bool,
 }
 
 impl Engine {
     /// Serves the model that `summary` describes, with a program that `backend` compiled.
-    pub fn new(backend: Box<dyn Executor>, program: &Program, sight: Option<Sight>, summary: &Summary) -> Self {
-        let scheduler = Scheduler::new(program.limits, summary.context, summary.vocabulary, summary.cheap_rows);
-        Self { backend, program: program.id, sight, scheduler, idle: true }
+    pub fn new(
+        backend: Box<dyn Executor>,
+        program: &Program,
+        vision_encoder: Option<VisionEncoder>,
+        summary: &Summary,
+    ) -> Self {
+        let scheduler = Scheduler::new(program.limits, summary.context, summary.vocabulary, summary.speculation_budget);
+        Self { backend, program: program.id, vision_encoder, scheduler, idle: true }
     }
 
     /// Queues a request, or refuses one that could never run.
     pub fn add(&mut self, id: RequestId, request: Request) -> Result<()> {
-        if self.sight.is_none() && !request.tiles.is_empty() {
+        if self.vision_encoder.is_none() && !request.tiles.is_empty() {
             return Err(Error::Request("the model takes only text; leave out the images".into()));
         }
         self.scheduler.add(id, request)
@@ -54,8 +59,11 @@ impl Engine {
     }
 
     /// What the engine is doing.
-    pub fn load(&self) -> Load {
-        Load { encoded_tiles: self.sight.as_ref().map_or(0, |sight| sight.encoded), ..self.scheduler.load() }
+    pub fn stats(&self) -> EngineStats {
+        EngineStats {
+            encoded_tiles: self.vision_encoder.as_ref().map_or(0, |vision_encoder| vision_encoder.encoded),
+            ..self.scheduler.stats()
+        }
     }
 
     /// See [`Executor::profile`].
@@ -70,19 +78,19 @@ impl Engine {
 
     /// Schedules, runs and accounts for one step. An error is the backend's, and ends the engine.
     pub async fn step(&mut self) -> Result<Vec<(RequestId, Event)>> {
-        let (mut step, glances) = self.scheduler.schedule();
+        let (mut step, image_slices) = self.scheduler.schedule();
         self.idle = step.tokens.is_empty();
         if self.idle {
             return Ok(Vec::new());
         }
-        if let Some(sight) = &mut self.sight {
-            for glance in glances {
-                step.feeds.push(sight.feed(&mut *self.backend, glance).await?);
+        if let Some(vision_encoder) = &mut self.vision_encoder {
+            for image_slice in image_slices {
+                step.feeds.push(vision_encoder.feed(&mut *self.backend, image_slice).await?);
             }
         }
         let ticket = self.backend.submit(self.program, &step)?;
         let output = self.backend.read(ticket).await?;
-        Ok(self.scheduler.advance(output.picked))
+        Ok(self.scheduler.advance(output.row_outputs))
     }
 }
 

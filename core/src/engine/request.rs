@@ -1,8 +1,8 @@
 //! What callers ask of the engine, and what they hear back.
 
-use super::Odds;
+use super::Logprobs;
 use crate::image::Tile;
-use crate::sampling::TokenMask;
+use crate::sampling::{SamplingParams, TokenMask};
 use crate::{Error, TokenId};
 
 /// Names a request. The caller picks it, and does not reuse it while the request lives.
@@ -34,15 +34,15 @@ pub struct Request {
     /// The most tokens to add. The context may end sooner.
     pub max_tokens: usize,
     /// How to choose them.
-    pub sampling: Sampling,
+    pub sampling: SamplingParams,
     /// Tokens that end the answer. They are not part of it.
     pub end_tokens: Vec<TokenId>,
     /// If present, the only tokens that may be chosen.
     pub allowed: Option<TokenMask>,
     /// Report the logits of this position and all later ones. The prefix cache serves only earlier positions.
     pub logits_from: Option<usize>,
-    /// If present, those logits are reported as [`Odds`], with this many of the likeliest tokens.
-    pub odds: Option<usize>,
+    /// If present, those logits are reported as [`Logprobs`], with this many of the likeliest tokens.
+    pub logprobs: Option<usize>,
     /// Added to these tokens' logits.
     pub bias: Vec<(TokenId, f32)>,
     /// End tokens are not chosen until the answer has this many tokens.
@@ -73,64 +73,6 @@ impl Request {
     }
 }
 
-/// How a request chooses its tokens. The default is greedy.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Sampling {
-    /// 0 always takes the best token.
-    pub temperature: f32,
-    /// Keeps this many of the best tokens. 0 keeps all.
-    pub top_k: usize,
-    /// Keeps the fewest best tokens whose probabilities reach this sum.
-    pub top_p: f32,
-    /// Drops tokens less than this share as likely as the best.
-    pub min_p: f32,
-    /// Divides the logits of tokens in the prompt or the answer, as transformers does.
-    pub repetition_penalty: f32,
-    /// Subtracted once from the logits of tokens in the answer, as OpenAI's API does.
-    pub presence_penalty: f32,
-    /// Subtracted for each time that a token is in the answer, as OpenAI's API does.
-    pub frequency_penalty: f32,
-    /// The same seed gives the same answer.
-    pub seed: u64,
-}
-
-impl Default for Sampling {
-    fn default() -> Self {
-        Self {
-            temperature: 0.0,
-            top_k: 0,
-            top_p: 1.0,
-            min_p: 0.0,
-            repetition_penalty: 1.0,
-            presence_penalty: 0.0,
-            frequency_penalty: 0.0,
-            seed: 0,
-        }
-    }
-}
-
-impl Sampling {
-    /// Says which setting is out of range, if one is.
-    pub fn check(&self) -> Result<(), String> {
-        let ranges = [
-            ("temperature", self.temperature, 0.0..=f32::MAX, "0 or more"),
-            ("top_p", self.top_p, 0.0..=1.0, "from 0 to 1"),
-            ("min_p", self.min_p, 0.0..=1.0, "from 0 to 1"),
-            ("repetition_penalty", self.repetition_penalty, f32::MIN_POSITIVE..=f32::MAX, "above 0"),
-            ("presence_penalty", self.presence_penalty, -2.0..=2.0, "from -2 to 2"),
-            ("frequency_penalty", self.frequency_penalty, -2.0..=2.0, "from -2 to 2"),
-        ];
-        match ranges.into_iter().find(|(_, value, range, _)| !range.contains(value)) {
-            Some((name, value, _, wanted)) => Err(format!("`{name}` is {value}; it must be a number {wanted}")),
-            None => Ok(()),
-        }
-    }
-
-    pub(super) fn penalizes(&self) -> bool {
-        self.repetition_penalty != 1.0 || self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
-    }
-}
-
 /// Why an answer ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -150,7 +92,7 @@ pub enum Event {
     /// The logits that follow one position, each position once and in order.
     Logits(Vec<f32>),
     /// The same, for a request that asked for odds.
-    Odds(Odds),
+    Logprobs(Logprobs),
     /// The answer's next token.
     Token(TokenId),
     /// The answer is whole.

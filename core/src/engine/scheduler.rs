@@ -8,11 +8,11 @@ use std::collections::VecDeque;
 
 use super::pages::Pages;
 use super::sequence::Sequence;
-use super::sight::Glance;
+use super::vision::ImageSlice;
 use super::{Event, Request, RequestId};
 use crate::backend::Limits;
 use crate::sampling::TokenMask;
-use crate::step::{PAGE_TOKENS, Picked, Step};
+use crate::step::{PAGE_TOKENS, RowOutput, Step};
 use crate::{Error, Result};
 
 /// A prompt that needs more steps than this is a long one.
@@ -22,8 +22,8 @@ pub struct Scheduler {
     limits: Limits,
     context: usize,
     vocabulary: usize,
-    /// See [`crate::backend::Device::cheap_rows`].
-    cheap_rows: usize,
+    /// See [`crate::backend::Device::speculation_budget`].
+    speculation_budget: usize,
     pages: Pages,
     waiting: VecDeque<Sequence>,
     running: Vec<Sequence>,
@@ -33,7 +33,7 @@ pub struct Scheduler {
 
 /// What an engine is doing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Load {
+pub struct EngineStats {
     /// Requests that have not ended.
     pub requests: usize,
     /// Those of them that wait for room.
@@ -51,12 +51,12 @@ pub struct Load {
 }
 
 impl Scheduler {
-    pub fn new(limits: Limits, context: usize, vocabulary: usize, cheap_rows: usize) -> Self {
+    pub fn new(limits: Limits, context: usize, vocabulary: usize, speculation_budget: usize) -> Self {
         Self {
             limits,
             context: context.min(limits.pages * PAGE_TOKENS),
             vocabulary,
-            cheap_rows,
+            speculation_budget,
             pages: Pages::new(limits.pages),
             waiting: VecDeque::new(),
             running: Vec::new(),
@@ -84,8 +84,8 @@ impl Scheduler {
         }
     }
 
-    pub fn load(&self) -> Load {
-        Load {
+    pub fn stats(&self) -> EngineStats {
+        EngineStats {
             requests: self.waiting.len() + self.running.len(),
             waiting: self.waiting.len(),
             awaiting_masks: self.running.iter().filter(|sequence| sequence.awaits_mask()).count(),
@@ -97,8 +97,8 @@ impl Scheduler {
     }
 
     /// The next step, and its rows that are images'. Its results go to [`Self::advance`] before anything else is called.
-    pub fn schedule(&mut self) -> (Step, Vec<Glance>) {
-        let (mut step, mut glances, mut index) = (Step::default(), Vec::new(), 0);
+    pub fn schedule(&mut self) -> (Step, Vec<ImageSlice>) {
+        let (mut step, mut image_slices, mut index) = (Step::default(), Vec::new(), 0);
         // A second long prompt would only delay the first, and could not share its prefix yet.
         let mut only_short = false;
         while step.tokens.len() < self.limits.rows && (index < self.running.len() || self.admit(only_short)) {
@@ -109,16 +109,20 @@ impl Scheduler {
             let (is_long, younger) = (self.is_long(&self.running[index]), self.running.len() - 1 - index);
             let halves = is_long && (younger > 0 || self.next_waiting(true).is_some());
             let share = |left: usize| left.saturating_sub(younger).max(left.min(1)).div_ceil(1 + usize::from(halves));
-            let (rows, picks) = (self.limits.rows - step.tokens.len(), self.limits.picks - step.picks.len());
-            self.running[index].schedule(&mut step, &mut glances, share(rows), share(picks));
+            let (rows, output_rows) =
+                (self.limits.rows - step.tokens.len(), self.limits.output_rows - step.output_rows.len());
+            self.running[index].schedule(&mut step, &mut image_slices, share(rows), share(output_rows));
             // Rows for guesses are shared evenly, and only while nobody waits for one.
-            let spare = (self.cheap_rows / self.running.len()).min(share(rows)).min(share(picks)).saturating_sub(1);
+            let spare = (self.speculation_budget / self.running.len())
+                .min(share(rows))
+                .min(share(output_rows))
+                .saturating_sub(1);
             if spare > 0 && self.waiting.is_empty() {
                 self.running[index].guess(&mut step, spare);
             }
             (index, only_short) = (index + 1, only_short || is_long);
         }
-        (step, glances)
+        (step, image_slices)
     }
 
     fn is_long(&self, sequence: &Sequence) -> bool {
@@ -135,7 +139,7 @@ impl Scheduler {
 
     /// The place of the request whose turn it is, if it could have a pick in every step.
     fn next_waiting(&self, only_short: bool) -> Option<usize> {
-        let has_room = self.running.len() < self.limits.picks;
+        let has_room = self.running.len() < self.limits.output_rows;
         has_room.then(|| self.waiting.iter().position(|sequence| !(only_short && self.is_long(sequence))))?
     }
 
@@ -155,11 +159,12 @@ impl Scheduler {
         admitted
     }
 
-    pub fn advance(&mut self, picked: Vec<Picked>) -> Vec<(RequestId, Event)> {
-        let (mut picked, mut events) = (picked.into_iter(), Vec::new());
+    pub fn advance(&mut self, row_outputs: Vec<RowOutput>) -> Vec<(RequestId, Event)> {
+        let (mut row_outputs, mut events) = (row_outputs.into_iter(), Vec::new());
         self.running.retain_mut(|sequence| {
             let id = sequence.id;
-            let Some(last) = sequence.advance(&mut picked, &mut self.pages, |event| events.push((id, event))) else {
+            let Some(last) = sequence.advance(&mut row_outputs, &mut self.pages, |event| events.push((id, event)))
+            else {
                 return true;
             };
             events.push((id, last));

@@ -3,14 +3,14 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use super::lookup::Lookup;
+use super::draft::PromptLookup;
 use super::pages::{Key, Pages, Prefix};
-use super::sight::Glance;
-use super::{Event, FinishReason, Odds, Request, RequestId, Sampling};
+use super::vision::ImageSlice;
+use super::{Event, FinishReason, Logprobs, Request, RequestId};
 use crate::image::Tile;
 use crate::random::draw;
-use crate::sampling::{Choice, Penalty, TokenMask};
-use crate::step::{PAGE_TOKENS, PageId, Pick, Picked, Span, Step};
+use crate::sampling::{Penalty, RowSampling, SamplingParams, TokenMask};
+use crate::step::{OutputRow, PAGE_TOKENS, PageId, RowOutput, Span, Step};
 use crate::{Error, TokenId};
 
 /// An offset that no logit makes up for, and that a few more cannot take to infinity.
@@ -22,7 +22,7 @@ pub struct Sequence {
     tiles: Vec<(usize, Tile)>,
     /// The length at which the answer ends.
     max_length: usize,
-    sampling: Sampling,
+    sampling: SamplingParams,
     end_tokens: Vec<TokenId>,
     /// The length before which it takes no end token.
     min_length: usize,
@@ -30,7 +30,7 @@ pub struct Sequence {
     /// A guided sequence uses `allowed` once, and then waits for another.
     guided: bool,
     bias: Vec<(TokenId, f32)>,
-    odds: Option<usize>,
+    logprobs: Option<usize>,
     /// The first position whose logits are still owed, or `usize::MAX`.
     logits_from: usize,
     /// How often each token seen so far is in the answer. Empty unless a penalty needs it.
@@ -42,7 +42,7 @@ pub struct Sequence {
     computed: usize,
     /// How many more the step in flight computes.
     scheduled: usize,
-    lookup: Lookup,
+    lookup: PromptLookup,
     /// Tokens after its last that the step in flight checks.
     guesses: Vec<TokenId>,
     /// Whether any step has computed part of it.
@@ -64,14 +64,14 @@ impl Sequence {
             allowed: allowed.filter(|_| !request.guided),
             guided: request.guided,
             bias: request.bias,
-            odds: request.odds,
+            logprobs: request.logprobs,
             logits_from: logits_from.unwrap_or(usize::MAX),
             seen,
             pages: Vec::new(),
             prefix: Prefix::default(),
             computed: 0,
             scheduled: 0,
-            lookup: Lookup::default(),
+            lookup: PromptLookup::default(),
             guesses: Vec::new(),
             started: false,
         }
@@ -132,25 +132,29 @@ impl Sequence {
         (self.prefix, self.computed, self.scheduled) = (Prefix::default(), 0, 0);
     }
 
-    /// Adds as much of its work to `step` as `rows` more rows and `picks` more picks allow.
-    pub fn schedule(&mut self, step: &mut Step, glances: &mut Vec<Glance>, rows: usize, picks: usize) {
+    /// Adds as much of its work to `step` as `rows` more rows and `output_rows` more picks allow.
+    pub fn schedule(&mut self, step: &mut Step, image_slices: &mut Vec<ImageSlice>, rows: usize, output_rows: usize) {
         let ready = self.tokens.len() - usize::from(self.awaits_mask());
-        let end = ready.min(self.computed + rows).min(self.first_pick() + picks);
+        let end = ready.min(self.computed + rows).min(self.first_pick() + output_rows);
         let positions = self.computed..end;
         self.scheduled = positions.len();
         if positions.is_empty() {
             return;
         }
         for position in self.first_pick()..end {
-            let choice = if position + 1 == self.tokens.len() { self.choice(&[]) } else { Choice::default() };
+            let sampling = if position + 1 == self.tokens.len() { self.sampling(&[]) } else { RowSampling::default() };
             let row = step.tokens.len() + position - self.computed;
-            step.picks.push(Pick { row, choice, wants_logits: position >= self.logits_from });
+            step.output_rows.push(OutputRow { row, sampling, wants_logits: position >= self.logits_from });
         }
         for (first, tile) in &self.tiles {
             let shared = positions.start.max(*first)..end.min(first + tile.tokens);
             if !shared.is_empty() {
                 let first_row = step.tokens.len() + shared.start - positions.start;
-                glances.push(Glance { tile: tile.clone(), rows: shared.start - first..shared.end - first, first_row });
+                image_slices.push(ImageSlice {
+                    tile: tile.clone(),
+                    rows: shared.start - first..shared.end - first,
+                    first_row,
+                });
             }
         }
         step.tokens.extend(&self.tokens[positions.clone()]);
@@ -170,9 +174,9 @@ impl Sequence {
         self.guesses = self.lookup.guess(&self.tokens, most.min(room));
         span.positions.end += self.guesses.len();
         for (index, &guess) in self.guesses.iter().enumerate() {
-            step.picks.push(Pick {
+            step.output_rows.push(OutputRow {
                 row: step.tokens.len(),
-                choice: self.choice(&self.guesses[..=index]),
+                sampling: self.sampling(&self.guesses[..=index]),
                 wants_logits: false,
             });
             step.tokens.push(guess);
@@ -180,13 +184,13 @@ impl Sequence {
     }
 
     /// How to choose the token that follows its own and then `guessed`.
-    fn choice(&self, guessed: &[TokenId]) -> Choice {
+    fn sampling(&self, guessed: &[TokenId]) -> RowSampling {
         let (mut seen, length) = (Cow::Borrowed(&self.seen), self.tokens.len() + guessed.len());
         for &token in guessed.iter().filter(|_| self.sampling.penalizes()) {
             *seen.to_mut().entry(token).or_default() += 1;
         }
-        let Sampling { temperature, top_k, top_p, min_p, seed, .. } = self.sampling;
-        let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.sampling;
+        let SamplingParams { temperature, top_k, top_p, min_p, seed, .. } = self.sampling;
+        let SamplingParams { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.sampling;
         let mut penalties = Vec::from_iter(seen.iter().map(|(&token, &count)| Penalty {
             token,
             repetition: repetition_penalty,
@@ -202,13 +206,13 @@ impl Sequence {
             later.token == first.token
         });
         let key = draw(draw(seed, 0), length as u64);
-        Choice { temperature, top_k, top_p, min_p, key, penalties, allowed: self.allowed.clone() }
+        RowSampling { temperature, top_k, top_p, min_p, key, penalties, allowed: self.allowed.clone() }
     }
 
     /// Takes its share of a step's results. Returns the event that ends it, if it is over.
     pub fn advance(
         &mut self,
-        picked: &mut impl Iterator<Item = Picked>,
+        row_outputs: &mut impl Iterator<Item = RowOutput>,
         pages: &mut Pages,
         mut report: impl FnMut(Event),
     ) -> Option<Event> {
@@ -216,16 +220,16 @@ impl Sequence {
         if start < end && !std::mem::replace(&mut self.started, true) && start > 0 {
             report(Event::Reused(start));
         }
-        let own: Vec<Picked> = picked.by_ref().take(end.saturating_sub(self.first_pick())).collect();
-        let mut checks = Vec::from_iter(std::mem::take(&mut self.guesses).into_iter().zip(picked)).into_iter();
+        let own: Vec<RowOutput> = row_outputs.by_ref().take(end.saturating_sub(self.first_pick())).collect();
+        let mut checks = Vec::from_iter(std::mem::take(&mut self.guesses).into_iter().zip(row_outputs)).into_iter();
         let mut chosen = None;
-        for Picked { token, logits } in own {
+        for RowOutput { token, logits } in own {
             let Some(token) = token else { return Some(not_finite()) };
             if let Some(logits) = logits {
                 self.logits_from += 1;
                 let next = self.tokens.get(self.logits_from).copied().unwrap_or(token);
-                report(match self.odds {
-                    Some(count) => Event::Odds(Odds::new(&logits, next, count)),
+                report(match self.logprobs {
+                    Some(count) => Event::Logprobs(Logprobs::new(&logits, next, count)),
                     None => Event::Logits(logits),
                 });
             }

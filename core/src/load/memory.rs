@@ -1,8 +1,8 @@
 //! Decides, before anything is loaded, whether a model fits and how much KV cache it gets.
 
 use super::Host;
-use crate::backend::Demand;
-use crate::checkpoint::Config;
+use crate::backend::MemoryNeeds;
+use crate::models::Config;
 use crate::step::PAGE_TOKENS;
 use crate::{Error, Result};
 
@@ -18,22 +18,22 @@ pub enum CacheSize {
 const USUAL_PERCENT: f64 = 80.0;
 
 /// The memory that is left for the KV cache.
-pub struct Room {
+pub struct KvBudget {
     pub capacity: usize,
     kv_bytes_per_token: u64,
 }
 
-impl Room {
+impl KvBudget {
     pub fn new(
         on_device: Option<u64>,
         on_host: Option<u64>,
         weight_bytes: u64,
-        demand: Demand,
+        needs: MemoryNeeds,
         size: Option<CacheSize>,
     ) -> Result<Self> {
         let within = |percent| {
-            let capacity = kv_capacity(on_device, on_host, weight_bytes, demand, percent)?;
-            Ok(Self { capacity, kv_bytes_per_token: demand.kv_bytes_per_token })
+            let capacity = kv_capacity(on_device, on_host, weight_bytes, needs, percent)?;
+            Ok(Self { capacity, kv_bytes_per_token: needs.kv_bytes_per_token })
         };
         match size.unwrap_or(CacheSize::Percent(USUAL_PERCENT)) {
             CacheSize::Percent(percent) => within(percent),
@@ -49,9 +49,9 @@ impl Room {
     }
 
     pub fn require(&self, tokens: usize, fix: &str) -> Result<usize> {
-        let (needed, capacity, room) = (self.size(tokens), self.capacity, self.size(self.capacity));
+        let (needed, capacity, budget) = (self.size(tokens), self.capacity, self.size(self.capacity));
         let problem =
-            format!("{tokens} tokens need {needed} of KV cache, but there is room for {capacity} ({room}); {fix}");
+            format!("{tokens} tokens need {needed} of KV cache, but there is room for {capacity} ({budget}); {fix}");
         if tokens <= capacity { Ok(tokens) } else { Err(Error::Memory(problem)) }
     }
 
@@ -89,12 +89,11 @@ fn kv_capacity(
     on_device: Option<u64>,
     on_host: Option<u64>,
     weight_bytes: u64,
-    demand: Demand,
+    needs: MemoryNeeds,
     percent: f64,
 ) -> Result<usize> {
     let free = on_device.or(on_host).unwrap_or(u64::MAX);
-    let (fixed_bytes, page_bytes) =
-        (weight_bytes + demand.working_bytes, demand.kv_bytes_per_token * PAGE_TOKENS as u64);
+    let (fixed_bytes, page_bytes) = (weight_bytes + needs.working_bytes, needs.kv_bytes_per_token * PAGE_TOKENS as u64);
     let pages = (free.saturating_sub(fixed_bytes) as f64 * percent / 100.0) as u64 / page_bytes;
     if pages == 0 {
         let (needed, free) = (
@@ -112,7 +111,7 @@ fn kv_capacity(
         )));
     }
     let tokens = usize::try_from(pages).unwrap_or(usize::MAX).saturating_mul(PAGE_TOKENS);
-    Ok(demand.most_kv_tokens.map_or(tokens, |most| tokens.min(most)))
+    Ok(needs.max_kv_tokens.map_or(tokens, |most| tokens.min(most)))
 }
 
 /// A size in decimal units.
@@ -128,16 +127,17 @@ pub fn readable_bytes(bytes: u64) -> String {
 mod tests {
     use super::*;
 
-    const DEMAND: Demand = Demand { working_bytes: 200_000_000, kv_bytes_per_token: 100_000, most_kv_tokens: None };
+    const NEEDS: MemoryNeeds =
+        MemoryNeeds { working_bytes: 200_000_000, kv_bytes_per_token: 100_000, max_kv_tokens: None };
 
     #[test]
     fn the_cache_gets_its_share_of_what_the_weights_leave() {
-        assert_eq!(kv_capacity(Some(2_200_000_000), None, 1_000_000_000, DEMAND, 80.0).unwrap(), 8000);
+        assert_eq!(kv_capacity(Some(2_200_000_000), None, 1_000_000_000, NEEDS, 80.0).unwrap(), 8000);
     }
 
     #[test]
     fn a_model_beyond_memory_is_refused_with_both_numbers() {
-        let message = kv_capacity(Some(4_000_000_000), None, 5_000_000_000, DEMAND, 80.0).unwrap_err().to_string();
+        let message = kv_capacity(Some(4_000_000_000), None, 5_000_000_000, NEEDS, 80.0).unwrap_err().to_string();
         assert!(message.contains("needs 5.20 GB") && message.contains("4.00 GB is available"), "{message}");
     }
 }

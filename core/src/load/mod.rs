@@ -5,14 +5,13 @@ mod memory;
 pub use memory::{CacheSize, readable_bytes};
 
 use crate::backend::{Backend, Executor, Limits, Program};
-use crate::checkpoint::{Checkpoint, Declared, Plan, Source, Tensors};
-use crate::engine::{Engine, Sight};
-use crate::models::Blueprint;
-use crate::ranks::Share;
+use crate::checkpoint::{Declared, Source, Tensors, WeightPlan};
+use crate::engine::{Engine, VisionEncoder};
+use crate::models::{Blueprint, Checkpoint, Shard};
 use crate::step::PAGE_TOKENS;
 use crate::weights::{Bits, Format, WeightId, WeightSpec};
 use crate::{Error, Result};
-use memory::Room;
+use memory::KvBudget;
 
 /// Where a model's numbers come from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -36,9 +35,9 @@ pub struct Workload {
     /// Tokens in a step; longer prompts are chunked. By default, what suits the device.
     pub rows: Option<usize>,
     /// Sequences that decode in one step. By default, what suits the device.
-    pub picks: Option<usize>,
+    pub output_rows: Option<usize>,
     /// Whether to do without speculation.
-    pub never_guesses: bool,
+    pub no_speculation: bool,
 }
 
 /// What was loaded, and how it runs.
@@ -65,7 +64,7 @@ pub struct Summary {
     /// The largest step, and the pages in the KV cache.
     pub limits: Limits,
     /// Speculation fills steps up to this many rows. 0 if it is off.
-    pub cheap_rows: usize,
+    pub speculation_budget: usize,
     /// Choices made on the user's behalf.
     pub notices: Vec<String>,
 }
@@ -77,7 +76,7 @@ pub struct Compiled {
     /// The model's program.
     pub program: Program,
     /// Its vision tower.
-    pub sight: Option<Sight>,
+    pub vision_encoder: Option<VisionEncoder>,
     /// What was loaded.
     pub summary: Summary,
 }
@@ -85,20 +84,20 @@ pub struct Compiled {
 impl Compiled {
     /// An engine for the model.
     pub fn into_engine(self) -> (Engine, Summary) {
-        (Engine::new(self.backend, &self.program, self.sight, &self.summary), self.summary)
+        (Engine::new(self.backend, &self.program, self.vision_encoder, &self.summary), self.summary)
     }
 }
 
 /// A model whose tensors are all found and checked, and none read.
-pub struct Survey<'a> {
+pub struct LoadPlan<'a> {
     source: &'a dyn Source,
     checkpoint: &'a Checkpoint,
     /// The graph, at the model's own context.
     pub blueprint: Blueprint,
     /// The weights.
-    pub plan: Plan,
+    pub plan: WeightPlan,
     /// The vision tower's tensors that the host prepares.
-    constants: Plan,
+    constants: WeightPlan,
     notices: Vec<String>,
 }
 
@@ -115,34 +114,38 @@ pub struct Host {
     pub reasons: Vec<String>,
 }
 
-/// The error for a folder whose [`Survey`] is `None`.
+/// The error for a folder whose [`LoadPlan`] is `None`.
 pub fn no_weights(source: &dyn Source) -> Error {
     let problem =
         "has no model.safetensors or pytorch_model.bin, whole or in shards; other weight formats are not read";
     Error::file(source.name(), problem)
 }
 
-impl<'a> Survey<'a> {
+impl<'a> LoadPlan<'a> {
     /// `None` if stored weights are wanted and the folder has none.
     pub async fn new(source: &'a dyn Source, checkpoint: &'a Checkpoint, weights: Weights) -> Result<Option<Self>> {
-        Self::of_rank(source, checkpoint, weights, &Share::whole(&checkpoint.config)).await
+        Self::of_rank(source, checkpoint, weights, &Shard::whole(&checkpoint.config)).await
     }
 
-    /// The same for one rank's share. Its graph needs a `member` before it is compiled.
+    /// The same for one rank's share. Its graph needs a `communicator` before it is compiled.
     pub async fn of_rank(
         source: &'a dyn Source,
         checkpoint: &'a Checkpoint,
         weights: Weights,
-        share: &Share,
+        shard: &Shard,
     ) -> Result<Option<Self>> {
-        let mut blueprint = Blueprint::of_rank(&checkpoint.config, checkpoint.config.rope.own_context(), share);
+        let mut blueprint = Blueprint::of_rank(&checkpoint.config, checkpoint.config.rope.own_context(), shard);
         let (recipes, for_host) =
             (&blueprint.recipes, blueprint.tower.as_ref().map_or(&[][..], |tower| &tower.constants));
         let (mut plan, constants) = match weights {
-            Weights::Random => (Plan::random(recipes, checkpoint)?, Plan::random(for_host, checkpoint)?),
+            Weights::Random => {
+                let plan = |recipes| WeightPlan::random(recipes, checkpoint.declared.as_ref(), checkpoint.config.float);
+                (plan(recipes)?, plan(for_host)?)
+            }
             Weights::Stored => {
                 let Some(tensors) = Tensors::open(source).await? else { return Ok(None) };
-                let plan = async |recipes| Plan::new(recipes, checkpoint.declared.as_ref(), &tensors, source).await;
+                let plan =
+                    async |recipes| WeightPlan::new(recipes, checkpoint.declared.as_ref(), &tensors, source).await;
                 (plan(recipes).await?, plan(for_host).await?)
             }
         };
@@ -182,43 +185,44 @@ impl<'a> Survey<'a> {
             return Err(Error::Memory(format!("a {outputs} × {inputs} matrix is too large here; use a smaller model")));
         }
         let device = backend.device().clone();
-        let picks = workload.picks.unwrap_or(device.step_picks);
-        let limits = Limits { rows: workload.rows.unwrap_or(device.step_rows.max(picks)), picks, pages: 0 };
+        let output_rows = workload.output_rows.unwrap_or(device.step_output_rows);
+        let limits = Limits { rows: workload.rows.unwrap_or(device.step_rows.max(output_rows)), output_rows, pages: 0 };
 
         let resident_bytes = plan.specs().map(|spec| backend.footprint(spec).resident).sum();
         let specs = Vec::from_iter(plan.specs().copied());
         let bytes_per_token = graph.weights().map(|id| backend.footprint(&plan.spec(id)).read_per_token).sum();
-        let mut demand = backend.demand(&graph, &specs, limits)?;
+        let mut needs = backend.memory_needs(&graph, &specs, limits)?;
         if let Some(tower) = &tower {
-            let own = backend.demand(&tower.graph, &specs, Sight::limits(tower))?;
-            demand.working_bytes += own.working_bytes + own.kv_bytes_per_token * tower.patches.len() as u64;
+            let own = backend.memory_needs(&tower.graph, &specs, VisionEncoder::limits(tower))?;
+            needs.working_bytes += own.working_bytes + own.kv_bytes_per_token * tower.patches.len() as u64;
         }
-        let mut room = Room::new(device.free_bytes, host.free_bytes, resident_bytes, demand, workload.shared_cache)?;
-        if let Some(member) = &graph.member {
+        let mut budget =
+            KvBudget::new(device.free_bytes, host.free_bytes, resident_bytes, needs, workload.shared_cache)?;
+        if let Some(communicator) = &graph.communicator {
             // A page is the same slot on every rank, so the fullest rank decides.
-            room.capacity = member.bounds(room.capacity)?.0;
+            budget.capacity = communicator.bounds(budget.capacity)?.0;
         }
-        let context = room.context(config, &host, &mut notices)?;
+        let context = budget.context(config, &host, &mut notices)?;
         let kv_tokens = match (workload.shared_cache, workload.kv_tokens) {
             // More than a whole batch can use would only hoard old prefixes.
-            (Some(_), _) => room.capacity.min(context.saturating_mul(picks)),
-            (None, Some(tokens)) => room.require(tokens, "use fewer tokens")?,
+            (Some(_), _) => budget.capacity.min(context.saturating_mul(output_rows)),
+            (None, Some(tokens)) => budget.require(tokens, "use fewer tokens")?,
             (None, None) => context,
         };
 
-        plan.upload(source, &mut *backend).await?;
+        upload(&plan, source, &mut *backend).await?;
         let limits = Limits { pages: kv_tokens.div_ceil(PAGE_TOKENS), ..limits };
         graph.rotary = config.rope.rotary(config.head_dim, context);
         let program = backend.compile(&graph, limits).await?;
-        let (mut kernels, mut sight) = (program.kernels.clone(), None);
+        let (mut kernels, mut vision_encoder) = (program.kernels.clone(), None);
         if let Some((tower, vision)) = tower.zip(config.vision.as_ref()) {
-            let compiled = backend.compile(&tower.graph, Sight::limits(&tower)).await?;
+            let compiled = backend.compile(&tower.graph, VisionEncoder::limits(&tower)).await?;
             let mut numbers = Vec::new();
             for id in (0..tower.constants.len()).map(WeightId) {
                 numbers.push(constants.read_numbers(id, source).await?);
             }
             kernels.extend(compiled.kernels);
-            sight = Some(Sight::new(compiled.id, tower, vision.tiling(), vision.fixed_rows(numbers)));
+            vision_encoder = Some(VisionEncoder::new(compiled.id, tower, vision.tiling(), vision.fixed_rows(numbers)));
         }
 
         let mut seen = std::collections::HashSet::new();
@@ -230,12 +234,25 @@ impl<'a> Survey<'a> {
             vocabulary: config.vocabulary,
             resident_bytes,
             bytes_per_token,
-            kv_budget_bytes: (limits.pages * PAGE_TOKENS) as u64 * demand.kv_bytes_per_token,
-            kv_bytes_per_token: demand.kv_bytes_per_token,
+            kv_budget_bytes: (limits.pages * PAGE_TOKENS) as u64 * needs.kv_bytes_per_token,
+            kv_bytes_per_token: needs.kv_bytes_per_token,
             limits,
-            cheap_rows: if workload.never_guesses { 0 } else { device.cheap_rows.min(picks) },
+            speculation_budget: if workload.no_speculation { 0 } else { device.speculation_budget.min(output_rows) },
             notices,
         };
-        Ok(Compiled { backend, program, sight, summary })
+        Ok(Compiled { backend, program, vision_encoder, summary })
     }
+}
+
+/// Streams every weight into `backend`.
+pub async fn upload(plan: &WeightPlan, source: &dyn Source, backend: &mut dyn Backend) -> Result<()> {
+    let weights = || (0..).map(WeightId).zip(plan.specs());
+    // All are allocated first, so that a model which does not fit fails before most of it is downloaded.
+    for (id, spec) in weights() {
+        backend.allocate(id, spec)?;
+    }
+    for (id, _) in weights() {
+        plan.read(id, source, async |slab| backend.upload(id, slab).await).await?;
+    }
+    Ok(())
 }

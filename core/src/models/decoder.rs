@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use super::names::Heads;
 use super::{Blueprint, declare, suffixed, vector};
-use crate::checkpoint::{Config, Part, Recipe};
-use crate::graph::{Attention, CacheShape, Linear, Norm, Op, Rope, Rows, Select, ValueId};
-use crate::ranks::Share;
+use super::{Config, Shard};
+use crate::checkpoint::{Part, Recipe};
+use crate::graph::{Attention, CacheShape, Linear, Norm, Op, Rope, Rows, Sample, ValueId};
 use crate::weights::{Role, WeightId};
 
-pub fn build(config: &Config, context: usize, share: &Share) -> Blueprint {
-    let (mut decoder, names, is_alone) = (Decoder::new(config, context, share), config.names, share.ranks == 1);
+pub fn build(config: &Config, context: usize, shard: &Shard) -> Blueprint {
+    let (mut decoder, names, is_alone) = (Decoder::new(config, context, shard), config.names, shard.ranks == 1);
     let head_role = if is_alone { Role::Head } else { Role::Projection };
     let table = decoder.vocabulary(if config.tied { head_role } else { Role::Table }, names.embedding, !is_alone);
     decoder.push(Op::Embed { table, output: decoder.stream });
@@ -23,9 +23,9 @@ pub fn build(config: &Config, context: usize, share: &Share) -> Blueprint {
     let (input, norm) = (decoder.stream, decoder.rms(format!("{}{}", names.prefix, names.norm), config.hidden));
     let head = if config.tied { table } else { decoder.vocabulary(head_role, names.head, false) };
     if is_alone {
-        decoder.push(Op::Select(Select { input, norm, head }));
+        decoder.push(Op::Sample(Sample { input, norm, head }));
     } else {
-        let output = decoder.model.graph.value(Rows::Picks, decoder.model.recipes[head.0].outputs());
+        let output = decoder.model.graph.value(Rows::Outputs, decoder.model.recipes[head.0].outputs());
         decoder.push(Op::Linear(Linear { input, norm: Some(norm), weight: head, bias: None, residual: false, output }));
         decoder.push(Op::Tap(output));
     }
@@ -33,7 +33,7 @@ pub fn build(config: &Config, context: usize, share: &Share) -> Blueprint {
 }
 
 pub fn build_layer(config: &Config, context: usize, layer: usize) -> Blueprint {
-    let whole = Share::whole(config);
+    let whole = Shard::whole(config);
     let mut decoder = Decoder::new(config, context, &whole);
     decoder.push(Op::Feed { port: 0, output: decoder.stream });
     decoder.layer(layer, false);
@@ -43,7 +43,7 @@ pub fn build_layer(config: &Config, context: usize, layer: usize) -> Blueprint {
 /// A model in the making, and the values that its layers share.
 struct Decoder<'a> {
     config: &'a Config,
-    share: &'a Share,
+    shard: &'a Shard,
     model: Blueprint,
     stream: ValueId,
     qkv: ValueId,
@@ -53,31 +53,31 @@ struct Decoder<'a> {
 }
 
 impl<'a> Decoder<'a> {
-    fn new(config: &'a Config, context: usize, share: &'a Share) -> Self {
-        let (query_width, kv_width) = (share.heads.len() * config.head_dim, share.kv_heads.len() * config.head_dim);
+    fn new(config: &'a Config, context: usize, shard: &'a Shard) -> Self {
+        let (query_width, kv_width) = (shard.heads.len() * config.head_dim, shard.kv_heads.len() * config.head_dim);
         let mut model = Blueprint::default();
         model.graph.rotary = config.rope.rotary(config.head_dim, context);
         let [stream, qkv, queries, mixed, inner] =
-            [config.hidden, query_width + 2 * kv_width, query_width, query_width, share.inner.len()]
+            [config.hidden, query_width + 2 * kv_width, query_width, query_width, shard.mlp_channels.len()]
                 .map(|width| model.graph.value(Rows::Tokens, width));
-        Self { config, share, model, stream, qkv, queries, mixed, inner }
+        Self { config, shard, model, stream, qkv, queries, mixed, inner }
     }
 
     /// After the `last` attention no row feeds another, so only those that choose a token go on.
     fn layer(&mut self, index: usize, last: bool) {
-        let Self { config, share, mut stream, qkv, queries, mut mixed, mut inner, .. } = *self;
+        let Self { config, shard, mut stream, qkv, queries, mut mixed, mut inner, .. } = *self;
         let &Config { names, hidden, intermediate, heads, kv_heads, head_dim, .. } = config;
         let layer = format!("{}{}.{index}.", names.prefix, names.layers);
         let name = |module: &str| format!("{layer}{module}");
 
         let norm = Some(self.rms(name(names.attention_norm), hidden));
-        let (taken_queries, taken_kv) = (share.heads.clone(), share.kv_heads.clone());
+        let (taken_queries, taken_kv) = (shard.heads.clone(), shard.kv_heads.clone());
         let modules =
             names.qkv.parts(&layer, &Heads { taken_queries, taken_kv, ..Heads::all(heads, kv_heads, head_dim) });
         let (weight, bias) = self.linear(Role::Projection, hidden, &modules, config.qkv_bias);
         self.push(Op::Linear(Linear { input: stream, norm, weight, bias, residual: false, output: qkv }));
 
-        let cache = self.model.graph.cache(CacheShape { kv_heads: share.kv_heads.len(), head_dim });
+        let cache = self.model.graph.cache(CacheShape { kv_heads: shard.kv_heads.len(), head_dim });
         let [query_norm, key_norm] = ["self_attn.q_norm", "self_attn.k_norm"]
             .map(|module| config.qk_norm.then(|| self.rms(name(module), head_dim)));
         self.push(Op::Rope(Rope { qkv, query_norm, key_norm, cache, queries }));
@@ -86,31 +86,32 @@ impl<'a> Decoder<'a> {
         if last {
             mixed = self.model.graph.value(Rows::Tokens, self.model.graph.values[mixed.0].width);
         }
-        let kv_head_of = share.heads.clone().map(|head| head / (heads / kv_heads) - share.kv_heads.start).collect();
+        let kv_head_of = shard.heads.clone().map(|head| head / (heads / kv_heads) - shard.kv_heads.start).collect();
         self.push(Op::Attention(Attention { queries, cache, kv_head_of, output: mixed }));
 
         if last {
             let graph = &mut self.model.graph;
-            let picked = [stream, mixed, inner].map(|value| graph.value(Rows::Picks, graph.values[value.0].width));
-            self.push(Op::Gather { input: stream, output: picked[0] });
-            self.push(Op::Gather { input: mixed, output: picked[1] });
-            [stream, mixed, inner] = picked;
+            let row_outputs =
+                [stream, mixed, inner].map(|value| graph.value(Rows::Outputs, graph.values[value.0].width));
+            self.push(Op::Gather { input: stream, output: row_outputs[0] });
+            self.push(Op::Gather { input: mixed, output: row_outputs[1] });
+            [stream, mixed, inner] = row_outputs;
         }
         self.stream = stream;
-        let taken = share.heads.start * head_dim..share.heads.end * head_dim;
+        let taken = shard.heads.start * head_dim..shard.heads.end * head_dim;
         self.add_to_stream(mixed, name(names.output), (taken, heads * head_dim), config.output_bias);
 
         let (norm, [gate, up, down]) = (Some(self.rms(name(names.mlp_norm), hidden)), names.mlp.map(name));
         let modules =
-            [gate, up].map(|module| Part { outputs: share.inner.clone(), ..Part::whole(module, intermediate) });
+            [gate, up].map(|module| Part { outputs: shard.mlp_channels.clone(), ..Part::whole(module, intermediate) });
         let (weight, bias) = self.linear(Role::Gated, hidden, &modules, config.mlp_bias);
         self.push(Op::Linear(Linear { input: stream, norm, weight, bias, residual: false, output: inner }));
-        self.add_to_stream(inner, down, (share.inner.clone(), intermediate), config.mlp_bias);
+        self.add_to_stream(inner, down, (shard.mlp_channels.clone(), intermediate), config.mlp_bias);
     }
 
     /// Each rank multiplies the inputs that it has `taken`. Only the first keeps the old stream and adds the bias.
     fn add_to_stream(&mut self, input: ValueId, module: String, (taken, inputs): (Range<usize>, usize), biased: bool) {
-        let (modules, is_first) = ([Part::whole(module, self.config.hidden)], self.share.rank == 0);
+        let (modules, is_first) = ([Part::whole(module, self.config.hidden)], self.shard.rank == 0);
         let (weight, bias) = self.linear(Role::Projection, inputs, &modules, biased && is_first);
         self.model.recipes[weight.0].inputs = taken;
         self.push(Op::Linear(Linear { input, norm: None, weight, bias, residual: is_first, output: self.stream }));
@@ -118,7 +119,7 @@ impl<'a> Decoder<'a> {
     }
 
     fn sum_stream(&mut self) {
-        if self.share.ranks > 1 {
+        if self.shard.ranks > 1 {
             self.push(Op::AllReduce(self.stream));
         }
     }
@@ -134,11 +135,11 @@ impl<'a> Decoder<'a> {
         }
     }
 
-    /// A matrix with a row for each of this rank's tokens, and perhaps a blank one for [`Share::row_of`].
+    /// A matrix with a row for each of this rank's tokens, and perhaps a blank one for [`Shard::row_of`].
     fn vocabulary(&mut self, role: Role, module: &str, has_blank: bool) -> WeightId {
         let &Config { names, vocabulary, hidden, .. } = self.config;
         let whole = Part::whole(format!("{}{module}.weight", names.prefix), vocabulary);
-        let recipe = Recipe::new(role, hidden, vec![Part { outputs: self.share.tokens.clone(), ..whole }]);
+        let recipe = Recipe::new(role, hidden, vec![Part { outputs: self.shard.tokens.clone(), ..whole }]);
         declare(&mut self.model.recipes, Recipe { blank_outputs: has_blank.into(), stays_dense: true, ..recipe })
     }
 

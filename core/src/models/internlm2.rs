@@ -1,8 +1,9 @@
 //! InternLM2 and 2.5: Llama under other names, with queries, keys and values interleaved in one matrix.
 
+use super::Config;
 use super::names::{Names, Qkv};
 use crate::Result;
-use crate::checkpoint::{Config, Fields};
+use crate::checkpoint::Fields;
 
 const NAMES: Names = Names {
     embedding: "model.tok_embeddings",

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use super::config::MAX_WIDTH;
 use super::names::{Names, Qkv};
 use super::vector;
 use super::vit::{Builder, LayerNames, Shape, Tower, Vision, regrid, table};
+use super::{ChatMl, Config};
 use crate::Result;
-use crate::checkpoint::config::MAX_WIDTH;
-use crate::checkpoint::{ChatMl, Config, Fields, Part, Recipe};
+use crate::checkpoint::{Fields, Part, Recipe};
 use crate::graph::{Function, Op, Rows};
 use crate::image::{MAX_TILES, Markup, Tiling};
 
@@ -122,7 +123,7 @@ impl Vision for InternVit {
         tower.layers(&self.shape, stream, "vision_model.encoder.layers", &LAYER);
 
         let [joined, normed, raised, activated, rows] =
-            [4 * width, 4 * width, hidden, hidden, hidden].map(|width| tower.graph.value(Rows::Picks, width));
+            [4 * width, 4 * width, hidden, hidden, hidden].map(|width| tower.graph.value(Rows::Outputs, width));
         (0..4).for_each(|skip| tower.map(stream, Function::Copy { skip, column: skip * width }, joined));
         tower.layer_norm(joined, "mlp1.0", 1e-5, normed);
         tower.linear(normed, &[Part::whole("mlp1.1".into(), hidden)], false, raised);
@@ -133,7 +134,7 @@ impl Vision for InternVit {
             graph: tower.graph,
             // The class token comes first.
             patches: [None].into_iter().chain(self.patches().map(Some)).collect(),
-            picks: (1..=self.shape.grid.pow(2)).step_by(4).collect(),
+            output_rows: (1..=self.shape.grid.pow(2)).step_by(4).collect(),
             constants: vec![
                 table("vision_model.embeddings.class_embedding", 1, width),
                 table("vision_model.embeddings.position_embedding", 1 + self.stored_grid.pow(2), width),

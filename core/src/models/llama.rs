@@ -1,7 +1,8 @@
 //! Llama, and the many models that take its shape.
 
+use super::Config;
 use crate::Result;
-use crate::checkpoint::{Config, Fields};
+use crate::checkpoint::Fields;
 
 pub fn parse(fields: &Fields) -> Result<Config> {
     let (biased, mlp_bias) = (fields.flag("attention_bias")?, fields.flag("mlp_bias")?);

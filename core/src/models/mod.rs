@@ -1,5 +1,7 @@
 //! Architectures. A family is one file that reads its settings. It builds on [`decoder`] and [`vit`], and knows no backend.
 
+mod checkpoint;
+mod config;
 mod decoder;
 mod internlm2;
 mod internvl;
@@ -10,15 +12,18 @@ mod qwen1;
 mod qwen2;
 mod qwen3;
 mod qwen_vl;
+mod shard;
 mod vit;
 
+pub use checkpoint::{Checkpoint, FILES};
+pub use config::{ChatMl, Config};
 pub use names::Names;
+pub use shard::Shard;
 pub use vit::{Tower, Vision};
 
 use crate::Result;
-use crate::checkpoint::{Config, Fields, Part, Recipe};
+use crate::checkpoint::{Fields, Part, Recipe};
 use crate::graph::Graph;
-use crate::ranks::Share;
 use crate::weights::{Role, WeightId};
 
 /// A `model_type`, its class, and what reads its settings.
@@ -61,13 +66,13 @@ pub struct Blueprint {
 impl Blueprint {
     /// The model that `config` describes, for sessions of `context` tokens.
     pub fn new(config: &Config, context: usize) -> Self {
-        Self::of_rank(config, context, &Share::whole(config))
+        Self::of_rank(config, context, &Shard::whole(config))
     }
 
     /// One rank's part of it. Where there are several, each ends by tapping its tokens' logits, and none selects.
-    pub fn of_rank(config: &Config, context: usize, share: &Share) -> Self {
-        let (mut model, vision) = (decoder::build(config, context, share), config.vision.as_ref());
-        model.tower = vision.filter(|_| share.rank == 0).map(|vision| vision.tower(&mut model.recipes, config.hidden));
+    pub fn of_rank(config: &Config, context: usize, shard: &Shard) -> Self {
+        let (mut model, vision) = (decoder::build(config, context, shard), config.vision.as_ref());
+        model.tower = vision.filter(|_| shard.rank == 0).map(|vision| vision.tower(&mut model.recipes, config.hidden));
         model
     }
 
@@ -91,3 +96,6 @@ fn vector(name: String, length: usize) -> Recipe {
 fn suffixed(modules: &[Part], suffix: &str) -> Vec<Part> {
     modules.iter().map(|module| Part { name: format!("{}{suffix}", module.name), ..module.clone() }).collect()
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,9 +1,10 @@
 //! The first Qwen. Its folders have no chat template, and it has two ways of its own to read past its trained length.
 
+use super::config::MAX_WIDTH;
 use super::names::{Names, Qkv};
+use super::{ChatMl, Config};
 use crate::Result;
-use crate::checkpoint::config::{MAX_POSITIONS, MAX_WIDTH};
-use crate::checkpoint::{ChatMl, Config, Fields, RopeConfig};
+use crate::checkpoint::{Fields, MAX_POSITIONS, RopeConfig};
 use crate::weights::Float;
 
 const NAMES: Names = Names {

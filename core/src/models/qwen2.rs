@@ -1,7 +1,8 @@
 //! Qwen1.5, Qwen2 and Qwen2.5: queries, keys and values have a bias.
 
+use super::Config;
 use crate::Result;
-use crate::checkpoint::{Config, Fields};
+use crate::checkpoint::Fields;
 
 pub fn parse(fields: &Fields) -> Result<Config> {
     let config = Config::standard(fields, 32_768, None)?;

@@ -1,7 +1,8 @@
 //! Qwen3: each query and key head is normalised.
 
+use super::Config;
 use crate::Result;
-use crate::checkpoint::{Config, Fields};
+use crate::checkpoint::Fields;
 
 pub fn parse(fields: &Fields) -> Result<Config> {
     let (config, biased) = (Config::standard(fields, 32_768, Some(128))?, fields.flag("attention_bias")?);

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use super::Config;
+use super::config::MAX_WIDTH;
 use super::names::Qkv;
 use super::vit::{Builder, LayerNames, Shape, Tower, Vision, regrid, table};
 use crate::Result;
-use crate::checkpoint::config::MAX_WIDTH;
-use crate::checkpoint::{Config, Fields, Part, Recipe};
+use crate::checkpoint::{Fields, Part, Recipe};
 use crate::graph::{Function, Op, Rows};
 use crate::image::{Markup, Tiling};
 
@@ -92,7 +93,7 @@ impl Vision for QwenVit {
         }
         tower.attend(qkv, cache, queries, mixed);
 
-        let [kept, pooled, normed, rows] = [hidden; 4].map(|width| tower.graph.value(Rows::Picks, width));
+        let [kept, pooled, normed, rows] = [hidden; 4].map(|width| tower.graph.value(Rows::Outputs, width));
         tower.graph.ops.push(Op::Gather { input: mixed, output: kept });
         tower.linear(kept, &[Part::whole(name("attn_pool.attn.out_proj"), hidden)], false, pooled);
         tower.layer_norm(pooled, &name("ln_post"), epsilon, normed);
@@ -102,7 +103,7 @@ impl Vision for QwenVit {
         Tower {
             graph: tower.graph,
             patches: (0..grid * grid).map(Some).collect(),
-            picks: (0..QUERIES).collect(),
+            output_rows: (0..QUERIES).collect(),
             constants: constants.map(|(module, width)| table(&name(module), QUERIES, width)).into(),
         }
     }

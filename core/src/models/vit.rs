@@ -1,10 +1,11 @@
 //! What vision towers share: pre-norm layers of full attention and a GELU MLP, over the patches of one tile.
 
+use super::Config;
+use super::config::{MAX_HEADS, MAX_LAYERS, MAX_WIDTH};
 use super::names::{Heads, Qkv};
 use super::{declare, suffixed, vector};
 use crate::Result;
-use crate::checkpoint::config::{MAX_HEADS, MAX_LAYERS, MAX_WIDTH};
-use crate::checkpoint::{Config, Fields, Part, Recipe};
+use crate::checkpoint::{Fields, Part, Recipe};
 use crate::graph::{Attention, CacheId, CacheShape, Function, Graph, Linear, Map, Op, Rope, Rotary, Rows, ValueId};
 use crate::image::{Markup, Tiling};
 use crate::weights::{Role, WeightId};
@@ -36,7 +37,7 @@ pub struct Tower {
     /// The patch in each row, by its place in the tile. A row without one is fed zeros.
     pub patches: Vec<Option<usize>>,
     /// The row that each pick names.
-    pub picks: Vec<usize>,
+    pub output_rows: Vec<usize>,
     /// Tensors that the host prepares, rather than a backend holds.
     pub constants: Vec<Recipe>,
 }

@@ -6,8 +6,8 @@ use std::f64::consts::SQRT_2;
 use half::f16;
 
 use crate::Result;
-use crate::graph::{Attention, CacheId, Function, Graph, Linear, Map, Norm, Op, Rope, Select};
-use crate::step::{Output, PAGE_TOKENS, PageId, Picked, Span, Step};
+use crate::graph::{Attention, CacheId, Function, Graph, Linear, Map, Norm, Op, Rope, Sample};
+use crate::step::{Output, PAGE_TOKENS, PageId, RowOutput, Span, Step};
 use crate::weights::{Role, WeightId, WeightSpec};
 
 pub struct Matrix {
@@ -62,12 +62,13 @@ pub fn run(graph: &Graph, weights: &HashMap<WeightId, Matrix>, cache: &mut Cache
             Op::Rope(op) => run.values[op.queries.0] = run.rope(op),
             Op::Attention(op) => run.values[op.output.0] = run.attention(op),
             Op::Gather { input, output } => {
-                run.values[output.0] = step.picks.iter().map(|pick| run.values[input.0][pick.row].clone()).collect();
+                run.values[output.0] =
+                    step.output_rows.iter().map(|output_row| run.values[input.0][output_row.row].clone()).collect();
             }
-            Op::Select(op) => result.picked = run.select(op),
+            Op::Sample(op) => result.row_outputs = run.select(op),
             Op::AllReduce(value) => {
                 let mut numbers = run.values[value.0].concat();
-                graph.member()?.sum(&mut numbers)?;
+                graph.communicator()?.sum(&mut numbers)?;
                 run.values[value.0] = numbers.chunks(graph.values[value.0].width).map(Vec::from).collect();
             }
             Op::Tap(value) => result.taps.push(run.values[value.0].concat()),
@@ -107,7 +108,8 @@ impl Run<'_> {
         let mut rows = self.values[output.0].clone();
         rows.resize(self.step.height(value.rows), vec![0.0; value.width]);
         for (index, row) in rows.iter_mut().enumerate() {
-            let source = if self.graph.values[input.0].rows == value.rows { index } else { self.step.picks[index].row };
+            let source =
+                if self.graph.values[input.0].rows == value.rows { index } else { self.step.output_rows[index].row };
             let x = &self.values[input.0][source];
             match function {
                 Function::LayerNorm { gains, bias, epsilon } => {
@@ -155,7 +157,7 @@ impl Run<'_> {
 
     fn turn(&self, mut head: Vec<f32>, position: usize) -> Vec<f32> {
         let half = head.len() / 2;
-        for (pair, (cos, sin)) in self.graph.rotary.turns(position).take(half).enumerate() {
+        for (pair, (cos, sin)) in self.graph.rotary.cos_sin(position).take(half).enumerate() {
             let (x, y) = (head[pair], head[pair + half]);
             (head[pair], head[pair + half]) = (x * cos - y * sin, y * cos + x * sin);
         }
@@ -180,12 +182,15 @@ impl Run<'_> {
         rows.collect()
     }
 
-    fn select(&self, op: &Select) -> Vec<Picked> {
-        let picked = self.values[op.input.0].iter().zip(&self.step.picks).map(|(row, pick)| {
+    fn select(&self, op: &Sample) -> Vec<RowOutput> {
+        let row_outputs = self.values[op.input.0].iter().zip(&self.step.output_rows).map(|(row, output_row)| {
             let logits = self.weights[&op.head].times(&self.normalize(Some(op.norm), row));
-            Picked { token: pick.choice.choose(&mut logits.clone()), logits: pick.wants_logits.then_some(logits) }
+            RowOutput {
+                token: output_row.sampling.sample(&mut logits.clone()),
+                logits: output_row.wants_logits.then_some(logits),
+            }
         });
-        picked.collect()
+        row_outputs.collect()
     }
 }
 

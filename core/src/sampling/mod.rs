@@ -1,5 +1,9 @@
 //! Chooses a token from logits, in transformers' order: penalties, temperature, top-k, top-p, min-p, draw.
 
+mod params;
+
+pub use params::SamplingParams;
+
 use std::cmp::Ordering;
 use std::sync::Arc;
 
@@ -8,7 +12,7 @@ use crate::random::draw;
 
 /// How one row chooses its token. The default is greedy.
 #[derive(Clone, Debug)]
-pub struct Choice {
+pub struct RowSampling {
     /// 0 always takes the best token.
     pub temperature: f32,
     /// Keeps this many of the best tokens. 0 keeps all.
@@ -25,7 +29,7 @@ pub struct Choice {
     pub allowed: Option<TokenMask>,
 }
 
-impl Default for Choice {
+impl Default for RowSampling {
     fn default() -> Self {
         Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, key: 0, penalties: Vec::new(), allowed: None }
     }
@@ -92,19 +96,19 @@ impl Candidate {
     }
 }
 
-impl Choice {
+impl RowSampling {
     /// How many of the best tokens decide the result, if that is a fixed number.
     pub fn shortlist(&self) -> Option<usize> {
         if self.temperature == 0.0 { Some(1) } else { Some(self.top_k).filter(|&top_k| top_k > 0) }
     }
 
     /// Chooses from a full row of logits, which it overwrites. `None` if one is not finite or no token is allowed.
-    pub fn choose(&self, logits: &mut [f32]) -> Option<TokenId> {
+    pub fn sample(&self, logits: &mut [f32]) -> Option<TokenId> {
         if !all_finite(logits) {
             return None;
         }
         self.adjust(logits);
-        self.choose_among(match self.shortlist() {
+        self.sample_among(match self.shortlist() {
             Some(count) => best(logits, count),
             None => above(logits, f32::MIN).collect(),
         })
@@ -133,7 +137,7 @@ impl Choice {
     }
 
     /// Chooses among penalized candidates. Any set that holds the whole [`Self::shortlist`] gives the same token.
-    pub fn choose_among(&self, mut candidates: Vec<Candidate>) -> Option<TokenId> {
+    pub fn sample_among(&self, mut candidates: Vec<Candidate>) -> Option<TokenId> {
         if let Some(count) = self.shortlist() {
             keep_best(&mut candidates, count);
             candidates.sort_unstable_by(Candidate::rank);
@@ -143,13 +147,13 @@ impl Choice {
             return Some(first.token);
         }
         // Subtracting before dividing keeps a tiny temperature from overflowing.
-        let log_odds = |candidate: &Candidate| (candidate.logit - first.logit) / self.temperature;
+        let log_ratio = |candidate: &Candidate| (candidate.logit - first.logit) / self.temperature;
         if self.top_p < 1.0 {
-            keep_nucleus(&mut candidates, self.top_p, |candidate| f64::from(log_odds(candidate).exp()));
+            keep_nucleus(&mut candidates, self.top_p, |candidate| f64::from(log_ratio(candidate).exp()));
         }
         let floor = self.min_p.ln();
-        let survivors = candidates.iter().map(|candidate| (candidate.token, log_odds(candidate)));
-        Some(gumbel_max(self.key, first.token, survivors.filter(|(_, log_odds)| *log_odds >= floor)))
+        let survivors = candidates.iter().map(|candidate| (candidate.token, log_ratio(candidate)));
+        Some(gumbel_max(self.key, first.token, survivors.filter(|(_, log_ratio)| *log_ratio >= floor)))
     }
 }
 
@@ -199,15 +203,15 @@ fn keep_best(candidates: &mut Vec<Candidate>, count: usize) {
     }
 }
 
-fn keep_nucleus(candidates: &mut Vec<Candidate>, top_p: f32, odds: impl Fn(&Candidate) -> f64) {
-    let total: f64 = candidates.iter().map(&odds).sum();
+fn keep_nucleus(candidates: &mut Vec<Candidate>, top_p: f32, probability: impl Fn(&Candidate) -> f64) {
+    let total: f64 = candidates.iter().map(&probability).sum();
     // Tokens this unlikely cannot together fill the tail that is cut, so they need no sorting. The best has odds 1.
     let hopeless = (total * f64::from(1.0 - top_p) / candidates.len() as f64).min(1.0);
-    candidates.retain(|candidate| odds(candidate) >= hopeless);
+    candidates.retain(|candidate| probability(candidate) >= hopeless);
     candidates.sort_unstable_by(Candidate::rank);
     let mut sum = 0.0;
     let last = candidates.iter().position(|candidate| {
-        sum += odds(candidate);
+        sum += probability(candidate);
         sum >= total * f64::from(top_p)
     });
     candidates.truncate(last.map_or(usize::MAX, |last| last + 1));
@@ -219,11 +223,11 @@ fn gumbel_max(key: u64, first: TokenId, candidates: impl Iterator<Item = (TokenI
     let bits_of = |token: TokenId| (draw(key, token.0.into()) >> 32) as u32;
     let noise = |bits: u32| -(-((f64::from(bits) + 0.5) / 2f64.powi(32)).ln()).ln();
     let mut winner = (noise(bits_of(first)), first);
-    for (token, log_odds) in candidates {
+    for (token, log_ratio) in candidates {
         let bits = bits_of(token);
         // The noise is below -ln(1 - u), which the leading ones bound: most tokens lose without a logarithm.
-        if f64::from(log_odds) + f64::from(bits.leading_ones() + 1) * std::f64::consts::LN_2 > winner.0 {
-            let score = f64::from(log_odds) + noise(bits);
+        if f64::from(log_ratio) + f64::from(bits.leading_ones() + 1) * std::f64::consts::LN_2 > winner.0 {
+            let score = f64::from(log_ratio) + noise(bits);
             if score > winner.0 {
                 winner = (score, token);
             }

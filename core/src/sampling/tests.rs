@@ -3,15 +3,16 @@ use crate::random::Random;
 
 const PROBABILITIES: [f32; 5] = [0.05, 0.4, 0.1, 0.3, 0.15];
 
-fn sampled(temperature: f32) -> Choice {
-    Choice { temperature, ..Choice::default() }
+fn sampled(temperature: f32) -> RowSampling {
+    RowSampling { temperature, ..RowSampling::default() }
 }
 
-fn frequencies(choice: Choice) -> [f32; 5] {
+fn frequencies(sampling: RowSampling) -> [f32; 5] {
     const DRAWS: u64 = 20_000;
     let mut shares = [0.0; 5];
     for key in 0..DRAWS {
-        let token = Choice { key: draw(7, key), ..choice.clone() }.choose(&mut PROBABILITIES.map(f32::ln)).unwrap();
+        let token =
+            RowSampling { key: draw(7, key), ..sampling.clone() }.sample(&mut PROBABILITIES.map(f32::ln)).unwrap();
         shares[token.index()] += 1.0 / DRAWS as f32;
     }
     shares
@@ -22,16 +23,19 @@ fn draws_follow_the_truncated_distribution() {
     let cases = [
         (sampled(1.0), PROBABILITIES),
         (sampled(0.5), PROBABILITIES.map(|p| p * p)),
-        (Choice { top_k: 2, ..sampled(1.0) }, [0.0, 0.4, 0.0, 0.3, 0.0]),
-        (Choice { top_p: 0.8, ..sampled(1.0) }, [0.0, 0.4, 0.0, 0.3, 0.15]),
-        (Choice { min_p: 0.2, ..sampled(1.0) }, [0.0, 0.4, 0.1, 0.3, 0.15]),
+        (RowSampling { top_k: 2, ..sampled(1.0) }, [0.0, 0.4, 0.0, 0.3, 0.0]),
+        (RowSampling { top_p: 0.8, ..sampled(1.0) }, [0.0, 0.4, 0.0, 0.3, 0.15]),
+        (RowSampling { min_p: 0.2, ..sampled(1.0) }, [0.0, 0.4, 0.1, 0.3, 0.15]),
         // Top-p sees what top-k left: 0.7 of 0.85 already passes 0.8.
-        (Choice { top_k: 3, top_p: 0.8, ..sampled(1.0) }, [0.0, 0.4, 0.0, 0.3, 0.0]),
+        (RowSampling { top_k: 3, top_p: 0.8, ..sampled(1.0) }, [0.0, 0.4, 0.0, 0.3, 0.0]),
     ];
-    for (choice, odds) in cases {
-        let total: f32 = odds.iter().sum();
-        for (seen, odds) in frequencies(choice.clone()).into_iter().zip(odds) {
-            assert!((seen - odds / total).abs() < 0.012 && (seen == 0.0) == (odds == 0.0), "{choice:?}: {seen}");
+    for (sampling, probability) in cases {
+        let total: f32 = probability.iter().sum();
+        for (seen, probability) in frequencies(sampling.clone()).into_iter().zip(probability) {
+            assert!(
+                (seen - probability / total).abs() < 0.012 && (seen == 0.0) == (probability == 0.0),
+                "{sampling:?}: {seen}"
+            );
         }
     }
 }
@@ -42,27 +46,27 @@ fn extreme_settings_choose_the_only_sensible_token() {
     let cases = [
         (sampled(1e-8), 1),
         (sampled(f32::MIN_POSITIVE), 1),
-        (Choice { top_p: 0.0, ..sampled(1.0) }, 1),
-        (Choice { min_p: 1.0, ..sampled(1.0) }, 1),
-        (Choice { top_k: usize::MAX, ..sampled(1e-8) }, 1),
-        (Choice { allowed: only(0), ..sampled(0.0) }, 0),
-        (Choice { allowed: only(0), top_p: 0.5, top_k: 3, ..sampled(2.0) }, 0),
+        (RowSampling { top_p: 0.0, ..sampled(1.0) }, 1),
+        (RowSampling { min_p: 1.0, ..sampled(1.0) }, 1),
+        (RowSampling { top_k: usize::MAX, ..sampled(1e-8) }, 1),
+        (RowSampling { allowed: only(0), ..sampled(0.0) }, 0),
+        (RowSampling { allowed: only(0), top_p: 0.5, top_k: 3, ..sampled(2.0) }, 0),
     ];
-    for (choice, token) in cases {
-        assert!(frequencies(choice.clone())[token] > 0.999, "{choice:?}");
+    for (sampling, token) in cases {
+        assert!(frequencies(sampling.clone())[token] > 0.999, "{sampling:?}");
     }
 }
 
 #[test]
 fn top_k_beyond_the_vocabulary_keeps_every_token() {
-    assert_eq!(frequencies(Choice { top_k: 1_000_000, ..sampled(1.0) }), frequencies(sampled(1.0)));
+    assert_eq!(frequencies(RowSampling { top_k: 1_000_000, ..sampled(1.0) }), frequencies(sampled(1.0)));
 }
 
 #[test]
 fn a_logit_that_is_not_finite_gives_no_token() {
     for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
-        for choice in [sampled(0.0), sampled(1.0)] {
-            assert_eq!(choice.choose(&mut [1.0, bad, 2.0]), None);
+        for sampling in [sampled(0.0), sampled(1.0)] {
+            assert_eq!(sampling.sample(&mut [1.0, bad, 2.0]), None);
         }
     }
 }
@@ -71,7 +75,7 @@ fn a_logit_that_is_not_finite_gives_no_token() {
 fn penalties_shrink_positive_logits_and_grow_negative_ones() {
     let penalty = |token, offset| Penalty { token: TokenId(token), repetition: 2.0, offset };
     let mut logits = [4.0, -4.0, 4.0];
-    Choice { penalties: vec![penalty(0, -0.5), penalty(1, 0.0)], ..sampled(0.0) }.adjust(&mut logits);
+    RowSampling { penalties: vec![penalty(0, -0.5), penalty(1, 0.0)], ..sampled(0.0) }.adjust(&mut logits);
     assert_eq!(logits, [1.5, -8.0, 4.0]);
 }
 

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use super::factor::Factor;
 
 /// Keeps what a scale is folded into well inside f16.
-const MOST_SCALE: f32 = 16.0;
+const MAX_SCALE: f32 = 16.0;
 /// Powers of the weights' own magnitude to divide by.
 const WEIGHT_POWERS: [f32; 4] = [0.0, 0.25, 0.5, 0.75];
 
@@ -30,7 +30,7 @@ pub fn search(sample: &[f32], factor: &Factor, sources: &[usize], group: usize) 
     let scales = |&(activations, (power, of_weights)): &(&Vec<f32>, (f32, f32))| -> Vec<f32> {
         let logarithms =
             activations.iter().zip(&weights).map(|(activation, weight)| power * activation - of_weights * weight);
-        logarithms.map(|logarithm| logarithm.exp().clamp(MOST_SCALE.recip(), MOST_SCALE)).collect()
+        logarithms.map(|logarithm| logarithm.exp().clamp(MAX_SCALE.recip(), MAX_SCALE)).collect()
     };
     let costs: Vec<f64> =
         candidates.par_iter().map(|each| cost(sample, &pivots, &scales(each), sources, group)).collect();

@@ -8,11 +8,11 @@ use halfbyte_core::weights::{Bits, Float, Quantized};
 use safetensors::Dtype;
 
 use super::shard::{self, Entry, narrowed};
-use super::workdir::Draft;
+use super::workdir::PartialFile;
 use crate::awq::{CHUNK, Rounded};
 use crate::layer::Layer;
 
-pub fn write(layer: &Layer, rounded: &Rounded, draft: Draft) -> Result<Draft> {
+pub fn write(layer: &Layer, rounded: &Rounded, draft: PartialFile) -> Result<PartialFile> {
     let mut entries = Vec::new();
     for (id, recipe) in layer.recipes() {
         for (name, outputs) in unfuse(recipe) {

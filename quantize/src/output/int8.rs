@@ -12,12 +12,12 @@ use pollster::block_on;
 use safetensors::Dtype;
 
 use super::shard::{self, Entry, dtype, narrowed};
-use super::workdir::Draft;
+use super::workdir::PartialFile;
 use crate::layer::Layer;
 
 const ROWS_AT_ONCE: usize = 32;
 
-pub fn write(layer: &Layer, draft: Draft) -> Result<Draft> {
+pub fn write(layer: &Layer, draft: PartialFile) -> Result<PartialFile> {
     let parts = layer.recipes().flat_map(|(_, recipe)| recipe.parts.iter().map(|part| (&part.name, recipe.role)));
     let mut entries = Vec::new();
     for (name, role) in BTreeMap::from_iter(parts) {
@@ -35,7 +35,7 @@ fn matrix<'a>(tensor: &'a Tensor, source: &'a dyn Source) -> Result<[Entry<'a>; 
     // The levels are written first, and leave their scales here.
     let scales = Rc::new(RefCell::new(Vec::new()));
     let found = Rc::clone(&scales);
-    let write_levels = move |draft: &mut Draft| {
+    let write_levels = move |draft: &mut PartialFile| {
         let mut levels = vec![0; inputs.next_multiple_of(4)];
         for first in (0..outputs).step_by(ROWS_AT_ONCE) {
             let rows = block_on(tensor.read_floats(source, first..outputs.min(first + ROWS_AT_ONCE), 0..inputs))?;

@@ -10,8 +10,8 @@ use std::collections::{BTreeMap, HashSet};
 use std::fs;
 
 use halfbyte::internal::Files;
-use halfbyte_core::checkpoint::{Config, Source, Tensor, Tensors};
-use halfbyte_core::models::Blueprint;
+use halfbyte_core::checkpoint::{Source, Tensor, Tensors};
+use halfbyte_core::models::{Blueprint, Config};
 use halfbyte_core::weights::Float;
 use halfbyte_core::{Error, Result, text};
 use pollster::block_on;

@@ -7,7 +7,7 @@ use pollster::block_on;
 use safetensors::Dtype;
 use serde_json::json;
 
-use super::workdir::Draft;
+use super::workdir::PartialFile;
 
 const COPIED_BYTES: u64 = 4 << 20;
 
@@ -24,7 +24,7 @@ pub fn header<'a>(tensors: impl IntoIterator<Item = (&'a str, Dtype, &'a [usize]
     [&(text.len() as u64).to_le_bytes()[..], &text].concat()
 }
 
-type Writer<'a> = Box<dyn FnOnce(&mut Draft) -> Result<()> + 'a>;
+type Writer<'a> = Box<dyn FnOnce(&mut PartialFile) -> Result<()> + 'a>;
 
 /// A tensor whose bytes are made when its turn comes.
 pub(crate) struct Entry<'a> {
@@ -35,7 +35,12 @@ pub(crate) struct Entry<'a> {
 }
 
 impl<'a> Entry<'a> {
-    pub fn new(name: String, dtype: Dtype, shape: &[usize], write: impl FnOnce(&mut Draft) -> Result<()> + 'a) -> Self {
+    pub fn new(
+        name: String,
+        dtype: Dtype,
+        shape: &[usize],
+        write: impl FnOnce(&mut PartialFile) -> Result<()> + 'a,
+    ) -> Self {
         Self { name, dtype, shape: shape.into(), write: Box::new(write) }
     }
 
@@ -80,7 +85,7 @@ pub(crate) fn dtype(float: Float) -> Dtype {
 }
 
 /// Wider types go first, which aligns every tensor. Equal ones keep their order.
-pub(crate) fn write(mut entries: Vec<Entry>, mut draft: Draft) -> Result<Draft> {
+pub(crate) fn write(mut entries: Vec<Entry>, mut draft: PartialFile) -> Result<PartialFile> {
     entries.sort_by_key(|entry| std::cmp::Reverse(entry.dtype.bitsize()));
     draft.write(&header(entries.iter().map(|entry| (entry.name.as_str(), entry.dtype, &entry.shape[..]))))?;
     entries.into_iter().try_for_each(|entry| (entry.write)(&mut draft))?;

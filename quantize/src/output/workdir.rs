@@ -86,22 +86,22 @@ impl Workdir {
     }
 
     /// There is one at a time.
-    pub fn draft(&self) -> Result<Draft> {
+    pub fn draft(&self) -> Result<PartialFile> {
         let file = File::create(self.state("draft")).map_err(|cause| unwritable(&self.folder, cause))?;
-        Ok(Draft { writer: BufWriter::with_capacity(1 << 20, file), folder: self.folder.clone() })
+        Ok(PartialFile { writer: BufWriter::with_capacity(1 << 20, file), folder: self.folder.clone() })
     }
 
     /// Makes a draft part of the model.
-    pub fn publish(&self, draft: Draft, name: &str) -> Result<()> {
+    pub fn publish(&self, draft: PartialFile, name: &str) -> Result<()> {
         self.settle(draft, &self.folder.join(name))
     }
 
     /// Makes a draft part of the unfinished state.
-    pub fn keep(&self, draft: Draft, name: &str) -> Result<()> {
+    pub fn keep(&self, draft: PartialFile, name: &str) -> Result<()> {
         self.settle(draft, &self.state(name))
     }
 
-    fn settle(&self, mut draft: Draft, place: &Path) -> Result<()> {
+    fn settle(&self, mut draft: PartialFile, place: &Path) -> Result<()> {
         let flushed = draft.writer.flush().and_then(|()| draft.writer.get_ref().sync_all());
         drop(draft);
         flushed.and_then(|()| fs::rename(self.state("draft"), place)).map_err(|cause| unwritable(&self.folder, cause))
@@ -115,7 +115,7 @@ impl Workdir {
         self.keep(self.drafted(serde_json::to_string(value))?, name)
     }
 
-    fn drafted(&self, json: serde_json::Result<String>) -> Result<Draft> {
+    fn drafted(&self, json: serde_json::Result<String>) -> Result<PartialFile> {
         let mut draft = self.draft()?;
         draft.write((json.map_err(|cause| unwritable(&self.folder, cause.into()))? + "\n").as_bytes())?;
         Ok(draft)
@@ -150,12 +150,12 @@ impl Workdir {
 }
 
 /// A file on its way.
-pub struct Draft {
+pub struct PartialFile {
     writer: BufWriter<File>,
     folder: PathBuf,
 }
 
-impl Draft {
+impl PartialFile {
     pub fn write<T: bytemuck::Pod>(&mut self, items: &[T]) -> Result<()> {
         self.writer.write_all(bytemuck::cast_slice(items)).map_err(|cause| unwritable(&self.folder, cause))
     }

@@ -8,7 +8,7 @@ pub mod written;
 
 use std::path::PathBuf;
 
-use halfbyte_core::generate::Prompter;
+use halfbyte_core::chat::Prompter;
 use halfbyte_core::random::Random;
 use halfbyte_core::{Error, Result, TokenId};
 use serde::{Deserialize, Serialize};

@@ -2,10 +2,11 @@
 
 use halfbyte::Quantize;
 use halfbyte::internal::{Workload, compile};
-use halfbyte_core::engine::{Event, Request, RequestId, Sampling};
-use halfbyte_core::generate::Prompter;
+use halfbyte_core::chat::Prompter;
+use halfbyte_core::engine::{Event, Request, RequestId};
 use halfbyte_core::gpu::MAX_SHORTLIST;
 use halfbyte_core::random::{Random, draw};
+use halfbyte_core::sampling::SamplingParams;
 use halfbyte_core::text::Chat;
 use halfbyte_core::{Result, TokenId};
 use pollster::block_on;
@@ -25,8 +26,12 @@ pub(super) fn write(job: &Job, prompter: &Prompter, tokens: usize, listener: Lis
     let (config, mut options) = (&job.folder.checkpoint.config, job.settings.load.clone());
     let length = PIECE.min(context(config));
     (options.quantize, options.session_len) = (Some(Quantize::Int4), length.try_into().ok());
-    let workload =
-        Workload { kv_tokens: Some(BATCH * PIECE), rows: Some(STEP_ROWS), picks: Some(BATCH), ..Workload::default() };
+    let workload = Workload {
+        kv_tokens: Some(BATCH * PIECE),
+        rows: Some(STEP_ROWS),
+        output_rows: Some(BATCH),
+        ..Workload::default()
+    };
     let (mut engine, _) = compile(job.folder, &options, workload)?.into_engine();
 
     let (vocabulary, mut random) =
@@ -40,11 +45,11 @@ pub(super) fn write(job: &Job, prompter: &Prompter, tokens: usize, listener: Lis
         // Vocabularies list their common tokens first.
         let any_word = vec![TokenId(random.below(vocabulary.div_ceil(4)) as u32)];
         let prompt = users_turn.clone().filter(|_| index % 2 == 1).unwrap_or(any_word);
-        let sampling = Sampling {
+        let sampling = SamplingParams {
             temperature: 1.0,
             top_k: MAX_SHORTLIST,
             seed: draw(job.settings.seed, index),
-            ..Sampling::default()
+            ..SamplingParams::default()
         };
         done += prompt.len();
         pieces.push(prompt.clone());
@@ -53,7 +58,7 @@ pub(super) fn write(job: &Job, prompter: &Prompter, tokens: usize, listener: Lis
             Request { prompt, max_tokens: length, sampling, allowed: real_tokens.clone(), ..Request::default() },
         )?;
     }
-    while engine.load().requests > 0 {
+    while engine.stats().requests > 0 {
         for (RequestId(index), event) in block_on(engine.step())? {
             match event {
                 Event::Token(token) => pieces[index as usize].push(token),

@@ -19,7 +19,7 @@ use super::settings::Settings;
 use super::url::Url;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const MOST_REDIRECTS: usize = 10;
+const MAX_REDIRECTS: usize = 10;
 
 pub(super) enum Request {
     Head,
@@ -73,7 +73,7 @@ impl<'a> Client<'a> {
         request: &Request,
         mut follow: impl FnMut(&Reply) -> bool,
     ) -> Result<Reply, Failure> {
-        for _ in 0..=MOST_REDIRECTS {
+        for _ in 0..=MAX_REDIRECTS {
             let reply = self.hop(url, request)?;
             if !reply.is_redirect() || !follow(&reply) {
                 return Ok(reply);
@@ -82,7 +82,7 @@ impl<'a> Client<'a> {
                 Failure::fatal(format!("{} redirected to an invalid address; check HF_ENDPOINT", reply.url))
             })?;
         }
-        Err(Failure::fatal(format!("{url} redirected more than {MOST_REDIRECTS} times; check HF_ENDPOINT")))
+        Err(Failure::fatal(format!("{url} redirected more than {MAX_REDIRECTS} times; check HF_ENDPOINT")))
     }
 
     fn hop(&self, url: Url, request: &Request) -> Result<Reply, Failure> {

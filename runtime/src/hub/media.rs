@@ -10,7 +10,7 @@ use super::http::{Client, Reply, Request};
 use super::settings::Settings;
 use super::url::Url;
 
-const MOST_REDIRECTS: usize = 5;
+const MAX_REDIRECTS: usize = 5;
 
 /// Every address on the way must have one of `hosts`, each `name` or `name:port`. At most `most_bytes + 1` are read.
 pub fn fetch_media(address: &str, hosts: &[String], most_bytes: usize, deadline: Instant) -> Result<Vec<u8>> {
@@ -30,7 +30,7 @@ pub fn fetch_media(address: &str, hosts: &[String], most_bytes: usize, deadline:
     let may_follow = |reply: &Reply| {
         redirects += 1;
         let to = reply.header("location").and_then(|to| reply.url.follow(to));
-        redirects <= MOST_REDIRECTS && to.is_some_and(|to| is_allowed(&to))
+        redirects <= MAX_REDIRECTS && to.is_some_and(|to| is_allowed(&to))
     };
     let failed = |cause: &dyn Display| match Instant::now() < deadline {
         true => refuse(format!("cannot be fetched: {cause}")),
@@ -40,7 +40,7 @@ pub fn fetch_media(address: &str, hosts: &[String], most_bytes: usize, deadline:
     let reply = reply.map_err(|failure| failed(&failure))?;
     match reply.status() {
         200 => {}
-        _ if redirects > MOST_REDIRECTS => return Err(refuse(format!("redirects more than {MOST_REDIRECTS} times"))),
+        _ if redirects > MAX_REDIRECTS => return Err(refuse(format!("redirects more than {MAX_REDIRECTS} times"))),
         _ if reply.is_redirect() => return Err(refuse("redirects to a host outside --allowed-media-domains".into())),
         _ => return Err(refuse(format!("cannot be fetched: {} answered {}", reply.url, reply.response.status()))),
     }

@@ -13,9 +13,9 @@ use super::fields::Fields;
 use crate::error::{ApiError, ApiResult};
 use crate::served::Served;
 
-const MOST_BYTES: usize = 8 << 20;
+const MAX_BYTES: usize = 8 << 20;
 /// For a vision model, if the request states its length.
-const MOST_BYTES_WITH_IMAGES: usize = 64 << 20;
+const MAX_BYTES_WITH_IMAGES: usize = 64 << 20;
 /// Larger requests take turns, so that they cannot hold up small ones.
 const LIGHT_BYTES: usize = 64 << 10;
 const IMAGE_PART: &[u8] = br#""image_url""#;
@@ -26,8 +26,8 @@ pub async fn prepare<T: Send + 'static>(
     body: Body,
     work: impl FnOnce(&Served, Fields) -> ApiResult<T> + Send + 'static,
 ) -> ApiResult<T> {
-    let is_huge = served.model.can_see() && body.size_hint().lower() > MOST_BYTES as u64;
-    let most_bytes = if is_huge { MOST_BYTES_WITH_IMAGES } else { MOST_BYTES };
+    let is_huge = served.model.can_see() && body.size_hint().lower() > MAX_BYTES as u64;
+    let most_bytes = if is_huge { MAX_BYTES_WITH_IMAGES } else { MAX_BYTES };
     let too_large = || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {most_bytes} bytes"));
     let bad = |problem: String| ApiError::new(StatusCode::BAD_REQUEST, problem);
     if body.size_hint().lower() > most_bytes as u64 {

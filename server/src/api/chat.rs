@@ -1,14 +1,14 @@
 //! `/v1/chat/completions`.
 
 use halfbyte_core::TokenId;
-use halfbyte_core::engine::{FinishReason, Odds};
+use halfbyte_core::engine::{FinishReason, Logprobs};
 use halfbyte_core::text;
 use serde_json::{Map, Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::fields::Fields;
 use super::generate::Endpoint;
-use super::options::{Delivery, HARMLESS, MOST_TOP_LOGPROBS, Options};
+use super::options::{Delivery, HARMLESS, MAX_TOP_LOGPROBS, Options};
 use super::tools::Demands;
 use super::vocabulary::spell;
 use super::{images, messages};
@@ -19,7 +19,7 @@ use crate::reply::{Part, Reply};
 use crate::served::Served;
 
 pub struct Chat {
-    turns: Vec<Turn>,
+    cos_sin: Vec<Turn>,
     with_logprobs: bool,
     _tile_room: Vec<OwnedSemaphorePermit>,
 }
@@ -39,7 +39,7 @@ impl Endpoint for Chat {
 
     fn prepare(served: &Served, mut fields: Fields) -> ApiResult<(Self, Vec<Job>, Delivery)> {
         let mut options = Options::take(served, &mut fields)?;
-        options.top_logprobs = match (fields.flag("logprobs")?, fields.within("top_logprobs", 0..=MOST_TOP_LOGPROBS)?) {
+        options.top_logprobs = match (fields.flag("logprobs")?, fields.within("top_logprobs", 0..=MAX_TOP_LOGPROBS)?) {
             (false, Some(1..)) => return Err(fields.invalid("top_logprobs", "needs `logprobs` to be true")),
             (wanted, count) => wanted.then_some(count.unwrap_or(0)),
         };
@@ -58,7 +58,7 @@ impl Endpoint for Chat {
         )?;
         let turn = Turn { reply: Reply::new(thinking, demands.has_tools()), calls: 0, announced: false };
         Ok((
-            Self { turns: vec![turn; jobs.len()], with_logprobs: options.top_logprobs.is_some(), _tile_room },
+            Self { cos_sin: vec![turn; jobs.len()], with_logprobs: options.top_logprobs.is_some(), _tile_room },
             jobs,
             options.delivery,
         ))
@@ -70,7 +70,7 @@ impl Endpoint for Chat {
     }
 
     fn deltas(&mut self, served: &Served, piece: Piece) -> Vec<Value> {
-        let turn = &mut self.turns[piece.index];
+        let turn = &mut self.cos_sin[piece.index];
         let mut deltas = Vec::new();
         if !std::mem::replace(&mut turn.announced, true) {
             deltas.push(json!({ "role": "assistant", "content": "" }));
@@ -101,7 +101,7 @@ impl Endpoint for Chat {
     }
 
     fn choices(self, served: &Served, wholes: Vec<Piece>) -> Vec<Value> {
-        let choices = self.turns.into_iter().zip(wholes).map(|(mut turn, whole)| {
+        let choices = self.cos_sin.into_iter().zip(wholes).map(|(mut turn, whole)| {
             let (mut reasoning, mut content, mut calls) = (String::new(), String::new(), Vec::new());
             for part in turn.reply.push(&whole.text, true) {
                 match part {
@@ -170,7 +170,7 @@ fn variables(fields: &mut Fields) -> ApiResult<Map<String, Value>> {
     Ok(variables)
 }
 
-fn logprobs(served: &Served, scored: &[(TokenId, Odds)]) -> Value {
+fn logprobs(served: &Served, scored: &[(TokenId, Logprobs)]) -> Value {
     let entry = |token: TokenId, logprob: f32| {
         let (text, bytes) = spell(served, token);
         json!({ "token": text, "logprob": logprob, "bytes": bytes })

@@ -1,13 +1,13 @@
 //! `/v1/completions`.
 
 use halfbyte_core::TokenId;
-use halfbyte_core::engine::Odds;
+use halfbyte_core::engine::Logprobs;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::fields::Fields;
 use super::generate::Endpoint;
-use super::options::{Delivery, HARMLESS, MOST_SEQUENCES, MOST_TOP_LOGPROBS, Options};
+use super::options::{Delivery, HARMLESS, MAX_SEQUENCES, MAX_TOP_LOGPROBS, Options};
 use super::tools::Demands;
 use super::vocabulary::spell;
 use crate::choices::{Job, Piece};
@@ -18,7 +18,7 @@ use crate::served::Served;
 /// OpenAI's default.
 const USUAL_MAX_TOKENS: usize = 16;
 /// Each entry of a top list takes about 100 bytes until the answer is sent.
-const MOST_PROMPT_ENTRIES: usize = 4 << 20;
+const MAX_PROMPT_ENTRIES: usize = 4 << 20;
 
 #[derive(Deserialize)]
 #[serde(untagged)]
@@ -59,8 +59,8 @@ impl Endpoint for Completions {
     fn prepare(served: &Served, mut fields: Fields) -> ApiResult<(Self, Vec<Job>, Delivery)> {
         let mut options = Options::take(served, &mut fields)?;
         options.generate.max_tokens.get_or_insert(USUAL_MAX_TOKENS);
-        let (n, top_logprobs) = (options.n, fields.within("logprobs", 0..=MOST_TOP_LOGPROBS)?);
-        options.n = fields.within("best_of", n..=MOST_SEQUENCES)?.unwrap_or(n);
+        let (n, top_logprobs) = (options.n, fields.within("logprobs", 0..=MAX_TOP_LOGPROBS)?);
+        options.n = fields.within("best_of", n..=MAX_SEQUENCES)?.unwrap_or(n);
         if options.n > n && options.delivery != Delivery::Whole {
             return Err(fields.invalid("best_of", "cannot be streamed"));
         }
@@ -77,10 +77,10 @@ impl Endpoint for Completions {
             let (text, tokens) = prompt.read(served)?;
             entries +=
                 if options.scores_prompt { options.n * tokens.len() * (2 + top_logprobs.unwrap_or(0)) } else { 0 };
-            if entries > MOST_PROMPT_ENTRIES {
+            if entries > MAX_PROMPT_ENTRIES {
                 return Err(ApiError::invalid(
                     "logprobs",
-                    format_args!("would list over {MOST_PROMPT_ENTRIES} entries"),
+                    format_args!("would list over {MAX_PROMPT_ENTRIES} entries"),
                 ));
             }
             jobs.extend(options.jobs(served, "prompt", &tokens.clone().into())?);
@@ -121,8 +121,8 @@ fn prompts(fields: &mut Fields, n: usize) -> ApiResult<Vec<Prompt>> {
         Prompts::One(prompt) => vec![prompt],
         Prompts::Many(prompts) => prompts,
     };
-    if prompts.len() * n > MOST_SEQUENCES {
-        return Err(fields.invalid("prompt", format_args!("times `n` may ask for at most {MOST_SEQUENCES} sequences")));
+    if prompts.len() * n > MAX_SEQUENCES {
+        return Err(fields.invalid("prompt", format_args!("times `n` may ask for at most {MAX_SEQUENCES} sequences")));
     }
     Ok(prompts)
 }
@@ -156,7 +156,7 @@ impl Completions {
 
 fn logprobs<'a>(
     served: &Served,
-    scored: impl Iterator<Item = (TokenId, Option<&'a Odds>)>,
+    scored: impl Iterator<Item = (TokenId, Option<&'a Logprobs>)>,
     offset: &mut usize,
 ) -> Value {
     let (mut texts, mut actuals, mut tops, mut offsets) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());

@@ -1,6 +1,6 @@
 //! OpenAI's messages, in the form that chat templates expect.
 
-use halfbyte_core::generate::Content;
+use halfbyte_core::chat::Content;
 use serde_json::{Map, Value, json};
 
 use super::fields::Fields;

@@ -17,11 +17,11 @@ use crate::error::{ApiError, ApiResult};
 use crate::served::Served;
 
 /// In one request.
-pub const MOST_SEQUENCES: usize = 128;
-pub const MOST_TOP_LOGPROBS: usize = 20;
-const MOST_STOP_STRINGS: usize = 64;
-const MOST_STOP_BYTES: usize = 256;
-const MOST_BIASES: usize = 1024;
+pub const MAX_SEQUENCES: usize = 128;
+pub const MAX_TOP_LOGPROBS: usize = 20;
+const MAX_STOP_STRINGS: usize = 64;
+const MAX_STOP_BYTES: usize = 256;
+const MAX_BIASES: usize = 1024;
 
 /// Fields that change nothing for a local model.
 pub const HARMLESS: &[&str] = &[
@@ -111,7 +111,7 @@ impl Options {
         Ok(Self {
             generate,
             delivery: if fields.flag("stream")? { Delivery::Stream { with_usage } } else { Delivery::Whole },
-            n: fields.within("n", 1..=MOST_SEQUENCES)?.unwrap_or(1),
+            n: fields.within("n", 1..=MAX_SEQUENCES)?.unwrap_or(1),
             top_logprobs: None,
             scores_prompt: false,
             grammar: None,
@@ -137,7 +137,7 @@ impl Options {
                     false => ApiError::from(error).about(field),
                 })?;
             (request.bias, request.min_tokens) = (self.bias.clone(), self.min_tokens);
-            (request.odds, request.guided) = (self.top_logprobs, self.grammar.is_some());
+            (request.logprobs, request.guided) = (self.top_logprobs, self.grammar.is_some());
             request.logits_from =
                 self.top_logprobs.map(|_| if self.scores_prompt { 0 } else { prompt.tokens.len() - 1 });
             Ok(Job {
@@ -158,9 +158,9 @@ fn seed(number: Number) -> ApiResult<u64> {
 
 fn stop_strings(fields: &mut Fields) -> ApiResult<Vec<String>> {
     let stops: Vec<String> = fields.take::<Texts>("stop")?.map(Vec::from).unwrap_or_default();
-    if stops.len() > MOST_STOP_STRINGS || stops.iter().any(|stop| stop.len() > MOST_STOP_BYTES) {
+    if stops.len() > MAX_STOP_STRINGS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
         return Err(
-            fields.invalid("stop", format!("may have {MOST_STOP_STRINGS} strings of {MOST_STOP_BYTES} bytes each"))
+            fields.invalid("stop", format!("may have {MAX_STOP_STRINGS} strings of {MAX_STOP_BYTES} bytes each"))
         );
     }
     Ok(stops)
@@ -173,8 +173,8 @@ fn bias(served: &Served, fields: &mut Fields) -> ApiResult<Vec<(TokenId, f32)>> 
         let token = token.parse().map(TokenId).ok().filter(|token| token.index() < vocabulary);
         token.zip(bias.as_f64().filter(|bias| bias.abs() <= 100.0).map(|bias| bias as f32))
     };
-    given.iter().map(entry).collect::<Option<_>>().filter(|_| given.len() <= MOST_BIASES).ok_or_else(|| {
-        let wanted = format!("must map at most {MOST_BIASES} token ids below {vocabulary} to numbers from -100 to 100");
+    given.iter().map(entry).collect::<Option<_>>().filter(|_| given.len() <= MAX_BIASES).ok_or_else(|| {
+        let wanted = format!("must map at most {MAX_BIASES} token ids below {vocabulary} to numbers from -100 to 100");
         fields.invalid("logit_bias", wanted)
     })
 }

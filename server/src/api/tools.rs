@@ -9,13 +9,13 @@ use crate::format::Thinking;
 use crate::grammar::{Schema, Shape};
 use crate::served::Served;
 
-const MOST_TOOLS: usize = 128;
-const MOST_NAME_BYTES: usize = 128;
-const MOST_SCHEMA_DEPTH: usize = 48;
+const MAX_TOOLS: usize = 128;
+const MAX_NAME_BYTES: usize = 128;
+const MAX_SCHEMA_DEPTH: usize = 48;
 /// Compiling recurses along `$ref`s and along properties, so this bounds its stack.
-const MOST_SCHEMA_VALUES: usize = 10_000;
+const MAX_SCHEMA_VALUES: usize = 10_000;
 /// In one object. Compiling takes time by their square.
-const MOST_PROPERTIES: usize = 256;
+const MAX_PROPERTIES: usize = 256;
 
 /// What a request demands of the answer's form.
 #[derive(Default)]
@@ -45,8 +45,8 @@ impl Demands {
         let mut demands = Self::take_format(fields)?;
         demands.many_calls = fields.take("parallel_tool_calls")? != Some(false);
         demands.offered = fields.take("tools")?.unwrap_or_default();
-        if demands.offered.len() > MOST_TOOLS {
-            return Err(fields.invalid("tools", format_args!("may have at most {MOST_TOOLS}")));
+        if demands.offered.len() > MAX_TOOLS {
+            return Err(fields.invalid("tools", format_args!("may have at most {MAX_TOOLS}")));
         }
         for (index, offered) in demands.offered.iter().enumerate() {
             demands.callable.push(tool(Fields::at(&format!("tools[{index}]"), offered.clone())?)?);
@@ -78,7 +78,7 @@ impl Demands {
             _ => return Err(invalid("must be none, auto, required, a function, or allowed_tools with a mode")),
         }
         if let Some(named) = named {
-            let names = Vec::from_iter(named.iter().take(MOST_TOOLS).map(|tool| tool["function"]["name"].as_str()));
+            let names = Vec::from_iter(named.iter().take(MAX_TOOLS).map(|tool| tool["function"]["name"].as_str()));
             self.callable.retain(|(name, _)| names.contains(&Some(name)));
             if names.is_empty()
                 || !names.iter().all(|name| self.callable.iter().any(|(known, _)| Some(&known[..]) == *name))
@@ -114,8 +114,8 @@ fn tool(mut fields: Fields) -> ApiResult<(String, Schema)> {
     fields.only("type", &json!("function"))?;
     let mut function = fields.required_child("function")?;
     let name: String = function.require("name")?;
-    if name.is_empty() || name.len() > MOST_NAME_BYTES {
-        return Err(function.invalid("name", format_args!("must have from 1 to {MOST_NAME_BYTES} bytes")));
+    if name.is_empty() || name.len() > MAX_NAME_BYTES {
+        return Err(function.invalid("name", format_args!("must have from 1 to {MAX_NAME_BYTES} bytes")));
     }
     let mut keywords = schema(&mut function, "parameters")?;
     keywords.entry("type").or_insert_with(|| "object".into());
@@ -131,7 +131,7 @@ fn schema(fields: &mut Fields, name: &str) -> ApiResult<Map<String, Value>> {
     let properties =
         |object: &Map<String, Value>| object.get("properties").and_then(Value::as_object).map_or(0, Map::len);
     let (mut level, mut values, mut widest) = (Vec::from_iter(schema.values()), 0, properties(&schema));
-    for _ in 0..MOST_SCHEMA_DEPTH {
+    for _ in 0..MAX_SCHEMA_DEPTH {
         values += level.len();
         widest = level.iter().filter_map(|value| value.as_object()).map(properties).fold(widest, usize::max);
         let inner = level.iter().flat_map(|value| {
@@ -139,9 +139,9 @@ fn schema(fields: &mut Fields, name: &str) -> ApiResult<Map<String, Value>> {
         });
         level = inner.collect();
     }
-    if !level.is_empty() || values > MOST_SCHEMA_VALUES || widest > MOST_PROPERTIES {
+    if !level.is_empty() || values > MAX_SCHEMA_VALUES || widest > MAX_PROPERTIES {
         let limits = format!(
-            "{MOST_SCHEMA_DEPTH} levels, {MOST_SCHEMA_VALUES} values, and {MOST_PROPERTIES} properties in an object"
+            "{MAX_SCHEMA_DEPTH} levels, {MAX_SCHEMA_VALUES} values, and {MAX_PROPERTIES} properties in an object"
         );
         return Err(fields.invalid(name, format_args!("may have {limits}")));
     }

@@ -16,7 +16,7 @@ use super::options::Texts;
 use crate::error::ApiResult;
 use crate::served::Served;
 
-const MOST_TEXTS: usize = 1024;
+const MAX_TEXTS: usize = 1024;
 
 pub async fn encode(State(served): State<Arc<Served>>, body: Body) -> ApiResult<Response> {
     let _seat = served.seats(1)?;
@@ -26,8 +26,8 @@ pub async fn encode(State(served): State<Arc<Served>>, body: Body) -> ApiResult<
 fn encode_all(served: &Served, mut fields: Fields) -> ApiResult<Response> {
     let (as_chat, add_bos) = (fields.flag("do_preprocess")?, fields.take("add_bos")? != Some(false));
     let input = fields.require("input")?;
-    if matches!(&input, Texts::Many(texts) if texts.len() > MOST_TEXTS) {
-        return Err(fields.invalid("input", format_args!("may have at most {MOST_TEXTS} texts")));
+    if matches!(&input, Texts::Many(texts) if texts.len() > MAX_TEXTS) {
+        return Err(fields.invalid("input", format_args!("may have at most {MAX_TEXTS} texts")));
     }
     fields.finish(&["model"])?;
     let encode = |text: String| match (as_chat, add_bos) {

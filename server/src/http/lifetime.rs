@@ -16,7 +16,7 @@ use tokio_io_timeout::TimeoutStream;
 
 use crate::served::Served;
 
-const MOST_HEADER_BYTES: usize = 64 << 10;
+const MAX_HEADER_BYTES: usize = 64 << 10;
 const GLANCE: Duration = Duration::from_millis(100);
 /// How long a server whose engine has failed goes on saying so, for probes and for the requests in flight.
 const LINGER: Duration = Duration::from_secs(2);
@@ -60,7 +60,7 @@ async fn accept(listener: TcpListener, served: &Arc<Served>, connections: &Grace
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(patience)
-            .max_buf_size(MOST_HEADER_BYTES)
+            .max_buf_size(MAX_HEADER_BYTES)
             .serve_connection(TokioIo::new(Box::pin(stream)), TowerToHyperService::new(router.clone()));
         tokio::spawn(connections.watch(connection));
     }

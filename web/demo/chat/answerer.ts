@@ -1,7 +1,7 @@
 // All that the chat knows of a model, so that one in this tab and one behind an HTTP API serve alike.
 
 /** In a conversation, for the package and the server alike. */
-export const MOST_IMAGES = 32;
+export const MAX_IMAGES = 32;
 
 export type Part = { type: "text"; text: string } | { type: "image_url"; image_url: { url: string } };
 

@@ -1,9 +1,9 @@
 // The images of the next message: chosen, pasted or dropped.
 
-import { MOST_IMAGES } from "./answerer.js";
+import { MAX_IMAGES } from "./answerer.js";
 import { byId, make } from "./dom.js";
 
-const MOST_MEBIBYTES = 32;
+const MAX_MEBIBYTES = 32;
 
 export interface Attachment {
   name: string;
@@ -85,9 +85,9 @@ export class Attachments {
   private async read(file: File): Promise<string | undefined> {
     const { name } = file;
     if (this.button.hidden) return "Images need a vision model, such as InternVL2.";
-    if (this.held.size >= MOST_IMAGES) return `A message may have ${MOST_IMAGES} images.`;
+    if (this.held.size >= MAX_IMAGES) return `A message may have ${MAX_IMAGES} images.`;
     if (!this.input.accept.split(",").includes(file.type)) return `${name} is not PNG, JPEG, WebP or GIF.`;
-    if (file.size > MOST_MEBIBYTES << 20) return `${name} is over ${MOST_MEBIBYTES} MiB. Scale it down.`;
+    if (file.size > MAX_MEBIBYTES << 20) return `${name} is over ${MAX_MEBIBYTES} MiB. Scale it down.`;
     const url = await dataUrl(file);
     if (url === undefined) return `${name} cannot be read.`;
     this.hold({ name, url });

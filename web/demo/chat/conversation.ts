@@ -1,6 +1,6 @@
 // What the model is told: the turns so far, less the oldest once they no longer fit.
 
-import { ContextFull, MOST_IMAGES, type Answerer, type ChatMessage, type Part, type Piece } from "./answerer.js";
+import { ContextFull, MAX_IMAGES, type Answerer, type ChatMessage, type Part, type Piece } from "./answerer.js";
 import type { Settings } from "./settings.js";
 
 interface Turn {
@@ -29,7 +29,7 @@ export class Conversation {
     const turn = this.latest;
     turn.answer = "";
     let kept = this.crowded ? newerHalf(this.history) : this.history;
-    while (kept.length > 0 && [...kept, turn].flatMap(({ images }) => images).length > MOST_IMAGES)
+    while (kept.length > 0 && [...kept, turn].flatMap(({ images }) => images).length > MAX_IMAGES)
       kept = newerHalf(kept);
     for (;;) {
       try {

@@ -4,9 +4,9 @@ import { HalfbyteError } from "../errors.js";
 import { inNode } from "../node.js";
 import type { Bytes } from "../store/store.js";
 
-const MOST_BODY_BYTES = 256 << 20;
+const MAX_BODY_BYTES = 256 << 20;
 const PAUSES_MS = [250, 1000, 3000];
-const MOST_PAUSE_MS = 60_000;
+const MAX_PAUSE_MS = 60_000;
 /** How long a server may send nothing. */
 const STALL_MS = 30_000;
 const HURRIED_STALL_MS = 5000;
@@ -44,7 +44,7 @@ export async function send(request: Request): Promise<Reply> {
     const pause = request.hurried ? undefined : PAUSES_MS[attempt];
     if (pause === undefined) throw await giveUp(request, reply);
     const asked = typeof reply === "string" ? 0 : 1000 * Number(reply.headers.get("Retry-After"));
-    await new Promise((resolve) => setTimeout(resolve, asked > pause ? Math.min(asked, MOST_PAUSE_MS) : pause));
+    await new Promise((resolve) => setTimeout(resolve, asked > pause ? Math.min(asked, MAX_PAUSE_MS) : pause));
   }
 }
 
@@ -78,8 +78,8 @@ async function once({ url, token, method, range, hurried, onBytes }: Request): P
       rewind();
       pieces.push(piece.value);
       received += piece.value.length;
-      if (received > MOST_BODY_BYTES) {
-        throw new HalfbyteError("file", `${url}: is over the limit of ${MOST_BODY_BYTES} bytes`);
+      if (received > MAX_BODY_BYTES) {
+        throw new HalfbyteError("file", `${url}: is over the limit of ${MAX_BODY_BYTES} bytes`);
       }
       onBytes?.(received);
     }

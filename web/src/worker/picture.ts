@@ -7,7 +7,7 @@ import type { Bytes } from "../store/store.js";
 const PROFILE = /iCCP|cICP|ICCP|ICC_PROFILE/;
 const HEADER_BYTES = 1 << 20;
 /** More than a model's tiles hold, and few enough that any PNG of them is within the limit on bytes. */
-const MOST_REDRAWN_PIXELS = 8e6;
+const MAX_REDRAWN_PIXELS = 8e6;
 
 export class Picture {
   readonly place: string;
@@ -45,7 +45,7 @@ function fromDataUrl(url: string, place: string): Bytes {
 async function redraw(file: Blob): Promise<Bytes | undefined> {
   const bitmap = await createImageBitmap(file);
   try {
-    const scale = Math.min(Math.sqrt(MOST_REDRAWN_PIXELS / (bitmap.width * bitmap.height)), 1);
+    const scale = Math.min(Math.sqrt(MAX_REDRAWN_PIXELS / (bitmap.width * bitmap.height)), 1);
     const canvas = new OffscreenCanvas(Math.ceil(bitmap.width * scale), Math.ceil(bitmap.height * scale));
     // This keeps the canvas off the GPU, which the model may have filled.
     const context = canvas.getContext("2d", { willReadFrequently: true });

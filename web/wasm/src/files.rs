@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use halfbyte_core::checkpoint::Source;
-use halfbyte_core::load::Survey;
+use halfbyte_core::load::LoadPlan;
 use halfbyte_core::{Error, Pending, Result};
 use js_sys::Uint8Array;
 use wasm_bindgen::prelude::*;
@@ -40,8 +40,8 @@ impl Files {
     }
 
     /// Announces every read of a load, so that downloads can be merged and can run ahead.
-    pub fn expect(&self, survey: &Survey) {
-        let extents = survey.extents().map(|(file, bytes)| serde_json::json!([file, bytes.start, bytes.end]));
+    pub fn expect(&self, load_plan: &LoadPlan) {
+        let extents = load_plan.extents().map(|(file, bytes)| serde_json::json!([file, bytes.start, bytes.end]));
         self.folder.expect(&serde_json::Value::from_iter(extents).to_string());
     }
 

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use halfbyte_core::Result;
-use halfbyte_core::checkpoint::{Checkpoint, read_documents};
+use halfbyte_core::chat::{Answer, Content, GenerateOptions, Prompter};
+use halfbyte_core::checkpoint::read_documents;
 use halfbyte_core::engine::{Engine, Prompt, RequestId};
-use halfbyte_core::generate::{Answer, Content, GenerateOptions, Prompter};
 use halfbyte_core::image::check_count;
-use halfbyte_core::load::{Host, Summary, Survey, Weights, Workload, no_weights};
+use halfbyte_core::load::{Host, LoadPlan, Summary, Weights, Workload, no_weights};
+use halfbyte_core::models::Checkpoint;
 use halfbyte_core::text::{self, Chat};
 use halfbyte_core::weights::Bits;
 use serde::Deserialize;
@@ -182,9 +183,10 @@ impl Session {
         let (device, options): (DeviceOptions, LoadOptions) = (parse(options)?, parse(options)?);
         let checkpoint = Checkpoint::open(files).await?;
         let (backend, reasons) = device.open().await?;
-        let mut survey = Survey::new(files, &checkpoint, Weights::Stored).await?.ok_or_else(|| no_weights(files))?;
+        let mut load_plan =
+            LoadPlan::new(files, &checkpoint, Weights::Stored).await?.ok_or_else(|| no_weights(files))?;
         if let Some(format) = options.quantize {
-            survey.round_to(if format == "int4" { Bits::Four } else { Bits::Eight })?;
+            load_plan.round_to(if format == "int4" { Bits::Four } else { Bits::Eight })?;
         }
         // Before the weights, so that a tokenizer which cannot be used is refused before they are downloaded.
         let prompter = Prompter::new(read_documents(files, text::FILES).await?, &checkpoint, None)?;
@@ -193,10 +195,10 @@ impl Session {
         let mut workload = Workload::default();
         if backend.device().backend == "cpu" {
             (host.free_bytes, host.usual_context) = (Some(CPU_FREE_BYTES), Some(CPU_CONTEXT));
-            (workload.rows, workload.picks) = CPU_ROWS_AND_PICKS;
+            (workload.rows, workload.output_rows) = CPU_ROWS_AND_PICKS;
         }
-        files.expect(&survey);
-        let (engine, summary) = survey.compile(backend, workload, host).await?.into_engine();
+        files.expect(&load_plan);
+        let (engine, summary) = load_plan.compile(backend, workload, host).await?.into_engine();
         Ok(Self { engine, summary, prompter, album: Album::default(), answers: BTreeMap::new() })
     }
 }

@@ -13,8 +13,8 @@ use crate::web;
 /// Few, because the peer takes a tenth of a second over each.
 const PROMPT_TOKENS: usize = 32;
 const NEW_TOKENS: usize = 32;
-const LEAST_DECODE_RATIO: f64 = 1.2;
-const LEAST_PROMPT_RATIO: f64 = 1.0;
+const MIN_DECODE_RATIO: f64 = 1.2;
+const MIN_PROMPT_RATIO: f64 = 1.0;
 
 pub fn measure(binary: &Path, peer: &Peer, rounds: usize) -> Result<Vec<Row>> {
     web::package()?;
@@ -26,8 +26,8 @@ pub fn measure(binary: &Path, peer: &Peer, rounds: usize) -> Result<Vec<Row>> {
         report[program].as_array().context("no rounds")?.iter().map(|round| number(round, work)).collect()
     };
     let works = [
-        ("decode", format!("decode {NEW_TOKENS}"), LEAST_DECODE_RATIO),
-        ("prompt", format!("{PROMPT_TOKENS}-token prompt"), LEAST_PROMPT_RATIO),
+        ("decode", format!("decode {NEW_TOKENS}"), MIN_DECODE_RATIO),
+        ("prompt", format!("{PROMPT_TOKENS}-token prompt"), MIN_PROMPT_RATIO),
     ];
     let rows = works.into_iter().map(|(work, words, least_ratio)| {
         let (ours, theirs) = (rates("halfbyte", work)?, rates("wllama", work)?);

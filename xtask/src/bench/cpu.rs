@@ -18,7 +18,7 @@ pub const NEW_TOKENS: usize = 128;
 /// Either of these stands in for a ratio.
 const ENOUGH_BANDWIDTH: f64 = 0.9;
 const ENOUGH_MULTIPLIES: f64 = 0.8;
-const MOST_SECONDS_TO_FIRST_TOKEN: f64 = 1.0;
+const MAX_SECONDS_TO_FIRST_TOKEN: f64 = 1.0;
 const WEIGHT_ALLOWANCE: f64 = 1.05;
 const WORKING_ALLOWANCE_BYTES: f64 = 200e6;
 
@@ -147,11 +147,11 @@ impl Race<'_> {
 fn start(ours: &Ours, rounds: usize) -> Result<Row> {
     let once = |_| Ok(ours.answer("What is the capital of France?", "--max-tokens 8 --seed 1")?.first_token_seconds);
     let seconds: Vec<f64> = (0..rounds).map(once).collect::<Result<_>>()?;
-    let share = median(&seconds) / MOST_SECONDS_TO_FIRST_TOKEN;
+    let share = median(&seconds) / MAX_SECONDS_TO_FIRST_TOKEN;
     let cells = [
         format!("{}, start to first token", SMALL.name),
         format!("{:.2} s ({})", median(&seconds), spread(&seconds, 2)),
-        format!("limit {MOST_SECONDS_TO_FIRST_TOKEN} s"),
+        format!("limit {MAX_SECONDS_TO_FIRST_TOKEN} s"),
         format!("{:.0}% of it", 100.0 * share),
     ];
     Ok(Row { cells, met: share <= 1.0 })

@@ -10,9 +10,9 @@ use super::{Row, median, number, speed_row, spread};
 use crate::listening::Listening;
 use crate::shell::{Checked, command};
 
-const LEAST_RATIO: f64 = 1.3;
+const MIN_RATIO: f64 = 1.3;
 /// What the allocator may still add after the first fifth of a soak. A leak of 300 bytes a request is more.
-const MOST_GROWTH_BYTES: f64 = 2e6;
+const MAX_GROWTH_BYTES: f64 = 2e6;
 
 fn load(mode: &str, server: &Listening, argument: u32) -> Result<Value> {
     let mut script = command("python3", &format!("xtask/python/load_server.py {mode} {} {argument}", server.port));
@@ -45,7 +45,7 @@ pub fn race(binary: &Path, peer: &Peer, threads: usize, rounds: usize) -> Result
         format!("llama-server {}", seconds(quicker)),
         format!("{:.0}% of it", 100.0 * share),
     ];
-    let output = speed_row("SmolLM2-135M, 16 clients, output".into(), &rates[0], ("llama-server", faster), LEAST_RATIO);
+    let output = speed_row("SmolLM2-135M, 16 clients, output".into(), &rates[0], ("llama-server", faster), MIN_RATIO);
     Ok(vec![output, Row { cells, met: share <= 1.0 }])
 }
 
@@ -71,6 +71,6 @@ pub fn soak(binary: &Path) -> Result<Vec<Row>> {
     ];
     Ok(vec![
         Row { cells: answers, met: different == 0.0 && held == 0.0 && preemptions > 0.0 },
-        Row { cells: memory, met: late - early <= MOST_GROWTH_BYTES },
+        Row { cells: memory, met: late - early <= MAX_GROWTH_BYTES },
     ])
 }

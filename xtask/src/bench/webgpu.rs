@@ -14,7 +14,7 @@ use crate::lavapipe;
 use crate::shell::{Checked, command};
 
 const SHAPES: &str = "Qwen2.5-0.5B";
-const LEAST_RATIO_ON_HARDWARE: f64 = 1.0;
+const MIN_RATIO_ON_HARDWARE: f64 = 1.0;
 /// On lavapipe the peer takes seconds over a token, and many minutes over a prompt of 64.
 const SOFTWARE_TOKENS: [usize; 2] = [8, 2];
 
@@ -41,7 +41,7 @@ pub fn measure(binary: &Path, peer: &Peer, rounds: usize) -> Result<Vec<Row>> {
         Ours { binary: binary.into(), model, flags: format!("--device {word}"), environment: environment.clone() };
 
     let (label, tokens, least_ratio) = if on_hardware {
-        (format!("{SHAPES} on WebGPU"), [PROMPT_TOKENS, NEW_TOKENS], LEAST_RATIO_ON_HARDWARE)
+        (format!("{SHAPES} on WebGPU"), [PROMPT_TOKENS, NEW_TOKENS], MIN_RATIO_ON_HARDWARE)
     } else {
         (format!("{SHAPES} on a software adapter"), SOFTWARE_TOKENS, 0.0)
     };

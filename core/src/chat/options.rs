@@ -1,6 +1,6 @@
 //! What a caller can ask of one answer.
 
-use crate::engine::Sampling;
+use crate::sampling::SamplingParams;
 
 /// How to answer. Start from `default()` and set fields; `None` follows the model's `generation_config.json`.
 #[derive(Clone, Debug, Default)]
@@ -36,12 +36,12 @@ pub struct GenerateOptions {
 
 impl GenerateOptions {
     #[doc(hidden)]
-    pub fn sampling(&self, defaults: Sampling) -> Sampling {
+    pub fn sampling(&self, defaults: SamplingParams) -> SamplingParams {
         use std::hash::BuildHasher;
 
         let truncates = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some();
         let usual_temperature = if truncates && defaults.temperature == 0.0 { 1.0 } else { defaults.temperature };
-        Sampling {
+        SamplingParams {
             temperature: self.temperature.unwrap_or(usual_temperature),
             top_k: self.top_k.unwrap_or(defaults.top_k),
             top_p: self.top_p.unwrap_or(defaults.top_p),

@@ -35,7 +35,7 @@ impl Answer {
                 self.cached_tokens = tokens;
                 String::new()
             }
-            Event::Logits(_) | Event::Odds(_) => String::new(),
+            Event::Logits(_) | Event::Logprobs(_) => String::new(),
             Event::Failed(error) => return Err(error),
         };
         if self.text.stopped() {

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
+use super::Config;
 use crate::TokenId;
-use crate::checkpoint::Config;
 use crate::{Error, Result};
 
 /// The MLP of a model without groups is cut as if it had these, which every usual group divides.
@@ -13,7 +13,7 @@ const WORD: usize = 8;
 
 /// The part of every layer, and of the vocabulary, that one rank has.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Share {
+pub struct Shard {
     /// From 0. Rank 0 also has the biases that are added to the stream, and any vision tower.
     pub rank: usize,
     /// How many share the model.
@@ -23,12 +23,12 @@ pub struct Share {
     /// The KV heads that those read. A neighbour may have the first or the last too.
     pub kv_heads: Range<usize>,
     /// The MLP's channels.
-    pub inner: Range<usize>,
+    pub mlp_channels: Range<usize>,
     /// Rows of the embedding table and of the head.
     pub tokens: Range<usize>,
 }
 
-impl Share {
+impl Shard {
     /// All of a model.
     pub fn whole(&Config { heads, kv_heads, intermediate, vocabulary, .. }: &Config) -> Self {
         Self {
@@ -36,7 +36,7 @@ impl Share {
             ranks: 1,
             heads: 0..heads,
             kv_heads: 0..kv_heads,
-            inner: 0..intermediate,
+            mlp_channels: 0..intermediate,
             tokens: 0..vocabulary,
         }
     }
@@ -53,14 +53,14 @@ impl Share {
         while intermediate.div_ceil(unit) < ranks {
             unit /= 2;
         }
-        let share = |rank: usize| {
+        let shard = |rank: usize| {
             let cut = |count: usize| count * rank / ranks..count * (rank + 1) / ranks;
             let (own, units, per_kv) = (cut(heads), cut(intermediate.div_ceil(unit)), heads / kv_heads);
-            let (kv_heads, inner) =
+            let (kv_heads, mlp_channels) =
                 (own.start / per_kv..own.end.div_ceil(per_kv), units.start * unit..intermediate.min(units.end * unit));
-            Self { rank, ranks, heads: own, kv_heads, inner, tokens: cut(vocabulary) }
+            Self { rank, ranks, heads: own, kv_heads, mlp_channels, tokens: cut(vocabulary) }
         };
-        Ok((0..ranks).map(share).collect())
+        Ok((0..ranks).map(shard).collect())
     }
 
     /// A token's row in this rank's table. Another rank's token gets the row of zeros at its end.

@@ -6,20 +6,20 @@ use std::ops::Range;
 use crate::backend::{Executor, Limits, ProgramId};
 use crate::image::{Tile, Tiling};
 use crate::models::Tower;
-use crate::sampling::Choice;
-use crate::step::{Feed, PAGE_TOKENS, PageId, Pick, Span, Step};
+use crate::sampling::RowSampling;
+use crate::step::{Feed, OutputRow, PAGE_TOKENS, PageId, Span, Step};
 use crate::{Error, Result, TokenId};
 
 /// Some of a tile's rows, and where in a step they go.
 #[derive(Clone, Debug)]
-pub struct Glance {
+pub struct ImageSlice {
     pub tile: Tile,
     pub rows: Range<usize>,
     pub first_row: usize,
 }
 
 /// A compiled vision tower.
-pub struct Sight {
+pub struct VisionEncoder {
     program: ProgramId,
     tiling: Tiling,
     patches: Vec<Option<usize>>,
@@ -31,13 +31,17 @@ pub struct Sight {
     pub encoded: u64,
 }
 
-impl Sight {
+impl VisionEncoder {
     /// The most that remembered rows take.
     pub const MEMORY_BYTES: usize = 128 << 20;
 
     /// The one step that `tower` takes.
     pub fn limits(tower: &Tower) -> Limits {
-        Limits { rows: tower.patches.len(), picks: tower.picks.len(), pages: tower.patches.len().div_ceil(PAGE_TOKENS) }
+        Limits {
+            rows: tower.patches.len(),
+            output_rows: tower.output_rows.len(),
+            pages: tower.patches.len().div_ceil(PAGE_TOKENS),
+        }
     }
 
     /// `fixed_rows` go to the tower's ports from 1 on.
@@ -47,10 +51,10 @@ impl Sight {
         let step = Step {
             tokens: vec![TokenId(0); rows],
             spans: vec![Span { positions: 0..rows, pages: (0..pages as u32).map(PageId).collect() }],
-            picks: tower
-                .picks
+            output_rows: tower
+                .output_rows
                 .iter()
-                .map(|&row| Pick { row, choice: Choice::default(), wants_logits: false })
+                .map(|&row| OutputRow { row, sampling: RowSampling::default(), wants_logits: false })
                 .collect(),
             feeds: feeds.map(|(port, numbers)| Feed { port, first_row: 0, numbers }).collect(),
         };
@@ -60,7 +64,7 @@ impl Sight {
     pub(super) async fn feed(
         &mut self,
         backend: &mut dyn Executor,
-        Glance { tile, rows, first_row }: Glance,
+        ImageSlice { tile, rows, first_row }: ImageSlice,
     ) -> Result<Feed> {
         let numbers = self.rows(backend, &tile).await?;
         let width = numbers.len() / tile.tokens;

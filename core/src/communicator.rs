@@ -12,7 +12,7 @@ const PATIENT_YIELDS: usize = 2000;
 
 /// One rank's place among the others. Every rank must make the same calls in the same order.
 #[derive(Clone, Debug)]
-pub struct Member {
+pub struct Communicator {
     /// From 0.
     pub rank: usize,
     group: Arc<Group>,
@@ -35,7 +35,7 @@ struct Table {
     last_round: Arc<[Vec<u32>]>,
 }
 
-impl Member {
+impl Communicator {
     /// A new group's members.
     pub fn group(ranks: usize) -> Vec<Self> {
         let group = Arc::new(Group { ranks, ..Group::default() });
@@ -107,12 +107,12 @@ mod tests {
     #[test]
     fn sums_are_in_rank_order_in_every_round() {
         std::thread::scope(|scope| {
-            for member in Member::group(3) {
+            for communicator in Communicator::group(3) {
                 scope.spawn(move || {
                     for round in 0..200 {
                         // In any other order, the 1 survives.
-                        let mut numbers = [[1.0, 1e9, -1e9][member.rank], (round * member.rank) as f32];
-                        member.sum(&mut numbers).unwrap();
+                        let mut numbers = [[1.0, 1e9, -1e9][communicator.rank], (round * communicator.rank) as f32];
+                        communicator.sum(&mut numbers).unwrap();
                         assert_eq!(numbers, [0.0, 3.0 * round as f32]);
                     }
                 });
@@ -122,7 +122,7 @@ mod tests {
 
     #[test]
     fn a_failure_releases_those_who_wait_with_the_first_error() {
-        let members = Member::group(2);
+        let members = Communicator::group(2);
         std::thread::scope(|scope| {
             let waiting = scope.spawn(|| members[0].sum(&mut [0.0]));
             std::thread::sleep(std::time::Duration::from_millis(50));

@@ -11,11 +11,12 @@ pub use options::GenerateOptions;
 
 use std::sync::Arc;
 
-use crate::checkpoint::{Checkpoint, Document, Documents};
-use crate::engine::{Prompt, Request, Sampling};
+use crate::checkpoint::{Document, Documents};
+use crate::engine::{Prompt, Request};
 use crate::image::Tile;
 use crate::load::Summary;
-use crate::sampling::TokenMask;
+use crate::models::Checkpoint;
+use crate::sampling::{SamplingParams, TokenMask};
 use crate::text::{Chat, ChatTemplate, TextStream, Tokenizer};
 use crate::{Error, Result, TokenId};
 
@@ -24,7 +25,7 @@ pub struct Prompter {
     tokenizer: Arc<Tokenizer>,
     /// A template that is broken only matters to those who chat.
     template: Result<Option<ChatTemplate>>,
-    sampling: Sampling,
+    sampling: SamplingParams,
     end_tokens: Vec<TokenId>,
     /// Present if the head has rows that no token has.
     real_tokens: Option<TokenMask>,

@@ -8,7 +8,7 @@ use crate::TokenId;
 const KEY_TOKENS: usize = 3;
 
 #[derive(Default)]
-pub struct Lookup {
+pub struct PromptLookup {
     /// What followed the latest occurrence of each run of tokens, by position.
     followers: HashMap<[TokenId; KEY_TOKENS], usize>,
     /// How many tokens have been read.
@@ -17,7 +17,7 @@ pub struct Lookup {
     passage: Option<(usize, usize)>,
 }
 
-impl Lookup {
+impl PromptLookup {
     /// At most `most` tokens to follow `tokens`, which only ever grow. A longer match earns a longer guess.
     pub fn guess(&mut self, tokens: &[TokenId], most: usize) -> Vec<TokenId> {
         for length in self.read + 1..=tokens.len() {
@@ -44,6 +44,6 @@ fn a_repeated_passage_is_continued_further_the_longer_it_has_matched() {
     ];
     let tokens = |text: &str| Vec::from_iter(text.bytes().map(|byte| TokenId(byte.into())));
     for (text, next) in cases {
-        assert_eq!(Lookup::default().guess(&tokens(text), 4), tokens(next), "{text}");
+        assert_eq!(PromptLookup::default().guess(&tokens(text), 4), tokens(next), "{text}");
     }
 }

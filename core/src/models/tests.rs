@@ -2,6 +2,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::TokenId;
+use crate::checkpoint::{Documents, Method};
 use crate::weights::Float;
 
 /// Parses a small Qwen2 config with `changes` laid over it, beside some other files.

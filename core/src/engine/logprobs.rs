@@ -5,14 +5,14 @@ use crate::sampling::best;
 
 /// What the model thought of the token after one position, before any penalty, mask or temperature.
 #[derive(Clone, Debug)]
-pub struct Odds {
+pub struct Logprobs {
     /// The log-probability of the token that does follow.
     pub actual: f32,
     /// The likeliest tokens with theirs, best first.
     pub top: Vec<(TokenId, f32)>,
 }
 
-impl Odds {
+impl Logprobs {
     pub(super) fn new(logits: &[f32], actual: TokenId, count: usize) -> Self {
         let highest = logits.iter().copied().fold(f32::MIN, f32::max);
         let total: f64 = logits.iter().map(|logit| f64::from((logit - highest).exp())).sum();

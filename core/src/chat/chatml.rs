@@ -1,7 +1,8 @@
 //! The template of a family that keeps its chat format in code.
 
 use crate::Result;
-use crate::checkpoint::{ChatMl, Document};
+use crate::checkpoint::Document;
+use crate::models::ChatMl;
 
 /// Either of these ends a turn.
 pub const TURN_TOKENS: [&str; 2] = ["<|im_start|>", "<|im_end|>"];

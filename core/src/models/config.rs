@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Fields, RopeConfig};
+use super::{Names, Vision};
 use crate::Result;
-use crate::models::{Names, Vision};
+use crate::checkpoint::{Fields, MAX_POSITIONS, RopeConfig};
 use crate::weights::Float;
 
 pub(crate) const MAX_LAYERS: usize = 1 << 10;
@@ -12,8 +12,6 @@ pub(crate) const MAX_HEADS: usize = 1 << 10;
 const MAX_HEAD_DIM: usize = 1 << 10;
 pub(crate) const MAX_WIDTH: usize = 1 << 20;
 const MAX_VOCABULARY: usize = 1 << 22;
-/// Positions become f32 for rope, which counts exactly up to here.
-pub(crate) const MAX_POSITIONS: usize = 1 << 24;
 
 /// The shape of a decoder-only transformer, and of the vision tower before it if there is one.
 #[derive(Clone, Debug)]
