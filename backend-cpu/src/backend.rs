@@ -12,7 +12,7 @@ use halfbyte_core::weights::{Slab, WeightId, WeightSpec};
 use halfbyte_core::{Error, Pending, Result, ready};
 
 use crate::isa::Isa;
-use crate::kernels::limits;
+use crate::kernels::peaks;
 use crate::memory::Arena;
 use crate::pool::Pool;
 use crate::program::Program;
@@ -97,7 +97,7 @@ impl<I: Isa> Backend for Cpu<I> {
     }
 
     fn peaks(&mut self) -> Result<Option<Peaks>> {
-        limits::measure(self.isa, &mut self.pool).map(Some)
+        peaks::measure(self.isa, &mut self.pool).map(Some)
     }
 }
 

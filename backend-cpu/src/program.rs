@@ -15,8 +15,8 @@ use crate::kernels::attention::Attention;
 use crate::kernels::cache::Cache;
 use crate::kernels::map;
 use crate::kernels::math::RmsNorm;
+use crate::kernels::matmul::Epilogue;
 use crate::kernels::panels::Panels;
-use crate::kernels::product::Epilogue;
 use crate::kernels::rope::{Places, Rope};
 use crate::kernels::screen::MAX_SHORTLIST;
 use crate::pool::Pool;
@@ -80,7 +80,7 @@ impl Program {
                     let (input, output) = operands(values, op.input, op.output)?;
                     let bias = op.bias.map(|bias| run.weights.vector(bias)).transpose()?;
                     let rows: Vec<_> = input.chunks(width(op.input)).collect();
-                    run.multiply(&rows, op.norm, op.weight, Epilogue { bias, residual: op.residual, output })?;
+                    run.matmul(&rows, op.norm, op.weight, Epilogue { bias, residual: op.residual, output })?;
                 }
                 Op::Map(op) => {
                     let (input, output) = operands(values, op.input, op.output)?;
@@ -178,21 +178,21 @@ struct Run<'a, I> {
 }
 
 impl<I: Isa> Run<'_, I> {
-    fn multiply(&mut self, rows: &[&[f32]], norm: Option<Norm>, weight: WeightId, epilogue: Epilogue) -> Result<()> {
+    fn matmul(&mut self, rows: &[&[f32]], norm: Option<Norm>, weight: WeightId, epilogue: Epilogue) -> Result<()> {
         let norm = self.weights.norm(norm)?;
         match self.weights.get(weight)? {
             Weight::Dense(dense, _) => {
                 self.floats.fill(self.isa, self.pool, norm, rows, dense.spec.inputs);
-                dense.multiply(self.isa, self.pool, self.floats, epilogue);
+                dense.matmul(self.isa, self.pool, self.floats, epilogue);
             }
-            Weight::Quantized(panels) => self.multiply_quantized(rows, norm, panels, epilogue),
+            Weight::Quantized(panels) => self.matmul_quantized(rows, norm, panels, epilogue),
             Weight::Vector(_) => return Err(misused(weight)),
         }
         Ok(())
     }
 
     /// With a norm, leaves the normalised rows in `self.floats`.
-    fn multiply_quantized(&mut self, rows: &[&[f32]], norm: Option<RmsNorm>, panels: &Panels, epilogue: Epilogue) {
+    fn matmul_quantized(&mut self, rows: &[&[f32]], norm: Option<RmsNorm>, panels: &Panels, epilogue: Epilogue) {
         if norm.is_some() {
             self.floats.fill(self.isa, self.pool, norm, rows, panels.spec.inputs);
             let normalized: Vec<_> = (0..rows.len()).map(|row| self.floats.row(row)).collect();
@@ -200,7 +200,7 @@ impl<I: Isa> Run<'_, I> {
         } else {
             self.bytes.fill(self.isa, self.pool, rows, panels.layout.blocking);
         }
-        panels.multiply(self.isa, self.pool, self.bytes, epilogue);
+        panels.matmul(self.isa, self.pool, self.bytes, epilogue);
     }
 
     /// Sends each pick through the screen if a shortlist decides it, and through the full head if not.
@@ -229,9 +229,9 @@ impl<I: Isa> Run<'_, I> {
             let epilogue = Epilogue { bias: None, residual: false, output: logits };
             match screen {
                 Some((_, screen)) => {
-                    self.multiply_quantized(&rows, self.weights.norm(Some(op.norm))?, &screen.copy, epilogue)
+                    self.matmul_quantized(&rows, self.weights.norm(Some(op.norm))?, &screen.copy, epilogue)
                 }
-                None => self.multiply(&rows, Some(op.norm), op.head, epilogue)?,
+                None => self.matmul(&rows, Some(op.norm), op.head, epilogue)?,
             }
             let (isa, normalized) = (self.isa, &*self.floats);
             self.pool.run_chunks(logits, vocabulary, 1, |row, logits| {

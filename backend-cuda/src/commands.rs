@@ -17,14 +17,14 @@ use crate::workspace::{MAX_RESIDENT_TILES, Workspace, padded_head_dim};
 const ROW_THREADS: usize = 256;
 const WARP_GROUP: (usize, usize) = (4, 128);
 const SELECT_THREADS: usize = 512;
-const FEW_ROWS: usize = 4;
-const FEW_THREADS: usize = 256;
-/// What `linear_few` declares itself, rounded up.
-const FEW_STATIC_BYTES: usize = 4352;
+const MAX_GEMV_ROWS: usize = 4;
+const GEMV_THREADS: usize = 256;
+/// What `gemv` declares itself, rounded up.
+const GEMV_STATIC_BYTES: usize = 4352;
 
 /// A tiled product's kernel, rows, threads (and as many outputs), and how many such tiles an SM holds.
 const TILES: [(&str, usize, usize, usize); 3] =
-    [("linear_16", 16, 128, MAX_RESIDENT_TILES), ("linear_32", 32, 128, 2), ("linear_64", 64, 256, 1)];
+    [("gemm_16", 16, 128, MAX_RESIDENT_TILES), ("gemm_32", 32, 128, 2), ("gemm_64", 64, 256, 1)];
 /// A part of a split product takes at least this many blocks of inputs, or joining the parts would cost more.
 const MIN_BLOCKS_IN_PART: usize = 2;
 
@@ -134,7 +134,7 @@ impl Lowering<'_> {
     }
 
     fn linear(&self, op: &graph::Linear) -> Result<Vec<Command>> {
-        self.product(Linear {
+        self.matmul(Linear {
             matrix: self.weight(op.weight)?.matrix(),
             input: self.rows(op.input),
             output: self.rows(op.output),
@@ -146,10 +146,10 @@ impl Lowering<'_> {
         })
     }
 
-    fn product(&self, mut op: Linear) -> Result<Vec<Command>> {
+    fn matmul(&self, mut op: Linear) -> Result<Vec<Command>> {
         let (card, scratch, module) = (&self.gpu.card, &self.workspace.scratch, op.matrix.module());
-        let Matrix { strips, blocks, .. } = op.matrix;
-        let (rows, strips, blocks) = (op.rows as usize, strips as usize, blocks as usize);
+        let Matrix { n_tiles, k_blocks, .. } = op.matrix;
+        let (rows, n_tiles, k_blocks) = (op.rows as usize, n_tiles as usize, k_blocks as usize);
         let launch = |kernel, grid, resources, op: &Linear| {
             let subject = format!("{module}, {rows} × {} → {}", op.input.width, op.matrix.width);
             Ok(Command::Launch(self.gpu.prepare((&module, kernel), grid, resources, op)?, subject))
@@ -157,13 +157,13 @@ impl Lowering<'_> {
 
         // Two blocks should share an SM, but one alone still beats a tile that is mostly empty.
         let (staged_bytes, shared_bytes) = (rows * (2 * op.input.padded() + 64), (card.shared_bytes / 2).max(64 << 10));
-        if rows <= FEW_ROWS && staged_bytes + FEW_STATIC_BYTES <= shared_bytes.min(card.shared_bytes) {
+        if rows <= MAX_GEMV_ROWS && staged_bytes + GEMV_STATIC_BYTES <= shared_bytes.min(card.shared_bytes) {
             // Every block takes the same number of strips, so none is left working alone.
-            let strips_each = strips.div_ceil(2 * card.multiprocessors);
+            let n_tiles_each = n_tiles.div_ceil(2 * card.multiprocessors);
             return Ok(vec![launch(
-                "linear_few",
-                [strips.div_ceil(strips_each), 1, 1],
-                (FEW_THREADS, staged_bytes),
+                "gemv",
+                [n_tiles.div_ceil(n_tiles_each), 1, 1],
+                (GEMV_THREADS, staged_bytes),
                 &op,
             )?]);
         }
@@ -179,9 +179,9 @@ impl Lowering<'_> {
             op.input = narrowed;
         }
         let (kernel, tile_rows, threads, resident) = TILES.into_iter().find(|tile| rows <= tile.1).unwrap_or(TILES[2]);
-        let (row_tiles, output_tiles) = (rows.div_ceil(tile_rows), (16 * strips).div_ceil(threads));
+        let (row_tiles, output_tiles) = (rows.div_ceil(tile_rows), (16 * n_tiles).div_ceil(threads));
         let parts =
-            (resident * card.multiprocessors / (row_tiles * output_tiles)).min(blocks / MIN_BLOCKS_IN_PART).max(1);
+            (resident * card.multiprocessors / (row_tiles * output_tiles)).min(k_blocks / MIN_BLOCKS_IN_PART).max(1);
         (op.partial_sums, op.arrivals) = (scratch.partial_sums.address(), scratch.arrivals.address());
         commands.push(launch(kernel, [row_tiles, output_tiles, parts], (threads, 0), &op)?);
         Ok(commands)
@@ -249,14 +249,8 @@ impl Lowering<'_> {
         let (matrix, steps) = screen.unwrap_or((head.matrix(), 0));
         let (input, norm) = (self.rows(op.input), self.norm(Some(op.norm))?);
         let logits = Rows { data: scratch.logits.address(), width: matrix.width, is_half: 0 };
-        let mut commands = self.product(Linear {
-            matrix,
-            input,
-            output: logits,
-            norm,
-            rows: output_rows as u32,
-            ..Linear::default()
-        })?;
+        let mut commands =
+            self.matmul(Linear { matrix, input, output: logits, norm, rows: output_rows as u32, ..Linear::default() })?;
         let select = Sample {
             logits,
             input,

@@ -1,12 +1,12 @@
 //! The structs that kernels take, field for field as `shaders/cuda` declares and explains them. An address is a `u64`.
 
 /// Inputs in a block. Rows and matrices are padded to whole blocks.
-pub const BLOCK: usize = 128;
+pub const K_BLOCK: usize = 128;
 
 halfbyte_core::plain_structs! {
     pub Rows { data: u64; width, is_half: u32 }
     pub Norm { gains: u64; epsilon: f32; unused: u32 }
-    pub Matrix { data: u64; width, gated, blocks, bits, groups, strips: u32 }
+    pub Matrix { data: u64; width, gated, k_blocks, bits, groups, n_tiles: u32 }
     pub Cache { data: u64; kv_heads, head_dim: u32 }
 
     pub Slab { matrix: Matrix; numbers, scales, zeros: u64; first_output, outputs, first_input, inputs, kind_or_group, unused: u32 }
@@ -22,7 +22,7 @@ halfbyte_core::plain_structs! {
 
 impl Rows {
     pub fn padded(&self) -> usize {
-        (self.width as usize).next_multiple_of(BLOCK)
+        (self.width as usize).next_multiple_of(K_BLOCK)
     }
 }
 

@@ -12,7 +12,7 @@ use halfbyte_core::weights::WeightId;
 use halfbyte_core::{Result, TokenId};
 
 use crate::commands::{Command, Lowering};
-use crate::driver::{Buffer, Gpu, Pinned, Recording, Timer};
+use crate::driver::{Buffer, CudaGraph, Gpu, Pinned, Timer};
 use crate::parameters::Rows;
 use crate::weight::Weight;
 use crate::workspace::Workspace;
@@ -27,7 +27,7 @@ pub struct Program {
     /// Whether steps can be recorded at all. A tap's copy cannot be, but the last op's can follow the recording.
     recordable: bool,
     /// Each with the tap that follows it.
-    recordings: HashMap<Shape, (Recording, Option<Rows>)>,
+    recordings: HashMap<Shape, (CudaGraph, Option<Rows>)>,
     workspace: Workspace,
     inputs: (Pinned, Buffer),
     results: Pinned,
@@ -152,7 +152,7 @@ impl Program {
                 Command::AllReduce(address, count) => self.gpu.all_reduce(address, count),
                 Command::Logits(_) | Command::Tap(..) | Command::Feed(..) => Ok(()),
             };
-            let recording = Recording::new(&self.gpu, || commands.iter().try_for_each(record))?;
+            let recording = CudaGraph::new(&self.gpu, || commands.iter().try_for_each(record))?;
             let tap =
                 commands.last().and_then(|last| if let Command::Tap(rows, _) = last { Some(*rows) } else { None });
             self.recordings.insert(shape, (recording, tap));

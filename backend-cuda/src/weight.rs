@@ -7,7 +7,7 @@ use halfbyte_core::backend::Footprint;
 use halfbyte_core::weights::{Float, Format, Grouping, Role, Slab, SlabData, WeightSpec};
 
 use crate::driver::{Buffer, Gpu};
-use crate::parameters::{self, BLOCK, Matrix, float_kind};
+use crate::parameters::{self, K_BLOCK, Matrix, float_kind};
 
 const PACK_THREADS: usize = 128;
 const STRIP_OUTPUTS: usize = 16;
@@ -32,7 +32,7 @@ fn format_on_card(spec: &WeightSpec) -> Format {
 
 fn layout(spec: &WeightSpec) -> Matrix {
     let (bits, groups) = match format_on_card(spec) {
-        Format::Quantized(Grouping { bits, group }) => (bits.count(), BLOCK / group),
+        Format::Quantized(Grouping { bits, group }) => (bits.count(), K_BLOCK / group),
         Format::Dense(_) => (16, 0),
     };
     let (width, gated) = (spec.written_width(), spec.role == Role::Gated);
@@ -40,10 +40,10 @@ fn layout(spec: &WeightSpec) -> Matrix {
         data: 0,
         width: width as u32,
         gated: gated.into(),
-        blocks: spec.inputs.div_ceil(BLOCK) as u32,
+        k_blocks: spec.inputs.div_ceil(K_BLOCK) as u32,
         bits: bits as u32,
         groups: groups as u32,
-        strips: width.div_ceil(if gated { STRIP_OUTPUTS / 2 } else { STRIP_OUTPUTS }) as u32,
+        n_tiles: width.div_ceil(if gated { STRIP_OUTPUTS / 2 } else { STRIP_OUTPUTS }) as u32,
     }
 }
 
@@ -58,23 +58,23 @@ fn screen_layout(spec: &WeightSpec) -> Option<Matrix> {
 
 impl Matrix {
     fn bytes(&self) -> usize {
-        let per_output = BLOCK * self.bits as usize / 8 + 4 * self.groups as usize;
-        self.strips as usize * STRIP_OUTPUTS * self.blocks as usize * per_output
+        let per_output = K_BLOCK * self.bits as usize / 8 + 4 * self.groups as usize;
+        self.n_tiles as usize * STRIP_OUTPUTS * self.k_blocks as usize * per_output
     }
 
     fn format(&self) -> String {
-        (BLOCK as u32).checked_div(self.groups).map_or("f16".into(), |group| format!("int{} g{group}", self.bits))
+        (K_BLOCK as u32).checked_div(self.groups).map_or("f16".into(), |group| format!("int{} g{group}", self.bits))
     }
 
     /// The module that multiplies by it.
     pub fn module(&self) -> String {
-        format!("linear_{}", self.format().replace(' ', "_"))
+        format!("matmul_{}", self.format().replace(' ', "_"))
     }
 }
 
 /// A vector of f32, padded so that kernels may read a block, or a strip, past its last number.
 fn vector_bytes(length: usize) -> usize {
-    (length + STRIP_OUTPUTS).next_multiple_of(BLOCK) * size_of::<f32>()
+    (length + STRIP_OUTPUTS).next_multiple_of(K_BLOCK) * size_of::<f32>()
 }
 
 fn bytes(spec: &WeightSpec) -> usize {
@@ -182,7 +182,7 @@ impl Weight {
     pub fn finish(&mut self, gpu: &Gpu) -> Result<()> {
         let Some((copy, steps)) = self.screen().filter(|_| !self.screen_is_current) else { return Ok(()) };
         self.screen_is_current = true;
-        let grid = [self.spec.outputs.div_ceil(PACK_THREADS), copy.blocks as usize, 1];
+        let grid = [self.spec.outputs.div_ceil(PACK_THREADS), copy.k_blocks as usize, 1];
         let parameters = parameters::Screening { head: self.matrix(), copy, steps };
         gpu.launch(&gpu.prepare(("pack", "pack_screen"), grid, (PACK_THREADS, 0), &parameters)?)
     }

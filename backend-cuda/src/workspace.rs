@@ -10,7 +10,7 @@ use halfbyte_core::step::PAGE_TOKENS;
 use halfbyte_core::{Error, Result};
 
 use crate::driver::{Buffer, Card, Gpu};
-use crate::parameters::BLOCK;
+use crate::parameters::K_BLOCK;
 
 /// The head sizes that attention is built for. Smaller ones are padded.
 const HEAD_DIMS: [usize; 3] = [64, 96, 128];
@@ -51,7 +51,7 @@ impl Scratch<usize> {
     /// `vocabulary` is the widest head's.
     pub fn sizes(card: &Card, graph: &Graph, limits: Limits, vocabulary: usize) -> Self {
         let output_rows = bucket(limits.output_rows);
-        let (rows, padded) = (limits.rows.max(output_rows), |width: usize| width.next_multiple_of(BLOCK));
+        let (rows, padded) = (limits.rows.max(output_rows), |width: usize| width.next_multiple_of(K_BLOCK));
         let values = graph.values.iter().zip(half_values(graph)).map(|(value, is_half)| {
             (if value.rows == Rows::Tokens { rows } else { output_rows })
                 * padded(value.width)

@@ -15,9 +15,9 @@ use crate::weight::{Layout, Matrix, Screen, Weight};
 use crate::workspace::Workspace;
 
 /// Up to here, reading the weights from the cache again for each four rows beats a tile that is mostly empty.
-const FEW_ROWS: usize = 16;
-const TILE_ROWS: usize = 64;
-const TILE_STRIPS: usize = 4;
+const MAX_GEMV_ROWS: usize = 16;
+const GEMM_ROWS: usize = 64;
+const GEMM_N_TILES: usize = 4;
 /// Each takes 16 of a pick's listed tokens at a time.
 const RESCORING_WORKGROUPS: usize = 64;
 
@@ -25,7 +25,7 @@ const RESCORING_WORKGROUPS: usize = 64;
 halfbyte_core::plain_structs! {
     Linear { matrix: Layout; height: u32; epsilon: f32; biased, residual: u32 }
     Rope { heads, kv_heads: u32; normed: [u32; 2]; epsilons: [f32; 2]; log_gain: f32 }
-    Map { function, input_width, output_width, picking, skip, column: u32; epsilon: f32 }
+    Map { function, input_width, output_width, gathers, skip, column: u32; epsilon: f32 }
     Sample { head: Layout; epsilon: f32; screened: u32 }
 }
 
@@ -121,7 +121,7 @@ pub fn lower(
 }
 
 /// A product's operands, apart from its matrix.
-struct Product<'a> {
+struct Matmul<'a> {
     input: ValueId,
     norm: Option<Norm>,
     bias: Option<WeightId>,
@@ -179,18 +179,18 @@ impl<'a> Lowering<'a> {
 
     fn linear(&mut self, op: &graph::Linear) -> Result<()> {
         let &graph::Linear { input, norm, weight, bias, residual, output } = op;
-        self.product(self.matrix(weight)?.0, &Product { input, norm, bias, residual, output: self.value(output) })
+        self.matmul(self.matrix(weight)?.0, &Matmul { input, norm, bias, residual, output: self.value(output) })
     }
 
-    fn product(&mut self, matrix: &Matrix, op: &Product<'_>) -> Result<()> {
+    fn matmul(&mut self, matrix: &Matrix, op: &Matmul<'_>) -> Result<()> {
         let rows = self.graph.values[op.input.0].rows;
         let tallest = if rows == Rows::Tokens { self.limits.rows } else { self.limits.output_rows };
         let regimes = [
-            (matrix.kernel(Module::LinearFew, "few").with("ROWS", 1u32), 1, (1, 1), 1),
-            (matrix.kernel(Module::LinearFew, "few").with("ROWS", 4u32), 4, (2, FEW_ROWS), 1),
-            (matrix.kernel(Module::LinearTiled, "tiled"), TILE_ROWS, (FEW_ROWS + 1, usize::MAX), TILE_STRIPS),
+            (matrix.kernel(Module::Gemv, "gemv").with("ROWS", 1u32), 1, (1, 1), 1),
+            (matrix.kernel(Module::Gemv, "gemv").with("ROWS", 4u32), 4, (2, MAX_GEMV_ROWS), 1),
+            (matrix.kernel(Module::Gemm, "gemm"), GEMM_ROWS, (MAX_GEMV_ROWS + 1, usize::MAX), GEMM_N_TILES),
         ];
-        for (kernel, each, (least, most), strips_each) in regimes.into_iter().filter(|regime| regime.2.0 <= tallest) {
+        for (kernel, each, (least, most), n_tiles_each) in regimes.into_iter().filter(|regime| regime.2.0 <= tallest) {
             for (layout, weights) in &matrix.pieces {
                 let parameters = Linear {
                     matrix: *layout,
@@ -203,9 +203,9 @@ impl<'a> Lowering<'a> {
                 let launch =
                     launch.reads(self.value(op.input)).reads(self.gains(op.norm)?).reads(self.vector(op.bias)?);
                 let grid =
-                    Grid::Rows { rows, each, least, most, across: (layout.strips as usize).div_ceil(strips_each) };
+                    Grid::Rows { rows, each, least, most, across: (layout.n_tiles as usize).div_ceil(n_tiles_each) };
                 let subject = format!("{}, {} → {}", matrix.format, layout.inputs, layout.width);
-                let work = 16 * u64::from(layout.strips) * u64::from(layout.inputs);
+                let work = 16 * u64::from(layout.n_tiles) * u64::from(layout.inputs);
                 self.push_costly(launch.writes(op.output), grid, work, subject);
             }
         }
@@ -215,9 +215,9 @@ impl<'a> Lowering<'a> {
     fn map(&mut self, op: &graph::Map) -> Result<()> {
         let MapOperands { function, vectors: [gains, bias], epsilon, skip, column } = op.function.into();
         let [input, output] = [op.input, op.output].map(|value| self.graph.values[value.0]);
-        let (input_width, output_width, picking) =
+        let (input_width, output_width, gathers) =
             (input.width as u32, output.width as u32, (input.rows != output.rows).into());
-        let parameters = Map { function, input_width, output_width, picking, skip, column, epsilon };
+        let parameters = Map { function, input_width, output_width, gathers, skip, column, epsilon };
         let launch = self.launch(Kernel::new(Module::Map, "map"), &parameters).reads(self.value(op.input));
         let launch = launch.reads(self.vector(gains)?).reads(self.vector(bias)?).writes(self.value(op.output));
         self.push(launch, per_row(output.rows, 1));
@@ -260,8 +260,8 @@ impl<'a> Lowering<'a> {
     /// One pick that needs the full head makes all use it: its bytes are read either way.
     fn select(&mut self, op: &graph::Sample) -> Result<()> {
         let ((head, screen), workspace) = (self.matrix(op.head)?, self.workspace);
-        let product =
-            Product { input: op.input, norm: Some(op.norm), bias: None, residual: false, output: &workspace.logits };
+        let matmul =
+            Matmul { input: op.input, norm: Some(op.norm), bias: None, residual: false, output: &workspace.logits };
         let (input, gains) = (self.value(op.input), self.gains(Some(op.norm))?);
         let launch = |entry, (layout, weights): &(Layout, Buffer), steps: Option<&Buffer>| {
             let parameters = Sample { head: *layout, epsilon: op.norm.epsilon, screened: steps.is_some().into() };
@@ -272,14 +272,14 @@ impl<'a> Lowering<'a> {
         let (first, per_pick) = (&head.pieces[0], per_row(Rows::Outputs, 1));
         if let Some(Screen { copy, steps, .. }) = screen {
             self.screened = Some(true);
-            self.product(copy, &product)?;
+            self.matmul(copy, &matmul)?;
             self.push(launch("shortlist", first, Some(steps)), per_pick);
             for piece in &head.pieces {
                 self.push(launch("rescore", piece, Some(steps)), per_row(Rows::Outputs, RESCORING_WORKGROUPS));
             }
             self.screened = Some(false);
         }
-        self.product(head, &product)?;
+        self.matmul(head, &matmul)?;
         self.commands.push(Command::Logits(first.0.width as usize));
         self.push(launch("shortlist", first, None), per_pick);
         self.screened = None;

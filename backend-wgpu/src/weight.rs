@@ -14,27 +14,27 @@ use crate::gpu::{Buffer, Gpu, Usage};
 use crate::kernels::{Kernel, Kernels, Launch};
 
 /// Inputs in a block. Rows and matrices are padded to whole blocks.
-pub const BLOCK: usize = 32;
+pub const K_BLOCK: usize = 32;
 const STRIP_OUTPUTS: usize = 16;
 const VECTOR_BYTES: usize = 16;
 const SCREEN_FORMAT: Format = Format::Quantized(Grouping { bits: Bits::Four, group: 128 });
 
 halfbyte_core::plain_structs! {
-    pub Layout { first_strip, strips, strip_vectors, blocks, group_blocks, inputs, width, gated: u32 }
+    pub Layout { first_n_tile, n_tiles, n_tile_vectors, k_blocks, group_k_blocks, inputs, width, gated: u32 }
     Packing { matrix: Layout; first_output, outputs, first_input, inputs, groups: u32 }
 }
 
 impl Layout {
     fn whole(spec: &WeightSpec, format: Format) -> Self {
-        let (blocks, width, gated) = (spec.inputs.div_ceil(BLOCK), spec.written_width(), spec.role == Role::Gated);
-        let group_blocks = if let Format::Quantized(grouping) = format { grouping.group / BLOCK } else { 0 };
-        let groups = if group_blocks == 0 { 0 } else { blocks.div_ceil(group_blocks) };
+        let (k_blocks, width, gated) = (spec.inputs.div_ceil(K_BLOCK), spec.written_width(), spec.role == Role::Gated);
+        let group_k_blocks = if let Format::Quantized(grouping) = format { grouping.group / K_BLOCK } else { 0 };
+        let groups = if group_k_blocks == 0 { 0 } else { k_blocks.div_ceil(group_k_blocks) };
         Self {
-            first_strip: 0,
-            strips: width.div_ceil(STRIP_OUTPUTS >> u8::from(gated)) as u32,
-            strip_vectors: 4 * (bits(format) * blocks as u32 + groups as u32),
-            blocks: blocks as u32,
-            group_blocks: group_blocks as u32,
+            first_n_tile: 0,
+            n_tiles: width.div_ceil(STRIP_OUTPUTS >> u8::from(gated)) as u32,
+            n_tile_vectors: 4 * (bits(format) * k_blocks as u32 + groups as u32),
+            k_blocks: k_blocks as u32,
+            group_k_blocks: group_k_blocks as u32,
             inputs: spec.inputs as u32,
             width: width as u32,
             gated: gated.into(),
@@ -42,7 +42,7 @@ impl Layout {
     }
 
     fn bytes(&self) -> u64 {
-        u64::from(self.strips) * u64::from(self.strip_vectors) * VECTOR_BYTES as u64
+        u64::from(self.n_tiles) * u64::from(self.n_tile_vectors) * VECTOR_BYTES as u64
     }
 
     /// Whether it may hold any of these outputs. A gated matrix's are in no simple order.
@@ -52,7 +52,7 @@ impl Layout {
     }
 
     fn slots(&self) -> Range<usize> {
-        self.first_strip as usize * STRIP_OUTPUTS..(self.first_strip + self.strips) as usize * STRIP_OUTPUTS
+        self.first_n_tile as usize * STRIP_OUTPUTS..(self.first_n_tile + self.n_tiles) as usize * STRIP_OUTPUTS
     }
 }
 
@@ -66,7 +66,7 @@ fn bits(format: Format) -> u32 {
 /// Groups that are not whole blocks have no kernel, and f32 holds their weights exactly.
 fn running_format(spec: &WeightSpec) -> Format {
     match spec.format {
-        Format::Quantized(grouping) if !grouping.group.is_multiple_of(BLOCK) => Format::Dense(Float::F32),
+        Format::Quantized(grouping) if !grouping.group.is_multiple_of(K_BLOCK) => Format::Dense(Float::F32),
         format => format,
     }
 }
@@ -77,7 +77,7 @@ fn is_screened(spec: &WeightSpec) -> bool {
 
 /// A vector of f32, padded so that kernels may read a block, or a strip, past its last number.
 fn vector_bytes(length: usize) -> usize {
-    (length + STRIP_OUTPUTS).next_multiple_of(BLOCK) * size_of::<f32>()
+    (length + STRIP_OUTPUTS).next_multiple_of(K_BLOCK) * size_of::<f32>()
 }
 
 /// A matrix, in as many buffers as the largest binding makes it need.
@@ -89,9 +89,11 @@ pub struct Matrix {
 impl Matrix {
     fn new(gpu: &Rc<Gpu>, spec: &WeightSpec, format: Format) -> Result<Self> {
         let whole = Layout::whole(spec, format);
-        let most_strips = (gpu.binding_bytes() / VECTOR_BYTES / whole.strip_vectors as usize).clamp(1, u16::MAX.into());
-        let pieces = (0..whole.strips).step_by(most_strips).map(|first_strip| {
-            let layout = Layout { first_strip, strips: (whole.strips - first_strip).min(most_strips as u32), ..whole };
+        let most_strips =
+            (gpu.binding_bytes() / VECTOR_BYTES / whole.n_tile_vectors as usize).clamp(1, u16::MAX.into());
+        let pieces = (0..whole.n_tiles).step_by(most_strips).map(|first_n_tile| {
+            let layout =
+                Layout { first_n_tile, n_tiles: (whole.n_tiles - first_n_tile).min(most_strips as u32), ..whole };
             Ok((layout, gpu.buffer(Usage::Storage, layout.bytes() as usize)?))
         });
         Ok(Self { format, pieces: pieces.collect::<Result<_>>()? })

@@ -10,7 +10,7 @@ use halfbyte_core::step::PAGE_TOKENS;
 use halfbyte_core::{Error, Result};
 
 use crate::gpu::{Buffer, Gpu, Usage};
-use crate::weight::BLOCK;
+use crate::weight::K_BLOCK;
 
 const MAX_HEAD_DIM: usize = 128;
 /// Attention's workgroups, when decoding has pages enough. WebGPU does not say how large a GPU is.
@@ -28,7 +28,7 @@ fn page_bytes(shape: &CacheShape) -> usize {
 
 /// The bytes of a row of f32.
 pub fn row_bytes(width: usize) -> usize {
-    width.next_multiple_of(BLOCK) * size_of::<f32>()
+    width.next_multiple_of(K_BLOCK) * size_of::<f32>()
 }
 
 /// The sizes of the buffers that never grow.

@@ -101,15 +101,15 @@ KERNEL(32 * WARPS, 2) attend(const Attention op) {
             float x[8], best = highest[r];
 #pragma unroll
             for (int i = 0; i < 8; i++) {
-                x[i] = first_token + i <= position[r] ? scores[i / 2][2 * r + i % 2] * scale : -LARGEST;
+                x[i] = first_token + i <= position[r] ? scores[i / 2][2 * r + i % 2] * scale : -MAX_FLOAT;
                 best = fmaxf(best, x[i]);
             }
-            best = across_lanes<4>(best, Max());
-            float fade = two_to_the(highest[r] - best);
+            best = warp_reduce<4>(best, Max());
+            float fade = exp2_approx(highest[r] - best);
             highest[r] = best;
             total[r] *= fade;
 #pragma unroll
-            for (int i = 0; i < 8; i++) total[r] += x[i] = two_to_the(x[i] - best);
+            for (int i = 0; i < 8; i++) total[r] += x[i] = exp2_approx(x[i] - best);
 #pragma unroll
             for (int pair = 0; pair < 4; pair++) odds[pair / 2][pair % 2 * 2 + r] = to_halves(x[2 * pair], x[2 * pair + 1]);
 #pragma unroll
@@ -132,7 +132,7 @@ KERNEL(32 * WARPS, 2) attend(const Attention op) {
     }
 
 #pragma unroll
-    for (int r = 0; r < 2; r++) total[r] = across_lanes<4>(total[r], Sum());
+    for (int r = 0; r < 2; r++) total[r] = warp_reduce<4>(total[r], Sum());
 #pragma unroll
     for (int r = 0; r < 2; r++) {
         if (!exists[r]) continue;
@@ -169,9 +169,9 @@ KERNEL(DIM) join(const Attention op) {
             u32 part = own + 32 * i;
             if (part < split.parts) highest[i] = parts[part * heads].highest, total[i] = parts[part * heads].total;
         }
-        float best = across_lanes(fmaxf(highest[0], highest[1]), Max());
-        float fade[2] = {two_to_the(highest[0] - best), two_to_the(highest[1] - best)};
-        float share = 1 / across_lanes(total[0] * fade[0] + total[1] * fade[1], Sum());
+        float best = warp_reduce(fmaxf(highest[0], highest[1]), Max());
+        float fade[2] = {exp2_approx(highest[0] - best), exp2_approx(highest[1] - best)};
+        float share = 1 / warp_reduce(total[0] * fade[0] + total[1] * fade[1], Sum());
         shares[own] = fade[0] * share, shares[own + 32] = fade[1] * share;
     }
     __syncthreads();

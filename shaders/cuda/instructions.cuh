@@ -13,9 +13,9 @@ typedef unsigned long long u64;
 #define TURING (__CUDA_ARCH__ < 800)
 
 constexpr u32 ALL_LANES = 0xFFFFFFFF;
-constexpr float LARGEST = 3.4028234664e38f;
+constexpr float MAX_FLOAT = 3.4028234664e38f;
 
-INLINE bool is_finite(float x) { return fabsf(x) <= LARGEST; }
+INLINE bool is_finite(float x) { return fabsf(x) <= MAX_FLOAT; }
 
 INLINE u16 to_half(float x) {
     u16 half;
@@ -73,7 +73,7 @@ INLINE u32 mask_and_set(u32 a, u32 mask, u32 bits) {
     return result;
 }
 
-INLINE float two_to_the(float power) {
+INLINE float exp2_approx(float power) {
     float result;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(power));
     return result;
@@ -100,13 +100,13 @@ INLINE void mma(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 }
 
 // Loads what is read once, past the L1 cache. Volatile, so that it is issued where it is written and not at its use.
-INLINE void stream(uint4& into, const void* from) {
+INLINE void load_streaming(uint4& into, const void* from) {
     asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(into.x), "=r"(into.y), "=r"(into.z), "=r"(into.w)
                  : "l"(from));
 }
 
-INLINE void stream(uint2& into, const void* from) {
+INLINE void load_streaming(uint2& into, const void* from) {
     asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];" : "=r"(into.x), "=r"(into.y) : "l"(from));
 }
 

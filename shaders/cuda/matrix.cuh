@@ -24,30 +24,30 @@ struct Matrix {
     // The numbers written for each row: half of the outputs, if gated.
     u32 width;
     u32 gated;
-    u32 blocks;
+    u32 k_blocks;
     u32 bits;
     // In each block. 0 for f16.
     u32 groups;
-    u32 strips;
+    u32 n_tiles;
 };
 
 // Where one output's weights are, for code that is not built for one format.
-struct Output {
+struct WeightRow {
     u8* strip;
     u32 g, lower, vector_bytes, block_bytes, groups;
 
-    __device__ Output(const Matrix& matrix, u32 output) : groups(matrix.groups) {
+    __device__ WeightRow(const Matrix& matrix, u32 output) : groups(matrix.groups) {
         lower = matrix.gated ? output >= matrix.width : output / 8 % 2;
         u32 column = matrix.gated && lower ? output - matrix.width : output;
         g = column % 8;
         vector_bytes = matrix.bits / 2 * VECTOR_BYTES;
         block_bytes = vector_bytes + groups * GROUP_BYTES;
-        strip = matrix.data + u64(column / (matrix.gated ? 8 : 16)) * matrix.blocks * block_bytes;
+        strip = matrix.data + u64(column / (matrix.gated ? 8 : 16)) * matrix.k_blocks * block_bytes;
     }
 
     // The 16 bytes, in one vector of a block, of the lane that holds `input`.
     __device__ u32* lane(u32 input, u32 vector) const {
-        return reinterpret_cast<u32*>(strip + input / BLOCK * block_bytes + vector * VECTOR_BYTES) + 4 * (4 * g + input / 8 % 4);
+        return reinterpret_cast<u32*>(strip + input / K_BLOCK * block_bytes + vector * VECTOR_BYTES) + 4 * (4 * g + input / 8 % 4);
     }
 
     // Eight f16 weights, from a multiple of eight.
@@ -66,7 +66,7 @@ struct Output {
 
     // The scale and the zero point of the group that starts at `input`.
     __device__ void set_group(u32 input, u16 scale, u32 zero, bool nibbles) const {
-        u8* group = strip + input / BLOCK * block_bytes + vector_bytes + input % BLOCK * groups / BLOCK * GROUP_BYTES;
+        u8* group = strip + input / K_BLOCK * block_bytes + vector_bytes + input % K_BLOCK * groups / K_BLOCK * GROUP_BYTES;
         u16* halves = reinterpret_cast<u16*>(group) + 4 * g + lower;
         halves[0] = scale;
         halves[2] = nibbles && lower ? 0xD400 | zero << 4 : 0xE400 | zero;
@@ -87,14 +87,14 @@ template <int BITS, int GROUPS> struct Block {
 
         Cursor() = default;
         __device__ Cursor(const Matrix& matrix, u32 strip, u32 block) {
-            const u8* start = matrix.data + (u64(strip) * matrix.blocks + block) * BYTES;
+            const u8* start = matrix.data + (u64(strip) * matrix.k_blocks + block) * BYTES;
             vectors = start + threadIdx.x % 32 * 16;
             groups = start + (VECTORS * VECTOR_BYTES + threadIdx.x % 32 / 4 * 8);
         }
 
-        __device__ Cursor ahead(int blocks) const {
+        __device__ Cursor ahead(int k_blocks) const {
             Cursor moved = *this;
-            moved.vectors += blocks * BYTES, moved.groups += blocks * BYTES;
+            moved.vectors += k_blocks * BYTES, moved.groups += k_blocks * BYTES;
             return moved;
         }
     };
@@ -102,9 +102,9 @@ template <int BITS, int GROUPS> struct Block {
     // Loads whatever `step` is the last to use, so that a loop can refill each register as soon as it is free.
     __device__ __forceinline__ void refill(int step, Cursor from) {
 #pragma unroll
-        for (int i = step * VECTORS / 4; i < (step + 1) * VECTORS / 4; i++) stream(vectors[i], from.vectors + i * VECTOR_BYTES);
+        for (int i = step * VECTORS / 4; i < (step + 1) * VECTORS / 4; i++) load_streaming(vectors[i], from.vectors + i * VECTOR_BYTES);
 #pragma unroll
-        for (int i = step * GROUPS / 4; i < (step + 1) * GROUPS / 4; i++) stream(groups[i], from.groups + i * GROUP_BYTES);
+        for (int i = step * GROUPS / 4; i < (step + 1) * GROUPS / 4; i++) load_streaming(groups[i], from.groups + i * GROUP_BYTES);
     }
 
     __device__ __forceinline__ void load(Cursor from) {
@@ -113,7 +113,7 @@ template <int BITS, int GROUPS> struct Block {
     }
 
     // The f16 operand of one of a step's two mma.
-    __device__ __forceinline__ void unpack(int step, int half, u32 (&a)[4]) const {
+    __device__ __forceinline__ void dequant(int step, int half, u32 (&a)[4]) const {
         if constexpr (BITS == 16) {
             uint4 upper = vectors[2 * step], lower = vectors[2 * step + 1];
             a[0] = half ? upper.z : upper.x, a[2] = half ? upper.w : upper.y;

@@ -27,7 +27,7 @@ KERNEL(THREADS) pack_dense(const Slab slab) {
     for (int i = 0; i < 8; i++) {
         x[i] = input + i < slab.inputs ? load_float(slab.numbers, u64(output) * slab.inputs + input + i, slab.kind_or_group) : 0;
     }
-    Output(slab.matrix, slab.first_output + output).halves(slab.first_input + input) = {
+    WeightRow(slab.matrix, slab.first_output + output).halves(slab.first_input + input) = {
         to_halves(x[0], x[1]), to_halves(x[2], x[3]), to_halves(x[4], x[5]), to_halves(x[6], x[7])};
 }
 
@@ -35,14 +35,14 @@ KERNEL(THREADS) pack_dense(const Slab slab) {
 KERNEL(THREADS) pack_quantized(const Slab slab) {
     const u32 output = blockIdx.x * THREADS + threadIdx.x, first = 32 * blockIdx.y, per_word = 32 / slab.matrix.bits;
     if (output >= slab.outputs) return;
-    const Output place(slab.matrix, slab.first_output + output);
+    const WeightRow place(slab.matrix, slab.first_output + output);
     const u32* word = static_cast<const u32*>(slab.numbers) + u64(first / per_word) * slab.outputs + output;
 #pragma unroll 1
     for (u32 input = first; input < first + 32; input += per_word, word += slab.outputs) {
         if (per_word == 8) place.set_nibbles(slab.first_input + input, *word);
         else place.set_bytes(slab.first_input + input, *word);
     }
-    if (first % (BLOCK / slab.matrix.groups) == 0) {
+    if (first % (K_BLOCK / slab.matrix.groups) == 0) {
         u64 group = u64(first / slab.kind_or_group) * slab.outputs + output;
         place.set_group(slab.first_input + first, slab.scales[group], slab.zeros[group], per_word == 8);
     }
@@ -56,12 +56,12 @@ struct Screening {
 
 // A thread rounds one block of one token.
 KERNEL(THREADS) pack_screen(const Screening op) {
-    const u32 token = blockIdx.x * THREADS + threadIdx.x, first = blockIdx.y * BLOCK;
+    const u32 token = blockIdx.x * THREADS + threadIdx.x, first = blockIdx.y * K_BLOCK;
     if (token >= op.head.width) return;
-    const Output from(op.head, token), into(op.copy, token);
+    const WeightRow from(op.head, token), into(op.copy, token);
     float x[8], low = 0, high = 0;
 #pragma unroll 1
-    for (u32 input = first; input < first + BLOCK; input += 8) {
+    for (u32 input = first; input < first + K_BLOCK; input += 8) {
         from_halves(from.halves(input), x);
 #pragma unroll
         for (int i = 0; i < 8; i++) low = fminf(low, x[i]), high = fmaxf(high, x[i]);
@@ -73,7 +73,7 @@ KERNEL(THREADS) pack_screen(const Screening op) {
     // Positive floats order as their bits do.
     atomicMax(reinterpret_cast<u32*>(op.steps + token), __float_as_uint(step));
 #pragma unroll 1
-    for (u32 input = first; input < first + BLOCK; input += 8) {
+    for (u32 input = first; input < first + K_BLOCK; input += 8) {
         from_halves(from.halves(input), x);
         u32 levels = 0;
 #pragma unroll

@@ -15,18 +15,18 @@ struct Min {
 };
 
 // Over each run of LANES lanes.
-template <int LANES = 32, class T, class Op> INLINE T across_lanes(T x, Op op) {
+template <int LANES = 32, class T, class Op> INLINE T warp_reduce(T x, Op op) {
 #pragma unroll
     for (int distance = LANES / 2; distance > 0; distance /= 2) x = op(x, __shfl_xor_sync(ALL_LANES, x, distance));
     return x;
 }
 
-template <int THREADS, class T, class Op> INLINE T across_block(T x, Op op) {
+template <int THREADS, class T, class Op> INLINE T block_reduce(T x, Op op) {
     __shared__ T of_warp[THREADS / 32];
-    x = across_lanes(x, op);
+    x = warp_reduce(x, op);
     if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = x;
     __syncthreads();
     x = of_warp[threadIdx.x % (THREADS / 32)];
     __syncthreads();
-    return across_lanes<THREADS / 32>(x, op);
+    return warp_reduce<THREADS / 32>(x, op);
 }

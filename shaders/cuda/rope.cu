@@ -39,7 +39,7 @@ KERNEL(32 * WARPS) rope(const Rope op) {
     if (norm.gains) {
         float squares = 0;
         for (u32 i = lane; i < head_dim; i += 32) squares += numbers[i] * numbers[i];
-        factor *= norm.factor(across_lanes(squares, Sum()), head_dim);
+        factor *= norm.factor(warp_reduce(squares, Sum()), head_dim);
     }
 #pragma unroll 1
     for (u32 i = lane; i < pairs; i += 32) {

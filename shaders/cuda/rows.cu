@@ -14,7 +14,7 @@ struct Embed {
 
 KERNEL(THREADS) embed(const Embed op) {
     const u32 token = op.places[blockIdx.x].token;
-    const Output in_head(op.table, token);
+    const WeightRow in_head(op.table, token);
     for (u32 i = threadIdx.x; i < op.output.width; i += THREADS) {
         op.output.floats(blockIdx.x)[i] = op.is_head ? load_float(&in_head.halves(i / 8 * 8), i % 8, 1)
                                                      : load_float(op.table.data, u64(token) * op.output.width + i, op.kind);
@@ -34,7 +34,7 @@ KERNEL(THREADS) gather(const Move op) {
 }
 
 // Readies rows for a tiled product.
-KERNEL(THREADS) narrow(const Move op) { narrow_row<THREADS>(op.input, blockIdx.x, op.norm, op.output.halves(blockIdx.x)); }
+KERNEL(THREADS) narrow(const Move op) { row_to_half<THREADS>(op.input, blockIdx.x, op.norm, op.output.halves(blockIdx.x)); }
 
 enum Function : u32 { LAYER_NORM, GELU, ADD, ADD_SCALED, COPY, PERMUTE };
 
@@ -62,9 +62,9 @@ KERNEL(THREADS) map(const Map op) {
     if (op.function == LAYER_NORM) {
         float sum = 0, squares = 0;
         for (u32 i = threadIdx.x; i < width; i += THREADS) sum += x[i];
-        mean = across_block<THREADS>(sum, Sum()) / width;
+        mean = block_reduce<THREADS>(sum, Sum()) / width;
         for (u32 i = threadIdx.x; i < width; i += THREADS) squares += (x[i] - mean) * (x[i] - mean);
-        factor = op.norm.factor(across_block<THREADS>(squares, Sum()), width);
+        factor = op.norm.factor(block_reduce<THREADS>(squares, Sum()), width);
     }
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < width; i += THREADS) {

@@ -3,14 +3,14 @@
 #include "reduce.cuh"
 
 // Inputs in a block.
-constexpr u32 BLOCK = 128;
+constexpr u32 K_BLOCK = 128;
 
 struct Rows {
     u8* data;
     u32 width;
     u32 is_half;
 
-    __device__ u32 padded() const { return (width + BLOCK - 1) / BLOCK * BLOCK; }
+    __device__ u32 padded() const { return (width + K_BLOCK - 1) / K_BLOCK * K_BLOCK; }
     __device__ float* floats(u32 row) const { return reinterpret_cast<float*>(data) + u64(row) * padded(); }
     __device__ u16* halves(u32 row) const { return reinterpret_cast<u16*>(data) + u64(row) * padded(); }
 
@@ -33,7 +33,7 @@ struct Norm {
 };
 
 // The whole block writes one padded row to `into` as f16, through the norm if there is one.
-template <int THREADS> INLINE void narrow_row(const Rows& rows, u32 row, const Norm& norm, void* into) {
+template <int THREADS> INLINE void row_to_half(const Rows& rows, u32 row, const Norm& norm, void* into) {
     if (rows.is_half) {
         const uint4* from = reinterpret_cast<const uint4*>(rows.halves(row));
         for (u32 i = threadIdx.x; i < rows.padded() / 8; i += THREADS) static_cast<uint4*>(into)[i] = from[i];
@@ -47,7 +47,7 @@ template <int THREADS> INLINE void narrow_row(const Rows& rows, u32 row, const N
             float4 x = from[i];
             squares += x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w;
         }
-        factor = norm.factor(across_block<THREADS>(squares, Sum()), rows.width);
+        factor = norm.factor(block_reduce<THREADS>(squares, Sum()), rows.width);
     }
     for (u32 i = threadIdx.x; i < rows.padded() / 4; i += THREADS) {
         float4 x = from[i], gain = norm.gains ? reinterpret_cast<const float4*>(norm.gains)[i] : float4{1, 1, 1, 1};

@@ -43,7 +43,7 @@ INLINE float logit_of(u64 candidate) {
 
 INLINE float penalize(const Penalty& penalty, float logit) {
     float scaled = logit > 0 ? logit / penalty.repetition : logit * penalty.repetition;
-    return fminf(fmaxf(scaled + penalty.offset, -LARGEST), LARGEST);
+    return fminf(fmaxf(scaled + penalty.offset, -MAX_FLOAT), MAX_FLOAT);
 }
 
 // The highest cut that leaves at least `wanted` of weight at or above it, or the lowest candidate if none does.
@@ -52,7 +52,7 @@ template <class Weigh> INLINE u64 cut(const u64* list, u32 count, u64 wanted, We
         u64 own = threadIdx.x < count ? list[threadIdx.x] : ~0ull, above = 0;
 #pragma unroll 1
         for (u32 i = 0; i < count && threadIdx.x < count; i++) above += list[i] > own ? weigh(list[i]) : 0;
-        return across_block<THREADS>(above < wanted ? own : ~0ull, Min());
+        return block_reduce<THREADS>(above < wanted ? own : ~0ull, Min());
     }
     u64 found = 0;
 #pragma unroll 1
@@ -60,7 +60,7 @@ template <class Weigh> INLINE u64 cut(const u64* list, u32 count, u64 wanted, We
         u64 trial = found | 1ull << bit, weight = 0;
 #pragma unroll 1
         for (u32 i = threadIdx.x; i < count; i += THREADS) weight += list[i] >= trial ? weigh(list[i]) : 0;
-        weight = across_block<THREADS>(weight, Sum());
+        weight = block_reduce<THREADS>(weight, Sum());
         if (weight >= wanted) found = trial;
         if (weight == wanted) break;
     }
@@ -71,7 +71,7 @@ INLINE u64 greatest(const u64* list, u32 count) {
     u64 best = 0;
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < count; i += THREADS) best = max(best, list[i]);
-    return across_block<THREADS>(best, Max());
+    return block_reduce<THREADS>(best, Max());
 }
 
 // Gumbel noise from SplitMix64. It works from 1 − u, where f32 has the precision that winners need.
@@ -134,7 +134,7 @@ struct Row {
         for (u32 i = threadIdx.x / 32; i < count; i += THREADS / 32) {
             const u64 old = list[i];
             const u32 token = token_of(old);
-            const Output weights(op.head, token);
+            const WeightRow weights(op.head, token);
             float sum = 0;
 #pragma unroll 2
             for (u32 at = threadIdx.x % 32; old >= lowest && at < op.input.padded() / 8; at += 32) {
@@ -144,7 +144,7 @@ struct Row {
 #pragma unroll
                 for (int j = 0; j < 8; j++) sum += w[j] * x[j];
             }
-            sum = across_lanes(sum, Sum());
+            sum = warp_reduce(sum, Sum());
             __syncwarp();
             if (threadIdx.x % 32 == 0) list[i] = old >= lowest ? candidate(with_penalty(token, sum), token) : ~0ull;
         }
@@ -171,7 +171,7 @@ INLINE float margin_for(const uint4* input, u32 padded) {
 #pragma unroll
         for (int i = 0; i < 8; i++) squares += x[i] * x[i];
     }
-    return MARGIN_DEVIATIONS * sqrtf(across_block<THREADS>(squares, Sum()) / 12);
+    return MARGIN_DEVIATIONS * sqrtf(block_reduce<THREADS>(squares, Sum()) / 12);
 }
 
 INLINE u32 choose(const Select& op) {
@@ -181,18 +181,18 @@ INLINE u32 choose(const Select& op) {
     Row row = {op, op.choices[blockIdx.x], op.logits.floats(blockIdx.x), input, 0};
     const Choice& choice = row.choice;
     if (op.steps) {
-        narrow_row<THREADS>(op.input, blockIdx.x, op.norm, input);
+        row_to_half<THREADS>(op.input, blockIdx.x, op.norm, input);
         __syncthreads();
         row.margin = margin_for(input, op.input.padded());
     }
     row.apply_penalties();
 
-    float own_best = -LARGEST;
+    float own_best = -MAX_FLOAT;
     u32 own_token = NONE;
     const bool finite = row.scan([&](u32 token, float ceiling) {
         if (ceiling > own_best || own_token == NONE) own_best = ceiling, own_token = token;
     });
-    const u64 of_hand = across_lanes<THREADS / HANDS>(own_token == NONE ? 0 : candidate(own_best, own_token), Max());
+    const u64 of_hand = warp_reduce<THREADS / HANDS>(own_token == NONE ? 0 : candidate(own_best, own_token), Max());
     if (threadIdx.x % (THREADS / HANDS) == 0) hands[threadIdx.x / (THREADS / HANDS)] = of_hand;
     if (threadIdx.x == 0) listed = 0;
     if (__syncthreads_or(!finite)) return NONE;
@@ -204,7 +204,7 @@ INLINE u32 choose(const Select& op) {
     auto log_odds = [&](float logit) { return (logit - logit_of(best)) / choice.temperature; };
     auto odds = [&](float logit) { return __float2ull_rn(__expf(log_odds(logit)) * 0x1p40f); };
     const bool nucleus_of_all = choice.shortlist == 0 && choice.top_p < 1;
-    float floor = -LARGEST;
+    float floor = -MAX_FLOAT;
     if (nucleus_of_all) {
         // Tokens this unlikely cannot together fill the tail that is cut.
         floor = logit_of(best) + choice.temperature * __logf((1 - choice.top_p) / op.logits.width);
@@ -213,7 +213,7 @@ INLINE u32 choose(const Select& op) {
         u64 lowest = ceiling;
         if (lowest != 0 && op.steps) {
             row.rescore(hands, HANDS, lowest);
-            lowest = across_block<THREADS>(hands[threadIdx.x % HANDS], Min());
+            lowest = block_reduce<THREADS>(hands[threadIdx.x % HANDS], Min());
         }
         // Never above the ceiling that gave it, so the shortlist is full even if a margin fell short.
         if (lowest != 0) floor = fminf(logit_of(lowest), logit_of(ceiling));
@@ -238,7 +238,7 @@ INLINE u32 choose(const Select& op) {
         auto weigh = [&](u64 entry) { return entry >= lowest ? odds(logit_of(entry)) : 0; };
 #pragma unroll 1
         for (u32 i = threadIdx.x; i < count && !nucleus_of_all; i += THREADS) total += weigh(list[i]);
-        u64 wanted = __double2ull_ru(double(across_block<THREADS>(total, Sum())) * choice.top_p);
+        u64 wanted = __double2ull_ru(double(block_reduce<THREADS>(total, Sum())) * choice.top_p);
         lowest = max(lowest, cut(list, count, max(wanted, 1ull), weigh));
     }
     u64 winner = 0;
@@ -248,7 +248,7 @@ INLINE u32 choose(const Select& op) {
         const float score = log_odds(logit_of(list[i]));
         if (list[i] >= lowest && score >= choice.log_min_p) winner = max(winner, candidate(score + noise(choice.key, token), token));
     }
-    return token_of(across_block<THREADS>(winner, Max()));
+    return token_of(block_reduce<THREADS>(winner, Max()));
 }
 
 KERNEL(THREADS, 1) select_token(const Select op) {

@@ -21,6 +21,6 @@ macro_rules! modules {
 
 modules! {
     for_all: "pack" "rope" "rows" "select";
-    tensor_core: "attention_64" "attention_96" "attention_128" "linear_f16"
-        "linear_int4_g32" "linear_int4_g64" "linear_int4_g128" "linear_int8_g32" "linear_int8_g64" "linear_int8_g128";
+    tensor_core: "attention_64" "attention_96" "attention_128" "matmul_f16"
+        "matmul_int4_g32" "matmul_int4_g64" "matmul_int4_g128" "matmul_int8_g32" "matmul_int8_g64" "matmul_int8_g128";
 }

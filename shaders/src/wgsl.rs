@@ -36,8 +36,8 @@ pub enum Module {
     Attention,
     Embed,
     Gather,
-    LinearFew,
-    LinearTiled,
+    Gemv,
+    Gemm,
     Map,
     Pack,
     Probe,
@@ -63,13 +63,13 @@ impl Module {
         };
         let tiles = if variant.f16 { ["enable f16;\n", files!("variants/f16")] } else { ["", files!("variants/f32")] };
         let (step, matrix, weights) = (files!("step"), files!("matrix"), files!("weights"));
-        let (linear, cache, reduce) = (files!("linear"), files!("cache"), files!("reduce"));
+        let (matmul, cache, reduce) = (files!("matmul"), files!("cache"), files!("reduce"));
         match self {
             Self::Attention => [step, cache, files!("attention")].concat(),
             Self::Embed => [step, matrix, weights, files!("embed")].concat(),
             Self::Gather => [step, files!("gather")].concat(),
-            Self::LinearFew => [&lanes.concat(), step, matrix, weights, linear, files!("linear_few")].concat(),
-            Self::LinearTiled => [&tiles.concat(), step, matrix, weights, linear, files!("linear_tiled")].concat(),
+            Self::Gemv => [&lanes.concat(), step, matrix, weights, matmul, files!("gemv")].concat(),
+            Self::Gemm => [&tiles.concat(), step, matrix, weights, matmul, files!("gemm")].concat(),
             Self::Map => [step, reduce, files!("map")].concat(),
             Self::Pack => [matrix, files!("pack")].concat(),
             Self::Probe => lanes.concat() + files!("probe"),

@@ -7,7 +7,7 @@
 fn embed(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id: vec3u) {
     let slot = slot_of(table, place_of(id.x).token);
     if !holds(table, slot) { return; }
-    for (var eighth = thread; eighth < 4 * table.blocks; eighth += 128) {
-        output[id.x * 4 * table.blocks + eighth] = dense_eight(table, slot, eighth / 4, eighth % 4);
+    for (var eighth = thread; eighth < 4 * table.k_blocks; eighth += 128) {
+        output[id.x * 4 * table.k_blocks + eighth] = dense_eight(table, slot, eighth / 4, eighth % 4);
     }
 }

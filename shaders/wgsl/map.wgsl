@@ -13,7 +13,7 @@ struct Map {
     input_width: u32,
     output_width: u32,
     // Whether the output has a row for each pick, and the input one for each token.
-    picking: u32,
+    gathers: u32,
     skip: u32,
     column: u32,
     epsilon: f32,
@@ -35,17 +35,17 @@ fn gelu(x: f32) -> f32 {
 
 @compute @workgroup_size(THREADS)
 fn map(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id: vec3u) {
-    let start = (select(id.x, place_of(id.x).picked_row, op.picking != 0) + op.skip) * padded(op.input_width);
+    let start = (select(id.x, place_of(id.x).picked_row, op.gathers != 0) + op.skip) * padded(op.input_width);
     let width = select(op.input_width, op.output_width, op.kind == PERMUTE);
     var mean = 0f;
     var factor = 1f;
     if op.kind == LAYER_NORM {
         var sum = 0f;
         for (var at = thread; at < width; at += THREADS) { sum += input[start + at]; }
-        mean = sum_over_threads(thread, sum) / f32(width);
+        mean = workgroup_sum(thread, sum) / f32(width);
         var squares = 0f;
         for (var at = thread; at < width; at += THREADS) { squares += (input[start + at] - mean) * (input[start + at] - mean); }
-        factor = norm_factor(sum_over_threads(thread, squares), width, op.epsilon);
+        factor = norm_factor(workgroup_sum(thread, squares), width, op.epsilon);
     }
     for (var at = thread; at < width; at += THREADS) {
         let into = id.x * padded(op.output_width) + op.column + at;

@@ -9,11 +9,11 @@ override BITS: u32;
 override BF16: bool;
 
 struct Matrix {
-    first_strip: u32,
-    strips: u32,
-    strip_vectors: u32,
-    blocks: u32,
-    group_blocks: u32,
+    first_n_tile: u32,
+    n_tiles: u32,
+    n_tile_vectors: u32,
+    k_blocks: u32,
+    group_k_blocks: u32,
     inputs: u32,
     // The numbers written for each row: half of the outputs, if gated.
     width: u32,
@@ -24,14 +24,14 @@ fn is_quantized() -> bool { return BITS <= 8; }
 
 // A vector's index. `quad` counts from the buffer's first.
 fn vector_at(matrix: Matrix, quad: u32, plane: u32, block: u32) -> u32 {
-    return quad / 4 * matrix.strip_vectors + (plane * matrix.blocks + block) * 4 + quad % 4;
+    return quad / 4 * matrix.n_tile_vectors + (plane * matrix.k_blocks + block) * 4 + quad % 4;
 }
 
 // An output's place among the buffer's. It wraps to a huge number for an output of an earlier buffer.
 fn slot_of(matrix: Matrix, output: u32) -> u32 {
     let column = output % matrix.width;
     let slot = select(output, column / 8 * 16 + output / matrix.width * 8 + column % 8, matrix.gated != 0);
-    return slot - 16 * matrix.first_strip;
+    return slot - 16 * matrix.first_n_tile;
 }
 
-fn holds(matrix: Matrix, slot: u32) -> bool { return slot < 16 * matrix.strips; }
+fn holds(matrix: Matrix, slot: u32) -> bool { return slot < 16 * matrix.n_tiles; }

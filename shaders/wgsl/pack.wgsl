@@ -35,8 +35,8 @@ fn pack(@builtin(global_invocation_id) id: vec3u) {
         return;
     }
     packed[4 * vector_at(op.matrix, slot / 4, word, block) + slot % 4] = slab[id.y * op.outputs + output];
-    if word == 0 && block % op.matrix.group_blocks == 0 {
-        let at = 4 * vector_at(op.matrix, slot / 4, BITS, block / op.matrix.group_blocks) + slot % 4;
-        packed[at] = slab[op.groups + input / 32 / op.matrix.group_blocks * op.outputs + output];
+    if word == 0 && block % op.matrix.group_k_blocks == 0 {
+        let at = 4 * vector_at(op.matrix, slot / 4, BITS, block / op.matrix.group_k_blocks) + slot % 4;
+        packed[at] = slab[op.groups + input / 32 / op.matrix.group_k_blocks * op.outputs + output];
     }
 }

@@ -2,7 +2,7 @@
 
 var<workgroup> terms: array<f32, THREADS>;
 
-fn sum_over_threads(thread: u32, term: f32) -> f32 {
+fn workgroup_sum(thread: u32, term: f32) -> f32 {
     terms[thread] = term;
     for (var count = THREADS / 4; count > 0; count /= 4) {
         workgroupBarrier();

@@ -51,7 +51,7 @@ fn rope(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
     if 2 * thread < HEAD_DIM { x = vec2f(qkv[start + 2 * thread], qkv[start + 2 * thread + 1]); }
     var factor = 1f;
     if !is_value && op.normed[is_key] != 0 {
-        factor = norm_factor(sum_over_threads(thread, dot(x, x)), HEAD_DIM, op.epsilons[is_key]);
+        factor = norm_factor(workgroup_sum(thread, dot(x, x)), HEAD_DIM, op.epsilons[is_key]);
     }
     if 2 * thread >= HEAD_DIM { return; }
     if !is_value { x = factor * vec2f(turned(row, start, is_key, 2 * thread), turned(row, start, is_key, 2 * thread + 1)); }

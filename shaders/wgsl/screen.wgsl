@@ -15,12 +15,12 @@ fn four_levels(x: vec4f, scale: f32, zero: f32) -> u32 {
 
 @compute @workgroup_size(64)
 fn screen(@builtin(global_invocation_id) id: vec3u) {
-    let token = 16 * op.head.first_strip + id.x;
+    let token = 16 * op.head.first_n_tile + id.x;
     let slot = slot_of(op.copy, token);
     if !holds(op.head, id.x) || !holds(op.copy, slot) { return; }
     var largest = 0f;
-    for (var first = 0u; first < op.head.blocks; first += op.copy.group_blocks) {
-        let end = 4 * min(first + op.copy.group_blocks, op.head.blocks);
+    for (var first = 0u; first < op.head.k_blocks; first += op.copy.group_k_blocks) {
+        let end = 4 * min(first + op.copy.group_k_blocks, op.head.k_blocks);
         var lows = vec4f();
         var highs = vec4f();
         for (var eighth = 4 * first; eighth < end; eighth++) {
@@ -34,7 +34,7 @@ fn screen(@builtin(global_invocation_id) id: vec3u) {
         let scale = unpack2x16float(pack2x16float(vec2f(clamp((high - low) / 15, 0x1p-14f, 65504), 0))).x;
         let group = pack2x16float(vec2f(scale, min(-low / scale, 15)));
         let zero = unpack2x16float(group).y;
-        copy[copy_at(slot, 4u, first / op.copy.group_blocks)] = group;
+        copy[copy_at(slot, 4u, first / op.copy.group_k_blocks)] = group;
         for (var eighth = 4 * first; eighth < end; eighth++) {
             let x = dense_eight(op.head, id.x, eighth / 4, eighth % 4);
             copy[copy_at(slot, eighth % 4, eighth / 4)] = four_levels(x[0], scale, zero) | (four_levels(x[1], scale, zero) << 16);

@@ -80,7 +80,7 @@ fn with_penalty(token: u32, logit: f32) -> f32 {
 struct Inputs { gained: mat2x4f, squares: f32 }
 
 fn inputs_of(pick: u32, eighth: u32) -> Inputs {
-    let x = input[pick * 4 * op.head.blocks + eighth];
+    let x = input[pick * 4 * op.head.k_blocks + eighth];
     return Inputs(mat2x4f(x[0] * gains[eighth][0], x[1] * gains[eighth][1]), inner(x, x));
 }
 
@@ -89,12 +89,12 @@ fn inner(a: mat2x4f, b: mat2x4f) -> f32 { return dot(a[0], b[0]) + dot(a[1], b[1
 // A score's standard deviation for a rounding step of 1. Rounding errors are spread evenly, so theirs is 1 / √12.
 fn deviation_of(thread: u32, pick: u32) -> f32 {
     var squares = vec2f();
-    for (var eighth = thread; eighth < 4 * op.head.blocks; eighth += THREADS) {
+    for (var eighth = thread; eighth < 4 * op.head.k_blocks; eighth += THREADS) {
         let x = inputs_of(pick, eighth);
         squares += vec2f(x.squares, inner(x.gained, x.gained));
     }
-    let factor = norm_factor(sum_over_threads(thread, squares.x), op.head.inputs, op.epsilon);
-    return factor * sqrt(sum_over_threads(thread, squares.y) / 12);
+    let factor = norm_factor(workgroup_sum(thread, squares.x), op.head.inputs, op.epsilon);
+    return factor * sqrt(workgroup_sum(thread, squares.y) / 12);
 }
 
 fn deviations(first: u32, deviation: f32) -> vec4f {
@@ -145,7 +145,7 @@ fn shortlist(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id
     let own = max(max(bests.x, bests.y), max(bests.z, bests.w));
     hands[thread] = own;
     if thread == 0 { atomicStore(&listed, 0u); }
-    if sum_over_threads(thread, f32(!finite)) > 0 {
+    if workgroup_sum(thread, f32(!finite)) > 0 {
         if thread == 0 { lists[list - 2] = 0; }
         return;
     }
@@ -174,7 +174,7 @@ fn shortlist(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id
             if nucleus_of_all { total += exp(log_odds(ceilings[index], best)); }
         }
     }
-    total = sum_over_threads(thread, total);
+    total = workgroup_sum(thread, total);
     if thread == 0 {
         lists[list - 2] = atomicLoad(&listed);
         lists[list - 1] = bitcast<u32>(total);
@@ -206,7 +206,7 @@ fn rescore(
         let slot = slot_of(op.head, token);
         let is_here = first + thread / 16 < count && holds(op.head, slot);
         var sums = vec2f();
-        for (var eighth = thread % 16; is_here && eighth < 4 * op.head.blocks; eighth += 16) {
+        for (var eighth = thread % 16; is_here && eighth < 4 * op.head.k_blocks; eighth += 16) {
             let x = inputs_of(id.x, eighth);
             sums += vec2f(inner(x.gained, dense_eight(op.head, slot, eighth / 4, eighth % 4)), x.squares);
         }

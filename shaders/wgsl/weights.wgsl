@@ -52,7 +52,7 @@ fn eight(matrix: Matrix, quad: u32, block: u32, eighth: u32) -> Eight {
 struct Group { scales: vec4f, zeros: vec4f }
 
 fn group_of(matrix: Matrix, quad: u32, block: u32) -> Group {
-    let words = weights[vector_at(matrix, quad, BITS, block / matrix.group_blocks)];
+    let words = weights[vector_at(matrix, quad, BITS, block / matrix.group_k_blocks)];
     let pairs = transpose(mat4x2f(
         unpack2x16float(words.x), unpack2x16float(words.y), unpack2x16float(words.z), unpack2x16float(words.w)));
     return Group(pairs[0], pairs[1]);

@@ -6,7 +6,7 @@ use crate::program::halfbyte;
 
 /// Inputs and outputs of qkv, out, gate-up and down.
 const LAYER: [(u64, u64); 4] = [(3584, 4608), (3584, 3584), (3584, 37888), (18944, 3584)];
-/// A ninth of the real one, which only means fewer strips for the same kernel.
+/// A ninth of the real one, which only means fewer n-tiles for the same kernel.
 const VOCABULARY: u64 = 16896;
 const MULTIPROCESSORS: u64 = 132;
 
@@ -42,7 +42,7 @@ fn a_decoded_token_reads_each_weight_once_in_one_graph_launch() {
         assert_eq!(kernels.len(), 7 * layers + 5);
         assert!(kernels.iter().all(|kernel| kernel["in_graph"] == true));
 
-        let products: Vec<&Value> = kernels.into_iter().filter(|kernel| kernel["kernel"] == "linear_few").collect();
+        let products: Vec<&Value> = kernels.into_iter().filter(|kernel| kernel["kernel"] == "gemv").collect();
         let screened_head = ((3584, VOCABULARY), 4, 128);
         let matrices: Vec<_> =
             LAYER.repeat(layers).into_iter().map(|shape| (shape, bits, group)).chain([screened_head]).collect();
@@ -66,7 +66,7 @@ fn a_decoded_token_reads_each_weight_once_in_one_graph_launch() {
 fn int4_main_loops_are_lean_and_free_of_bank_conflicts() {
     // The prompts make one step of 64 rows, and decoding one of 16.
     let trace = trace(2, true, &["--batch=16", "--prompt-tokens=4", "--new-tokens=1"]);
-    for (name, limit) in [("linear_16", 10.0), ("linear_64", 4.0)] {
+    for (name, limit) in [("gemm_16", 10.0), ("gemm_64", 4.0)] {
         let loops: Vec<&Value> =
             trace.iter().filter(|event| event["kernel"] == name).map(|kernel| &kernel["main_loop"]).collect();
         assert!(loops.len() >= LAYER.len());

@@ -88,7 +88,7 @@ fn matrices_split_over_buffers_and_a_cache_that_grows_change_nothing() {
 fn a_profile_names_each_kernel() {
     let flags = ["--backend=wgpu", "--profile", "--prompt-tokens=40", "--new-tokens=1", "--runs=1"];
     let profile = halfbyte("bench", checkpoint("qwen2-awq")).args(flags).json()["profile"].take();
-    for kernel in ["few", "tiled", "attend", "join", "rescore", "choose"] {
+    for kernel in ["gemv", "gemm", "attend", "join", "rescore", "choose"] {
         let row = profile.as_array().unwrap().iter().find(|row| row["kernel"].as_str().unwrap().starts_with(kernel));
         assert!(row.is_some_and(|row| row["median_us"].as_f64().unwrap() > 0.0), "{kernel}: {profile}");
     }

@@ -34,11 +34,11 @@ class Module:
 
 def modules() -> list[Module]:
     """Kernels that use tensor cores are built twice. The rest are built for the oldest card."""
-    variants: list[tuple[str, str, tuple[str, ...]]] = [("linear_f16", "linear", ("WEIGHT_BITS=16", "BLOCK_GROUPS=0"))]
+    variants: list[tuple[str, str, tuple[str, ...]]] = [("matmul_f16", "matmul", ("WEIGHT_BITS=16", "BLOCK_GROUPS=0"))]
     for bits in (4, 8):
         for group in (32, 64, 128):
             variants.append(
-                (f"linear_int{bits}_g{group}", "linear", (f"WEIGHT_BITS={bits}", f"BLOCK_GROUPS={128 // group}"))
+                (f"matmul_int{bits}_g{group}", "matmul", (f"WEIGHT_BITS={bits}", f"BLOCK_GROUPS={128 // group}"))
             )
     variants += [(f"attention_{dim}", "attention", (f"DIM={dim}",)) for dim in (64, 96, 128)]
     return [

@@ -72,8 +72,8 @@ impl<const VNNI: bool> Isa for Avx512<VNNI> {
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
         fn max(a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
         fn min(a: __m512, b: __m512) -> __m512 = _mm512_min_ps(a, b);
-        fn sum(values: __m512) -> f32 = _mm512_reduce_add_ps(values);
-        fn greatest(values: __m512) -> f32 = _mm512_reduce_max_ps(values);
+        fn reduce_sum(values: __m512) -> f32 = _mm512_reduce_add_ps(values);
+        fn reduce_max(values: __m512) -> f32 = _mm512_reduce_max_ps(values);
 
         fn round(values: __m512) -> __m512i = _mm512_cvtps_epi32(values);
         fn to_floats(values: __m512i) -> __m512 = _mm512_cvtepi32_ps(values);

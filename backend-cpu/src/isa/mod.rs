@@ -70,9 +70,9 @@ pub trait Isa: Copy + Send + Sync + 'static {
     /// Gives `b` if either is NaN.
     fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// The lanes' sum, in a fixed order.
-    fn sum(self, values: Self::Floats) -> f32;
+    fn reduce_sum(self, values: Self::Floats) -> f32;
     /// The greatest lane.
-    fn greatest(self, values: Self::Floats) -> f32;
+    fn reduce_max(self, values: Self::Floats) -> f32;
 
     /// To the nearest integer, ties to even.
     fn round(self, values: Self::Floats) -> Self::Ints;

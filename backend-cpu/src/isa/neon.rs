@@ -82,8 +82,8 @@ impl Isa for Neon {
         // Neither `fmax` nor `fmaxnm` gives `b` for a NaN on both sides.
         fn max(a: float32x4_t, b: float32x4_t) -> float32x4_t = vbslq_f32(vcgtq_f32(a, b), a, b);
         fn min(a: float32x4_t, b: float32x4_t) -> float32x4_t = vbslq_f32(vcltq_f32(a, b), a, b);
-        fn sum(values: float32x4_t) -> f32 = vaddvq_f32(values);
-        fn greatest(values: float32x4_t) -> f32 = vmaxnmvq_f32(values);
+        fn reduce_sum(values: float32x4_t) -> f32 = vaddvq_f32(values);
+        fn reduce_max(values: float32x4_t) -> f32 = vmaxnmvq_f32(values);
 
         fn round(values: float32x4_t) -> int32x4_t = vcvtnq_s32_f32(values);
         fn to_floats(values: int32x4_t) -> float32x4_t = vcvtq_f32_s32(values);

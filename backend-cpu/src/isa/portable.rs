@@ -116,12 +116,12 @@ impl<const N: usize> Isa for Portable<N> {
     }
 
     #[inline(always)]
-    fn sum(self, values: [f32; N]) -> f32 {
+    fn reduce_sum(self, values: [f32; N]) -> f32 {
         values.into_iter().sum()
     }
 
     #[inline(always)]
-    fn greatest(self, values: [f32; N]) -> f32 {
+    fn reduce_max(self, values: [f32; N]) -> f32 {
         values.into_iter().fold(f32::NEG_INFINITY, f32::max)
     }
 

@@ -126,12 +126,12 @@ impl Isa for Simd128 {
     }
 
     #[inline(always)]
-    fn sum(self, values: Pair) -> f32 {
+    fn reduce_sum(self, values: Pair) -> f32 {
         fold(values, |a, b| f32x4_add(a, b))
     }
 
     #[inline(always)]
-    fn greatest(self, values: Pair) -> f32 {
+    fn reduce_max(self, values: Pair) -> f32 {
         fold(values, |a, b| f32x4_pmax(a, b))
     }
 

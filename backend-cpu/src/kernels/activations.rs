@@ -103,7 +103,7 @@ fn round_block<I: Isa>(isa: I, numbers: &[f32], levels: &mut [i8]) -> BlockScale
         // Zero times a number is zero, unless the number is NaN or infinite.
         poison = isa.add(poison, isa.mul(values, zero));
     }
-    let scale = (isa.greatest(isa.max(high, isa.mul(low, isa.splat(-1.0)))) / 127.0).max(f32::MIN_POSITIVE);
+    let scale = (isa.reduce_max(isa.max(high, isa.mul(low, isa.splat(-1.0)))) / 127.0).max(f32::MIN_POSITIVE);
     let per_level = isa.splat(scale.recip());
     let mut sums = isa.splat_int(0);
     for (index, levels) in levels.chunks_exact_mut(I::LANES).enumerate() {
@@ -113,8 +113,8 @@ fn round_block<I: Isa>(isa: I, numbers: &[f32], levels: &mut [i8]) -> BlockScale
         // SAFETY: the chunk has `LANES` bytes.
         unsafe { isa.store_bytes(levels.as_mut_ptr(), rounded) };
     }
-    let minus_sum = -isa.sum(isa.to_floats(sums)) as i16;
-    BlockScale { scale: scale + isa.sum(poison), minus_sum: minus_sum.cast_unsigned().into() }
+    let minus_sum = -isa.reduce_sum(isa.to_floats(sums)) as i16;
+    BlockScale { scale: scale + isa.reduce_sum(poison), minus_sum: minus_sum.cast_unsigned().into() }
 }
 
 /// The first `length` items of a buffer that only ever grows, so that steps do not pay to clear it.

@@ -185,13 +185,13 @@ fn exponentiate<I: Isa>(isa: I, scores: &mut [f32], length: usize, scale: f32) -
     for scores in scores.chunks_exact(I::LANES) {
         highest = isa.max(highest, load_some(isa, scores));
     }
-    let (shift, mut total) = (isa.splat(-isa.greatest(highest)), isa.splat(0.0));
+    let (shift, mut total) = (isa.splat(-isa.reduce_max(highest)), isa.splat(0.0));
     for scores in scores.chunks_exact_mut(I::LANES) {
         let odds = exp(isa, isa.mul(isa.add(load_some(isa, scores), shift), isa.splat(scale)));
         total = isa.add(total, odds);
         store_some(isa, scores, odds);
     }
-    isa.sum(total)
+    isa.reduce_sum(total)
 }
 
 #[inline(always)]

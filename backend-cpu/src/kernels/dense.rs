@@ -8,7 +8,7 @@ use halfbyte_core::weights::{Float, Floats, Slab, WeightSpec};
 
 use super::activations::FloatRows;
 use super::math::{load_some, store_some};
-use super::product::{Columns, Epilogue, Product, multiply};
+use super::matmul::{Columns, Epilogue, Matmul, matmul};
 use crate::isa::{Isa, MAX_LANES};
 use crate::memory::{Arena, Buffer};
 use crate::pool::Pool;
@@ -112,13 +112,13 @@ impl Dense {
         ));
     }
 
-    pub fn multiply<I: Isa>(&self, isa: I, pool: &mut Pool, rows: &FloatRows, epilogue: Epilogue) {
+    pub fn matmul<I: Isa>(&self, isa: I, pool: &mut Pool, rows: &FloatRows, epilogue: Epilogue) {
         with_element!(self.float, |E| {
-            multiply(isa, pool, &Operands::<E> { weights: self, rows, element: std::marker::PhantomData }, epilogue)
+            matmul(isa, pool, &Operands::<E> { weights: self, rows, element: std::marker::PhantomData }, epilogue)
         });
     }
 
-    /// Any four outputs for one padded row, bit-equal to what [`Self::multiply`] gives for them.
+    /// Any four outputs for one padded row, bit-equal to what [`Self::matmul`] gives for them.
     pub fn score<I: Isa>(&self, isa: I, outputs: [usize; TILE_OUTPUTS], row: &[f32]) -> [f32; TILE_OUTPUTS] {
         with_element!(self.float, |E| isa.enter(
             #[inline(always)]
@@ -161,7 +161,7 @@ impl Dense {
         let mut dots = [[0.0; TILE_OUTPUTS]; R];
         for row in 0..R {
             for output in 0..TILE_OUTPUTS {
-                dots[row][output] = isa.sum(sums[row][output]);
+                dots[row][output] = isa.reduce_sum(sums[row][output]);
             }
         }
         dots
@@ -174,7 +174,7 @@ struct Operands<'a, E> {
     element: std::marker::PhantomData<E>,
 }
 
-impl<I: Isa, E: Element> Product<I> for Operands<'_, E> {
+impl<I: Isa, E: Element> Matmul<I> for Operands<'_, E> {
     const TILE_ROWS: usize = I::DENSE_ROWS;
 
     fn spec(&self) -> &WeightSpec {

@@ -37,7 +37,7 @@ impl Function<'_> {
                 for numbers in input.chunks(I::LANES) {
                     sums = isa.add(sums, load_some(isa, numbers));
                 }
-                let mean = isa.sum(sums) / input.len() as f32;
+                let mean = isa.reduce_sum(sums) / input.len() as f32;
                 normalize(isa, Some(norm), &Vec::from_iter(input.iter().map(|number| number - mean)), output);
                 output.iter_mut().zip(bias).for_each(|(number, bias)| *number += bias);
             }

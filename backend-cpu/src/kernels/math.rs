@@ -35,7 +35,7 @@ pub fn sum_of_squares<I: Isa>(isa: I, numbers: &[f32]) -> f32 {
         let values = load_some(isa, numbers);
         sums = isa.mul_add(values, values, sums);
     }
-    isa.sum(sums)
+    isa.reduce_sum(sums)
 }
 
 /// e to each power, within 3e-7 of it. Exactly 0 from -88 down, and NaN for NaN.

@@ -13,7 +13,7 @@ use half::f16;
 use halfbyte_core::Result;
 use halfbyte_core::weights::{Bits, Grouping, Quantized, Slab, WeightSpec};
 
-use super::product::Columns;
+use super::matmul::Columns;
 use crate::isa::Isa;
 use crate::memory::{Arena, Buffer};
 use crate::pool::Pool;

@@ -7,8 +7,8 @@
 use halfbyte_core::weights::{Bits, WeightSpec};
 
 use super::activations::ByteRows;
+use super::matmul::{Epilogue, Matmul, matmul};
 use super::panels::{Panels, RUN};
-use super::product::{Epilogue, Product, multiply};
 use crate::isa::Isa;
 use crate::pool::Pool;
 
@@ -16,11 +16,11 @@ use crate::pool::Pool;
 const PREFETCH_BYTES: usize = 2048;
 
 impl Panels {
-    pub fn multiply<I: Isa>(&self, isa: I, pool: &mut Pool, rows: &ByteRows, epilogue: Epilogue) {
+    pub fn matmul<I: Isa>(&self, isa: I, pool: &mut Pool, rows: &ByteRows, epilogue: Epilogue) {
         assert!(rows.blocking == self.layout.blocking && self.layout.width == 2 * I::LANES);
         match self.layout.bits {
-            Bits::Four => multiply(isa, pool, &Operands::<4> { weights: self, rows }, epilogue),
-            Bits::Eight => multiply(isa, pool, &Operands::<8> { weights: self, rows }, epilogue),
+            Bits::Four => matmul(isa, pool, &Operands::<4> { weights: self, rows }, epilogue),
+            Bits::Eight => matmul(isa, pool, &Operands::<8> { weights: self, rows }, epilogue),
         }
     }
 }
@@ -32,7 +32,7 @@ struct Operands<'a, const BITS: usize> {
 
 type Totals<I, const R: usize> = [[<I as Isa>::Ints; 2]; R];
 
-impl<I: Isa, const BITS: usize> Product<I> for Operands<'_, BITS> {
+impl<I: Isa, const BITS: usize> Matmul<I> for Operands<'_, BITS> {
     const TILE_ROWS: usize = I::QUANTIZED_ROWS;
 
     fn spec(&self) -> &WeightSpec {
@@ -56,7 +56,7 @@ impl<I: Isa, const BITS: usize> Product<I> for Operands<'_, BITS> {
         let mut sums = [[isa.splat(0.0); 2]; R];
         for block in 0..blocks {
             // SAFETY: the three slices above span the panel and the rows, and the pointers walk them as `Layout` and
-            // `ByteRows` lay them out. `Panels::multiply` checked that both have this blocking and this vector width.
+            // `ByteRows` lay them out. `Panels::matmul` checked that both have this blocking and this vector width.
             unsafe {
                 let (scales, zeros) = (weights.cast::<u16>(), weights.add(4 * I::LANES));
                 fetch_ahead(isa, weights, 6 * I::LANES);

@@ -121,7 +121,7 @@ fn round_block<I: Isa>(isa: I, weights: &[f32], block: Block, lane: usize) -> f3
         let values = load_some(isa, weights);
         (high, low) = (isa.max(high, values), isa.min(low, values));
     }
-    let (above, below) = (isa.greatest(high), isa.greatest(isa.mul(low, isa.splat(-1.0))));
+    let (above, below) = (isa.reduce_max(high), isa.reduce_max(isa.mul(low, isa.splat(-1.0))));
     // One f16 up from the nearest, so that the levels always span the range and none is clipped.
     let scale = f16::from_bits((f16::from_f32((above + below) / 15.0).to_bits() & 0x7FFF) + 1);
     let step = scale.to_f32();

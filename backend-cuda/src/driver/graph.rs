@@ -9,12 +9,12 @@ use halfbyte_core::Result;
 use super::{Gpu, call};
 
 /// A CUDA graph: many kernels for the price of one launch.
-pub struct Recording {
+pub struct CudaGraph {
     gpu: Rc<Gpu>,
     executable: sys::CUgraphExec,
 }
 
-impl Recording {
+impl CudaGraph {
     /// Records what `queue` gives the card.
     pub fn new(gpu: &Rc<Gpu>, queue: impl FnOnce() -> Result<()>) -> Result<Self> {
         let (mut graph, mut executable) = (null_mut(), null_mut());
@@ -39,7 +39,7 @@ impl Recording {
     }
 }
 
-impl Drop for Recording {
+impl Drop for CudaGraph {
     fn drop(&mut self) {
         // SAFETY: this is the handle's only owner.
         self.gpu.release(|| unsafe { sys::cuGraphExecDestroy(self.executable) });

@@ -17,7 +17,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use halfbyte_core::backend::step_timeout;
 use halfbyte_core::{Error, Result};
 
-pub use graph::{Recording, Timer};
+pub use graph::{CudaGraph, Timer};
 pub use kernel::Launch;
 pub use memory::{Buffer, Pinned};
 pub use nccl::require_nccl;

@@ -51,7 +51,7 @@ impl Columns {
 }
 
 /// Weights paired with the rows that they multiply.
-pub trait Product<I: Isa>: Sync {
+pub trait Matmul<I: Isa>: Sync {
     /// The most rows in a tile.
     const TILE_ROWS: usize;
 
@@ -78,14 +78,14 @@ struct Writer<'a> {
     output: Disjoint<'a, f32>,
 }
 
-pub fn multiply<I: Isa, P: Product<I>>(isa: I, pool: &mut Pool, product: &P, epilogue: Epilogue) {
-    let (rows, columns) = (product.rows(), Columns::new::<I>(product.spec()));
+pub fn matmul<I: Isa, P: Matmul<I>>(isa: I, pool: &mut Pool, operands: &P, epilogue: Epilogue) {
+    let (rows, columns) = (operands.rows(), Columns::new::<I>(operands.spec()));
     if rows == 0 {
         return;
     }
     let Epilogue { bias, residual, output } = epilogue;
     let writer = Writer { columns, bias, residual, output: Disjoint::new(output) };
-    let grain = GRAIN_PRODUCTS.div_ceil(2 * I::LANES * product.spec().inputs * rows);
+    let grain = GRAIN_PRODUCTS.div_ceil(2 * I::LANES * operands.spec().inputs * rows);
     pool.run(columns.panels(), grain, |panels| {
         for panel in panels {
             for first in (0..rows).step_by(P::TILE_ROWS) {
@@ -93,7 +93,7 @@ pub fn multiply<I: Isa, P: Product<I>>(isa: I, pool: &mut Pool, product: &P, epi
                     isa.enter(
                         #[inline(always)]
                         || {
-                            let tile = product.tile::<R>(isa, panel, first);
+                            let tile = operands.tile::<R>(isa, panel, first);
                             for row in 0..R {
                                 // SAFETY: the pool gives each panel to one thread.
                                 unsafe { writer.write(isa, panel, first + row, tile[row]) };

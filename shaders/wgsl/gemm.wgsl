@@ -31,9 +31,9 @@ fn stage_four(at: u32, levels: mat4x4f, group: Group) {
     weight_tile[at + 48] = Staged(fma(levels[3], group.scales * down.w, offsets));
 }
 
-fn stage_weights(thread: u32, first_strip: u32, first_input: u32) {
+fn stage_weights(thread: u32, first_n_tile: u32, first_input: u32) {
     let column = thread % 16;
-    let quad = 4 * min(first_strip + column % 8 / 2, op.matrix.strips - 1) + column / 8 * 2 + column % 2;
+    let quad = 4 * min(first_n_tile + column % 8 / 2, op.matrix.n_tiles - 1) + column / 8 * 2 + column % 2;
     let eighth = first_input / 8 + thread / 16;
     var group = Group(vec4f(1), vec4f());
     if is_quantized() { group = group_of(op.matrix, quad, eighth / 4); }
@@ -66,14 +66,14 @@ fn finish_row(id: vec3u, thread: u32, index: u32, first: vec4f, second: vec4f) {
 }
 
 @compute @workgroup_size(THREADS)
-fn tiled(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id: vec3u) {
+fn gemm(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id: vec3u) {
     // Two threads stage each row.
     let place = thread % TILE;
     let start = row_start(TILE * id.x + place % 16 * 4 + place / 16);
     let half = thread / TILE;
     if rescales() {
         var squares = vec4f();
-        for (var at = half * 4 * op.matrix.blocks; at < (half + 1) * 4 * op.matrix.blocks; at++) {
+        for (var at = half * 4 * op.matrix.k_blocks; at < (half + 1) * 4 * op.matrix.k_blocks; at++) {
             squares = fma(input[start + at], input[start + at], squares);
         }
         half_row_squares[thread] = dot(squares, vec4f(1));
@@ -83,7 +83,7 @@ fn tiled(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id
 
     var first = mat4x4f();
     var second = mat4x4f();
-    for (var first_input = 0u; first_input < 32 * op.matrix.blocks; first_input += DEPTH) {
+    for (var first_input = 0u; first_input < 32 * op.matrix.k_blocks; first_input += DEPTH) {
         if thread < 2 * DEPTH { stage_weights(thread, 4 * id.y, first_input); }
         for (var index = 0u; index < DEPTH / 8; index++) {
             let four = half * DEPTH / 8 + index;

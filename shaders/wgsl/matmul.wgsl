@@ -2,7 +2,7 @@
 // joined in a fixed order.
 
 override NORMED: bool;
-// For `few`: 1 or 4.
+// For `gemv`: 1 or 4.
 override ROWS: u32;
 
 const THREADS = 128u;
@@ -25,7 +25,7 @@ struct Linear {
 fn height() -> u32 { return inputs.heights[op.height]; }
 
 // Where a row starts in `input`. Rows past the end repeat the last, and their results are dropped.
-fn row_start(row: u32) -> u32 { return min(row, height() - 1) * op.matrix.blocks * 8; }
+fn row_start(row: u32) -> u32 { return min(row, height() - 1) * op.matrix.k_blocks * 8; }
 
 fn with_bias(sums: vec4f, first: u32) -> vec4f {
     if op.biased == 0 { return sums; }
@@ -41,8 +41,8 @@ fn store(row: u32, column: u32, x: vec4f) {
 
 // Takes the sums of quads `half` and `half + 2` of a strip.
 fn finish(row: u32, strip: u32, half: u32, first: vec4f, second: vec4f) {
-    if row >= height() || strip >= op.matrix.strips { return; }
-    let column = (op.matrix.first_strip + strip) * select(16u, 8u, op.matrix.gated != 0) + 4 * half;
+    if row >= height() || strip >= op.matrix.n_tiles { return; }
+    let column = (op.matrix.first_n_tile + strip) * select(16u, 8u, op.matrix.gated != 0) + 4 * half;
     if op.matrix.gated != 0 {
         let gate = with_bias(first, column);
         // Some drivers' `exp` gives NaN where it should overflow.

@@ -36,7 +36,7 @@ fn add_eight(sums: ptr<function, Sums>, levels: Eight, starts: vec4u, at: u32) {
 }
 
 @compute @workgroup_size(THREADS)
-fn few(lane: Lane, @builtin(workgroup_id) id: vec3u) {
+fn gemv(lane: Lane, @builtin(workgroup_id) id: vec3u) {
     let thread = thread_of(lane);
     let quad = 4 * id.y + thread % 4;
     let first_row = ROWS * id.x;
@@ -45,7 +45,7 @@ fn few(lane: Lane, @builtin(workgroup_id) id: vec3u) {
 
     var products = mat4x4f();
     var squares = vec4f();
-    for (var block = thread / 4; block < op.matrix.blocks; block += THREADS / 4) {
+    for (var block = thread / 4; block < op.matrix.k_blocks; block += THREADS / 4) {
         var sums = Sums(mat4x4f(), vec4f(), squares);
         add_eight(&sums, eight(op.matrix, quad, block, 0u), starts, 8 * block);
         add_eight(&sums, eight(op.matrix, quad, block, 1u), starts, 8 * block + 2);

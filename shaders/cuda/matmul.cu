@@ -7,7 +7,7 @@
 typedef Block<WEIGHT_BITS, BLOCK_GROUPS> Weights;
 
 // 16-byte chunks in a block of f16 activations.
-constexpr int CHUNKS = BLOCK / 8;
+constexpr int CHUNKS = K_BLOCK / 8;
 
 struct Linear {
     Matrix matrix;
@@ -15,7 +15,7 @@ struct Linear {
     Norm norm;
     // Null if there is none.
     const float* bias;
-    // For `tiled`, where several blocks share a tile: their sums, and how many have arrived. Counts start and end at 0.
+    // For `gemm`, where several blocks share a tile: their sums, and how many have arrived. Counts start and end at 0.
     float4* partial_sums;
     u32* arrivals;
     u32 rows;
@@ -47,49 +47,49 @@ INLINE void finish(const Linear& op, u32 row, u32 strip, u32 g, float upper, flo
 constexpr int FEW_WARPS = 8, FEW_ROWS = 4;
 constexpr int DEPTH = WEIGHT_BITS == 4 && BLOCK_GROUPS == 1 ? 4 : WEIGHT_BITS == 16 ? 1 : 2;
 
-KERNEL(32 * FEW_WARPS, 2) linear_few(const Linear op) {
+KERNEL(32 * FEW_WARPS, 2) gemv(const Linear op) {
     extern __shared__ uint4 inputs[];
     // Two sets, so that one barrier a strip is enough.
     __shared__ float2 warp_sums[2][FEW_WARPS][FEW_ROWS][8];
-    const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4, blocks = op.matrix.blocks;
+    const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4, k_blocks = op.matrix.k_blocks;
     // The extra 64 bytes put neighbouring rows in different banks.
-    const u32 stride = blocks * CHUNKS + 4;
+    const u32 stride = k_blocks * CHUNKS + 4;
 
     Weights weights[DEPTH];
     auto request = [&](u32 strip, u32 first) {
         const Weights::Cursor start(op.matrix, strip, first + warp);
 #pragma unroll
         for (int i = 0; i < DEPTH; i++) {
-            if (first + warp + i * FEW_WARPS < blocks) weights[i].load(start.ahead(i * FEW_WARPS));
+            if (first + warp + i * FEW_WARPS < k_blocks) weights[i].load(start.ahead(i * FEW_WARPS));
         }
     };
     request(blockIdx.x, 0);
 #pragma unroll 1
-    for (u32 row = 0; row < op.rows; row++) narrow_row<32 * FEW_WARPS>(op.input, row, op.norm, inputs + row * stride);
+    for (u32 row = 0; row < op.rows; row++) row_to_half<32 * FEW_WARPS>(op.input, row, op.norm, inputs + row * stride);
     __syncthreads();
 
     const uint4* own_inputs = inputs + min(g, op.rows - 1) * stride + t;
-    for (u32 strip = blockIdx.x, set = 0; strip < op.matrix.strips; strip += gridDim.x, set ^= 1) {
+    for (u32 strip = blockIdx.x, set = 0; strip < op.matrix.n_tiles; strip += gridDim.x, set ^= 1) {
         float sums[4] = {};
 #pragma unroll 1
-        for (u32 first = 0; first < blocks;) {
+        for (u32 first = 0; first < k_blocks;) {
             const uint4* chunks = own_inputs + (first + warp) * CHUNKS;
 #pragma unroll
             for (int i = 0; i < DEPTH; i++) {
-                if (first + warp + i * FEW_WARPS >= blocks) break;
+                if (first + warp + i * FEW_WARPS >= k_blocks) break;
 #pragma unroll
                 for (int step = 0; step < 4; step++) {
                     uint4 x = chunks[i * FEW_WARPS * CHUNKS + 4 * step];
                     u32 a[4];
-                    weights[i].unpack(step, 0, a);
+                    weights[i].dequant(step, 0, a);
                     mma(sums, a, x.x, x.y);
-                    weights[i].unpack(step, 1, a);
+                    weights[i].dequant(step, 1, a);
                     mma(sums, a, x.z, x.w);
                 }
             }
             first += DEPTH * FEW_WARPS;
-            u32 next = first < blocks ? strip : strip + gridDim.x;
-            if (next < op.matrix.strips) request(next, first < blocks ? first : 0);
+            u32 next = first < k_blocks ? strip : strip + gridDim.x;
+            if (next < op.matrix.n_tiles) request(next, first < k_blocks ? first : 0);
         }
 
         if (2 * t < FEW_ROWS) {
@@ -143,13 +143,13 @@ template <int OCTETS> INLINE bool join_parts(const Linear& op, float (&sums)[OCT
     return true;
 }
 
-template <int OCTETS, int WARPS> INLINE void tiled(const Linear& op) {
+template <int OCTETS, int WARPS> INLINE void gemm(const Linear& op) {
     constexpr int STAGE = 8 * OCTETS * CHUNKS, THREADS = 32 * WARPS, COPIES = STAGE / THREADS;
     __shared__ uint4 inputs[STAGES * STAGE];
     const u32 lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
     const u32 first_row = blockIdx.x * 8 * OCTETS, first_strip = (blockIdx.y * WARPS + threadIdx.x / 32) * STRIPS;
-    const u32 begin = op.matrix.blocks * blockIdx.z / gridDim.z;
-    const u32 count = op.matrix.blocks * (blockIdx.z + 1) / gridDim.z - begin;
+    const u32 begin = op.matrix.k_blocks * blockIdx.z / gridDim.z;
+    const u32 count = op.matrix.k_blocks * (blockIdx.z + 1) / gridDim.z - begin;
 
     // Past the edges, the last row and the last strip stand in. `finish` drops their results.
     const uint4* sources[COPIES];
@@ -171,7 +171,7 @@ template <int OCTETS, int WARPS> INLINE void tiled(const Linear& op) {
     Weights::Cursor next[STRIPS];
 #pragma unroll
     for (int s = 0; s < STRIPS; s++) {
-        next[s] = {op.matrix, min(first_strip + s, op.matrix.strips - 1), begin};
+        next[s] = {op.matrix, min(first_strip + s, op.matrix.n_tiles - 1), begin};
         weights[s].load(next[s]);
     }
 #pragma unroll
@@ -192,7 +192,7 @@ template <int OCTETS, int WARPS> INLINE void tiled(const Linear& op) {
         for (int step = 0; step < 4; step++) {
             u32 a[STRIPS][2][4];
 #pragma unroll
-            for (int i = 0; i < 2 * STRIPS; i++) weights[i / 2].unpack(step, i % 2, a[i / 2][i % 2]);
+            for (int i = 0; i < 2 * STRIPS; i++) weights[i / 2].dequant(step, i % 2, a[i / 2][i % 2]);
             if (left > 1) {
 #pragma unroll
                 for (int s = 0; s < STRIPS; s++) weights[s].refill(step, next[s]);
@@ -223,6 +223,6 @@ template <int OCTETS, int WARPS> INLINE void tiled(const Linear& op) {
     }
 }
 
-KERNEL(128, WEIGHT_BITS == 16 ? 2 : 3) linear_16(const Linear op) { tiled<2, 4>(op); }
-KERNEL(128, 2) linear_32(const Linear op) { tiled<4, 4>(op); }
-KERNEL(256, 1) linear_64(const Linear op) { tiled<8, 8>(op); }
+KERNEL(128, WEIGHT_BITS == 16 ? 2 : 3) gemm_16(const Linear op) { gemm<2, 4>(op); }
+KERNEL(128, 2) gemm_32(const Linear op) { gemm<4, 4>(op); }
+KERNEL(256, 1) gemm_64(const Linear op) { gemm<8, 8>(op); }
