@@ -28,7 +28,7 @@ fn halfbyte(args: &[&str]) -> Value {
     serde_json::from_slice(&output.stdout).unwrap()
 }
 
-/// More than any test scores. Tokenizing the rest would take longer than most of them do.
+/// The start of WikiText-2: more than any test scores. Tokenizing it all would outlast most of them.
 fn text() -> String {
     std::fs::read_to_string(shared("text/wikitext-2-test.txt")).unwrap().chars().take(110_000).collect()
 }
@@ -40,8 +40,9 @@ fn eval(model: &str, flags: &[&str]) -> Value {
 }
 
 #[track_caller]
-fn assert_near(found: &Value, expected: f64, share: f64) {
-    assert!((found.as_f64().unwrap() / expected - 1.0).abs() <= share, "{found} is not within {share} of {expected}");
+fn assert_near(found: &Value, expected: f64, tolerance: f64) {
+    let relative_error = (found.as_f64().unwrap() / expected - 1.0).abs();
+    assert!(relative_error <= tolerance, "{found} is not within {tolerance} of {expected}");
 }
 
 #[test]
@@ -91,7 +92,7 @@ fn the_dense_model_has_upstreams_perplexity_as_it_is_and_rounded() {
 }
 
 #[test]
-fn the_screened_head_picks_the_full_heads_token_at_20480_positions() {
+fn the_screened_head_chooses_the_full_heads_token_at_20480_positions() {
     const WINDOW: usize = 512;
     const CHUNK: usize = 32;
     let folder = Folder::open(awq().as_ref(), Fetch::Everything, &mut |_| {}).unwrap();
@@ -111,7 +112,7 @@ fn the_screened_head_picks_the_full_heads_token_at_20480_positions() {
         };
         let output_rows = (0..CHUNK).flat_map(|row| {
             [(RowSampling::default(), true), (RowSampling::default(), false), (top_20(row), false)]
-                .map(|(choice, wants_logits)| OutputRow { row, choice, wants_logits })
+                .map(|(sampling, wants_logits)| OutputRow { row, sampling, wants_logits })
         });
         let span =
             Span { positions: start..start + CHUNK, pages: (0..(WINDOW / PAGE_TOKENS) as u32).map(PageId).collect() };
@@ -124,7 +125,7 @@ fn the_screened_head_picks_the_full_heads_token_at_20480_positions() {
         for (row, [full, greedy, sampled]) in row_outputs.as_chunks().0.iter().enumerate() {
             let position = index * CHUNK + row;
             assert_eq!(greedy.token.unwrap(), full.token.unwrap(), "greedy at {position}");
-            assert_eq!(sampled.token, top_20(row).choose(&mut full.logits.clone().unwrap()), "top-k at {position}");
+            assert_eq!(sampled.token, top_20(row).sample(&mut full.logits.clone().unwrap()), "top-k at {position}");
         }
     }
 }

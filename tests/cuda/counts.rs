@@ -1,12 +1,11 @@
 //! What can be tuned without a card: sectors, bank conflicts, instructions and calls, at Qwen2.5-7B's shapes.
 
+use halfbyte_test_kit::halfbyte;
 use serde_json::{Value, json};
-
-use crate::program::halfbyte;
 
 /// Inputs and outputs of qkv, out, gate-up and down.
 const LAYER: [(u64, u64); 4] = [(3584, 4608), (3584, 3584), (3584, 37888), (18944, 3584)];
-/// A ninth of the real one, which only means fewer n-tiles for the same kernel.
+/// A ninth of the real vocabulary, which only means fewer N tiles for the same kernel.
 const VOCABULARY: u64 = 16896;
 const MULTIPROCESSORS: u64 = 132;
 
@@ -38,35 +37,37 @@ fn a_decoded_token_reads_each_weight_once_in_one_graph_launch() {
         let calls: Vec<&str> = token.iter().filter_map(|event| event["call"].as_str()).collect();
         assert_eq!(calls, ["cuGraphLaunch", "cuMemcpyDtoHAsync_v2", "cuStreamQuery", "cuMemcpyHtoDAsync_v2"]);
         let kernels: Vec<&Value> = token.iter().filter(|event| event["kernel"].is_string()).collect();
-        // Outside the layers: the embedding, two gathers, the head and the choice.
+        // Outside the layers: the embedding, two gathers, the head and sampling.
         assert_eq!(kernels.len(), 7 * layers + 5);
         assert!(kernels.iter().all(|kernel| kernel["in_graph"] == true));
 
-        let products: Vec<&Value> = kernels.into_iter().filter(|kernel| kernel["kernel"] == "gemv").collect();
+        let gemvs: Vec<&Value> = kernels.into_iter().filter(|kernel| kernel["kernel"] == "linear_few").collect();
         let screened_head = ((3584, VOCABULARY), 4, 128);
         let matrices: Vec<_> =
             LAYER.repeat(layers).into_iter().map(|shape| (shape, bits, group)).chain([screened_head]).collect();
-        assert_eq!(products.len(), matrices.len());
-        for (product, ((inputs, outputs), bits, group)) in products.into_iter().zip(matrices) {
+        assert_eq!(gemvs.len(), matrices.len());
+        for (gemv, ((inputs, outputs), bits, group)) in gemvs.into_iter().zip(matrices) {
             let weights =
-                product["reads"].as_array().unwrap().iter().max_by_key(|read| count(read, "distinct_sectors")).unwrap();
+                gemv["reads"].as_array().unwrap().iter().max_by_key(|read| count(read, "distinct_sectors")).unwrap();
             let level_bytes = inputs * outputs * bits / 8;
-            let stored_bytes = level_bytes + (inputs * outputs).checked_div(group).unwrap_or(0) * (16 + bits) / 8;
-            let (share, blocks) =
-                (32.0 * count(weights, "sectors") as f64 / stored_bytes as f64, count(product, "blocks"));
-            println!("{bits} bits, {inputs} → {outputs}: {share:.4} of the stored bytes, {blocks} blocks");
-            assert_eq!(weights["sectors"], weights["distinct_sectors"], "{product}");
-            assert_eq!(count(weights, "bytes_in_16_byte_loads"), level_bytes, "{product}");
-            assert!(share <= 1.03 && blocks >= MULTIPROCESSORS, "{product}");
+            let groups = (inputs * outputs).checked_div(group).unwrap_or(0);
+            // Each group has an f16 scale and a zero point.
+            let stored_bytes = level_bytes + groups * (16 + bits) / 8;
+            let read_ratio = 32.0 * count(weights, "sectors") as f64 / stored_bytes as f64;
+            let blocks = count(gemv, "blocks");
+            println!("{bits} bits, {inputs} → {outputs}: {read_ratio:.4} of the stored bytes, {blocks} blocks");
+            assert_eq!(weights["sectors"], weights["distinct_sectors"], "{gemv}");
+            assert_eq!(count(weights, "bytes_in_16_byte_loads"), level_bytes, "{gemv}");
+            assert!(read_ratio <= 1.03 && blocks >= MULTIPROCESSORS, "{gemv}");
         }
     }
 }
 
 #[test]
 fn int4_main_loops_are_lean_and_free_of_bank_conflicts() {
-    // The prompts make one step of 64 rows, and decoding one of 16.
+    // Prefill is one step of 64 rows, and decode one of 16.
     let trace = trace(2, true, &["--batch=16", "--prompt-tokens=4", "--new-tokens=1"]);
-    for (name, limit) in [("gemm_16", 10.0), ("gemm_64", 4.0)] {
+    for (name, limit) in [("linear_16", 10.0), ("linear_64", 4.0)] {
         let loops: Vec<&Value> =
             trace.iter().filter(|event| event["kernel"] == name).map(|kernel| &kernel["main_loop"]).collect();
         assert!(loops.len() >= LAYER.len());

@@ -1,9 +1,7 @@
 //! Machines and drivers that cannot do the job say so, and never hang.
 
+use halfbyte_test_kit::{Altered, FRANCE, Halfbyte, PARIS, checkpoint, halfbyte};
 use serde_json::json;
-
-use crate::folder::{Altered, FRANCE, PARIS, checkpoint};
-use crate::program::{Halfbyte, halfbyte};
 
 fn run() -> Halfbyte {
     halfbyte("run", checkpoint("qwen2-awq")).args([FRANCE])

@@ -1,23 +1,21 @@
 //! Whole models on CUDA give upstream's numbers.
 
-use serde_json::json;
-
-use crate::chats::worst_vision_error;
-use crate::folder::{
-    BASIC_SET, Expected, INT8, OTHER_FAMILIES, OTHER_FORMATS, TIGHT, VISION_SET, checkpoint, compiled, every_checkpoint,
+use halfbyte_test_kit::{
+    BASIC_SET, Expected, F32_TOLERANCE, INT8_TOLERANCE, OTHER_FAMILIES, OTHER_FORMATS, VISION_SET, checkpoint,
+    compiled, every_checkpoint, halfbyte, worst_vision_error,
 };
-use crate::program::halfbyte;
+use serde_json::json;
 
 #[test]
 fn logits_are_within_tolerance() {
     for name in every_checkpoint() {
         let error = Expected::of(name).worst_error(&checkpoint(name), &["--backend=cuda"]);
         println!("{name}: {error:.4}");
-        assert!(error <= TIGHT, "{name}: {error}");
+        assert!(error <= F32_TOLERANCE, "{name}: {error}");
     }
     let rounded =
         Expected::of("qwen2-f16").worst_error(&checkpoint("qwen2-f16"), &["--backend=cuda", "--quantize=int8"]);
-    assert!(rounded <= INT8, "{rounded}");
+    assert!(rounded <= INT8_TOLERANCE, "{rounded}");
 }
 
 #[test]
@@ -43,18 +41,18 @@ fn run_gives_upstreams_answer_from_a_recorded_graph_on_old_and_new_cards() {
 fn vision_towers_give_upstreams_features_and_answers() {
     for name in VISION_SET {
         let error = worst_vision_error(name, compiled(name, halfbyte::Backend::Cuda, 1));
-        assert!(error <= TIGHT, "{name}: {error}");
+        assert!(error <= F32_TOLERANCE, "{name}: {error}");
     }
 }
 
 #[test]
-fn a_wrong_guess_is_checked_by_a_recorded_graph() {
+fn a_rejected_draft_is_checked_by_a_recorded_graph() {
     let chat = &Expected::of("qwen2-awq").chats[0];
     let (answer, trace) = halfbyte("run", checkpoint("qwen2-awq")).args(chat.arguments().unwrap()).traced();
     let steps = trace.iter().filter(|event| event["kernel"] == "select_token");
     let recorded = Vec::from_iter(steps.map(|event| event["in_graph"] == true));
     assert_eq!(answer["output_ids"], json!(chat.output_ids));
     assert!(recorded[1..].iter().all(|&in_graph| in_graph), "{recorded:?}");
-    // "… capital of France" is followed by a question mark in the prompt.
+    // "… capital of France" is followed by a question mark in the prompt, so prompt lookup drafts one.
     assert!(trace.iter().any(|event| event["kernel"] == "select_token" && event["blocks"] == 2));
 }

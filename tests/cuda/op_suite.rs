@@ -1,12 +1,13 @@
 //! The suite that every backend passes. It runs once for each PTX target.
 
 use halfbyte_core::conformance::{Suite, check};
+use halfbyte_test_kit::any_gpu::assert_all_passed;
 
 fn assert_conforms(suite: Suite) {
     let verdicts = pollster::block_on(check(&mut *halfbyte_cuda::open().unwrap(), suite, 0)).unwrap();
     let target = std::env::var("HALFBYTE_SIM_SM").unwrap_or("80".into());
     assert!(verdicts.iter().all(|verdict| verdict.kernel.starts_with(&format!("sm_{target} "))));
-    crate::on_any_gpu::assert_all_passed(&format!("{suite:?}"), verdicts);
+    assert_all_passed(&format!("{suite:?}"), verdicts);
 }
 
 #[test]

@@ -1,9 +1,9 @@
 //! `--tp` on simulated cards, with a stand-in for NCCL that refuses any call out of order.
 
+use halfbyte_test_kit::{
+    Expected, F32_TOLERANCE, FRANCE, Halfbyte, PARIS, checkpoint, halfbyte, tensor_parallel_cases,
+};
 use serde_json::json;
-
-use crate::folder::{Expected, FRANCE, PARIS, TIGHT, checkpoint, splits};
-use crate::program::{Halfbyte, halfbyte};
 
 fn on_cards(command: &str, name: &str, ranks: usize) -> Halfbyte {
     halfbyte(command, checkpoint(name)).args([format!("--tp={ranks}")]).simulating("DEVICES", ranks)
@@ -11,9 +11,9 @@ fn on_cards(command: &str, name: &str, ranks: usize) -> Halfbyte {
 
 #[test]
 fn ranks_give_upstreams_logits() {
-    for (name, ranks) in splits(&[2]).chain([("qwen2-awq-odd", 3), ("qwen2-awq-odd", 4)]) {
+    for (name, ranks) in tensor_parallel_cases(&[2]).chain([("qwen2-awq-odd", 3), ("qwen2-awq-odd", 4)]) {
         let error = Expected::of(name).worst_error_of(on_cards("eval", name, ranks).args(["--backend=cuda"]));
-        assert!(error <= TIGHT, "{name} on {ranks} ranks: {error}");
+        assert!(error <= F32_TOLERANCE, "{name} on {ranks} ranks: {error}");
     }
 }
 
@@ -26,7 +26,7 @@ fn decoding_replays_the_all_reduces_inside_one_graph_a_rank() {
         assert_eq!([&answer["output_ids"], &answer["backend"]], [&json!(chat.output_ids), &json!("cuda")]);
         let count = |key: &str, value: &str| trace.iter().filter(|event| event[key] == value).count();
         let recorded = trace.iter().filter(|event| event["collective"] == "all-reduce" && event["in_graph"] == true);
-        // The embedding's, and two in each of two layers.
+        // A launch has five all-reduces: the embedding's, and two in each of two layers.
         let launches = 2 * chat.output_ids.len();
         assert_eq!((count("call", "cuGraphLaunch"), recorded.count()), (launches, 5 * launches));
         assert_eq!((count("call", "ncclCommDestroy"), count("call", "ncclCommAbort")), (2, 0));
@@ -39,7 +39,8 @@ fn too_few_cards_or_no_nccl_is_an_error_before_loading_and_never_a_fallback() {
     run(2).simulating("DEVICES", 1).fails(1, &["--tp 2 needs 2 cards", "sees 1"]);
     run(2).simulating("DEVICES", 0).env("CUDA_VISIBLE_DEVICES", "7").fails(1, &["sees no card"]);
 
-    let (libraries, driver_alone) = (std::env::var("LD_LIBRARY_PATH").unwrap(), tempfile::tempdir().unwrap());
+    let libraries = std::env::var("LD_LIBRARY_PATH").unwrap();
+    let driver_alone = tempfile::tempdir().unwrap();
     let driver = std::env::split_paths(&libraries).map(|folder| folder.join("libcuda.so")).find(|file| file.exists());
     std::fs::copy(driver.unwrap(), driver_alone.path().join("libcuda.so")).unwrap();
     run(2).env("LD_LIBRARY_PATH", driver_alone.path()).fails(1, &["libnccl.so.2 was not found"]);

@@ -1,16 +1,15 @@
 //! The Rust API.
 
 use halfbyte::{Error, FinishReason, GenerateOptions, Generation, LoadOptions, Message, Model};
-
-use crate::folder::{Expected, FRANCE, PARIS, checkpoint};
+use halfbyte_test_kit::{Expected, FRANCE, PARIS, checkpoint};
 
 fn model() -> Model {
     Model::load(checkpoint("qwen2-awq"), &LoadOptions::default()).unwrap()
 }
 
-fn ask(model: &Model, question: &str, endless: bool) -> Generation {
+fn ask(model: &Model, question: &str, ignore_eos: bool) -> Generation {
     let mut options = GenerateOptions::default();
-    options.ignore_eos = endless;
+    options.ignore_eos = ignore_eos;
     model.generate(&model.chat_prompt(&[Message::user(question)]).unwrap(), &options).unwrap()
 }
 
@@ -20,7 +19,8 @@ fn text(answer: Generation) -> String {
 
 #[test]
 fn threads_that_share_a_model_each_get_the_answer_they_would_get_alone() {
-    let (model, chats) = (model(), Expected::of("qwen2-awq").chats);
+    let model = model();
+    let chats = Expected::of("qwen2-awq").chats;
     std::thread::scope(|scope| {
         for chat in chats[..4].iter().cycle().take(24) {
             scope.spawn(|| {
@@ -36,7 +36,9 @@ fn a_cancelled_or_dropped_answer_leaves_the_model_usable() {
     drop(ask(&model, FRANCE, true));
     let mut answer = ask(&model, FRANCE, true);
     answer.canceller().cancel();
-    answer.by_ref().for_each(|piece| drop(piece.unwrap()));
+    for piece in &mut answer {
+        piece.unwrap();
+    }
     assert_eq!(answer.finish_reason(), None);
     assert_eq!(text(ask(&model, FRANCE, false)), PARIS);
 }
@@ -50,7 +52,8 @@ fn an_answer_outlives_its_model() {
 
 #[test]
 fn an_option_out_of_range_is_refused_before_any_work() {
-    let (model, mut options) = (model(), GenerateOptions::default());
+    let model = model();
+    let mut options = GenerateOptions::default();
     options.top_p = Some(2.0);
     assert!(matches!(model.generate(&model.raw_prompt("x").unwrap(), &options), Err(Error::Request(_))));
 }

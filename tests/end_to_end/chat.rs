@@ -1,7 +1,6 @@
 //! `halfbyte chat`, through a pipe and on a real terminal.
 
-use crate::folder::{FRANCE, PARIS, checkpoint};
-use crate::program::{Halfbyte, halfbyte};
+use halfbyte_test_kit::{FRANCE, Halfbyte, PARIS, checkpoint, halfbyte};
 
 fn chat() -> Halfbyte {
     halfbyte("chat", checkpoint("qwen2-awq"))
@@ -30,7 +29,7 @@ fn the_oldest_turns_are_dropped_to_fit_and_a_message_that_cannot_fit_is_refused(
 fn on_a_terminal_ctrl_c_stops_only_the_answer_and_lines_can_be_edited_and_recalled() {
     let state = tempfile::tempdir().unwrap();
     let start = |flags: &[&str]| {
-        let mut command = chat().args(flags).0;
+        let mut command = chat().args(flags).into_command();
         command.env("XDG_STATE_HOME", state.path()).env("TERM", "xterm");
         rexpect::session::spawn_command(command, Some(60_000)).unwrap()
     };

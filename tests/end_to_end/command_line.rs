@@ -2,10 +2,10 @@
 
 use std::process::Stdio;
 
+use halfbyte_test_kit::{
+    Altered, Expected, FRANCE, Halfbyte, HostBackend, INT8_TOLERANCE, PARIS, checkpoint, halfbyte,
+};
 use serde_json::json;
-
-use crate::folder::{Altered, Expected, FRANCE, INT8, PARIS, Route, checkpoint};
-use crate::program::{Halfbyte, halfbyte};
 
 fn tiny(command: &str) -> Halfbyte {
     halfbyte(command, checkpoint("qwen2-awq"))
@@ -13,15 +13,18 @@ fn tiny(command: &str) -> Halfbyte {
 
 #[test]
 fn run_says_which_backend_and_kernels_it_uses() {
-    for route in Route::all() {
-        let outcome = tiny("run").args([FRANCE, "--json", "--max_tokens", "3"]).args(route.flags()).succeeds();
+    for backend in HostBackend::all() {
+        let outcome = tiny("run").args([FRANCE, "--json", "--max_tokens", "3"]).args(backend.flags()).succeeds();
         let answer: serde_json::Value = serde_json::from_str(&outcome.stdout).unwrap();
-        let (backend, family) = route.0.map_or(("reference", "scalar"), |kernels| ("cpu", kernels.name()));
-        assert_eq!((&answer["backend"], &answer["finish_reason"]), (&json!(backend), &json!("length")));
+        let (name, family) = match backend {
+            HostBackend::Reference => ("reference", "scalar"),
+            HostBackend::Cpu(kernels) => ("cpu", kernels.name()),
+        };
+        assert_eq!((&answer["backend"], &answer["finish_reason"]), (&json!(name), &json!("length")));
         assert!(
             answer["kernels"].as_array().unwrap().iter().all(|kernel| kernel.as_str().unwrap().starts_with(family))
         );
-        assert!(outcome.stderr.contains(&format!("backend: {backend}")) && outcome.stderr.contains(family));
+        assert!(outcome.stderr.contains(&format!("backend: {name}")) && outcome.stderr.contains(family));
     }
 }
 
@@ -33,7 +36,9 @@ fn the_default_threads_follow_the_cpu_allowance() {
     let first = allowed.trim().split(['-', ',']).next().unwrap();
     let mut pinned = std::process::Command::new("taskset");
     pinned
-        .args(["-c", first, env!("CARGO_BIN_EXE_halfbyte"), "run"])
+        .args(["-c", first])
+        .arg(halfbyte_test_kit::binary())
+        .arg("run")
         .arg(checkpoint("qwen2-awq"))
         .args([FRANCE, "--backend=cpu"]);
     assert!(String::from_utf8(pinned.output().unwrap().stderr).unwrap().contains("cpu, 1 thread,"));
@@ -63,7 +68,7 @@ fn bad_usage_exits_2_and_what_this_build_lacks_exits_1() {
 
 #[test]
 fn a_closed_pipe_ends_run_quietly() {
-    let mut command = tiny("run").args([FRANCE, "--ignore-eos"]).0;
+    let mut command = tiny("run").args([FRANCE, "--ignore-eos"]).into_command();
     let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
     drop(child.stdout.take());
     assert!(child.wait().unwrap().success());
@@ -72,7 +77,7 @@ fn a_closed_pipe_ends_run_quietly() {
 #[test]
 fn rounding_at_load_keeps_a_dense_models_answers() {
     for name in ["qwen2-f16", "llama3-bf16", "qwen2-yarn-f32"] {
-        assert!(Expected::of(name).worst_error(&checkpoint(name), &["--quantize=int8"]) <= INT8, "{name}");
+        assert!(Expected::of(name).worst_error(&checkpoint(name), &["--quantize=int8"]) <= INT8_TOLERANCE, "{name}");
         let answer = halfbyte("run", checkpoint(name)).args([FRANCE, "--quantize=int4"]).json();
         assert_eq!(answer["text"], PARIS);
         assert!(answer["kernels"].to_string().contains("linear int4"));
@@ -97,11 +102,18 @@ fn bench_needs_only_a_config_for_random_weights() {
     let settings_only = Altered::of("qwen2-awq").without("model.safetensors").without("tokenizer.json");
     let flags = ["--random-weights", "--prompt-tokens=40", "--new-tokens=5", "--batch=3", "--runs=2"];
     let found = halfbyte("bench", &settings_only.path).args(flags).json();
-    let rates =
-        ["/prompt_tokens_per_s", "/decode_tokens_per_s", "/latency_ms/mean", "/latency_ms/p50", "/latency_ms/p95"];
-    for field in
-        rates.into_iter().chain(["/bytes_per_token"]).chain(cfg!(target_os = "linux").then_some("/peak_rss_bytes"))
-    {
+    let mut fields = vec![
+        "/prompt_tokens_per_s",
+        "/decode_tokens_per_s",
+        "/latency_ms/mean",
+        "/latency_ms/p50",
+        "/latency_ms/p95",
+        "/bytes_per_token",
+    ];
+    if cfg!(target_os = "linux") {
+        fields.push("/peak_rss_bytes");
+    }
+    for field in fields {
         assert!(found.pointer(field).unwrap().as_f64().unwrap() > 0.0, "{field}");
     }
 }
@@ -114,7 +126,8 @@ fn eval_scores_whole_windows_and_finds_a_model_equal_to_itself() {
         tiny("eval").args(["--window=16", "--text"]).args([folder.path().join("text")]).args(flags)
     };
     // Each digit and each line end is a token: 55 make three windows.
-    let (text, itself) = ("0123456789\n".repeat(5), checkpoint("qwen2-awq"));
+    let text = "0123456789\n".repeat(5);
+    let itself = checkpoint("qwen2-awq");
     let plain = score(&text, &["--against", itself.to_str().unwrap()]).json();
     assert_eq!([&plain["tokens"], &plain["kl"], &plain["top1"]], [&json!(45), &json!(0.0), &json!(1.0)]);
     assert_eq!(
@@ -127,7 +140,7 @@ fn eval_scores_whole_windows_and_finds_a_model_equal_to_itself() {
 }
 
 #[test]
-fn a_failed_eval_leaves_the_old_logits_and_no_draft() {
+fn a_failed_eval_leaves_the_old_logits_and_no_partial_file() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("logits");
     std::fs::write(&file, "old").unwrap();
@@ -139,5 +152,8 @@ fn a_failed_eval_leaves_the_old_logits_and_no_draft() {
 #[test]
 fn doctor_passes_every_kernel_family_of_this_machine() {
     let report: serde_json::Value = serde_json::from_str(&halfbyte("doctor", "--json").succeeds().stdout).unwrap();
-    assert_eq!((&report["ok"], report["devices"].as_array().unwrap().len()), (&json!(true), Route::cpu().count()));
+    assert_eq!(
+        (&report["ok"], report["devices"].as_array().unwrap().len()),
+        (&json!(true), HostBackend::cpu().count())
+    );
 }

@@ -5,9 +5,7 @@ use halfbyte_core::TokenId;
 use halfbyte_core::engine::{Engine, Event, Request, RequestId};
 use halfbyte_core::random::Random;
 use halfbyte_core::sampling::SamplingParams;
-
-use crate::folder::{BASIC_SET, FRANCE, Route, checkpoint};
-use crate::program::halfbyte;
+use halfbyte_test_kit::{BASIC_SET, FRANCE, HostBackend, checkpoint, halfbyte};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 struct Answer {
@@ -15,13 +13,14 @@ struct Answer {
     logit_bits: Vec<Vec<u32>>,
 }
 
-/// Prompts that branch from one stem, so that they share pages. Greedy, top-k and unrestricted sampling all occur.
+/// Prompts with common prefixes, so that they share pages. Greedy, top-k and unrestricted sampling all occur.
 fn requests(random: &mut Random) -> Vec<Request> {
-    let stem: Vec<_> = (0..100).map(|_| TokenId(random.below(480) as u32)).collect();
+    let prefix: Vec<_> = (0..100).map(|_| TokenId(random.below(480) as u32)).collect();
     let request = |index: usize| {
-        let mut prompt = stem[..if index < 2 { 100 } else { random.below(100) }].to_vec();
+        let mut prompt = prefix[..if index < 2 { 100 } else { random.below(100) }].to_vec();
         prompt.extend((0..1 + random.below(40)).map(|_| TokenId(random.below(480) as u32)));
-        let (temperature, top_k) = [(0.0, 0), (3.0, 10), (3.0, 0)][index % 3];
+        let temperature = [0.0, 3.0, 3.0][index % 3];
+        let top_k = [0, 10, 0][index % 3];
         let sampling = SamplingParams {
             temperature,
             top_k,
@@ -35,7 +34,7 @@ fn requests(random: &mut Random) -> Vec<Request> {
     (0..7).map(request).collect()
 }
 
-/// Adds each request after `gap` more steps, and runs them all to the end.
+/// Runs `gap()` steps after adding each request, and then runs them all to the end.
 fn serve(engine: &mut Engine, requests: &[Request], mut gap: impl FnMut() -> usize) -> Vec<Answer> {
     let mut answers = vec![Answer::default(); requests.len()];
     let mut step = |engine: &mut Engine| {
@@ -51,7 +50,9 @@ fn serve(engine: &mut Engine, requests: &[Request], mut gap: impl FnMut() -> usi
     };
     for (id, request) in (0..).zip(requests) {
         engine.add(RequestId(id), request.clone()).unwrap();
-        (0..gap()).for_each(|_| step(engine));
+        for _ in 0..gap() {
+            step(engine);
+        }
     }
     while engine.stats().requests > 0 {
         step(engine);
@@ -63,11 +64,11 @@ fn serve(engine: &mut Engine, requests: &[Request], mut gap: impl FnMut() -> usi
 #[test]
 fn logits_are_bit_equal_alone_in_any_batch_under_any_chunking_and_after_a_prefix_hit() {
     for (seed, name) in (0..).zip(BASIC_SET) {
-        for route in Route::cpu() {
+        for backend in HostBackend::cpu() {
             let mut random = Random::new(seed);
             let requests = requests(&mut random);
             let alone = requests.chunks(1).flat_map(|request| {
-                serve(&mut route.compile(name, 1, Workload::default()).into_engine().0, request, || 0)
+                serve(&mut backend.compile(name, 1, Workload::default()).into_engine().0, request, || 0)
             });
             let alone: Vec<Answer> = alone.collect();
             assert!(alone.iter().all(|answer| !answer.logit_bits.is_empty()));
@@ -82,8 +83,8 @@ fn logits_are_bit_equal_alone_in_any_batch_under_any_chunking_and_after_a_prefix
                     kv_tokens,
                     ..Workload::default()
                 };
-                let (mut engine, _) = route.compile(name, 1 + random.below(3), workload).into_engine();
-                let place = format!("{name} on {route:?} with {workload:?}");
+                let (mut engine, _) = backend.compile(name, 1 + random.below(3), workload).into_engine();
+                let place = format!("{name} on {backend:?} with {workload:?}");
                 assert!(serve(&mut engine, &requests, || random.below(4)) == alone, "{place}");
                 assert!(serve(&mut engine, &requests, || 0) == alone, "{place}, again");
                 assert!(engine.stats().reused_tokens >= 96, "{place}: the prefix cache was not used");
@@ -104,13 +105,13 @@ fn logits_are_bit_equal_alone_in_any_batch_under_any_chunking_and_after_a_prefix
 #[test]
 fn speculation_changes_no_token() {
     let settings = [&["--temperature=0"][..], &["--temperature=2", "--repetition-penalty=1.05", "--seed=1"]];
-    for (route, flags) in Route::cpu().flat_map(|route| settings.map(|flags| (route, flags))) {
+    for (backend, flags) in HostBackend::cpu().flat_map(|backend| settings.map(|flags| (backend, flags))) {
         let run = || {
             halfbyte("run", checkpoint("qwen2-awq"))
                 .args([FRANCE, "--ignore-eos", "--max-tokens=150"])
                 .args(flags)
-                .args(route.flags())
+                .args(backend.flags())
         };
-        assert_eq!(run().json()["output_ids"], run().args(["--no-speculation"]).json()["output_ids"], "{route:?}");
+        assert_eq!(run().json()["output_ids"], run().args(["--no-speculation"]).json()["output_ids"], "{backend:?}");
     }
 }

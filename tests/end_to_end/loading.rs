@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use halfbyte_core::random::Random;
+use halfbyte_test_kit::{
+    Altered, Expected, F32_TOLERANCE, FRANCE, Halfbyte, INT8_TOLERANCE, PARIS, Tensor, Tensors, checkpoint, halfbyte,
+};
 use safetensors::Dtype;
 use serde_json::{Value, json};
-
-use crate::folder::{Altered, Expected, FRANCE, INT8, PARIS, TIGHT, Tensor, Tensors, checkpoint};
-use crate::program::{Halfbyte, halfbyte};
 
 const DOWN: &str = "model.layers.1.mlp.down_proj";
 
@@ -19,21 +19,27 @@ fn reference_error(name: &str, altered: &Altered) -> f64 {
     Expected::of(name).worst_error(&altered.path, &["--backend", "reference"])
 }
 
-/// A layer's weights as `[output][input]`, unpacked by the format's definition and not by the loader.
+/// Removes a module's AWQ tensors, and returns its weights as `[output][input]`, dequantized by
+/// the format's definition and not by the loader.
 fn take_awq(tensors: &mut Tensors, module: &str) -> Tensor {
     let [levels, zeros, scales] =
         ["qweight", "qzeros", "scales"].map(|part| tensors.remove(&format!("{module}.{part}")).unwrap());
-    let (inputs, outputs, group) = (levels.shape[0], scales.shape[1], levels.shape[0] / scales.shape[0]);
+    let inputs = levels.shape[0];
+    let outputs = scales.shape[1];
+    let group = inputs / scales.shape[0];
     let nibble = |tensor: &Tensor, row: usize, output: usize| {
         let place = row * outputs + output / 8 * 8 + [0, 4, 1, 5, 2, 6, 3, 7][output % 8];
         f32::from(tensor.bytes[place / 2] >> (place % 2 * 4) & 15)
     };
     let scales = scales.floats();
-    let weights = (0..outputs * inputs).map(|at| (at / inputs, at % inputs)).map(|(output, input)| {
-        (nibble(&levels, input, output) - nibble(&zeros, input / group, output))
-            * scales[input / group * outputs + output]
-    });
-    Tensor::f32(&[outputs, inputs], &weights.collect::<Vec<_>>())
+    let mut weights = Vec::new();
+    for output in 0..outputs {
+        for input in 0..inputs {
+            let level = nibble(&levels, input, output) - nibble(&zeros, input / group, output);
+            weights.push(level * scales[input / group * outputs + output]);
+        }
+    }
+    Tensor::f32(&[outputs, inputs], &weights)
 }
 
 #[test]
@@ -76,8 +82,8 @@ fn groups_of_any_size_load() {
                 tensor.shape[0] *= 128 / group;
             }
         });
-        assert!(reference_error("qwen2-awq", &altered) <= TIGHT);
-        assert!(Expected::of("qwen2-awq").worst_error(&altered.path, &[]) <= INT8);
+        assert!(reference_error("qwen2-awq", &altered) <= F32_TOLERANCE);
+        assert!(Expected::of("qwen2-awq").worst_error(&altered.path, &[]) <= INT8_TOLERANCE);
     }
 }
 
@@ -90,9 +96,9 @@ fn each_kind_of_tie_uses_the_right_head() {
             tensors.insert("lm_head.weight".into(), head);
         })
     };
-    assert!(reference_error("qwen2-f16", &with_head(false, 1.0)) <= TIGHT);
+    assert!(reference_error("qwen2-f16", &with_head(false, 1.0)) <= F32_TOLERANCE);
     assert!(reference_error("qwen2-f16", &with_head(false, -1.0)) > 1.9, "an untied model reads its own head");
-    assert!(reference_error("qwen2-f16", &with_head(true, -1.0)) <= TIGHT, "a tied model ignores a saved head");
+    assert!(reference_error("qwen2-f16", &with_head(true, -1.0)) <= F32_TOLERANCE, "a tied model ignores a saved head");
     let headless = Altered::of("qwen2-f16").config(|config| config["tie_word_embeddings"] = json!(false));
     ask(&headless.path).fails(1, &["model.safetensors", "lm_head.weight"]);
 }
@@ -107,8 +113,8 @@ fn layers_left_dense_in_a_quantized_folder_load_dense() {
             tensors.insert(format!("{module}.weight"), dense);
             tensors.insert("visual.patch.weight".into(), Tensor::f32(&[2], &[1.0, 2.0]));
         });
-        assert!(reference_error("qwen2-awq", &altered) <= TIGHT, "{module}");
-        assert!(Expected::of("qwen2-awq").worst_error(&altered.path, &[]) <= INT8, "{module}");
+        assert!(reference_error("qwen2-awq", &altered) <= F32_TOLERANCE, "{module}");
+        assert!(Expected::of("qwen2-awq").worst_error(&altered.path, &[]) <= INT8_TOLERANCE, "{module}");
         let log = ask(&altered.path).succeeds().stderr;
         assert!(log.contains("linear f32 × f32") && log.contains("linear int4"), "{log}");
         assert_eq!(log.contains("run slowly"), widened, "{log}");
@@ -121,11 +127,14 @@ fn newer_spellings_of_the_config_give_the_same_logits() {
         let fields = config.as_object_mut().unwrap();
         let [mut rope, theta, dtype] =
             ["rope_scaling", "rope_theta", "torch_dtype"].map(|name| fields.remove(name).unwrap());
-        (rope["rope_theta"], rope["type"]) = (theta, Value::Null);
-        (config["rope_parameters"], config["dtype"], config["head_dim"]) = (rope, dtype, Value::Null);
+        rope["rope_theta"] = theta;
+        rope["type"] = Value::Null;
+        config["rope_parameters"] = rope;
+        config["dtype"] = dtype;
+        config["head_dim"] = Value::Null;
         config["sliding_window"] = json!(8);
     });
-    assert!(reference_error("qwen2-yarn-f32", &altered) <= TIGHT);
+    assert!(reference_error("qwen2-yarn-f32", &altered) <= F32_TOLERANCE);
 }
 
 #[test]
@@ -214,7 +223,8 @@ fn what_is_not_implemented_is_refused_by_name() {
 #[test]
 fn a_sliding_window_ends_the_context_and_is_never_approximated() {
     let altered = Altered::of("llama3-bf16").config(|config| {
-        (config["architectures"], config["sliding_window"]) = (json!(["MistralForCausalLM"]), json!(100));
+        config["architectures"] = json!(["MistralForCausalLM"]);
+        config["sliding_window"] = json!(100);
     });
     assert!(ask(&altered.path).succeeds().stderr.contains("context 100"));
     ask(&altered.path).args(["--session-len", "101"]).fails(1, &["slides after 100 tokens"]);
@@ -258,7 +268,8 @@ fn a_path_that_is_no_model_says_what_to_give() {
 #[test]
 fn what_does_not_fit_in_memory_is_refused_or_shortened_with_both_numbers() {
     let huge = Altered::of("qwen2-awq").config(|config| {
-        (config["intermediate_size"], config["hidden_size"]) = (json!(1 << 20), json!(1 << 12));
+        config["intermediate_size"] = json!(1 << 20);
+        config["hidden_size"] = json!(1 << 12);
         config["num_hidden_layers"] = json!(1024);
     });
     halfbyte("bench", &huge.path)
@@ -267,7 +278,8 @@ fn what_does_not_fit_in_memory_is_refused_or_shortened_with_both_numbers() {
 
     // 16 million positions of half a megabyte each.
     let long = Altered::of("qwen2-awq").config(|config| {
-        (config["max_position_embeddings"], config["num_hidden_layers"]) = (json!(1 << 24), json!(256));
+        config["max_position_embeddings"] = json!(1 << 24);
+        config["num_hidden_layers"] = json!(256);
         config["head_dim"] = json!(256);
     });
     let bench =

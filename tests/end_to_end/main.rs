@@ -2,13 +2,10 @@
 
 mod api;
 mod chat;
-mod chats;
 mod command_line;
-mod folder;
 mod invariance;
 mod loading;
 mod numbers;
-mod program;
 mod ranks;
 mod text;
 mod upstream;

@@ -1,16 +1,14 @@
 //! Overflow, NaN and extreme sampling settings.
 
+use halfbyte_test_kit::{Altered, Expected, FRANCE, HostBackend, PARIS, checkpoint, halfbyte};
 use serde_json::json;
-
-use crate::folder::{Altered, Expected, FRANCE, PARIS, Route, checkpoint};
-use crate::program::halfbyte;
 
 #[test]
 fn a_residual_stream_beyond_f16_still_gives_the_answer() {
     let text = &Expected::of("qwen2-awq-overflow").chats[0].text;
-    for route in Route::all() {
+    for backend in HostBackend::all() {
         assert_eq!(
-            &halfbyte("run", checkpoint("qwen2-awq-overflow")).args([FRANCE]).args(route.flags()).json()["text"],
+            &halfbyte("run", checkpoint("qwen2-awq-overflow")).args([FRANCE]).args(backend.flags()).json()["text"],
             text
         );
     }
@@ -18,14 +16,17 @@ fn a_residual_stream_beyond_f16_still_gives_the_answer() {
 
 #[test]
 fn a_key_bias_whose_scores_overflow_f16_gives_the_references_tokens() {
-    // The slowest rope pair hardly turns, so this adds nearly the same huge number to every score of a row.
+    // The lowest rope frequency hardly rotates, so this adds nearly the same huge number to every score of a row.
     let altered = Altered::of("qwen2-f16").numbers("model.layers.0.self_attn.k_proj.bias", |bias| bias[31] = 2048.0);
     let altered = altered.numbers("model.layers.0.self_attn.q_proj.bias", |bias| bias[31] = 500.0);
-    let answer =
-        |route: Route| halfbyte("run", &altered.path).args([FRANCE, "--max-tokens=4"]).args(route.flags()).json();
-    let expected = answer(Route(None));
+    let answer = |backend: HostBackend| {
+        halfbyte("run", &altered.path).args([FRANCE, "--max-tokens=4"]).args(backend.flags()).json()
+    };
+    let expected = answer(HostBackend::Reference);
     assert!(!expected["text"].as_str().unwrap().contains("!!"), "{expected}");
-    Route::cpu().for_each(|route| assert_eq!(answer(route)["output_ids"], expected["output_ids"], "{route:?}"));
+    for backend in HostBackend::cpu() {
+        assert_eq!(answer(backend)["output_ids"], expected["output_ids"], "{backend:?}");
+    }
 }
 
 #[test]
@@ -34,9 +35,9 @@ fn a_nan_anywhere_in_the_pass_is_an_error_and_not_token_zero() {
         ["model.norm.weight", "model.layers.0.post_attention_layernorm.weight", "model.layers.1.self_attn.v_proj.bias"];
     for (name, tensor) in ["qwen2-awq", "qwen2-f16"].into_iter().flat_map(|name| tensors.map(|tensor| (name, tensor))) {
         let altered = Altered::of(name).numbers(tensor, |numbers| numbers.fill(f32::MAX));
-        for route in Route::all() {
+        for backend in HostBackend::all() {
             for sampling in ["--temperature=0", "--top-k=0"] {
-                halfbyte("run", &altered.path).args([FRANCE, sampling]).args(route.flags()).fails(1, &["NaN"]);
+                halfbyte("run", &altered.path).args([FRANCE, sampling]).args(backend.flags()).fails(1, &["NaN"]);
             }
         }
     }
@@ -51,16 +52,19 @@ fn extreme_sampling_settings_give_the_best_tokens() {
         &["--temperature=50", "--min-p=1"],
         &["--temperature=1e-8", "--top-k=99999999"],
     ];
-    for (flags, route) in settings.into_iter().flat_map(|flags| Route::all().map(move |route| (flags, route))) {
-        let answer = halfbyte("run", checkpoint("qwen2-awq")).args([FRANCE]).args(flags).args(route.flags()).json();
-        assert_eq!(answer["text"], PARIS, "{flags:?} on {route:?}");
+    for (flags, backend) in
+        settings.into_iter().flat_map(|flags| HostBackend::all().map(move |backend| (flags, backend)))
+    {
+        let answer = halfbyte("run", checkpoint("qwen2-awq")).args([FRANCE]).args(flags).args(backend.flags()).json();
+        assert_eq!(answer["text"], PARIS, "{flags:?} on {backend:?}");
     }
 }
 
 #[test]
 fn a_seed_fixes_the_answer_and_the_generation_config_sets_the_defaults() {
     let hot = Altered::of("qwen2-awq").json("generation_config.json", |settings| {
-        (settings["do_sample"], settings["temperature"]) = (json!(true), json!(50.0));
+        settings["do_sample"] = json!(true);
+        settings["temperature"] = json!(50.0);
     });
     let text =
         |flags: &[&str]| halfbyte("run", &hot.path).args([FRANCE, "--max-tokens=20"]).args(flags).json()["text"].take();

@@ -1,4 +1,4 @@
-//! `--tp` on the processor, and how models are cut.
+//! `--tp` on the processor, and how models are sharded.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -7,18 +7,19 @@ use halfbyte::Backend;
 use halfbyte_core::models::{Blueprint, Config, Shard};
 use halfbyte_core::random::Random;
 use halfbyte_core::weights::Role;
+use halfbyte_test_kit::{
+    Altered, Expected, F32_TOLERANCE, FRANCE, HostBackend, checkpoint, compiled, halfbyte, open, tensor_parallel_cases,
+    worst_chat_error,
+};
 use serde_json::{Value, json};
-
-use crate::chats::worst_chat_error;
-use crate::folder::{Altered, Expected, FRANCE, Route, TIGHT, checkpoint, compiled, open, splits};
-use crate::program::halfbyte;
 
 #[test]
 fn any_count_of_ranks_gives_upstreams_logits_and_answers() {
-    for (name, ranks) in splits(&[2, 3, 4, 7]) {
-        let (flag, cpu) = (format!("--tp={ranks}"), Route::cpu().next().unwrap());
+    for (name, ranks) in tensor_parallel_cases(&[2, 3, 4, 7]) {
+        let flag = format!("--tp={ranks}");
+        let cpu = HostBackend::cpu().next().unwrap();
         let error = Expected::of(name).worst_error(&checkpoint(name), &["--backend=reference", &flag]);
-        assert!(error <= TIGHT, "{name} on {ranks} reference ranks: {error}");
+        assert!(error <= F32_TOLERANCE, "{name} on {ranks} reference ranks: {error}");
         let error = Expected::of(name).worst_error(&checkpoint(name), &["--backend=cpu", &flag]);
         let error = error.max(worst_chat_error(name, compiled(name, Backend::Cpu, ranks), |_| true));
         assert!(error <= cpu.tolerance(name), "{name} on {ranks} ranks: {error}");
@@ -52,11 +53,12 @@ fn a_rank_that_cannot_load_ends_the_others() {
 }
 
 fn assert_even(sizes: impl Iterator<Item = usize> + Clone, unit: usize) {
-    let (least, most) = (sizes.clone().min().unwrap(), sizes.max().unwrap());
-    assert!(least > 0 && most.div_ceil(unit) - least.div_ceil(unit) <= 1, "{least} to {most} in units of {unit}");
+    let min = sizes.clone().min().unwrap();
+    let max = sizes.max().unwrap();
+    assert!(min > 0 && max.div_ceil(unit) - min.div_ceil(unit) <= 1, "{min} to {max} in units of {unit}");
 }
 
-fn assert_cut_well(config: &Config, group: usize, ranks: usize) {
+fn assert_sharded_well(config: &Config, group: usize, ranks: usize) {
     let shards = Shard::split(config, Some(group), ranks).unwrap();
     assert_even(shards.iter().map(|shard| shard.heads.len()), 1);
     assert_even(shards.iter().map(|shard| shard.tokens.len()), 1);
@@ -79,36 +81,41 @@ fn assert_cut_well(config: &Config, group: usize, ranks: usize) {
     let kv_heads_held: usize = shards.iter().map(|shard| shard.kv_heads.len()).sum();
     assert!(kv_heads_held < config.kv_heads + ranks);
     for (name, (size, rectangles)) in taken {
-        let mut heads = Vec::from_iter(rectangles.iter().flat_map(|[outputs, inputs]| {
-            // KV heads may be shared, so they are counted one by one.
-            let width =
-                if name.contains("k_proj") || name.contains("v_proj") { config.head_dim } else { outputs.len() };
-            outputs.clone().step_by(width).map(move |first| (first, first + width, inputs.start, inputs.end))
-        }));
-        heads.sort_unstable();
-        if name.contains("k_proj") || name.contains("v_proj") {
-            heads.dedup();
+        // Ranks may share a KV head, so each head is a block of its own, and counts once.
+        let is_kv = name.contains("k_proj") || name.contains("v_proj");
+        let mut blocks = Vec::new();
+        for [outputs, inputs] in &rectangles {
+            let height = if is_kv { config.head_dim } else { outputs.len() };
+            blocks.extend(outputs.clone().step_by(height).map(|top| [top..top + height, inputs.clone()]));
         }
-        assert!(heads.windows(2).all(|two| two[0].1 <= two[1].0 || two[0].3 <= two[1].2), "{name} overlaps");
-        assert_eq!(
-            heads.iter().map(|(top, bottom, left, right)| (bottom - top) * (right - left)).sum::<usize>(),
-            size,
-            "{name}"
-        );
+        blocks.sort_unstable_by_key(|[outputs, inputs]| (outputs.start, outputs.end, inputs.start, inputs.end));
+        if is_kv {
+            blocks.dedup();
+        }
+        for [[outputs, inputs], [next_outputs, next_inputs]] in blocks.array_windows() {
+            assert!(outputs.end <= next_outputs.start || inputs.end <= next_inputs.start, "{name} overlaps");
+        }
+        let covered: usize = blocks.iter().map(|[outputs, inputs]| outputs.len() * inputs.len()).sum();
+        assert_eq!(covered, size, "{name}");
     }
 }
 
 #[test]
 fn shards_of_random_shapes_cover_every_weight_once_and_evenly() {
-    let (mut random, base) = (Random::new(11), open("qwen2-awq").checkpoint.config);
+    let mut random = Random::new(11);
+    let base = open("qwen2-awq").checkpoint.config;
     for _ in 0..500 {
-        let (kv_heads, group) = (1 + random.below(8), 32 << random.below(3));
-        let (heads, tied) = (kv_heads * (1 + random.below(7)), random.below(2) == 0);
-        let most_groups = 1 << random.below(9);
-        let (intermediate, vocabulary) = (group * (1 + random.below(most_groups)), 60 + random.below(9999));
-        let (output_bias, mlp_bias) = (random.below(2) == 0, random.below(2) == 0);
+        let kv_heads = 1 + random.below(8);
+        let group = 32 << random.below(3);
+        let heads = kv_heads * (1 + random.below(7));
+        let tied = random.below(2) == 0;
+        let max_groups = 1 << random.below(9);
+        let intermediate = group * (1 + random.below(max_groups));
+        let vocabulary = 60 + random.below(9999);
+        let output_bias = random.below(2) == 0;
+        let mlp_bias = random.below(2) == 0;
         let config = Config { heads, kv_heads, intermediate, vocabulary, tied, output_bias, mlp_bias, ..base.clone() };
-        assert_cut_well(&config, group, 1 + random.below(heads.min(intermediate / 8)));
+        assert_sharded_well(&config, group, 1 + random.below(heads.min(intermediate / 8)));
     }
 }
 

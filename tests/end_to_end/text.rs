@@ -1,9 +1,7 @@
 //! From a prompt to streamed text, through the whole program. The text layer's own tests are in `core/tests/text`.
 
+use halfbyte_test_kit::{Altered, Expected, FRANCE, Halfbyte, HostBackend, PARIS, checkpoint, halfbyte};
 use serde_json::json;
-
-use crate::folder::{Altered, Expected, FRANCE, PARIS, Route, checkpoint};
-use crate::program::{Halfbyte, halfbyte};
 
 fn run(prompt: &str) -> Halfbyte {
     halfbyte("run", checkpoint("qwen2-awq")).args([prompt])
@@ -16,10 +14,12 @@ fn head_rows_beyond_the_tokenizer_are_never_sampled() {
     // Makes a padding row the best by far wherever the answer's first token is good.
     let first = Expected::of("qwen2-awq").chats[0].output_ids[0].index();
     let altered = Altered::of("qwen2-awq").numbers("model.embed_tokens.weight", |table| {
-        (TOKENS * HIDDEN..table.len()).for_each(|at| table[at] = 5.0 * table[first * HIDDEN + at % HIDDEN]);
+        for at in TOKENS * HIDDEN..table.len() {
+            table[at] = 5.0 * table[first * HIDDEN + at % HIDDEN];
+        }
     });
-    for route in Route::all() {
-        let run = || halfbyte("run", &altered.path).args([FRANCE]).args(route.flags());
+    for backend in HostBackend::all() {
+        let run = || halfbyte("run", &altered.path).args([FRANCE]).args(backend.flags());
         assert_eq!(run().json()["text"], PARIS);
         let wild =
             run().args(["--temperature=100", "--top-k=0", "--seed=1", "--ignore-eos", "--max-tokens=200"]).json();

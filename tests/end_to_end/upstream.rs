@@ -1,19 +1,18 @@
-//! Every route gives transformers' numbers on every tiny checkpoint.
+//! The reference and every CPU kernel family give transformers' numbers on every tiny checkpoint.
 
 use halfbyte::internal::Workload;
+use halfbyte_test_kit::{
+    Altered, BASIC_SET, Expected, F32_TOLERANCE, HostBackend, checkpoint, every_checkpoint, halfbyte, worst_chat_error,
+};
 use serde_json::json;
-
-use crate::chats::worst_chat_error;
-use crate::folder::{Altered, BASIC_SET, Expected, Route, TIGHT, checkpoint, every_checkpoint};
-use crate::program::halfbyte;
 
 #[test]
 fn logits_are_within_tolerance() {
     for name in every_checkpoint() {
-        for route in Route::all() {
-            let error = Expected::of(name).worst_error(&checkpoint(name), &route.flags());
-            println!("{name} {route:?}: {error:.4}");
-            assert!(error <= route.tolerance(name), "{name} on {route:?}: {error}");
+        for backend in HostBackend::all() {
+            let error = Expected::of(name).worst_error(&checkpoint(name), &backend.flags());
+            println!("{name} {backend:?}: {error:.4}");
+            assert!(error <= backend.tolerance(name), "{name} on {backend:?}: {error}");
         }
     }
 }
@@ -21,21 +20,21 @@ fn logits_are_within_tolerance() {
 #[test]
 fn the_comparison_notices_a_wrong_rope() {
     let altered = Altered::of("llama3-bf16").config(|config| config["rope_scaling"] = json!(null));
-    assert!(Expected::of("llama3-bf16").worst_error(&altered.path, &[]) > 10.0 * TIGHT);
+    assert!(Expected::of("llama3-bf16").worst_error(&altered.path, &[]) > 10.0 * F32_TOLERANCE);
 }
 
 #[test]
 fn mistral_is_llama_under_another_name() {
     let altered = Altered::of("llama3-bf16").config(|config| config["architectures"] = json!(["MistralForCausalLM"]));
-    assert!(Expected::of("llama3-bf16").worst_error(&altered.path, &[]) <= TIGHT);
+    assert!(Expected::of("llama3-bf16").worst_error(&altered.path, &[]) <= F32_TOLERANCE);
 }
 
 /// Covers the chats with tools and several turns, which `run` has no flags for.
 #[test]
 fn every_chat_starts_with_upstreams_logits_and_gives_its_answer() {
-    for (name, route) in every_checkpoint().flat_map(|name| Route::all().map(move |route| (name, route))) {
-        let error = worst_chat_error(name, route.compile(name, 2, Workload::default()), |_| true);
-        assert!(error <= route.tolerance(name), "{name} on {route:?}: {error}");
+    for (name, backend) in every_checkpoint().flat_map(|name| HostBackend::all().map(move |backend| (name, backend))) {
+        let error = worst_chat_error(name, backend.compile(name, 2, Workload::default()), |_| true);
+        assert!(error <= backend.tolerance(name), "{name} on {backend:?}: {error}");
     }
 }
 
@@ -45,13 +44,13 @@ fn run_gives_upstreams_prompt_tokens_and_text() {
     for name in every_checkpoint() {
         for chat in Expected::of(name).chats {
             let Some(arguments) = chat.arguments() else { continue };
-            for route in Route::all() {
-                let answer = halfbyte("run", checkpoint(name)).args(&arguments).args(route.flags()).json();
+            for backend in HostBackend::all() {
+                let answer = halfbyte("run", checkpoint(name)).args(&arguments).args(backend.flags()).json();
                 let found = [&answer["output_ids"], &answer["text"], &answer["finish_reason"]];
-                assert_eq!(json!(found), json!([chat.output_ids, chat.text, "stop"]), "{name} {route:?}");
+                assert_eq!(json!(found), json!([chat.output_ids, chat.text, "stop"]), "{name} {backend:?}");
                 assert!(
-                    answer["prompt_ids"] == json!(chat.prompt_ids) || chat.prompt.contains("<img>images/"),
-                    "{name} {route:?}"
+                    answer["prompt_ids"] == json!(chat.prompt_ids) || chat.spells_image_path(),
+                    "{name} {backend:?}"
                 );
             }
             checked += 1;

@@ -1,11 +1,11 @@
 //! Images, from the file to the answer.
 
 use halfbyte::internal::Workload;
+use halfbyte_test_kit::{
+    Altered, Expected, F32_TOLERANCE, Halfbyte, HostBackend, VISION_SET, checkpoint, halfbyte, open, tiles,
+    worst_chat_error, worst_vision_error,
+};
 use serde_json::json;
-
-use crate::chats::{tiles, worst_chat_error, worst_vision_error};
-use crate::folder::{Altered, Expected, Route, TIGHT, VISION_SET, checkpoint, open};
-use crate::program::{Halfbyte, halfbyte};
 
 fn ask(model: &str, image: impl AsRef<std::ffi::OsStr>) -> Halfbyte {
     halfbyte("run", checkpoint(model)).args(["What is this?", "--image"]).args([image])
@@ -24,20 +24,19 @@ fn pixels_are_upstreams() {
 
 #[test]
 fn features_are_upstreams() {
-    for (name, route) in VISION_SET.into_iter().flat_map(|name| Route::all().map(move |route| (name, route))) {
-        let error = worst_vision_error(name, route.compile(name, 2, Workload::default()));
-        assert!(error <= route.tolerance(name), "{name} on {route:?}: {error}");
+    for (name, backend) in
+        VISION_SET.into_iter().flat_map(|name| HostBackend::all().map(move |backend| (name, backend)))
+    {
+        let error = worst_vision_error(name, backend.compile(name, 2, Workload::default()));
+        assert!(error <= backend.tolerance(name), "{name} on {backend:?}: {error}");
     }
 }
 
 #[test]
 fn a_tile_may_span_steps() {
-    let model = Route(None).compile(
-        "internvl2-awq",
-        1,
-        Workload { rows: Some(7), output_rows: Some(1), ..Workload::default() },
-    );
-    assert!(worst_chat_error("internvl2-awq", model, |chat| chat.text == "Red, then green.") <= TIGHT);
+    let workload = Workload { rows: Some(7), output_rows: Some(1), ..Workload::default() };
+    let model = HostBackend::Reference.compile("internvl2-awq", 1, workload);
+    assert!(worst_chat_error("internvl2-awq", model, |chat| chat.text == "Red, then green.") <= F32_TOLERANCE);
 }
 
 #[test]

@@ -3,12 +3,11 @@
 use halfbyte::internal::Workload;
 use halfbyte_core::TokenId;
 use halfbyte_core::engine::{Request, RequestId};
+use halfbyte_test_kit::{Altered, FRANCE, Halfbyte, PARIS, checkpoint, halfbyte};
 use halfbyte_wgpu::Options;
 use serde_json::json;
 
-use crate::folder::{Altered, FRANCE, PARIS, checkpoint};
-use crate::made_up;
-use crate::program::{Halfbyte, halfbyte};
+use crate::{lavapipe, synthetic};
 
 fn run() -> Halfbyte {
     halfbyte("run", checkpoint("qwen2-awq")).args([FRANCE])
@@ -77,16 +76,17 @@ fn running_out_of_gpu_memory_says_how_much_was_asked_for() {
         taken.push(vec![1u8; 256 << 20]);
     }
     taken.push(vec![1; 1 << 30]);
-    let config = made_up::qwen2(1, [1024, 128, 40_000], [8, 1]);
-    let message = made_up::try_load(backend, &config, Workload::default()).err().unwrap().to_string();
+    let config = synthetic::qwen2(1, [1024, 128, 40_000], [8, 1]);
+    let message = synthetic::try_load(backend, &config, Workload::default()).err().unwrap().to_string();
     assert!(message.starts_with("the GPU ran out of memory with 10"), "{message}");
 }
 
 #[test]
 fn a_lost_device_fails_this_step_and_every_later_one() {
-    let backend = crate::open(Options::default());
-    let (gpu, config) = (backend.gpu(), made_up::qwen2(1, [128, 128, 500], [2, 1]));
-    let (mut engine, _) = made_up::load(backend, &config, Workload::default()).into_engine();
+    let backend = lavapipe::open(Options::default());
+    let gpu = backend.gpu();
+    let config = synthetic::qwen2(1, [128, 128, 500], [2, 1]);
+    let (mut engine, _) = synthetic::load(backend, &config, Workload::default()).into_engine();
     engine.add(RequestId(0), Request { prompt: vec![TokenId(1)], max_tokens: 9, ..Request::default() }).unwrap();
     pollster::block_on(engine.step()).unwrap();
     gpu.destroy();

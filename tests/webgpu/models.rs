@@ -6,15 +6,14 @@ use halfbyte_core::conformance::row_error;
 use halfbyte_core::reference::Reference;
 use halfbyte_core::sampling::RowSampling;
 use halfbyte_core::step::{OutputRow, PageId, RowOutput, Span, Step};
+use halfbyte_test_kit::{
+    BASIC_SET, Expected, F32_TOLERANCE, OTHER_FAMILIES, OTHER_FORMATS, VISION_SET, checkpoint, compiled, halfbyte,
+    tensor_parallel_cases, worst_vision_error,
+};
 use halfbyte_wgpu::{Options, Variant};
 use serde_json::json;
 
-use crate::chats::worst_vision_error;
-use crate::folder::{
-    BASIC_SET, Expected, OTHER_FAMILIES, OTHER_FORMATS, TIGHT, VISION_SET, checkpoint, compiled, splits,
-};
-use crate::made_up;
-use crate::program::halfbyte;
+use crate::{lavapipe, synthetic};
 
 fn assert_answers(name: &str, variant: Variant, vector_bits: &str) {
     let chat = &Expected::of(name).chats[0];
@@ -31,7 +30,7 @@ fn every_variant_gives_upstreams_logits_and_answers() {
     for (name, variant) in on_all.chain(in_turn) {
         let error = Expected::of(name).worst_error(&checkpoint(name), &["--wgpu-kernels", variant.name()]);
         println!("{name}, {}: {error:.4}", variant.name());
-        assert!(error <= TIGHT, "{name}, {variant:?}: {error}");
+        assert!(error <= F32_TOLERANCE, "{name}, {variant:?}: {error}");
         assert_answers(name, variant, "256");
     }
 }
@@ -45,7 +44,7 @@ fn subgroups_of_4_and_16_give_the_same_answer_as_those_of_8() {
 }
 
 /// A prompt, then single tokens from a page far enough on that the cache has to grow.
-fn output_rows(mut model: Compiled) -> Vec<RowOutput> {
+fn prefill_and_decode(mut model: Compiled) -> Vec<RowOutput> {
     let greedy = |row, wants_logits| OutputRow { row, sampling: RowSampling::default(), wants_logits };
     let top_20 = |row| OutputRow {
         sampling: RowSampling { temperature: 5.0, top_k: 20, key: 3, ..RowSampling::default() },
@@ -56,29 +55,34 @@ fn output_rows(mut model: Compiled) -> Vec<RowOutput> {
         (32..33, [greedy(0, false), top_20(0)]),
         (33..34, [greedy(0, true), top_20(0)]),
     ];
-    let outputs = steps.into_iter().flat_map(|(positions, output_rows)| {
+    let mut outputs = Vec::new();
+    for (positions, output_rows) in steps {
         let tokens = positions.clone().map(|position| TokenId(position as u32 * 1181)).collect();
         let pages = [PageId(0), PageId(299)][..positions.end.div_ceil(32)].into();
         let step =
             Step { tokens, spans: vec![Span { positions, pages }], output_rows: output_rows.into(), feeds: vec![] };
         let ticket = model.backend.submit(model.program.id, &step).unwrap();
-        pollster::block_on(model.backend.read(ticket)).unwrap().row_outputs
-    });
-    outputs.collect()
+        outputs.extend(pollster::block_on(model.backend.read(ticket)).unwrap().row_outputs);
+    }
+    outputs
 }
 
 #[test]
 fn matrices_split_over_buffers_and_a_cache_that_grows_change_nothing() {
-    // Every matrix but attention's, and the head's int4 copy too, is over the limit.
-    let (config, binding_bytes) = (made_up::qwen2(4, [256, 36_864, 40_009], [2, 1]), Some(5 << 20));
+    // Every matrix but attention's, and the head's int4 copy too, is over `binding_bytes`.
+    let config = synthetic::qwen2(4, [256, 36_864, 40_009], [2, 1]);
+    let binding_bytes = Some(5 << 20);
     let workload = Workload { rows: Some(32), output_rows: Some(2), kv_tokens: Some(300 * 32), ..Workload::default() };
-    let backend = crate::open(Options { variant: Some(Variant::default()), binding_bytes });
+    let backend = lavapipe::open(Options { variant: Some(Variant::default()), binding_bytes });
     let gpu = backend.gpu();
-    let model = made_up::load(backend, &config, workload);
+    let model = synthetic::load(backend, &config, workload);
     assert!(model.summary.notices[0].contains("shortened from 32768 to 10240"), "{:?}", model.summary.notices);
-    let (loaded, ours) = (gpu.counts().objects, output_rows(model));
-    assert!(gpu.counts().objects > loaded + 50, "the cache did not grow");
-    for (ours, theirs) in ours.into_iter().zip(output_rows(made_up::load(Reference::default(), &config, workload))) {
+    let objects_at_load = gpu.counts().objects;
+    let ours = prefill_and_decode(model);
+    assert!(gpu.counts().objects > objects_at_load + 50, "the cache did not grow");
+    for (ours, theirs) in
+        ours.into_iter().zip(prefill_and_decode(synthetic::load(Reference::default(), &config, workload)))
+    {
         assert_eq!(ours.token, theirs.token);
         assert!(theirs.logits.is_none_or(|theirs| row_error(&ours.logits.unwrap(), &theirs) < 1e-4));
     }
@@ -98,16 +102,18 @@ fn a_profile_names_each_kernel() {
 fn vision_towers_give_upstreams_features_and_answers() {
     for name in VISION_SET {
         let error = worst_vision_error(name, compiled(name, halfbyte::Backend::Wgpu, 1));
-        assert!(error <= TIGHT, "{name}: {error}");
+        assert!(error <= F32_TOLERANCE, "{name}: {error}");
     }
 }
 
 #[test]
 fn ranks_give_upstreams_logits() {
     let uneven = [("qwen2-awq-odd", 3), ("qwen2-awq-odd", 4), ("qwen2-awq", 3)];
-    for (name, ranks) in splits(&[2]).chain(uneven) {
+    for (name, ranks) in tensor_parallel_cases(&[2]).chain(uneven) {
         let error = Expected::of(name).worst_error(&checkpoint(name), &["--backend=wgpu", &format!("--tp={ranks}")]);
-        assert!(error <= TIGHT, "{name} on {ranks} ranks: {error}");
+        assert!(error <= F32_TOLERANCE, "{name} on {ranks} ranks: {error}");
     }
-    assert!(worst_vision_error("internvl2-awq", compiled("internvl2-awq", halfbyte::Backend::Wgpu, 2)) <= TIGHT);
+    assert!(
+        worst_vision_error("internvl2-awq", compiled("internvl2-awq", halfbyte::Backend::Wgpu, 2)) <= F32_TOLERANCE
+    );
 }

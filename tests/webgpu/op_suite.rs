@@ -1,12 +1,15 @@
 //! The suite that every backend passes, in each variant and within WebGPU's default limits.
 
 use halfbyte_core::conformance::{Suite, check};
+use halfbyte_test_kit::any_gpu::assert_all_passed;
 use halfbyte_wgpu::{Options, Variant};
+
+use crate::lavapipe;
 
 fn assert_conforms(suite: Suite) {
     for variant in Variant::ALL {
-        let verdicts = pollster::block_on(check(&mut crate::open(Options::strict(variant)), suite, 0)).unwrap();
-        crate::on_any_gpu::assert_all_passed(&format!("{suite:?}, {}", variant.name()), verdicts);
+        let verdicts = pollster::block_on(check(&mut lavapipe::open(Options::strict(variant)), suite, 0)).unwrap();
+        assert_all_passed(&format!("{suite:?}, {}", variant.name()), verdicts);
     }
 }
 

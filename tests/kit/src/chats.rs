@@ -2,15 +2,16 @@
 
 use halfbyte::Image;
 use halfbyte::internal::Compiled;
-use halfbyte_core::TokenId;
 use halfbyte_core::chat::{Content, Prompter};
 use halfbyte_core::conformance::row_error;
 use halfbyte_core::engine::{Event, FinishReason, Prompt, Request, RequestId};
 use halfbyte_core::image::Tile;
 use halfbyte_core::text::Chat;
 
-use crate::folder::{Expected, ExpectedChat, checkpoint, open};
+use crate::checkpoints::{checkpoint, open};
+use crate::expected::{Expected, ExpectedChat};
 
+/// The tiles of an image in `tests/checkpoints`.
 pub fn tiles(prompter: &Prompter, image: &str) -> Vec<Tile> {
     let image = Image::decode(&std::fs::read(checkpoint(image)).unwrap()).unwrap();
     prompter.pictures().unwrap().tiling.cut(&image, None)
@@ -18,7 +19,8 @@ pub fn tiles(prompter: &Prompter, image: &str) -> Vec<Tile> {
 
 /// Our own prompt for a chat, which must be upstream's.
 fn prompt(prompter: &Prompter, chat: &ExpectedChat) -> Prompt {
-    let (mut messages, mut images) = (chat.messages.clone(), Vec::new());
+    let mut messages = chat.messages.clone();
+    let mut images = Vec::new();
     for content in messages.iter_mut().map(|message| &mut message["content"]).filter(|content| content.is_array()) {
         let parts = content.as_array().unwrap();
         images.extend(parts.iter().filter_map(|part| Some(tiles(prompter, part["image"].as_str()?))));
@@ -31,10 +33,12 @@ fn prompt(prompter: &Prompter, chat: &ExpectedChat) -> Prompt {
     let text = prompter.render(&Chat { messages: &messages, tools, variables, now: Default::default() }).unwrap();
     assert!(text == chat.prompt || !images.is_empty(), "{text}");
 
-    let (prompt, mut theirs) = (prompter.encode(&text, images).unwrap(), chat.prompt_ids.clone());
-    // Qwen-VL spells a file's path in the slots that its features overwrite.
-    for (first, tile) in prompt.tiles.iter().filter(|_| chat.prompt.contains("<img>images/")) {
-        theirs[*first..][..tile.tokens].fill(prompt.tokens[*first]);
+    let prompt = prompter.encode(&text, images).unwrap();
+    let mut theirs = chat.prompt_ids.clone();
+    if chat.spells_image_path() {
+        for (first, tile) in &prompt.tiles {
+            theirs[*first..][..tile.tokens].fill(prompt.tokens[*first]);
+        }
     }
     assert_eq!(prompt.tokens, theirs, "{text}");
     prompt
@@ -42,14 +46,18 @@ fn prompt(prompter: &Prompter, chat: &ExpectedChat) -> Prompt {
 
 /// Checks the prompt, first logits and answer of each chat that `keep` takes, and returns the worst error.
 pub fn worst_chat_error(name: &str, model: Compiled, keep: impl Fn(&ExpectedChat) -> bool) -> f64 {
-    let (expected, prompter, (mut engine, _)) =
-        (Expected::of(name), open(name).prompter().unwrap(), model.into_engine());
-    let errors = expected.chats.iter().enumerate().filter(|(_, chat)| keep(chat)).map(|(index, chat)| {
+    let expected = Expected::of(name);
+    let prompter = open(name).prompter().unwrap();
+    let (mut engine, _) = model.into_engine();
+    let mut errors = Vec::new();
+    for (index, chat) in expected.chats.iter().enumerate().filter(|(_, chat)| keep(chat)) {
         let Prompt { tokens: prompt, tiles } = prompt(&prompter, chat);
-        let (logits_from, end_tokens) = (Some(prompt.len() - 1), prompter.end_tokens().into());
+        let logits_from = Some(prompt.len() - 1);
+        let end_tokens = prompter.end_tokens().into();
         let request = Request { prompt, tiles, max_tokens: 200, end_tokens, logits_from, ..Request::default() };
         engine.add(RequestId(0), request).unwrap();
-        let (mut tokens, mut logits) = (Vec::<TokenId>::new(), Vec::new());
+        let mut tokens = Vec::new();
+        let mut logits = Vec::new();
         while engine.stats().requests > 0 {
             for (_, event) in pollster::block_on(engine.step()).unwrap() {
                 match event {
@@ -61,20 +69,21 @@ pub fn worst_chat_error(name: &str, model: Compiled, keep: impl Fn(&ExpectedChat
             }
         }
         assert_eq!(tokens, chat.output_ids, "{name}, chat {index}");
-        row_error(&logits[0], &expected.tensors[&format!("chat.{index}.logits")].floats())
-    });
-    errors.reduce(f64::max).unwrap()
+        errors.push(row_error(&logits[0], &expected.tensors[&format!("chat.{index}.logits")].floats()));
+    }
+    errors.into_iter().reduce(f64::max).unwrap()
 }
 
 /// Checks the vision tower's rows for one image, and a chat about it. Returns the worst error.
 pub fn worst_vision_error(name: &str, mut model: Compiled) -> f64 {
-    let (theirs, mut ours) = (&Expected::of(name).tensors["wide.features"], Vec::new());
+    let encoder = model.vision_encoder.as_mut().unwrap();
+    let mut ours = Vec::new();
     for tile in tiles(&open(name).prompter().unwrap(), "images/wide.png") {
-        ours.extend(
-            pollster::block_on(model.vision_encoder.as_mut().unwrap().rows(&mut *model.backend, &tile)).unwrap(),
-        );
+        ours.extend(pollster::block_on(encoder.rows(&mut *model.backend, &tile)).unwrap());
     }
-    let (width, theirs) = (*theirs.shape.last().unwrap(), theirs.floats());
+    let features = &Expected::of(name).tensors["wide.features"];
+    let width = *features.shape.last().unwrap();
+    let theirs = features.floats();
     assert_eq!(ours.len(), theirs.len());
     let errors = ours.chunks(width).zip(theirs.chunks(width)).map(|(ours, theirs)| row_error(ours, theirs));
     errors.fold(worst_chat_error(name, model, |chat| chat.text == "A red ellipse."), f64::max)

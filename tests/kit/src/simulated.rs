@@ -10,7 +10,7 @@ impl Halfbyte {
         self.env(&format!("HALFBYTE_SIM_{name}"), value.to_string())
     }
 
-    /// Its JSON, and the driver's calls and kernels in order.
+    /// Runs with `--json`. Returns the output, and the driver's calls and kernels in order.
     pub fn traced(self) -> (Value, Vec<Value>) {
         let file = tempfile::NamedTempFile::new().unwrap();
         let result = self.simulating("TRACE", file.path().display()).json();

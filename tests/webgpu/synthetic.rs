@@ -1,4 +1,4 @@
-//! Models of any shape, with weights that are the same on every backend.
+//! Models of any shape, with random weights that are the same on every backend.
 
 use halfbyte::LoadOptions;
 use halfbyte::internal::{Compiled, Fetch, Folder, Weights, Workload, compile_on};

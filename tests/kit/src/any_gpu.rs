@@ -1,14 +1,47 @@
-//! Batching and sampling on a GPU backend. The suites of both include this file.
+//! Tests of batching and sampling that every GPU backend passes. A suite declares them with [`any_gpu_tests!`].
+//!
+//! [`any_gpu_tests!`]: crate::any_gpu_tests
 
-use halfbyte::LoadOptions;
-use halfbyte::internal::{Fetch, Folder, Workload, compile};
+use halfbyte::internal::{Workload, compile};
+use halfbyte::{Backend, LoadOptions};
+use halfbyte_core::TokenId;
 use halfbyte_core::conformance::Verdict;
 use halfbyte_core::engine::{Event, Request, RequestId};
 
-use crate::folder::{Altered, Expected, FRANCE, PARIS, checkpoint, compiled};
+use crate::altered::Altered;
+use crate::checkpoints::{FRANCE, PARIS, checkpoint, compiled, open};
+use crate::expected::Expected;
 use crate::program::halfbyte;
-use crate::{BACKEND, BACKEND_FLAG};
 
+/// Declares a `#[test]` for each test of [`any_gpu`](crate::any_gpu), on the given [`Backend`].
+#[macro_export]
+macro_rules! any_gpu_tests {
+    ($backend:expr) => {
+        $crate::any_gpu_tests! { $backend =>
+            a_changing_batch_gives_every_request_its_own_answer
+            accepted_drafts_save_steps
+            a_seed_gives_the_references_tokens
+            extreme_sampling_settings_give_the_best_tokens
+            a_nan_anywhere_in_the_pass_is_an_error_and_not_token_zero
+        }
+    };
+    ($backend:expr => $($test:ident)*) => {
+        $(#[test]
+        fn $test() {
+            $crate::any_gpu::$test($backend);
+        })*
+    };
+}
+
+fn flag(backend: Backend) -> String {
+    format!("--backend={backend:?}").to_lowercase()
+}
+
+fn token(event: Event) -> Option<TokenId> {
+    if let Event::Token(token) = event { Some(token) } else { None }
+}
+
+/// Prints the worst error of a run of the op suite, and fails with the cases that did not pass.
 pub fn assert_all_passed(what: &str, mut verdicts: Vec<Verdict>) {
     println!("{what}: worst error {:.1e}", verdicts.iter().map(|verdict| verdict.error).fold(0.0, f64::max));
     verdicts.retain(|verdict| !verdict.passed());
@@ -16,13 +49,11 @@ pub fn assert_all_passed(what: &str, mut verdicts: Vec<Verdict>) {
 }
 
 /// The batch shrinks through every size as answers end, and later prompts share steps with decoding rows.
-#[test]
-fn a_changing_batch_gives_every_request_its_own_answer() {
+pub fn a_changing_batch_gives_every_request_its_own_answer(backend: Backend) {
     let mut options = LoadOptions::default();
-    options.backend = BACKEND;
-    let folder = Folder::open(&checkpoint("qwen2-awq"), Fetch::Everything, &mut |_| {}).unwrap();
+    options.backend = backend;
     let workload = Workload { rows: Some(100), output_rows: Some(19), ..Workload::default() };
-    let (mut engine, _) = compile(&folder, &options, workload).unwrap().into_engine();
+    let (mut engine, _) = compile(&open("qwen2-awq"), &options, workload).unwrap().into_engine();
     let chats = Expected::of("qwen2-awq").chats;
     let chats: Vec<_> = chats.iter().cycle().take(24).collect();
     for (id, chat) in (0..).zip(&chats) {
@@ -33,47 +64,44 @@ fn a_changing_batch_gives_every_request_its_own_answer() {
     let mut answers = vec![Vec::new(); chats.len()];
     while engine.stats().requests > 0 {
         for (RequestId(id), event) in pollster::block_on(engine.step()).unwrap() {
-            answers[id as usize].extend(if let Event::Token(token) = event { Some(token) } else { None });
+            answers[id as usize].extend(token(event));
         }
     }
     assert_eq!(answers, Vec::from_iter(chats.iter().map(|chat| chat.output_ids.clone())));
     assert!(engine.stats().reused_tokens > 0);
 }
 
-/// A tool call repeats words of the tool's description.
-#[test]
-fn right_guesses_save_steps() {
+/// A tool call repeats words of the tool's description, so prompt lookup drafts them.
+pub fn accepted_drafts_save_steps(backend: Backend) {
     let chat = Expected::of("qwen2-awq").chats.into_iter().find(|chat| chat.text.contains("<tool_call>")).unwrap();
-    let (mut engine, _) = compiled("qwen2-awq", BACKEND, 1).into_engine();
+    let (mut engine, _) = compiled("qwen2-awq", backend, 1).into_engine();
     let request = Request { prompt: chat.prompt_ids, max_tokens: chat.output_ids.len(), ..Request::default() };
     engine.add(RequestId(0), request).unwrap();
     let mut steps = Vec::new();
     while engine.stats().requests > 0 {
         let events = pollster::block_on(engine.step()).unwrap().into_iter();
-        steps.push(Vec::from_iter(
-            events.filter_map(|(_, event)| if let Event::Token(token) = event { Some(token) } else { None }),
-        ));
+        steps.push(Vec::from_iter(events.filter_map(|(_, event)| token(event))));
     }
     assert_eq!(steps.concat(), chat.output_ids);
     assert!(steps.iter().any(|tokens| tokens.len() > 2), "{steps:?}");
 }
 
-#[test]
-fn a_seed_gives_the_references_tokens() {
+/// The GPU's sampler draws the same noise as the reference's, with and without top-k and top-p.
+pub fn a_seed_gives_the_references_tokens(backend: Backend) {
     for sampling in
         [&["--top-k=20", "--top-p=0.9", "--repetition-penalty=1.3"][..], &["--top-k=0", "--top-p=0.9"], &["--top-k=0"]]
     {
         let flags = [FRANCE, "--temperature=4", "--seed=7", "--max-tokens=10", "--ignore-eos"];
         let tokens = |backend| {
-            halfbyte("run", checkpoint("qwen2-awq")).args(flags).args(sampling).args([backend]).json()["output_ids"]
+            halfbyte("run", checkpoint("qwen2-awq")).args(flags).args(sampling).args([flag(backend)]).json()["output_ids"]
                 .take()
         };
-        assert_eq!(tokens(BACKEND_FLAG), tokens("--backend=reference"), "{sampling:?}");
+        assert_eq!(tokens(backend), tokens(Backend::Reference), "{sampling:?}");
     }
 }
 
-#[test]
-fn extreme_sampling_settings_give_the_best_tokens() {
+/// Each of these settings leaves only the argmax to draw.
+pub fn extreme_sampling_settings_give_the_best_tokens(backend: Backend) {
     let settings = [
         &["--temperature=1e-8", "--top-k=0"][..],
         &["--temperature=50", "--top-p=0"],
@@ -82,19 +110,19 @@ fn extreme_sampling_settings_give_the_best_tokens() {
         &["--temperature=1e-8", "--top-k=99999999999"],
     ];
     for flags in settings {
-        let answer = halfbyte("run", checkpoint("qwen2-awq")).args([FRANCE, BACKEND_FLAG]).args(flags).json();
+        let answer = halfbyte("run", checkpoint("qwen2-awq")).args([FRANCE, &flag(backend)]).args(flags).json();
         assert_eq!(answer["text"], PARIS, "{flags:?}");
     }
 }
 
-#[test]
-fn a_nan_anywhere_in_the_pass_is_an_error_and_not_token_zero() {
+/// Greedy and sampled requests alike must fail, wherever the NaN starts.
+pub fn a_nan_anywhere_in_the_pass_is_an_error_and_not_token_zero(backend: Backend) {
     for tensor in
         ["model.norm.weight", "model.layers.0.post_attention_layernorm.weight", "model.layers.1.self_attn.v_proj.bias"]
     {
         let altered = Altered::of("qwen2-awq").numbers(tensor, |numbers| numbers.fill(f32::MAX));
         for sampling in ["--temperature=0", "--top-k=0"] {
-            halfbyte("run", &altered.path).args([FRANCE, sampling, BACKEND_FLAG]).fails(1, &["NaN"]);
+            halfbyte("run", &altered.path).args([FRANCE, sampling, &flag(backend)]).fails(1, &["NaN"]);
         }
     }
 }

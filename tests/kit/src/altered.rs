@@ -1,0 +1,75 @@
+//! Copies of the tiny checkpoints for a test to change or damage.
+
+use std::fs;
+use std::path::PathBuf;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::checkpoints::checkpoint;
+use crate::tensors::{Tensor, Tensors, read_tensors, serialize};
+
+/// A copy of a checkpoint, deleted on drop.
+pub struct Altered {
+    /// The temporary folder that holds the copy.
+    pub home: TempDir,
+    /// The copy. Its name has a space, as users' paths do.
+    pub path: PathBuf,
+}
+
+impl Altered {
+    /// Copies the checkpoint `name`.
+    pub fn of(name: &str) -> Self {
+        let home = TempDir::new().unwrap();
+        let path = home.path().join("my model");
+        fs::create_dir(&path).unwrap();
+        for file in fs::read_dir(checkpoint(name)).unwrap().map(Result::unwrap) {
+            fs::write(path.join(file.file_name()), fs::read(file.path()).unwrap()).unwrap();
+        }
+        Self { home, path }
+    }
+
+    /// Edits a file's bytes. A missing file starts empty.
+    pub fn bytes(self, file: &str, edit: impl FnOnce(&mut Vec<u8>)) -> Self {
+        let mut bytes = fs::read(self.path.join(file)).unwrap_or_default();
+        edit(&mut bytes);
+        fs::write(self.path.join(file), bytes).unwrap();
+        self
+    }
+
+    /// Deletes a file.
+    pub fn without(self, file: &str) -> Self {
+        fs::remove_file(self.path.join(file)).unwrap();
+        self
+    }
+
+    /// Edits a JSON file. A missing file starts as null.
+    pub fn json(self, file: &str, edit: impl FnOnce(&mut Value)) -> Self {
+        self.bytes(file, |bytes| {
+            let mut value = serde_json::from_slice(bytes).unwrap_or_default();
+            edit(&mut value);
+            *bytes = value.to_string().into_bytes();
+        })
+    }
+
+    /// Edits `config.json`.
+    pub fn config(self, edit: impl FnOnce(&mut Value)) -> Self {
+        self.json("config.json", edit)
+    }
+
+    /// Edits `model.safetensors`.
+    pub fn tensors(self, edit: impl FnOnce(&mut Tensors)) -> Self {
+        let mut tensors = read_tensors(&self.path.join("model.safetensors"));
+        edit(&mut tensors);
+        self.bytes("model.safetensors", |bytes| *bytes = serialize(&tensors))
+    }
+
+    /// Edits one tensor's numbers, and saves it as f32.
+    pub fn numbers(self, name: &str, edit: impl FnOnce(&mut [f32])) -> Self {
+        self.tensors(|tensors| {
+            let mut numbers = tensors[name].floats();
+            edit(&mut numbers);
+            tensors.insert(name.into(), Tensor::f32(&tensors[name].shape.clone(), &numbers));
+        })
+    }
+}

@@ -1,0 +1,102 @@
+//! Upstream's results for the tiny checkpoints, from `tests/checkpoints/expected`.
+
+use std::fs;
+use std::path::Path;
+
+use halfbyte_core::TokenId;
+use halfbyte_core::conformance::row_error;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::checkpoints::checkpoint;
+use crate::program::{Halfbyte, halfbyte};
+use crate::tensors::{Tensors, read_tensors};
+
+/// Upstream's results for one checkpoint.
+#[derive(serde::Deserialize)]
+pub struct Expected {
+    /// More flags that `eval` needs to run `ids`.
+    pub flags: Vec<String>,
+    /// The tokens that upstream ran to get the tensor `logits`.
+    pub ids: Vec<u32>,
+    /// The position in `ids` of each row of `logits`.
+    pub rows: Vec<usize>,
+    /// Chats, with greedy answers.
+    pub chats: Vec<ExpectedChat>,
+    /// Logits, and a vision model's pixels and features.
+    #[serde(skip)]
+    pub tensors: Tensors,
+}
+
+/// One chat as upstream rendered and answered it.
+#[derive(serde::Deserialize)]
+pub struct ExpectedChat {
+    /// The messages. An image part holds a path within `tests/checkpoints`.
+    pub messages: Vec<Value>,
+    /// The tools given to the chat template.
+    pub tools: Option<Value>,
+    /// Other variables given to the chat template.
+    pub chat_template_kwargs: Option<Value>,
+    /// The rendered prompt.
+    pub prompt: String,
+    /// The prompt's tokens.
+    pub prompt_ids: Vec<TokenId>,
+    /// The answer's tokens, without the end token.
+    pub output_ids: Vec<TokenId>,
+    /// The answer.
+    pub text: String,
+}
+
+impl ExpectedChat {
+    /// The same chat as arguments of `run`, which takes one message and no tools or template variables.
+    pub fn arguments(&self) -> Option<Vec<String>> {
+        let [message] = &self.messages[..] else { return None };
+        if self.tools.is_some() || self.chat_template_kwargs.is_some() {
+            return None;
+        }
+        let argument = |part: &Value| match part["image"].as_str() {
+            Some(image) => format!("--image={}", checkpoint(image).display()),
+            None => part["text"].as_str().unwrap().into(),
+        };
+        Some(match &message["content"] {
+            Value::Array(parts) => parts.iter().map(argument).collect(),
+            text => vec![text.as_str().unwrap().into()],
+        })
+    }
+
+    /// Qwen-VL spells an image's path in the token slots that its features overwrite, so those tokens may differ.
+    pub fn spells_image_path(&self) -> bool {
+        self.prompt.contains("<img>images/")
+    }
+}
+
+impl Expected {
+    /// Reads the results for the checkpoint `name`.
+    pub fn of(name: &str) -> Self {
+        let file = checkpoint("expected").join(name);
+        let tensors = read_tensors(&file.with_extension("safetensors"));
+        Self { tensors, ..serde_json::from_slice(&fs::read(file.with_extension("json")).unwrap()).unwrap() }
+    }
+
+    /// The worst error in a row of logits when the binary runs `ids` through the model in `folder`.
+    pub fn worst_error(&self, folder: &Path, flags: &[&str]) -> f64 {
+        self.worst_error_of(halfbyte("eval", folder).args(flags))
+    }
+
+    /// [`Self::worst_error`] for an `eval` command that the caller has set up.
+    pub fn worst_error_of(&self, eval: Halfbyte) -> f64 {
+        let scratch = TempDir::new().unwrap();
+        let file = scratch.path().join("logits");
+        let ids = Vec::from_iter(self.ids.iter().map(u32::to_string)).join(",");
+        eval.args(&self.flags).args(["--ids", &ids, "--save-logits"]).args([&file]).succeeds();
+
+        let ours = &read_tensors(&file)["logits"];
+        let theirs = &self.tensors["logits"];
+        let vocabulary = theirs.shape[1];
+        assert_eq!(ours.shape, [self.ids.len(), vocabulary]);
+        let ours = ours.floats();
+        let theirs = theirs.floats();
+        let rows = self.rows.iter().zip(theirs.chunks(vocabulary));
+        rows.map(|(row, theirs)| row_error(&ours[row * vocabulary..][..vocabulary], theirs)).reduce(f64::max).unwrap()
+    }
+}

@@ -1,0 +1,23 @@
+//! What the end-to-end, CUDA and WebGPU suites share: the tiny checkpoints, upstream's results for them, and a way to
+//! run the binary. "Upstream" is transformers, or the code of a model's own makers.
+
+mod altered;
+pub mod any_gpu;
+mod chats;
+mod checkpoints;
+mod expected;
+mod host_backend;
+mod program;
+mod simulated;
+mod tensors;
+
+pub use altered::Altered;
+pub use chats::{tiles, worst_chat_error, worst_vision_error};
+pub use checkpoints::{
+    BASIC_SET, F32_TOLERANCE, FRANCE, INT8_TOLERANCE, OTHER_FAMILIES, OTHER_FORMATS, PARIS, VISION_SET, checkpoint,
+    compiled, every_checkpoint, open, tensor_parallel_cases,
+};
+pub use expected::{Expected, ExpectedChat};
+pub use host_backend::HostBackend;
+pub use program::{Halfbyte, Outcome, binary, halfbyte};
+pub use tensors::{Tensor, Tensors};
