@@ -51,13 +51,17 @@ pub struct Function {
 
 pub struct Event {
     pub timed: bool,
+    /// How often it has been recorded. Only the latest record completes it.
+    pub records: u64,
     pub state: EventState,
 }
 
 #[derive(Clone, Copy)]
 pub enum EventState {
     New,
-    Captured,
+    /// Last recorded into a capture on this stream.
+    Captured(Handle),
+    /// Waiting for the latest of its records, which is in the queue.
     Queued,
     Reached(Instant),
 }

@@ -71,7 +71,11 @@ pub enum Work {
         function: Handle,
         launch: Launch,
     },
-    Record(Handle),
+    /// The `serial`th record of an event.
+    Record {
+        event: Handle,
+        serial: u64,
+    },
     AllReduce {
         communicator: Arc<Communicator>,
         call: usize,
@@ -133,13 +137,44 @@ impl Context {
     pub fn synchronize(&mut self, stream: Handle) -> Result {
         self.refuse_if_capturing(stream, "a capturing stream cannot be queried or waited for")?;
         self.refuse_during_capture()?;
+        self.run_stream(stream, self.queue.len())
+    }
+
+    /// Runs what comes before the latest record of `event`. Work queued after that record stays queued.
+    pub fn synchronize_event(&mut self, event: Handle) -> Result {
+        if let EventState::Captured(stream) = self.events.get(event)?.state {
+            let reason = "the event was last recorded in a capture";
+            self.spoil_captures(status::CAPTURED_EVENT, reason, |handle, _, _| handle == stream)?;
+            return fail(status::CAPTURED_EVENT, reason);
+        }
+        self.refuse_during_capture()?;
+        match self.pending_record(event) {
+            Some((stream, end)) => self.run_stream(stream, end),
+            None => Ok(()),
+        }
+    }
+
+    /// The stream of the record that `event` waits for, and the length of the queue up to and including that record.
+    fn pending_record(&self, event: Handle) -> Option<(Handle, usize)> {
+        let latest = self.events.items.get(&event)?.records;
+        let index = self.queue.iter().position(|(_, work)| match *work {
+            Work::Record { event: recorded, serial } => recorded == event && serial == latest,
+            _ => false,
+        })?;
+        Some((self.queue[index].0, index + 1))
+    }
+
+    /// Runs `stream`'s work among the first `end` items of the queue, and the work that it is ordered after.
+    fn run_stream(&mut self, stream: Handle, end: usize) -> Result {
         let blocking = |stream| self.streams.items.get(&stream).is_some_and(|stream| stream.blocking);
         let mut needed = HashSet::from([stream]);
         let mut after_blocking = false;
         let mut after_default = stream == DEFAULT;
-        let (mut now, mut later) = (Vec::new(), Vec::new());
-        for (owner, work) in self.queue.drain(..).rev() {
-            if needed.contains(&owner) || after_default && blocking(owner) || after_blocking && owner == DEFAULT {
+        let mut now = Vec::new();
+        let mut later = Vec::new();
+        for (owner, work) in self.queue.drain(..end).rev() {
+            let is_implicitly_ordered = (after_default && blocking(owner)) || (after_blocking && owner == DEFAULT);
+            if needed.contains(&owner) || is_implicitly_ordered {
                 needed.insert(owner);
                 after_default |= owner == DEFAULT;
                 after_blocking |= blocking(owner);
@@ -148,7 +183,7 @@ impl Context {
                 later.push((owner, work));
             }
         }
-        self.queue.extend(later.into_iter().rev());
+        self.queue.splice(..0, later.into_iter().rev());
         now.reverse();
         self.run_all(now)
     }
@@ -162,7 +197,16 @@ impl Context {
 
     /// Whether `stream` has work that will never end.
     pub fn is_hung(&self, stream: Handle) -> bool {
-        self.queue.iter().any(|(owner, work)| *owner == stream && matches!(work, Work::InjectedHang))
+        self.hangs_before(stream, self.queue.len())
+    }
+
+    /// Whether `event` is queued behind work that will never end.
+    pub fn is_event_hung(&self, event: Handle) -> bool {
+        self.pending_record(event).is_some_and(|(stream, end)| self.hangs_before(stream, end))
+    }
+
+    fn hangs_before(&self, stream: Handle, end: usize) -> bool {
+        self.queue[..end].iter().any(|(owner, work)| *owner == stream && matches!(work, Work::InjectedHang))
     }
 
     /// Stops at an all-reduce that waits for another rank, and leaves the rest queued.
@@ -205,8 +249,11 @@ impl Context {
                 let kernel = &self.functions.get(function).map_err(|_| gone("an unloaded module"))?.kernel;
                 trace::kernel(&kernel.name, in_graph, launch, &self.device.launch(kernel, launch)?);
             }
-            Work::Record(event) => {
-                if let Some(event) = self.events.items.get_mut(&event).filter(|_| !in_graph) {
+            Work::Record { event, serial } => {
+                if !in_graph
+                    && let Some(event) = self.events.items.get_mut(&event)
+                    && event.records == serial
+                {
                     event.state = EventState::Reached(Instant::now());
                 }
             }

@@ -199,6 +199,92 @@ fn events_and_pageable_copies_follow_the_stream() {
     });
 }
 
+fn new_event() -> sys::CUevent {
+    let mut event = null_mut();
+    cu!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32));
+    event
+}
+
+#[test]
+fn waiting_for_an_event_runs_only_the_work_before_it() {
+    let trace = isolated(&[], || {
+        let rig = Rig::new();
+        let events = [new_event(), new_event()];
+        cu!(cuEventQuery(events[0]));
+        for event in events {
+            rig.round_trip();
+            cu!(cuEventRecord(event, rig.stream));
+        }
+        rig.swap_pinned(1);
+        cu!(cuEventQuery(events[0]));
+        assert_eq!(rig.swap_pinned(10), 2);
+        cu!(cuEventSynchronize(events[0]));
+        assert_eq!(rig.swap_pinned(20), 10);
+        cu!(cuEventSynchronize(events[1]));
+        assert_eq!(rig.swap_pinned(0), 21);
+    });
+    let Some(trace) = trace else { return };
+    let name = |line: &Value| line.get("call").unwrap_or(&line["kernel"]).clone();
+    let names = Vec::from_iter(trace.iter().map(name));
+    let last = ["cuEventQuery", "increment", "cuEventSynchronize", "cuEventSynchronize", "increment"];
+    assert!(names.ends_with(&last.map(Value::from)), "{names:?}");
+}
+
+#[test]
+fn an_event_waits_for_its_latest_record_and_may_be_destroyed_while_queued() {
+    isolated(&[], || {
+        let rig = Rig::new();
+        let reused = new_event();
+        let destroyed = new_event();
+        for event in [reused, destroyed, reused] {
+            rig.round_trip();
+            cu!(cuEventRecord(event, rig.stream));
+        }
+        cu!(cuEventDestroy_v2(destroyed));
+        cu!(cuEventQuery(destroyed) => CUDA_ERROR_INVALID_HANDLE);
+        rig.swap_pinned(0);
+        cu!(cuEventSynchronize(reused));
+        assert_eq!(rig.swap_pinned(0), 3);
+    });
+}
+
+#[test]
+fn an_event_recorded_in_a_capture_cannot_be_waited_for() {
+    isolated(&[], || {
+        let rig = Rig::new();
+        let event = new_event();
+        rig.begin_capture();
+        cu!(cuEventRecord(event, rig.stream));
+        cu!(cuEventQuery(event) => CUDA_ERROR_CAPTURED_EVENT);
+        cu!(cuStreamEndCapture(rig.stream, &mut null_mut()) => CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+        cu!(cuEventSynchronize(event) => CUDA_ERROR_CAPTURED_EVENT);
+    });
+}
+
+/// Queues two launches, each followed by an event. The first completes, whatever befalls the second.
+fn second_event_gives(status: sys::CUresult) {
+    let rig = Rig::new();
+    let graph = rig.graph();
+    let events = [new_event(), new_event()];
+    for event in events {
+        cu!(cuGraphLaunch(graph, rig.stream));
+        cu!(cuEventRecord(event, rig.stream));
+    }
+    cu!(cuEventQuery(events[0]));
+    cu!(cuEventQuery(events[1]) => status);
+    cu!(cuEventQuery(events[1]) => status);
+}
+
+#[test]
+fn an_event_behind_a_fault_reports_it() {
+    isolated(&[("FAIL_LAUNCH", "2")], || second_event_gives(CUDA_ERROR_ILLEGAL_ADDRESS));
+}
+
+#[test]
+fn an_event_behind_a_hang_is_never_ready() {
+    isolated(&[("HANG_LAUNCH", "2")], || second_event_gives(CUDA_ERROR_NOT_READY));
+}
+
 fn second_launch_gives(status: sys::CUresult) {
     let rig = Rig::new();
     let graph = rig.graph();

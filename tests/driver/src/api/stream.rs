@@ -5,7 +5,7 @@ use std::thread;
 use super::{Out, ensure, put};
 use crate::context::{Event, EventState, Handle};
 use crate::driver::{CURRENT, in_context};
-use crate::status::{self, fail};
+use crate::status::{self, Result, fail};
 use crate::stream::{Capture, DEFAULT, Mode, Stream, Work};
 
 #[unsafe(no_mangle)]
@@ -26,15 +26,20 @@ extern "C" fn cuStreamDestroy_v2(stream: Handle) -> u32 {
     })
 }
 
+/// Turns a wait into a query. Being busy is no failure, so it has no reason to print.
+fn query(is_hung: bool, wait: impl FnOnce() -> Result) -> Result {
+    if is_hung {
+        return fail(status::NOT_READY, "");
+    }
+    match wait() {
+        Err(busy) if busy.status == status::NOT_READY => fail(status::NOT_READY, ""),
+        outcome => outcome,
+    }
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamQuery(stream: Handle) -> u32 {
-    // Being busy is no failure, so it has no reason to print.
-    in_context("cuStreamQuery", |context| {
-        match if context.is_hung(stream) { fail(status::NOT_READY, "") } else { context.synchronize(stream) } {
-            Err(busy) if busy.status == status::NOT_READY => fail(status::NOT_READY, ""),
-            outcome => outcome,
-        }
-    })
+    in_context("cuStreamQuery", |context| query(context.is_hung(stream), || context.synchronize(stream)))
 }
 
 #[unsafe(no_mangle)]
@@ -116,21 +121,37 @@ extern "C" fn cuGraphExecDestroy(executable: Handle) -> u32 {
 #[unsafe(no_mangle)]
 extern "C" fn cuEventCreate(event: Out<Handle>, flags: u32) -> u32 {
     const DISABLE_TIMING: u32 = 2;
+    const INTERPROCESS: u32 = 4;
     in_context("cuEventCreate", |context| {
         ensure(flags < 8, "unknown flags")?;
-        put(event, context.events.add(Event { timed: flags & DISABLE_TIMING == 0, state: EventState::New }))
+        let timed = flags & DISABLE_TIMING == 0;
+        ensure(!timed || flags & INTERPROCESS == 0, "an interprocess event must disable timing")?;
+        put(event, context.events.add(Event { timed, records: 0, state: EventState::New }))
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> u32 {
     in_context("cuEventRecord", |context| {
-        context.events.get(event)?;
-        context.enqueue(stream, Work::Record(event))?;
-        let captured = context.streams.get(stream)?.capture.is_some();
-        context.events.get(event)?.state = if captured { EventState::Captured } else { EventState::Queued };
+        let serial = context.events.get(event)?.records + 1;
+        context.enqueue(stream, Work::Record { event, serial })?;
+        let is_captured = context.streams.get(stream)?.capture.is_some();
+        let event = context.events.get(event)?;
+        event.records = serial;
+        event.state = if is_captured { EventState::Captured(stream) } else { EventState::Queued };
         Ok(())
     })
+}
+
+/// An event that was never recorded counts as complete.
+#[unsafe(no_mangle)]
+extern "C" fn cuEventQuery(event: Handle) -> u32 {
+    in_context("cuEventQuery", |context| query(context.is_event_hung(event), || context.synchronize_event(event)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventSynchronize(event: Handle) -> u32 {
+    in_context("cuEventSynchronize", |context| context.synchronize_event(event))
 }
 
 /// The time that the simulation took, which says nothing about a GPU.
@@ -140,7 +161,7 @@ extern "C" fn cuEventElapsedTime(milliseconds: Out<f32>, start: Handle, end: Han
         let mut reached = |event| match *context.events.get(event)? {
             Event { timed: false, .. } => fail(status::INVALID_HANDLE, "the event was created without timing"),
             Event { state: EventState::New, .. } => fail(status::INVALID_HANDLE, "the event was never recorded"),
-            Event { state: EventState::Captured, .. } => {
+            Event { state: EventState::Captured(_), .. } => {
                 fail(status::CAPTURED_EVENT, "the event was recorded in a capture")
             }
             Event { state: EventState::Queued, .. } => {
@@ -148,11 +169,13 @@ extern "C" fn cuEventElapsedTime(milliseconds: Out<f32>, start: Handle, end: Han
             }
             Event { state: EventState::Reached(time), .. } => Ok(time),
         };
-        let (start, end) = (reached(start)?, reached(end)?);
+        let start = reached(start)?;
+        let end = reached(end)?;
         put(milliseconds, ((end - start).as_secs_f32() - (start - end).as_secs_f32()) * 1e3)
     })
 }
 
+/// An event may be destroyed while its record is still queued.
 #[unsafe(no_mangle)]
 extern "C" fn cuEventDestroy_v2(event: Handle) -> u32 {
     in_context("cuEventDestroy_v2", |context| context.events.remove(event))
