@@ -1,7 +1,7 @@
 //! A spinning thread pool. A decoded token is over a hundred short jobs, so waking a sleeper for each would cost more
 //! than the work.
 //!
-//! Each thread starts on its own contiguous share of a job, which keeps its memory stream sequential, then steals
+//! Each thread starts on its own contiguous partition of a job, which keeps its memory stream sequential, then steals
 //! from the others. The caller waits only for threads that joined, so one that the system has paused delays nothing.
 
 use std::cell::UnsafeCell;
@@ -34,15 +34,15 @@ struct Job {
     grain: usize,
 }
 
-/// Alone on its cache lines, so that threads do not slow each other.
+/// Keeps a value alone on its cache lines, to avoid false sharing.
 #[repr(align(128))]
-struct Padded<T>(T);
+struct CachePadded<T>(T);
 
 struct Shared {
-    state: Padded<AtomicU64>,
+    state: CachePadded<AtomicU64>,
     job: UnsafeCell<Option<Job>>,
-    /// The next unclaimed item of each thread's share.
-    cursors: Box<[Padded<AtomicUsize>]>,
+    /// The next unclaimed item of each thread's partition.
+    cursors: Box<[CachePadded<AtomicUsize>]>,
     panicked: AtomicBool,
     stopping: AtomicBool,
 }
@@ -58,16 +58,17 @@ pub struct Pool {
 impl Pool {
     pub fn new(threads: NonZeroUsize) -> io::Result<Self> {
         let shared = Arc::new(Shared {
-            state: Padded(AtomicU64::new(0)),
+            state: CachePadded(AtomicU64::new(0)),
             job: UnsafeCell::new(None),
-            cursors: (0..threads.get()).map(|_| Padded(AtomicUsize::new(0))).collect(),
+            cursors: (0..threads.get()).map(|_| CachePadded(AtomicUsize::new(0))).collect(),
             panicked: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
         });
         let mut pool = Self { shared, workers: Vec::new() };
         for index in 1..threads.get() {
             let shared = Arc::clone(&pool.shared);
-            pool.workers.push(thread::Builder::new().name("halfbyte-cpu".into()).spawn(move || shared.serve(index))?);
+            pool.workers
+                .push(thread::Builder::new().name("halfbyte-cpu".into()).spawn(move || shared.worker_loop(index))?);
         }
         Ok(pool)
     }
@@ -87,8 +88,10 @@ impl Pool {
             cursor.0.store(count * index / shared.cursors.len(), Relaxed);
         }
         shared.state.0.fetch_add(NEXT_JOB | OPEN, Release);
-        // No system call unless the worker really sleeps.
-        self.workers.iter().for_each(|worker| worker.thread().unpark());
+        // `unpark` makes no system call unless the worker really sleeps.
+        for worker in &self.workers {
+            worker.thread().unpark();
+        }
 
         shared.work(job, 0);
         shared.state.0.fetch_and(!OPEN, AcqRel);
@@ -106,10 +109,13 @@ impl Pool {
         grain: usize,
         task: impl Fn(usize, &mut [T]) + Sync,
     ) {
-        let (count, items) = (items.len() / length, Disjoint::new(items));
+        let count = items.len() / length;
+        let items = Disjoint::new(items);
         self.run(count, grain, |chunks| {
-            // SAFETY: `run` hands each index to one thread, once.
-            chunks.for_each(|index| task(index, unsafe { items.part(index * length, length) }));
+            for index in chunks {
+                // SAFETY: `run` hands each index to one thread, once.
+                task(index, unsafe { items.part(index * length, length) });
+            }
         });
     }
 }
@@ -125,10 +131,12 @@ impl Drop for Pool {
 }
 
 impl Shared {
-    fn serve(&self, index: usize) {
-        let (mut last_job, mut idle_since) = (0, None);
+    fn worker_loop(&self, index: usize) {
+        let mut last_job = 0;
+        let mut idle_since = None;
         while !self.stopping.load(Relaxed) {
-            let join = |state| (state & OPEN != 0 && state / NEXT_JOB != last_job).then_some(state + 1);
+            let has_new_job = |state| state & OPEN != 0 && state / NEXT_JOB != last_job;
+            let join = |state| has_new_job(state).then_some(state + 1);
             let mut joined = None;
             spin_until(|| {
                 joined = self.state.0.try_update(Acquire, Relaxed, join).ok();
@@ -140,7 +148,8 @@ impl Shared {
                     self.work(job, index);
                 }
                 self.state.0.fetch_sub(1, Release);
-                (last_job, idle_since) = (state / NEXT_JOB, None);
+                last_job = state / NEXT_JOB;
+                idle_since = None;
             } else if idle_since.get_or_insert_with(Instant::now).elapsed() < SPIN_TIME {
                 thread::yield_now();
             } else {
@@ -150,22 +159,25 @@ impl Shared {
         }
     }
 
+    /// Drains partition `index`, then steals from the others.
     fn work(&self, Job { task, count, grain }: Job, index: usize) {
         let threads = self.cursors.len();
-        let drain_shares = || {
-            for share in (index..threads).chain(0..index) {
-                let (cursor, end) = (&self.cursors[share].0, count * (share + 1) / threads);
+        let drain = || {
+            for partition in (index..threads).chain(0..index) {
+                let cursor = &self.cursors[partition].0;
+                let end = count * (partition + 1) / threads;
                 while let Ok(start) = cursor.try_update(Relaxed, Relaxed, |next| (next < end).then(|| next + grain)) {
                     task(start..end.min(start + grain));
                 }
             }
         };
-        if catch_unwind(AssertUnwindSafe(drain_shares)).is_err() {
+        if catch_unwind(AssertUnwindSafe(drain)).is_err() {
             self.panicked.store(true, Relaxed);
         }
     }
 }
 
+/// Spins for one burst at most, and returns whether `done` came true.
 fn spin_until(mut done: impl FnMut() -> bool) -> bool {
     for _ in 0..SPIN_BURST {
         if done() {

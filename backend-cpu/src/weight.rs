@@ -48,7 +48,7 @@ impl Weight {
                 if dense.spec.format == Format::Dense(source.float) =>
             {
                 dense.pack(slab, source);
-                // While the rows are still in the processor's cache.
+                // The screen is updated slab by slab, while the rows are still in the processor's cache.
                 if let Some(screen) = screen {
                     screen.update(isa, pool, dense, slab.outputs.clone());
                 }
@@ -63,7 +63,7 @@ impl Weight {
         Ok(())
     }
 
-    /// The kernel that multiplies by this weight.
+    /// Describes the matmul kernel that this weight runs on.
     pub fn kernel(&self) -> String {
         match self {
             Self::Vector(_) => "f32".into(),

@@ -1,9 +1,9 @@
-//! AVX2 with FMA and F16C. It has no byte dot product, so nibble products pile up in 16-bit lanes and are widened
+//! AVX2 with FMA and F16C. It has no byte dot product, so nibble products accumulate in 16-bit lanes and are widened
 //! once per run: eight pairs of 15 × 127 come to 30,480, which just fits.
 
 use std::arch::x86_64::*;
 
-use super::{Isa, intrinsics};
+use super::ops::{Isa, intrinsics};
 
 #[derive(Clone, Copy)]
 pub struct Avx2(());
@@ -20,14 +20,14 @@ fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
     kernel()
 }
 
-/// Returns `sum`, but hides where it came from. Left alone, the compiler reorders a tile's integer additions so that
-/// all the products are live at once, and spills them.
+/// An optimization barrier that returns `acc`. Without it, the compiler reorders a tile's integer additions so that all
+/// the products are live at once, and spills them.
 #[target_feature(enable = "avx2")]
 #[inline]
-fn pin(mut sum: __m256i) -> __m256i {
+fn opaque(mut acc: __m256i) -> __m256i {
     // SAFETY: the assembly is empty.
-    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
-    sum
+    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) acc, options(nomem, nostack, preserves_flags)) };
+    acc
 }
 
 impl Isa for Avx2 {
@@ -81,7 +81,7 @@ impl Isa for Avx2 {
 
         fn round(values: __m256) -> __m256i = _mm256_cvtps_epi32(values);
         fn to_floats(values: __m256i) -> __m256 = _mm256_cvtepi32_ps(values);
-        fn two_to_the(powers: __m256i) -> __m256 =
+        fn exp2(powers: __m256i) -> __m256 =
             _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_add_epi32(powers, _mm256_set1_epi32(127))));
 
         fn splat_int(value: i32) -> __m256i = _mm256_set1_epi32(value);
@@ -92,16 +92,16 @@ impl Isa for Avx2 {
             [_mm256_and_si256(bytes, mask), _mm256_and_si256(_mm256_srli_epi16::<4>(bytes), mask)]
         };
 
-        fn begin_run(_total: __m256i) -> __m256i = _mm256_setzero_si256();
+        fn begin_run(_acc: __m256i) -> __m256i = _mm256_setzero_si256();
         fn dot_nibbles(run: __m256i, levels: __m256i, inputs: __m256i) -> __m256i =
-            pin(_mm256_add_epi16(run, _mm256_maddubs_epi16(levels, inputs)));
-        fn end_run(total: __m256i, run: __m256i) -> __m256i =
-            _mm256_add_epi32(total, _mm256_madd_epi16(run, _mm256_set1_epi16(1)));
+            opaque(_mm256_add_epi16(run, _mm256_maddubs_epi16(levels, inputs)));
+        fn end_run(acc: __m256i, run: __m256i) -> __m256i =
+            _mm256_add_epi32(acc, _mm256_madd_epi16(run, _mm256_set1_epi16(1)));
         // A pair of 255 × 127 would saturate 16 bits, so levels are centred and their signs move to the inputs.
-        fn dot_bytes(total: __m256i, levels: __m256i, inputs: __m256i) -> __m256i = {
+        fn dot_bytes(acc: __m256i, levels: __m256i, inputs: __m256i) -> __m256i = {
             let centred = _mm256_xor_si256(levels, _mm256_set1_epi8(i8::MIN));
             let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(inputs, centred));
-            pin(_mm256_add_epi32(total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
+            opaque(_mm256_add_epi32(acc, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
         };
     }
 }

@@ -1,9 +1,9 @@
 //! AVX-512. With VNNI, one instruction multiplies 64 pairs of bytes and adds them to 32-bit lanes. Without it, products
-//! pile up in 16-bit lanes, as they do in [`super::avx2`].
+//! accumulate in 16-bit lanes, as they do in [`super::avx2`].
 
 use std::arch::x86_64::*;
 
-use super::{Isa, intrinsics};
+use super::ops::{Isa, intrinsics};
 
 #[derive(Clone, Copy)]
 pub struct Avx512<const VNNI: bool>(());
@@ -28,13 +28,13 @@ fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
     kernel()
 }
 
-/// As AVX2's `pin`.
+/// An optimization barrier against spills, like AVX2's `opaque`.
 #[target_feature(enable = "avx512f")]
 #[inline]
-fn pin(mut sum: __m512i) -> __m512i {
+fn opaque(mut acc: __m512i) -> __m512i {
     // SAFETY: the assembly is empty.
-    unsafe { std::arch::asm!("/* {0} */", inout(zmm_reg) sum, options(nomem, nostack, preserves_flags)) };
-    sum
+    unsafe { std::arch::asm!("/* {0} */", inout(zmm_reg) acc, options(nomem, nostack, preserves_flags)) };
+    acc
 }
 
 impl<const VNNI: bool> Isa for Avx512<VNNI> {
@@ -77,7 +77,7 @@ impl<const VNNI: bool> Isa for Avx512<VNNI> {
 
         fn round(values: __m512) -> __m512i = _mm512_cvtps_epi32(values);
         fn to_floats(values: __m512i) -> __m512 = _mm512_cvtepi32_ps(values);
-        fn two_to_the(powers: __m512i) -> __m512 =
+        fn exp2(powers: __m512i) -> __m512 =
             _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_add_epi32(powers, _mm512_set1_epi32(127))));
 
         fn splat_int(value: i32) -> __m512i = _mm512_set1_epi32(value);
@@ -88,21 +88,21 @@ impl<const VNNI: bool> Isa for Avx512<VNNI> {
             [_mm512_and_si512(bytes, mask), _mm512_and_si512(_mm512_srli_epi16::<4>(bytes), mask)]
         };
 
-        fn begin_run(total: __m512i) -> __m512i = if VNNI { total } else { _mm512_setzero_si512() };
+        fn begin_run(acc: __m512i) -> __m512i = if VNNI { acc } else { _mm512_setzero_si512() };
         fn dot_nibbles(run: __m512i, levels: __m512i, inputs: __m512i) -> __m512i = if VNNI {
             _mm512_dpbusd_epi32(run, levels, inputs)
         } else {
-            pin(_mm512_add_epi16(run, _mm512_maddubs_epi16(levels, inputs)))
+            opaque(_mm512_add_epi16(run, _mm512_maddubs_epi16(levels, inputs)))
         };
-        fn end_run(total: __m512i, run: __m512i) -> __m512i =
-            if VNNI { run } else { _mm512_add_epi32(total, _mm512_madd_epi16(run, _mm512_set1_epi16(1))) };
-        fn dot_bytes(total: __m512i, levels: __m512i, inputs: __m512i) -> __m512i = if VNNI {
-            _mm512_dpbusd_epi32(total, levels, inputs)
+        fn end_run(acc: __m512i, run: __m512i) -> __m512i =
+            if VNNI { run } else { _mm512_add_epi32(acc, _mm512_madd_epi16(run, _mm512_set1_epi16(1))) };
+        fn dot_bytes(acc: __m512i, levels: __m512i, inputs: __m512i) -> __m512i = if VNNI {
+            _mm512_dpbusd_epi32(acc, levels, inputs)
         } else {
             let centred = _mm512_xor_si512(levels, _mm512_set1_epi8(i8::MIN));
             let signed = _mm512_mask_sub_epi8(inputs, _mm512_movepi8_mask(centred), _mm512_setzero_si512(), inputs);
             let pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(centred), signed);
-            pin(_mm512_add_epi32(total, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1))))
+            opaque(_mm512_add_epi32(acc, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1))))
         };
     }
 }

@@ -1,12 +1,12 @@
 //! NEON with the dot-product extension. `sdot` adds four products of signed bytes into each 32-bit lane, so a run needs
 //! no narrow form. Nibbles are valid signed bytes as they are; 8-bit levels are centred first.
 //!
-//! Six rows take 12 of the 32 registers for a block's integer totals, and 12 for the sums in f32.
+//! Six rows take 12 of the 32 registers for a k-block's integer accumulators, and 12 for the f32 ones.
 
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
-use super::{Isa, intrinsics};
+use super::ops::{Isa, intrinsics};
 
 #[derive(Clone, Copy)]
 pub struct Neon(());
@@ -25,18 +25,18 @@ fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
 /// `vdotq_s32`, which stable Rust lacks.
 #[target_feature(enable = "neon,dotprod")]
 #[inline]
-fn sdot(mut total: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
+fn sdot(mut acc: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
     // SAFETY: the instruction is enabled here, and touches only these registers.
     unsafe {
         asm!(
             "sdot {0:v}.4s, {1:v}.16b, {2:v}.16b",
-            inout(vreg) total,
+            inout(vreg) acc,
             in(vreg) a,
             in(vreg) b,
             options(pure, nomem, nostack, preserves_flags),
         );
     }
-    total
+    acc
 }
 
 impl Isa for Neon {
@@ -87,7 +87,7 @@ impl Isa for Neon {
 
         fn round(values: float32x4_t) -> int32x4_t = vcvtnq_s32_f32(values);
         fn to_floats(values: int32x4_t) -> float32x4_t = vcvtq_f32_s32(values);
-        fn two_to_the(powers: int32x4_t) -> float32x4_t =
+        fn exp2(powers: int32x4_t) -> float32x4_t =
             vreinterpretq_f32_s32(vshlq_n_s32::<23>(vaddq_s32(powers, vdupq_n_s32(127))));
 
         fn splat_int(value: i32) -> int32x4_t = vdupq_n_s32(value);
@@ -99,17 +99,17 @@ impl Isa for Neon {
         };
 
         fn dot_nibbles(run: int32x4_t, levels: int32x4_t, inputs: int32x4_t) -> int32x4_t = sdot(run, levels, inputs);
-        fn dot_bytes(total: int32x4_t, levels: int32x4_t, inputs: int32x4_t) -> int32x4_t =
-            sdot(total, veorq_s32(levels, vreinterpretq_s32_s8(vdupq_n_s8(i8::MIN))), inputs);
+        fn dot_bytes(acc: int32x4_t, levels: int32x4_t, inputs: int32x4_t) -> int32x4_t =
+            sdot(acc, veorq_s32(levels, vreinterpretq_s32_s8(vdupq_n_s8(i8::MIN))), inputs);
     }
 
     #[inline(always)]
-    fn begin_run(self, total: int32x4_t) -> int32x4_t {
-        total
+    fn begin_run(self, acc: int32x4_t) -> int32x4_t {
+        acc
     }
 
     #[inline(always)]
-    fn end_run(self, _total: int32x4_t, run: int32x4_t) -> int32x4_t {
+    fn end_run(self, _acc: int32x4_t, run: int32x4_t) -> int32x4_t {
         run
     }
 }

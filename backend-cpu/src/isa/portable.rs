@@ -2,7 +2,7 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::Isa;
+use super::ops::Isa;
 
 #[derive(Clone, Copy)]
 pub struct Portable<const N: usize>;
@@ -89,20 +89,22 @@ impl<const N: usize> Isa for Portable<N> {
 
         fn round(values: [f32; N]) -> i32 = |at| round(values[at]);
         fn to_floats(values: [i32; N]) -> f32 = |at| values[at] as f32;
-        fn two_to_the(powers: [i32; N]) -> f32 = |at| f32::from_bits((powers[at].wrapping_add(127) as u32) << 23);
+        fn exp2(powers: [i32; N]) -> f32 = |at| f32::from_bits((powers[at].wrapping_add(127) as u32) << 23);
 
         fn splat_int(value: i32) -> i32 = |_| value;
         fn add_ints(a: [i32; N], b: [i32; N]) -> i32 = |at| a[at].wrapping_add(b[at]);
         fn mul_shorts(a: [i32; N], b: [i32; N]) -> i32 = |at| i32::from(a[at] as i16) * i32::from(b[at] as i16);
-        fn begin_run(_total: [i32; N]) -> i32 = |_| 0;
-        fn end_run(total: [i32; N], run: [i32; N]) -> i32 = |at| total[at].wrapping_add(sum_of_halves(run[at]));
+        fn begin_run(_acc: [i32; N]) -> i32 = |_| 0;
+        fn end_run(acc: [i32; N], run: [i32; N]) -> i32 = |at| acc[at].wrapping_add(sum_of_halves(run[at]));
     }
 
     /// As on AVX2, a run is kept in 16-bit halves: every vector unit can multiply those.
     #[inline(always)]
     fn dot_nibbles(self, mut run: [i32; N], levels: [i32; N], inputs: [i32; N]) -> [i32; N] {
         let [even, odd] = byte_products(levels, inputs);
-        let (sums, even, odd) = (cast_slice_mut::<_, i16>(&mut run), halves(&even), halves(&odd));
+        let sums = cast_slice_mut::<_, i16>(&mut run);
+        let even = halves(&even);
+        let odd = halves(&odd);
         for at in 0..2 * N {
             sums[at] = sums[at].wrapping_add(even[at]).wrapping_add(odd[at]);
         }
@@ -110,9 +112,9 @@ impl<const N: usize> Isa for Portable<N> {
     }
 
     #[inline(always)]
-    fn dot_bytes(self, total: [i32; N], levels: [i32; N], inputs: [i32; N]) -> [i32; N] {
+    fn dot_bytes(self, acc: [i32; N], levels: [i32; N], inputs: [i32; N]) -> [i32; N] {
         let [even, odd] = byte_products(levels, inputs);
-        self.end_run(self.end_run(total, even), odd)
+        self.end_run(self.end_run(acc, even), odd)
     }
 
     #[inline(always)]
@@ -144,7 +146,10 @@ fn sum_of_halves(lane: i32) -> i32 {
 /// The 16-bit products of unsigned `levels` and signed `inputs`: those of the even bytes, and those of the odd.
 #[inline(always)]
 fn byte_products<const N: usize>(levels: [i32; N], inputs: [i32; N]) -> [[i32; N]; 2] {
-    let (levels, inputs, mut even, mut odd) = (halves(&levels), halves(&inputs), [0; N], [0; N]);
+    let levels = halves(&levels);
+    let inputs = halves(&inputs);
+    let mut even = [0; N];
+    let mut odd = [0; N];
     for at in 0..2 * N {
         cast_slice_mut::<_, i16>(&mut even)[at] = (levels[at] & 0xFF).wrapping_mul(inputs[at] << 8 >> 8);
         cast_slice_mut::<_, i16>(&mut odd)[at] = (levels[at] >> 8 & 0xFF).wrapping_mul(inputs[at] >> 8);
@@ -162,7 +167,8 @@ fn round(value: f32) -> i32 {
 /// Moves the fields into place and rebiases the exponent by a multiplication, which also handles subnormals.
 #[inline(always)]
 fn widen_f16(bits: u16) -> f32 {
-    let (sign, magnitude) = (u32::from(bits & 0x8000) << 16, u32::from(bits & 0x7FFF) << 13);
+    let sign = u32::from(bits & 0x8000) << 16;
+    let magnitude = u32::from(bits & 0x7FFF) << 13;
     let not_finite = if bits & 0x7C00 == 0x7C00 { f32::INFINITY.to_bits() } else { 0 };
     f32::from_bits((f32::from_bits(magnitude) * f32::from_bits((127 + 112) << 23)).to_bits() | not_finite | sign)
 }
@@ -170,7 +176,8 @@ fn widen_f16(bits: u16) -> f32 {
 #[test]
 fn every_f16_widens_as_the_half_crate_widens_it() {
     for bits in 0..=u16::MAX {
-        let (ours, theirs) = (widen_f16(bits), half::f16::from_bits(bits).to_f32());
+        let ours = widen_f16(bits);
+        let theirs = half::f16::from_bits(bits).to_f32();
         assert!(ours.to_bits() == theirs.to_bits() || ours.is_nan() && theirs.is_nan(), "{bits:#x}");
     }
 }

@@ -5,7 +5,7 @@
 
 use std::arch::wasm32::*;
 
-use super::Isa;
+use super::ops::Isa;
 
 #[derive(Clone, Copy)]
 pub struct Simd128;
@@ -33,7 +33,7 @@ macro_rules! loads {
     )*};
 }
 
-/// Takes sign-extended halves. Moved into an f32's fields, one is 2¹¹² too small, subnormals included.
+/// Widens sign-extended f16. Moved into an f32's fields, each is 2¹¹² too small, subnormals included.
 #[inline(always)]
 fn widen_f16(halves: v128) -> v128 {
     let moved = v128_and(i32x4_shl(halves, 13), u32x4_splat(0x8FFF_E000));
@@ -43,14 +43,14 @@ fn widen_f16(halves: v128) -> v128 {
 }
 
 #[inline(always)]
-fn dot(total: v128, levels: v128, inputs: v128) -> v128 {
+fn dot(acc: v128, levels: v128, inputs: v128) -> v128 {
     let even = i32x4_dot_i16x8(v128_and(levels, u16x8_splat(0xFF)), i16x8_shr(i16x8_shl(inputs, 8), 8));
     let odd = i32x4_dot_i16x8(u16x8_shr(levels, 8), i16x8_shr(inputs, 8));
-    i32x4_add(total, i32x4_add(even, odd))
+    i32x4_add(acc, i32x4_add(even, odd))
 }
 
 #[inline(always)]
-fn fold(values: Pair, join: impl Fn(v128, v128) -> v128) -> f32 {
+fn reduce(values: Pair, join: impl Fn(v128, v128) -> v128) -> f32 {
     let four = join(values[0], values[1]);
     let two = join(four, i32x4_shuffle::<2, 3, 2, 3>(four, four));
     f32x4_extract_lane::<0>(join(two, i32x4_shuffle::<1, 1, 1, 1>(two, two)))
@@ -106,13 +106,13 @@ impl Isa for Simd128 {
 
         fn round(values) = i32x4_trunc_sat_f32x4(f32x4_nearest(values));
         fn to_floats(values) = f32x4_convert_i32x4(values);
-        fn two_to_the(powers) = i32x4_shl(i32x4_add(powers, i32x4_splat(127)), 23);
+        fn exp2(powers) = i32x4_shl(i32x4_add(powers, i32x4_splat(127)), 23);
         fn add_ints(a, b) = i32x4_add(a, b);
         fn mul_shorts(a, b) = i32x4_dot_i16x8(a, b);
 
-        fn begin_run(total) = total;
+        fn begin_run(acc) = acc;
         fn dot_nibbles(run, levels, inputs) = dot(run, levels, inputs);
-        fn dot_bytes(total, levels, inputs) = dot(total, levels, inputs);
+        fn dot_bytes(acc, levels, inputs) = dot(acc, levels, inputs);
     }
 
     #[inline(always)]
@@ -127,12 +127,12 @@ impl Isa for Simd128 {
 
     #[inline(always)]
     fn reduce_sum(self, values: Pair) -> f32 {
-        fold(values, |a, b| f32x4_add(a, b))
+        reduce(values, |a, b| f32x4_add(a, b))
     }
 
     #[inline(always)]
     fn reduce_max(self, values: Pair) -> f32 {
-        fold(values, |a, b| f32x4_pmax(a, b))
+        reduce(values, |a, b| f32x4_pmax(a, b))
     }
 
     #[inline(always)]
@@ -142,7 +142,7 @@ impl Isa for Simd128 {
     }
 
     #[inline(always)]
-    fn end_run(self, _total: Pair, run: Pair) -> Pair {
+    fn end_run(self, _acc: Pair, run: Pair) -> Pair {
         run
     }
 }

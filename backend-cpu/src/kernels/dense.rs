@@ -1,7 +1,8 @@
-//! f16, bf16 and f32 weights times f32 activations. One row is bound by memory, many rows by multiply-adds.
+//! The dense microkernel: f16, bf16 and f32 weights times f32 activations. Decode is bound by memory, and prefill by
+//! multiply-adds.
 //!
 //! Weights stay `[output][input]`, padded with zeros to whole vectors, because embedding and rescoring read single
-//! rows. Lanes are inputs: a tile is four outputs by up to six rows, each summed across its lanes at the end.
+//! rows. Lanes are inputs: a tile is four outputs by up to six rows, each reduced across its lanes at the end.
 
 use halfbyte_core::Result;
 use halfbyte_core::weights::{Float, Floats, Slab, WeightSpec};
@@ -84,10 +85,11 @@ impl Dense {
     }
 
     pub fn pack(&mut self, slab: &Slab, source: &Floats) {
-        let (row_bytes, size) = (Self::row_bytes(&self.spec, self.float), self.float.bytes());
+        let row_bytes = Self::row_bytes(&self.spec, self.float);
+        let element_bytes = self.float.bytes();
         let rows = self.bytes[slab.outputs.start * row_bytes..].chunks_exact_mut(row_bytes);
-        for (row, numbers) in rows.zip(source.bytes.chunks_exact(slab.inputs.len() * size)) {
-            row[slab.inputs.start * size..][..numbers.len()].copy_from_slice(numbers);
+        for (row, numbers) in rows.zip(source.bytes.chunks_exact(slab.inputs.len() * element_bytes)) {
+            row[slab.inputs.start * element_bytes..][..numbers.len()].copy_from_slice(numbers);
         }
     }
 
@@ -118,7 +120,7 @@ impl Dense {
         });
     }
 
-    /// Any four outputs for one padded row, bit-equal to what [`Self::matmul`] gives for them.
+    /// Computes any four outputs for one padded row, bit-equal to what [`Self::matmul`] gives for them.
     pub fn score<I: Isa>(&self, isa: I, outputs: [usize; TILE_OUTPUTS], row: &[f32]) -> [f32; TILE_OUTPUTS] {
         with_element!(self.float, |E| isa.enter(
             #[inline(always)]
@@ -126,6 +128,7 @@ impl Dense {
         ))
     }
 
+    /// The dot product of each row with each output's weights. `streaming` says that the next tile follows in memory.
     #[inline(always)]
     fn dots<I: Isa, E: Element, const R: usize>(
         &self,
@@ -139,10 +142,11 @@ impl Dense {
         let weights = outputs.map(|output| self.row(output).as_ptr());
         let next_tile = weights[0].wrapping_add(TILE_OUTPUTS * length * E::BYTES);
 
-        let mut sums = [[isa.splat(0.0); TILE_OUTPUTS]; R];
+        let mut acc = [[isa.splat(0.0); TILE_OUTPUTS]; R];
         for at in (0..length / I::LANES).map(|vector| vector * I::LANES) {
-            // The next four outputs are fetched in address order, at the pace that these are used.
-            for line in 0..if streaming { (TILE_OUTPUTS * I::LANES * E::BYTES).div_ceil(64) } else { 0 } {
+            // The next tile's weights are prefetched in address order, at the pace that this tile's are used.
+            let prefetch_lines = if streaming { (TILE_OUTPUTS * I::LANES * E::BYTES).div_ceil(64) } else { 0 };
+            for line in 0..prefetch_lines {
                 isa.prefetch(next_tile.wrapping_add(TILE_OUTPUTS * at * E::BYTES + 64 * line));
             }
             let mut inputs = [isa.splat(0.0); R];
@@ -154,14 +158,14 @@ impl Dense {
                 // SAFETY: every output has `length` elements of this size.
                 let weights = unsafe { E::load(isa, weights[output].add(at * E::BYTES)) };
                 for row in 0..R {
-                    sums[row][output] = isa.mul_add(weights, inputs[row], sums[row][output]);
+                    acc[row][output] = isa.mul_add(weights, inputs[row], acc[row][output]);
                 }
             }
         }
         let mut dots = [[0.0; TILE_OUTPUTS]; R];
         for row in 0..R {
             for output in 0..TILE_OUTPUTS {
-                dots[row][output] = isa.reduce_sum(sums[row][output]);
+                dots[row][output] = isa.reduce_sum(acc[row][output]);
             }
         }
         dots
@@ -186,15 +190,15 @@ impl<I: Isa, E: Element> Matmul<I> for Operands<'_, E> {
     }
 
     #[inline(always)]
-    fn tile<const R: usize>(&self, isa: I, panel: usize, first: usize) -> [[I::Floats; 2]; R] {
-        let rows = std::array::from_fn(|row| self.rows.row(first + row));
+    fn tile<const R: usize>(&self, isa: I, panel: usize, first_row: usize) -> [[I::Floats; 2]; R] {
+        let rows = std::array::from_fn(|row| self.rows.row(first_row + row));
         let mut tile = [[isa.splat(0.0); 2]; R];
         for half in 0..2 {
             let outputs = Columns::new::<I>(&self.weights.spec).outputs(panel, half);
             let mut lanes = [[0.0; MAX_LANES]; R];
             for lane in (0..outputs.len()).step_by(TILE_OUTPUTS) {
-                let four = std::array::from_fn(|index| (outputs.start + lane + index).min(outputs.end - 1));
-                let dots = self.weights.dots::<I, E, R>(isa, four, rows, true);
+                let tile_outputs = std::array::from_fn(|index| (outputs.start + lane + index).min(outputs.end - 1));
+                let dots = self.weights.dots::<I, E, R>(isa, tile_outputs, rows, true);
                 for row in 0..R {
                     lanes[row][lane..][..TILE_OUTPUTS].copy_from_slice(&dots[row]);
                 }

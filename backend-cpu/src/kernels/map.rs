@@ -1,25 +1,25 @@
-//! Functions of one row. Bound by memory; a thread takes whole rows.
+//! Row-wise functions: layer norm, GELU, add, copy and permute. Bound by memory; a thread owns whole rows.
 
 use super::math::{RmsNorm, exp, load_some, normalize, store_some};
 use crate::isa::Isa;
 use crate::pool::Pool;
 
-/// Numbers in one thread's helping.
+/// The numbers that a thread claims at a time.
 const GRAIN_NUMBERS: usize = 1 << 14;
 
-/// A function with its vectors at hand.
+/// A row-wise function, with its weights resolved to slices.
 #[derive(Clone, Copy)]
 pub enum Function<'a> {
     LayerNorm(RmsNorm<'a>, &'a [f32]),
     Gelu,
     Add(Option<&'a [f32]>),
-    /// To this column.
+    /// Copies the row to this column of the output.
     Copy(usize),
     Permute(&'a [f32]),
 }
 
 impl Function<'_> {
-    /// Makes each row of `output` from the same one of `inputs`.
+    /// Makes each row of `output` from the matching row of `inputs`.
     pub fn run<I: Isa>(self, isa: I, pool: &mut Pool, inputs: &[&[f32]], output: &mut [f32], width: usize) {
         pool.run_chunks(output, width, GRAIN_NUMBERS.div_ceil(width), |row, output| {
             isa.enter(
@@ -33,25 +33,37 @@ impl Function<'_> {
     fn apply<I: Isa>(self, isa: I, input: &[f32], output: &mut [f32]) {
         match self {
             Self::LayerNorm(norm, bias) => {
-                let mut sums = isa.splat(0.0);
+                let mut acc = isa.splat(0.0);
                 for numbers in input.chunks(I::LANES) {
-                    sums = isa.add(sums, load_some(isa, numbers));
+                    acc = isa.add(acc, load_some(isa, numbers));
                 }
-                let mean = isa.reduce_sum(sums) / input.len() as f32;
+                let mean = isa.reduce_sum(acc) / input.len() as f32;
                 normalize(isa, Some(norm), &Vec::from_iter(input.iter().map(|number| number - mean)), output);
-                output.iter_mut().zip(bias).for_each(|(number, bias)| *number += bias);
+                for (number, bias) in output.iter_mut().zip(bias) {
+                    *number += bias;
+                }
             }
             Self::Gelu => {
                 for (input, output) in input.chunks(I::LANES).zip(output.chunks_mut(I::LANES)) {
                     store_some(isa, output, gelu(isa, load_some(isa, input)));
                 }
             }
-            Self::Add(None) => output.iter_mut().zip(input).for_each(|(sum, term)| *sum += term),
+            Self::Add(None) => {
+                for (sum, term) in output.iter_mut().zip(input) {
+                    *sum += term;
+                }
+            }
             Self::Add(Some(gains)) => {
-                output.iter_mut().zip(input).zip(gains).for_each(|((sum, term), gain)| *sum += term * gain)
+                for ((sum, term), gain) in output.iter_mut().zip(input).zip(gains) {
+                    *sum += term * gain;
+                }
             }
             Self::Copy(column) => output[column..][..input.len()].copy_from_slice(input),
-            Self::Permute(order) => output.iter_mut().zip(order).for_each(|(number, &at)| *number = input[at as usize]),
+            Self::Permute(order) => {
+                for (number, &at) in output.iter_mut().zip(order) {
+                    *number = input[at as usize];
+                }
+            }
         }
     }
 }
@@ -59,12 +71,13 @@ impl Function<'_> {
 /// The normal distribution's tail is from Abramowitz and Stegun's 7.1.26, which is within 1e-7 of it.
 #[inline(always)]
 fn gelu<I: Isa>(isa: I, x: I::Floats) -> I::Floats {
-    let (one, size) = (isa.splat(1.0), isa.max(x, isa.mul(x, isa.splat(-1.0))));
-    let t = isa.div(one, isa.mul_add(size, isa.splat(0.231_641_9), one));
+    let one = isa.splat(1.0);
+    let abs = isa.max(x, isa.mul(x, isa.splat(-1.0)));
+    let t = isa.div(one, isa.mul_add(abs, isa.splat(0.231_641_9), one));
     let mut series = isa.splat(1.061_405_4);
     for coefficient in [-1.453_152, 1.421_413_7, -0.284_496_74, 0.254_829_6] {
         series = isa.mul_add(series, t, isa.splat(coefficient));
     }
     let tails = isa.mul(isa.mul(series, t), exp(isa, isa.mul(isa.mul(x, x), isa.splat(-0.5))));
-    isa.mul_add(isa.mul(size, isa.splat(-0.5)), tails, isa.max(isa.splat(0.0), x))
+    isa.mul_add(isa.mul(abs, isa.splat(-0.5)), tails, isa.max(isa.splat(0.0), x))
 }

@@ -30,39 +30,39 @@ pub fn store_some<I: Isa>(isa: I, numbers: &mut [f32], values: I::Floats) {
 
 #[inline(always)]
 pub fn sum_of_squares<I: Isa>(isa: I, numbers: &[f32]) -> f32 {
-    let mut sums = isa.splat(0.0);
+    let mut acc = isa.splat(0.0);
     for numbers in numbers.chunks(I::LANES) {
         let values = load_some(isa, numbers);
-        sums = isa.mul_add(values, values, sums);
+        acc = isa.mul_add(values, values, acc);
     }
-    isa.reduce_sum(sums)
+    isa.reduce_sum(acc)
 }
 
-/// e to each power, within 3e-7 of it. Exactly 0 from -88 down, and NaN for NaN.
+/// eˣ, within 3e-7 of it, as 2ⁿ times a Taylor series in x − n ln 2. Exactly 0 from -88 down, and NaN for NaN.
 #[inline(always)]
 pub fn exp<I: Isa>(isa: I, powers: I::Floats) -> I::Floats {
-    // ln 2 in two parts, the first with few enough bits that its multiples are exact.
+    // Cody-Waite reduction: ln 2 in two parts, the first with few enough bits that its multiples are exact.
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
     let powers = isa.min(isa.splat(88.0), isa.max(isa.splat(-88.0), powers));
-    let doublings = isa.round(isa.mul(powers, isa.splat(std::f32::consts::LOG2_E)));
-    let whole = isa.to_floats(doublings);
-    let rest = isa.mul_add(whole, isa.splat(-LN_2_LOW), isa.mul_add(whole, isa.splat(-LN_2_HIGH), powers));
+    let exponents = isa.round(isa.mul(powers, isa.splat(std::f32::consts::LOG2_E)));
+    let whole = isa.to_floats(exponents);
+    let reduced = isa.mul_add(whole, isa.splat(-LN_2_LOW), isa.mul_add(whole, isa.splat(-LN_2_HIGH), powers));
     let mut series = isa.splat(1.0 / 720.0);
     for factorial in [120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
-        series = isa.mul_add(series, rest, isa.splat(1.0 / factorial));
+        series = isa.mul_add(series, reduced, isa.splat(1.0 / factorial));
     }
-    isa.mul(series, isa.two_to_the(doublings))
+    isa.mul(series, isa.exp2(exponents))
 }
 
 /// `gate * sigmoid(gate) * up`.
 #[inline(always)]
 pub fn swiglu<I: Isa>(isa: I, gate: I::Floats, up: I::Floats) -> I::Floats {
-    let decay = exp(isa, isa.mul(gate, isa.splat(-1.0)));
-    isa.mul(isa.div(gate, isa.add(isa.splat(1.0), decay)), up)
+    let exp_minus_gate = exp(isa, isa.mul(gate, isa.splat(-1.0)));
+    isa.mul(isa.div(gate, isa.add(isa.splat(1.0), exp_minus_gate)), up)
 }
 
-/// An RMS norm with its gains at hand.
+/// An RMS norm, with its gains resolved to a slice.
 #[derive(Clone, Copy)]
 pub struct RmsNorm<'a> {
     pub gains: &'a [f32],
@@ -75,9 +75,9 @@ pub fn normalize<I: Isa>(isa: I, norm: Option<RmsNorm>, row: &[f32], into: &mut 
     let Some(RmsNorm { gains, epsilon }) = norm else { return into[..row.len()].copy_from_slice(row) };
     let mean_square = sum_of_squares(isa, row) / row.len() as f32;
     // An overflowed sum would scale the row to zeros, and hide the fault.
-    let factor = if mean_square.is_finite() { (mean_square + epsilon).sqrt().recip() } else { f32::NAN };
+    let inverse_rms = if mean_square.is_finite() { (mean_square + epsilon).sqrt().recip() } else { f32::NAN };
     for ((into, number), gain) in into.iter_mut().zip(row).zip(gains) {
-        *into = number * factor * gain;
+        *into = number * inverse_rms * gain;
     }
 }
 

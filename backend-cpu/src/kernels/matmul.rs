@@ -1,7 +1,9 @@
-//! What every matrix product shares: how work is cut, and the bias, SwiGLU and residual add that follow it.
+//! What every matmul shares: the loops around the microkernel, and the epilogue of bias, SwiGLU and residual add. The
+//! same loops are the gemv of decode, bound by memory, and the gemm of prefill, bound by multiplications.
 //!
-//! Outputs are cut into panels of two vectors. A thread takes a panel through all rows, a tile of rows at a time,
-//! so each weight comes from memory once per step and then stays in the nearest cache.
+//! Outputs (N) are cut into panels of two vectors. A thread owns a panel and takes it through all rows (M), a tile of
+//! rows at a time, so each weight comes from memory once per step and then stays in the nearest cache. There is no
+//! split-k.
 
 use std::ops::Range;
 
@@ -12,8 +14,8 @@ use super::with_rows;
 use crate::isa::Isa;
 use crate::pool::{Disjoint, Pool};
 
-/// Multiplications in one thread's helping: a microsecond or two.
-const GRAIN_PRODUCTS: usize = 1 << 16;
+/// The multiplications that a thread claims at a time: a microsecond or two of work.
+const GRAIN_MULTIPLIES: usize = 1 << 16;
 
 /// Which outputs each panel holds. A gated panel pairs a vector of gates with its vector of up projections.
 #[derive(Clone, Copy)]
@@ -36,7 +38,8 @@ impl Columns {
     /// The outputs in one half of a panel. The last panel's may be short or empty.
     #[inline(always)]
     pub fn outputs(&self, panel: usize, half: usize) -> Range<usize> {
-        let (vector, base) = if self.gated { (panel, half * self.width) } else { (2 * panel + half, 0) };
+        let vector = if self.gated { panel } else { 2 * panel + half };
+        let base = if self.gated { half * self.width } else { 0 };
         base + self.width.min(vector * self.lanes)..base + self.width.min((vector + 1) * self.lanes)
     }
 
@@ -59,11 +62,11 @@ pub trait Matmul<I: Isa>: Sync {
 
     fn rows(&self) -> usize;
 
-    /// One panel's outputs for `R` rows from `first`. Lanes past the last output hold anything.
-    fn tile<const R: usize>(&self, isa: I, panel: usize, first: usize) -> [[I::Floats; 2]; R];
+    /// The microkernel: one panel's outputs for `R` rows from `first_row`. Lanes past the last output hold anything.
+    fn tile<const R: usize>(&self, isa: I, panel: usize, first_row: usize) -> [[I::Floats; 2]; R];
 }
 
-/// Where a product's results go, and what happens to them on the way.
+/// Where a matmul's results go, and what happens to them on the way.
 pub struct Epilogue<'a> {
     pub bias: Option<&'a [f32]>,
     pub residual: bool,
@@ -71,7 +74,8 @@ pub struct Epilogue<'a> {
     pub output: &'a mut [f32],
 }
 
-struct Writer<'a> {
+/// An [`Epilogue`] that threads share.
+struct SharedEpilogue<'a> {
     columns: Columns,
     bias: Option<&'a [f32]>,
     residual: bool,
@@ -79,24 +83,25 @@ struct Writer<'a> {
 }
 
 pub fn matmul<I: Isa, P: Matmul<I>>(isa: I, pool: &mut Pool, operands: &P, epilogue: Epilogue) {
-    let (rows, columns) = (operands.rows(), Columns::new::<I>(operands.spec()));
+    let rows = operands.rows();
+    let columns = Columns::new::<I>(operands.spec());
     if rows == 0 {
         return;
     }
     let Epilogue { bias, residual, output } = epilogue;
-    let writer = Writer { columns, bias, residual, output: Disjoint::new(output) };
-    let grain = GRAIN_PRODUCTS.div_ceil(2 * I::LANES * operands.spec().inputs * rows);
+    let epilogue = SharedEpilogue { columns, bias, residual, output: Disjoint::new(output) };
+    let grain = GRAIN_MULTIPLIES.div_ceil(2 * I::LANES * operands.spec().inputs * rows);
     pool.run(columns.panels(), grain, |panels| {
         for panel in panels {
-            for first in (0..rows).step_by(P::TILE_ROWS) {
-                with_rows!(P::TILE_ROWS.min(rows - first), P::TILE_ROWS, |R| {
+            for first_row in (0..rows).step_by(P::TILE_ROWS) {
+                with_rows!(P::TILE_ROWS.min(rows - first_row), P::TILE_ROWS, |R| {
                     isa.enter(
                         #[inline(always)]
                         || {
-                            let tile = operands.tile::<R>(isa, panel, first);
+                            let tile = operands.tile::<R>(isa, panel, first_row);
                             for row in 0..R {
                                 // SAFETY: the pool gives each panel to one thread.
-                                unsafe { writer.write(isa, panel, first + row, tile[row]) };
+                                unsafe { epilogue.write(isa, panel, first_row + row, tile[row]) };
                             }
                         },
                     )
@@ -106,7 +111,7 @@ pub fn matmul<I: Isa, P: Matmul<I>>(isa: I, pool: &mut Pool, operands: &P, epilo
     });
 }
 
-impl Writer<'_> {
+impl SharedEpilogue<'_> {
     /// # Safety
     /// No other thread may write the same panel.
     #[inline(always)]
@@ -119,7 +124,8 @@ impl Writer<'_> {
         if self.columns.gated {
             halves[0] = swiglu(isa, halves[0], halves[1]);
         }
-        for half in 0..if self.columns.gated { 1 } else { 2 } {
+        let written_halves = if self.columns.gated { 1 } else { 2 };
+        for half in 0..written_halves {
             let outputs = self.columns.outputs(panel, half);
             // SAFETY: panels share no output, and the caller has this one to itself.
             let into = unsafe { self.output.part(row * self.columns.width + outputs.start, outputs.len()) };

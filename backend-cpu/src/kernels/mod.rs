@@ -21,14 +21,14 @@ pub mod screen;
 /// The most rows in any tile.
 const MAX_ROWS: usize = 6;
 
-/// Evaluates `$body` with `$rows`, from 1 to `$most`, as the constant `$R`.
+/// Evaluates `$body` with `$rows`, from 1 to `$max`, as the constant `$R`.
 macro_rules! with_rows {
-    ($rows:expr, $most:expr, |$R:ident| $body:expr) => {
-        with_rows!(@arms $rows, $most, $R, $body, 1 2 3 4 5 6)
+    ($rows:expr, $max:expr, |$R:ident| $body:expr) => {
+        with_rows!(@arms $rows, $max, $R, $body, 1 2 3 4 5 6)
     };
-    (@arms $rows:expr, $most:expr, $R:ident, $body:expr, $($count:literal)*) => {
+    (@arms $rows:expr, $max:expr, $R:ident, $body:expr, $($count:literal)*) => {
         match $rows {
-            $($count if const { $count <= $most } => {
+            $($count if const { $count <= $max } => {
                 const $R: usize = $count;
                 $body
             })*

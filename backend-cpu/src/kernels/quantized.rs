@@ -1,8 +1,9 @@
-//! int4 and int8 weights times int8 activations. One row is bound by memory, many rows by byte multiplications.
+//! The W4A8 and W8A8 microkernel: int4 and int8 weights times int8 activations. Decode is bound by memory, and prefill
+//! by byte multiplications.
 //!
-//! A tile is a panel (see [`super::panels`]) by up to six rows. Each loaded word of levels meets four broadcast
-//! activations of every row. Within a block the sum is an exact integer, which starts from the zero point's share;
-//! one multiply-add per block then scales it into f32.
+//! A tile is a panel (see [`super::panels`]) by up to six rows, and a lane owns one output. Each loaded word of levels
+//! meets four broadcast activations of every row. Weights are never dequantized: within a k-block the accumulator is an
+//! exact integer, which starts from the zero point's correction, and one multiply-add then scales it into f32.
 
 use halfbyte_core::weights::{Bits, WeightSpec};
 
@@ -12,7 +13,7 @@ use super::panels::{Panels, RUN};
 use crate::isa::Isa;
 use crate::pool::Pool;
 
-/// How far ahead of the loads weights are fetched. Hardware prefetchers stop at each 4 KiB page; this does not.
+/// How far ahead of the loads weights are prefetched. Hardware prefetchers stop at each 4 KiB page; this does not.
 const PREFETCH_BYTES: usize = 2048;
 
 impl Panels {
@@ -30,7 +31,8 @@ struct Operands<'a, const BITS: usize> {
     rows: &'a ByteRows,
 }
 
-type Totals<I, const R: usize> = [[<I as Isa>::Ints; 2]; R];
+/// A k-block's integer accumulators, `[row][half of the panel]`.
+type IntAcc<I, const R: usize> = [[<I as Isa>::Ints; 2]; R];
 
 impl<I: Isa, const BITS: usize> Matmul<I> for Operands<'_, BITS> {
     const TILE_ROWS: usize = I::QUANTIZED_ROWS;
@@ -44,74 +46,80 @@ impl<I: Isa, const BITS: usize> Matmul<I> for Operands<'_, BITS> {
     }
 
     #[inline(always)]
-    fn tile<const R: usize>(&self, isa: I, panel: usize, first: usize) -> [[I::Floats; 2]; R] {
+    fn tile<const R: usize>(&self, isa: I, panel: usize, first_row: usize) -> [[I::Floats; 2]; R] {
         let layout = &self.weights.layout;
-        let (blocks, runs) = (layout.blocking.blocks, layout.blocking.padded / RUN);
-        let stride = blocks * runs * RUN;
+        let k_blocks = layout.blocking.k_blocks;
+        let runs = layout.blocking.padded / RUN;
+        let row_stride = k_blocks * runs * RUN;
         let mut weights = self.weights.bytes[panel * layout.panel_bytes()..][..layout.panel_bytes()].as_ptr();
-        let mut inputs = self.rows.levels[first * stride..][..R * stride].as_ptr();
-        let input_scales = self.rows.scales[first * blocks..][..R * blocks].as_ptr();
+        let mut inputs = self.rows.levels[first_row * row_stride..][..R * row_stride].as_ptr();
+        let input_scales = self.rows.scales[first_row * k_blocks..][..R * k_blocks].as_ptr();
         let bias = isa.splat_int(if BITS == 8 { -I::BYTE_BIAS } else { 0 });
 
-        let mut sums = [[isa.splat(0.0); 2]; R];
-        for block in 0..blocks {
+        let mut acc = [[isa.splat(0.0); 2]; R];
+        for k_block in 0..k_blocks {
             // SAFETY: the three slices above span the panel and the rows, and the pointers walk them as `Layout` and
             // `ByteRows` lay them out. `Panels::matmul` checked that both have this blocking and this vector width.
             unsafe {
-                let (scales, zeros) = (weights.cast::<u16>(), weights.add(4 * I::LANES));
-                fetch_ahead(isa, weights, 6 * I::LANES);
+                // A k-block opens with 2 × LANES f16 scales and as many byte zero points.
+                let scales = weights.cast::<u16>();
+                let zeros = weights.add(4 * I::LANES);
+                prefetch_ahead(isa, weights, 6 * I::LANES);
                 weights = weights.add(6 * I::LANES);
 
-                let mut totals = [[bias; 2]; R];
+                let mut int_acc = [[bias; 2]; R];
                 for half in 0..2 {
                     let zeros = isa.add_ints(isa.load_bytes(zeros.add(half * I::LANES)), bias);
                     for row in 0..R {
-                        let minus_sum = (*input_scales.add(row * blocks + block)).minus_sum;
-                        totals[row][half] = isa.mul_shorts(zeros, isa.splat_int(minus_sum));
+                        let minus_sum = (*input_scales.add(row * k_blocks + k_block)).minus_sum;
+                        int_acc[row][half] = isa.mul_shorts(zeros, isa.splat_int(minus_sum));
                     }
                 }
                 for _ in 0..runs {
                     let run_bytes = 2 * I::LANES * RUN * BITS / 8;
-                    fetch_ahead(isa, weights, run_bytes);
+                    prefetch_ahead(isa, weights, run_bytes);
                     match BITS {
-                        4 => add_nibble_run(isa, &mut totals, weights.cast(), inputs, stride),
-                        _ => add_byte_run(isa, &mut totals, weights.cast(), inputs, stride),
+                        4 => add_int4_run(isa, &mut int_acc, weights.cast(), inputs, row_stride),
+                        _ => add_int8_run(isa, &mut int_acc, weights.cast(), inputs, row_stride),
                     }
-                    (weights, inputs) = (weights.add(run_bytes), inputs.add(RUN));
+                    weights = weights.add(run_bytes);
+                    inputs = inputs.add(RUN);
                 }
                 for half in 0..2 {
                     let scales = isa.load_f16(scales.add(half * I::LANES));
                     for row in 0..R {
-                        let scales = isa.mul(scales, isa.splat((*input_scales.add(row * blocks + block)).scale));
-                        sums[row][half] = isa.mul_add(isa.to_floats(totals[row][half]), scales, sums[row][half]);
+                        let scales = isa.mul(scales, isa.splat((*input_scales.add(row * k_blocks + k_block)).scale));
+                        acc[row][half] = isa.mul_add(isa.to_floats(int_acc[row][half]), scales, acc[row][half]);
                     }
                 }
             }
         }
-        sums
+        acc
     }
 }
 
 #[inline(always)]
-fn fetch_ahead<I: Isa>(isa: I, weights: *const u8, bytes: usize) {
+fn prefetch_ahead<I: Isa>(isa: I, weights: *const u8, bytes: usize) {
     for line in 0..bytes.div_ceil(64) {
         isa.prefetch(weights.wrapping_add(PREFETCH_BYTES + 64 * line));
     }
 }
 
+/// Accumulates one run of int4 levels.
+///
 /// # Safety
 /// `words` must hold a panel's levels for `RUN` inputs, and `inputs` as many bytes in each of `R` rows.
 #[inline(always)]
-unsafe fn add_nibble_run<I: Isa, const R: usize>(
+unsafe fn add_int4_run<I: Isa, const R: usize>(
     isa: I,
-    totals: &mut Totals<I, R>,
+    int_acc: &mut IntAcc<I, R>,
     words: *const i32,
     inputs: *const i8,
-    stride: usize,
+    row_stride: usize,
 ) {
-    let mut runs = *totals;
+    let mut runs = *int_acc;
     for row in 0..R {
-        runs[row] = [isa.begin_run(totals[row][0]), isa.begin_run(totals[row][1])];
+        runs[row] = [isa.begin_run(int_acc[row][0]), isa.begin_run(int_acc[row][1])];
     }
     for word in 0..RUN / 8 {
         // SAFETY: the caller vouches for both ranges.
@@ -120,30 +128,32 @@ unsafe fn add_nibble_run<I: Isa, const R: usize>(
             let right = isa.nibbles(isa.load_ints(words.add((2 * word + 1) * I::LANES)));
             for nibble in 0..2 {
                 for row in 0..R {
-                    let four =
-                        isa.splat_int(inputs.add(row * stride + 8 * word + 4 * nibble).cast::<i32>().read_unaligned());
+                    let broadcast = isa
+                        .splat_int(inputs.add(row * row_stride + 8 * word + 4 * nibble).cast::<i32>().read_unaligned());
                     runs[row] = [
-                        isa.dot_nibbles(runs[row][0], left[nibble], four),
-                        isa.dot_nibbles(runs[row][1], right[nibble], four),
+                        isa.dot_nibbles(runs[row][0], left[nibble], broadcast),
+                        isa.dot_nibbles(runs[row][1], right[nibble], broadcast),
                     ];
                 }
             }
         }
     }
     for row in 0..R {
-        totals[row] = [isa.end_run(totals[row][0], runs[row][0]), isa.end_run(totals[row][1], runs[row][1])];
+        int_acc[row] = [isa.end_run(int_acc[row][0], runs[row][0]), isa.end_run(int_acc[row][1], runs[row][1])];
     }
 }
 
+/// Accumulates one run of int8 levels.
+///
 /// # Safety
-/// As for [`add_nibble_run`].
+/// As for [`add_int4_run`].
 #[inline(always)]
-unsafe fn add_byte_run<I: Isa, const R: usize>(
+unsafe fn add_int8_run<I: Isa, const R: usize>(
     isa: I,
-    totals: &mut Totals<I, R>,
+    int_acc: &mut IntAcc<I, R>,
     words: *const i32,
     inputs: *const i8,
-    stride: usize,
+    row_stride: usize,
 ) {
     for word in 0..RUN / 4 {
         // SAFETY: the caller vouches for both ranges.
@@ -151,8 +161,9 @@ unsafe fn add_byte_run<I: Isa, const R: usize>(
             let left = isa.load_ints(words.add(2 * word * I::LANES));
             let right = isa.load_ints(words.add((2 * word + 1) * I::LANES));
             for row in 0..R {
-                let four = isa.splat_int(inputs.add(row * stride + 4 * word).cast::<i32>().read_unaligned());
-                totals[row] = [isa.dot_bytes(totals[row][0], left, four), isa.dot_bytes(totals[row][1], right, four)];
+                let broadcast = isa.splat_int(inputs.add(row * row_stride + 4 * word).cast::<i32>().read_unaligned());
+                int_acc[row] =
+                    [isa.dot_bytes(int_acc[row][0], left, broadcast), isa.dot_bytes(int_acc[row][1], right, broadcast)];
             }
         }
     }

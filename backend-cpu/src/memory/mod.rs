@@ -3,12 +3,14 @@
 #[cfg_attr(not(target_arch = "wasm32"), path = "system.rs")]
 #[cfg_attr(target_arch = "wasm32", path = "wasm.rs")]
 mod mapping;
+mod page_size;
 
 use std::sync::Arc;
 
 use halfbyte_core::{Error, Result};
 
 use self::mapping::{CHUNK_BYTES, Mapping};
+use self::page_size::PageSize;
 
 const CACHE_LINE: usize = 64;
 
@@ -26,8 +28,9 @@ impl Arena {
         let chunk = match self.chunk.upgrade().filter(|chunk| self.used + length <= chunk.len()) {
             Some(chunk) => chunk,
             None => {
-                let chunk = Arc::new(map(length.max(CHUNK_BYTES), Pages::Huge)?);
-                (self.chunk, self.used) = (Arc::downgrade(&chunk), 0);
+                let chunk = Arc::new(map(length.max(CHUNK_BYTES), PageSize::Huge)?);
+                self.chunk = Arc::downgrade(&chunk);
+                self.used = 0;
                 chunk
             }
         };
@@ -47,7 +50,7 @@ pub struct Buffer {
 impl Buffer {
     /// Zeroed bytes of which few may ever be touched.
     pub fn sparse(length: usize) -> Result<Self> {
-        Ok(Self { chunk: Arc::new(map(length, Pages::Small)?), start: 0, length })
+        Ok(Self { chunk: Arc::new(map(length, PageSize::Small)?), start: 0, length })
     }
 }
 
@@ -68,15 +71,8 @@ impl std::ops::DerefMut for Buffer {
     }
 }
 
-/// Only a hint: with either kind everything works.
-#[derive(Clone, Copy)]
-enum Pages {
-    Small,
-    Huge,
-}
-
-fn map(length: usize, pages: Pages) -> Result<Mapping> {
-    mapping::map(length, pages).map_err(|cause| {
+fn map(length: usize, page_size: PageSize) -> Result<Mapping> {
+    mapping::map(length, page_size).map_err(|cause| {
         Error::Memory(format!("the system refused {length} bytes: {cause}; lower --session-len or use a smaller model"))
     })
 }

@@ -1,12 +1,12 @@
 //! New pages of a wasm instance's memory. The allocator would clear them again, and so commit them.
 //!
-//! They go back to the system with the instance, which holds one model.
+//! The pages go back to the system with the instance, which holds one model.
 
-use super::Pages;
+use super::page_size::PageSize;
 
 const PAGE_BYTES: usize = 64 << 10;
 
-/// Small, because what is left over in each counts towards the limit of 4 GiB.
+/// Memory that an arena maps at a time. Small, because each chunk's unused end counts towards wasm's 4 GiB.
 pub const CHUNK_BYTES: usize = PAGE_BYTES;
 
 pub struct Mapping {
@@ -24,7 +24,7 @@ impl Mapping {
     }
 }
 
-pub fn map(length: usize, _pages: Pages) -> Result<Mapping, &'static str> {
+pub fn map(length: usize, _page_size: PageSize) -> Result<Mapping, &'static str> {
     match std::arch::wasm32::memory_grow::<0>(length.div_ceil(PAGE_BYTES)) {
         usize::MAX => Err("wasm memory cannot grow that far here"),
         first_page => Ok(Mapping { address: first_page * PAGE_BYTES, length }),
