@@ -35,12 +35,13 @@ pub fn open_rank(rank: usize, ranks: usize) -> Result<Box<dyn Backend>> {
     Ok(Box::new(backend::Cuda::new(Gpu::open(rank)?)?))
 }
 
-/// The bytes a second that the first card reads and writes in a plain copy: the yardstick for decoding.
+/// The bytes a second that the first card reads and writes in a plain copy: the roofline for decode.
 pub fn copy_bandwidth() -> Result<f64> {
     const BYTES: usize = 256 << 20;
     const COPIES: usize = 4;
     let gpu = Gpu::open(0)?;
-    let (from, into) = (Buffer::zeroed(&gpu, BYTES)?, Buffer::zeroed(&gpu, BYTES)?);
+    let from = Buffer::zeroed(&gpu, BYTES)?;
+    let into = Buffer::zeroed(&gpu, BYTES)?;
     into.copy_from(&from)?;
     let seconds = Timer::new(&gpu)?.time(|| (0..COPIES).try_for_each(|_| into.copy_from(&from)))?;
     Ok((2 * COPIES * BYTES) as f64 / seconds)

@@ -10,17 +10,61 @@ use crate::driver::{Buffer, Gpu};
 use crate::parameters::{self, K_BLOCK, Matrix, float_kind};
 
 const PACK_THREADS: usize = 128;
-const STRIP_OUTPUTS: usize = 16;
-/// A screened head's input must fit in a block's shared memory.
+const N_TILE_OUTPUTS: usize = 16;
+/// A screened head's input must fit in a thread block's shared memory.
 const MAX_SCREENED_INPUTS: usize = 16_384;
 
 pub struct Weight {
     pub spec: WeightSpec,
     numbers: Buffer,
-    /// A dense head's int4 copy, and each token's rounding step.
-    screen: Option<(Buffer, Buffer)>,
-    /// Whether the copy has caught up with the head.
-    screen_is_current: bool,
+    screen: Option<Screen>,
+}
+
+/// A dense head's int4 copy.
+struct Screen {
+    copy: Buffer,
+    /// Each token's largest quantization step.
+    steps: Buffer,
+    /// Whether the copy has been made from the uploaded head.
+    is_current: bool,
+}
+
+impl Screen {
+    fn new(gpu: &Rc<Gpu>, spec: &WeightSpec, layout: Matrix) -> Result<Self> {
+        let copy = Buffer::zeroed(gpu, layout.bytes())?;
+        let steps = Buffer::zeroed(gpu, vector_bytes(spec.outputs))?;
+        Ok(Self { copy, steps, is_current: false })
+    }
+}
+
+/// The kernel of `pack.cu` that repacks a slab, and what it reads.
+struct Packing<'a> {
+    kernel: &'static str,
+    grid: [usize; 3],
+    kind_or_group: u32,
+    /// The numbers, the scales and the zero points.
+    arrays: [&'a [u8]; 3],
+}
+
+impl<'a> Packing<'a> {
+    fn of(slab: &'a Slab) -> Self {
+        let outputs = slab.outputs.len();
+        let inputs = slab.inputs.len();
+        match &slab.data {
+            SlabData::Dense(floats) => Self {
+                kernel: "pack_dense",
+                grid: [outputs, inputs.div_ceil(8 * PACK_THREADS), 1],
+                kind_or_group: float_kind(floats.float),
+                arrays: [&floats.bytes, &[], &[]],
+            },
+            SlabData::Quantized(levels) => Self {
+                kernel: "pack_quantized",
+                grid: [outputs.div_ceil(PACK_THREADS), inputs / 32, 1],
+                kind_or_group: levels.grouping.group as u32,
+                arrays: [bytemuck::cast_slice(&levels.words), bytemuck::cast_slice(&levels.scales), &levels.zeros],
+            },
+        }
+    }
 }
 
 /// The format that a matrix runs in. Groups are cut down to a size that has kernels, which only repeats their scales.
@@ -31,50 +75,48 @@ fn format_on_card(spec: &WeightSpec) -> Format {
 }
 
 fn layout(spec: &WeightSpec) -> Matrix {
-    let (bits, groups) = match format_on_card(spec) {
-        Format::Quantized(Grouping { bits, group }) => (bits.count(), K_BLOCK / group),
-        Format::Dense(_) => (16, 0),
+    let grouping = match format_on_card(spec) {
+        Format::Quantized(grouping) => Some(grouping),
+        Format::Dense(_) => None,
     };
-    let (width, gated) = (spec.written_width(), spec.role == Role::Gated);
+    let width = spec.written_width();
+    let gated = spec.role == Role::Gated;
     Matrix {
         data: 0,
         width: width as u32,
         gated: gated.into(),
         k_blocks: spec.inputs.div_ceil(K_BLOCK) as u32,
-        bits: bits as u32,
-        groups: groups as u32,
-        n_tiles: width.div_ceil(if gated { STRIP_OUTPUTS / 2 } else { STRIP_OUTPUTS }) as u32,
+        bits: grouping.map_or(16, |grouping| grouping.bits.count()) as u32,
+        groups: grouping.map_or(0, |grouping| K_BLOCK / grouping.group) as u32,
+        n_tiles: width.div_ceil(if gated { N_TILE_OUTPUTS / 2 } else { N_TILE_OUTPUTS }) as u32,
     }
 }
 
 fn screen_layout(spec: &WeightSpec) -> Option<Matrix> {
     let head = layout(spec);
-    (spec.role == Role::Head && head.bits == 16 && spec.inputs <= MAX_SCREENED_INPUTS).then_some(Matrix {
-        bits: 4,
-        groups: 1,
-        ..head
-    })
+    let is_screened = spec.role == Role::Head && head.bits == 16 && spec.inputs <= MAX_SCREENED_INPUTS;
+    is_screened.then_some(Matrix { bits: 4, groups: 1, ..head })
 }
 
 impl Matrix {
     fn bytes(&self) -> usize {
-        let per_output = K_BLOCK * self.bits as usize / 8 + 4 * self.groups as usize;
-        self.n_tiles as usize * STRIP_OUTPUTS * self.k_blocks as usize * per_output
+        let row_bytes_per_k_block = K_BLOCK * self.bits as usize / 8 + 4 * self.groups as usize;
+        self.n_tiles as usize * N_TILE_OUTPUTS * self.k_blocks as usize * row_bytes_per_k_block
     }
 
     fn format(&self) -> String {
         (K_BLOCK as u32).checked_div(self.groups).map_or("f16".into(), |group| format!("int{} g{group}", self.bits))
     }
 
-    /// The module that multiplies by it.
+    /// The PTX module with the matmul kernels for this matrix's format.
     pub fn module(&self) -> String {
         format!("matmul_{}", self.format().replace(' ', "_"))
     }
 }
 
-/// A vector of f32, padded so that kernels may read a block, or a strip, past its last number.
+/// A vector of f32, padded so that kernels may read a k-block, or an n-tile, past its last number.
 fn vector_bytes(length: usize) -> usize {
-    (length + STRIP_OUTPUTS).next_multiple_of(K_BLOCK) * size_of::<f32>()
+    (length + N_TILE_OUTPUTS).next_multiple_of(K_BLOCK) * size_of::<f32>()
 }
 
 fn bytes(spec: &WeightSpec) -> usize {
@@ -95,10 +137,8 @@ impl Weight {
     }
 
     pub fn new(gpu: &Rc<Gpu>, spec: &WeightSpec) -> Result<Self> {
-        let screen =
-            |copy: Matrix| Ok((Buffer::zeroed(gpu, copy.bytes())?, Buffer::zeroed(gpu, vector_bytes(spec.outputs))?));
-        let screen = screen_layout(spec).map(screen).transpose()?;
-        Ok(Self { spec: *spec, numbers: Buffer::zeroed(gpu, bytes(spec))?, screen, screen_is_current: false })
+        let screen = screen_layout(spec).map(|layout| Screen::new(gpu, spec, layout)).transpose()?;
+        Ok(Self { spec: *spec, numbers: Buffer::zeroed(gpu, bytes(spec))?, screen })
     }
 
     pub fn address(&self) -> u64 {
@@ -109,20 +149,21 @@ impl Weight {
         Matrix { data: self.address(), ..layout(&self.spec) }
     }
 
-    /// The int4 copy, and the address of its rounding steps.
+    /// The int4 copy, and the address of its quantization steps.
     pub fn screen(&self) -> Option<(Matrix, u64)> {
-        let (copy, steps) = self.screen.as_ref()?;
+        let Screen { copy, steps, .. } = self.screen.as_ref()?;
         Some((Matrix { data: copy.address(), ..screen_layout(&self.spec)? }, steps.address()))
     }
 
-    /// The kernel that multiplies by it, in words.
+    /// Describes the matmul kernel that this weight runs on.
     pub fn kernel(&self) -> String {
-        let (stored, running) = (self.spec.format, self.matrix().format());
+        let stored = self.spec.format;
+        let running = self.matrix().format();
         let origin = if stored.to_string() == running { String::new() } else { format!(" (from {stored})") };
         format!("{running}{origin} × f16 mma")
     }
 
-    /// `staging` is reused from slab to slab, and grows when it has to.
+    /// Uploads one slab. `staging` is reused from slab to slab, and grows when it has to.
     pub fn upload(&mut self, gpu: &Rc<Gpu>, staging: &mut Buffer, slab: Slab) -> Result<()> {
         let slab = match (&slab.data, format_on_card(&self.spec)) {
             (SlabData::Quantized(_), Format::Dense(float)) => slab.convert(Format::Dense(float)),
@@ -140,28 +181,16 @@ impl Weight {
     }
 
     fn pack(&self, gpu: &Rc<Gpu>, staging: &mut Buffer, slab: &Slab) -> Result<()> {
-        let (outputs, inputs) = (slab.outputs.len(), slab.inputs.len());
-        let (kernel, grid, kind_or_group, arrays): (_, _, _, [&[u8]; 3]) = match &slab.data {
-            SlabData::Dense(floats) => (
-                "pack_dense",
-                [outputs, inputs.div_ceil(8 * PACK_THREADS), 1],
-                float_kind(floats.float),
-                [&floats.bytes, &[], &[]],
-            ),
-            SlabData::Quantized(levels) => (
-                "pack_quantized",
-                [outputs.div_ceil(PACK_THREADS), inputs / 32, 1],
-                levels.grouping.group as u32,
-                [bytemuck::cast_slice(&levels.words), bytemuck::cast_slice(&levels.scales), &levels.zeros],
-            ),
-        };
-        // Their elements get smaller, so each array starts aligned.
+        let Packing { kernel, grid, kind_or_group, arrays } = Packing::of(slab);
+        // Each array has smaller elements than the one before it, so each starts aligned.
         let offsets = [0, arrays[0].len(), arrays[0].len() + arrays[1].len()];
         let needed = offsets[2] + arrays[2].len();
         if needed > staging.length() {
             *staging = Buffer::zeroed(gpu, needed.next_power_of_two())?;
         }
-        offsets.into_iter().zip(arrays).try_for_each(|(offset, bytes)| staging.write(offset, bytes))?;
+        for (offset, bytes) in offsets.into_iter().zip(arrays) {
+            staging.write(offset, bytes)?;
+        }
         let [numbers, scales, zeros] = offsets.map(|offset| staging.address() + offset as u64);
         let parameters = parameters::Slab {
             matrix: self.matrix(),
@@ -169,9 +198,9 @@ impl Weight {
             scales,
             zeros,
             first_output: slab.outputs.start as u32,
-            outputs: outputs as u32,
+            outputs: slab.outputs.len() as u32,
             first_input: slab.inputs.start as u32,
-            inputs: inputs as u32,
+            inputs: slab.inputs.len() as u32,
             kind_or_group,
             unused: 0,
         };
@@ -180,8 +209,9 @@ impl Weight {
 
     /// Makes a head's int4 copy, once all of the head is there.
     pub fn finish(&mut self, gpu: &Gpu) -> Result<()> {
-        let Some((copy, steps)) = self.screen().filter(|_| !self.screen_is_current) else { return Ok(()) };
-        self.screen_is_current = true;
+        let Some(screen @ Screen { is_current: false, .. }) = &mut self.screen else { return Ok(()) };
+        screen.is_current = true;
+        let Some((copy, steps)) = self.screen() else { return Ok(()) };
         let grid = [self.spec.outputs.div_ceil(PACK_THREADS), copy.k_blocks as usize, 1];
         let parameters = parameters::Screening { head: self.matrix(), copy, steps };
         gpu.launch(&gpu.prepare(("pack", "pack_screen"), grid, (PACK_THREADS, 0), &parameters)?)

@@ -1,4 +1,4 @@
-//! Finds adapters, picks one, and opens it with the best kernels that it can run.
+//! Finds adapters, chooses one, and opens it with the best kernels that it can run.
 
 use std::rc::Rc;
 
@@ -6,17 +6,17 @@ use halfbyte_core::{Error, Result};
 use halfbyte_shaders::wgsl::{Module, Variant};
 use wgpu::{DeviceType, Features};
 
-use crate::WebGpu;
+use crate::backend::WebGpu;
 use crate::gpu::{Gpu, Usage};
 use crate::kernels::{Kernel, Kernels, Launch};
 
-/// Kernels count 32-bit words, and larger buffers would gain nothing.
+/// The largest buffer to ask for. Kernels index with 32 bits, and a larger one would gain nothing.
 const MAX_BINDING_BYTES: u64 = 1 << 30;
 
 /// How to open an adapter.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
-    /// By default, the fastest that the adapter can run.
+    /// The kernels to use. By default, the fastest that the adapter can run.
     pub variant: Option<Variant>,
     /// Lowers the largest buffer, which is the only limit taken above WebGPU's defaults.
     pub binding_bytes: Option<u64>,
@@ -38,7 +38,7 @@ pub async fn adapters() -> Vec<Adapter> {
     adapters_within(100).await
 }
 
-/// The same, where a buffer is refused that would take more than this percentage of the driver's memory budget.
+/// Like [`adapters`], but they refuse a buffer that would take more than this percentage of the driver's memory budget.
 pub async fn adapters_within(percent: u8) -> Vec<Adapter> {
     let mut settings = wgpu::InstanceDescriptor::new_without_display_handle_from_env();
     // Some drivers would rather page to the system's memory, slowly and silently, than refuse.
@@ -58,6 +58,7 @@ pub async fn adapters_within(percent: u8) -> Vec<Adapter> {
     found.into_iter().map(Adapter).collect()
 }
 
+/// A device type's rank, lowest first, and its name.
 fn kind(device: DeviceType) -> (u8, &'static str) {
     match device {
         DeviceType::DiscreteGpu => (0, "discrete"),
@@ -72,9 +73,12 @@ fn kind(device: DeviceType) -> (u8, &'static str) {
 pub async fn choose(wanted: Option<&str>) -> Result<Adapter> {
     let all = adapters().await;
     let Some(first) = all.first() else {
-        let drivers = if cfg!(target_arch = "wasm32") { "the browser" } else { "no Vulkan, Metal or DX12 driver" };
-        let offers = if cfg!(target_arch = "wasm32") { "offers no adapter" } else { "offers an adapter" };
-        return Err(Error::Backend(format!("{drivers} {offers}")));
+        let reason = if cfg!(target_arch = "wasm32") {
+            "the browser offers no adapter"
+        } else {
+            "no Vulkan, Metal or DX12 driver offers an adapter"
+        };
+        return Err(Error::Backend(reason.into()));
     };
     let Some(wanted) = wanted else { return Ok(first.clone()) };
     let by_name = || all.iter().find(|adapter| adapter.to_string().to_lowercase().contains(&wanted.to_lowercase()));
@@ -126,8 +130,12 @@ impl Adapter {
         let gpu = self.request(variant, options.binding_bytes).await?;
         let mut reasons = Vec::new();
         if options.variant.is_none() {
-            reasons.extend((!variant.f16).then_some("it has no shader-f16"));
-            reasons.extend((!variant.subgroups).then_some("it has no subgroups"));
+            if !variant.f16 {
+                reasons.push("it has no shader-f16");
+            }
+            if !variant.subgroups {
+                reasons.push("it has no subgroups");
+            }
         }
         if variant.subgroups && !subgroups_work(&gpu).await {
             if options.variant.is_some() {
@@ -141,7 +149,8 @@ impl Adapter {
     }
 
     async fn request(&self, variant: Variant, binding_bytes: Option<u64>) -> Result<Rc<Gpu>> {
-        let (offered, defaults) = (self.0.limits(), wgpu::Limits::defaults());
+        let offered = self.0.limits();
+        let defaults = wgpu::Limits::defaults();
         let binding_bytes = (offered.max_storage_buffer_binding_size.min(offered.max_buffer_size))
             .min(binding_bytes.unwrap_or(u64::MAX))
             .min(MAX_BINDING_BYTES);
@@ -162,14 +171,15 @@ impl Adapter {
     }
 }
 
-/// The feature promises neither full subgroups nor, in a browser, `subgroup_id`.
+/// Runs `probe.wgsl`, because the subgroups feature promises neither full subgroups nor, in a browser, `subgroup_id`.
 async fn subgroups_work(gpu: &Rc<Gpu>) -> bool {
     const THREADS: usize = 128;
     let probe = async || {
-        let (sums, results) = (gpu.buffer(Usage::Storage, 4 * THREADS)?, gpu.buffer(Usage::Readback, 4 * THREADS)?);
-        let launch = Launch::new(Kernel::new(Module::Probe, "probe"), &0u32).writes(&sums);
+        let passed = gpu.buffer(Usage::Storage, 4 * THREADS)?;
+        let results = gpu.buffer(Usage::Readback, 4 * THREADS)?;
+        let launch = Launch::new(Kernel::new(Module::Probe, "probe"), &0u32).writes(&passed);
         Kernels::new(gpu, Variant { f16: false, subgroups: true }).run_once(&launch, [1, 1])?;
-        gpu.copy(&sums, &results);
+        gpu.copy(&passed, &results);
         gpu.read(&results, THREADS).await
     };
     probe().await.is_ok_and(|words| words == [1; THREADS])

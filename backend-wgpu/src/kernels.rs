@@ -35,8 +35,13 @@ impl Kernel {
 pub struct Launch {
     pub kernel: Kernel,
     parameters: Vec<u8>,
-    /// With whether each is written.
-    buffers: Vec<(wgpu::Buffer, bool)>,
+    buffers: Vec<Storage>,
+}
+
+#[derive(Clone)]
+struct Storage {
+    buffer: wgpu::Buffer,
+    read_only: bool,
 }
 
 impl Launch {
@@ -47,12 +52,12 @@ impl Launch {
     }
 
     pub fn reads(mut self, buffer: &Buffer) -> Self {
-        self.buffers.push((buffer.raw.clone(), false));
+        self.buffers.push(Storage { buffer: buffer.raw.clone(), read_only: true });
         self
     }
 
     pub fn writes(mut self, buffer: &Buffer) -> Self {
-        self.buffers.push((buffer.raw.clone(), true));
+        self.buffers.push(Storage { buffer: buffer.raw.clone(), read_only: false });
         self
     }
 
@@ -62,26 +67,27 @@ impl Launch {
     }
 }
 
-/// A launch that is ready to start.
+/// A launch with its pipeline and bind group made, ready to dispatch.
 pub struct Bound {
     pipeline: wgpu::ComputePipeline,
-    arguments: wgpu::BindGroup,
+    bind_group: wgpu::BindGroup,
 }
 
 impl Bound {
     pub fn dispatch(&self, gpu: &Gpu, pass: &mut wgpu::ComputePass<'_>, [x, y]: [usize; 2]) {
         gpu.count(|counts| counts.dispatches += 1);
         pass.set_pipeline(&self.pipeline);
-        pass.set_bind_group(0, &self.arguments, &[]);
+        pass.set_bind_group(0, &self.bind_group, &[]);
         pass.dispatch_workgroups(x as u32, y as u32, 1);
     }
 }
 
+/// A cache of shader modules and pipelines.
 pub struct Kernels {
     gpu: Rc<Gpu>,
     pub variant: Variant,
     modules: HashMap<Module, wgpu::ShaderModule>,
-    pipelines: HashMap<Kernel, (wgpu::ComputePipeline, wgpu::BindGroupLayout)>,
+    pipelines: HashMap<Kernel, Pipeline>,
 }
 
 impl Kernels {
@@ -89,70 +95,85 @@ impl Kernels {
         Self { gpu: Rc::clone(gpu), variant, modules: HashMap::new(), pipelines: HashMap::new() }
     }
 
-    /// The buffer holds the launches' parameters, and must outlive them.
+    /// Binds each launch. The returned buffer holds their parameters, and must outlive them.
     pub fn bind(&mut self, launches: &[&Launch]) -> Result<(Buffer, Vec<Bound>)> {
         let parameters = self.gpu.buffer(Usage::Uniform, launches.len() * PARAMETER_BYTES)?;
         parameters.write(0, &Vec::from_iter(launches.iter().map(|launch| &launch.parameters[..])).concat());
-        let bound = launches.iter().enumerate().map(|(index, launch)| {
-            let (offset, size) = ((index * PARAMETER_BYTES) as u64, wgpu::BufferSize::new(PARAMETER_BYTES as u64));
-            let uniform = wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer: &parameters.raw, offset, size });
-            let resources =
-                [uniform].into_iter().chain(launch.buffers.iter().map(|(buffer, _)| buffer.as_entire_binding()));
+        let mut bound = Vec::with_capacity(launches.len());
+        for (index, launch) in launches.iter().enumerate() {
+            let uniform = wgpu::BindingResource::Buffer(wgpu::BufferBinding {
+                buffer: &parameters.raw,
+                offset: (index * PARAMETER_BYTES) as u64,
+                size: wgpu::BufferSize::new(PARAMETER_BYTES as u64),
+            });
+            let storage = launch.buffers.iter().map(|storage| storage.buffer.as_entire_binding());
+            let resources = [uniform].into_iter().chain(storage);
             let entries = &Vec::from_iter(
                 (0..).zip(resources).map(|(binding, resource)| wgpu::BindGroupEntry { binding, resource }),
             );
-            let (pipeline, layout) = self.pipeline(launch);
+            let Pipeline { pipeline, layout } = self.pipeline(launch);
             let settings = wgpu::BindGroupDescriptor { label: Some(launch.kernel.entry), layout: &layout, entries };
-            Bound { pipeline, arguments: self.gpu.make(|device| device.create_bind_group(&settings)) }
-        });
-        let bound = bound.collect();
+            bound.push(Bound { pipeline, bind_group: self.gpu.make(|device| device.create_bind_group(&settings)) });
+        }
         Ok((parameters, bound))
     }
 
     /// Submits one launch by itself, as loading does.
     pub fn run_once(&mut self, launch: &Launch, grid: [usize; 2]) -> Result<()> {
-        let ((_parameters, bound), mut encoder) = (self.bind(&[launch])?, self.gpu.encoder());
+        let (_parameters, bound) = self.bind(&[launch])?;
+        let mut encoder = self.gpu.encoder();
         bound[0].dispatch(&self.gpu, &mut encoder.begin_compute_pass(&Default::default()), grid);
         self.gpu.submit(encoder);
         Ok(())
     }
 
-    fn pipeline(&mut self, launch: &Launch) -> (wgpu::ComputePipeline, wgpu::BindGroupLayout) {
-        let (gpu, Kernel { module, entry, constants }) = (&self.gpu, &launch.kernel);
+    fn pipeline(&mut self, launch: &Launch) -> Pipeline {
+        let Kernel { module, entry, .. } = launch.kernel;
         let pipeline = self.pipelines.entry(launch.kernel.clone()).or_insert_with(|| {
-            let module = self.modules.entry(*module).or_insert_with(|| {
+            let module = self.modules.entry(module).or_insert_with(|| {
                 let source = wgpu::ShaderSource::Wgsl(module.source(self.variant).into());
-                gpu.make(|device| {
-                    device.create_shader_module(wgpu::ShaderModuleDescriptor { label: Some(entry), source })
-                })
+                let settings = wgpu::ShaderModuleDescriptor { label: Some(entry), source };
+                self.gpu.make(|device| device.create_shader_module(settings))
             });
-            gpu.make(|device| {
-                let arguments = layout(device, launch);
-                let layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
-                    bind_group_layouts: &[Some(&arguments)],
-                    ..Default::default()
-                });
-                let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-                    label: Some(entry),
-                    layout: Some(&layout),
-                    module,
-                    entry_point: Some(entry),
-                    compilation_options: wgpu::PipelineCompilationOptions {
-                        constants: &Vec::from_iter(constants.iter().map(|&(name, value)| (name, value.into()))),
-                        // No kernel reads workgroup memory that it has not written.
-                        zero_initialize_workgroup_memory: false,
-                    },
-                    cache: None,
-                });
-                (pipeline, arguments)
-            })
+            self.gpu.make(|device| Pipeline::new(device, module, launch))
         });
         pipeline.clone()
     }
 }
 
-fn layout(device: &wgpu::Device, launch: &Launch) -> wgpu::BindGroupLayout {
-    let storage = launch.buffers.iter().map(|(_, written)| wgpu::BufferBindingType::Storage { read_only: !written });
+#[derive(Clone)]
+struct Pipeline {
+    pipeline: wgpu::ComputePipeline,
+    layout: wgpu::BindGroupLayout,
+}
+
+impl Pipeline {
+    fn new(device: &wgpu::Device, module: &wgpu::ShaderModule, launch: &Launch) -> Self {
+        let Kernel { entry, constants, .. } = &launch.kernel;
+        let layout = bind_group_layout(device, launch);
+        let pipeline_layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+            bind_group_layouts: &[Some(&layout)],
+            ..Default::default()
+        });
+        let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+            label: Some(entry),
+            layout: Some(&pipeline_layout),
+            module,
+            entry_point: Some(entry),
+            compilation_options: wgpu::PipelineCompilationOptions {
+                constants: &Vec::from_iter(constants.iter().map(|&(name, value)| (name, value.into()))),
+                // No kernel reads workgroup memory that it has not written.
+                zero_initialize_workgroup_memory: false,
+            },
+            cache: None,
+        });
+        Self { pipeline, layout }
+    }
+}
+
+fn bind_group_layout(device: &wgpu::Device, launch: &Launch) -> wgpu::BindGroupLayout {
+    let storage =
+        launch.buffers.iter().map(|&Storage { read_only, .. }| wgpu::BufferBindingType::Storage { read_only });
     let entries = (0..).zip([wgpu::BufferBindingType::Uniform].into_iter().chain(storage)).map(|(binding, ty)| {
         let ty = wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None };
         wgpu::BindGroupLayoutEntry { binding, visibility: wgpu::ShaderStages::COMPUTE, ty, count: None }

@@ -8,7 +8,7 @@ use halfbyte_core::backend::Profile;
 
 use crate::gpu::{Buffer, Gpu, Usage};
 
-/// Two timestamps of two words.
+/// A launch's start and end timestamps take two words each.
 pub const WORDS_PER_LAUNCH: usize = 4;
 
 pub struct Timer {
@@ -26,8 +26,8 @@ impl Timer {
         let Some(nanoseconds_per_tick) = gpu.tick() else { return Ok(None) };
         let settings =
             wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count: words.len() as u32 / 2 };
-        let (queries, resolved) =
-            (gpu.make(|device| device.create_query_set(&settings)), gpu.buffer(Usage::Timestamps, 4 * words.len())?);
+        let queries = gpu.make(|device| device.create_query_set(&settings));
+        let resolved = gpu.buffer(Usage::Timestamps, 4 * words.len())?;
         Ok(Some(Self { queries, resolved, nanoseconds_per_tick, names: Vec::new(), words }))
     }
 
@@ -55,8 +55,8 @@ impl Timer {
     }
 
     pub fn record(self, results: &[u32], profile: &mut Profile) {
-        let spans: Vec<[u64; 2]> = bytemuck::pod_collect_to_vec(&results[self.words]);
-        for (name, [start, end]) in self.names.into_iter().zip(spans) {
+        let timestamps: Vec<[u64; 2]> = bytemuck::pod_collect_to_vec(&results[self.words]);
+        for (name, [start, end]) in self.names.into_iter().zip(timestamps) {
             let nanoseconds = end.saturating_sub(start) as f64 * f64::from(self.nanoseconds_per_tick);
             profile.entry(name).or_default().push(nanoseconds / 1e9);
         }

@@ -13,9 +13,9 @@ use halfbyte_shaders::wgsl::Module;
 use crate::gpu::{Buffer, Gpu, Usage};
 use crate::kernels::{Kernel, Kernels, Launch};
 
-/// Inputs in a block. Rows and matrices are padded to whole blocks.
+/// Inputs in a k-block. Rows and matrices are padded to whole k-blocks.
 pub const K_BLOCK: usize = 32;
-const STRIP_OUTPUTS: usize = 16;
+const N_TILE_OUTPUTS: usize = 16;
 const VECTOR_BYTES: usize = 16;
 const SCREEN_FORMAT: Format = Format::Quantized(Grouping { bits: Bits::Four, group: 128 });
 
@@ -26,12 +26,15 @@ halfbyte_core::plain_structs! {
 
 impl Layout {
     fn whole(spec: &WeightSpec, format: Format) -> Self {
-        let (k_blocks, width, gated) = (spec.inputs.div_ceil(K_BLOCK), spec.written_width(), spec.role == Role::Gated);
+        let k_blocks = spec.inputs.div_ceil(K_BLOCK);
+        let width = spec.written_width();
+        let gated = spec.role == Role::Gated;
         let group_k_blocks = if let Format::Quantized(grouping) = format { grouping.group / K_BLOCK } else { 0 };
         let groups = if group_k_blocks == 0 { 0 } else { k_blocks.div_ceil(group_k_blocks) };
+        let n_tile_width = if gated { N_TILE_OUTPUTS / 2 } else { N_TILE_OUTPUTS };
         Self {
             first_n_tile: 0,
-            n_tiles: width.div_ceil(STRIP_OUTPUTS >> u8::from(gated)) as u32,
+            n_tiles: width.div_ceil(n_tile_width) as u32,
             n_tile_vectors: 4 * (bits(format) * k_blocks as u32 + groups as u32),
             k_blocks: k_blocks as u32,
             group_k_blocks: group_k_blocks as u32,
@@ -45,14 +48,14 @@ impl Layout {
         u64::from(self.n_tiles) * u64::from(self.n_tile_vectors) * VECTOR_BYTES as u64
     }
 
-    /// Whether it may hold any of these outputs. A gated matrix's are in no simple order.
-    fn meets(&self, outputs: &Range<usize>) -> bool {
+    /// Whether this buffer may hold any of `outputs`. A gated matrix interleaves its outputs, so any of its buffers may.
+    fn overlaps(&self, outputs: &Range<usize>) -> bool {
         let own = self.slots();
         self.gated != 0 || (own.start < outputs.end && outputs.start < own.end)
     }
 
     fn slots(&self) -> Range<usize> {
-        self.first_n_tile as usize * STRIP_OUTPUTS..(self.first_n_tile + self.n_tiles) as usize * STRIP_OUTPUTS
+        self.first_n_tile as usize * N_TILE_OUTPUTS..(self.first_n_tile + self.n_tiles) as usize * N_TILE_OUTPUTS
     }
 }
 
@@ -63,7 +66,7 @@ fn bits(format: Format) -> u32 {
     }
 }
 
-/// Groups that are not whole blocks have no kernel, and f32 holds their weights exactly.
+/// Groups that are not whole k-blocks have no kernel, and f32 holds their weights exactly.
 fn running_format(spec: &WeightSpec) -> Format {
     match spec.format {
         Format::Quantized(grouping) if !grouping.group.is_multiple_of(K_BLOCK) => Format::Dense(Float::F32),
@@ -75,9 +78,9 @@ fn is_screened(spec: &WeightSpec) -> bool {
     spec.role == Role::Head && matches!(running_format(spec), Format::Dense(_)) && spec.outputs > MAX_SHORTLIST
 }
 
-/// A vector of f32, padded so that kernels may read a block, or a strip, past its last number.
+/// A vector of f32, padded so that kernels may read a k-block, or an n-tile, past its last number.
 fn vector_bytes(length: usize) -> usize {
-    (length + STRIP_OUTPUTS).next_multiple_of(K_BLOCK) * size_of::<f32>()
+    (length + N_TILE_OUTPUTS).next_multiple_of(K_BLOCK) * size_of::<f32>()
 }
 
 /// A matrix, in as many buffers as the largest binding makes it need.
@@ -89,17 +92,17 @@ pub struct Matrix {
 impl Matrix {
     fn new(gpu: &Rc<Gpu>, spec: &WeightSpec, format: Format) -> Result<Self> {
         let whole = Layout::whole(spec, format);
-        let most_strips =
+        let max_n_tiles =
             (gpu.binding_bytes() / VECTOR_BYTES / whole.n_tile_vectors as usize).clamp(1, u16::MAX.into());
-        let pieces = (0..whole.n_tiles).step_by(most_strips).map(|first_n_tile| {
+        let pieces = (0..whole.n_tiles).step_by(max_n_tiles).map(|first_n_tile| {
             let layout =
-                Layout { first_n_tile, n_tiles: (whole.n_tiles - first_n_tile).min(most_strips as u32), ..whole };
+                Layout { first_n_tile, n_tiles: (whole.n_tiles - first_n_tile).min(max_n_tiles as u32), ..whole };
             Ok((layout, gpu.buffer(Usage::Storage, layout.bytes() as usize)?))
         });
         Ok(Self { format, pieces: pieces.collect::<Result<_>>()? })
     }
 
-    /// An entry point of a module that reads it.
+    /// An entry point, specialised for this matrix's format.
     pub fn kernel(&self, module: Module, entry: &'static str) -> Kernel {
         Kernel::new(module, entry)
             .with("BITS", bits(self.format))
@@ -107,19 +110,21 @@ impl Matrix {
     }
 
     fn pack(&self, gpu: &Rc<Gpu>, kernels: &mut Kernels, staging: &mut Option<Buffer>, slab: &Slab) -> Result<usize> {
-        let (mut numbers, mut groups): (&[u8], Vec<[f16; 2]>);
+        let mut numbers: &[u8];
+        let mut groups: Vec<[f16; 2]> = Vec::new();
         match &slab.data {
-            SlabData::Dense(floats) => (numbers, groups) = (&floats.bytes, Vec::new()),
+            SlabData::Dense(floats) => numbers = &floats.bytes,
             SlabData::Quantized(levels) => {
                 numbers = bytemuck::cast_slice(&levels.words);
                 groups = levels.scales.iter().zip(&levels.zeros).map(|(&scale, &zero)| [scale, zero.into()]).collect();
             }
         }
-        // Writes are of whole words, so an odd last half goes up with what follows.
+        // Buffer writes are whole words, so an odd last f16 is padded and goes where a dense slab has no groups.
         if let [whole @ .., low, high] = numbers
             && !numbers.len().is_multiple_of(4)
         {
-            (numbers, groups) = (whole, vec![[f16::from_le_bytes([*low, *high]), f16::ZERO]]);
+            numbers = whole;
+            groups = vec![[f16::from_le_bytes([*low, *high]), f16::ZERO]];
         }
         let bytes = numbers.len() + size_of_val(&groups[..]);
         let buffer = match staging.take().filter(|buffer| buffer.bytes() >= bytes) {
@@ -129,9 +134,10 @@ impl Matrix {
         buffer.write(0, numbers);
         buffer.write(numbers.len(), &groups);
 
-        let (outputs, inputs) = (slab.outputs.len(), slab.inputs.len());
+        let outputs = slab.outputs.len();
+        let inputs = slab.inputs.len();
         let grid = [outputs.div_ceil(16), (inputs * bits(self.format) as usize).div_ceil(32 * 8)];
-        for (matrix, packed) in self.pieces.iter().filter(|(layout, _)| layout.meets(&slab.outputs)) {
+        for (matrix, packed) in self.pieces.iter().filter(|(layout, _)| layout.overlaps(&slab.outputs)) {
             let parameters = Packing {
                 matrix: *matrix,
                 first_output: slab.outputs.start as u32,
@@ -150,7 +156,7 @@ impl Matrix {
 /// A dense head's int4 copy.
 pub struct Screen {
     pub copy: Matrix,
-    /// Each token's rounding step.
+    /// Each token's largest quantization step.
     pub steps: Buffer,
     is_current: bool,
 }
@@ -179,7 +185,7 @@ impl Weight {
         Ok(Self::Matrix { stored: spec.format, matrix: Matrix::new(gpu, spec, running_format(spec))?, screen })
     }
 
-    /// Returns the bytes that it sent. `staging` is reused from slab to slab, and grows when it has to.
+    /// Uploads one slab, and returns the bytes sent. `staging` is reused from slab to slab, and grows when it has to.
     pub fn upload(
         &self,
         gpu: &Rc<Gpu>,
@@ -202,7 +208,7 @@ impl Weight {
             return Ok(());
         };
         for (head, weights) in &matrix.pieces {
-            for (copy, levels) in screen.copy.pieces.iter().filter(|(copy, _)| copy.meets(&head.slots())) {
+            for (copy, levels) in screen.copy.pieces.iter().filter(|(copy, _)| copy.overlaps(&head.slots())) {
                 let launch = Launch::new(matrix.kernel(Module::Screen, "screen"), &[*head, *copy]);
                 let launch = launch.reads(unused).reads(weights).writes(levels).writes(&screen.steps);
                 kernels.run_once(&launch, [head.slots().len().div_ceil(64), 1])?;
@@ -220,6 +226,9 @@ impl std::fmt::Display for Weight {
         if *stored != matrix.format {
             write!(out, " (from {stored})")?;
         }
-        screen.iter().try_for_each(|_| write!(out, ", screened in int4 when greedy or top-k ≤ {MAX_SHORTLIST}"))
+        if screen.is_some() {
+            write!(out, ", screened in int4 when greedy or top-k ≤ {MAX_SHORTLIST}")?;
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! Recorded launches, and timing on the card's own clock.
+//! CUDA graphs, and timing on the card's own clock.
 
 use std::ptr::null_mut;
 use std::rc::Rc;
@@ -8,23 +8,24 @@ use halfbyte_core::Result;
 
 use super::{Gpu, call};
 
-/// A CUDA graph: many kernels for the price of one launch.
+/// An instantiated graph: many kernels for the price of one launch.
 pub struct CudaGraph {
     gpu: Rc<Gpu>,
     executable: sys::CUgraphExec,
 }
 
 impl CudaGraph {
-    /// Records what `queue` gives the card.
+    /// Captures the launches that `queue` makes.
     pub fn new(gpu: &Rc<Gpu>, queue: impl FnOnce() -> Result<()>) -> Result<Self> {
-        let (mut graph, mut executable) = (null_mut(), null_mut());
+        let mut graph = null_mut();
+        let mut executable = null_mut();
         // SAFETY: the pointers are to locals, the capture ends on every path, and the graph is destroyed once.
         unsafe {
             call!(cuStreamBeginCapture_v2(gpu.stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))?;
-            let recorded = queue();
+            let captured = queue();
             let ended = call!(cuStreamEndCapture(gpu.stream, &mut graph));
             let built =
-                recorded.and(ended).and_then(|()| call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)));
+                captured.and(ended).and_then(|()| call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)));
             if !graph.is_null() {
                 sys::cuGraphDestroy(graph);
             }
@@ -63,8 +64,9 @@ impl Timer {
 
     /// The seconds that the card takes over what `queue` gives it.
     pub fn time(&self, queue: impl FnOnce() -> Result<()>) -> Result<f64> {
-        let ([start, end], mut milliseconds) = (self.events, 0.0);
-        // SAFETY: the events and the stream live as long as `self`, and both events have happened when they are compared.
+        let [start, end] = self.events;
+        let mut milliseconds = 0.0;
+        // SAFETY: the events and the stream live as long as `self`, and both events are complete when compared.
         unsafe {
             call!(cuEventRecord(start, self.gpu.stream))?;
             queue()?;

@@ -12,8 +12,14 @@ use super::{Gpu, call};
 #[derive(Default)]
 pub(super) struct Loaded {
     modules: HashMap<String, sys::CUmodule>,
-    /// With the dynamic shared memory that each has been allowed.
-    functions: HashMap<(sys::CUmodule, &'static str), (sys::CUfunction, usize)>,
+    functions: HashMap<(sys::CUmodule, &'static str), Function>,
+}
+
+struct Function {
+    /// Null until the driver has found the kernel.
+    handle: sys::CUfunction,
+    /// The dynamic shared memory that it has opted in to.
+    max_shared_bytes: usize,
 }
 
 impl Loaded {
@@ -51,7 +57,7 @@ pub struct Launch {
 }
 
 impl Gpu {
-    /// Does all that is not allowed while a graph is being recorded.
+    /// Loads the kernel and opts in to its shared memory, neither of which is allowed during graph capture.
     pub fn prepare(
         &self,
         (module, kernel): (&str, &'static str),
@@ -61,27 +67,28 @@ impl Gpu {
     ) -> Result<Launch> {
         let mut loaded = self.kernels.borrow_mut();
         let module = loaded.module(module, self.card.capability)?;
-        let (function, allowed) = loaded.functions.entry((module, kernel)).or_insert((null_mut(), 0));
-        if function.is_null() {
+        let function =
+            loaded.functions.entry((module, kernel)).or_insert(Function { handle: null_mut(), max_shared_bytes: 0 });
+        if function.handle.is_null() {
             let name = CString::new(kernel).unwrap_or_default();
             // SAFETY: the module is loaded, and the name ends in NUL.
-            unsafe { call!(cuModuleGetFunction(function, module, name.as_ptr())) }?;
+            unsafe { call!(cuModuleGetFunction(&mut function.handle, module, name.as_ptr())) }?;
         }
-        // Only ever raised, so that launches prepared earlier stay valid.
-        if shared_bytes > *allowed {
+        // The limit is only ever raised, so that launches prepared earlier stay valid.
+        if shared_bytes > function.max_shared_bytes {
             // SAFETY: the function was just looked up.
             unsafe {
                 call!(cuFuncSetAttribute(
-                    *function,
+                    function.handle,
                     CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                     shared_bytes as i32
                 ))
             }?;
-            *allowed = shared_bytes;
+            function.max_shared_bytes = shared_bytes;
         }
         Ok(Launch {
             kernel,
-            function: *function,
+            function: function.handle,
             grid: grid.map(|blocks| blocks as u32),
             threads: threads as u32,
             shared_bytes: shared_bytes as u32,
