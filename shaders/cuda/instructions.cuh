@@ -1,4 +1,5 @@
-// The few PTX instructions that C++ has no spelling for without toolkit headers. Halves travel as raw bits.
+// The PTX instructions that C++ has no spelling for without toolkit headers. An f16 travels as raw bits: one in a u16, or
+// a half2 in a u32.
 #pragma once
 
 typedef unsigned char u8;
@@ -9,7 +10,7 @@ typedef unsigned long long u64;
 #define INLINE static __device__ __forceinline__
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 
-// Turing has no cp.async and no 16-deep mma.
+// Turing has no cp.async and no m16n8k16 mma.
 #define TURING (__CUDA_ARCH__ < 800)
 
 constexpr u32 ALL_LANES = 0xFFFFFFFF;
@@ -48,26 +49,26 @@ INLINE float load_float(const void* numbers, u64 index, u32 kind) {
     return kind == 1 ? from_half(bits) : __uint_as_float(u32(bits) << 16);
 }
 
-INLINE u32 add_halves(u32 a, u32 b) {
+INLINE u32 hadd2(u32 a, u32 b) {
     u32 sum;
     asm("add.rn.f16x2 %0, %1, %2;" : "=r"(sum) : "r"(a), "r"(b));
     return sum;
 }
 
-INLINE u32 mul_halves(u32 a, u32 b) {
+INLINE u32 hmul2(u32 a, u32 b) {
     u32 product;
     asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
     return product;
 }
 
-INLINE u32 fma_halves(u32 a, u32 b, u32 c) {
+INLINE u32 hfma2(u32 a, u32 b, u32 c) {
     u32 result;
     asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
     return result;
 }
 
 // (a & mask) | bits, in one instruction.
-INLINE u32 mask_and_set(u32 a, u32 mask, u32 bits) {
+INLINE u32 lop3_and_or(u32 a, u32 mask, u32 bits) {
     u32 result;
     asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(a), "r"(mask), "r"(bits));
     return result;
@@ -79,27 +80,28 @@ INLINE float exp2_approx(float power) {
     return result;
 }
 
-// sums[16 × 8] += a[16 × 16] · b[16 × 8]. With g = lane / 4 and t = lane % 4, a lane holds
+// acc[16 × 8] += a[16 × 16] · b[16 × 8]. With g = lane / 4 and t = lane % 4 (the PTX manual's groupID and
+// threadID_in_group), a lane's fragments are
 //   a[0], a[2]: row g        a[1], a[3]: row g + 8       b0, b1: column g
-//   a[0], a[1] and b0 share one pair of depths, and a[2], a[3] and b1 another
-//   sums[0], sums[1]: row g, columns 2t and 2t + 1       sums[2], sums[3]: the same of row g + 8
-// Which depths those are does not matter as long as both sides agree, so kernels give each lane consecutive ones.
-INLINE void mma(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+//   a[0], a[1] and b0 share one pair of k indices, and a[2], a[3] and b1 another
+//   acc[0], acc[1]: row g, columns 2t and 2t + 1       acc[2], acc[3]: the same of row g + 8
+// Which k indices those are does not matter as long as a and b agree, so kernels give each lane consecutive ones.
+INLINE void mma(float (&acc)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 #if TURING
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+            : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
             : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
     }
 #else
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 #endif
 }
 
-// Loads what is read once, past the L1 cache. Volatile, so that it is issued where it is written and not at its use.
+// Loads data that is read once, bypassing L1. Volatile, so that a prefetch is issued where it is written, not at its use.
 INLINE void load_streaming(uint4& into, const void* from) {
     asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(into.x), "=r"(into.y), "=r"(into.z), "=r"(into.w)
@@ -110,8 +112,8 @@ INLINE void load_streaming(uint2& into, const void* from) {
     asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];" : "=r"(into.x), "=r"(into.y) : "l"(from));
 }
 
-// Loads what another block of this kernel wrote, which this SM's L1 cache may not know of.
-INLINE float4 load_fresh(const float4* from) {
+// Loads what another thread block of this kernel wrote, for which this SM's L1 may be stale.
+INLINE float4 load_from_l2(const float4* from) {
     float4 x;
     asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
                  : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w)
@@ -120,7 +122,8 @@ INLINE float4 load_fresh(const float4* from) {
     return x;
 }
 
-INLINE void start_copy(uint4* shared, const uint4* global) {
+// Starts a 16-byte copy to shared memory. On Turing the copy is synchronous, so commit and wait do nothing.
+INLINE void cp_async(uint4* shared, const uint4* global) {
 #if TURING
     *shared = __ldg(global);
 #else
@@ -129,14 +132,14 @@ INLINE void start_copy(uint4* shared, const uint4* global) {
 #endif
 }
 
-INLINE void commit_copies() {
+INLINE void cp_async_commit() {
 #if !TURING
     asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
 }
 
-template <int STILL_PENDING> INLINE void await_copies() {
+template <int MAX_PENDING_GROUPS> INLINE void cp_async_wait() {
 #if !TURING
-    asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
+    asm volatile("cp.async.wait_group %0;" ::"n"(MAX_PENDING_GROUPS) : "memory");
 #endif
 }

@@ -1,4 +1,4 @@
-// Reductions in a fixed order, whose result every thread gets.
+// Warp and thread block reductions. The order is fixed, so results repeat, and every thread gets the result.
 #pragma once
 #include "instructions.cuh"
 
@@ -14,7 +14,7 @@ struct Min {
     template <class T> __device__ T operator()(T a, T b) const { return a < b ? a : b; }
 };
 
-// Over each run of LANES lanes.
+// A butterfly reduction within each aligned group of LANES lanes.
 template <int LANES = 32, class T, class Op> INLINE T warp_reduce(T x, Op op) {
 #pragma unroll
     for (int distance = LANES / 2; distance > 0; distance /= 2) x = op(x, __shfl_xor_sync(ALL_LANES, x, distance));
@@ -22,11 +22,11 @@ template <int LANES = 32, class T, class Op> INLINE T warp_reduce(T x, Op op) {
 }
 
 template <int THREADS, class T, class Op> INLINE T block_reduce(T x, Op op) {
-    __shared__ T of_warp[THREADS / 32];
+    __shared__ T per_warp[THREADS / 32];
     x = warp_reduce(x, op);
-    if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = x;
+    if (threadIdx.x % 32 == 0) per_warp[threadIdx.x / 32] = x;
     __syncthreads();
-    x = of_warp[threadIdx.x % (THREADS / 32)];
+    x = per_warp[threadIdx.x % (THREADS / 32)];
     __syncthreads();
     return warp_reduce<THREADS / 32>(x, op);
 }

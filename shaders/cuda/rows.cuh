@@ -1,8 +1,8 @@
-// Activations. A row is f32, or f16 if only matrix products read it, and is padded with zeros to whole blocks.
+// Activations. A row is f32, or f16 if only matmuls read it, and is padded with zeros to whole k-blocks.
 #pragma once
 #include "reduce.cuh"
 
-// Inputs in a block.
+// Inputs in a k-block: the unit in which matmuls walk K.
 constexpr u32 K_BLOCK = 128;
 
 struct Rows {
@@ -26,13 +26,13 @@ struct Norm {
     float epsilon;
     u32 unused;
 
-    // An overflowed sum would scale the row to zeros and hide the fault, so it gives NaN.
+    // 1 / RMS. An overflowed sum would scale the row to zeros and hide the fault, so the last term makes it NaN.
     __device__ float factor(float sum_of_squares, u32 width) const {
         return rsqrtf(sum_of_squares / width + epsilon) + sum_of_squares * 0.0f;
     }
 };
 
-// The whole block writes one padded row to `into` as f16, through the norm if there is one.
+// The whole thread block writes one padded row to `into` as f16, through the norm if there is one.
 template <int THREADS> INLINE void row_to_half(const Rows& rows, u32 row, const Norm& norm, void* into) {
     if (rows.is_half) {
         const uint4* from = reinterpret_cast<const uint4*>(rows.halves(row));
@@ -50,7 +50,8 @@ template <int THREADS> INLINE void row_to_half(const Rows& rows, u32 row, const 
         factor = norm.factor(block_reduce<THREADS>(squares, Sum()), rows.width);
     }
     for (u32 i = threadIdx.x; i < rows.padded() / 4; i += THREADS) {
-        float4 x = from[i], gain = norm.gains ? reinterpret_cast<const float4*>(norm.gains)[i] : float4{1, 1, 1, 1};
+        float4 x = from[i];
+        float4 gain = norm.gains ? reinterpret_cast<const float4*>(norm.gains)[i] : float4{1, 1, 1, 1};
         static_cast<uint2*>(into)[i] = {to_halves(x.x * factor * gain.x, x.y * factor * gain.y),
                                         to_halves(x.z * factor * gain.z, x.w * factor * gain.w)};
     }

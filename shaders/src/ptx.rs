@@ -7,12 +7,12 @@ macro_rules! ptx {
 }
 
 macro_rules! modules {
-    (for_all: $($common:literal)*; tensor_core: $($twice:literal)*;) => {
+    (for_all: $($common:literal)*; tensor_core: $($tensor_core:literal)*;) => {
         /// A module's PTX, ending in NUL, for a card of this compute capability (75 for 7.5).
         pub fn ptx(module: &str, capability: u32) -> Option<&'static str> {
             match module {
                 $($common => Some(ptx!($common, 75)),)*
-                $($twice => Some(if capability >= 80 { ptx!($twice, 80) } else { ptx!($twice, 75) }),)*
+                $($tensor_core => Some(if capability >= 80 { ptx!($tensor_core, 80) } else { ptx!($tensor_core, 75) }),)*
                 _ => None,
             }
         }

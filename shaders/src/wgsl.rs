@@ -3,14 +3,14 @@
 /// The optional features that kernels use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Variant {
-    /// Tiles of f16.
+    /// `gemm` stages its tiles as f16.
     pub f16: bool,
-    /// Sums by shuffles.
+    /// `gemv` reduces by subgroup shuffles.
     pub subgroups: bool,
 }
 
 impl Variant {
-    /// Slowest first.
+    /// Every variant, slowest first.
     pub const ALL: [Self; 4] = [
         Self { f16: false, subgroups: false },
         Self { f16: true, subgroups: false },
@@ -18,7 +18,7 @@ impl Variant {
         Self { f16: true, subgroups: true },
     ];
 
-    /// As `--wgpu-kernels` takes it.
+    /// The variant's name, as `--wgpu-kernels` takes it.
     pub fn name(self) -> &'static str {
         match (self.f16, self.subgroups) {
             (false, false) => "baseline",
@@ -54,7 +54,7 @@ macro_rules! files {
 const ENABLE_SUBGROUPS: &str = if cfg!(target_arch = "wasm32") { "enable subgroups;\n" } else { "" };
 
 impl Module {
-    /// Its whole text.
+    /// The module's whole source.
     pub fn source(self, variant: Variant) -> String {
         let lanes = if variant.subgroups {
             [ENABLE_SUBGROUPS, files!("variants/subgroups")]
@@ -62,8 +62,12 @@ impl Module {
             ["", files!("variants/shared_memory")]
         };
         let tiles = if variant.f16 { ["enable f16;\n", files!("variants/f16")] } else { ["", files!("variants/f32")] };
-        let (step, matrix, weights) = (files!("step"), files!("matrix"), files!("weights"));
-        let (matmul, cache, reduce) = (files!("matmul"), files!("cache"), files!("reduce"));
+        let step = files!("step");
+        let matrix = files!("matrix");
+        let weights = files!("weights");
+        let matmul = files!("matmul");
+        let cache = files!("cache");
+        let reduce = files!("reduce");
         match self {
             Self::Attention => [step, cache, files!("attention")].concat(),
             Self::Embed => [step, matrix, weights, files!("embed")].concat(),

@@ -1,4 +1,5 @@
-// Functions of one row. Bound by memory. A workgroup owns a row.
+// Row-wise functions: layer norm, GELU, add, copy and permute. Bound by memory. Rows are f32, padded to whole k-blocks. A
+// workgroup owns a row.
 
 const THREADS = 64u;
 
@@ -12,7 +13,7 @@ struct Map {
     kind: u32,
     input_width: u32,
     output_width: u32,
-    // Whether the output has a row for each pick, and the input one for each token.
+    // Whether the input has a row for each token, of which only the output rows are taken.
     gathers: u32,
     skip: u32,
     column: u32,
@@ -21,7 +22,7 @@ struct Map {
 
 @group(0) @binding(0) var<uniform> op: Map;
 @group(0) @binding(2) var<storage> input: array<f32>;
-// Or the order of a permutation.
+// For PERMUTE, the source column of each output.
 @group(0) @binding(3) var<storage> gains: array<f32>;
 @group(0) @binding(4) var<storage> bias: array<f32>;
 @group(0) @binding(5) var<storage, read_write> output: array<f32>;
@@ -44,7 +45,9 @@ fn map(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id: 
         for (var at = thread; at < width; at += THREADS) { sum += input[start + at]; }
         mean = workgroup_sum(thread, sum) / f32(width);
         var squares = 0f;
-        for (var at = thread; at < width; at += THREADS) { squares += (input[start + at] - mean) * (input[start + at] - mean); }
+        for (var at = thread; at < width; at += THREADS) {
+            squares += (input[start + at] - mean) * (input[start + at] - mean);
+        }
         factor = norm_factor(workgroup_sum(thread, squares), width, op.epsilon);
     }
     for (var at = thread; at < width; at += THREADS) {

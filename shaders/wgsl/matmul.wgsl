@@ -1,8 +1,8 @@
-// Matrix products, with the norm before them and the bias, SwiGLU and residual add after them. Sums are f32 and are
-// joined in a fixed order.
+// What `gemv.wgsl` and `gemm.wgsl` share: the bindings, and the epilogue of bias, SwiGLU and residual add. Both fuse the
+// RMS norm before the matmul. Accumulators are f32, and are reduced in a fixed order.
 
 override NORMED: bool;
-// For `gemv`: 1 or 4.
+// The rows that a workgroup of `gemv` takes: 1 or 4.
 override ROWS: u32;
 
 const THREADS = 128u;
@@ -24,31 +24,32 @@ struct Linear {
 
 fn height() -> u32 { return inputs.heights[op.height]; }
 
-// Where a row starts in `input`. Rows past the end repeat the last, and their results are dropped.
+// Where a row starts in `input`. Rows past the end are clamped to the last, and the epilogue drops their results.
 fn row_start(row: u32) -> u32 { return min(row, height() - 1) * op.matrix.k_blocks * 8; }
 
-fn with_bias(sums: vec4f, first: u32) -> vec4f {
-    if op.biased == 0 { return sums; }
-    return sums + vec4f(bias[first], bias[first + 1], bias[first + 2], bias[first + 3]);
+fn with_bias(acc: vec4f, first: u32) -> vec4f {
+    if op.biased == 0 { return acc; }
+    return acc + vec4f(bias[first], bias[first + 1], bias[first + 2], bias[first + 3]);
 }
 
-fn store(row: u32, column: u32, x: vec4f) {
+// Zeroes the columns past the width, because the next matmul reads the padding.
+fn store_output(row: u32, column: u32, x: vec4f) {
     let at = (row * padded(op.matrix.width) + column) / 4;
     var result = x;
     if op.residual != 0 { result += output[at]; }
     output[at] = select(vec4f(), result, column + vec4u(0, 1, 2, 3) < vec4u(op.matrix.width));
 }
 
-// Takes the sums of quads `half` and `half + 2` of a strip.
-fn finish(row: u32, strip: u32, half: u32, first: vec4f, second: vec4f) {
-    if row >= height() || strip >= op.matrix.n_tiles { return; }
-    let column = (op.matrix.first_n_tile + strip) * select(16u, 8u, op.matrix.gated != 0) + 4 * half;
+// `first` and `second` are the accumulators of an n-tile's quads `half` and `half + 2`: if gated, gates and their ups.
+fn epilogue(row: u32, n_tile: u32, half: u32, first: vec4f, second: vec4f) {
+    if row >= height() || n_tile >= op.matrix.n_tiles { return; }
+    let column = (op.matrix.first_n_tile + n_tile) * select(16u, 8u, op.matrix.gated != 0) + 4 * half;
     if op.matrix.gated != 0 {
         let gate = with_bias(first, column);
         // Some drivers' `exp` gives NaN where it should overflow.
-        store(row, column, gate / (1 + exp(min(-gate, vec4f(80)))) * with_bias(second, op.matrix.width + column));
+        store_output(row, column, gate / (1 + exp(min(-gate, vec4f(80)))) * with_bias(second, op.matrix.width + column));
     } else {
-        store(row, column, with_bias(first, column));
-        store(row, column + 8, with_bias(second, column + 8));
+        store_output(row, column, with_bias(first, column));
+        store_output(row, column + 8, with_bias(second, column + 8));
     }
 }

@@ -1,9 +1,10 @@
-// How a matrix is laid out. Each of these buffers holds whole strips, and a large matrix has several.
+// The layout of weights. Each buffer holds whole n-tiles, and a large matrix has several buffers.
 //
-// A strip is 16 outputs, in four quads; a gated strip has two quads of gates, then their up projections. A block is 32
-// inputs. A strip is BITS planes of `[block][quad]` vectors, so threads that take adjacent quads and blocks load adjacent
-// vectors. A quantized vector is one word from each output of its quad. A dense one is four words of a single output, so
-// that a row can be read alone. After the planes come `[group][quad]` vectors of f16 scales and zero points.
+// An n-tile is 16 outputs, in four quads of 4; a gated n-tile has two quads of gates, then their up projections. A k-block
+// is 32 inputs. An n-tile is BITS planes of `[k-k_block][quad]` vectors, so that threads which take adjacent quads and
+// k-blocks make coalesced loads. A quantized vector is one word from each output of its quad. A dense one is four words of
+// a single output, so that a row can be read alone. After the planes come `[group][quad]` vectors of f16 scales and zero
+// points.
 
 override BITS: u32;
 override BF16: bool;
@@ -13,6 +14,7 @@ struct Matrix {
     n_tiles: u32,
     n_tile_vectors: u32,
     k_blocks: u32,
+    // The k-blocks in a quantization group. 0 if dense.
     group_k_blocks: u32,
     inputs: u32,
     // The numbers written for each row: half of the outputs, if gated.
@@ -22,12 +24,13 @@ struct Matrix {
 
 fn is_quantized() -> bool { return BITS <= 8; }
 
-// A vector's index. `quad` counts from the buffer's first.
-fn vector_at(matrix: Matrix, quad: u32, plane: u32, block: u32) -> u32 {
-    return quad / 4 * matrix.n_tile_vectors + (plane * matrix.k_blocks + block) * 4 + quad % 4;
+// A vector's index in the buffer. `quad` counts from the buffer's first quad.
+fn vector_at(matrix: Matrix, quad: u32, plane: u32, k_block: u32) -> u32 {
+    return quad / 4 * matrix.n_tile_vectors + (plane * matrix.k_blocks + k_block) * 4 + quad % 4;
 }
 
-// An output's place among the buffer's. It wraps to a huge number for an output of an earlier buffer.
+// An output's slot: its index within this buffer, in the layout's order. For an output of an earlier buffer it wraps to
+// a huge number, which `holds` refuses.
 fn slot_of(matrix: Matrix, output: u32) -> u32 {
     let column = output % matrix.width;
     let slot = select(output, column / 8 * 16 + output / matrix.width * 8 + column % 8, matrix.gated != 0);

@@ -1,4 +1,5 @@
-// Repacks a slab into one buffer of its matrix, so that the host only copies. A thread owns one word of one output.
+// Repacks a slab into one buffer of its matrix, in the layout of `matrix.wgsl`, so that the host only copies. Runs only
+// while loading, and is bound by the upload. A thread owns one word of one output.
 
 struct Slab {
     matrix: Matrix,
@@ -14,7 +15,7 @@ struct Slab {
 @group(0) @binding(1) var<storage> slab: array<u32>;
 @group(0) @binding(2) var<storage, read_write> packed: array<u32>;
 
-// A row of an odd length leaves the next one unaligned.
+// Reads 16-bit weights one at a time, because a row of an odd length leaves the next row unaligned.
 fn half_at(output: u32, input: u32) -> u32 {
     let at = output * op.inputs + input;
     return select(0, (slab[at / 2] >> (at % 2 * 16)) & 0xFFFF, input < op.inputs);
@@ -26,17 +27,18 @@ fn pack(@builtin(global_invocation_id) id: vec3u) {
     let input = id.y * (32 / BITS);
     let slot = slot_of(op.matrix, op.first_output + output);
     if output >= op.outputs || input >= op.inputs || !holds(op.matrix, slot) { return; }
-    let block = (op.first_input + input) / 32;
+    let k_block = (op.first_input + input) / 32;
     let word = (op.first_input + input) % 32 * BITS / 32;
     if !is_quantized() {
-        let at = 4 * vector_at(op.matrix, slot / 4, word / 4 * 4 + slot % 4, block) + word % 4;
+        let at = 4 * vector_at(op.matrix, slot / 4, word / 4 * 4 + slot % 4, k_block) + word % 4;
         if BITS == 32 { packed[at] = slab[output * op.inputs + input]; }
         if BITS == 16 { packed[at] = half_at(output, input) | (half_at(output, input + 1) << 16); }
         return;
     }
-    packed[4 * vector_at(op.matrix, slot / 4, word, block) + slot % 4] = slab[id.y * op.outputs + output];
-    if word == 0 && block % op.matrix.group_k_blocks == 0 {
-        let at = 4 * vector_at(op.matrix, slot / 4, BITS, block / op.matrix.group_k_blocks) + slot % 4;
+    packed[4 * vector_at(op.matrix, slot / 4, word, k_block) + slot % 4] = slab[id.y * op.outputs + output];
+    let starts_group = word == 0 && k_block % op.matrix.group_k_blocks == 0;
+    if starts_group {
+        let at = 4 * vector_at(op.matrix, slot / 4, BITS, k_block / op.matrix.group_k_blocks) + slot % 4;
         packed[at] = slab[op.groups + input / 32 / op.matrix.group_k_blocks * op.outputs + output];
     }
 }

@@ -1,4 +1,4 @@
-// A sum over a workgroup of THREADS, in a fixed order.
+// A tree reduction over a workgroup of THREADS, a power of 4. The order is fixed, so results repeat.
 
 var<workgroup> terms: array<f32, THREADS>;
 

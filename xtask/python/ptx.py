@@ -14,9 +14,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-SOURCES, OUTPUT = Path("shaders/cuda"), Path("shaders/ptx")
+SOURCES = Path("shaders/cuda")
+OUTPUT = Path("shaders/ptx")
 NVIDIA = Path(sysconfig.get_path("purelib")) / "nvidia"
 CARDS = (75, 80, 86, 89, 90, 100, 120)
+K_BLOCK = 128
+
+# A module's name, source and defines.
+Variant = tuple[str, str, tuple[str, ...]]
 
 
 @dataclass(frozen=True)
@@ -32,15 +37,19 @@ class Module:
         return OUTPUT / f"{self.name}.sm{self.target}.ptx"
 
 
-def modules() -> list[Module]:
-    """Kernels that use tensor cores are built twice. The rest are built for the oldest card."""
-    variants: list[tuple[str, str, tuple[str, ...]]] = [("matmul_f16", "matmul", ("WEIGHT_BITS=16", "BLOCK_GROUPS=0"))]
+def tensor_core_variants() -> list[Variant]:
+    variants: list[Variant] = [("matmul_f16", "matmul", ("WEIGHT_BITS=16", "K_BLOCK_GROUPS=0"))]
     for bits in (4, 8):
         for group in (32, 64, 128):
-            variants.append(
-                (f"matmul_int{bits}_g{group}", "matmul", (f"WEIGHT_BITS={bits}", f"BLOCK_GROUPS={128 // group}"))
-            )
+            defines = (f"WEIGHT_BITS={bits}", f"K_BLOCK_GROUPS={K_BLOCK // group}")
+            variants.append((f"matmul_int{bits}_g{group}", "matmul", defines))
     variants += [(f"attention_{dim}", "attention", (f"DIM={dim}",)) for dim in (64, 96, 128)]
+    return variants
+
+
+def modules() -> list[Module]:
+    """Kernels that use tensor cores are built for Turing and for Ampere. The rest are built for the oldest card."""
+    variants = tensor_core_variants()
     return [
         *(Module(name, name, (), 75, CARDS) for name in ("pack", "rope", "rows", "select")),
         *(Module(*variant, 75, CARDS[:1]) for variant in variants),
@@ -51,7 +60,7 @@ def modules() -> list[Module]:
 class Nvrtc:
     def __init__(self) -> None:
         folder = NVIDIA / "cuda_nvrtc/lib"
-        # NVRTC opens this one by bare name, which finds it only if it is already loaded.
+        # NVRTC opens its builtins by bare name, which finds them only if they are already loaded.
         ctypes.CDLL(str(folder / "libnvrtc-builtins.so.11.8"))
         self.library = ctypes.CDLL(str(folder / "libnvrtc.so.11.2"))
 
@@ -63,7 +72,8 @@ class Nvrtc:
         return buffer.value.decode()
 
     def compile(self, module: Module) -> str:
-        source, program = SOURCES / f"{module.source}.cu", ctypes.c_void_p()
+        source = SOURCES / f"{module.source}.cu"
+        program = ctypes.c_void_p()
         self.library.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), source.name.encode(), 0, None, None)
         options = [f"-arch=compute_{module.target}", "-std=c++17", f"-I{SOURCES}", *(f"-D{d}" for d in module.defines)]
         array = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))

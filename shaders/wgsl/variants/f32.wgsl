@@ -1,5 +1,5 @@
-// Tiles of f32, 16 inputs deep.
+// `gemm` stages its tiles as f32, 16 inputs at a time.
 
 alias Staged = vec4f;
-const DEPTH = 16u;
+const TILE_K = 16u;
 const STAGES_F16 = false;

@@ -1,4 +1,4 @@
-// With subgroups, threads that hold the same quad add their sums by shuffles first. Any size from 4 to 128 works.
+// With subgroups, `gemv`'s threads that hold the same quad reduce by shuffles first. Any subgroup size from 4 to 128 works.
 
 struct Lane {
     @builtin(subgroup_id) subgroup: u32,
@@ -9,11 +9,11 @@ struct Lane {
 // Nothing ties `local_invocation_index` to lanes. `probe.wgsl` checks that these numbers leave no gap.
 fn thread_of(lane: Lane) -> u32 { return lane.subgroup * lane.size + lane.index; }
 
-// How many adjacent threads `fold` adds over.
-fn fold_width(lane: Lane) -> u32 { return min(lane.size, 32); }
+// How many adjacent threads `subgroup_sum` spans. It adds every fourth of them.
+fn subgroup_sum_width(lane: Lane) -> u32 { return min(lane.size, 32); }
 
 // Browsers want shuffles in uniform control flow, so one that reaches past the subgroup is made and dropped.
-fn fold(lane: Lane, x: vec4f) -> vec4f {
+fn subgroup_sum(lane: Lane, x: vec4f) -> vec4f {
     var sum = x;
     sum += select(vec4f(), subgroupShuffleXor(sum, 4u), lane.size > 4);
     sum += select(vec4f(), subgroupShuffleXor(sum, 8u), lane.size > 8);
