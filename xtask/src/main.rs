@@ -22,7 +22,11 @@ use clap::Parser;
 #[command(bin_name = "cargo xtask")]
 enum Task {
     /// Run every linter and every test
-    Test,
+    Test {
+        /// Run only rustfmt, clippy and the plain Rust tests, which need no GPU, browser, Python or download
+        #[arg(long)]
+        quick: bool,
+    },
     /// Measure speed and memory beside llama.cpp; fails if a target is missed
     Bench(bench::Bench),
     /// Compile shaders/cuda to shaders/ptx, and assemble what changed for every card
@@ -58,7 +62,8 @@ fn main() -> anyhow::Result<ExitCode> {
     let (task, callers_folder) = (Task::parse(), std::env::current_dir()?);
     std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
     match task {
-        Task::Test => test::run_all()?,
+        Task::Test { quick: true } => test::run_quick()?,
+        Task::Test { quick: false } => test::run_all()?,
         Task::Bench(bench) => bench.run()?,
         Task::Ptx => cuda::ptx("write")?,
         Task::Simulate { arguments } => return cuda::Simulation::build()?.run(&callers_folder, &arguments),

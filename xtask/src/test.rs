@@ -1,4 +1,4 @@
-//! `cargo xtask test`: the quick checks first. Many stages use one core or wait for downloads, so two run at once.
+//! `cargo xtask test`: every linter and test, or with `--quick` those that need only a Rust toolchain.
 
 use std::path::Path;
 
@@ -10,13 +10,24 @@ use crate::{lavapipe, web};
 
 pub const REAL_MODEL: &str = "../shared/models/smollm2-135m-awq";
 
+/// Its commands are those of [`run_all`], so the two share one build. Suites that need more are marked `test = false`
+/// in their manifests, which leaves them out of `cargo test`.
+pub fn run_quick() -> Result<()> {
+    check_format()?;
+    clippy()?;
+    plain_tests()?;
+    eprintln!("note: the CUDA, WebGPU, server, quantizer, browser and real-model suites need `cargo xtask test`");
+    Ok(())
+}
+
+/// The fastest checks come first. Many stages use one core or wait for downloads, so two run at once.
 pub fn run_all() -> Result<()> {
     for (tool, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
         if command("cargo", tool).arg("--version").read().is_err() {
             command("rustup", "component add").arg(component).run()?;
         }
     }
-    command("cargo", "fmt --all --check").run()?;
+    check_format()?;
     let (simulation, (python, mut environment)) = side_by_side(lint_and_build, || {
         let python = python_tools()?;
         command(python.join("ruff"), "check --no-cache").run()?;
@@ -33,7 +44,7 @@ pub fn run_all() -> Result<()> {
         command("cargo", &format!("test --locked --workspace --test {test}")).envs(environment.clone()).run()
     };
     let in_rust = || {
-        command("cargo", "test --locked --workspace").run()?;
+        plain_tests()?;
         // The simulator proves itself on another compiler's kernels before it judges ours.
         command("cargo", "test --locked --workspace --test triton")
             .env("HALFBYTE_PYTHON", python.join("python"))
@@ -58,6 +69,20 @@ pub fn run_all() -> Result<()> {
     }
 }
 
+fn check_format() -> Result<()> {
+    command("cargo", "fmt --all --check").run()
+}
+
+fn clippy() -> Result<()> {
+    command("cargo", "clippy --locked --workspace --all-targets -- --deny warnings").run()?;
+    // Targets that run only by name are not among "all".
+    command("cargo", "clippy --locked --workspace --test * -- --deny warnings").run()
+}
+
+fn plain_tests() -> Result<()> {
+    command("cargo", "test --locked --workspace").run()
+}
+
 fn side_by_side<A, B: Send>(
     one: impl FnOnce() -> Result<A>,
     other: impl FnOnce() -> Result<B> + Send,
@@ -70,9 +95,7 @@ fn side_by_side<A, B: Send>(
 }
 
 fn lint_and_build() -> Result<Simulation> {
-    command("cargo", "clippy --locked --workspace --all-targets -- --deny warnings").run()?;
-    // Targets that run only by name are not among "all".
-    command("cargo", "clippy --locked --workspace --test * -- --deny warnings").run()?;
+    clippy()?;
     Simulation::build()
 }
 
