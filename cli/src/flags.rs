@@ -6,13 +6,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
-use halfbyte::internal::{Fetch, Folder, Summary, Weights, Workload, compile};
+use halfbyte::internal::{Fetch, Folder, Summary, Weights, WgpuKernels, Workload, compile};
 use halfbyte::{Backend, GenerateOptions, Image, LoadOptions, Model, Quantize};
 use halfbyte_core::engine::Engine;
 use halfbyte_core::image::check_count;
 use halfbyte_core::sampling::SamplingParams;
 use halfbyte_cpu::Kernels;
-use halfbyte_wgpu::Variant;
 
 use crate::{console, input};
 
@@ -120,8 +119,8 @@ pub struct LoadFlags {
     #[arg(long, value_name = "FAMILY", value_parser = one_of(Kernels::ALL, Kernels::name))]
     cpu_kernels: Option<Kernels>,
     /// Run on WebGPU, with these kernels and its default limits [default: the fastest that it can run]
-    #[arg(long, value_name = "VARIANT", value_parser = one_of(Variant::ALL, Variant::name), conflicts_with = "cpu_kernels")]
-    wgpu_kernels: Option<Variant>,
+    #[arg(long, value_name = "VARIANT", value_parser = one_of(WgpuKernels::ALL, WgpuKernels::name), conflicts_with = "cpu_kernels")]
+    wgpu_kernels: Option<WgpuKernels>,
 }
 
 pub fn count(most: u64) -> RangedU64ValueParser<usize> {

@@ -9,9 +9,9 @@ use halfbyte_core::text::{self, Tokenizer};
 use halfbyte_core::{Error, Result};
 use pollster::block_on;
 
-use crate::Report;
 use crate::files::Files;
-use crate::hub::{Hub, ModelId};
+use crate::hub::HubModel;
+use crate::report::Report;
 
 /// How much of a hub model to download.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,7 +38,7 @@ impl Folder {
         Self::open_in(None, model, fetch, report)
     }
 
-    /// The same, with downloads in `cache` if that is given.
+    /// [`Self::open`], with downloads in `cache` if that is given.
     pub fn open_in(
         cache: Option<&Path>,
         model: &Path,
@@ -55,15 +55,14 @@ impl Folder {
                 "is a file; give the folder that holds config.json and safetensors",
             ));
         }
-        let Some(id) = model.to_str().and_then(ModelId::parse) else {
+        let Some(hub_model) = HubModel::find(model, cache.map(expand_home))? else {
             return Err(Error::file(
                 path.display(),
                 "no such folder, and not a hub id of the form owner/name[@revision]",
             ));
         };
-        let hub = Hub::from_env(cache.map(expand_home))?;
         let mut download = |documents: &[&str], weights| {
-            hub.fetch(&id, documents, weights, report).map_err(|error| match error {
+            hub_model.fetch(documents, weights, report).map_err(|error| match error {
                 Error::Download(cause) if path.parent().is_some_and(Path::is_dir) => {
                     Error::Download(format!("there is no folder {}, and as a hub id: {cause}", path.display()))
                 }
@@ -83,7 +82,7 @@ impl Folder {
         Ok(Self { checkpoint: block_on(Checkpoint::open(&files))?, files, chat_template: None })
     }
 
-    /// Where it is.
+    /// Where the folder is.
     pub fn path(&self) -> &Path {
         &self.files.path
     }

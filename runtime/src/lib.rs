@@ -11,17 +11,23 @@
 //! assert!(answer.contains("Paris"));
 //! # Ok::<(), halfbyte::Error>(())
 //! ```
+//!
+//! The Cargo features `cuda`, `wgpu` and `hub` add the two GPU backends and downloads, and are on by default. Asking
+//! for one that was left out is an error that names it.
 
 mod devices;
 mod engine_thread;
+mod feature;
 mod files;
 mod folder;
 mod generation;
+#[cfg_attr(not(feature = "hub"), path = "no_hub.rs")]
 mod hub;
 mod loader;
 mod model;
 mod options;
 mod ranks;
+mod report;
 
 pub use generation::{Canceller, Generation};
 pub use halfbyte_core::chat::GenerateOptions;
@@ -30,16 +36,19 @@ pub use halfbyte_core::image::Image;
 pub use halfbyte_core::text::Message;
 pub use halfbyte_core::{Error, Result};
 pub use model::{Model, Prompt};
-pub use options::{Backend, LoadOptions, Quantize, Report};
+pub use options::{Backend, LoadOptions, Quantize};
+pub use report::Report;
 
 /// For halfbyte's own command line and tests. Anything here may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::devices::{open_backend, thread_allowance};
+    pub use crate::devices::{check_built_in, open_backend, thread_allowance};
     pub use crate::engine_thread::{EngineThread, RequestHandle, Status, stopped};
+    pub use crate::feature::Feature;
     pub use crate::files::Files;
     pub use crate::folder::{Fetch, Folder, expand_home};
     pub use crate::hub::{DatasetFile, fetch_media};
     pub use crate::loader::{compile, compile_on, free_memory, load_plan, shards};
     pub use halfbyte_core::load::{Compiled, Summary, Weights, Workload, readable_bytes};
+    pub use halfbyte_shaders::wgsl::Variant as WgpuKernels;
 }

@@ -9,6 +9,7 @@ use halfbyte_core::load::{Compiled, Summary, Workload};
 use halfbyte_core::text::Chat;
 use halfbyte_core::{Result, engine};
 
+use crate::devices::check_built_in;
 use crate::engine_thread::{EngineThread, stopped};
 use crate::folder::{Fetch, Folder};
 use crate::loader::compile;
@@ -51,6 +52,7 @@ impl Model {
         options: &LoadOptions,
         mut report: impl FnMut(Report<'_>),
     ) -> Result<Self> {
+        check_built_in(options)?;
         let folder = Folder::open(model.as_ref(), Fetch::Everything, &mut report)?;
         Self::from_folder(&folder, options, Workload::default(), report)
     }

@@ -23,7 +23,7 @@ pub struct LoadOptions {
     #[doc(hidden)]
     pub cpu_kernels: Option<halfbyte_cpu::Kernels>,
     #[doc(hidden)]
-    pub wgpu_kernels: Option<halfbyte_wgpu::Variant>,
+    pub wgpu_kernels: Option<halfbyte_shaders::wgsl::Variant>,
     /// The format that the tensors must have, by lmdeploy's name for it.
     #[doc(hidden)]
     pub model_format: Option<String>,
@@ -42,9 +42,9 @@ pub enum Backend {
     /// CUDA if there is a card that it can use, or else WebGPU if there is a real GPU, or else the CPU.
     #[default]
     Auto,
-    /// Tensor-core kernels on NVIDIA cards, from the first that is visible.
+    /// Tensor-core kernels on NVIDIA cards, from the first that is visible. Needs the `cuda` feature.
     Cuda,
-    /// WebGPU kernels, through Vulkan, Metal or DX12.
+    /// WebGPU kernels, through Vulkan, Metal or DX12. Needs the `wgpu` feature.
     Wgpu,
     /// SIMD kernels on the processor.
     Cpu,
@@ -60,21 +60,4 @@ pub enum Quantize {
     Int4,
     /// Close to lossless.
     Int8,
-}
-
-/// What loading has to tell the user. The library itself prints nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Report<'a> {
-    /// A file is downloading. Files come one at a time, and those already cached are not reported.
-    Progress {
-        /// The file's name in the repository.
-        file: &'a str,
-        /// Bytes on disk. Starts above zero on a resume, and falls back if the file has to start over.
-        done: u64,
-        /// The file's size in bytes.
-        total: u64,
-    },
-    /// One line that explains a wait, or a choice made on the user's behalf.
-    Notice(&'a str),
 }

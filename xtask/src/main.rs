@@ -8,6 +8,7 @@ mod install;
 mod lavapipe;
 mod listening;
 mod lm_eval;
+mod package;
 mod shell;
 mod test;
 mod web;

@@ -96,6 +96,7 @@ fn side_by_side<A, B: Send>(
 
 fn lint_and_build() -> Result<Simulation> {
     clippy()?;
+    crate::package::check()?;
     Simulation::build()
 }
 

@@ -1,5 +1,7 @@
 //! Builds the npm package and the demo site, and installs what tests them.
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
@@ -16,6 +18,9 @@ use crate::shell::{Checked, add_target, command, conda, target_folder};
 
 const WASM: &str = "wasm32-unknown-unknown";
 const SERVER_SCRIPT: &str = "server/page.js";
+const DEMO_STATIC: &str = "web/demo/static";
+/// A committed copy of [`DEMO_STATIC`], because a crate's package holds only what is in its own folder.
+const SERVER_STATIC: &str = "server/static";
 const PUBLIC_MODULES: [&str; 5] = ["index", "cache", "errors", "load", "types"];
 
 /// One of the npm packages' programs, to run in `web`.
@@ -73,11 +78,7 @@ pub fn package() -> Result<()> {
 
 /// Fills `web/site`, from the package as it was last built.
 pub fn site() -> Result<()> {
-    empty("web/site")?;
-    for file in fs::read_dir("web/demo/static")? {
-        let file = file?;
-        fs::copy(file.path(), Path::new("web/site").join(file.file_name()))?;
-    }
+    copy_static_files("web/site")?;
     let page = "demo/main.ts --bundle --splitting --format=esm --minify --outdir=site --alias:halfbyte=./dist/index.js";
     tool("esbuild", page)?.read()?;
 
@@ -104,13 +105,37 @@ fn server_script() -> Result<String> {
 
 pub fn build_all() -> Result<()> {
     fs::write(SERVER_SCRIPT, server_script()?)?;
+    copy_static_files(SERVER_STATIC)?;
     package()?;
     site()
 }
 
+/// Fails unless the committed files of the server's page are what [`build_all`] would write.
 pub fn check_server_script() -> Result<()> {
     ensure!(fs::read_to_string(SERVER_SCRIPT)? == server_script()?, "{SERVER_SCRIPT} is stale; run `cargo xtask web`");
+    ensure!(
+        read_files(SERVER_STATIC)? == read_files(DEMO_STATIC)?,
+        "{SERVER_STATIC} differs from {DEMO_STATIC}; edit only the latter, then run `cargo xtask web`"
+    );
     Ok(())
+}
+
+/// Makes `folder` a copy of [`DEMO_STATIC`].
+fn copy_static_files(folder: &str) -> Result<()> {
+    empty(folder)?;
+    for (name, bytes) in read_files(DEMO_STATIC)? {
+        fs::write(Path::new(folder).join(name), bytes)?;
+    }
+    Ok(())
+}
+
+fn read_files(folder: &str) -> Result<BTreeMap<OsString, Vec<u8>>> {
+    let mut files = BTreeMap::new();
+    for file in fs::read_dir(folder)? {
+        let file = file?;
+        files.insert(file.file_name(), fs::read(file.path())?);
+    }
+    Ok(files)
 }
 
 /// Builds the site, and serves it on loopback until it is interrupted.

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Result, bail};
 use clap::value_parser;
-use halfbyte::internal::{Weights, Workload, open_backend, readable_bytes};
+use halfbyte::internal::{Weights, Workload, check_built_in, open_backend, readable_bytes};
 use halfbyte_core::TokenId;
 use halfbyte_core::backend::Peaks;
 use halfbyte_core::engine::{Engine, Event, Request, RequestId};
@@ -54,7 +54,9 @@ struct Samples {
 
 impl Bench {
     pub fn execute(self) -> Result<()> {
-        let (options, batch) = (self.load.options(), self.batch as usize);
+        let options = self.load.options();
+        check_built_in(&options)?;
+        let batch = self.batch as usize;
         let weights = if self.random_weights { Weights::Random } else { Weights::Stored };
         let length = self.prompt_tokens as usize + self.new_tokens as usize + 1;
         let kv_tokens = batch * length.next_multiple_of(PAGE_TOKENS);

@@ -1,11 +1,12 @@
 //! `halfbyte doctor`: runs the op suite on every device and kernel family that this machine has.
 
 use anyhow::{Result, ensure};
-use halfbyte::internal::thread_allowance;
+use halfbyte::Error;
+use halfbyte::internal::{Feature, thread_allowance};
 use halfbyte_core::backend::Backend;
 use halfbyte_core::conformance::{self, Suite};
 use halfbyte_cpu::Kernels;
-use halfbyte_wgpu::Options;
+use pollster::block_on;
 use serde_json::{Value, json};
 
 use crate::console;
@@ -22,51 +23,16 @@ pub struct Doctor {
 
 impl Doctor {
     pub fn execute(self) -> Result<()> {
-        let (mut devices, mut unavailable) = (Vec::new(), json!({}));
-        match halfbyte_cuda::open() {
-            Ok(cuda) => {
-                let mut report = self.examine(cuda, "ptx")?;
-                if self.thorough && report["ok"] == true {
-                    let bandwidth = halfbyte_cuda::copy_bandwidth()?;
-                    self.say(format_args!("  a copy moves {:.0} GB/s", bandwidth / 1e9))?;
-                    report["copy_bytes_per_s"] = bandwidth.into();
-                }
-                devices.push(report);
-            }
-            Err(reason) => {
-                self.say(format_args!("cuda is unavailable: {reason}"))?;
-                unavailable["cuda"] = reason.to_string().into();
-            }
+        let mut checkup = Checkup { flags: self, devices: Vec::new(), unavailable: json!({}) };
+        checkup.cuda()?;
+        checkup.wgpu()?;
+        checkup.cpu()?;
+        if !Feature::Hub.is_built_in() {
+            checkup.note_unavailable("hub", &Feature::Hub.missing())?;
         }
-        if let Err(reason) = pollster::block_on(halfbyte_wgpu::choose(None)) {
-            self.say(format_args!("wgpu is unavailable: {reason}"))?;
-            unavailable["wgpu"] = reason.to_string().into();
-        }
-        for (number, adapter) in pollster::block_on(halfbyte_wgpu::adapters()).iter().enumerate() {
-            self.say(format_args!("--device {number} is {adapter}"))?;
-            // The fastest is left to the backend, so that its description gives the reason for that choice.
-            let slower = adapter.variants().rev().skip(1).filter(|_| self.thorough).map(Some);
-            for variant in [None].into_iter().chain(slower) {
-                match pollster::block_on(adapter.open(Options { variant, ..Options::default() })) {
-                    Ok(backend) => {
-                        let kernels = backend.variant().name();
-                        let report = devices.push_mut(self.examine(Box::new(backend), kernels)?);
-                        (report["device"], report["software"]) = (number.into(), adapter.is_software().into());
-                    }
-                    Err(reason) => {
-                        self.say(format_args!("  it is unavailable: {reason}"))?;
-                        unavailable[format!("wgpu {number}")] = reason.to_string().into();
-                    }
-                }
-            }
-        }
-        for (rank, kernels) in Kernels::available().enumerate() {
-            // The first is left to the backend, so that its description gives the reason for that choice.
-            let backend = halfbyte_cpu::open((rank > 0).then_some(kernels), thread_allowance())?;
-            devices.push(self.examine(backend, kernels.name())?);
-        }
+        let Checkup { flags, devices, unavailable } = checkup;
         let ok = devices.iter().all(|device| device["ok"] == true);
-        if self.json {
+        if flags.json {
             console::emit_json(&json!({ "devices": devices, "unavailable": unavailable, "ok": ok }))?;
         }
         ensure!(
@@ -75,28 +41,117 @@ impl Doctor {
         );
         Ok(())
     }
+}
 
-    fn say(&self, line: impl std::fmt::Display) -> Result<()> {
-        if self.json { Ok(()) } else { console::emit(format_args!("{line}\n")) }
+/// The findings so far.
+struct Checkup {
+    flags: Doctor,
+    /// A report for each device and kernel family that was checked.
+    devices: Vec<Value>,
+    /// Why each of the others was not, by name.
+    unavailable: Value,
+}
+
+impl Checkup {
+    #[cfg(feature = "cuda")]
+    fn cuda(&mut self) -> Result<()> {
+        let mut report = match halfbyte_cuda::open() {
+            Ok(backend) => self.examine(backend, "ptx")?,
+            Err(reason) => return self.note_unavailable("cuda", &reason),
+        };
+        if self.flags.thorough && report["ok"] == true {
+            let bandwidth = halfbyte_cuda::copy_bandwidth()?;
+            self.say(format_args!("  a copy moves {:.0} GB/s", bandwidth / 1e9))?;
+            report["copy_bytes_per_s"] = bandwidth.into();
+        }
+        self.devices.push(report);
+        Ok(())
     }
 
-    fn examine(&self, mut backend: Box<dyn Backend>, kernels: &str) -> Result<Value> {
-        let (mut checks, mut failures) = (0, Vec::new());
-        for suite in [Suite::Awkward].into_iter().chain(self.thorough.then_some(Suite::RealShapes)) {
-            // A device that fails outright is a finding too, and the others still get their turn.
-            let verdicts = pollster::block_on(conformance::check(&mut *backend, suite, 0)).unwrap_or_else(|error| {
-                checks += 1;
-                failures.push(error.to_string());
-                Vec::new()
-            });
-            checks += verdicts.len();
-            let failed = verdicts.iter().filter(|verdict| !verdict.passed());
-            failures.extend(failed.map(ToString::to_string));
+    #[cfg(not(feature = "cuda"))]
+    fn cuda(&mut self) -> Result<()> {
+        self.note_unavailable("cuda", &Feature::Cuda.missing())
+    }
+
+    #[cfg(feature = "wgpu")]
+    fn wgpu(&mut self) -> Result<()> {
+        if let Err(reason) = block_on(halfbyte_wgpu::choose(None)) {
+            self.note_unavailable("wgpu", &reason)?;
         }
-        let (name, description, passed) =
-            (backend.device().backend, &backend.device().description, checks - failures.len());
+        for (number, adapter) in block_on(halfbyte_wgpu::adapters()).iter().enumerate() {
+            self.say(format_args!("--device {number} is {adapter}"))?;
+            // The fastest variant is left to the backend, so that its description gives the reason for that choice.
+            let mut variants = vec![None];
+            if self.flags.thorough {
+                variants.extend(adapter.variants().rev().skip(1).map(Some));
+            }
+            for variant in variants {
+                match block_on(adapter.open(halfbyte_wgpu::Options { variant, ..Default::default() })) {
+                    Ok(backend) => {
+                        let kernels = backend.variant().name();
+                        let mut report = self.examine(Box::new(backend), kernels)?;
+                        report["device"] = number.into();
+                        report["software"] = adapter.is_software().into();
+                        self.devices.push(report);
+                    }
+                    Err(reason) => {
+                        self.say(format_args!("  it is unavailable: {reason}"))?;
+                        self.unavailable[format!("wgpu {number}")] = reason.to_string().into();
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    #[cfg(not(feature = "wgpu"))]
+    fn wgpu(&mut self) -> Result<()> {
+        self.note_unavailable("wgpu", &Feature::Wgpu.missing())
+    }
+
+    fn cpu(&mut self) -> Result<()> {
+        for (index, kernels) in Kernels::available().enumerate() {
+            // The first family is left to the backend, so that its description gives the reason for that choice.
+            let backend = halfbyte_cpu::open((index > 0).then_some(kernels), thread_allowance())?;
+            let report = self.examine(backend, kernels.name())?;
+            self.devices.push(report);
+        }
+        Ok(())
+    }
+
+    fn note_unavailable(&mut self, name: &str, reason: &Error) -> Result<()> {
+        self.unavailable[name] = reason.to_string().into();
+        self.say(format_args!("{name} is unavailable: {reason}"))
+    }
+
+    fn say(&self, line: impl std::fmt::Display) -> Result<()> {
+        if self.flags.json { Ok(()) } else { console::emit(format_args!("{line}\n")) }
+    }
+
+    /// Runs the op suite on one backend, and returns its report.
+    fn examine(&self, mut backend: Box<dyn Backend>, kernels: &str) -> Result<Value> {
+        let mut checks = 0;
+        let mut failures = Vec::new();
+        for suite in [Suite::Awkward].into_iter().chain(self.flags.thorough.then_some(Suite::RealShapes)) {
+            match block_on(conformance::check(&mut *backend, suite, 0)) {
+                Ok(verdicts) => {
+                    checks += verdicts.len();
+                    failures.extend(verdicts.iter().filter(|verdict| !verdict.passed()).map(ToString::to_string));
+                }
+                // A device that fails outright is a finding too, and the other devices are still checked.
+                Err(error) => {
+                    checks += 1;
+                    failures.push(error.to_string());
+                }
+            }
+        }
+        let name = backend.device().backend;
+        let description = &backend.device().description;
+        let passed = checks - failures.len();
         self.say(format_args!("{name}, {description}: {passed} of {checks} checks agree with the reference"))?;
-        failures.iter().try_for_each(|failure| self.say(format_args!("  {failure}")))?;
+        for failure in &failures {
+            self.say(format_args!("  {failure}"))?;
+        }
         Ok(json!({
             "backend": name,
             "description": description,

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use halfbyte::LoadOptions;
-use halfbyte::internal::{Folder, Weights, Workload};
+use halfbyte::internal::{Folder, Weights, Workload, check_built_in};
 use halfbyte_core::TokenId;
 use halfbyte_core::engine::{Engine, Event, Request, RequestId};
 use halfbyte_core::sampling::best;
@@ -50,6 +50,7 @@ pub struct Eval {
 
 impl Eval {
     pub fn execute(self) -> Result<()> {
+        check_built_in(&self.load.options())?;
         match (&self.text, &self.save_logits) {
             (Some(text), _) => self.score(text),
             (None, Some(file)) => self.save(file),

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use clap::builder::PossibleValuesParser;
 use clap::builder::TypedValueParser;
-use halfbyte::internal::expand_home;
+use halfbyte::internal::{check_built_in, expand_home};
 use halfbyte_quantize::{Calibration, LayerError, Progress, Report, Scheme, Settings, TextSource, quantize};
 use indicatif::{HumanDuration, ProgressBar};
 
@@ -73,6 +73,7 @@ impl Quantize {
         let (output, scheme) = (expand_home(&self.work_dir), self.scheme()?);
         let settings =
             Settings { output, scheme, seed: self.seed, max_memory: self.max_memory, load: self.backend.options() };
+        check_built_in(&settings.load)?;
         let folder = self.hub.open(self.model.or(self.model_dir).unwrap_or_default())?;
         let report = quantize(&folder, settings, &mut listener())?;
         console::log(format_args!("wrote {}", self.work_dir.display()));

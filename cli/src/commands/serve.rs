@@ -5,9 +5,9 @@ use std::net::TcpListener;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use halfbyte::Model;
-use halfbyte::internal::{Folder, Workload};
+use halfbyte::internal::{Feature, Folder, Workload, check_built_in};
 use halfbyte_core::checkpoint::Document;
 use halfbyte_core::load::CacheSize;
 use halfbyte_core::step::PAGE_TOKENS;
@@ -88,7 +88,12 @@ pub struct Serve {
 impl Serve {
     pub fn execute(self) -> Result<()> {
         self.foreign.settle()?;
-        let (options, api_keys) = (self.load.options(), self.api_keys()?);
+        let options = self.load.options();
+        let api_keys = self.api_keys()?;
+        check_built_in(&options)?;
+        if !self.allowed_media_domains.is_empty() && !Feature::Hub.is_built_in() {
+            bail!("--allowed-media-domains cannot be used: {}", Feature::Hub.missing());
+        }
         // First, so that a port in use is not found out after a long load.
         let listener = TcpListener::bind((self.host.trim_matches(['[', ']']), self.port))
             .with_context(|| format!("cannot listen on {}:{}; change --host or --port", self.host, self.port))?;

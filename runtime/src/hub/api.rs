@@ -9,11 +9,12 @@ use serde::Deserialize;
 
 use super::failure::Failure;
 use super::http::{Client, Reply, Request};
+use super::id::ModelId;
 use super::names::{Commit, Etag, FileName};
 use super::retry::Backoff;
 use super::settings::Settings;
 use super::url::Url;
-use super::{ModelId, Reporter};
+use crate::report::Reporter;
 
 const LARGEST_LISTING: u64 = 64 << 20;
 
@@ -63,7 +64,7 @@ impl<'a> Api<'a> {
     }
 
     /// One short attempt, for a caller that has something to fall back on.
-    pub(super) fn listing_at_once(&self) -> Result<Listing, Failure> {
+    pub(super) fn probe_listing(&self) -> Result<Listing, Failure> {
         self.list(&Request::GetBy(Instant::now() + self.settings.probe))
     }
 

@@ -15,9 +15,10 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use halfbyte_core::{Error, Result};
+use halfbyte_core::Result;
 
-use super::ModelId;
+use super::disk::{create_parent, disk_error};
+use super::id::ModelId;
 use super::names::{Commit, Etag, FileName};
 use super::settings::Settings;
 use super::snapshot::Snapshot;
@@ -118,19 +119,6 @@ impl<'a> Cache<'a> {
 
     fn ref_path(&self) -> PathBuf {
         self.root.join("refs").join(self.id.revision())
-    }
-}
-
-pub(super) fn create_parent(path: &Path) -> Result<()> {
-    path.parent().map_or(Ok(()), |parent| fs::create_dir_all(parent).map_err(disk_error(parent)))
-}
-
-pub(super) fn disk_error(path: &Path) -> impl Fn(io::Error) -> Error {
-    move |error| {
-        Error::file(
-            path.display(),
-            format!("{error}; check free space and permissions, or set HF_HUB_CACHE to another folder"),
-        )
     }
 }
 

@@ -24,7 +24,7 @@ pub struct DatasetFile {
 impl DatasetFile {
     /// The file at `path` on the main branch of `repository`. Makes no request.
     pub fn new(repository: &str, path: &str) -> Result<Self> {
-        let settings = Settings::read(&|name| std::env::var_os(name))?;
+        let settings = Settings::from_env()?;
         if settings.offline {
             return Err(Error::Download("HF_HUB_OFFLINE is set, and data sets are not cached".into()));
         }

@@ -8,11 +8,12 @@ use halfbyte_core::Result;
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 use super::api::{Api, Blob};
-use super::cache::{Cache, disk_error};
+use super::cache::Cache;
+use super::disk::disk_error;
 use super::failure::Failure;
 use super::names::{Commit, Etag, FileName};
 use super::snapshot::Snapshot;
-use super::{Report, Reporter};
+use crate::report::{Report, Reporter};
 
 const BUFFER_BYTES: usize = 256 << 10;
 

@@ -25,7 +25,7 @@ pub fn fetch_media(address: &str, hosts: &[String], most_bytes: usize, deadline:
             "is on {url}, which is not among the server's --allowed-media-domains; send a data: URL"
         )));
     }
-    let settings = Settings { token: None, ..Settings::read(&|name| std::env::var_os(name))? };
+    let settings = Settings { token: None, ..Settings::from_env()? };
     let mut redirects = 0;
     let may_follow = |reply: &Reply| {
         redirects += 1;

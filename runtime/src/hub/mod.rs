@@ -3,11 +3,13 @@
 mod api;
 mod cache;
 mod dataset;
+mod disk;
 mod download;
 mod failure;
 mod http;
 mod id;
 mod media;
+mod model;
 mod names;
 mod proxy;
 mod retry;
@@ -18,138 +20,6 @@ mod tests;
 mod url;
 mod weights;
 
-use std::path::PathBuf;
-
-use halfbyte_core::{Error, Result};
-
-use crate::Report;
-use api::{Api, Listing};
-use cache::Cache;
 pub use dataset::DatasetFile;
-use failure::Failure;
-pub use id::ModelId;
 pub use media::fetch_media;
-use names::FileName;
-use settings::Settings;
-use snapshot::Snapshot;
-use weights::Layout;
-
-type Reporter<'a> = &'a mut dyn FnMut(Report<'_>);
-
-/// The Hugging Face hub and its cache on this machine, which is shared with `huggingface_hub`.
-pub struct Hub {
-    settings: Settings,
-}
-
-impl Hub {
-    /// Reads the variables that `huggingface_hub` reads: `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN`, `HF_ENDPOINT`,
-    /// `HF_HUB_OFFLINE`, `HTTPS_PROXY` and their kin. Makes no request. `cache` overrules them.
-    pub fn from_env(cache: Option<PathBuf>) -> Result<Self> {
-        let settings = Settings::read(&|name| std::env::var_os(name))?;
-        Ok(Self { settings: Settings { cache: cache.unwrap_or(settings.cache), ..settings } })
-    }
-
-    /// Returns a folder with one commit of the model, downloading what the cache lacks.
-    ///
-    /// The folder has those of `documents` that the repository has and, if `weights`, its safetensors or else its
-    /// `pytorch_model` files. Offline, or when the hub does not answer, the cached commit is used.
-    pub fn fetch(
-        &self,
-        id: &ModelId,
-        documents: &[&str],
-        weights: bool,
-        report: &mut dyn FnMut(Report<'_>),
-    ) -> Result<PathBuf> {
-        let documents = documents.iter().map(|name| document_name(name)).collect::<Result<Vec<_>>>()?;
-        let cache = Cache::new(&self.settings, id);
-        let cached = cache.current().filter(|snapshot| snapshot.can_serve(&documents, weights));
-        if let Some(snapshot) = &cached
-            && id.commit().is_some()
-            && snapshot.unaccounted(&documents).is_empty()
-        {
-            return Ok(snapshot.folder());
-        }
-        if self.settings.offline {
-            return match cached {
-                Some(snapshot) => Ok(use_unchecked(id, &snapshot, &documents, report)),
-                None => Err(self.not_cached(id, "HF_HUB_OFFLINE is set; unset it to download the model")),
-            };
-        }
-
-        let api = Api::new(&self.settings, id)?;
-        let listing = if cached.is_some() { api.listing_at_once() } else { api.listing(report) };
-        match (listing, cached) {
-            (Ok(listing), _) => update(id, &api, &cache, &listing, &documents, weights, report),
-            (Err(Failure::Fatal(error)), None) => Err(error),
-            (Err(Failure::Fatal(error)), Some(_)) => {
-                Err(Error::Download(format!("{error}; or set HF_HUB_OFFLINE=1 to use the cached copy")))
-            }
-            (Err(failure), None) => Err(self.not_cached(id, &failure.with_advice())),
-            (Err(failure), Some(snapshot)) => {
-                report(Report::Notice(&format!("{failure}; using the cached copy of {id}")));
-                Ok(use_unchecked(id, &snapshot, &documents, report))
-            }
-        }
-    }
-
-    fn not_cached(&self, id: &ModelId, reason: &str) -> Error {
-        Error::Download(format!("{id}: there is no whole copy in {}, and {reason}", self.settings.cache.display()))
-    }
-}
-
-fn document_name(name: &str) -> Result<FileName> {
-    FileName::parse(name).ok_or_else(|| Error::Download(format!("{name:?} is not a path inside a repository")))
-}
-
-/// Another program may have cached only the documents that it needed, and without the hub nobody can say whether the
-/// rest exist. Refusing would make most such caches useless offline.
-fn use_unchecked(id: &ModelId, snapshot: &Snapshot, documents: &[FileName], report: Reporter) -> PathBuf {
-    let names = snapshot.unaccounted(documents).join(", ");
-    if !names.is_empty() {
-        report(Report::Notice(&format!(
-            "the cached copy of {id} has no {names}; run once online to fetch any that exist"
-        )));
-    }
-    snapshot.folder()
-}
-
-/// Brings the listed commit into the cache, small files first, and only then points the revision at it.
-fn update(
-    id: &ModelId,
-    api: &Api,
-    cache: &Cache,
-    listing: &Listing,
-    documents: &[FileName],
-    weights: bool,
-    report: Reporter,
-) -> Result<PathBuf> {
-    let layout = weights.then(|| Layout::of(id, listing)).transpose()?;
-    let snapshot = cache.snapshot(listing.commit.clone());
-    snapshot.create()?;
-    let mut fetch = |file: &FileName| download::ensure(api, cache, &snapshot, file, report);
-    for document in documents {
-        if listing.has(document) {
-            fetch(document)?;
-        } else {
-            snapshot.mark_absent(document);
-        }
-    }
-    if let Some(layout) = layout {
-        fetch(&layout.entry())?;
-        let shards = layout.shards(&snapshot.path(&layout.entry()))?;
-        if let Some(shard) = shards.iter().find(|shard| !listing.has(shard)) {
-            return Err(Error::Download(format!(
-                "{id}: {} names {shard}, which the repository lacks; try another revision",
-                layout.entry()
-            )));
-        }
-        shards.iter().try_for_each(fetch)?;
-    }
-
-    // A look at a newer commit's documents must not take the older weights away from offline runs.
-    let strands_weights = !snapshot.has_weights() && cache.current().is_some_and(|old| old.has_weights());
-    if !strands_weights && let Err(error) = cache.set_current(&listing.commit) {
-        report(Report::Notice(&format!("{error}; offline runs will not find this version of {id}")));
-    }
-    Ok(snapshot.folder())
-}
+pub use model::HubModel;

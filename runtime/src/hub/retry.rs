@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use super::failure::Failure;
-use super::{Report, Reporter};
+use crate::report::{Report, Reporter};
 
 /// Five of the longest waits outlast the hub's five-minute rate-limit window.
 const RETRIES: u32 = 5;

@@ -29,6 +29,10 @@ pub(super) struct Settings {
 }
 
 impl Settings {
+    pub(super) fn from_env() -> Result<Self> {
+        Self::read(&|name| std::env::var_os(name))
+    }
+
     pub(super) fn read(lookup: &dyn Fn(&str) -> Option<OsString>) -> Result<Self> {
         let env = Variables(lookup);
         let home = env.path(&["HF_HOME"]).or_else(|| {

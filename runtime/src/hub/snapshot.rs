@@ -8,7 +8,7 @@ use halfbyte_core::Result;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::cache::{create_parent, disk_error};
+use super::disk::{create_parent, disk_error};
 use super::names::{Commit, FileName};
 use super::weights::Layout;
 

@@ -8,8 +8,8 @@ use halfbyte_core::checkpoint::WEIGHT_FILES;
 use halfbyte_core::{Error, Result};
 use serde::Deserialize;
 
-use super::ModelId;
 use super::api::Listing;
+use super::id::ModelId;
 use super::names::FileName;
 
 /// By the file that a loader opens first.

@@ -1,23 +1,17 @@
-//! The demo's chat page. `cargo xtask web` makes its script from `web/demo/served.ts`.
+//! The demo's chat page. `cargo xtask web` makes its files from `web/demo`, which is outside this crate's package.
 
 use axum::Router;
 use axum::http::header;
 use axum::routing::get;
 
-macro_rules! demo_file {
-    ($name:literal) => {
-        include_str!(concat!("../../../web/demo/static/", $name))
-    };
-}
-
 const FILES: [(&str, &str, &str); 7] = [
-    ("/", "text/html; charset=utf-8", demo_file!("index.html")),
+    ("/", "text/html; charset=utf-8", include_str!("../../static/index.html")),
     ("/main.js", "text/javascript; charset=utf-8", include_str!("../../page.js")),
-    ("/icon.svg", "image/svg+xml", demo_file!("icon.svg")),
-    ("/base.css", "text/css", demo_file!("base.css")),
-    ("/chat.css", "text/css", demo_file!("chat.css")),
-    ("/markdown.css", "text/css", demo_file!("markdown.css")),
-    ("/sidebar.css", "text/css", demo_file!("sidebar.css")),
+    ("/icon.svg", "image/svg+xml", include_str!("../../static/icon.svg")),
+    ("/base.css", "text/css", include_str!("../../static/base.css")),
+    ("/chat.css", "text/css", include_str!("../../static/chat.css")),
+    ("/markdown.css", "text/css", include_str!("../../static/markdown.css")),
+    ("/sidebar.css", "text/css", include_str!("../../static/sidebar.css")),
 ];
 
 pub fn routes<State: Clone + Send + Sync + 'static>() -> Router<State> {

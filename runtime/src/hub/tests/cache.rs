@@ -5,7 +5,7 @@ use std::thread;
 
 use super::fixture::*;
 use super::server::Answer;
-use crate::hub::{ModelId, Report};
+use crate::report::Report;
 
 #[cfg(unix)]
 #[test]
@@ -106,7 +106,7 @@ fn lock_held_by_another_program_is_waited_for_and_its_blob_used() {
     fs::create_dir_all(&locks).unwrap();
     let lock = File::create(locks.join(format!("{hash}.lock"))).unwrap();
     lock.lock().unwrap();
-    let folder = hub.hub().fetch(&ModelId::parse("owner/name").unwrap(), &[], true, &mut |report| {
+    let folder = hub.model("owner/name").fetch(&[], true, &mut |report| {
         assert_eq!(report, Report::Notice("waiting for another download of model.safetensors"));
         hub.plant(&format!("blobs/{hash}"), CONTENT);
         lock.unlock().unwrap();

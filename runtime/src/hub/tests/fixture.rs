@@ -13,8 +13,10 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use super::server::{Answer, Seen, Server};
+use crate::hub::HubModel;
+use crate::hub::id::ModelId;
 use crate::hub::settings::Settings;
-use crate::hub::{Hub, ModelId, Report};
+use crate::report::Report;
 
 pub const FIRST: &str = "1111111111111111111111111111111111111111";
 pub const SECOND: &str = "2222222222222222222222222222222222222222";
@@ -91,9 +93,10 @@ impl Fixture {
         self.variables.insert(0, (name, value.to_string()));
     }
 
-    pub fn hub(&self) -> Hub {
+    pub fn model(&self, id: &str) -> HubModel {
         let settings = settings(&self.variables).unwrap();
-        Hub {
+        HubModel {
+            id: ModelId::parse(id).unwrap(),
             settings: Settings {
                 backoff: Duration::from_millis(1),
                 stall: self.timeout,
@@ -108,7 +111,7 @@ impl Fixture {
     }
 
     pub fn fetch_as(&self, id: &str, weights: bool) -> Result<PathBuf> {
-        self.hub().fetch(&ModelId::parse(id).unwrap(), &DOCUMENTS, weights, &mut |report| {
+        self.model(id).fetch(&DOCUMENTS, weights, &mut |report| {
             if let Report::Notice(notice) = report {
                 self.notices.lock().unwrap().push(notice.to_owned());
             }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use super::fixture::{FIRST, TOKEN, settings};
-use crate::hub::ModelId;
+use crate::hub::id::ModelId;
 use crate::hub::names::{Etag, FileName};
 use crate::hub::url::Url;
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::fixture::*;
 use super::server::Answer;
-use crate::hub::{ModelId, Report};
+use crate::report::Report;
 
 fn partial() -> String {
     format!("blobs/{}.incomplete", etag(WEIGHTS, CONTENT))
@@ -21,7 +21,7 @@ fn interrupted_download_stays_invisible_and_the_next_run_resumes_it() {
     hub.server.take();
     hub.twist_weights(|answer| answer);
     let mut progress = Vec::new();
-    let folder = hub.hub().fetch(&ModelId::parse("owner/name").unwrap(), &DOCUMENTS, true, &mut |report| {
+    let folder = hub.model("owner/name").fetch(&DOCUMENTS, true, &mut |report| {
         if let Report::Progress { file, done, total } = report {
             progress.push(format!("{file} {done}/{total}"));
         }

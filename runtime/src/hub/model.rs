@@ -1,0 +1,136 @@
+//! Fetches one commit of a model, from the cache where that is enough.
+
+use std::path::{Path, PathBuf};
+
+use halfbyte_core::{Error, Result};
+
+use super::api::{Api, Listing};
+use super::cache::Cache;
+use super::download;
+use super::failure::Failure;
+use super::id::ModelId;
+use super::names::FileName;
+use super::settings::Settings;
+use super::snapshot::Snapshot;
+use super::weights::Layout;
+use crate::report::{Report, Reporter};
+
+/// A model on the hub, and its place in the cache that is shared with `huggingface_hub`.
+pub struct HubModel {
+    pub(super) id: ModelId,
+    pub(super) settings: Settings,
+}
+
+impl HubModel {
+    /// `None` unless `name` is a hub id. Makes no request.
+    ///
+    /// Reads the variables that `huggingface_hub` reads: `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN`, `HF_ENDPOINT`,
+    /// `HF_HUB_OFFLINE`, `HTTPS_PROXY` and their kin. `cache` overrules them.
+    pub fn find(name: &Path, cache: Option<PathBuf>) -> Result<Option<Self>> {
+        let Some(id) = name.to_str().and_then(ModelId::parse) else { return Ok(None) };
+        let settings = Settings::from_env()?;
+        Ok(Some(Self { id, settings: Settings { cache: cache.unwrap_or(settings.cache), ..settings } }))
+    }
+
+    /// Returns a folder with one commit of the model, downloading what the cache lacks.
+    ///
+    /// The folder has those of `documents` that the repository has and, if `weights`, its safetensors or else its
+    /// `pytorch_model` files. Offline, or when the hub does not answer, the cached commit is used.
+    pub fn fetch(&self, documents: &[&str], weights: bool, report: Reporter) -> Result<PathBuf> {
+        let id = &self.id;
+        let documents = documents.iter().map(|name| document_name(name)).collect::<Result<Vec<_>>>()?;
+        let cache = Cache::new(&self.settings, id);
+        let cached = cache.current().filter(|snapshot| snapshot.can_serve(&documents, weights));
+        if let Some(snapshot) = &cached
+            && id.commit().is_some()
+            && snapshot.unaccounted(&documents).is_empty()
+        {
+            return Ok(snapshot.folder());
+        }
+        if self.settings.offline {
+            return match cached {
+                Some(snapshot) => Ok(use_unchecked(id, &snapshot, &documents, report)),
+                None => Err(self.not_cached("HF_HUB_OFFLINE is set; unset it to download the model")),
+            };
+        }
+
+        let api = Api::new(&self.settings, id)?;
+        let listing = if cached.is_some() { api.probe_listing() } else { api.listing(report) };
+        match (listing, cached) {
+            (Ok(listing), _) => update(id, &api, &cache, &listing, &documents, weights, report),
+            (Err(Failure::Fatal(error)), None) => Err(error),
+            (Err(Failure::Fatal(error)), Some(_)) => {
+                Err(Error::Download(format!("{error}; or set HF_HUB_OFFLINE=1 to use the cached copy")))
+            }
+            (Err(failure), None) => Err(self.not_cached(&failure.with_advice())),
+            (Err(failure), Some(snapshot)) => {
+                report(Report::Notice(&format!("{failure}; using the cached copy of {id}")));
+                Ok(use_unchecked(id, &snapshot, &documents, report))
+            }
+        }
+    }
+
+    fn not_cached(&self, reason: &str) -> Error {
+        let id = &self.id;
+        Error::Download(format!("{id}: there is no whole copy in {}, and {reason}", self.settings.cache.display()))
+    }
+}
+
+fn document_name(name: &str) -> Result<FileName> {
+    FileName::parse(name).ok_or_else(|| Error::Download(format!("{name:?} is not a path inside a repository")))
+}
+
+/// Another program may have cached only the documents that it needed, and without the hub nobody can say whether the
+/// rest exist. Refusing would make most such caches useless offline.
+fn use_unchecked(id: &ModelId, snapshot: &Snapshot, documents: &[FileName], report: Reporter) -> PathBuf {
+    let names = snapshot.unaccounted(documents).join(", ");
+    if !names.is_empty() {
+        report(Report::Notice(&format!(
+            "the cached copy of {id} has no {names}; run once online to fetch any that exist"
+        )));
+    }
+    snapshot.folder()
+}
+
+/// Brings the listed commit into the cache, small files first, and only then points the revision at it.
+fn update(
+    id: &ModelId,
+    api: &Api,
+    cache: &Cache,
+    listing: &Listing,
+    documents: &[FileName],
+    weights: bool,
+    report: Reporter,
+) -> Result<PathBuf> {
+    let layout = weights.then(|| Layout::of(id, listing)).transpose()?;
+    let snapshot = cache.snapshot(listing.commit.clone());
+    snapshot.create()?;
+    let mut fetch = |file: &FileName| download::ensure(api, cache, &snapshot, file, report);
+    for document in documents {
+        if listing.has(document) {
+            fetch(document)?;
+        } else {
+            snapshot.mark_absent(document);
+        }
+    }
+    if let Some(layout) = layout {
+        fetch(&layout.entry())?;
+        let shards = layout.shards(&snapshot.path(&layout.entry()))?;
+        if let Some(shard) = shards.iter().find(|shard| !listing.has(shard)) {
+            return Err(Error::Download(format!(
+                "{id}: {} names {shard}, which the repository lacks; try another revision",
+                layout.entry()
+            )));
+        }
+        for shard in &shards {
+            fetch(shard)?;
+        }
+    }
+
+    // A look at a newer commit's documents must not take the older weights away from offline runs.
+    let strands_weights = !snapshot.has_weights() && cache.current().is_some_and(|old| old.has_weights());
+    if !strands_weights && let Err(error) = cache.set_current(&listing.commit) {
+        report(Report::Notice(&format!("{error}; offline runs will not find this version of {id}")));
+    }
+    Ok(snapshot.folder())
+}
