@@ -21,7 +21,10 @@ pub fn emit_json(object: &serde_json::Value) -> Result<()> {
 /// Writes a result as aligned names and values.
 pub fn emit_table(rows: &[(&str, String)]) -> Result<()> {
     let width = rows.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
-    rows.iter().try_for_each(|(name, value)| emit(format_args!("{name:width$}  {value}\n")))
+    for (name, value) in rows {
+        emit(format_args!("{name:width$}  {value}\n"))?;
+    }
+    Ok(())
 }
 
 pub fn log(line: impl Display) {
@@ -39,10 +42,11 @@ pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
 /// Says what runs the model, and why.
 pub fn describe(summary: &Summary) {
     log(format_args!("backend: {}, {}", summary.backend, summary.device));
-    let guesses = (summary.speculation_budget > 1)
+    let speculation = (summary.speculation_budget > 1)
         .then(|| format!("; prompt lookup of up to {} tokens", summary.speculation_budget - 1));
-    log(format_args!("kernels: {}{}", summary.kernels.join("; "), guesses.unwrap_or_default()));
-    let (weights, cache) = (readable_bytes(summary.resident_bytes), readable_bytes(summary.kv_budget_bytes));
+    log(format_args!("kernels: {}{}", summary.kernels.join("; "), speculation.unwrap_or_default()));
+    let weights = readable_bytes(summary.resident_bytes);
+    let cache = readable_bytes(summary.kv_budget_bytes);
     log(format_args!("memory:  {weights} of weights; KV cache up to {cache}; context {}", summary.context));
 }
 

@@ -123,8 +123,9 @@ pub struct LoadFlags {
     wgpu_kernels: Option<WgpuKernels>,
 }
 
-pub fn count(most: u64) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=most)
+/// Parses a whole number from 1 to `max`.
+pub fn count(max: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=max)
 }
 
 fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
@@ -138,7 +139,8 @@ fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
 impl LoadFlags {
     pub fn options(&self) -> LoadOptions {
         let mut options = self.backend.options();
-        (options.tensor_parallel, options.session_len) = (Some(self.tp), self.session_len);
+        options.tensor_parallel = Some(self.tp);
+        options.session_len = self.session_len;
         options.quantize = self.quantize.map(|rounding| match rounding {
             Rounding::Int4 => Quantize::Int4,
             Rounding::Int8 => Quantize::Int8,
@@ -168,7 +170,9 @@ pub fn open_folder(model: &Path, weights: Weights) -> Result<Folder> {
 /// Loads an engine for this thread to drive, and says how it runs.
 pub fn load_engine(folder: &Folder, options: &LoadOptions, workload: Workload) -> Result<(Engine, Summary)> {
     let (engine, summary) = compile(folder, options, workload)?.into_engine();
-    summary.notices.iter().for_each(console::notice);
+    for notice in &summary.notices {
+        console::notice(notice);
+    }
     console::describe(&summary);
     Ok((engine, summary))
 }
@@ -244,8 +248,8 @@ impl AnswerFlags {
     }
 
     /// Refuses images for a model that cannot take them.
-    pub fn check_sight(&self, model: &Model) -> Result<()> {
-        self.image.first().map_or(Ok(()), |path| input::check_sight(model, path))
+    pub fn check_vision(&self, model: &Model) -> Result<()> {
+        self.image.first().map_or(Ok(()), |path| input::check_vision(model, path))
     }
 
     /// Whether prompts go through the chat template. A base model has none, which the user is told.

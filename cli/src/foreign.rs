@@ -9,16 +9,18 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use crate::console;
 use crate::flags::Usage;
 
-pub enum Fate {
-    /// With why it changes nothing.
+/// What is done about a flag that was given.
+pub enum Handling {
+    /// Tells the user why the flag changes nothing.
     Notice(&'static str),
-    /// Any value but the one given, with why.
+    /// Refuses any value but the harmless one, and says why.
     Refuse(Option<&'static str>, &'static str),
 }
 
-use Fate::{Notice, Refuse};
+use Handling::{Notice, Refuse};
 
 const ONE_PROCESS: &str = "one server runs one replica on one machine; start several behind a router";
+/// The flags that take no value.
 const SWITCHES: [&str; 10] = [
     "trust-remote-code",
     "eager-mode",
@@ -34,13 +36,13 @@ const SWITCHES: [&str; 10] = [
 
 /// One command's flags.
 pub trait Table {
-    const FLAGS: &[(&str, Fate)];
+    const FLAGS: &[(&str, Handling)];
 }
 
 pub struct ForServe;
 
 impl Table for ForServe {
-    const FLAGS: &[(&str, Fate)] = &[
+    const FLAGS: &[(&str, Handling)] = &[
         ("dtype", Notice("each kernel has its own number format")),
         ("trust-remote-code", Notice("no code from a model's folder is ever run")),
         ("eager-mode", Notice("recorded graphs give the same results")),
@@ -64,7 +66,7 @@ const ANY_RANKS: &str = "one folder serves any number of devices";
 const WEIGHTS_ONLY: &str = "only weights are quantized";
 
 impl Table for ForQuantize {
-    const FLAGS: &[(&str, Fate)] = &[
+    const FLAGS: &[(&str, Handling)] = &[
         ("search-scale", Notice("scales are always searched")),
         ("batch-size", Notice("samples are streamed")),
         ("device", Notice("--backend says where layers run")),
@@ -97,15 +99,15 @@ pub fn arguments() -> Vec<OsString> {
 pub struct ForeignFlags<T>(Vec<(usize, String)>, PhantomData<T>);
 
 impl<T: Table> ForeignFlags<T> {
-    pub fn settle(&self) -> Result<()> {
+    /// Shows a notice for each flag that does nothing, and refuses any that cannot be honoured.
+    pub fn check(&self) -> Result<()> {
         for (index, value) in &self.0 {
             match T::FLAGS[*index] {
                 (name, Notice(why)) => console::notice(format_args!("--{name} changes nothing: {why}")),
                 (_, Refuse(Some(harmless), _)) if value == harmless => {}
                 (name, Refuse(_, why)) => {
-                    return Err(
-                        Usage(format!("{} is not supported: {why}", format!("--{name} {value}").trim_end())).into()
-                    );
+                    let given = format!("--{name} {value}");
+                    return Err(Usage(format!("{} is not supported: {why}", given.trim_end())).into());
                 }
             }
         }

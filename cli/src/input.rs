@@ -32,8 +32,8 @@ pub fn read_image(path: &Path) -> Result<Image> {
     Image::decode(&bytes).with_context(|| path.display().to_string())
 }
 
-/// `path` is the image that the error names.
-pub fn check_sight(model: &Model, path: &Path) -> Result<()> {
+/// Refuses the image at `path` if the model takes none.
+pub fn check_vision(model: &Model, path: &Path) -> Result<()> {
     model.prompter().pictures().with_context(|| path.display().to_string())?;
     ensure!(
         model.can_chat(),

@@ -48,9 +48,8 @@ enum Command {
 
 fn main() -> ExitCode {
     let parser = Command::command().mut_subcommands(|command| command.mut_args(accept_underscores));
-    let outcome = match Command::from_arg_matches(&parser.get_matches_from(foreign::arguments()))
-        .unwrap_or_else(|usage| usage.exit())
-    {
+    let matches = parser.get_matches_from(foreign::arguments());
+    let outcome = match Command::from_arg_matches(&matches).unwrap_or_else(|usage| usage.exit()) {
         Command::Run(command) => command.execute(),
         Command::Chat(command) => command.execute(),
         Command::Serve(command) => command.execute(),
@@ -63,7 +62,7 @@ fn main() -> ExitCode {
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
-        // The reader, such as `head`, has all that it wants.
+        // A closed pipe means that the reader, such as `head`, has all that it wants.
         Err(error) if console::is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
             console::log(format_args!("error: {error:#}"));

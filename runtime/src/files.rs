@@ -24,8 +24,8 @@ impl Files {
 
     fn read_all(&self, file: &str, starts: impl ExactSizeIterator<Item = u64>, length: u64) -> Result<Vec<u8>> {
         let read = || {
-            let (mut opened, mut bytes) =
-                (File::open(self.path.join(file))?, Vec::with_capacity(starts.len() * length as usize));
+            let mut opened = File::open(self.path.join(file))?;
+            let mut bytes = Vec::with_capacity(starts.len() * length as usize);
             for start in starts {
                 opened.seek(SeekFrom::Start(start))?;
                 if (&mut opened).take(length).read_to_end(&mut bytes)? as u64 != length {

@@ -14,7 +14,7 @@ pub struct Generation {
     events: Receiver<Option<Event>>,
     canceller: Canceller,
     answer: Answer,
-    over: bool,
+    finished: bool,
     /// Lets the answer outlive its [`crate::Model`].
     _engine: Arc<EngineThread>,
 }
@@ -34,8 +34,7 @@ impl Generation {
     pub(crate) fn start(engine: &Arc<EngineThread>, request: Request, answer: Answer) -> Result<Self> {
         let (listener, events) = channel();
         let handle = engine.submit(request, move |event| drop(listener.send(event)))?;
-        let (canceller, _engine) = (Canceller(handle), Arc::clone(engine));
-        Ok(Self { events, canceller, answer, over: false, _engine })
+        Ok(Self { events, canceller: Canceller(handle), answer, finished: false, _engine: Arc::clone(engine) })
     }
 
     /// The answer's tokens so far, without an end token.
@@ -56,12 +55,12 @@ impl Generation {
     /// Waits for one event, and returns the text that it releases.
     fn advance(&mut self) -> Result<String> {
         let Some(event) = self.events.recv().map_err(|_| stopped())? else {
-            self.over = true;
+            self.finished = true;
             return Ok(String::new());
         };
         let piece = self.answer.take(event)?;
         if self.answer.finish_reason.is_some() {
-            self.over = true;
+            self.finished = true;
             self.canceller.cancel();
         }
         Ok(piece)
@@ -72,9 +71,9 @@ impl Iterator for Generation {
     type Item = Result<String>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        while !self.over {
+        while !self.finished {
             let piece = self.advance();
-            self.over |= piece.is_err();
+            self.finished |= piece.is_err();
             if !piece.as_ref().is_ok_and(String::is_empty) {
                 return Some(piece);
             }

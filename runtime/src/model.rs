@@ -3,17 +3,19 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use halfbyte_core::chat::{Content, Prompter};
+use halfbyte_core::chat::{Content, GenerateOptions, Prompter};
 use halfbyte_core::image::check_count;
 use halfbyte_core::load::{Compiled, Summary, Workload};
-use halfbyte_core::text::Chat;
+use halfbyte_core::text::{Chat, Message};
 use halfbyte_core::{Result, engine};
 
 use crate::devices::check_built_in;
 use crate::engine_thread::{EngineThread, stopped};
 use crate::folder::{Fetch, Folder};
+use crate::generation::Generation;
 use crate::loader::compile;
-use crate::{GenerateOptions, Generation, LoadOptions, Message, Report};
+use crate::options::LoadOptions;
+use crate::report::Report;
 
 /// A model that is ready to answer. Threads may share one: answers that overlap are batched.
 pub struct Model {
@@ -64,7 +66,8 @@ impl Model {
         workload: Workload,
         mut report: impl FnMut(Report<'_>),
     ) -> Result<Self> {
-        let (for_engine, options) = (folder.clone(), options.clone());
+        let for_engine = folder.clone();
+        let options = options.clone();
         let (engine, loaded) =
             EngineThread::spawn(move || compile(&for_engine, &options, workload).map(Compiled::into_engine))?;
         // A large vocabulary takes about as long to read as a small model's weights, so the two overlap.
@@ -76,7 +79,9 @@ impl Model {
             }
         };
         let summary = loaded.recv().map_err(|_| stopped())??;
-        summary.notices.iter().for_each(|notice| report(Report::Notice(notice)));
+        for notice in &summary.notices {
+            report(Report::Notice(notice));
+        }
         Ok(Self { engine: Arc::new(engine), summary, prompter })
     }
 

@@ -29,8 +29,8 @@ pub struct Job {
     pub repeats_prompt: bool,
 }
 
-/// News of one sequence. Those of one index come in order.
-pub struct Piece {
+/// The new output of one sequence. The outputs of one index come in order.
+pub struct SequenceOutput {
     pub index: usize,
     pub text: String,
     /// New tokens, a prompt's too, if their log-probabilities were asked for.
@@ -39,54 +39,56 @@ pub struct Piece {
 }
 
 pub struct Choices {
-    pieces: UnboundedReceiver<ApiResult<Piece>>,
+    outputs: UnboundedReceiver<ApiResult<SequenceOutput>>,
     unfinished: usize,
     _tasks: JoinSet<()>,
-    _seats: OwnedSemaphorePermit,
+    _permits: OwnedSemaphorePermit,
 }
 
 impl Choices {
-    pub fn start(record: &Arc<Record>, jobs: Vec<Job>, seats: OwnedSemaphorePermit) -> Self {
-        let ((sender, pieces), mut tasks, unfinished) = (unbounded_channel(), JoinSet::new(), jobs.len());
-        let mut prompt_read = watch::channel(()).1;
+    pub fn start(record: &Arc<Record>, jobs: Vec<Job>, permits: OwnedSemaphorePermit) -> Self {
+        let (sender, outputs) = unbounded_channel();
+        let mut tasks = JoinSet::new();
+        let unfinished = jobs.len();
+        let mut prefill_done = watch::channel(()).1;
         for (index, job) in jobs.into_iter().enumerate() {
-            let reading = (!job.repeats_prompt).then(|| {
-                let reading = watch::Sender::new(());
-                prompt_read = reading.subscribe();
-                reading
-            });
-            let (mut prompt_read, sender) = (prompt_read.clone(), sender.clone());
-            let task = Task { record: Arc::clone(record), index, reading, pieces: sender.clone() };
+            let prefilling = (!job.repeats_prompt).then(|| watch::Sender::new(()));
+            if let Some(prefilling) = &prefilling {
+                prefill_done = prefilling.subscribe();
+            }
+            let mut prefill_done = prefill_done.clone();
+            let sender = sender.clone();
+            let task = Task { record: Arc::clone(record), index, prefilling, outputs: sender.clone() };
             tasks.spawn(async move {
-                // Until the prompt is in the prefix cache.
+                // A repeat waits for the first sequence's prefill, to find the prompt in the prefix cache.
                 if job.repeats_prompt {
-                    prompt_read.changed().await.ok();
+                    prefill_done.changed().await.ok();
                 }
                 if let Err(error) = task.run(job).await {
                     sender.send(Err(error)).ok();
                 }
             });
         }
-        Self { pieces, unfinished, _tasks: tasks, _seats: seats }
+        Self { outputs, unfinished, _tasks: tasks, _permits: permits }
     }
 
     /// `None` once every sequence has finished.
-    pub async fn next(&mut self) -> ApiResult<Option<Piece>> {
+    pub async fn next(&mut self) -> ApiResult<Option<SequenceOutput>> {
         if self.unfinished == 0 {
             return Ok(None);
         }
-        let piece = self.pieces.recv().await.ok_or_else(stopped)??;
-        self.unfinished -= usize::from(piece.finish_reason.is_some());
-        Ok(Some(piece))
+        let output = self.outputs.recv().await.ok_or_else(stopped)??;
+        self.unfinished -= usize::from(output.finish_reason.is_some());
+        Ok(Some(output))
     }
 }
 
 struct Task {
     record: Arc<Record>,
     index: usize,
-    /// Held by the first sequence of a prompt until that has been read.
-    reading: Option<watch::Sender<()>>,
-    pieces: UnboundedSender<ApiResult<Piece>>,
+    /// Held by the first sequence of a prompt until its prefill is done.
+    prefilling: Option<watch::Sender<()>>,
+    outputs: UnboundedSender<ApiResult<SequenceOutput>>,
 }
 
 struct CancelOnDrop(RequestHandle);
@@ -99,21 +101,24 @@ impl Drop for CancelOnDrop {
 
 impl Task {
     async fn run(mut self, Job { request, mut answer, mut grammar, .. }: Job) -> ApiResult<()> {
-        let (served, prompt_tokens) = (Arc::clone(&self.record.served), request.prompt.len());
-        // Odds are of the token after their position.
+        let state = Arc::clone(&self.record.state);
+        let prompt_tokens = request.prompt.len();
+        // A position's logprobs are those of the token after it.
         let mut unscored =
             VecDeque::from_iter(request.logits_from.iter().flat_map(|from| &request.prompt[from + 1..]).copied());
-        let (mut scored, mut next_odds, mut last_token) = (Vec::new(), None, None);
+        let mut scored = Vec::new();
+        let mut next_logprobs = None;
+        let mut last_token_at = None;
         let (listener, mut events) = unbounded_channel();
-        let handle = CancelOnDrop(served.model.engine().submit(request, move |event| drop(listener.send(event)))?);
+        let handle = CancelOnDrop(state.model.engine().submit(request, move |event| drop(listener.send(event)))?);
         grammar = guide(grammar, None, &handle.0).await?;
 
         while answer.finish_reason.is_none() {
             let event = events.recv().await.flatten().ok_or_else(stopped)?;
-            if let Event::Logprobs(odds) = event {
+            if let Event::Logprobs(logprobs) = event {
                 match unscored.pop_front() {
-                    Some(token) => scored.push((token, odds)),
-                    None => next_odds = Some(odds),
+                    Some(token) => scored.push((token, logprobs)),
+                    None => next_logprobs = Some(logprobs),
                 }
                 continue;
             }
@@ -122,18 +127,25 @@ impl Task {
             if token.is_none() && answer.finish_reason.is_none() {
                 continue;
             }
-            match last_token.replace(Instant::now()) {
+            match last_token_at.replace(Instant::now()) {
                 None => self.count_prompt(prompt_tokens, answer.cached_tokens),
-                Some(last) if token.is_some() => served.metrics.next_token.observe(last.elapsed().as_secs_f64()),
+                Some(last) if token.is_some() => state.metrics.next_token.observe(last.elapsed().as_secs_f64()),
                 Some(_) => {}
             }
             if token.is_some() {
-                self.record.tally().output_tokens += 1;
-                served.metrics.output_tokens.inc();
-                scored.extend(token.zip(next_odds.take()));
+                self.record.stats().output_tokens += 1;
+                state.metrics.output_tokens.inc();
+                scored.extend(token.zip(next_logprobs.take()));
             }
-            let (index, finish_reason) = (self.index, answer.finish_reason);
-            self.pieces.send(Ok(Piece { index, text, scored: std::mem::take(&mut scored), finish_reason })).ok();
+            let finish_reason = answer.finish_reason;
+            self.outputs
+                .send(Ok(SequenceOutput {
+                    index: self.index,
+                    text,
+                    scored: std::mem::take(&mut scored),
+                    finish_reason,
+                }))
+                .ok();
             if finish_reason.is_none() {
                 grammar = guide(grammar, token, &handle.0).await?;
             }
@@ -141,16 +153,18 @@ impl Task {
         Ok(())
     }
 
-    /// As OpenAI does, it counts a prompt once however many choices it has.
+    /// Counts a prompt once, as OpenAI does, however many choices it has.
     fn count_prompt(&mut self, tokens: usize, cached: usize) {
-        let (wait, metrics, mut tally) =
-            (self.record.arrived.elapsed(), &self.record.served.metrics, self.record.tally());
-        if tally.first_token.is_none() {
-            tally.first_token = Some(wait);
+        let wait = self.record.arrived.elapsed();
+        let metrics = &self.record.state.metrics;
+        let mut stats = self.record.stats();
+        if stats.first_token.is_none() {
+            stats.first_token = Some(wait);
             metrics.first_token.observe(wait.as_secs_f64());
         }
-        if self.reading.take().is_some() {
-            (tally.prompt_tokens, tally.cached_tokens) = (tally.prompt_tokens + tokens, tally.cached_tokens + cached);
+        if self.prefilling.take().is_some() {
+            stats.prompt_tokens += tokens;
+            stats.cached_tokens += cached;
             metrics.prompt_tokens.inc_by(tokens as u64);
             metrics.cached_tokens.inc_by(cached as u64);
         }
@@ -159,9 +173,12 @@ impl Task {
 
 /// Moves a grammar past `token` and sends the engine its next mask. That can take milliseconds, so it has a thread.
 async fn guide(grammar: Option<Matcher>, token: Option<TokenId>, handle: &RequestHandle) -> ApiResult<Option<Matcher>> {
-    let (Some(mut grammar), handle) = (grammar, handle.clone()) else { return Ok(None) };
+    let Some(mut grammar) = grammar else { return Ok(None) };
+    let handle = handle.clone();
     let advanced = spawn_blocking(move || {
-        token.map_or(Ok(()), |token| grammar.consume_token(token.0))?;
+        if let Some(token) = token {
+            grammar.consume_token(token.0)?;
+        }
         grammar.compute_mask_or_eos().map(|mask| {
             handle.guide(TokenMask::from_words(mask.as_slice()));
             Some(grammar)

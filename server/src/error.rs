@@ -8,7 +8,7 @@ use axum::response::{IntoResponse, Response};
 use halfbyte::Error;
 use serde_json::{Value, json};
 
-/// Messages quote what the client sent, which can be megabytes.
+/// The limit on a message. Messages quote what the client sent, which can be megabytes.
 const MAX_CHARACTERS: usize = 600;
 
 pub type ApiResult<T> = Result<T, ApiError>;
@@ -59,8 +59,8 @@ impl ApiError {
 
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
-        let theirs = matches!(error, Error::Request(_));
-        Self::new(if theirs { StatusCode::BAD_REQUEST } else { StatusCode::INTERNAL_SERVER_ERROR }, error)
+        let is_clients_fault = matches!(error, Error::Request(_));
+        Self::new(if is_clients_fault { StatusCode::BAD_REQUEST } else { StatusCode::INTERNAL_SERVER_ERROR }, error)
     }
 }
 

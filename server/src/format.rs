@@ -33,7 +33,11 @@ impl Format {
             let [open, close] = tags.map(|tag| prompter.tokenizer().token_id(tag).filter(visible));
             Some([open?, close?])
         };
-        Self { think: tags(THINK), call: tags(CALL).filter(|_| writes_json_calls(prompter)) }
+        let call = match tags(CALL) {
+            Some(call) if writes_json_calls(prompter) => Some(call),
+            _ => None,
+        };
+        Self { think: tags(THINK), call }
     }
 
     pub fn thinking_after(&self, prompt: &str) -> Thinking {
@@ -46,7 +50,8 @@ impl Format {
     }
 }
 
-/// Other families put XML between the same tags, or have the tags and a template that ignores tools. So it is tried.
+/// Renders a sample call to find out. The tags alone prove nothing: other families put XML between them, or have a
+/// template that ignores tools.
 fn writes_json_calls(prompter: &Prompter) -> bool {
     let call = json!({ "type": "function", "function": { "name": "probe", "arguments": {} } });
     let messages = [

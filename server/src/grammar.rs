@@ -20,27 +20,27 @@ pub struct Schema {
 }
 
 /// What may follow the thinking.
-pub struct Shape<'a> {
+pub struct GrammarSpec<'a> {
     pub thinking: Thinking,
     /// What an answer with no call must match. By default any text.
     pub content: Option<&'a Schema>,
     /// The tools that it may call, by name.
     pub tools: &'a [(String, Schema)],
     pub must_call: bool,
-    pub many_calls: bool,
+    pub parallel_calls: bool,
 }
 
 pub struct Grammars {
     factory: ParserFactory,
-    /// As grammars name them.
+    /// The opening and closing tags, in the grammar's notation for tokens.
     think: Option<[String; 2]>,
     call: Option<[String; 2]>,
 }
 
 impl Grammars {
     pub fn new(prompter: &Prompter, format: &Format) -> Result<Self, String> {
-        let (tokenizer, tags) =
-            (prompter.tokenizer(), Vec::from_iter(format.think.into_iter().chain(format.call).flatten()));
+        let tokenizer = prompter.tokenizer();
+        let tags = Vec::from_iter(format.think.into_iter().chain(format.call).flatten());
         let count = tokenizer.vocabulary() as u32;
         let ends = Vec::from_iter(prompter.end_tokens().iter().map(|token| token.0).filter(|&id| id < count));
         let first_end = *ends.first().ok_or("the model has no end token")?;
@@ -57,37 +57,39 @@ impl Grammars {
         Ok(Self { factory, think: format.think.map(named), call: format.call.map(named) })
     }
 
-    pub fn compile(&self, shape: &Shape) -> Result<Matcher, String> {
-        let mut matcher = Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(self.lark(shape))));
+    pub fn compile(&self, spec: &GrammarSpec) -> Result<Matcher, String> {
+        let mut matcher = Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(self.lark(spec))));
         // Some faults show only with the first mask.
         let fault = matcher.compute_mask().err().map(|cause| cause.to_string());
-        // The rest quotes the grammar, which the client did not write.
+        // After its first line, a fault quotes the grammar, which the client did not write.
         fault.map_or(Ok(matcher), |fault| Err(fault.lines().next().unwrap_or_default().to_owned()))
     }
 
-    fn lark(&self, shape: &Shape) -> String {
-        let thinking = match (&self.think, shape.thinking) {
+    fn lark(&self, spec: &GrammarSpec) -> String {
+        let thinking = match (&self.think, spec.thinking) {
             (Some([open, close]), Thinking::Possible) => format!(r#"({open} TEXT? {close} "\n\n")?"#),
             (Some([_, close]), Thinking::Open) => format!(r#"TEXT? {close} "\n\n""#),
             _ => String::new(),
         };
-        let body = match (shape.tools.is_empty(), shape.must_call, shape.content.is_some()) {
+        let body = match (spec.tools.is_empty(), spec.must_call, spec.content.is_some()) {
             (true, ..) => "content",
             (false, true, _) => "calls",
             (false, false, true) => "(calls | content)",
             (false, false, false) => "TEXT? calls?",
         };
         let mut lark = format!("start: {thinking} {body}\nTEXT: /(?s:.)+/\n");
-        if let Some(schema) = shape.content {
+        if let Some(schema) = spec.content {
             writeln!(lark, "content: {}", schema.rule()).ok();
         }
-        if let Some([open, close]) = self.call.as_ref().filter(|_| !shape.tools.is_empty()) {
-            let more = if shape.many_calls { r#"("\n" call)*"# } else { "" };
-            let each = Vec::from_iter(shape.tools.iter().enumerate().map(|(index, (name, _))| {
+        if let Some([open, close]) = &self.call
+            && !spec.tools.is_empty()
+        {
+            let more = if spec.parallel_calls { r#"("\n" call)*"# } else { "" };
+            let each = Vec::from_iter(spec.tools.iter().enumerate().map(|(index, (name, _))| {
                 format!("{} arguments_{index}", json!(format!("\n{{\"name\": {}, \"arguments\": ", json!(name))))
             }));
             writeln!(lark, "calls: call {more}\ncall: {open} ({}) \"}}\\n\" {close}", each.join(" | ")).ok();
-            for (index, (_, schema)) in shape.tools.iter().enumerate() {
+            for (index, (_, schema)) in spec.tools.iter().enumerate() {
                 writeln!(lark, "arguments_{index}: {}", schema.rule()).ok();
             }
         }

@@ -23,7 +23,7 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn new() -> Self {
-        // From 1 ms to 131 s.
+        // The buckets run from 1 ms to 131 s.
         let seconds = || Histogram::new(exponential_buckets(0.001, 2.0, 18));
         Self {
             requests: Family::default(),
@@ -36,12 +36,15 @@ impl Metrics {
     }
 
     pub fn render(&self, model: &Model) -> String {
-        let (mut all, load) = (Registry::with_prefix("halfbyte"), model.engine().status().load);
-        let [preemptions, encoded_tiles] = [load.preemptions, load.encoded_tiles].map(|count| {
+        let mut all = Registry::with_prefix("halfbyte");
+        let load = model.engine().status().load;
+        let counter_at = |count| {
             let counter = Counter::<u64>::default();
             counter.inc_by(count);
             counter
-        });
+        };
+        let preemptions = counter_at(load.preemptions);
+        let encoded_tiles = counter_at(load.encoded_tiles);
         let counters = [
             ("prompt_tokens", "Tokens in prompts", &self.prompt_tokens),
             ("prefix_cache_hit_tokens", "Those of them that the prefix cache had", &self.cached_tokens),
@@ -58,7 +61,9 @@ impl Metrics {
         all.register("requests", "Requests that have ended", self.requests.clone());
         all.register("time_to_first_token_seconds", "From a request's arrival", self.first_token.clone());
         all.register("time_per_output_token_seconds", "Between two tokens of a sequence", self.next_token.clone());
-        counters.into_iter().for_each(|(name, help, counter)| all.register(name, help, counter.clone()));
+        for (name, help, counter) in counters {
+            all.register(name, help, counter.clone());
+        }
         for (name, help, value) in gauges {
             let gauge = Gauge::<i64>::default();
             gauge.set(value as i64);

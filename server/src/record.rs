@@ -1,4 +1,4 @@
-//! One request's account. Its log line is written when all that worked on it has let go, and holds no client's text.
+//! One request's statistics. Its log line is written when its last task ends, and holds no client's text.
 
 use std::fmt::Write;
 use std::hash::{BuildHasher, RandomState};
@@ -7,21 +7,21 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use crate::served::Served;
+use crate::state::AppState;
 
 /// nginx's status for a client that left before the answer was whole.
 pub const ABANDONED: u16 = 499;
 
 pub struct Record {
-    pub served: Arc<Served>,
+    pub state: Arc<AppState>,
     pub id: String,
     pub arrived: Instant,
     route: String,
-    tally: Mutex<Tally>,
+    stats: Mutex<Stats>,
 }
 
 #[derive(Default)]
-pub struct Tally {
+pub struct Stats {
     /// `None` while the answer is not whole.
     pub status: Option<u16>,
     pub prompt_tokens: usize,
@@ -30,23 +30,28 @@ pub struct Tally {
     pub first_token: Option<Duration>,
 }
 
-/// Each `RandomState` has new keys.
+/// 64 random bits in hex. They come from `RandomState`, which has new keys each time.
 pub fn random_id() -> String {
     format!("{:016x}", RandomState::new().hash_one(()))
 }
 
 impl Record {
-    pub fn new(served: &Arc<Served>, route: &str) -> Self {
-        let (served, tally) = (Arc::clone(served), Mutex::default());
-        Self { served, id: random_id(), arrived: Instant::now(), route: route.into(), tally }
+    pub fn new(state: &Arc<AppState>, route: &str) -> Self {
+        Self {
+            state: Arc::clone(state),
+            id: random_id(),
+            arrived: Instant::now(),
+            route: route.into(),
+            stats: Mutex::default(),
+        }
     }
 
-    pub fn tally(&self) -> MutexGuard<'_, Tally> {
-        self.tally.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn stats(&self) -> MutexGuard<'_, Stats> {
+        self.stats.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn usage(&self) -> Value {
-        let Tally { prompt_tokens, cached_tokens, output_tokens, .. } = *self.tally();
+        let Stats { prompt_tokens, cached_tokens, output_tokens, .. } = *self.stats();
         json!({
             "prompt_tokens": prompt_tokens,
             "completion_tokens": output_tokens,
@@ -58,8 +63,9 @@ impl Record {
 
 impl Drop for Record {
     fn drop(&mut self) {
-        let Tally { status, prompt_tokens, cached_tokens, output_tokens, first_token } = *self.tally();
-        let (status, Served { metrics, settings, .. }) = (status.unwrap_or(ABANDONED), &*self.served);
+        let Stats { status, prompt_tokens, cached_tokens, output_tokens, first_token } = *self.stats();
+        let status = status.unwrap_or(ABANDONED);
+        let AppState { metrics, settings, .. } = &*self.state;
         metrics.requests.get_or_create(&[("route", self.route.clone()), ("status", status.to_string())]).inc();
 
         let now = chrono::Utc::now().format("%FT%T%.3fZ");
@@ -74,7 +80,8 @@ impl Drop for Record {
         }
         // Probes come every few seconds for ever, and a router renders each request on every replica.
         let is_probe = matches!(self.route.as_str(), "/health" | "/metrics") || self.route.ends_with("/render");
-        if status >= 400 && status != ABANDONED || settings.logs_routine && !is_probe {
+        let has_failed = status >= 400 && status != ABANDONED;
+        if has_failed || (settings.logs_routine && !is_probe) {
             (settings.log)(&line);
         }
     }

@@ -27,9 +27,10 @@ enum State {
 }
 
 #[derive(Clone)]
-pub struct Reply {
+pub struct ReplyParser {
     state: State,
     finds_calls: bool,
+    /// Text that has arrived but has not been released.
     held: String,
     /// Whether whitespace here is only the gap after a tag.
     after_tag: bool,
@@ -42,7 +43,7 @@ struct Call<'a> {
     arguments: Option<&'a RawValue>,
 }
 
-impl Reply {
+impl ReplyParser {
     pub fn new(thinking: Thinking, finds_calls: bool) -> Self {
         let state = match thinking {
             Thinking::Off => State::Content,
@@ -98,8 +99,8 @@ impl Reply {
         }
     }
 
-    /// Takes the text up to `tag`, the tag, and the gap between them. If the tag has not come, what may yet be those two
-    /// is held back.
+    /// Takes the text up to `tag`, the tag, and the gap between them. If the tag has not come, what may yet be those
+    /// two is held back.
     fn text_before(&mut self, tag: &str, last: bool) -> (String, bool) {
         let found = self.held.find(tag);
         let begun = || (1..tag.len()).rev().find(|&length| self.held.ends_with(&tag[..length])).unwrap_or(0);
@@ -141,7 +142,8 @@ mod tests {
     use super::*;
 
     fn split(thinking: Thinking, pieces: &[&str]) -> Vec<Part> {
-        let (mut reply, mut joined) = (Reply::new(thinking, true), Vec::new());
+        let mut reply = ReplyParser::new(thinking, true);
+        let mut joined = Vec::new();
         let parts = pieces.iter().map(|piece| (*piece, false)).chain([("", true)]);
         for part in parts.flat_map(|(piece, last)| reply.push(piece, last)) {
             match (joined.last_mut(), part) {
@@ -155,7 +157,8 @@ mod tests {
 
     #[test]
     fn replies_split_as_clients_expect() {
-        let (content, reasoning) = (|text: &str| Part::Content(text.into()), |text: &str| Part::Reasoning(text.into()));
+        let content = |text: &str| Part::Content(text.into());
+        let reasoning = |text: &str| Part::Reasoning(text.into());
         let call = |arguments: &str| Part::Call { name: "f".into(), arguments: arguments.into() };
         let cases = [
             (" a < b <think> \n", vec![content(" a < b <think> \n")]),

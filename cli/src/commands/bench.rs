@@ -47,7 +47,7 @@ pub struct Bench {
 
 #[derive(Default)]
 struct Samples {
-    prompt_rates: Vec<f64>,
+    prefill_rates: Vec<f64>,
     decode_rates: Vec<f64>,
     step_milliseconds: Vec<f64>,
 }
@@ -76,13 +76,14 @@ impl Bench {
             );
         }
 
-        let (mut random, mut samples) = (Random::new(1), Samples::default());
+        let mut random = Random::new(1);
+        let mut samples = Samples::default();
         let mut prompts = |tokens: u32| -> Vec<Vec<TokenId>> {
             (0..batch)
                 .map(|_| (0..tokens).map(|_| TokenId(random.below(summary.vocabulary) as u32)).collect())
                 .collect()
         };
-        // Wakes the threads and sizes the buffers.
+        // A warm-up run wakes the threads and sizes the buffers.
         measure(&mut engine, prompts(self.prompt_tokens.min(32)), self.new_tokens.min(2), &mut Samples::default())?;
         for _ in 0..self.runs {
             measure(&mut engine, prompts(self.prompt_tokens), self.new_tokens, &mut samples)?;
@@ -92,18 +93,22 @@ impl Bench {
         if self.profile {
             engine.profile(true);
             measure(&mut engine, prompts(self.prompt_tokens), self.new_tokens.min(8), &mut Samples::default())?;
-            let median = |seconds: &[f64]| quantile(seconds, 0.5).unwrap_or(0.0) * 1e6;
-            kernel_times
-                .extend(engine.profile(false).into_iter().map(|(kernel, all)| (kernel, all.len(), median(&all))));
+            for (kernel, seconds) in engine.profile(false) {
+                let median_us = quantile(&seconds, 0.5).unwrap_or(0.0) * 1e6;
+                kernel_times.push((kernel, seconds.len(), median_us));
+            }
             if kernel_times.is_empty() {
                 console::notice(format_args!("the {} backend does not time single kernels", summary.backend));
             }
         }
 
-        let Samples { prompt_rates, decode_rates, step_milliseconds: steps } = samples;
-        let (prompt_rate, decode_rate) = (quantile(&prompt_rates, 0.5), quantile(&decode_rates, 0.5));
+        let Samples { prefill_rates, decode_rates, step_milliseconds: steps } = samples;
+        let prefill_rate = quantile(&prefill_rates, 0.5);
+        let decode_rate = quantile(&decode_rates, 0.5);
         let mean = (!steps.is_empty()).then(|| steps.iter().sum::<f64>() / steps.len() as f64);
-        let (p50, p95, peak) = (quantile(&steps, 0.5), quantile(&steps, 0.95), peak_resident_bytes());
+        let p50 = quantile(&steps, 0.5);
+        let p95 = quantile(&steps, 0.95);
+        let peak = peak_resident_bytes();
         drop(engine);
         let peaks = if self.peaks { open_backend(&options)?.0.peaks()? } else { None };
         if self.peaks && peaks.is_none() {
@@ -111,7 +116,7 @@ impl Bench {
         }
         if self.json {
             return console::emit_json(&json!({
-                "prompt_tokens_per_s": prompt_rate,
+                "prompt_tokens_per_s": prefill_rate,
                 "decode_tokens_per_s": decode_rate,
                 "latency_ms": { "mean": mean, "p50": p50, "p95": p95 },
                 "bytes_per_token": summary.bytes_per_token,
@@ -126,41 +131,47 @@ impl Bench {
         }
         let show = |number: Option<f64>| number.map_or("-".into(), |number| format!("{number:.1}"));
         console::emit_table(&[
-            ("prompt", format!("{} tokens/s", show(prompt_rate))),
+            ("prompt", format!("{} tokens/s", show(prefill_rate))),
             ("decode", format!("{} tokens/s", show(decode_rate))),
             ("between tokens", format!("{} ms mean, {} p50, {} p95", show(mean), show(p50), show(p95))),
             ("read per token", readable_bytes(summary.bytes_per_token)),
             ("peak memory", peak.map_or("unknown on this system".into(), readable_bytes)),
         ])?;
-        if let Some(Peaks { bytes_per_second: bytes, multiplies_per_second: multiplies }) = peaks {
-            let (bytes, multiplies) = (readable_bytes(bytes as u64), multiplies / 1e9);
+        if let Some(Peaks { bytes_per_second, multiplies_per_second }) = peaks {
+            let bytes = readable_bytes(bytes_per_second as u64);
+            let multiplies = multiplies_per_second / 1e9;
             console::emit(format_args!(
                 "at best this machine reads {bytes}/s and does {multiplies:.0} G int8 multiplies/s\n"
             ))?;
         }
-        kernel_times.iter().try_for_each(|(kernel, launches, median)| {
-            console::emit(format_args!("{median:9.1} µs × {launches:<5} {kernel}\n"))
-        })
+        for (kernel, launches, median) in &kernel_times {
+            console::emit(format_args!("{median:9.1} µs × {launches:<5} {kernel}\n"))?;
+        }
+        Ok(())
     }
 }
 
-/// The prompt phase lasts until every sequence has its first token. The decode phase is all that follows.
+/// Prefill lasts until every sequence has its first token. Decode is all that follows.
 fn measure(engine: &mut Engine, prompts: Vec<Vec<TokenId>>, new_tokens: u32, samples: &mut Samples) -> Result<()> {
-    let (last, prompt_tokens) = (RequestId(prompts.len() as u64 - 1), prompts.iter().map(Vec::len).sum::<usize>());
+    let last = RequestId(prompts.len() as u64 - 1);
+    let prompt_tokens: usize = prompts.iter().map(Vec::len).sum();
     for (id, prompt) in (0..).zip(prompts) {
         engine.add(RequestId(id), Request { prompt, max_tokens: new_tokens as usize + 1, ..Request::default() })?;
     }
     let start = Instant::now();
     while !step(engine)?.contains(&last) {}
-    samples.prompt_rates.push(prompt_tokens as f64 / start.elapsed().as_secs_f64());
+    samples.prefill_rates.push(prompt_tokens as f64 / start.elapsed().as_secs_f64());
 
-    let (start, mut decoded) = (Instant::now(), 0);
+    let start = Instant::now();
+    let mut decoded = 0;
     while engine.stats().requests > 0 {
         let step_start = Instant::now();
         decoded += step(engine)?.len();
         samples.step_milliseconds.push(step_start.elapsed().as_secs_f64() * 1e3);
     }
-    samples.decode_rates.extend((decoded > 0).then(|| decoded as f64 / start.elapsed().as_secs_f64()));
+    if decoded > 0 {
+        samples.decode_rates.push(decoded as f64 / start.elapsed().as_secs_f64());
+    }
     Ok(())
 }
 
@@ -179,7 +190,8 @@ fn quantile(samples: &[f64], share: f64) -> Option<f64> {
     let mut sorted = samples.to_vec();
     sorted.sort_by(f64::total_cmp);
     let rank = share * sorted.len().checked_sub(1)? as f64;
-    let (below, above) = (sorted[rank.floor() as usize], sorted[rank.ceil() as usize]);
+    let below = sorted[rank.floor() as usize];
+    let above = sorted[rank.ceil() as usize];
     Some(below + (above - below) * rank.fract())
 }
 

@@ -24,18 +24,21 @@ pub struct Chat {
 
 impl Chat {
     pub fn execute(self) -> Result<()> {
-        let (options, mut images) = (self.answer.options()?, self.answer.images()?);
+        let options = self.answer.options()?;
+        let mut images = self.answer.images()?;
         let model = self.load.load()?;
-        self.answer.check_sight(&model)?;
+        self.answer.check_vision(&model)?;
         let templated = self.answer.uses_template(&model)?;
         let mut conversation =
-            Conversation { system: self.answer.system.map(Message::system), cos_sin: Vec::new(), templated };
+            Conversation { system: self.answer.system.map(Message::system), turns: Vec::new(), templated };
 
         // While a line is being edited, Ctrl-C is a key. At other times it is a signal, and comes here.
         let running: Arc<Mutex<Option<Canceller>>> = Arc::default();
         let for_signal = Arc::clone(&running);
         ctrlc::set_handler(move || {
-            for_signal.lock().unwrap_or_else(PoisonError::into_inner).iter().for_each(Canceller::cancel)
+            if let Some(answer) = &*for_signal.lock().unwrap_or_else(PoisonError::into_inner) {
+                answer.cancel();
+            }
         })
         .context("cannot catch Ctrl-C")?;
 
@@ -48,7 +51,7 @@ impl Chat {
             if let Some(path) = line.trim().strip_prefix("/image ") {
                 // Terminals quote a file that is dropped on them.
                 let path = Path::new(path.trim().trim_matches(['"', '\'']));
-                match input::check_sight(&model, path).and_then(|()| input::read_image(path)) {
+                match input::check_vision(&model, path).and_then(|()| input::read_image(path)) {
                     Ok(image) => images.push(image),
                     Err(refusal) => console::log(format_args!("error: {refusal:#}")),
                 }
@@ -58,7 +61,7 @@ impl Chat {
             match line.trim() {
                 "" => continue,
                 "/exit" => break,
-                "/clear" => conversation.cos_sin.clear(),
+                "/clear" => conversation.turns.clear(),
                 _ => match conversation.fit(&model, &question, &options) {
                     Ok(prompt) => {
                         let mut answer = model.generate(&prompt, &options)?;
@@ -70,7 +73,7 @@ impl Chat {
                             text += &piece;
                         }
                         console::emit("\n")?;
-                        conversation.cos_sin.push([question, Message::assistant(text)]);
+                        conversation.turns.push([question, Message::assistant(text)]);
                     }
                     Err(refusal @ Error::Request(_)) => console::log(format_args!("error: {refusal}")),
                     Err(failure) => return Err(failure.into()),
@@ -85,13 +88,13 @@ impl Chat {
 struct Conversation {
     system: Option<Message>,
     /// Each question with its answer.
-    cos_sin: Vec<[Message; 2]>,
+    turns: Vec<[Message; 2]>,
     templated: bool,
 }
 
 impl Conversation {
     fn prompt(&self, model: &Model, first_turn: usize, question: &Message) -> Result<Prompt, Error> {
-        let earlier = self.system.iter().chain(self.cos_sin[first_turn..].iter().flatten()).cloned();
+        let earlier = self.system.iter().chain(self.turns[first_turn..].iter().flatten()).cloned();
         let messages: Vec<Message> = earlier.chain([question.clone()]).collect();
         match self.templated {
             true => model.chat_prompt(&messages),
@@ -105,13 +108,11 @@ impl Conversation {
         let reserve = (context / 4).min(options.max_tokens.unwrap_or(usize::MAX)).max(1);
         let too_long = |&first_turn: &usize| {
             let images: usize =
-                self.cos_sin[first_turn..].iter().flatten().chain([question]).map(|message| message.images.len()).sum();
-            images > MAX_IMAGES
-                || self
-                    .prompt(model, first_turn, question)
-                    .is_ok_and(|prompt| prompt.token_ids().len() + reserve > context)
+                self.turns[first_turn..].iter().flatten().chain([question]).map(|message| message.images.len()).sum();
+            let overflows = |prompt: Prompt| prompt.token_ids().len() + reserve > context;
+            images > MAX_IMAGES || self.prompt(model, first_turn, question).is_ok_and(overflows)
         };
-        let dropped = Vec::from_iter(0..self.cos_sin.len()).partition_point(too_long);
+        let dropped = Vec::from_iter(0..self.turns.len()).partition_point(too_long);
         let prompt = self.prompt(model, dropped, question)?;
         let length = prompt.token_ids().len();
         if length >= context {
@@ -119,7 +120,7 @@ impl Conversation {
             return Err(Error::Request(problem));
         }
         if dropped > 0 {
-            self.cos_sin.drain(..dropped);
+            self.turns.drain(..dropped);
             console::notice(format_args!("dropped the oldest {dropped} of the turns to fit {context} tokens"));
         }
         Ok(prompt)
@@ -137,9 +138,9 @@ impl Lines {
     fn new() -> Result<Self> {
         let interactive = std::io::IsTerminal::is_terminal(&std::io::stdin());
         let mut editor = DefaultEditor::with_config(Config::builder().max_history_size(HISTORY_LINES)?.build())?;
-        let history = history_file().filter(|_| interactive);
+        let history = if interactive { history_file() } else { None };
         if let Some(file) = &history {
-            // Absent on the first run.
+            // The file is absent on the first run.
             editor.load_history(file).ok();
         }
         Ok(Self { editor, history, prompt: if interactive { "> " } else { "" } })
@@ -153,7 +154,9 @@ impl Lines {
             Err(ReadlineError::Eof) => return Ok(None),
             Err(cause) => return Err(cause).context("standard input: cannot be read as lines of UTF-8"),
         };
-        if let (true, Some(file)) = (self.editor.add_history_entry(&line)?, &self.history) {
+        if self.editor.add_history_entry(&line)?
+            && let Some(file) = &self.history
+        {
             let folder = file.parent().map_or(Ok(()), std::fs::create_dir_all);
             if let Err(cause) = folder.map_err(ReadlineError::from).and_then(|()| self.editor.append_history(file)) {
                 console::notice(format_args!("{}: history is not saved: {cause}", file.display()));

@@ -59,7 +59,8 @@ impl Eval {
     }
 
     fn score(&self, file: &Path) -> Result<()> {
-        let (name, mut options) = (file.display().to_string(), self.load.options());
+        let name = file.display().to_string();
+        let mut options = self.load.options();
         let text = input::read_text(&name, File::open(file).with_context(|| format!("{name}: cannot be opened"))?)?;
         let text = with_plain_newlines(&text);
         let folder = open_folder(&self.load.model, Weights::Stored)?;
@@ -76,11 +77,15 @@ impl Eval {
             let comparable =
                 folder.checkpoint.config.vocabulary == model.vocabulary && folder.tokenizer()?.encode(&text)? == tokens;
             ensure!(comparable, "{}: has another vocabulary; compare two versions of one model", against.display());
-            (options.quantize, options.model_format) = (None, None);
+            options.quantize = None;
+            options.model_format = None;
             other = Some(Scorer::load(&folder, &options, window)?);
         }
 
-        let (mut scored, mut loss, mut divergence, mut agreed) = (0usize, 0.0, 0.0, 0usize);
+        let mut scored = 0usize;
+        let mut loss = 0.0;
+        let mut divergence = 0.0;
+        let mut agreed = 0usize;
         let bar = console::progress_bar(windows.len() as u64, "windows {wide_bar} {pos}/{len} {eta}");
         for window in bar.wrap_iter(windows) {
             for scorer in other.iter_mut().chain([&mut model]) {
@@ -88,21 +93,25 @@ impl Eval {
             }
             for target in &window[1..] {
                 let ours = log_softmax(model.next_logits()?);
-                (scored, loss) = (scored + 1, loss - f64::from(ours[target.index()]));
+                scored += 1;
+                loss -= f64::from(ours[target.index()]);
                 if let Some(other) = &mut other {
                     let theirs = log_softmax(other.next_logits()?);
-                    divergence += theirs.iter().zip(&ours).map(|(p, q)| f64::from(p.exp() * (p - q))).sum::<f64>();
+                    divergence += kl_divergence(&theirs, &ours);
                     agreed += usize::from(best(&ours, 1)[0].token == best(&theirs, 1)[0].token);
                 }
             }
         }
         drop(bar);
 
-        let [loss, kl, top1] = [loss, divergence, agreed as f64].map(|sum| sum / scored as f64);
-        let mut object = json!({ "perplexity": loss.exp(), "tokens": scored });
-        let mut table = vec![("perplexity", format!("{:.3}", loss.exp())), ("tokens scored", scored.to_string())];
+        let perplexity = (loss / scored as f64).exp();
+        let kl = divergence / scored as f64;
+        let top1 = agreed as f64 / scored as f64;
+        let mut object = json!({ "perplexity": perplexity, "tokens": scored });
+        let mut table = vec![("perplexity", format!("{perplexity:.3}")), ("tokens scored", scored.to_string())];
         if other.is_some() {
-            (object["kl"], object["top1"]) = (kl.into(), top1.into());
+            object["kl"] = kl.into();
+            object["top1"] = top1.into();
             table.extend([("KL divergence", format!("{kl:.4}")), ("same best token", format!("{:.1}%", top1 * 100.0))]);
         }
         if self.json { console::emit_json(&object) } else { console::emit_table(&table) }
@@ -110,16 +119,17 @@ impl Eval {
 
     fn save(&self, file: &Path) -> Result<()> {
         let cannot_write = || format!("{}: cannot be written", file.display());
-        // Written beside its place and then renamed, so that a failure leaves nothing half-written.
+        // The file is written beside its place and then renamed, so that a failure leaves nothing half-written.
         let folder = file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let draft =
+        let partial =
             tempfile::Builder::new().make_in(folder, |path| File::create_new(path)).with_context(cannot_write)?;
 
-        let (options, tokens) = (self.load.options(), Vec::from_iter(self.ids.iter().copied().map(TokenId)));
+        let options = self.load.options();
+        let tokens = Vec::from_iter(self.ids.iter().copied().map(TokenId));
         let mut model = Scorer::load(&open_folder(&self.load.model, Weights::Stored)?, &options, tokens.len())?;
         model.start(&tokens)?;
         let shape = [tokens.len(), model.vocabulary];
-        let mut writer = BufWriter::new(draft);
+        let mut writer = BufWriter::new(partial);
         writer.write_all(&safetensors_header([("logits", Dtype::F32, &shape[..])])).with_context(cannot_write)?;
         for _ in &tokens {
             writer.write_all(bytemuck::cast_slice(&model.next_logits()?)).with_context(cannot_write)?;
@@ -127,7 +137,7 @@ impl Eval {
         writer
             .into_inner()
             .map_err(|cause| cause.into_error())
-            .and_then(|draft| Ok(draft.persist(file)?))
+            .and_then(|partial| Ok(partial.persist(file)?))
             .with_context(cannot_write)?;
         match self.json {
             true => console::emit_json(&json!({ "tokens": shape[0], "vocabulary": shape[1] })),
@@ -137,10 +147,17 @@ impl Eval {
 }
 
 fn log_softmax(mut logits: Vec<f32>) -> Vec<f32> {
-    let highest = logits.iter().copied().fold(f32::MIN, f32::max);
-    let log_total = logits.iter().map(|logit| f64::from((logit - highest).exp())).sum::<f64>().ln() as f32;
-    logits.iter_mut().for_each(|logit| *logit = *logit - highest - log_total);
+    let max_logit = logits.iter().copied().fold(f32::MIN, f32::max);
+    let log_sum = logits.iter().map(|logit| f64::from((logit - max_logit).exp())).sum::<f64>().ln() as f32;
+    for logit in &mut logits {
+        *logit = *logit - max_logit - log_sum;
+    }
     logits
+}
+
+/// KL(P ‖ Q), from the logprobs of each.
+fn kl_divergence(log_p: &[f32], log_q: &[f32]) -> f64 {
+    log_p.iter().zip(log_q).map(|(p, q)| f64::from(p.exp() * (p - q))).sum()
 }
 
 /// Gives a sequence's logits position by position, holding only one step's at a time.
@@ -165,9 +182,8 @@ impl Scorer {
     fn start(&mut self, tokens: &[TokenId]) -> Result<()> {
         self.engine.cancel(RequestId(0));
         self.ready.clear();
-        Ok(self
-            .engine
-            .add(RequestId(0), Request { prompt: tokens.to_vec(), logits_from: Some(0), ..Request::default() })?)
+        let request = Request { prompt: tokens.to_vec(), logits_from: Some(0), ..Request::default() };
+        Ok(self.engine.add(RequestId(0), request)?)
     }
 
     fn next_logits(&mut self) -> Result<Vec<f32>> {

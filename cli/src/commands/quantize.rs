@@ -69,8 +69,9 @@ pub struct Quantize {
 
 impl Quantize {
     pub fn execute(self) -> Result<()> {
-        self.foreign.settle()?;
-        let (output, scheme) = (expand_home(&self.work_dir), self.scheme()?);
+        self.foreign.check()?;
+        let output = expand_home(&self.work_dir);
+        let scheme = self.scheme()?;
         let settings =
             Settings { output, scheme, seed: self.seed, max_memory: self.max_memory, load: self.backend.options() };
         check_built_in(&settings.load)?;
@@ -96,7 +97,8 @@ impl Quantize {
             }
             return Ok(Scheme::Int8);
         }
-        let (samples, length) = (self.calib_samples.unwrap_or(64), self.calib_seqlen.unwrap_or(512));
+        let samples = self.calib_samples.unwrap_or(64);
+        let length = self.calib_seqlen.unwrap_or(512);
         ensure!(
             samples * length <= MAX_TOKENS,
             Usage(format!("--calib-samples times --calib-seqlen is over the limit of {MAX_TOKENS}"))
@@ -110,7 +112,8 @@ impl Quantize {
 
 /// A bar for each task on a terminal, and a line now and then elsewhere.
 fn listener() -> impl FnMut(Progress<'_>) {
-    let (mut bar, mut logged) = (ProgressBar::hidden(), Instant::now());
+    let mut bar = ProgressBar::hidden();
+    let mut logged = Instant::now();
     move |progress| match progress {
         Progress::Notice(line) => bar.suspend(|| console::notice(line)),
         Progress::Step { task, done, total } => {
@@ -130,7 +133,8 @@ fn listener() -> impl FnMut(Progress<'_>) {
 }
 
 fn show(report: Report) -> Result<()> {
-    let (before, after) = (report.perplexity_before, report.perplexity_after);
+    let before = report.perplexity_before;
+    let after = report.perplexity_after;
     let worst =
         report.worst_layers.iter().map(|LayerError { layer, error }| format!("{layer} ({:.1}%)", 100.0 * error));
     console::emit_table(&[
@@ -148,7 +152,7 @@ fn number_of(allowed: &'static [&'static str]) -> impl TypedValueParser<Value = 
     PossibleValuesParser::new(allowed).try_map(|number| number.parse::<usize>())
 }
 
-/// A bare letter is a power of 1,024, as in Docker and systemd.
+/// Parses a size in bytes. A bare letter is a power of 1,024, as in Docker and systemd.
 fn size(text: &str) -> Result<u64, &'static str> {
     let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
     let unit = unit.to_ascii_lowercase();
@@ -164,6 +168,8 @@ fn size(text: &str) -> Result<u64, &'static str> {
 #[test]
 fn sizes_are_read_in_every_usual_spelling() {
     let cases = [("1GiB", 1 << 30), ("1g", 1 << 30), ("512Mi", 512 << 20), ("1.5 GB", 1_500_000_000), ("900", 900)];
-    cases.into_iter().for_each(|(text, bytes)| assert_eq!(size(text), Ok(bytes), "{text}"));
+    for (text, bytes) in cases {
+        assert_eq!(size(text), Ok(bytes), "{text}");
+    }
     assert!(["", "-1G", "GB", "1 parsec", "0"].iter().all(|text| size(text).is_err()));
 }

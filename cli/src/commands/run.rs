@@ -27,14 +27,14 @@ pub struct Run {
 impl Run {
     pub fn execute(self) -> Result<()> {
         let options = self.answer.options()?;
-        let (images, text) = (self.answer.images()?, self.prompt_text()?);
+        let images = self.answer.images()?;
+        let text = self.prompt_text()?;
         let model = self.load.load()?;
-        self.answer.check_sight(&model)?;
+        self.answer.check_vision(&model)?;
         let prompt = if self.answer.uses_template(&model)? {
             let system = self.answer.system.iter().map(Message::system);
-            model.chat_prompt(
-                &system.chain([images.into_iter().fold(Message::user(text), Message::with_image)]).collect::<Vec<_>>(),
-            )?
+            let question = images.into_iter().fold(Message::user(text), Message::with_image);
+            model.chat_prompt(&Vec::from_iter(system.chain([question])))?
         } else {
             model.raw_prompt(&text)?
         };
@@ -51,10 +51,12 @@ impl Run {
                 "kernels": model.kernels(),
             }));
         }
-        answer.by_ref().try_for_each(|piece| console::emit(piece?))?;
+        for piece in answer.by_ref() {
+            console::emit(piece?)?;
+        }
         console::emit("\n")?;
-        if answer.finish_reason() == Some(FinishReason::Length) && options.max_tokens != Some(answer.token_ids().len())
-        {
+        let reached_max_tokens = options.max_tokens == Some(answer.token_ids().len());
+        if answer.finish_reason() == Some(FinishReason::Length) && !reached_max_tokens {
             console::notice(format_args!(
                 "the answer was cut at the end of the context, {} tokens",
                 model.session_len()

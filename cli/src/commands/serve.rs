@@ -87,19 +87,22 @@ pub struct Serve {
 
 impl Serve {
     pub fn execute(self) -> Result<()> {
-        self.foreign.settle()?;
+        self.foreign.check()?;
         let options = self.load.options();
         let api_keys = self.api_keys()?;
         check_built_in(&options)?;
         if !self.allowed_media_domains.is_empty() && !Feature::Hub.is_built_in() {
             bail!("--allowed-media-domains cannot be used: {}", Feature::Hub.missing());
         }
-        // First, so that a port in use is not found out after a long load.
+        // The port is bound first, so that one in use is not found out after a long load.
         let listener = TcpListener::bind((self.host.trim_matches(['[', ']']), self.port))
             .with_context(|| format!("cannot listen on {}:{}; change --host or --port", self.host, self.port))?;
-        let (rows, output_rows) = (self.max_prefill_token_num, self.max_batch_size);
-        let workload =
-            Workload { shared_cache: Some(self.cache_max_entry_count), rows, output_rows, ..Workload::default() };
+        let workload = Workload {
+            shared_cache: Some(self.cache_max_entry_count),
+            rows: self.max_prefill_token_num,
+            output_rows: self.max_batch_size,
+            ..Workload::default()
+        };
         let model = Model::from_folder(&self.folder()?, &options, workload, console::reporter())?;
 
         self.describe(&model);
@@ -112,7 +115,7 @@ impl Serve {
             api_keys,
             origins: self.allow_origins,
             media_hosts: self.allowed_media_domains,
-            most_sequences: self.max_concurrent_requests,
+            max_sequences: self.max_concurrent_requests,
             client_timeout: self.client_timeout,
             step_timeout: self.step_timeout,
             drain_timeout: self.drain_timeout,

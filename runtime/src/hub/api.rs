@@ -16,12 +16,12 @@ use super::settings::Settings;
 use super::url::Url;
 use crate::report::Reporter;
 
-const LARGEST_LISTING: u64 = 64 << 20;
+const MAX_LISTING_BYTES: u64 = 64 << 20;
 
 /// The commit that a revision stands for, and its files.
 pub(super) struct Listing {
     pub commit: Commit,
-    /// Unchecked, so only ever compared.
+    /// The names are unchecked, so they are compared but never made into paths.
     pub files: HashSet<String>,
 }
 
@@ -35,6 +35,28 @@ impl Listing {
 pub(super) struct Blob {
     pub etag: Etag,
     pub size: u64,
+}
+
+/// What the hub says of a file. It says so on its redirect, and a CDN's own etag is not a hash of the content.
+#[derive(Default)]
+struct FileHeaders {
+    etag: Option<String>,
+    size: Option<String>,
+    commit: Option<String>,
+}
+
+impl FileHeaders {
+    /// The first reply to have a header wins.
+    fn fill_from(&mut self, reply: &Reply) {
+        let header = |name| reply.header(name).map(str::to_owned);
+        self.etag = self.etag.take().or_else(|| header("x-linked-etag"));
+        self.size = self.size.take().or_else(|| header("x-linked-size"));
+        self.commit = self.commit.take().or_else(|| header("x-repo-commit"));
+    }
+
+    fn describe_content(&self) -> bool {
+        self.etag.is_some() && self.size.is_some()
+    }
 }
 
 pub(super) struct Api<'a> {
@@ -65,7 +87,7 @@ impl<'a> Api<'a> {
 
     /// One short attempt, for a caller that has something to fall back on.
     pub(super) fn probe_listing(&self) -> Result<Listing, Failure> {
-        self.list(&Request::GetBy(Instant::now() + self.settings.probe))
+        self.list(&Request::GetBy(Instant::now() + self.settings.probe_timeout))
     }
 
     fn list(&self, request: &Request) -> Result<Listing, Failure> {
@@ -83,7 +105,7 @@ impl<'a> Api<'a> {
         let url = self.url(path.chain(["revision", self.id.revision()]))?;
         let Reply { url, response } = self.accept(self.client.send(url, request, |_| true)?, None)?;
         let mut json = Vec::new();
-        let mut body = response.into_body().into_reader().take(LARGEST_LISTING);
+        let mut body = response.into_body().into_reader().take(MAX_LISTING_BYTES);
         body.read_to_end(&mut json).map_err(|error| Failure::network(&url, error.into()))?;
         // A captive portal answers everything with its own page, which is as good as having no network.
         let info: Info = serde_json::from_slice(&json)
@@ -95,24 +117,18 @@ impl<'a> Api<'a> {
     }
 
     pub(super) fn describe(&self, commit: &Commit, file: &FileName) -> Result<Blob, Failure> {
-        // The hub puts `x-linked-*` on its redirect. A CDN's own etag is not a hash of the content.
-        let (mut etag, mut size, mut served) = (None, None, None);
-        let mut is_incomplete = |reply: &Reply| {
-            for (slot, name) in
-                [(&mut etag, "x-linked-etag"), (&mut size, "x-linked-size"), (&mut served, "x-repo-commit")]
-            {
-                *slot = slot.take().or_else(|| reply.header(name).map(str::to_owned));
-            }
-            etag.is_none() || size.is_none()
-        };
-        let reply = self.client.send(self.file_url(commit, file)?, &Request::Head, &mut is_incomplete)?;
+        let mut headers = FileHeaders::default();
+        let reply = self.client.send(self.file_url(commit, file)?, &Request::Head, |redirect| {
+            headers.fill_from(redirect);
+            !headers.describe_content()
+        })?;
         let reply = if reply.is_redirect() { reply } else { self.accept(reply, Some(file))? };
-        is_incomplete(&reply);
-        if served.is_some_and(|served| Commit::parse(&served).as_ref() != Some(commit)) {
+        headers.fill_from(&reply);
+        if headers.commit.is_some_and(|served| Commit::parse(&served).as_ref() != Some(commit)) {
             return Err(self.malformed(Some(file), "the file of another commit"));
         }
-        let etag = etag.as_deref().or(reply.header("etag")).and_then(Etag::parse);
-        let size = size.as_deref().or(reply.header("content-length")).and_then(|size| size.parse().ok());
+        let etag = headers.etag.as_deref().or(reply.header("etag")).and_then(Etag::parse);
+        let size = headers.size.as_deref().or(reply.header("content-length")).and_then(|size| size.parse().ok());
         Ok(Blob {
             etag: etag.ok_or_else(|| self.malformed(Some(file), "no etag that is a hash of the content"))?,
             size: size.ok_or_else(|| self.malformed(Some(file), "no size"))?,
@@ -200,8 +216,10 @@ impl<'a> Api<'a> {
 /// `Retry-After` in seconds, or else the time left in the hub's `RateLimit: "api";r=0;t=55`.
 pub(super) fn requested_wait(reply: &Reply) -> Option<Duration> {
     let window = || {
-        let limit = reply.header("ratelimit").filter(|_| reply.status() == 429)?;
-        limit.split(';').find_map(|field| field.trim().strip_prefix("t="))
+        if reply.status() != 429 {
+            return None;
+        }
+        reply.header("ratelimit")?.split(';').find_map(|field| field.trim().strip_prefix("t="))
     };
     reply.header("retry-after").or_else(window)?.trim().parse().ok().map(Duration::from_secs)
 }

@@ -31,8 +31,8 @@ pub(super) struct Cache<'a> {
 }
 
 /// The right to write one blob, until dropped.
-pub(super) struct Claim {
-    _lock: Option<File>,
+pub(super) struct BlobLock {
+    _file: Option<File>,
     /// Where the content goes until it is verified.
     pub partial: PathBuf,
     pub blob: PathBuf,
@@ -41,7 +41,8 @@ pub(super) struct Claim {
 impl<'a> Cache<'a> {
     pub(super) fn new(settings: &Settings, id: &'a ModelId) -> Self {
         let folder = format!("models--{}", id.repo().replace('/', "--"));
-        let (root, locks) = (settings.cache.join(&folder), settings.cache.join(".locks").join(&folder));
+        let root = settings.cache.join(&folder);
+        let locks = settings.cache.join(".locks").join(&folder);
         Self { id, root, locks, symlinks: settings.symlinks }
     }
 
@@ -64,7 +65,7 @@ impl<'a> Cache<'a> {
     }
 
     /// Takes the blob's lock, calling `on_wait` first if someone else has it.
-    pub(super) fn claim(&self, etag: &Etag, on_wait: impl FnOnce()) -> Result<Claim> {
+    pub(super) fn lock_blob(&self, etag: &Etag, on_wait: impl FnOnce()) -> Result<BlobLock> {
         let path = self.locks.join(format!("{}.lock", etag.as_str()));
         let blob = self.root.join("blobs").join(etag.as_str());
         create_parent(&path)?;
@@ -79,23 +80,23 @@ impl<'a> Cache<'a> {
                 lock.lock().map_err(disk_error(&path))?;
             }
             // Some network file systems have no locks. A private file is still safe, but a later run cannot resume it.
-            Err(TryLockError::Error(_)) => return Ok(Claim { _lock: None, partial: self.scratch(), blob }),
+            Err(TryLockError::Error(_)) => return Ok(BlobLock { _file: None, partial: self.scratch(), blob }),
         }
-        Ok(Claim { _lock: Some(lock), partial: blob.with_extension("incomplete"), blob })
+        Ok(BlobLock { _file: Some(lock), partial: blob.with_extension("incomplete"), blob })
     }
 
     /// Makes a verified blob visible as `file`. Without links a `fresh` blob is moved, as nothing points to it yet, and
     /// an older one is copied.
-    pub(super) fn link(&self, claim: &Claim, fresh: bool, snapshot: &Snapshot, file: &FileName) -> Result<()> {
+    pub(super) fn link(&self, lock: &BlobLock, fresh: bool, snapshot: &Snapshot, file: &FileName) -> Result<()> {
         let mut target: PathBuf = file.as_str().split('/').map(|_| "..").chain(["..", "blobs"]).collect();
-        target.extend(claim.blob.file_name());
+        target.extend(lock.blob.file_name());
         self.replace(&snapshot.path(file), |scratch| {
             if self.symlinks && symlink(&target, scratch).is_ok() {
                 Ok(())
             } else if fresh {
-                fs::rename(&claim.blob, scratch)
+                fs::rename(&lock.blob, scratch)
             } else {
-                fs::copy(&claim.blob, scratch).and_then(|_| File::options().write(true).open(scratch)?.sync_all())
+                fs::copy(&lock.blob, scratch).and_then(|_| File::options().write(true).open(scratch)?.sync_all())
             }
         })
     }
@@ -112,7 +113,7 @@ impl<'a> Cache<'a> {
         outcome.map_err(disk_error(path))
     }
 
-    /// Random, because containers that share a cache also share process ids.
+    /// A temporary file's path. The name is random, because containers that share a cache also share process ids.
     fn scratch(&self) -> PathBuf {
         self.root.join("blobs").join(format!("{:016x}.incomplete", RandomState::new().hash_one(())))
     }

@@ -17,7 +17,7 @@ pub struct DatasetFile {
     settings: Settings,
     url: Url,
     position: u64,
-    /// What follows `position`.
+    /// The open response, which goes on from `position`.
     body: Option<BodyReader<'static>>,
 }
 
@@ -45,12 +45,14 @@ impl DatasetFile {
     }
 
     fn read_once(&mut self, into: &mut [u8]) -> Result<usize, Failure> {
-        let (position, url) = (self.position, self.url.clone());
+        let position = self.position;
+        let url = self.url.clone();
         let broke = |cause: io::Error| Failure::transient(format!("the connection to {url} broke ({cause})"));
         let mut body = match self.body.take() {
             Some(body) => body,
             None => {
                 let reply = self.send(&Request::GetFrom(position))?;
+                // A server that ignores the range sends the file from its start.
                 let unwanted = match reply.status() {
                     416 => return Ok(0),
                     206 => 0,
@@ -62,14 +64,15 @@ impl DatasetFile {
             }
         };
         let count = body.read(into).map_err(broke)?;
-        (self.position, self.body) = (position + count as u64, Some(body));
+        self.position += count as u64;
+        self.body = Some(body);
         Ok(count)
     }
 
     /// Waits for a busy hub, but not for one that cannot be reached at all.
-    fn patiently<T>(&mut self, mut attempt: impl FnMut(&mut Self) -> Result<T, Failure>) -> io::Result<T> {
-        let (mut backoff, give_up) =
-            (Backoff::new(self.settings.backoff), |failure: Failure| io::Error::other(failure.with_advice()));
+    fn with_retries<T>(&mut self, mut attempt: impl FnMut(&mut Self) -> Result<T, Failure>) -> io::Result<T> {
+        let mut backoff = Backoff::new(self.settings.backoff);
+        let give_up = |failure: Failure| io::Error::other(failure.with_advice());
         loop {
             match attempt(self) {
                 Err(failure @ Failure::Transient { .. }) => backoff.wait(failure, &mut |_| {}).map_err(give_up)?,
@@ -81,7 +84,7 @@ impl DatasetFile {
 
 impl Read for DatasetFile {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        self.patiently(|file| file.read_once(into))
+        self.with_retries(|file| file.read_once(into))
     }
 }
 
@@ -91,12 +94,14 @@ impl Seek for DatasetFile {
             SeekFrom::Start(position) => Some(position),
             SeekFrom::Current(offset) => self.position.checked_add_signed(offset),
             SeekFrom::End(offset) => {
-                let reply = self.patiently(|file| file.send(&Request::Head))?;
+                let reply = self.with_retries(|file| file.send(&Request::Head))?;
                 reply.header("content-length").and_then(|size| size.parse::<u64>().ok()?.checked_add_signed(offset))
             }
         };
         let position = position.ok_or_else(|| io::Error::other(format!("{} gave no usable size", self.url)))?;
-        self.body.take_if(|_| position != self.position);
+        if position != self.position {
+            self.body = None;
+        }
         self.position = position;
         Ok(position)
     }

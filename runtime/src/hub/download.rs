@@ -17,6 +17,7 @@ use crate::report::{Report, Reporter};
 
 const BUFFER_BYTES: usize = 256 << 10;
 
+/// Downloads `file` unless the snapshot has it, or the cache has its blob.
 pub(super) fn ensure(api: &Api, cache: &Cache, snapshot: &Snapshot, file: &FileName, report: Reporter) -> Result<()> {
     if snapshot.has(file) {
         return Ok(());
@@ -24,18 +25,19 @@ pub(super) fn ensure(api: &Api, cache: &Cache, snapshot: &Snapshot, file: &FileN
     let commit = snapshot.commit();
     let give_up = |failure| api.give_up(file, failure);
     let blob = api.backoff().run(report, || api.describe(commit, file)).map_err(give_up)?;
-    let claim =
-        cache.claim(&blob.etag, || report(Report::Notice(&format!("waiting for another download of {file}"))))?;
+    let lock =
+        cache.lock_blob(&blob.etag, || report(Report::Notice(&format!("waiting for another download of {file}"))))?;
     // Whoever held the lock may have done the work.
     if snapshot.has(file) {
         return Ok(());
     }
-    let fresh = !claim.blob.exists();
-    if !fs::metadata(&claim.blob).is_ok_and(|found| found.len() == blob.size) {
-        Transfer::open(api, commit, file, &blob, &claim.partial)?.finish(report).map_err(give_up)?;
-        fs::rename(&claim.partial, &claim.blob).map_err(disk_error(&claim.blob))?;
+    let fresh = !lock.blob.exists();
+    let is_cached = fs::metadata(&lock.blob).is_ok_and(|found| found.len() == blob.size);
+    if !is_cached {
+        Transfer::open(api, commit, file, &blob, &lock.partial)?.finish(report).map_err(give_up)?;
+        fs::rename(&lock.partial, &lock.blob).map_err(disk_error(&lock.blob))?;
     }
-    cache.link(&claim, fresh, snapshot, file)
+    cache.link(&lock, fresh, snapshot, file)
 }
 
 struct Transfer<'a> {
@@ -77,12 +79,14 @@ impl<'a> Transfer<'a> {
 
     /// Only failures in a row count against the retries, so a large file gets through a link that keeps dropping.
     fn fill(&mut self, report: Reporter) -> Result<(), Failure> {
-        let (mut backoff, mut furthest) = (self.api.backoff(), self.done);
+        let mut backoff = self.api.backoff();
+        let mut furthest = self.done;
         while self.done < self.blob.size {
             let outcome = self.receive(report);
             let advanced = self.done > furthest;
             if advanced {
-                (backoff, furthest) = (self.api.backoff(), self.done);
+                backoff = self.api.backoff();
+                furthest = self.done;
             }
             match outcome {
                 // Some servers cap the length of a range.

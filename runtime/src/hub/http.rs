@@ -53,7 +53,7 @@ impl Reply {
 pub(super) struct Client<'a> {
     settings: &'a Settings,
     tls: TlsConfig,
-    /// One pool of connections for each route.
+    /// One pool of connections for each proxy, and one for direct connections.
     agents: RefCell<HashMap<Option<Proxy>, Agent>>,
 }
 
@@ -117,8 +117,8 @@ impl<'a> Client<'a> {
                 .max_redirects(0)
                 .timeout_resolve(Some(CONNECT_TIMEOUT))
                 .timeout_connect(Some(CONNECT_TIMEOUT))
-                .timeout_per_read(Some(self.settings.stall))
-                .timeout_per_write(Some(self.settings.stall))
+                .timeout_per_read(Some(self.settings.stall_timeout))
+                .timeout_per_write(Some(self.settings.stall_timeout))
                 .build()
                 .into()
         });

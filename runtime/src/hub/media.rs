@@ -12,8 +12,9 @@ use super::url::Url;
 
 const MAX_REDIRECTS: usize = 5;
 
-/// Every address on the way must have one of `hosts`, each `name` or `name:port`. At most `most_bytes + 1` are read.
-pub fn fetch_media(address: &str, hosts: &[String], most_bytes: usize, deadline: Instant) -> Result<Vec<u8>> {
+/// Every address on the way must have one of `hosts`, each `name` or `name:port`. At most `max_bytes + 1` bytes
+/// are read.
+pub fn fetch_media(address: &str, hosts: &[String], max_bytes: usize, deadline: Instant) -> Result<Vec<u8>> {
     let refuse = |problem: String| Error::Request(format!("the image {problem}"));
     let is_allowed = |url: &Url| {
         let names = [url.host().to_owned(), format!("{}:{}", url.host(), url.port())];
@@ -44,7 +45,8 @@ pub fn fetch_media(address: &str, hosts: &[String], most_bytes: usize, deadline:
         _ if reply.is_redirect() => return Err(refuse("redirects to a host outside --allowed-media-domains".into())),
         _ => return Err(refuse(format!("cannot be fetched: {} answered {}", reply.url, reply.response.status()))),
     }
-    let (mut bytes, mut body) = (Vec::new(), reply.response.into_body().into_reader().take(most_bytes as u64 + 1));
+    let mut body = reply.response.into_body().into_reader().take(max_bytes as u64 + 1);
+    let mut bytes = Vec::new();
     body.read_to_end(&mut bytes).map_err(|cause| failed(&cause))?;
     Ok(bytes)
 }

@@ -7,8 +7,9 @@ use super::failure::Failure;
 use crate::report::{Report, Reporter};
 
 /// Five of the longest waits outlast the hub's five-minute rate-limit window.
-const RETRIES: u32 = 5;
-const LONGEST_WAIT: u32 = 60;
+const MAX_RETRIES: u32 = 5;
+/// In units of the first wait.
+const MAX_WAIT: u32 = 60;
 
 pub(super) struct Backoff {
     unit: Duration,
@@ -23,11 +24,11 @@ impl Backoff {
     /// Sleeps until the next attempt is due, or hands `failure` back if there should be none.
     pub(super) fn wait(&mut self, failure: Failure, report: Reporter) -> Result<(), Failure> {
         let asked = match failure {
-            Failure::Transient { wait, .. } if self.retries < RETRIES => wait,
-            Failure::Unreachable(_) if self.retries < RETRIES => None,
+            Failure::Transient { wait, .. } if self.retries < MAX_RETRIES => wait,
+            Failure::Unreachable(_) if self.retries < MAX_RETRIES => None,
             _ => return Err(failure),
         };
-        let wait = asked.unwrap_or_default().clamp(self.unit * (1 << self.retries), self.unit * LONGEST_WAIT);
+        let wait = asked.unwrap_or_default().clamp(self.unit * (1 << self.retries), self.unit * MAX_WAIT);
         self.retries += 1;
         report(Report::Notice(&format!("{failure}; trying again in {wait:?}")));
         thread::sleep(wait);

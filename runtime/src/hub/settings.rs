@@ -21,9 +21,9 @@ pub(super) struct Settings {
     /// A PEM file that replaces the system's root certificates.
     pub certificates: Option<PathBuf>,
     /// How long a connection may stay silent.
-    pub stall: Duration,
+    pub stall_timeout: Duration,
     /// How long the hub gets to name its commit when a cached one could be used instead.
-    pub probe: Duration,
+    pub probe_timeout: Duration,
     /// The first wait before a retry, and the unit of all later ones.
     pub backoff: Duration,
 }
@@ -57,10 +57,10 @@ impl Settings {
                 exempt: env.text(&["no_proxy", "NO_PROXY"]).unwrap_or_default(),
             },
             certificates: env.path(&["SSL_CERT_FILE"]),
-            stall: stall
+            stall_timeout: stall
                 .map(|seconds| Duration::from_secs(seconds.into()))
                 .ok_or_else(|| invalid("HF_HUB_DOWNLOAD_TIMEOUT must be a whole number of seconds, 1 or more"))?,
-            probe: Duration::from_secs(5),
+            probe_timeout: Duration::from_secs(5),
             backoff: Duration::from_secs(1),
         })
     }

@@ -55,11 +55,13 @@ impl Snapshot {
         matches!(shards, Some(Ok(shards)) if shards.iter().all(|shard| self.has(shard)))
     }
 
-    /// Whether this can stand in for the hub: all the weights, no document lost, and not every document in doubt.
+    /// Whether the snapshot can stand in for the hub. It must have all the weights, no lost document, and not every
+    /// document in doubt.
     pub(super) fn can_serve(&self, documents: &[FileName], weights: bool) -> bool {
+        let is_dangling = |file| self.path(file).is_symlink() && !self.has(file);
         self.folder().is_dir()
             && (!weights || self.has_weights())
-            && !documents.iter().any(|file| self.path(file).is_symlink() && !self.has(file))
+            && !documents.iter().any(is_dangling)
             && (documents.iter().any(|file| self.has(file)) || self.unaccounted(documents).is_empty())
     }
 

@@ -43,9 +43,11 @@ impl Url {
         } else if location.starts_with('?') {
             self.with_path(&format!("{path}{location}"))
         } else {
-            let (mut folder, mut rest) = (path.rsplit_once('/')?.0, location.trim_start_matches("./"));
+            let mut folder = path.rsplit_once('/')?.0;
+            let mut rest = location.trim_start_matches("./");
             while let Some(below) = rest.strip_prefix("../") {
-                (folder, rest) = (folder.rsplit_once('/').map_or("", |(parent, _)| parent), below);
+                folder = folder.rsplit_once('/').map_or("", |(parent, _)| parent);
+                rest = below;
             }
             self.with_path(&format!("{folder}/{rest}"))
         }
@@ -53,8 +55,9 @@ impl Url {
 
     /// Whether a secret meant for `hub` may go here: the same scheme, host and port, or its upgrade to `https`.
     pub(super) fn belongs_to(&self, hub: &Self) -> bool {
-        let (from, to) = ((hub.is_https(), hub.port()), (self.is_https(), self.port()));
-        self.host().eq_ignore_ascii_case(hub.host()) && (from == to || (from, to) == ((false, 80), (true, 443)))
+        let same_service = self.is_https() == hub.is_https() && self.port() == hub.port();
+        let is_upgrade = !hub.is_https() && hub.port() == 80 && self.is_https() && self.port() == 443;
+        self.host().eq_ignore_ascii_case(hub.host()) && (same_service || is_upgrade)
     }
 
     pub(super) fn is_https(&self) -> bool {

@@ -12,7 +12,7 @@ use super::api::Listing;
 use super::id::ModelId;
 use super::names::FileName;
 
-/// By the file that a loader opens first.
+/// A way of storing weights, named by the file that a loader opens first.
 #[derive(Clone, Copy)]
 pub(super) struct Layout(&'static str);
 
@@ -55,10 +55,9 @@ impl Layout {
         if index.weight_map.is_empty() {
             return Err(broken("names no shards".to_owned()));
         }
-        let shard = |name: &String| {
-            FileName::parse(name)
-                .filter(|_| name.ends_with(&format!(".{kind}")))
-                .ok_or_else(|| broken(format!("names {name:?}, which is not a {kind} file inside the repository")))
+        let shard = |name: &String| match FileName::parse(name) {
+            Some(file) if name.ends_with(&format!(".{kind}")) => Ok(file),
+            _ => Err(broken(format!("names {name:?}, which is not a {kind} file inside the repository"))),
         };
         index.weight_map.values().map(shard).collect()
     }

@@ -11,49 +11,51 @@ use tokio::time::timeout;
 
 use super::fields::Fields;
 use crate::error::{ApiError, ApiResult};
-use crate::served::Served;
+use crate::state::AppState;
 
 const MAX_BYTES: usize = 8 << 20;
-/// For a vision model, if the request states its length.
+/// The limit for a vision model, if the request states its length.
 const MAX_BYTES_WITH_IMAGES: usize = 64 << 20;
-/// Larger requests take turns, so that they cannot hold up small ones.
+/// Larger requests need a permit, so that they cannot hold up small ones.
 const LIGHT_BYTES: usize = 64 << 10;
 const IMAGE_PART: &[u8] = br#""image_url""#;
 const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
 
 pub async fn prepare<T: Send + 'static>(
-    served: &Arc<Served>,
+    state: &Arc<AppState>,
     body: Body,
-    work: impl FnOnce(&Served, Fields) -> ApiResult<T> + Send + 'static,
+    work: impl FnOnce(&AppState, Fields) -> ApiResult<T> + Send + 'static,
 ) -> ApiResult<T> {
-    let is_huge = served.model.can_see() && body.size_hint().lower() > MAX_BYTES as u64;
-    let most_bytes = if is_huge { MAX_BYTES_WITH_IMAGES } else { MAX_BYTES };
-    let too_large = || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {most_bytes} bytes"));
+    let is_huge = state.model.can_see() && body.size_hint().lower() > MAX_BYTES as u64;
+    let max_bytes = if is_huge { MAX_BYTES_WITH_IMAGES } else { MAX_BYTES };
+    let too_large = || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {max_bytes} bytes"));
     let bad = |problem: String| ApiError::new(StatusCode::BAD_REQUEST, problem);
-    if body.size_hint().lower() > most_bytes as u64 {
+    if body.size_hint().lower() > max_bytes as u64 {
         return Err(too_large());
     }
-    let room = if is_huge { Arc::clone(&served.huge_bodies).acquire_owned().await.ok() } else { None };
-    let patience = served.settings.client_timeout;
-    let bytes = match timeout(patience, Limited::new(body, most_bytes).collect()).await {
+    let body_permit = if is_huge { Arc::clone(&state.huge_bodies).acquire_owned().await.ok() } else { None };
+    let client_timeout = state.settings.client_timeout;
+    let bytes = match timeout(client_timeout, Limited::new(body, max_bytes).collect()).await {
         Ok(Ok(whole)) => whole.to_bytes(),
         Ok(Err(cause)) if cause.is::<LengthLimitError>() => return Err(too_large()),
         Ok(Err(cause)) => return Err(bad(format!("the body cannot be read: {cause}"))),
-        Err(_) => return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body took over {patience:?}"))),
+        Err(_) => {
+            return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body took over {client_timeout:?}")));
+        }
     };
-    let served = Arc::clone(served);
-    let turn = if bytes.len() > LIGHT_BYTES {
-        Arc::clone(&served.heavy_work).acquire_owned().await.ok()
-    } else if served.model.can_see() && bytes.windows(IMAGE_PART.len()).any(|word| word == IMAGE_PART) {
-        Arc::clone(&served.image_work).acquire_owned().await.ok()
+    let state = Arc::clone(state);
+    let work_permit = if bytes.len() > LIGHT_BYTES {
+        Arc::clone(&state.heavy_work).acquire_owned().await.ok()
+    } else if state.model.can_see() && bytes.windows(IMAGE_PART.len()).any(|word| word == IMAGE_PART) {
+        Arc::clone(&state.image_work).acquire_owned().await.ok()
     } else {
         None
     };
     let prepared = spawn_blocking(move || {
-        let _turns = (turn, room);
+        let _permits = (work_permit, body_permit);
         // serde_json refuses nesting beyond 128.
         match serde_json::from_slice(bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes)) {
-            Ok(Value::Object(fields)) => work(&served, Fields::top(fields)),
+            Ok(Value::Object(fields)) => work(&state, Fields::top(fields)),
             Ok(_) => Err(bad("the body must be a JSON object".into())),
             Err(cause) => Err(bad(format!("the body is not JSON, or is nested over 128 deep: {cause}"))),
         }

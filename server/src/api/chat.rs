@@ -8,28 +8,28 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::fields::Fields;
 use super::generate::Endpoint;
-use super::options::{Delivery, HARMLESS, MAX_TOP_LOGPROBS, Options};
-use super::tools::Demands;
-use super::vocabulary::spell;
+use super::options::{Delivery, IGNORED_FIELDS, MAX_TOP_LOGPROBS, Options};
+use super::tools::Constraints;
+use super::vocabulary::token_text;
 use super::{images, messages};
-use crate::choices::{Job, Piece};
+use crate::choices::{Job, SequenceOutput};
 use crate::error::{ApiError, ApiResult};
 use crate::record::random_id;
-use crate::reply::{Part, Reply};
-use crate::served::Served;
+use crate::reply::{Part, ReplyParser};
+use crate::state::AppState;
 
 pub struct Chat {
-    cos_sin: Vec<Turn>,
+    progress: Vec<ChoiceState>,
     with_logprobs: bool,
-    _tile_room: Vec<OwnedSemaphorePermit>,
+    _tile_permits: Vec<OwnedSemaphorePermit>,
 }
 
 /// One choice's progress.
 #[derive(Clone)]
-struct Turn {
-    reply: Reply,
+struct ChoiceState {
+    reply: ReplyParser,
     calls: usize,
-    announced: bool,
+    sent_role: bool,
 }
 
 impl Endpoint for Chat {
@@ -37,77 +37,78 @@ impl Endpoint for Chat {
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
 
-    fn prepare(served: &Served, mut fields: Fields) -> ApiResult<(Self, Vec<Job>, Delivery)> {
-        let mut options = Options::take(served, &mut fields)?;
+    fn prepare(state: &AppState, mut fields: Fields) -> ApiResult<(Self, Vec<Job>, Delivery)> {
+        let mut options = Options::take(state, &mut fields)?;
         options.top_logprobs = match (fields.flag("logprobs")?, fields.within("top_logprobs", 0..=MAX_TOP_LOGPROBS)?) {
             (false, Some(1..)) => return Err(fields.invalid("top_logprobs", "needs `logprobs` to be true")),
             (wanted, count) => wanted.then_some(count.unwrap_or(0)),
         };
-        let (prompt, images, demands) = prompt(served, &mut fields)?;
+        let (prompt, images, constraints) = prompt(state, &mut fields)?;
         fields.only("modalities", &json!(["text"]))?;
         fields.only("verbosity", &json!("medium"))?;
-        fields.finish(HARMLESS)?;
+        fields.finish(IGNORED_FIELDS)?;
 
-        let thinking = served.format.thinking_after(&prompt);
-        options.grammar = demands.grammar(served, thinking)?;
-        let (tiles, _tile_room) = images::load(served, images)?;
-        let jobs = options.jobs(
-            served,
-            "messages",
-            &served.model.prompter().encode(&prompt, tiles).map_err(about_messages)?,
-        )?;
-        let turn = Turn { reply: Reply::new(thinking, demands.has_tools()), calls: 0, announced: false };
-        Ok((
-            Self { cos_sin: vec![turn; jobs.len()], with_logprobs: options.top_logprobs.is_some(), _tile_room },
-            jobs,
-            options.delivery,
-        ))
+        let thinking = state.format.thinking_after(&prompt);
+        options.grammar = constraints.grammar(state, thinking)?;
+        let (tiles, _tile_permits) = images::load(state, images)?;
+        let prompt = state.model.prompter().encode(&prompt, tiles).map_err(about_messages)?;
+        let jobs = options.jobs(state, "messages", &prompt)?;
+        let progress =
+            ChoiceState { reply: ReplyParser::new(thinking, constraints.has_tools()), calls: 0, sent_role: false };
+        let chat =
+            Self { progress: vec![progress; jobs.len()], with_logprobs: options.top_logprobs.is_some(), _tile_permits };
+        Ok((chat, jobs, options.delivery))
     }
 
-    fn render(served: &Served, mut fields: Fields) -> ApiResult<Value> {
-        let (prompt, ..) = prompt(served, &mut fields)?;
-        Ok(json!({ "token_ids": served.tokenizer().encode(&prompt).map_err(about_messages)? }))
+    fn render(state: &AppState, mut fields: Fields) -> ApiResult<Value> {
+        let (prompt, ..) = prompt(state, &mut fields)?;
+        Ok(json!({ "token_ids": state.tokenizer().encode(&prompt).map_err(about_messages)? }))
     }
 
-    fn deltas(&mut self, served: &Served, piece: Piece) -> Vec<Value> {
-        let turn = &mut self.cos_sin[piece.index];
+    fn deltas(&mut self, state: &AppState, output: SequenceOutput) -> Vec<Value> {
+        let progress = &mut self.progress[output.index];
         let mut deltas = Vec::new();
-        if !std::mem::replace(&mut turn.announced, true) {
+        if !progress.sent_role {
+            progress.sent_role = true;
             deltas.push(json!({ "role": "assistant", "content": "" }));
         }
-        for part in turn.reply.push(&piece.text, piece.finish_reason.is_some()) {
+        for part in progress.reply.push(&output.text, output.finish_reason.is_some()) {
             deltas.push(match part {
                 Part::Reasoning(text) => json!({ "reasoning_content": text }),
                 Part::Content(text) => json!({ "content": text }),
                 Part::Call { name, arguments } => {
-                    let mut call = turn.call(&name, &arguments);
-                    call["index"] = (turn.calls - 1).into();
+                    let mut call = progress.call(&name, &arguments);
+                    call["index"] = (progress.calls - 1).into();
                     json!({ "tool_calls": [call] })
                 }
             });
         }
-        if piece.finish_reason.is_some() || deltas.is_empty() && !piece.scored.is_empty() {
+        // The finish reason has a chunk of its own, and logprobs need one to go in.
+        let has_only_logprobs = deltas.is_empty() && !output.scored.is_empty();
+        if output.finish_reason.is_some() || has_only_logprobs {
             deltas.push(json!({}));
         }
-        let choice = |delta| json!({ "index": piece.index, "delta": delta, "logprobs": null, "finish_reason": null });
+        let choice = |delta| json!({ "index": output.index, "delta": delta, "logprobs": null, "finish_reason": null });
         let mut choices = Vec::from_iter(deltas.into_iter().map(choice));
         if let Some(last) = choices.last_mut() {
-            last["finish_reason"] = turn.finish_reason(piece.finish_reason);
-            if !piece.scored.is_empty() {
-                last["logprobs"] = logprobs(served, &piece.scored);
+            last["finish_reason"] = progress.finish_reason(output.finish_reason);
+            if !output.scored.is_empty() {
+                last["logprobs"] = logprobs_json(state, &output.scored);
             }
         }
         choices
     }
 
-    fn choices(self, served: &Served, wholes: Vec<Piece>) -> Vec<Value> {
-        let choices = self.cos_sin.into_iter().zip(wholes).map(|(mut turn, whole)| {
-            let (mut reasoning, mut content, mut calls) = (String::new(), String::new(), Vec::new());
-            for part in turn.reply.push(&whole.text, true) {
+    fn choices(self, state: &AppState, outputs: Vec<SequenceOutput>) -> Vec<Value> {
+        let choices = self.progress.into_iter().zip(outputs).map(|(mut progress, output)| {
+            let mut reasoning = String::new();
+            let mut content = String::new();
+            let mut calls = Vec::new();
+            for part in progress.reply.push(&output.text, true) {
                 match part {
                     Part::Reasoning(text) => reasoning += &text,
                     Part::Content(text) => content += &text,
-                    Part::Call { name, arguments } => calls.push(turn.call(&name, &arguments)),
+                    Part::Call { name, arguments } => calls.push(progress.call(&name, &arguments)),
                 }
             }
             let content = (calls.is_empty() || !content.is_empty()).then_some(content);
@@ -119,17 +120,17 @@ impl Endpoint for Chat {
                 message["tool_calls"] = calls.into();
             }
             json!({
-                "index": whole.index,
+                "index": output.index,
                 "message": message,
-                "logprobs": self.with_logprobs.then(|| logprobs(served, &whole.scored)),
-                "finish_reason": turn.finish_reason(whole.finish_reason),
+                "logprobs": self.with_logprobs.then(|| logprobs_json(state, &output.scored)),
+                "finish_reason": progress.finish_reason(output.finish_reason),
             })
         });
         choices.collect()
     }
 }
 
-impl Turn {
+impl ChoiceState {
     fn call(&mut self, name: &str, arguments: &str) -> Value {
         self.calls += 1;
         let function = json!({ "name": name, "arguments": arguments });
@@ -142,14 +143,16 @@ impl Turn {
 }
 
 /// The chat in the model's format, the images that it marks, and what the answer must be like.
-fn prompt(served: &Served, fields: &mut Fields) -> ApiResult<(String, Vec<images::Named>, Demands)> {
-    let ((messages, images), demands) = (messages::take(served, fields)?, Demands::take_with_tools(served, fields)?);
+fn prompt(state: &AppState, fields: &mut Fields) -> ApiResult<(String, Vec<images::ImageSource>, Constraints)> {
+    let (messages, images) = messages::take(state, fields)?;
+    let constraints = Constraints::take_with_tools(state, fields)?;
     let variables = variables(fields)?;
-    let (tools, now) = (demands.has_tools().then_some(&demands.offered[..]), chrono::Local::now().naive_local());
+    let tools = constraints.has_tools().then_some(&constraints.offered[..]);
+    let now = chrono::Local::now().naive_local();
     let chat = text::Chat { messages: &messages, tools, variables: Some(&variables), now };
-    let prompt = served.model.prompter().render(&chat).map_err(about_messages)?;
-    served.check_length("messages", &prompt)?;
-    Ok((prompt, images, demands))
+    let prompt = state.model.prompter().render(&chat).map_err(about_messages)?;
+    state.check_length("messages", &prompt)?;
+    Ok((prompt, images, constraints))
 }
 
 fn about_messages(error: halfbyte::Error) -> ApiError {
@@ -170,14 +173,14 @@ fn variables(fields: &mut Fields) -> ApiResult<Map<String, Value>> {
     Ok(variables)
 }
 
-fn logprobs(served: &Served, scored: &[(TokenId, Logprobs)]) -> Value {
+fn logprobs_json(state: &AppState, scored: &[(TokenId, Logprobs)]) -> Value {
     let entry = |token: TokenId, logprob: f32| {
-        let (text, bytes) = spell(served, token);
+        let (text, bytes) = token_text(state, token);
         json!({ "token": text, "logprob": logprob, "bytes": bytes })
     };
-    let content = scored.iter().map(|(token, odds)| {
-        let mut chosen = entry(*token, odds.actual);
-        chosen["top_logprobs"] = odds.top.iter().map(|&(token, logprob)| entry(token, logprob)).collect();
+    let content = scored.iter().map(|(token, logprobs)| {
+        let mut chosen = entry(*token, logprobs.actual);
+        chosen["top_logprobs"] = logprobs.top.iter().map(|&(token, logprob)| entry(token, logprob)).collect();
         chosen
     });
     json!({ "content": Value::from_iter(content), "refusal": null })

@@ -7,16 +7,16 @@ use serde_json::{Map, Value, json};
 
 use super::fields::Fields;
 use super::generate::Endpoint;
-use super::options::{Delivery, HARMLESS, MAX_SEQUENCES, MAX_TOP_LOGPROBS, Options};
-use super::tools::Demands;
-use super::vocabulary::spell;
-use crate::choices::{Job, Piece};
+use super::options::{Delivery, IGNORED_FIELDS, MAX_SEQUENCES, MAX_TOP_LOGPROBS, Options};
+use super::tools::Constraints;
+use super::vocabulary::token_text;
+use crate::choices::{Job, SequenceOutput};
 use crate::error::{ApiError, ApiResult};
 use crate::format::Thinking;
-use crate::served::Served;
+use crate::state::AppState;
 
 /// OpenAI's default.
-const USUAL_MAX_TOKENS: usize = 16;
+const DEFAULT_MAX_TOKENS: usize = 16;
 /// Each entry of a top list takes about 100 bytes until the answer is sent.
 const MAX_PROMPT_ENTRIES: usize = 4 << 20;
 
@@ -35,7 +35,7 @@ enum Prompts {
 }
 
 pub struct Completions {
-    lines: Vec<Line>,
+    progress: Vec<ChoiceState>,
     with_logprobs: bool,
     /// For each prompt: how many sequences run, and how many of them are returned.
     best_of: usize,
@@ -44,10 +44,10 @@ pub struct Completions {
 
 /// One sequence's progress.
 #[derive(Clone, Default)]
-struct Line {
+struct ChoiceState {
     /// The prompt's text and its tokens, until they have been sent.
     echo: Option<(String, Vec<TokenId>)>,
-    /// In characters.
+    /// Where the next token starts in the text, in characters.
     offset: usize,
 }
 
@@ -56,66 +56,73 @@ impl Endpoint for Completions {
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = Self::OBJECT;
 
-    fn prepare(served: &Served, mut fields: Fields) -> ApiResult<(Self, Vec<Job>, Delivery)> {
-        let mut options = Options::take(served, &mut fields)?;
-        options.generate.max_tokens.get_or_insert(USUAL_MAX_TOKENS);
-        let (n, top_logprobs) = (options.n, fields.within("logprobs", 0..=MAX_TOP_LOGPROBS)?);
+    fn prepare(state: &AppState, mut fields: Fields) -> ApiResult<(Self, Vec<Job>, Delivery)> {
+        let mut options = Options::take(state, &mut fields)?;
+        options.generate.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
+        let n = options.n;
+        let top_logprobs = fields.within("logprobs", 0..=MAX_TOP_LOGPROBS)?;
         options.n = fields.within("best_of", n..=MAX_SEQUENCES)?.unwrap_or(n);
         if options.n > n && options.delivery != Delivery::Whole {
             return Err(fields.invalid("best_of", "cannot be streamed"));
         }
         let echo = fields.flag("echo")?;
         options.top_logprobs = top_logprobs.or((options.n > n).then_some(0));
-        options.scores_prompt = echo && top_logprobs.is_some();
-        options.grammar = Demands::take_format(&mut fields)?.grammar(served, Thinking::Off)?;
+        options.prompt_logprobs = echo && top_logprobs.is_some();
+        options.grammar = Constraints::take_format(&mut fields)?.grammar(state, Thinking::Off)?;
         let prompts = prompts(&mut fields, options.n)?;
         fields.only("suffix", &json!(""))?;
-        fields.finish(HARMLESS)?;
+        fields.finish(IGNORED_FIELDS)?;
 
-        let (mut jobs, mut lines, mut entries) = (Vec::new(), Vec::new(), 0);
+        let mut jobs = Vec::new();
+        let mut progress = Vec::new();
+        let mut entries = 0;
         for prompt in prompts {
-            let (text, tokens) = prompt.read(served)?;
-            entries +=
-                if options.scores_prompt { options.n * tokens.len() * (2 + top_logprobs.unwrap_or(0)) } else { 0 };
+            let (text, tokens) = prompt.read(state)?;
+            if options.prompt_logprobs {
+                let entries_per_token = 2 + top_logprobs.unwrap_or(0);
+                entries += options.n * tokens.len() * entries_per_token;
+            }
             if entries > MAX_PROMPT_ENTRIES {
                 return Err(ApiError::invalid(
                     "logprobs",
                     format_args!("would list over {MAX_PROMPT_ENTRIES} entries"),
                 ));
             }
-            jobs.extend(options.jobs(served, "prompt", &tokens.clone().into())?);
-            lines.extend(vec![Line { echo: echo.then_some((text, tokens)), offset: 0 }; options.n]);
+            jobs.extend(options.jobs(state, "prompt", &tokens.clone().into())?);
+            progress.extend(vec![ChoiceState { echo: echo.then_some((text, tokens)), offset: 0 }; options.n]);
         }
-        Ok((Self { lines, with_logprobs: top_logprobs.is_some(), best_of: options.n, n }, jobs, options.delivery))
+        Ok((Self { progress, with_logprobs: top_logprobs.is_some(), best_of: options.n, n }, jobs, options.delivery))
     }
 
-    fn render(served: &Served, mut fields: Fields) -> ApiResult<Value> {
-        prompts(&mut fields, 1)?.into_iter().map(|prompt| Ok(json!({ "token_ids": prompt.read(served)?.1 }))).collect()
+    fn render(state: &AppState, mut fields: Fields) -> ApiResult<Value> {
+        prompts(&mut fields, 1)?.into_iter().map(|prompt| Ok(json!({ "token_ids": prompt.read(state)?.1 }))).collect()
     }
 
-    fn deltas(&mut self, served: &Served, piece: Piece) -> Vec<Value> {
-        let (index, echoes) = (piece.index, self.lines[piece.index].echo.is_some());
+    fn deltas(&mut self, state: &AppState, output: SequenceOutput) -> Vec<Value> {
+        let index = output.index;
+        let echoes = self.progress[index].echo.is_some();
         let says_something =
-            echoes || !piece.text.is_empty() || !piece.scored.is_empty() || piece.finish_reason.is_some();
-        Vec::from_iter(says_something.then(|| self.choice(served, piece, index)))
+            echoes || !output.text.is_empty() || !output.scored.is_empty() || output.finish_reason.is_some();
+        Vec::from_iter(says_something.then(|| self.choice(state, output, index)))
     }
 
-    fn choices(mut self, served: &Served, mut wholes: Vec<Piece>) -> Vec<Value> {
+    fn choices(mut self, state: &AppState, mut outputs: Vec<SequenceOutput>) -> Vec<Value> {
         if self.best_of > self.n {
-            let merit = |whole: &Piece| {
-                let echo = self.lines[whole.index].echo.as_ref().filter(|_| self.with_logprobs);
-                let answer = &whole.scored[echo.map_or(0, |(_, tokens)| tokens.len() - 1)..];
-                answer.iter().map(|(_, odds)| odds.actual).sum::<f32>() / answer.len().max(1) as f32
-            };
-            wholes.chunks_mut(self.best_of).for_each(|rivals| rivals.sort_by(|a, b| merit(b).total_cmp(&merit(a))));
+            for candidates in outputs.chunks_mut(self.best_of) {
+                candidates.sort_by(|a, b| self.mean_logprob(b).total_cmp(&self.mean_logprob(a)));
+            }
         }
-        let (best_of, n) = (self.best_of, self.n);
-        let kept = wholes.into_iter().enumerate().filter(|(place, _)| place % best_of < n);
-        kept.enumerate().map(|(index, (_, whole))| self.choice(served, whole, index)).collect()
+        let mut choices = Vec::new();
+        for (place, output) in outputs.into_iter().enumerate() {
+            if place % self.best_of < self.n {
+                choices.push(self.choice(state, output, choices.len()));
+            }
+        }
+        choices
     }
 }
 
-/// Each is to run `n` times.
+/// The request's prompts, each of which is to run `n` times.
 fn prompts(fields: &mut Fields, n: usize) -> ApiResult<Vec<Prompt>> {
     let prompts = match fields.require("prompt")? {
         Prompts::One(prompt) => vec![prompt],
@@ -128,50 +135,64 @@ fn prompts(fields: &mut Fields, n: usize) -> ApiResult<Vec<Prompt>> {
 }
 
 impl Prompt {
-    fn read(self, served: &Served) -> ApiResult<(String, Vec<TokenId>)> {
+    fn read(self, state: &AppState) -> ApiResult<(String, Vec<TokenId>)> {
         match self {
             Self::Text(text) => {
-                served.check_length("prompt", &text)?;
-                let tokens = served.tokenizer().encode_raw_prompt(&text)?;
+                state.check_length("prompt", &text)?;
+                let tokens = state.tokenizer().encode_raw_prompt(&text)?;
                 Ok((text, tokens))
             }
-            // One that is too long is refused next, so it need not be spelled out.
-            Self::Tokens(tokens) if tokens.len() > served.model.session_len() => Ok((String::new(), tokens)),
-            Self::Tokens(tokens) => Ok((served.tokenizer().decode(&tokens)?, tokens)),
+            // A prompt that is too long is refused next, so it need not be decoded.
+            Self::Tokens(tokens) if tokens.len() > state.model.session_len() => Ok((String::new(), tokens)),
+            Self::Tokens(tokens) => Ok((state.tokenizer().decode(&tokens)?, tokens)),
         }
     }
 }
 
 impl Completions {
-    fn choice(&mut self, served: &Served, piece: Piece, index: usize) -> Value {
-        let line = &mut self.lines[piece.index];
-        let (prompt, tokens) = line.echo.take().unwrap_or_default();
-        // Nothing comes before the first token, so it has no odds.
+    /// What `best_of` ranks a sequence by. An echoed prompt does not count.
+    fn mean_logprob(&self, output: &SequenceOutput) -> f32 {
+        let scored_prompt_tokens = match &self.progress[output.index].echo {
+            Some((_, tokens)) if self.with_logprobs => tokens.len() - 1,
+            _ => 0,
+        };
+        let answer = &output.scored[scored_prompt_tokens..];
+        answer.iter().map(|(_, logprobs)| logprobs.actual).sum::<f32>() / answer.len().max(1) as f32
+    }
+
+    fn choice(&mut self, state: &AppState, output: SequenceOutput, index: usize) -> Value {
+        let progress = &mut self.progress[output.index];
+        let (prompt, tokens) = progress.echo.take().unwrap_or_default();
+        // Nothing comes before the first token, so it has no logprobs.
         let scored = tokens.first().map(|&first| (first, None)).into_iter();
-        let scored = scored.chain(piece.scored.iter().map(|(token, odds)| (*token, Some(odds))));
-        let logprobs = self.with_logprobs.then(|| logprobs(served, scored, &mut line.offset));
-        json!({ "index": index, "text": prompt + &piece.text, "logprobs": logprobs, "finish_reason": piece.finish_reason })
+        let scored = scored.chain(output.scored.iter().map(|(token, logprobs)| (*token, Some(logprobs))));
+        let logprobs = self.with_logprobs.then(|| logprobs_json(state, scored, &mut progress.offset));
+        let text = prompt + &output.text;
+        json!({ "index": index, "text": text, "logprobs": logprobs, "finish_reason": output.finish_reason })
     }
 }
 
-fn logprobs<'a>(
-    served: &Served,
+fn logprobs_json<'a>(
+    state: &AppState,
     scored: impl Iterator<Item = (TokenId, Option<&'a Logprobs>)>,
     offset: &mut usize,
 ) -> Value {
-    let (mut texts, mut actuals, mut tops, mut offsets) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-    for (token, odds) in scored {
-        let (text, bytes) = spell(served, token);
+    let mut texts = Vec::new();
+    let mut token_logprobs = Vec::new();
+    let mut top_logprobs = Vec::new();
+    let mut offsets = Vec::new();
+    for (token, logprobs) in scored {
+        let (text, bytes) = token_text(state, token);
         offsets.push(*offset);
         // Every character has one byte that is not a continuation.
         *offset += bytes.iter().filter(|&&byte| byte & 0xC0 != 0x80).count();
         texts.push(text);
-        actuals.push(odds.map(|odds| odds.actual));
+        token_logprobs.push(logprobs.map(|logprobs| logprobs.actual));
         // As OpenAI's does, the list always has the actual token.
-        let listed = odds.map(|odds| odds.top.iter().copied().chain([(token, odds.actual)]));
-        tops.push(
-            listed.map(|all| Map::from_iter(all.map(|(token, logprob)| (spell(served, token).0, logprob.into())))),
+        let listed = logprobs.map(|logprobs| logprobs.top.iter().copied().chain([(token, logprobs.actual)]));
+        top_logprobs.push(
+            listed.map(|all| Map::from_iter(all.map(|(token, logprob)| (token_text(state, token).0, logprob.into())))),
         );
     }
-    json!({ "tokens": texts, "token_logprobs": actuals, "top_logprobs": tops, "text_offset": offsets })
+    json!({ "tokens": texts, "token_logprobs": token_logprobs, "top_logprobs": top_logprobs, "text_offset": offsets })
 }

@@ -15,10 +15,10 @@ use serde_json::{Value, json};
 use super::body::prepare;
 use super::fields::Fields;
 use super::options::Delivery;
-use crate::choices::{Choices, Job, Piece};
+use crate::choices::{Choices, Job, SequenceOutput};
 use crate::error::ApiResult;
 use crate::record::Record;
-use crate::served::Served;
+use crate::state::AppState;
 
 /// What differs between the kinds. A value writes one request's answer.
 pub trait Endpoint: Sized + Send + 'static {
@@ -26,31 +26,32 @@ pub trait Endpoint: Sized + Send + 'static {
     const OBJECT: &str;
     const CHUNK_OBJECT: &str;
 
-    fn prepare(served: &Served, fields: Fields) -> ApiResult<(Self, Vec<Job>, Delivery)>;
+    fn prepare(state: &AppState, fields: Fields) -> ApiResult<(Self, Vec<Job>, Delivery)>;
 
     /// The answer to the same request at `…/render`.
-    fn render(served: &Served, fields: Fields) -> ApiResult<Value>;
+    fn render(state: &AppState, fields: Fields) -> ApiResult<Value>;
 
-    /// The streamed choices that a piece makes, one for each chunk.
-    fn deltas(&mut self, served: &Served, piece: Piece) -> Vec<Value>;
+    /// The streamed choices that new output makes, one for each chunk.
+    fn deltas(&mut self, state: &AppState, output: SequenceOutput) -> Vec<Value>;
 
-    /// The choices of a whole answer, from each sequence's pieces joined.
-    fn choices(self, served: &Served, wholes: Vec<Piece>) -> Vec<Value>;
+    /// The choices of a whole answer, from each sequence's outputs joined.
+    fn choices(self, state: &AppState, outputs: Vec<SequenceOutput>) -> Vec<Value>;
 }
 
 pub async fn generate<E: Endpoint>(Extension(record): Extension<Arc<Record>>, body: Body) -> ApiResult<Response> {
-    let served = &record.served;
-    served.check_health()?;
-    // Before any work, so that a full server refuses at once.
-    let mut seats = served.seats(1)?;
-    let (endpoint, jobs, delivery) = prepare(served, body, E::prepare).await?;
-    seats.merge(served.seats(jobs.len().min(served.settings.most_sequences) - 1)?);
-    let (count, choices) = (jobs.len(), Choices::start(&record, jobs, seats));
+    let state = &record.state;
+    state.check_health()?;
+    // The first permit is taken before any work, so that a full server refuses at once.
+    let mut permits = state.admit(1)?;
+    let (endpoint, jobs, delivery) = prepare(state, body, E::prepare).await?;
+    permits.merge(state.admit(jobs.len().min(state.settings.max_sequences) - 1)?);
+    let count = jobs.len();
+    let choices = Choices::start(&record, jobs, permits);
     let envelope = json!({
         "id": format!("{}-{}", E::ID_PREFIX, record.id),
         "object": if delivery == Delivery::Whole { E::OBJECT } else { E::CHUNK_OBJECT },
         "created": chrono::Utc::now().timestamp(),
-        "model": served.settings.name,
+        "model": state.settings.name,
     });
     let run = Run { record, endpoint, choices, envelope };
     match delivery {
@@ -68,18 +69,18 @@ struct Run<E> {
 
 impl<E: Endpoint> Run<E> {
     async fn whole(mut self, count: usize) -> ApiResult<Response> {
-        let empty = |index| Piece { index, text: String::new(), scored: Vec::new(), finish_reason: None };
-        let mut wholes = Vec::from_iter((0..count).map(empty));
-        while let Some(piece) = self.choices.next().await? {
-            let whole = &mut wholes[piece.index];
-            whole.text += &piece.text;
-            whole.scored.extend(piece.scored);
-            whole.finish_reason = piece.finish_reason;
+        let empty = |index| SequenceOutput { index, text: String::new(), scored: Vec::new(), finish_reason: None };
+        let mut outputs = Vec::from_iter((0..count).map(empty));
+        while let Some(output) = self.choices.next().await? {
+            let whole = &mut outputs[output.index];
+            whole.text += &output.text;
+            whole.scored.extend(output.scored);
+            whole.finish_reason = output.finish_reason;
         }
         let Self { record, endpoint, mut envelope, .. } = self;
         // With log-probabilities, this can be megabytes of JSON.
         let written = tokio::task::spawn_blocking(move || {
-            envelope["choices"] = endpoint.choices(&record.served, wholes).into();
+            envelope["choices"] = endpoint.choices(&record.state, outputs).into();
             envelope["usage"] = record.usage();
             Json(envelope).into_response()
         });
@@ -90,7 +91,7 @@ impl<E: Endpoint> Run<E> {
         let batches = unfold(Some(self), move |run| async move {
             let mut run = run?;
             let (events, status) = run.next_events(with_usage).await;
-            run.record.tally().status = status.map(|status| status.as_u16());
+            run.record.stats().status = status.map(|status| status.as_u16());
             Some((iter(events), status.is_none().then_some(run)))
         });
         let events = batches.flatten().map(|data| Ok::<_, Infallible>(Event::default().data(data)));
@@ -98,7 +99,7 @@ impl<E: Endpoint> Run<E> {
         ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::default())).into_response()
     }
 
-    /// With the request's status, if these are the last.
+    /// The next events' data, with the request's status if they are the last.
     async fn next_events(&mut self, with_usage: bool) -> (Vec<String>, Option<StatusCode>) {
         let next = self.choices.next().await;
         let mut chunk = |choices: Vec<Value>, usage: Value| {
@@ -109,8 +110,8 @@ impl<E: Endpoint> Run<E> {
             self.envelope.to_string()
         };
         match next {
-            Ok(Some(piece)) => {
-                let deltas = self.endpoint.deltas(&self.record.served, piece);
+            Ok(Some(output)) => {
+                let deltas = self.endpoint.deltas(&self.record.state, output);
                 (deltas.into_iter().map(|delta| chunk(vec![delta], Value::Null)).collect(), None)
             }
             Ok(None) => {

@@ -9,40 +9,40 @@ use axum::http::StatusCode;
 use serde_json::{Value, json};
 
 use crate::error::{ApiError, ApiResult};
-use crate::served::Served;
+use crate::state::AppState;
 
-pub async fn models(State(served): State<Arc<Served>>) -> Json<Value> {
-    Json(json!({ "object": "list", "data": [card(&served)] }))
+pub async fn models(State(state): State<Arc<AppState>>) -> Json<Value> {
+    Json(json!({ "object": "list", "data": [card(&state)] }))
 }
 
 pub async fn model(
-    State(served): State<Arc<Served>>,
+    State(state): State<Arc<AppState>>,
     id: Result<Path<String>, PathRejection>,
 ) -> ApiResult<Json<Value>> {
-    check_name(&served, id.as_deref().map_or("", String::as_str)).map(|()| Json(card(&served)))
+    check_name(&state, id.as_deref().map_or("", String::as_str)).map(|()| Json(card(&state)))
 }
 
-pub fn check_name(served: &Served, name: &str) -> ApiResult<()> {
-    if name == served.settings.name {
+pub fn check_name(state: &AppState, name: &str) -> ApiResult<()> {
+    if name == state.settings.name {
         return Ok(());
     }
-    let problem = format!("this server has only the model `{}`, not `{name}`", served.settings.name);
+    let problem = format!("this server has only the model `{}`, not `{name}`", state.settings.name);
     Err(ApiError::new(StatusCode::NOT_FOUND, problem).about("model").code("model_not_found"))
 }
 
-fn card(served: &Served) -> Value {
-    let summary = served.model.summary();
+fn card(state: &AppState) -> Value {
+    let summary = state.model.summary();
     json!({
-        "id": served.settings.name,
+        "id": state.settings.name,
         "object": "model",
-        "created": served.started,
+        "created": state.started,
         "owned_by": "halfbyte",
         "max_model_len": summary.context,
         "backend": summary.backend,
         "device": summary.device,
         "kernels": summary.kernels,
         "weight_bytes": summary.resident_bytes,
-        "can_chat": served.model.can_chat(),
-        "can_see": served.model.can_see(),
+        "can_chat": state.model.can_chat(),
+        "can_see": state.model.can_see(),
     })
 }

@@ -14,9 +14,9 @@ use super::fields::Fields;
 use super::models::check_name;
 use crate::choices::Job;
 use crate::error::{ApiError, ApiResult};
-use crate::served::Served;
+use crate::state::AppState;
 
-/// In one request.
+/// The most sequences in one request.
 pub const MAX_SEQUENCES: usize = 128;
 pub const MAX_TOP_LOGPROBS: usize = 20;
 const MAX_STOP_STRINGS: usize = 64;
@@ -24,7 +24,7 @@ const MAX_STOP_BYTES: usize = 256;
 const MAX_BIASES: usize = 1024;
 
 /// Fields that change nothing for a local model.
-pub const HARMLESS: &[&str] = &[
+pub const IGNORED_FIELDS: &[&str] = &[
     "metadata",
     "prediction",
     "prompt_cache_key",
@@ -75,22 +75,24 @@ pub struct Options {
     pub n: usize,
     /// How many of the likeliest tokens to report, if log-probabilities are wanted.
     pub top_logprobs: Option<usize>,
-    pub scores_prompt: bool,
+    pub prompt_logprobs: bool,
     pub grammar: Option<Matcher>,
     bias: Vec<(TokenId, f32)>,
     min_tokens: usize,
 }
 
 impl Options {
-    pub fn take(served: &Served, fields: &mut Fields) -> ApiResult<Self> {
-        fields.take::<String>("model")?.map_or(Ok(()), |name| check_name(served, &name))?;
+    pub fn take(state: &AppState, fields: &mut Fields) -> ApiResult<Self> {
+        if let Some(name) = fields.take::<String>("model")? {
+            check_name(state, &name)?;
+        }
         let mut generate = GenerateOptions::default();
         generate.max_tokens = fields.take("max_tokens")?;
         generate.max_tokens = fields.take("max_completion_tokens")?.or(generate.max_tokens);
         generate.temperature = fields.within("temperature", 0.0..=1000.0)?;
         generate.top_p = fields.within("top_p", 0.0..=1.0)?;
         generate.min_p = fields.within("min_p", 0.0..=1.0)?;
-        // vLLM's clients turn it off with -1.
+        // vLLM's clients turn top-k off with -1.
         generate.top_k = fields.within("top_k", -1..=i32::MAX)?.map(|count| count.max(0) as usize);
         generate.repetition_penalty = fields.within("repetition_penalty", 0.001..=1000.0)?;
         generate.presence_penalty = fields.within("presence_penalty", -2.0..=2.0)?;
@@ -104,24 +106,25 @@ impl Options {
             fields.only(name, &default.into())?;
         }
 
-        let with_usage = fields.child("stream_options")?.map_or(Ok(false), |mut options| {
-            let with_usage = options.flag("include_usage")?;
-            options.finish(&["include_obfuscation", "continuous_usage_stats"]).map(|()| with_usage)
-        })?;
+        let mut with_usage = false;
+        if let Some(mut options) = fields.child("stream_options")? {
+            with_usage = options.flag("include_usage")?;
+            options.finish(&["include_obfuscation", "continuous_usage_stats"])?;
+        }
         Ok(Self {
             generate,
             delivery: if fields.flag("stream")? { Delivery::Stream { with_usage } } else { Delivery::Whole },
             n: fields.within("n", 1..=MAX_SEQUENCES)?.unwrap_or(1),
             top_logprobs: None,
-            scores_prompt: false,
+            prompt_logprobs: false,
             grammar: None,
-            bias: bias(served, fields)?,
+            bias: bias(state, fields)?,
             min_tokens: fields.take("min_new_tokens")?.or(fields.take("min_tokens")?).unwrap_or(0),
         })
     }
 
     /// The sequences for one prompt, which came from `field`.
-    pub fn jobs(&self, served: &Served, field: &str, prompt: &Prompt) -> ApiResult<Vec<Job>> {
+    pub fn jobs(&self, state: &AppState, field: &str, prompt: &Prompt) -> ApiResult<Vec<Job>> {
         if self.grammar.is_some() && (self.generate.ignore_eos || self.min_tokens > 0) {
             let name = if self.generate.ignore_eos { "ignore_eos" } else { "min_new_tokens" };
             return Err(ApiError::invalid(name, "cannot go with a schema or a forced call, which must be able to end"));
@@ -130,16 +133,18 @@ impl Options {
             let mut options = self.generate.clone();
             // The first choice has the answer that the seed gives alone.
             options.seed = options.seed.map(|seed| if choice == 0 { seed } else { draw(seed, choice as u64) });
-            let started = served.model.prompter().start(prompt.clone(), &options, served.model.summary());
+            let started = state.model.prompter().start(prompt.clone(), &options, state.model.summary());
             let (mut request, answer) =
-                started.map_err(|error| match prompt.tokens.len() >= served.model.session_len() {
+                started.map_err(|error| match prompt.tokens.len() >= state.model.session_len() {
                     true => ApiError::too_long(field, error),
                     false => ApiError::from(error).about(field),
                 })?;
-            (request.bias, request.min_tokens) = (self.bias.clone(), self.min_tokens);
-            (request.logprobs, request.guided) = (self.top_logprobs, self.grammar.is_some());
+            request.bias = self.bias.clone();
+            request.min_tokens = self.min_tokens;
+            request.logprobs = self.top_logprobs;
+            request.guided = self.grammar.is_some();
             request.logits_from =
-                self.top_logprobs.map(|_| if self.scores_prompt { 0 } else { prompt.tokens.len() - 1 });
+                self.top_logprobs.map(|_| if self.prompt_logprobs { 0 } else { prompt.tokens.len() - 1 });
             Ok(Job {
                 request,
                 answer,
@@ -166,15 +171,19 @@ fn stop_strings(fields: &mut Fields) -> ApiResult<Vec<String>> {
     Ok(stops)
 }
 
-fn bias(served: &Served, fields: &mut Fields) -> ApiResult<Vec<(TokenId, f32)>> {
+fn bias(state: &AppState, fields: &mut Fields) -> ApiResult<Vec<(TokenId, f32)>> {
     let given: BTreeMap<String, Value> = fields.take("logit_bias")?.unwrap_or_default();
-    let vocabulary = served.tokenizer().vocabulary().min(served.model.summary().vocabulary);
+    let vocabulary = state.tokenizer().vocabulary().min(state.model.summary().vocabulary);
     let entry = |(token, bias): (&String, &Value)| {
         let token = token.parse().map(TokenId).ok().filter(|token| token.index() < vocabulary);
         token.zip(bias.as_f64().filter(|bias| bias.abs() <= 100.0).map(|bias| bias as f32))
     };
-    given.iter().map(entry).collect::<Option<_>>().filter(|_| given.len() <= MAX_BIASES).ok_or_else(|| {
-        let wanted = format!("must map at most {MAX_BIASES} token ids below {vocabulary} to numbers from -100 to 100");
-        fields.invalid("logit_bias", wanted)
-    })
+    match given.iter().map(entry).collect() {
+        Some(entries) if given.len() <= MAX_BIASES => Ok(entries),
+        _ => {
+            let wanted =
+                format!("must map at most {MAX_BIASES} token ids below {vocabulary} to numbers from -100 to 100");
+            Err(fields.invalid("logit_bias", wanted))
+        }
+    }
 }

@@ -1,6 +1,7 @@
 //! A request's prompt as token ids, as vLLM has it. A router asks every replica, to learn which has seen that prefix.
 //!
-//! So this does as little as it can: it loads no image, compiles no schema, and leaves other fields to the request itself.
+//! So rendering does as little as it can: it loads no image, compiles no schema, and leaves other fields to the request
+//! itself.
 
 use std::sync::Arc;
 
@@ -12,9 +13,9 @@ use axum::response::{IntoResponse, Response};
 use super::body::prepare;
 use super::generate::Endpoint;
 use crate::error::ApiResult;
-use crate::served::Served;
+use crate::state::AppState;
 
-pub async fn render<E: Endpoint>(State(served): State<Arc<Served>>, body: Body) -> ApiResult<Response> {
-    let _seat = served.seats(1)?;
-    prepare(&served, body, |served, fields| Ok(Json(E::render(served, fields)?).into_response())).await
+pub async fn render<E: Endpoint>(State(state): State<Arc<AppState>>, body: Body) -> ApiResult<Response> {
+    let _permit = state.admit(1)?;
+    prepare(&state, body, |state, fields| Ok(Json(E::render(state, fields)?).into_response())).await
 }

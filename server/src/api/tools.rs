@@ -6,29 +6,29 @@ use serde_json::{Map, Value, json};
 use super::fields::Fields;
 use crate::error::{ApiError, ApiResult};
 use crate::format::Thinking;
-use crate::grammar::{Schema, Shape};
-use crate::served::Served;
+use crate::grammar::{GrammarSpec, Schema};
+use crate::state::AppState;
 
 const MAX_TOOLS: usize = 128;
 const MAX_NAME_BYTES: usize = 128;
 const MAX_SCHEMA_DEPTH: usize = 48;
 /// Compiling recurses along `$ref`s and along properties, so this bounds its stack.
 const MAX_SCHEMA_VALUES: usize = 10_000;
-/// In one object. Compiling takes time by their square.
+/// The most properties in one object. Compiling takes time by their square.
 const MAX_PROPERTIES: usize = 256;
 
-/// What a request demands of the answer's form.
+/// What a request requires of the answer's form.
 #[derive(Default)]
-pub struct Demands {
+pub struct Constraints {
     /// The tools as the client wrote them, for the template.
     pub offered: Vec<Value>,
     callable: Vec<(String, Schema)>,
     must_call: bool,
-    many_calls: bool,
+    parallel_calls: bool,
     content: Option<Schema>,
 }
 
-impl Demands {
+impl Constraints {
     pub fn take_format(fields: &mut Fields) -> ApiResult<Self> {
         let Some(mut format) = fields.child("response_format")? else { return Ok(Self::default()) };
         let keywords = match format.require::<String>("type")?.as_str() {
@@ -41,23 +41,23 @@ impl Demands {
         Ok(Self { content: keywords.map(|keywords| Schema { keywords, strict: true }), ..Self::default() })
     }
 
-    pub fn take_with_tools(served: &Served, fields: &mut Fields) -> ApiResult<Self> {
-        let mut demands = Self::take_format(fields)?;
-        demands.many_calls = fields.take("parallel_tool_calls")? != Some(false);
-        demands.offered = fields.take("tools")?.unwrap_or_default();
-        if demands.offered.len() > MAX_TOOLS {
+    pub fn take_with_tools(state: &AppState, fields: &mut Fields) -> ApiResult<Self> {
+        let mut constraints = Self::take_format(fields)?;
+        constraints.parallel_calls = fields.take("parallel_tool_calls")? != Some(false);
+        constraints.offered = fields.take("tools")?.unwrap_or_default();
+        if constraints.offered.len() > MAX_TOOLS {
             return Err(fields.invalid("tools", format_args!("may have at most {MAX_TOOLS}")));
         }
-        for (index, offered) in demands.offered.iter().enumerate() {
-            demands.callable.push(tool(Fields::at(&format!("tools[{index}]"), offered.clone())?)?);
+        for (index, offered) in constraints.offered.iter().enumerate() {
+            constraints.callable.push(tool(Fields::at(&format!("tools[{index}]"), offered.clone())?)?);
         }
-        demands.choose(fields.value("tool_choice").unwrap_or_else(|| "auto".into()))?;
-        if demands.has_tools() && served.format.call.is_none() {
+        constraints.choose(fields.value("tool_choice").unwrap_or_else(|| "auto".into()))?;
+        if constraints.has_tools() && state.format.call.is_none() {
             let known = "it takes models that write JSON between <tool_call> tags, as Qwen2.5 and Qwen3 do";
             return Err(fields
                 .invalid("tools", format_args!("cannot be used: halfbyte cannot read this model's calls; {known}")));
         }
-        Ok(demands)
+        Ok(constraints)
     }
 
     fn choose(&mut self, choice: Value) -> ApiResult<()> {
@@ -71,7 +71,10 @@ impl Demands {
             _ => (None, None),
         };
         match mode {
-            Some("none") => (self.offered, self.callable) = Default::default(),
+            Some("none") => {
+                self.offered.clear();
+                self.callable.clear();
+            }
             Some("auto") => {}
             Some("required") if self.has_tools() => self.must_call = true,
             Some("required") => return Err(invalid("needs `tools`")),
@@ -80,12 +83,11 @@ impl Demands {
         if let Some(named) = named {
             let names = Vec::from_iter(named.iter().take(MAX_TOOLS).map(|tool| tool["function"]["name"].as_str()));
             self.callable.retain(|(name, _)| names.contains(&Some(name)));
-            if names.is_empty()
-                || !names.iter().all(|name| self.callable.iter().any(|(known, _)| Some(&known[..]) == *name))
-            {
+            let is_callable = |name: &Option<&str>| self.callable.iter().any(|(known, _)| Some(&known[..]) == *name);
+            if names.is_empty() || !names.iter().all(is_callable) {
                 return Err(invalid("must name functions that are in `tools`"));
             }
-            self.many_calls &= choice["type"] != "function";
+            self.parallel_calls &= choice["type"] != "function";
         }
         Ok(())
     }
@@ -95,15 +97,21 @@ impl Demands {
     }
 
     /// `None` if the model is free to say anything.
-    pub fn grammar(&self, served: &Served, thinking: Thinking) -> ApiResult<Option<Matcher>> {
-        let Self { callable: tools, must_call, many_calls, content, .. } = self;
-        let restricted = *must_call || !many_calls || tools.len() < self.offered.len();
-        if content.is_none() && !(self.has_tools() && (restricted || tools.iter().any(|(_, schema)| schema.strict))) {
+    pub fn grammar(&self, state: &AppState, thinking: Thinking) -> ApiResult<Option<Matcher>> {
+        let Self { callable: tools, must_call, parallel_calls, content, .. } = self;
+        let restricted = *must_call || !parallel_calls || tools.len() < self.offered.len();
+        let constrains_calls = self.has_tools() && (restricted || tools.iter().any(|(_, schema)| schema.strict));
+        if content.is_none() && !constrains_calls {
             return Ok(None);
         }
-        let shape =
-            Shape { thinking, content: content.as_ref(), tools, must_call: *must_call, many_calls: *many_calls };
-        served.grammars()?.compile(&shape).map(Some).map_err(|cause| {
+        let spec = GrammarSpec {
+            thinking,
+            content: content.as_ref(),
+            tools,
+            must_call: *must_call,
+            parallel_calls: *parallel_calls,
+        };
+        state.grammars()?.compile(&spec).map(Some).map_err(|cause| {
             let field = if content.is_some() { "response_format" } else { "tools" };
             ApiError::invalid(field, format_args!("has a schema that cannot be enforced: {cause}"))
         })
@@ -130,7 +138,9 @@ fn schema(fields: &mut Fields, name: &str) -> ApiResult<Map<String, Value>> {
     let schema = fields.take(name)?.unwrap_or_else(any_object);
     let properties =
         |object: &Map<String, Value>| object.get("properties").and_then(Value::as_object).map_or(0, Map::len);
-    let (mut level, mut values, mut widest) = (Vec::from_iter(schema.values()), 0, properties(&schema));
+    let mut level = Vec::from_iter(schema.values());
+    let mut values = 0;
+    let mut widest = properties(&schema);
     for _ in 0..MAX_SCHEMA_DEPTH {
         values += level.len();
         widest = level.iter().filter_map(|value| value.as_object()).map(properties).fold(widest, usize::max);

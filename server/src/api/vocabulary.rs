@@ -14,17 +14,18 @@ use super::body::prepare;
 use super::fields::Fields;
 use super::options::Texts;
 use crate::error::ApiResult;
-use crate::served::Served;
+use crate::state::AppState;
 
 const MAX_TEXTS: usize = 1024;
 
-pub async fn encode(State(served): State<Arc<Served>>, body: Body) -> ApiResult<Response> {
-    let _seat = served.seats(1)?;
-    prepare(&served, body, encode_all).await
+pub async fn encode(State(state): State<Arc<AppState>>, body: Body) -> ApiResult<Response> {
+    let _permit = state.admit(1)?;
+    prepare(&state, body, encode_all).await
 }
 
-fn encode_all(served: &Served, mut fields: Fields) -> ApiResult<Response> {
-    let (as_chat, add_bos) = (fields.flag("do_preprocess")?, fields.take("add_bos")? != Some(false));
+fn encode_all(state: &AppState, mut fields: Fields) -> ApiResult<Response> {
+    let as_chat = fields.flag("do_preprocess")?;
+    let add_bos = fields.take("add_bos")? != Some(false);
     let input = fields.require("input")?;
     if matches!(&input, Texts::Many(texts) if texts.len() > MAX_TEXTS) {
         return Err(fields.invalid("input", format_args!("may have at most {MAX_TEXTS} texts")));
@@ -32,10 +33,10 @@ fn encode_all(served: &Served, mut fields: Fields) -> ApiResult<Response> {
     fields.finish(&["model"])?;
     let encode = |text: String| match (as_chat, add_bos) {
         (true, _) => {
-            Ok(served.model.chat_prompt(&[Message::user(text)])?.token_ids().iter().copied().map(TokenId).collect())
+            Ok(state.model.chat_prompt(&[Message::user(text)])?.token_ids().iter().copied().map(TokenId).collect())
         }
-        (false, true) => served.tokenizer().encode_raw_prompt(&text),
-        (false, false) => served.tokenizer().encode(&text),
+        (false, true) => state.tokenizer().encode_raw_prompt(&text),
+        (false, false) => state.tokenizer().encode(&text),
     };
     let answer = match input {
         Texts::One(text) => encode(text).map(|ids| json!({ "input_ids": ids, "length": ids.len() }))?,
@@ -48,8 +49,8 @@ fn encode_all(served: &Served, mut fields: Fields) -> ApiResult<Response> {
 }
 
 /// A token's text and bytes. As in OpenAI's API, part of a character is `bytes:` and escapes, so no two share a text.
-pub fn spell(served: &Served, token: TokenId) -> (String, Vec<u8>) {
-    let Some((bytes, _)) = served.tokenizer().token_bytes(token) else {
+pub fn token_text(state: &AppState, token: TokenId) -> (String, Vec<u8>) {
+    let Some((bytes, _)) = state.tokenizer().token_bytes(token) else {
         return (format!("token:{}", token.0), Vec::new());
     };
     let text = str::from_utf8(&bytes).map_or_else(|_| format!("bytes:{}", bytes.escape_ascii()), str::to_owned);

@@ -11,18 +11,18 @@ use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use crate::error::{ApiError, ApiResult};
 use crate::record::Record;
-use crate::served::Served;
+use crate::state::AppState;
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
-pub async fn record(State(served): State<Arc<Served>>, mut request: Request, next: Next) -> Response {
+pub async fn record(State(state): State<Arc<AppState>>, mut request: Request, next: Next) -> Response {
     let route = request.extensions().get().map_or("-", MatchedPath::as_str);
-    let record = Arc::new(Record::new(&served, route));
+    let record = Arc::new(Record::new(&state, route));
     request.extensions_mut().insert(Arc::clone(&record));
     let mut response = next.run(request).await;
     // A stream sets its own status when it ends.
     if response.headers().get(header::CONTENT_TYPE).is_none_or(|kind| kind != "text/event-stream") {
-        record.tally().status = Some(response.status().as_u16());
+        record.stats().status = Some(response.status().as_u16());
     }
     response.headers_mut().extend(HeaderValue::from_str(&record.id).map(|id| (REQUEST_ID, id)));
     response
@@ -41,20 +41,18 @@ pub fn cors(origins: &[String]) -> CorsLayer {
         .expose_headers([header::RETRY_AFTER, REQUEST_ID])
 }
 
-pub async fn authorize(State(served): State<Arc<Served>>, request: Request, next: Next) -> ApiResult<Response> {
-    let (headers, settings) = (request.headers(), &served.settings);
-    // CORS only hides the answer. Without this, any page that the user visits could keep the model busy.
-    if headers
-        .get(header::ORIGIN)
-        .is_some_and(|origin| !is_listed(&settings.origins, origin) && !is_own(headers, origin))
-    {
+pub async fn authorize(State(state): State<Arc<AppState>>, request: Request, next: Next) -> ApiResult<Response> {
+    let headers = request.headers();
+    let settings = &state.settings;
+    // CORS only hides the answer. Without this check, any page that the user visits could keep the model busy.
+    let is_foreign = |origin| !is_listed(&settings.origins, origin) && !is_same_origin(headers, origin);
+    if headers.get(header::ORIGIN).is_some_and(is_foreign) {
         return Err(ApiError::new(
             StatusCode::FORBIDDEN,
             "this page's origin is not among the server's --allow-origins",
         ));
     }
-    let given = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
+    let given = bearer_token(headers);
     let is_given = |key: &String| given.is_some_and(|given| given.as_bytes().ct_eq(key.as_bytes()).into());
     if !settings.api_keys.is_empty() && !settings.api_keys.iter().any(is_given) {
         let problem = "the API key is missing or wrong; send `Authorization: Bearer KEY`";
@@ -63,8 +61,13 @@ pub async fn authorize(State(served): State<Arc<Served>>, request: Request, next
     Ok(next.run(request).await)
 }
 
+fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
+}
+
 /// A proxy may have changed `Host`, and over plain HTTP browsers leave out `Sec-Fetch-Site`, so either will do.
-fn is_own(headers: &HeaderMap, origin: &HeaderValue) -> bool {
+fn is_same_origin(headers: &HeaderMap, origin: &HeaderValue) -> bool {
     let host = origin.to_str().ok().and_then(|origin| origin.split_once("://")).map(|(_, host)| host);
     headers.get("sec-fetch-site").is_some_and(|site| site == "same-origin")
         || headers.get(header::HOST).is_some_and(|own| host.is_some_and(|host| own == host))

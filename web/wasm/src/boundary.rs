@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use wasm_bindgen::JsValue;
 
-/// The core gives advice in the command line's words.
+/// The package's option for each flag, since the core gives advice in the command line's words.
 const OPTION_OF_FLAG: [(&str, &str); 4] = [
     ("--session-len", "`contextLength`"),
     ("--quantize int4", "`quantize: \"int4\"`"),

@@ -29,7 +29,7 @@ pub struct DeviceOptions {
 }
 
 impl DeviceOptions {
-    /// If the backend was left open, it also says why it passed over WebGPU.
+    /// Starts the backend. Under `auto`, it also says why it passed over WebGPU.
     pub async fn open(&self) -> Result<(Box<dyn Backend>, Vec<String>)> {
         let asked_for = self.backend == Wanted::WebGpu || self.webgpu_kernels.is_some();
         if self.backend == Wanted::Cpu {

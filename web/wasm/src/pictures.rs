@@ -28,17 +28,19 @@ extern "C" {
 
 /// The tiles of the last images, by a hash of their files. Every turn sends them again, and a photo is slow to decode.
 #[derive(Default)]
-pub struct Album(HashMap<u64, Vec<Tile>>);
+pub struct TileCache(HashMap<u64, Vec<Tile>>);
 
-impl Album {
+impl TileCache {
     pub async fn cut(&mut self, tiling: Tiling, pictures: &[Picture]) -> Result<Vec<Vec<Tile>>> {
-        let (earlier, mut all) = (std::mem::take(&mut self.0), Vec::new());
+        let earlier = std::mem::take(&mut self.0);
+        let mut all = Vec::new();
         for picture in pictures {
-            let (bytes, most_tiles) = (picture.bytes(), picture.low_detail().then_some(1));
-            let key = BuildHasherDefault::<DefaultHasher>::new().hash_one((&bytes, most_tiles));
+            let bytes = picture.bytes();
+            let max_tiles = picture.low_detail().then_some(1);
+            let key = BuildHasherDefault::<DefaultHasher>::new().hash_one((&bytes, max_tiles));
             let tiles = match earlier.get(&key) {
                 Some(tiles) => tiles.clone(),
-                None => tiling.cut(&decode(picture, &bytes).await?, most_tiles),
+                None => tiling.cut(&decode(picture, &bytes).await?, max_tiles),
             };
             self.0.insert(key, tiles.clone());
             all.push(tiles);
@@ -47,7 +49,7 @@ impl Album {
     }
 }
 
-/// The core goes first, so that the browser never decodes an image that is over the limits.
+/// The core decodes first, so that the browser never decodes an image that is over the limits.
 async fn decode(picture: &Picture, bytes: &[u8]) -> Result<Image> {
     let image = Image::decode(bytes).map_err(|error| Error::Request(format!("`{}`: {error}", picture.place())))?;
     let redrawn = picture.in_srgb().await.dyn_into::<Uint8Array>().ok();

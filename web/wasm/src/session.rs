@@ -18,14 +18,15 @@ use wasm_bindgen::prelude::*;
 use crate::boundary::{describe, parse, reword, thrown};
 use crate::devices::{DeviceOptions, public_name};
 use crate::files::{Files, Folder};
-use crate::pictures::{Album, Picture};
+use crate::pictures::{Picture, TileCache};
 
 /// What is left of wasm's 4 GiB beside the tokenizer.
 const CPU_FREE_BYTES: u64 = 4_000_000_000;
 /// A wasm instance reserves its whole KV cache at once, and a phone refuses a large one.
 const CPU_CONTEXT: usize = 4096;
 /// A step cannot be interrupted, so on one slow thread it is kept to a fraction of a second.
-const CPU_ROWS_AND_PICKS: (Option<usize>, Option<usize>) = (Some(32), Some(16));
+const CPU_ROWS: usize = 32;
+const CPU_OUTPUT_ROWS: usize = 16;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -65,13 +66,16 @@ struct Question {
 }
 
 impl Question {
-    async fn prompt(&self, prompter: &Prompter, album: &mut Album, pictures: &[Picture]) -> Result<Prompt> {
+    async fn prompt(&self, prompter: &Prompter, tile_cache: &mut TileCache, pictures: &[Picture]) -> Result<Prompt> {
         if let Some(text) = &self.text {
             return prompter.tokenizer().encode_raw_prompt(text).map(Prompt::from);
         }
         check_count(pictures.len())?;
-        let tiles =
-            if pictures.is_empty() { Vec::new() } else { album.cut(prompter.pictures()?.tiling, pictures).await? };
+        let tiles = if pictures.is_empty() {
+            Vec::new()
+        } else {
+            tile_cache.cut(prompter.pictures()?.tiling, pictures).await?
+        };
         let messages = Vec::from_iter(self.messages.iter().map(|Message { role, parts }| {
             let parts = parts.iter().map(|text| text.as_deref().map_or(Content::Image, Content::Text));
             json!({ "role": role, "content": prompter.content(&Vec::from_iter(parts)) })
@@ -83,11 +87,16 @@ impl Question {
 
     fn options(self) -> GenerateOptions {
         let mut options = GenerateOptions::default();
-        (options.max_tokens, options.temperature) = (self.max_tokens, self.temperature);
-        (options.top_k, options.top_p, options.min_p) = (self.top_k, self.top_p, self.min_p);
+        options.max_tokens = self.max_tokens;
+        options.temperature = self.temperature;
+        options.top_k = self.top_k;
+        options.top_p = self.top_p;
+        options.min_p = self.min_p;
         options.repetition_penalty = self.repetition_penalty;
-        (options.presence_penalty, options.frequency_penalty) = (self.presence_penalty, self.frequency_penalty);
-        (options.seed, options.stop) = (Some(self.seed.cast_unsigned()), self.stop);
+        options.presence_penalty = self.presence_penalty;
+        options.frequency_penalty = self.frequency_penalty;
+        options.seed = Some(self.seed.cast_unsigned());
+        options.stop = self.stop;
         options.ignore_eos = self.ignore_eos == Some(true);
         options
     }
@@ -99,7 +108,7 @@ pub struct Session {
     engine: Engine,
     summary: Summary,
     prompter: Prompter,
-    album: Album,
+    tile_cache: TileCache,
     answers: BTreeMap<u64, Answer>,
 }
 
@@ -132,7 +141,7 @@ impl Session {
     pub async fn ask(&mut self, id: u32, question: String, pictures: Vec<Picture>) -> Result<Vec<u32>, JsValue> {
         let start = async {
             let question: Question = parse(&question)?;
-            let prompt = question.prompt(&self.prompter, &mut self.album, &pictures).await?;
+            let prompt = question.prompt(&self.prompter, &mut self.tile_cache, &pictures).await?;
             let (request, answer) = self.prompter.start(prompt, &question.options(), &self.summary)?;
             let prompt_ids = request.prompt.iter().map(|token| token.0).collect();
             self.engine.add(RequestId(id.into()), request)?;
@@ -153,7 +162,7 @@ impl Session {
         !self.answers.is_empty()
     }
 
-    /// Runs one step, and returns the news of each answer. A failure here ends the session.
+    /// Runs one step, and returns each answer's update. A failure here ends the session.
     pub async fn step(&mut self) -> Result<String, JsValue> {
         let mut updates = Vec::new();
         for (RequestId(id), event) in self.engine.step().await.map_err(thrown)? {
@@ -180,7 +189,8 @@ impl Session {
 
 impl Session {
     async fn open(files: &Files, options: &str) -> Result<Self> {
-        let (device, options): (DeviceOptions, LoadOptions) = (parse(options)?, parse(options)?);
+        let device: DeviceOptions = parse(options)?;
+        let options: LoadOptions = parse(options)?;
         let checkpoint = Checkpoint::open(files).await?;
         let (backend, reasons) = device.open().await?;
         let mut load_plan =
@@ -188,17 +198,19 @@ impl Session {
         if let Some(format) = options.quantize {
             load_plan.round_to(if format == "int4" { Bits::Four } else { Bits::Eight })?;
         }
-        // Before the weights, so that a tokenizer which cannot be used is refused before they are downloaded.
+        // The tokenizer is read first, so that one which cannot be used is refused before the weights are downloaded.
         let prompter = Prompter::new(read_documents(files, text::FILES).await?, &checkpoint, None)?;
 
         let mut host = Host { context: options.context_length, reasons, ..Host::default() };
         let mut workload = Workload::default();
         if backend.device().backend == "cpu" {
-            (host.free_bytes, host.usual_context) = (Some(CPU_FREE_BYTES), Some(CPU_CONTEXT));
-            (workload.rows, workload.output_rows) = CPU_ROWS_AND_PICKS;
+            host.free_bytes = Some(CPU_FREE_BYTES);
+            host.usual_context = Some(CPU_CONTEXT);
+            workload.rows = Some(CPU_ROWS);
+            workload.output_rows = Some(CPU_OUTPUT_ROWS);
         }
         files.expect(&load_plan);
         let (engine, summary) = load_plan.compile(backend, workload, host).await?.into_engine();
-        Ok(Self { engine, summary, prompter, album: Album::default(), answers: BTreeMap::new() })
+        Ok(Self { engine, summary, prompter, tile_cache: TileCache::default(), answers: BTreeMap::new() })
     }
 }

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::thread;
 
 use super::fixture::*;
-use super::server::Answer;
+use super::server::Response;
 use crate::report::Report;
 
 #[cfg(unix)]
@@ -66,7 +66,7 @@ fn ref_stays_on_the_old_commit_until_the_new_one_has_its_weights() {
     let hub = Fixture::new();
     hub.assert_fetches();
     hub.push(SECOND, &[(CONFIG, "[]"), (WEIGHTS, "newer")]);
-    hub.twist_weights(|_| Answer::new(500, ""));
+    hub.intercept_weights(|_| Response::new(500, ""));
     hub.assert_fails(&["500"]);
     assert!(hub.fetch_as("owner/name", false).unwrap().ends_with(SECOND));
     assert_eq!(read(hub.cached("refs/main")), FIRST);

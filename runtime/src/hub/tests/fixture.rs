@@ -12,7 +12,7 @@ use rustls::ServerConfig;
 use serde_json::json;
 use tempfile::TempDir;
 
-use super::server::{Answer, Seen, Server};
+use super::server::{Request, Response, Server};
 use crate::hub::HubModel;
 use crate::hub::id::ModelId;
 use crate::hub::settings::Settings;
@@ -28,12 +28,12 @@ pub const CONTENT: &str = "0123456789abcdefghijklmnopqrstuvwxyz";
 /// The repository has the first and lacks the second.
 pub const DOCUMENTS: [&str; 2] = [CONFIG, "chat_template.jinja"];
 
-type Twist = Box<dyn FnMut(&Seen, Answer) -> Answer + Send>;
+type Interceptor = Box<dyn FnMut(&Request, Response) -> Response + Send>;
 
 struct Repo {
     head: &'static str,
     commits: HashMap<&'static str, HashMap<String, String>>,
-    twist: Twist,
+    intercept: Interceptor,
 }
 
 pub struct Fixture {
@@ -53,12 +53,12 @@ impl Fixture {
 
     pub fn with_tls(tls: Option<Arc<ServerConfig>>) -> Self {
         let scheme = if tls.is_some() { "https" } else { "http" };
-        let repo = Arc::new(Mutex::new(Repo { head: FIRST, commits: HashMap::new(), twist: Box::new(|_, a| a) }));
+        let repo = Arc::new(Mutex::new(Repo { head: FIRST, commits: HashMap::new(), intercept: Box::new(|_, a| a) }));
         let shared = repo.clone();
-        let server = Server::start(tls, move |seen| {
+        let server = Server::start(tls, move |request| {
             let mut repo = shared.lock().unwrap();
-            let answer = repo.answer(seen).unwrap_or_else(|| Answer::new(404, ""));
-            (repo.twist)(seen, answer)
+            let response = repo.respond(request).unwrap_or_else(|| Response::new(404, ""));
+            (repo.intercept)(request, response)
         });
         let home = TempDir::new().unwrap();
         let variables = vec![
@@ -79,14 +79,14 @@ impl Fixture {
         repo.commits.insert(commit, files.iter().map(|&(name, text)| (name.to_owned(), text.to_owned())).collect());
     }
 
-    /// From now on, `twist` gets each request with the proper answer and returns the one to send.
-    pub fn twist(&self, twist: impl FnMut(&Seen, Answer) -> Answer + Send + 'static) {
-        self.repo.lock().unwrap().twist = Box::new(twist);
+    /// From now on, `intercept` gets each request with the proper response and returns the one to send.
+    pub fn intercept(&self, intercept: impl FnMut(&Request, Response) -> Response + Send + 'static) {
+        self.repo.lock().unwrap().intercept = Box::new(intercept);
     }
 
-    /// Twists only downloads of the weights.
-    pub fn twist_weights(&self, mut twist: impl FnMut(Answer) -> Answer + Send + 'static) {
-        self.twist(move |seen, answer| if seen.gets(WEIGHTS) { twist(answer) } else { answer });
+    /// Intercepts only downloads of the weights.
+    pub fn intercept_weights(&self, mut intercept: impl FnMut(Response) -> Response + Send + 'static) {
+        self.intercept(move |request, response| if request.gets(WEIGHTS) { intercept(response) } else { response });
     }
 
     pub fn set(&mut self, name: &'static str, value: impl ToString) {
@@ -99,8 +99,8 @@ impl Fixture {
             id: ModelId::parse(id).unwrap(),
             settings: Settings {
                 backoff: Duration::from_millis(1),
-                stall: self.timeout,
-                probe: self.timeout,
+                stall_timeout: self.timeout,
+                probe_timeout: self.timeout,
                 ..settings
             },
         }
@@ -146,31 +146,31 @@ impl Fixture {
 
     /// The `Range` of each download of the weights since the log was last taken.
     pub fn ranges(&self) -> Vec<String> {
-        let downloads = self.server.take().into_iter().filter(|seen| seen.gets(WEIGHTS));
-        downloads.map(|seen| seen.header("range").unwrap_or("all").to_owned()).collect()
+        let downloads = self.server.take().into_iter().filter(|request| request.gets(WEIGHTS));
+        downloads.map(|request| request.header("range").unwrap_or("all").to_owned()).collect()
     }
 }
 
 impl Repo {
-    fn answer(&self, seen: &Seen) -> Option<Answer> {
+    fn respond(&self, request: &Request) -> Option<Response> {
         let resolve = |revision: &str| if revision.len() == 40 { revision.to_owned() } else { self.head.to_owned() };
-        if let Some(revision) = seen.path.strip_prefix("/api/models/owner/name/revision/") {
+        if let Some(revision) = request.path.strip_prefix("/api/models/owner/name/revision/") {
             let commit = resolve(revision);
             let files: Vec<_> = self.commits.get(&*commit)?.keys().map(|name| json!({"rfilename": name})).collect();
-            return Some(Answer::new(200, json!({"sha": commit, "siblings": files}).to_string()));
+            return Some(Response::new(200, json!({"sha": commit, "siblings": files}).to_string()));
         }
-        let (revision, name) = seen.path.split_once("/owner/name/resolve/")?.1.split_once('/')?;
+        let (revision, name) = request.path.split_once("/owner/name/resolve/")?.1.split_once('/')?;
         let commit = resolve(revision);
         let text = self.commits.get(&*commit)?.get(&name.replace("%20", " "))?;
-        Some(content(seen, text).with("etag", format!("\"{}\"", etag(name, text))).with("x-repo-commit", commit))
+        Some(content(request, text).with("etag", format!("\"{}\"", etag(name, text))).with("x-repo-commit", commit))
     }
 }
 
 /// `text`, or the range of it that was asked for.
-pub fn content(seen: &Seen, text: &str) -> Answer {
-    let Some(range) = seen.header("range") else { return Answer::new(200, text) };
+pub fn content(request: &Request, text: &str) -> Response {
+    let Some(range) = request.header("range") else { return Response::new(200, text) };
     let start: usize = range.trim_start_matches("bytes=").trim_end_matches('-').parse().unwrap();
-    Answer::new(206, &text[start..]).with("content-range", format!("bytes {start}-{}/{}", text.len() - 1, text.len()))
+    Response::new(206, &text[start..]).with("content-range", format!("bytes {start}-{}/{}", text.len() - 1, text.len()))
 }
 
 pub fn etag(name: &str, text: &str) -> String {

@@ -7,7 +7,7 @@ use rustls::ServerConfig;
 use rustls::pki_types::PrivateKeyDer;
 
 use super::fixture::*;
-use super::server::{Answer, Server};
+use super::server::{Response, Server};
 use crate::hub::http::crypto;
 
 /// A hub behind TLS, and the certificate that a client has to trust.
@@ -24,31 +24,31 @@ fn secure_hub() -> (Fixture, String) {
 
 fn redirect_weights(hub: &Fixture, cdn: &Server) {
     let location = format!("http://{}/blob?signature={TOKEN}", cdn.address);
-    hub.twist(move |seen, answer| {
-        if !seen.path.ends_with(WEIGHTS) {
-            return answer;
+    hub.intercept(move |request, response| {
+        if !request.path.ends_with(WEIGHTS) {
+            return response;
         }
-        let redirect = Answer::new(302, "Found").with("location", &location);
-        redirect.with("x-linked-etag", &answer.headers["etag"]).with("x-linked-size", CONTENT.len())
+        let redirect = Response::new(302, "Found").with("location", &location);
+        redirect.with("x-linked-etag", &response.headers["etag"]).with("x-linked-size", CONTENT.len())
     });
 }
 
 #[test]
 fn redirect_to_another_host_keeps_the_range_and_drops_the_token() {
     let hub = Fixture::new();
-    let cdn = Server::start(None, |seen| content(seen, CONTENT).with("etag", "\"not-a-hash\"").cut(20));
+    let cdn = Server::start(None, |request| content(request, CONTENT).with("etag", "\"not-a-hash\"").cut(20));
     redirect_weights(&hub, &cdn);
     hub.assert_fetches();
-    assert!(hub.server.take().iter().all(|seen| seen.header("authorization") == Some("Bearer hf_secret")));
-    let seen = cdn.take();
-    assert_eq!(seen.iter().map(|seen| seen.header("range")).collect::<Vec<_>>(), [None, Some("bytes=20-")]);
-    assert!(seen.iter().all(|seen| seen.header("authorization").is_none()));
+    assert!(hub.server.take().iter().all(|request| request.header("authorization") == Some("Bearer hf_secret")));
+    let requests = cdn.take();
+    assert_eq!(requests.iter().map(|request| request.header("range")).collect::<Vec<_>>(), [None, Some("bytes=20-")]);
+    assert!(requests.iter().all(|request| request.header("authorization").is_none()));
 }
 
 #[test]
 fn refusal_by_another_host_names_it_without_the_signed_address() {
     let hub = Fixture::new();
-    let cdn = Server::start(None, |_| Answer::new(403, ""));
+    let cdn = Server::start(None, |_| Response::new(403, ""));
     redirect_weights(&hub, &cdn);
     hub.assert_fails(&[&cdn.address.to_string(), "firewall"]);
 }
@@ -58,22 +58,22 @@ fn relative_and_same_host_redirects_keep_the_token() {
     for absolute in [false, true] {
         let hub = Fixture::new();
         let origin = if absolute { format!("http://{}", hub.server.address) } else { String::new() };
-        hub.twist(move |seen, answer| {
-            if !seen.path.starts_with("/owner") {
-                return answer;
+        hub.intercept(move |request, response| {
+            if !request.path.starts_with("/owner") {
+                return response;
             }
-            let redirect = Answer::new(307, "Moved").with("location", format!("{origin}/moved{}", seen.path));
-            redirect.with("x-linked-etag", &answer.headers["etag"])
+            let redirect = Response::new(307, "Moved").with("location", format!("{origin}/moved{}", request.path));
+            redirect.with("x-linked-etag", &response.headers["etag"])
         });
         hub.assert_fetches();
-        assert!(hub.server.take().iter().all(|seen| seen.header("authorization").is_some()));
+        assert!(hub.server.take().iter().all(|request| request.header("authorization").is_some()));
     }
 }
 
 #[test]
 fn redirect_loop_is_an_error() {
     let hub = Fixture::new();
-    hub.twist(|_, _| Answer::new(302, "").with("location", "/again"));
+    hub.intercept(|_, _| Response::new(302, "").with("location", "/again"));
     hub.assert_fails(&["redirected more than"]);
 }
 
@@ -82,9 +82,9 @@ fn busy_hub_is_retried_at_every_step() {
     for status in [429, 500, 503] {
         let hub = Fixture::new();
         let mut busy = false;
-        hub.twist(move |_, answer| {
+        hub.intercept(move |_, response| {
             busy = !busy;
-            if busy { Answer::new(status, "") } else { answer }
+            if busy { Response::new(status, "") } else { response }
         });
         hub.assert_fetches();
         assert_eq!(hub.server.take().len(), 2 * 5);
@@ -99,7 +99,7 @@ fn waits_double_or_follow_the_server_and_are_bounded() {
         ("ratelimit", "\"api\";r=0;t=55", ["60ms"; 5]),
     ] {
         let hub = Fixture::new();
-        hub.twist(move |_, _| Answer::new(429, "").with(name, value));
+        hub.intercept(move |_, _| Response::new(429, "").with(name, value));
         hub.assert_fails(&["429", "try again later"]);
         assert_eq!(hub.notices().lines().filter_map(|line| line.rsplit(' ').next()).collect::<Vec<_>>(), waits);
     }
@@ -117,7 +117,9 @@ fn refusals_say_what_to_try_and_are_not_retried() {
     ] {
         let mut hub = Fixture::new();
         hub.set("HF_TOKEN", token);
-        hub.twist(move |_, _| Answer::new(status, TOKEN).with("x-error-code", code).with("x-error-message", TOKEN));
+        hub.intercept(move |_, _| {
+            Response::new(status, TOKEN).with("x-error-code", code).with("x-error-message", TOKEN)
+        });
         hub.assert_fails(&words);
         assert_eq!(hub.server.take().len(), 1);
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::fixture::*;
-use super::server::Answer;
+use super::server::Response;
 
 #[test]
 fn offline_uses_the_cache_and_makes_no_request() {
@@ -50,19 +50,19 @@ fn cache_from_huggingface_hub_serves_offline_with_a_notice_for_documents_in_doub
 
 #[test]
 fn hub_that_is_down_gets_one_try_before_the_cache_is_used() {
-    let outages: [fn() -> Answer; 5] = [
-        Answer::default,
-        || Answer::default().stall(),
-        || Answer::new(503, ""),
-        || Answer::new(429, ""),
-        || Answer::new(200, "<html>Sign in to use this network</html>"),
+    let outages: [fn() -> Response; 5] = [
+        Response::default,
+        || Response::default().stall(),
+        || Response::new(503, ""),
+        || Response::new(429, ""),
+        || Response::new(200, "<html>Sign in to use this network</html>"),
     ];
     for outage in outages {
         let mut hub = Fixture::new();
         hub.assert_fetches();
         hub.server.take();
         hub.timeout = Duration::from_millis(300);
-        hub.twist(move |_, _| outage());
+        hub.intercept(move |_, _| outage());
         hub.assert_fetches();
         assert!(hub.server.take().len() <= 1);
         assert!(hub.notices().contains("using the cached copy"));
@@ -72,7 +72,7 @@ fn hub_that_is_down_gets_one_try_before_the_cache_is_used() {
 #[test]
 fn hub_that_is_down_with_nothing_cached_is_an_error() {
     let hub = Fixture::new();
-    hub.twist(|_, _| Answer::default());
+    hub.intercept(|_, _| Response::default());
     hub.assert_fails(&["no whole copy", "127.0.0.1"]);
 }
 
@@ -80,6 +80,6 @@ fn hub_that_is_down_with_nothing_cached_is_an_error() {
 fn refusal_is_not_hidden_by_the_cache() {
     let hub = Fixture::new();
     hub.assert_fetches();
-    hub.twist(|_, _| Answer::new(401, ""));
+    hub.intercept(|_, _| Response::new(401, ""));
     hub.assert_fails(&["401", "HF_HUB_OFFLINE=1"]);
 }

@@ -3,14 +3,16 @@
 use serde_json::json;
 
 use super::fixture::*;
-use super::server::Answer;
+use super::server::Response;
 
 #[test]
 fn revision_is_pinned_to_one_commit_while_the_branch_moves() {
     let hub = Fixture::new();
     hub.push(SECOND, &[(CONFIG, "[]"), (WEIGHTS, "newer")]);
     let listing = json!({"sha": FIRST, "siblings": [{"rfilename": CONFIG}, {"rfilename": WEIGHTS}]}).to_string();
-    hub.twist(move |seen, answer| if seen.gets("/main") { Answer::new(200, &*listing) } else { answer });
+    hub.intercept(
+        move |request, response| if request.gets("/main") { Response::new(200, &*listing) } else { response },
+    );
     hub.assert_fetches();
     assert_eq!(read(hub.cached("refs/main")), FIRST);
 }
@@ -66,19 +68,19 @@ fn bad_index_is_refused_before_any_shard() {
         let hub = Fixture::new();
         hub.push(FIRST, &[(INDEX, &index), ("a.safetensors", "a"), ("../b.safetensors", "b"), ("b.bin", "b")]);
         hub.assert_fails(&[INDEX, cause]);
-        assert!(!hub.server.take().iter().any(|seen| seen.gets(".safetensors")));
+        assert!(!hub.server.take().iter().any(|request| request.gets(".safetensors")));
     }
 }
 
 #[test]
 fn invalid_hashes_from_the_server_never_become_paths() {
     let hub = Fixture::new();
-    hub.twist(|_, _| Answer::new(200, json!({"sha": "../escape", "siblings": []}).to_string()));
+    hub.intercept(|_, _| Response::new(200, json!({"sha": "../escape", "siblings": []}).to_string()));
     hub.assert_fails(&["commit hash"]);
     assert!(list(hub.home.path()).is_empty());
-    hub.twist(|_, answer| answer.with("etag", "\"../escape\""));
+    hub.intercept(|_, response| response.with("etag", "\"../escape\""));
     hub.assert_fails(&[CONFIG, "etag"]);
-    hub.twist(|_, answer| answer.with("x-repo-commit", SECOND));
+    hub.intercept(|_, response| response.with("x-repo-commit", SECOND));
     hub.assert_fails(&[CONFIG, "another commit"]);
     assert!(!hub.cached("blobs").exists());
 }

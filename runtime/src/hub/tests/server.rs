@@ -9,13 +9,13 @@ use std::thread;
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
 #[derive(Clone, Debug)]
-pub struct Seen {
+pub struct Request {
     pub method: String,
     pub path: String,
     headers: HashMap<String, String>,
 }
 
-impl Seen {
+impl Request {
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.get(name).map(String::as_str)
     }
@@ -26,7 +26,7 @@ impl Seen {
 }
 
 #[derive(Default)]
-pub struct Answer {
+pub struct Response {
     /// Zero sends nothing at all.
     pub status: u16,
     pub headers: HashMap<&'static str, String>,
@@ -35,7 +35,7 @@ pub struct Answer {
     pub stalls: bool,
 }
 
-impl Answer {
+impl Response {
     pub fn new(status: u16, body: impl Into<Vec<u8>>) -> Self {
         let body = body.into();
         let length = body.len();
@@ -60,14 +60,17 @@ impl Answer {
 
 pub struct Server {
     pub address: SocketAddr,
-    log: Arc<Mutex<Vec<Seen>>>,
+    log: Arc<Mutex<Vec<Request>>>,
 }
 
 impl Server {
-    pub fn start(tls: Option<Arc<ServerConfig>>, answer: impl Fn(&Seen) -> Answer + Send + Sync + 'static) -> Self {
+    pub fn start(
+        tls: Option<Arc<ServerConfig>>,
+        respond: impl Fn(&Request) -> Response + Send + Sync + 'static,
+    ) -> Self {
         Self::listen(move |stream, log| match &tls {
-            Some(tls) => serve(StreamOwned::new(ServerConnection::new(tls.clone()).unwrap(), stream), log, &answer),
-            None => serve(stream, log, &answer),
+            Some(tls) => serve(StreamOwned::new(ServerConnection::new(tls.clone()).unwrap(), stream), log, &respond),
+            None => serve(stream, log, &respond),
         })
     }
 
@@ -77,24 +80,27 @@ impl Server {
             read_request(&mut client, log)?;
             let mut server = TcpStream::connect(target)?;
             client.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
-            let (mut from_client, mut to_server) = (client.try_clone()?, server.try_clone()?);
+            let mut from_client = client.try_clone()?;
+            let mut to_server = server.try_clone()?;
             thread::spawn(move || io::copy(&mut from_client, &mut to_server));
             io::copy(&mut server, &mut client).map(drop)
         })
     }
 
     /// The requests since the last call.
-    pub fn take(&self) -> Vec<Seen> {
+    pub fn take(&self) -> Vec<Request> {
         std::mem::take(&mut self.log.lock().unwrap())
     }
 
-    fn listen(handle: impl Fn(TcpStream, &Mutex<Vec<Seen>>) -> io::Result<()> + Send + Sync + 'static) -> Self {
+    fn listen(handle: impl Fn(TcpStream, &Mutex<Vec<Request>>) -> io::Result<()> + Send + Sync + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let server = Self { address: listener.local_addr().unwrap(), log: Arc::default() };
-        let (log, handle) = (server.log.clone(), Arc::new(handle));
+        let log = server.log.clone();
+        let handle = Arc::new(handle);
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
-                let (log, handle) = (log.clone(), handle.clone());
+                let log = log.clone();
+                let handle = handle.clone();
                 thread::spawn(move || handle(stream, &log));
             }
         });
@@ -102,8 +108,9 @@ impl Server {
     }
 }
 
-fn read_request(stream: &mut impl Read, log: &Mutex<Vec<Seen>>) -> io::Result<Seen> {
-    let (mut head, mut byte) = (String::new(), [0]);
+fn read_request(stream: &mut impl Read, log: &Mutex<Vec<Request>>) -> io::Result<Request> {
+    let mut head = String::new();
+    let mut byte = [0];
     while !head.ends_with("\r\n\r\n") {
         stream.read_exact(&mut byte)?;
         head.push(byte[0].into());
@@ -111,22 +118,26 @@ fn read_request(stream: &mut impl Read, log: &Mutex<Vec<Seen>>) -> io::Result<Se
     let mut words = head.split(' ').map(str::to_owned);
     let headers = head.lines().filter_map(|line| line.split_once(": "));
     let headers = headers.map(|(name, value)| (name.to_lowercase(), value.to_owned())).collect();
-    let seen = Seen { method: words.next().unwrap(), path: words.next().unwrap(), headers };
-    log.lock().unwrap().push(seen.clone());
-    Ok(seen)
+    let request = Request { method: words.next().unwrap(), path: words.next().unwrap(), headers };
+    log.lock().unwrap().push(request.clone());
+    Ok(request)
 }
 
-fn serve(mut stream: impl Read + Write, log: &Mutex<Vec<Seen>>, answer: &impl Fn(&Seen) -> Answer) -> io::Result<()> {
-    let seen = read_request(&mut stream, log)?;
-    let answer = answer(&seen);
-    if answer.status != 0 {
-        let headers: String = answer.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
-        let head = format!("HTTP/1.1 {} X\r\nconnection: close\r\n{headers}\r\n", answer.status);
-        let body = if seen.method == "HEAD" { &[][..] } else { &answer.body };
+fn serve(
+    mut stream: impl Read + Write,
+    log: &Mutex<Vec<Request>>,
+    respond: &impl Fn(&Request) -> Response,
+) -> io::Result<()> {
+    let request = read_request(&mut stream, log)?;
+    let response = respond(&request);
+    if response.status != 0 {
+        let headers: String = response.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
+        let head = format!("HTTP/1.1 {} X\r\nconnection: close\r\n{headers}\r\n", response.status);
+        let body = if request.method == "HEAD" { &[][..] } else { &response.body };
         stream.write_all(&[head.as_bytes(), body].concat())?;
         stream.flush()?;
     }
-    if answer.stalls {
+    if response.stalls {
         io::copy(&mut stream, &mut io::sink())?;
     }
     Ok(())

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::fixture::*;
-use super::server::Answer;
+use super::server::Response;
 use crate::report::Report;
 
 fn partial() -> String {
@@ -13,13 +13,13 @@ fn partial() -> String {
 #[test]
 fn interrupted_download_stays_invisible_and_the_next_run_resumes_it() {
     let hub = Fixture::new();
-    hub.twist_weights(|answer| if answer.status == 200 { answer.cut(10) } else { Answer::new(503, "") });
+    hub.intercept_weights(|response| if response.status == 200 { response.cut(10) } else { Response::new(503, "") });
     hub.assert_fails(&[WEIGHTS, "503", "resume"]);
     assert_eq!(list(hub.cached("snapshots").join(FIRST)), [CONFIG]);
     assert!(!hub.cached("refs/main").exists());
 
     hub.server.take();
-    hub.twist_weights(|answer| answer);
+    hub.intercept_weights(|response| response);
     let mut progress = Vec::new();
     let folder = hub.model("owner/name").fetch(&DOCUMENTS, true, &mut |report| {
         if let Report::Progress { file, done, total } = report {
@@ -35,7 +35,7 @@ fn interrupted_download_stays_invisible_and_the_next_run_resumes_it() {
 #[test]
 fn link_that_keeps_dropping_gets_through_while_it_advances() {
     let hub = Fixture::new();
-    hub.twist_weights(|answer| answer.cut(3));
+    hub.intercept_weights(|response| response.cut(3));
     hub.assert_fetches();
     assert_eq!(hub.ranges().len(), 12);
 }
@@ -44,22 +44,22 @@ fn link_that_keeps_dropping_gets_through_while_it_advances() {
 fn stalled_download_times_out_and_resumes() {
     let mut hub = Fixture::new();
     hub.timeout = Duration::from_millis(300);
-    hub.twist_weights(|answer| if answer.status == 200 { answer.cut(10).stall() } else { answer });
+    hub.intercept_weights(|response| if response.status == 200 { response.cut(10).stall() } else { response });
     hub.assert_fetches();
     assert!(hub.notices().contains("stopped answering"), "{}", hub.notices());
 }
 
 #[test]
 fn server_that_mishandles_range_gets_a_fresh_start() {
-    let replies: [fn() -> Answer; 3] = [
-        || Answer::new(200, CONTENT),
-        || Answer::new(416, ""),
-        || Answer::new(206, &CONTENT[2..]).with("content-range", "bytes 2-35/36"),
+    let replies: [fn() -> Response; 3] = [
+        || Response::new(200, CONTENT),
+        || Response::new(416, ""),
+        || Response::new(206, &CONTENT[2..]).with("content-range", "bytes 2-35/36"),
     ];
     for reply in replies {
         let hub = Fixture::new();
         hub.plant(&partial(), &CONTENT[..10]);
-        hub.twist_weights(move |answer| if answer.status == 206 { reply() } else { answer });
+        hub.intercept_weights(move |response| if response.status == 206 { reply() } else { response });
         hub.assert_fetches();
         assert_eq!(hub.notices(), "");
     }
@@ -68,7 +68,7 @@ fn server_that_mishandles_range_gets_a_fresh_start() {
 #[test]
 fn server_that_never_gets_further_is_given_up_on() {
     let hub = Fixture::new();
-    hub.twist_weights(|_| Answer::new(200, &CONTENT[..10]));
+    hub.intercept_weights(|_| Response::new(200, &CONTENT[..10]));
     hub.assert_fails(&[WEIGHTS, "ended early"]);
 }
 
@@ -89,7 +89,7 @@ fn corrupt_content_never_becomes_visible() {
         [(WEIGHTS, CONTENT, CONTENT.to_uppercase()), (WEIGHTS, CONTENT, CONTENT.repeat(2)), (CONFIG, "{}", "[]".into())]
     {
         let hub = Fixture::new();
-        hub.twist(move |seen, answer| if seen.gets(file) { Answer::new(200, &*sent) } else { answer });
+        hub.intercept(move |request, response| if request.gets(file) { Response::new(200, &*sent) } else { response });
         hub.assert_fails(&[file, "checksum"]);
         assert!(!hub.cached("snapshots").join(FIRST).join(file).exists());
         assert!(!list(hub.cached("blobs")).iter().any(|name| name.starts_with(&etag(file, text))));

@@ -14,35 +14,38 @@ use crate::error::{ApiError, ApiResult};
 use crate::format::Format;
 use crate::grammar::Grammars;
 use crate::metrics::Metrics;
-use crate::{MAX_BLOCKING_THREADS, Settings};
+use crate::settings::Settings;
 
-/// At 448 pixels a side, 1.3 GB. One request cannot have more.
+/// The size of tokio's pool for blocking work.
+pub const MAX_BLOCKING_THREADS: usize = 32;
+/// As many tiles as one request can have: 1.3 GB, at 448 pixels a side.
 const MAX_QUEUED_TILES: usize = MAX_IMAGES * (MAX_TILES + 1);
 
-pub struct Served {
+pub struct AppState {
     pub model: Model,
     pub settings: Settings,
     pub format: Format,
     pub metrics: Metrics,
-    /// In seconds since 1970.
+    /// When the server started, in seconds since 1970.
     pub started: i64,
     pub draining: AtomicBool,
-    /// Turns at preparing a large request, which can take seconds and a hundred times its size in memory.
+    /// Permits to prepare a large request, which can take seconds and a hundred times its size in memory.
     pub heavy_work: Arc<Semaphore>,
-    /// Turns at preparing a small request with images, whose thread may wait long for a host or for `decoding`.
+    /// Permits to prepare a small request with images, whose thread may wait long for a host or for `decoding`.
     pub image_work: Arc<Semaphore>,
-    /// Turns at receiving a body that is larger than any text.
+    /// Permits to receive a body that is larger than any text.
     pub huge_bodies: Arc<Semaphore>,
-    /// The turn at decoding an image.
+    /// Held while an image is decoded.
     pub decoding: Mutex<()>,
-    /// Room for the tiles of requests that have not ended.
-    pub tile_room: Arc<Semaphore>,
-    seats: Arc<Semaphore>,
+    /// One permit for each tile of the requests that have not ended.
+    pub tiles: Arc<Semaphore>,
+    /// One permit for each sequence that runs or waits.
+    sequences: Arc<Semaphore>,
     grammars: OnceLock<Result<Grammars, String>>,
     longest_token: OnceLock<usize>,
 }
 
-impl Served {
+impl AppState {
     pub fn new(model: Model, settings: Settings) -> Self {
         Self {
             format: Format::detect(model.prompter()),
@@ -53,8 +56,8 @@ impl Served {
             image_work: Arc::new(Semaphore::new(MAX_BLOCKING_THREADS / 2)),
             huge_bodies: Arc::new(Semaphore::new(4)),
             decoding: Mutex::new(()),
-            tile_room: Arc::new(Semaphore::new(MAX_QUEUED_TILES)),
-            seats: Arc::new(Semaphore::new(settings.most_sequences)),
+            tiles: Arc::new(Semaphore::new(MAX_QUEUED_TILES)),
+            sequences: Arc::new(Semaphore::new(settings.max_sequences)),
             grammars: OnceLock::new(),
             longest_token: OnceLock::new(),
             model,
@@ -66,7 +69,7 @@ impl Served {
         self.model.prompter().tokenizer()
     }
 
-    /// Built on first use, which for a large vocabulary takes a fraction of a second.
+    /// The grammar compiler. It is built on first use, which for a large vocabulary takes a fraction of a second.
     pub fn grammars(&self) -> ApiResult<&Grammars> {
         let built = self.grammars.get_or_init(|| Grammars::new(self.model.prompter(), &self.format));
         built.as_ref().map_err(|cause| ApiError::invalid("response_format", format!("cannot be enforced: {cause}")))
@@ -79,31 +82,33 @@ impl Served {
                 (0..self.tokenizer().vocabulary() as u32).filter_map(|id| self.tokenizer().token_bytes(TokenId(id)));
             tokens.map(|(bytes, _)| bytes.len()).max().unwrap_or(1)
         });
-        let (least, context) = (text.len() / longest.max(&1), self.model.session_len());
-        if least > context {
+        let min_tokens = text.len() / longest.max(&1);
+        let context = self.model.session_len();
+        if min_tokens > context {
             let problem =
-                format!("the prompt has at least {least} tokens, but the context holds {context}; shorten it");
+                format!("the prompt has at least {min_tokens} tokens, but the context holds {context}; shorten it");
             return Err(ApiError::too_long(field, problem));
         }
         Ok(())
     }
 
-    /// Room in the queue. A request with more sequences than the queue holds gets it all.
-    pub fn seats(&self, count: usize) -> ApiResult<OwnedSemaphorePermit> {
-        let most = self.settings.most_sequences;
-        Arc::clone(&self.seats).try_acquire_many_owned(count.min(most) as u32).map_err(|_| {
-            let problem = format!("the server is at its limit of {most} sequences; try again shortly");
+    /// Permits for `count` sequences, or a 429. A request with more sequences than the limit takes every permit.
+    pub fn admit(&self, count: usize) -> ApiResult<OwnedSemaphorePermit> {
+        let limit = self.settings.max_sequences;
+        Arc::clone(&self.sequences).try_acquire_many_owned(count.min(limit) as u32).map_err(|_| {
+            let problem = format!("the server is at its limit of {limit} sequences; try again shortly");
             ApiError::new(StatusCode::TOO_MANY_REQUESTS, problem).code("rate_limit_exceeded")
         })
     }
 
     /// Why the engine can do no more, if so.
     pub fn failure(&self) -> Option<Error> {
-        let (status, limit) = (self.model.engine().status(), self.settings.step_timeout);
-        let hung = status.stepping_since.filter(|since| since.elapsed() > limit);
+        let status = self.model.engine().status();
+        let limit = self.settings.step_timeout;
+        let is_hung = status.stepping_since.is_some_and(|since| since.elapsed() > limit);
         let problem =
             || format!("a step has taken over {limit:?}; if the device is just that slow, raise --step-timeout");
-        status.failure.or_else(|| hung.map(|_| Error::Backend(problem())))
+        status.failure.or_else(|| is_hung.then(|| Error::Backend(problem())))
     }
 
     pub fn check_health(&self) -> ApiResult<()> {

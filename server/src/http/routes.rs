@@ -1,0 +1,42 @@
+//! Which handler answers each path, and behind which checks.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::routing::{get, post};
+use axum::{Router, middleware};
+
+use super::{guard, page};
+use crate::api::{self, Chat, Completions};
+use crate::error::ApiError;
+use crate::metrics;
+use crate::state::AppState;
+
+pub fn router(state: &Arc<AppState>) -> Router {
+    type Shared = State<Arc<AppState>>;
+    let metrics = async |State(state): Shared| {
+        ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], state.metrics.render(&state.model))
+    };
+    let no_route =
+        "there is no such route; this server has /v1/chat/completions, /v1/completions, /v1/models and /v1/encode";
+    Router::new()
+        .route("/v1/chat/completions", post(api::generate::<Chat>))
+        .route("/v1/completions", post(api::generate::<Completions>))
+        .route("/v1/chat/completions/render", post(api::render::<Chat>))
+        .route("/v1/completions/render", post(api::render::<Completions>))
+        .route("/v1/encode", post(api::encode))
+        .route("/v1/models", get(api::models))
+        .route("/v1/models/{*id}", get(api::model))
+        .route_layer(middleware::from_fn_with_state(Arc::clone(state), guard::authorize))
+        .route("/health", get(async |State(state): Shared| state.check_health()))
+        .route("/metrics", get(metrics))
+        .merge(page::routes())
+        .fallback(async move || ApiError::new(StatusCode::NOT_FOUND, no_route))
+        .method_not_allowed_fallback(async || {
+            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")
+        })
+        .layer(guard::cors(&state.settings.origins))
+        .layer(middleware::from_fn_with_state(Arc::clone(state), guard::record))
+        .with_state(Arc::clone(state))
+}
