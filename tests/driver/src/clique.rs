@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::context::Handle;
+use crate::handle::Handle;
 use crate::status::{INVALID_VALUE, LAUNCH_FAILED, NOT_READY, Result, fail};
 
 #[derive(Default)]
 pub struct Clique {
-    pub seats: Vec<Option<Seat>>,
+    /// `None` until that rank has called `ncclCommInitRank`.
+    pub rank_states: Vec<Option<RankState>>,
     /// What the first rank to make each call asked for: how many numbers, and whether in a capture.
     calls: Vec<(usize, bool)>,
     /// The all-reduces under way: the call that each rank is running, and its numbers.
@@ -16,14 +17,14 @@ pub struct Clique {
 }
 
 #[derive(Default)]
-pub struct Seat {
+pub struct RankState {
     pub context: Handle,
     pub is_closed: bool,
     calls: usize,
     rounds: usize,
 }
 
-impl Seat {
+impl RankState {
     pub fn new(context: Handle) -> Self {
         Self { context, ..Self::default() }
     }
@@ -40,11 +41,11 @@ impl Communicator {
         self.clique.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Returns the call's number.
+    /// Registers this rank's next all-reduce, which must match the other ranks'. Returns its sequence number.
     pub fn call(&self, count: usize, is_captured: bool) -> Result<usize> {
         let mut clique = self.clique();
-        let number = clique.seat(self.rank).calls;
-        clique.seat(self.rank).calls += 1;
+        let number = clique.rank_state(self.rank).calls;
+        clique.rank_state(self.rank).calls += 1;
         match clique.calls.get(number) {
             None => clique.calls.push((count, is_captured)),
             Some(&theirs) if theirs == (count, is_captured) => {}
@@ -55,13 +56,15 @@ impl Communicator {
         Ok(number)
     }
 
-    /// The sum, once every rank has reached this all-reduce. An aborted one ends with nonsense.
+    /// The sum, once every rank has reached this all-reduce. After an abort it is all NaN.
     pub fn reduce(&self, call: usize, own: Vec<f32>) -> Result<Vec<f32>> {
-        let (mut clique, mut sum) = (self.clique(), vec![0.0; own.len()]);
-        if clique.seat(self.rank).is_closed {
+        let mut clique = self.clique();
+        let mut sum = vec![0.0; own.len()];
+        if clique.rank_state(self.rank).is_closed {
             return Ok(vec![f32::NAN; own.len()]);
         }
-        let (round, ranks) = (clique.seat(self.rank).rounds, clique.seats.len());
+        let round = clique.rank_state(self.rank).rounds;
+        let ranks = clique.rank_states.len();
         let parts = clique.rounds.entry(round).or_default();
         parts.insert(self.rank, (call, own));
         if parts.values().any(|(theirs, _)| *theirs != call) {
@@ -69,16 +72,20 @@ impl Communicator {
         } else if parts.len() < ranks {
             return fail(NOT_READY, "this call would block on an all-reduce that another rank has not reached");
         }
-        parts.values().for_each(|(_, part)| sum.iter_mut().zip(part).for_each(|(sum, number)| *sum += number));
+        for (_, part) in parts.values() {
+            for (sum, number) in sum.iter_mut().zip(part) {
+                *sum += number;
+            }
+        }
         // Every rank has reached this round, so all are done with the last.
         clique.rounds.retain(|&other, _| other >= round);
-        clique.seat(self.rank).rounds += 1;
+        clique.rank_state(self.rank).rounds += 1;
         Ok(sum)
     }
 }
 
 impl Clique {
-    pub fn seat(&mut self, rank: usize) -> &mut Seat {
-        self.seats[rank].get_or_insert_default()
+    pub fn rank_state(&mut self, rank: usize) -> &mut RankState {
+        self.rank_states[rank].get_or_insert_default()
     }
 }

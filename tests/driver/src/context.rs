@@ -1,48 +1,16 @@
 //! A primary context and what it owns.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use halfbyte_simulator::{Device, Kernel};
 
+use crate::handle::{Handle, Table};
 use crate::settings::Settings;
 use crate::status::{self, Failure, Result, fail};
-use crate::stream::{Stream, Work};
-
-/// What the API passes as an opaque pointer. Handles are never reused, so a stale one is always noticed.
-pub type Handle = usize;
-
-pub struct Table<T> {
-    pub items: HashMap<Handle, T>,
-    noun: &'static str,
-}
-
-impl<T> Table<T> {
-    fn new(noun: &'static str) -> Self {
-        Self { items: HashMap::new(), noun }
-    }
-
-    pub fn add(&mut self, item: T) -> Handle {
-        static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
-        let handle = NEXT.fetch_add(16, Ordering::Relaxed);
-        self.items.insert(handle, item);
-        handle
-    }
-
-    pub fn get(&mut self, handle: Handle) -> Result<&mut T> {
-        let missing =
-            || fail(status::INVALID_HANDLE, format!("{handle:#x} is not a live {} of this context", self.noun));
-        self.items.get_mut(&handle).map_or_else(missing, Ok)
-    }
-
-    pub fn remove(&mut self, handle: Handle) -> Result {
-        self.get(handle)?;
-        self.items.remove(&handle);
-        Ok(())
-    }
-}
+use crate::stream::{self, Stream};
+use crate::work::{Pinned, Work};
 
 pub struct Function {
     pub kernel: Arc<Kernel>,
@@ -66,18 +34,11 @@ pub enum EventState {
     Reached(Instant),
 }
 
-/// A place in page-locked host memory.
-#[derive(Clone, Copy)]
-pub struct Pinned {
-    pub buffer: Handle,
-    pub offset: usize,
-}
-
 pub struct Context {
     pub settings: Settings,
     pub retained: usize,
     pub device: Device,
-    /// Once set, every call fails with it.
+    /// A sticky error: once it is set, every call fails.
     pub fault: Option<Failure>,
     pub graph_launches: u64,
     /// Work not yet run, with its stream, in the order that it came.
@@ -95,7 +56,7 @@ pub struct Context {
 impl Context {
     pub fn new(settings: Settings) -> Result<Self> {
         let mut streams = Table::new("stream");
-        streams.items.insert(crate::stream::DEFAULT, Stream::new(true));
+        streams.items.insert(stream::DEFAULT, Stream::new(true));
         Ok(Self {
             device: settings.device()?,
             settings,
@@ -121,14 +82,14 @@ impl Context {
     pub fn find_pinned(&self, address: usize, length: usize) -> Result<Option<Pinned>> {
         for (&buffer, bytes) in &self.pinned.items {
             let offset = address.wrapping_sub(bytes.as_ptr().addr());
-            if offset < bytes.len() && length > bytes.len() - offset {
-                return fail(
-                    status::INVALID_VALUE,
-                    format!("{length} bytes at offset {offset} overrun a pinned buffer of {}", bytes.len()),
-                );
-            } else if offset < bytes.len() {
-                return Ok(Some(Pinned { buffer, offset }));
+            if offset >= bytes.len() {
+                continue;
             }
+            if length > bytes.len() - offset {
+                let reason = format!("{length} bytes at offset {offset} overrun a pinned buffer of {}", bytes.len());
+                return fail(status::INVALID_VALUE, reason);
+            }
+            return Ok(Some(Pinned { buffer, offset }));
         }
         Ok(None)
     }

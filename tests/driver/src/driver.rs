@@ -3,7 +3,8 @@
 use std::cell::Cell;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::context::{Context, Handle};
+use crate::context::Context;
+use crate::handle::Handle;
 use crate::settings::Settings;
 use crate::status::{self, Failure, Result, fail};
 use crate::trace;
@@ -29,7 +30,9 @@ pub fn initialize() -> Result {
     let mut driver = lock();
     if driver.is_none() {
         let settings = Settings::read()?;
-        settings.trace.as_deref().map_or(Ok(()), trace::open)?;
+        if let Some(path) = &settings.trace {
+            trace::open(path)?;
+        }
         settings.device()?;
         if settings.devices == 0 {
             return fail(status::NO_DEVICE, "HALFBYTE_SIM_DEVICES is 0");
@@ -60,7 +63,7 @@ pub fn with_driver(body: impl FnOnce(&mut Driver) -> Result) -> Result {
     lock().as_mut().map_or_else(|| fail(status::NOT_INITIALIZED, "cuInit has not succeeded"), body)
 }
 
-/// Runs `body` on the calling thread's context, unless a fault has ruined that.
+/// Runs `body` on the calling thread's context, unless that has a sticky error.
 pub fn with_context(body: impl FnOnce(&mut Context) -> Result) -> Result {
     with_driver(|driver| match CURRENT.get().checked_sub(1).map(|device| &mut driver.contexts[device]) {
         None => fail(status::INVALID_CONTEXT, "this thread has no current context"),

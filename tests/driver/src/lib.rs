@@ -6,10 +6,15 @@
 //! Linked as `libnccl.so.2` too, it stands in for NCCL between its devices.
 
 mod api;
+mod capture;
 mod clique;
 mod context;
 mod driver;
+mod execute;
+mod handle;
+mod queue;
 mod settings;
 mod status;
 mod stream;
 mod trace;
+mod work;

@@ -10,13 +10,13 @@ use crate::status::{INVALID_VALUE, Result, fail};
 pub struct Settings {
     /// `SM`: the compute capability, such as 75.
     pub capability: u32,
-    /// `SMS`
+    /// `SMS`: the number of streaming multiprocessors.
     pub multiprocessors: i32,
     /// `MEMORY`, in bytes. `16e9` is accepted.
     pub memory: usize,
     /// `DRIVER`: 12040 is CUDA 12.4.
     pub driver: u32,
-    /// `DEVICES`
+    /// `DEVICES`: the number of cards.
     pub devices: usize,
     /// `SEED`: orders blocks and warps.
     pub seed: u64,
@@ -58,7 +58,9 @@ impl Settings {
 
     /// The newest PTX ISA that the driver compiles. CUDA 11.8 has 7.8, and so on, until 12.6 brought no new one.
     pub fn newest_ptx(&self) -> (u32, u32) {
-        let (major, minor) = (self.driver / 1000, self.driver % 1000 / 10);
-        (major.saturating_sub(4), minor - u32::from(major == 12 && minor >= 6))
+        let major = self.driver / 1000;
+        let minor = self.driver % 1000 / 10;
+        let lags_by_one = major == 12 && minor >= 6;
+        (major.saturating_sub(4), minor - u32::from(lags_by_one))
     }
 }

@@ -60,7 +60,7 @@ pub fn fail<T>(status: u32, reason: impl Into<String>) -> Result<T> {
     Err(Failure { status, reason: reason.into() })
 }
 
-/// For an argument that is refused at the call, and so does no lasting harm.
+/// The failure for an argument that is refused at the call, which is not sticky.
 pub fn invalid(error: Error) -> Failure {
     Failure { status: INVALID_VALUE, reason: error.message }
 }

@@ -32,7 +32,8 @@ fn isolated(settings: &[(&str, &str)], body: impl FnOnce()) -> Option<Vec<Value>
         body();
         return None;
     }
-    let (folder, program) = (tempfile::tempdir().unwrap(), std::env::current_exe().unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let program = std::env::current_exe().unwrap();
     std::fs::copy(program.with_file_name("libhalfbyte_stand_in_driver.so"), folder.path().join("libcuda.so")).unwrap();
     let trace = folder.path().join("trace");
     let output = Command::new(program)
@@ -54,24 +55,24 @@ fn open() {
 }
 
 /// One word on the device, one pinned on the host, and a kernel that adds 1.
-struct Rig {
+struct Fixture {
     stream: sys::CUstream,
     function: sys::CUfunction,
     word: u64,
     pinned: *mut std::ffi::c_void,
 }
 
-impl Rig {
+impl Fixture {
     fn new() -> Self {
         open();
-        let (mut rig, mut module) =
-            (Self { stream: null_mut(), function: null_mut(), word: 0, pinned: null_mut() }, null_mut());
-        cu!(cuStreamCreate(&mut rig.stream, 1));
+        let mut fixture = Self { stream: null_mut(), function: null_mut(), word: 0, pinned: null_mut() };
+        let mut module = null_mut();
+        cu!(cuStreamCreate(&mut fixture.stream, 1));
         cu!(cuModuleLoadData(&mut module, PTX.as_ptr().cast()));
-        cu!(cuModuleGetFunction(&mut rig.function, module, c"increment".as_ptr()));
-        cu!(cuMemAlloc_v2(&mut rig.word, 4));
-        cu!(cuMemAllocHost_v2(&mut rig.pinned, 4));
-        rig
+        cu!(cuModuleGetFunction(&mut fixture.function, module, c"increment".as_ptr()));
+        cu!(cuMemAlloc_v2(&mut fixture.word, 4));
+        cu!(cuMemAllocHost_v2(&mut fixture.pinned, 4));
+        fixture
     }
 
     fn swap_pinned(&self, value: u32) -> u32 {
@@ -95,7 +96,8 @@ impl Rig {
     }
 
     fn graph(&self) -> sys::CUgraphExec {
-        let (mut graph, mut executable) = (null_mut(), null_mut());
+        let mut graph = null_mut();
+        let mut executable = null_mut();
         self.begin_capture();
         self.round_trip();
         cu!(cuStreamEndCapture(self.stream, &mut graph));
@@ -108,26 +110,26 @@ impl Rig {
 #[test]
 fn pinned_memory_is_touched_only_at_the_wait() {
     isolated(&[], || {
-        let rig = Rig::new();
-        rig.swap_pinned(1);
-        rig.round_trip();
-        assert_eq!(rig.swap_pinned(10), 1);
-        cu!(cuStreamQuery(rig.stream));
-        assert_eq!(rig.swap_pinned(0), 11);
+        let fixture = Fixture::new();
+        fixture.swap_pinned(1);
+        fixture.round_trip();
+        assert_eq!(fixture.swap_pinned(10), 1);
+        cu!(cuStreamQuery(fixture.stream));
+        assert_eq!(fixture.swap_pinned(0), 11);
     });
 }
 
 #[test]
 fn graph_replays_and_is_traced() {
     let trace = isolated(&[], || {
-        let rig = Rig::new();
-        let graph = rig.graph();
-        rig.swap_pinned(5);
-        cu!(cuGraphLaunch(graph, rig.stream));
-        cu!(cuGraphLaunch(graph, rig.stream));
+        let fixture = Fixture::new();
+        let graph = fixture.graph();
+        fixture.swap_pinned(5);
+        cu!(cuGraphLaunch(graph, fixture.stream));
+        cu!(cuGraphLaunch(graph, fixture.stream));
         cu!(cuGraphExecDestroy(graph));
-        cu!(cuStreamSynchronize(rig.stream));
-        assert_eq!(rig.swap_pinned(0), 7);
+        cu!(cuStreamSynchronize(fixture.stream));
+        assert_eq!(fixture.swap_pinned(0), 7);
     });
     let Some(trace) = trace else { return };
     let reads =
@@ -141,43 +143,43 @@ fn graph_replays_and_is_traced() {
 }
 
 #[test]
-fn illegal_call_spoils_a_capture() {
+fn illegal_call_invalidates_a_capture() {
     isolated(&[], || {
-        let rig = Rig::new();
-        rig.begin_capture();
+        let fixture = Fixture::new();
+        fixture.begin_capture();
         cu!(cuMemAlloc_v2(&mut 0, 4) => CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
-        cu!(cuStreamEndCapture(rig.stream, &mut null_mut()) => CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
-        rig.begin_capture();
-        cu!(cuStreamSynchronize(rig.stream) => CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+        cu!(cuStreamEndCapture(fixture.stream, &mut null_mut()) => CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+        fixture.begin_capture();
+        cu!(cuStreamSynchronize(fixture.stream) => CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     });
 }
 
 #[test]
 fn freed_memory_in_a_graph_is_a_sticky_fault() {
     isolated(&[], || {
-        let rig = Rig::new();
-        let graph = rig.graph();
-        cu!(cuMemFree_v2(rig.word));
-        cu!(cuGraphLaunch(graph, rig.stream));
-        cu!(cuStreamSynchronize(rig.stream) => CUDA_ERROR_ILLEGAL_ADDRESS);
+        let fixture = Fixture::new();
+        let graph = fixture.graph();
+        cu!(cuMemFree_v2(fixture.word));
+        cu!(cuGraphLaunch(graph, fixture.stream));
+        cu!(cuStreamSynchronize(fixture.stream) => CUDA_ERROR_ILLEGAL_ADDRESS);
         cu!(cuMemAlloc_v2(&mut 0, 4) => CUDA_ERROR_ILLEGAL_ADDRESS);
         cu!(cuDevicePrimaryCtxRelease_v2(0));
-        Rig::new();
+        Fixture::new();
     });
 }
 
 #[test]
 fn limits_are_enforced() {
     isolated(&[("SM", "86"), ("MEMORY", "24e9")], || {
-        let rig = Rig::new();
+        let fixture = Fixture::new();
         let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        rig.launch(49 << 10, CUDA_ERROR_INVALID_VALUE);
-        cu!(cuFuncSetAttribute(rig.function, attribute, 100 << 10) => CUDA_ERROR_INVALID_VALUE);
-        cu!(cuFuncSetAttribute(rig.function, attribute, 99 << 10));
-        rig.launch(99 << 10, CUDA_SUCCESS);
+        fixture.launch(49 << 10, CUDA_ERROR_INVALID_VALUE);
+        cu!(cuFuncSetAttribute(fixture.function, attribute, 100 << 10) => CUDA_ERROR_INVALID_VALUE);
+        cu!(cuFuncSetAttribute(fixture.function, attribute, 99 << 10));
+        fixture.launch(99 << 10, CUDA_SUCCESS);
         cu!(cuMemAlloc_v2(&mut 0, 20_000_000_000));
         cu!(cuMemAlloc_v2(&mut 0, 4_000_000_000) => CUDA_ERROR_OUT_OF_MEMORY);
-        cu!(cuMemsetD8Async(rig.word, 0, 5, rig.stream) => CUDA_ERROR_INVALID_VALUE);
+        cu!(cuMemsetD8Async(fixture.word, 0, 5, fixture.stream) => CUDA_ERROR_INVALID_VALUE);
         std::thread::spawn(|| cu!(cuMemAlloc_v2(&mut 0, 4) => CUDA_ERROR_INVALID_CONTEXT)).join().unwrap();
     });
 }
@@ -185,15 +187,18 @@ fn limits_are_enforced() {
 #[test]
 fn events_and_pageable_copies_follow_the_stream() {
     isolated(&[], || {
-        let (rig, mut event, mut other, mut value) = (Rig::new(), null_mut(), 0, 41u32);
+        let fixture = Fixture::new();
+        let mut event = null_mut();
+        let mut other = 0;
+        let mut value = 41u32;
         cu!(cuEventCreate(&mut event, 0));
         cu!(cuMemAlloc_v2(&mut other, 4));
-        cu!(cuMemcpyHtoDAsync_v2(rig.word, (&raw const value).cast(), 4, rig.stream));
-        rig.launch(0, CUDA_SUCCESS);
-        cu!(cuMemcpyDtoDAsync_v2(other, rig.word, 4, rig.stream));
-        cu!(cuEventRecord(event, rig.stream));
+        cu!(cuMemcpyHtoDAsync_v2(fixture.word, (&raw const value).cast(), 4, fixture.stream));
+        fixture.launch(0, CUDA_SUCCESS);
+        cu!(cuMemcpyDtoDAsync_v2(other, fixture.word, 4, fixture.stream));
+        cu!(cuEventRecord(event, fixture.stream));
         cu!(cuEventElapsedTime(&mut 0.0, event, event) => CUDA_ERROR_NOT_READY);
-        cu!(cuMemcpyDtoHAsync_v2((&raw mut value).cast(), other, 4, rig.stream));
+        cu!(cuMemcpyDtoHAsync_v2((&raw mut value).cast(), other, 4, fixture.stream));
         cu!(cuEventElapsedTime(&mut 0.0, event, event));
         assert_eq!(value, 42);
     });
@@ -208,20 +213,20 @@ fn new_event() -> sys::CUevent {
 #[test]
 fn waiting_for_an_event_runs_only_the_work_before_it() {
     let trace = isolated(&[], || {
-        let rig = Rig::new();
+        let fixture = Fixture::new();
         let events = [new_event(), new_event()];
         cu!(cuEventQuery(events[0]));
         for event in events {
-            rig.round_trip();
-            cu!(cuEventRecord(event, rig.stream));
+            fixture.round_trip();
+            cu!(cuEventRecord(event, fixture.stream));
         }
-        rig.swap_pinned(1);
+        fixture.swap_pinned(1);
         cu!(cuEventQuery(events[0]));
-        assert_eq!(rig.swap_pinned(10), 2);
+        assert_eq!(fixture.swap_pinned(10), 2);
         cu!(cuEventSynchronize(events[0]));
-        assert_eq!(rig.swap_pinned(20), 10);
+        assert_eq!(fixture.swap_pinned(20), 10);
         cu!(cuEventSynchronize(events[1]));
-        assert_eq!(rig.swap_pinned(0), 21);
+        assert_eq!(fixture.swap_pinned(0), 21);
     });
     let Some(trace) = trace else { return };
     let name = |line: &Value| line.get("call").unwrap_or(&line["kernel"]).clone();
@@ -233,42 +238,42 @@ fn waiting_for_an_event_runs_only_the_work_before_it() {
 #[test]
 fn an_event_waits_for_its_latest_record_and_may_be_destroyed_while_queued() {
     isolated(&[], || {
-        let rig = Rig::new();
+        let fixture = Fixture::new();
         let reused = new_event();
         let destroyed = new_event();
         for event in [reused, destroyed, reused] {
-            rig.round_trip();
-            cu!(cuEventRecord(event, rig.stream));
+            fixture.round_trip();
+            cu!(cuEventRecord(event, fixture.stream));
         }
         cu!(cuEventDestroy_v2(destroyed));
         cu!(cuEventQuery(destroyed) => CUDA_ERROR_INVALID_HANDLE);
-        rig.swap_pinned(0);
+        fixture.swap_pinned(0);
         cu!(cuEventSynchronize(reused));
-        assert_eq!(rig.swap_pinned(0), 3);
+        assert_eq!(fixture.swap_pinned(0), 3);
     });
 }
 
 #[test]
 fn an_event_recorded_in_a_capture_cannot_be_waited_for() {
     isolated(&[], || {
-        let rig = Rig::new();
+        let fixture = Fixture::new();
         let event = new_event();
-        rig.begin_capture();
-        cu!(cuEventRecord(event, rig.stream));
+        fixture.begin_capture();
+        cu!(cuEventRecord(event, fixture.stream));
         cu!(cuEventQuery(event) => CUDA_ERROR_CAPTURED_EVENT);
-        cu!(cuStreamEndCapture(rig.stream, &mut null_mut()) => CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+        cu!(cuStreamEndCapture(fixture.stream, &mut null_mut()) => CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
         cu!(cuEventSynchronize(event) => CUDA_ERROR_CAPTURED_EVENT);
     });
 }
 
 /// Queues two launches, each followed by an event. The first completes, whatever befalls the second.
 fn second_event_gives(status: sys::CUresult) {
-    let rig = Rig::new();
-    let graph = rig.graph();
+    let fixture = Fixture::new();
+    let graph = fixture.graph();
     let events = [new_event(), new_event()];
     for event in events {
-        cu!(cuGraphLaunch(graph, rig.stream));
-        cu!(cuEventRecord(event, rig.stream));
+        cu!(cuGraphLaunch(graph, fixture.stream));
+        cu!(cuEventRecord(event, fixture.stream));
     }
     cu!(cuEventQuery(events[0]));
     cu!(cuEventQuery(events[1]) => status);
@@ -286,13 +291,13 @@ fn an_event_behind_a_hang_is_never_ready() {
 }
 
 fn second_launch_gives(status: sys::CUresult) {
-    let rig = Rig::new();
-    let graph = rig.graph();
-    cu!(cuGraphLaunch(graph, rig.stream));
-    cu!(cuStreamQuery(rig.stream));
-    cu!(cuGraphLaunch(graph, rig.stream));
-    cu!(cuStreamQuery(rig.stream) => status);
-    cu!(cuStreamQuery(rig.stream) => status);
+    let fixture = Fixture::new();
+    let graph = fixture.graph();
+    cu!(cuGraphLaunch(graph, fixture.stream));
+    cu!(cuStreamQuery(fixture.stream));
+    cu!(cuGraphLaunch(graph, fixture.stream));
+    cu!(cuStreamQuery(fixture.stream) => status);
+    cu!(cuStreamQuery(fixture.stream) => status);
 }
 
 #[test]

@@ -25,7 +25,7 @@ pub struct Counters {
 pub struct Work {
     /// Warp instructions, including those that a predicate switched off.
     pub instructions: u64,
-    /// Those of them that are `mma`.
+    /// The `mma`s among the instructions.
     pub mma: u64,
     /// Extra wavefronts of shared memory.
     pub bank_conflicts: u64,
@@ -42,20 +42,21 @@ pub struct Reads {
     pub distinct_sectors: u64,
     /// The bytes that threads asked for.
     pub bytes: u64,
-    /// Those of them in 16-byte accesses.
+    /// The part of `bytes` that came in 16-byte accesses.
     pub bytes_in_16_byte_loads: u64,
 }
 
-pub(crate) struct Tally {
+/// The running counts of a launch, by instruction.
+pub(crate) struct Profile {
     enabled: bool,
     /// How often each instruction ran.
     pub executed: Vec<u64>,
     conflicts: Vec<u64>,
-    /// By allocation, with a bit for each sector seen.
+    /// The reads of each allocation, with a bit for each sector seen.
     reads: BTreeMap<usize, (Reads, Vec<u64>)>,
 }
 
-impl Tally {
+impl Profile {
     pub fn new(kernel: &Kernel, enabled: bool) -> Self {
         let zeros = vec![0; kernel.instructions.len()];
         Self { enabled, executed: zeros.clone(), conflicts: zeros, reads: BTreeMap::new() }
@@ -76,14 +77,20 @@ impl Tally {
                 let bytes = memory.allocation_bytes(allocation);
                 (Reads { allocation_bytes: bytes as u64, ..Reads::default() }, vec![0; bytes.div_ceil(SECTOR * 64)])
             });
-            let (mut sectors, mut count, mut highest) = ([0; 32], 0, 0);
+            let mut sectors = [0; 32];
+            let mut count = 0;
+            let mut highest = 0;
             for lane in lanes(mask).filter(|&lane| Memory::split(at[lane]).0 == allocation) {
                 mask &= !(1 << lane);
                 reads.bytes += fetched(lane);
                 reads.bytes_in_16_byte_loads += if width == 16 { fetched(lane) } else { 0 };
                 let sector = Memory::split(at[lane]).1 / SECTOR;
-                if sector > highest || !sectors[..count].iter().rev().any(|&other| other == sector) {
-                    (sectors[count], count, highest) = (sector, count + 1, highest.max(sector));
+                // Addresses mostly rise with the lane, so the first test spares most searches.
+                let is_new = sector > highest || !sectors[..count].iter().rev().any(|&other| other == sector);
+                if is_new {
+                    sectors[count] = sector;
+                    count += 1;
+                    highest = highest.max(sector);
                     reads.distinct_sectors += !seen[sector / 64] >> (sector % 64) & 1;
                     seen[sector / 64] |= 1 << (sector % 64);
                 }
@@ -92,8 +99,8 @@ impl Tally {
         }
     }
 
-    /// A wavefront serves 128 bytes: a warp of words, half a warp of 8-byte accesses or a quarter of 16-byte ones.
-    /// Lanes that share an address share a wavefront.
+    /// Counts bank conflicts. A wavefront serves 128 bytes: a warp of words, half a warp of 8-byte accesses or a
+    /// quarter of 16-byte ones. Lanes that share an address share a wavefront.
     pub fn shared_access(&mut self, pc: usize, at: &[u64; 32], mask: Mask, width: usize) {
         if !self.enabled {
             return;
@@ -101,11 +108,14 @@ impl Tally {
         let shift = width.max(4).trailing_zeros();
         let group = 128 >> shift;
         for first in (0..32).step_by(group) {
-            let (mut units, mut count, mut depths) = ([0; 32], 0, [0u8; 32]);
+            let mut units = [0; 32];
+            let mut count = 0;
+            let mut depths = [0u8; 32];
             for unit in lanes(mask & (Mask::MAX >> (32 - group)) << first).map(|lane| at[lane] >> shift) {
                 let depth = &mut depths[unit as usize & (group - 1)];
                 if *depth == 0 || !units[..count].contains(&unit) {
-                    (units[count], count) = (unit, count + 1);
+                    units[count] = unit;
+                    count += 1;
                     *depth += 1;
                 }
             }

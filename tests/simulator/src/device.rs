@@ -1,28 +1,16 @@
 //! A simulated GPU, and its limits.
 
-use crate::counters::Counters;
+use crate::counters::{Counters, Profile};
 use crate::error::{Error, Fault};
 use crate::execute;
 use crate::global::Memory;
+use crate::launch::Launch;
 use crate::program::Kernel;
 use crate::random::Random;
 
 /// The shared memory that a block may have without opting in to more.
 pub const DEFAULT_SHARED_LIMIT: usize = 48 << 10;
 const PARAMETER_LIMIT: usize = 4096;
-
-/// The shape and arguments of a launch.
-#[derive(Clone, Debug)]
-pub struct Launch {
-    /// Blocks along x, y and z.
-    pub grid: [u32; 3],
-    /// Threads of a block along x, y and z.
-    pub block: [u32; 3],
-    /// Dynamic shared memory for each block, in bytes.
-    pub shared: usize,
-    /// The arguments, laid out as [`Kernel::parameters`] says.
-    pub parameters: Vec<u8>,
-}
 
 /// One GPU.
 pub struct Device {
@@ -33,7 +21,7 @@ pub struct Device {
     /// The warp instructions after which a block is taken to be stuck.
     pub instruction_limit: u64,
     shared_limit: usize,
-    pub(crate) random: Random,
+    random: Random,
 }
 
 impl Device {
@@ -93,6 +81,7 @@ impl Device {
     /// Runs the kernel to its end, or to the first broken rule.
     pub fn launch(&mut self, kernel: &Kernel, launch: &Launch) -> Result<Counters, Error> {
         self.check(kernel, launch)?;
-        execute::grid(self, kernel, launch)
+        let profile = Profile::new(kernel, self.count);
+        execute::grid(kernel, launch, &mut self.memory, &mut self.random, profile, self.instruction_limit)
     }
 }

@@ -39,7 +39,8 @@ impl Page {
 
     #[cold]
     fn expand(&mut self) {
-        let (value, written) = if let Self::Filled(values) = self { (values[0], !0) } else { (POISON, 0) };
+        let value = if let Self::Filled(values) = self { values[0] } else { POISON };
+        let written = if matches!(self, Self::Filled(_)) { !0 } else { 0 };
         *self = Self::Bytes(Box::new(Bytes { values: [value; PAGE], written: [written; PAGE / 16] }));
     }
 
@@ -53,22 +54,24 @@ impl Page {
 
 impl Bytes {
     /// Marks `range` as written, and returns it to be filled.
-    fn claim(&mut self, range: Range<usize>) -> &mut [u8] {
+    fn mark_written(&mut self, range: Range<usize>) -> &mut [u8] {
         for entry in range.start / 16..range.end.div_ceil(16) {
-            let (start, end) = (range.start.max(entry * 16), range.end.min(entry * 16 + 16));
-            self.written[entry] |= bits(start, end - start);
+            let start = range.start.max(entry * 16);
+            let end = range.end.min(entry * 16 + 16);
+            self.written[entry] |= written_bits(start, end - start);
         }
         &mut self.values[range]
     }
 }
 
+/// The bits of one `written` entry that stand for `length` bytes from `at`.
 #[inline(always)]
-fn bits(at: usize, length: usize) -> u16 {
+fn written_bits(at: usize, length: usize) -> u16 {
     (((1u32 << length) - 1) << (at % 16)) as u16
 }
 
 /// Splits a span into pages, each with the part of it that is covered.
-fn pieces(offset: usize, length: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+fn page_ranges(offset: usize, length: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
     let end = offset + length;
     (offset / PAGE..end.div_ceil(PAGE))
         .map(move |page| (page, offset.saturating_sub(page * PAGE)..(end - page * PAGE).min(PAGE)))
@@ -118,10 +121,10 @@ impl Memory {
     /// Sets every byte of the span to `value`.
     pub fn fill(&mut self, address: u64, length: usize, value: u8) -> Result<(), Error> {
         let (index, offset) = self.locate(address, length)?;
-        for (page, range) in pieces(offset, length) {
+        for (page, range) in page_ranges(offset, length) {
             match &mut self.allocations[index].pages[page] {
                 page if range.len() == PAGE => *page = Page::Filled([value; 16]),
-                page => page.bytes().claim(range).fill(value),
+                page => page.bytes().mark_written(range).fill(value),
             }
         }
         Ok(())
@@ -130,9 +133,9 @@ impl Memory {
     /// Copies from the host.
     pub fn write(&mut self, address: u64, mut values: &[u8]) -> Result<(), Error> {
         let (index, offset) = self.locate(address, values.len())?;
-        for (page, range) in pieces(offset, values.len()) {
+        for (page, range) in page_ranges(offset, values.len()) {
             let (piece, rest) = values.split_at(range.len());
-            self.allocations[index].pages[page].bytes().claim(range).copy_from_slice(piece);
+            self.allocations[index].pages[page].bytes().mark_written(range).copy_from_slice(piece);
             values = rest;
         }
         Ok(())
@@ -141,7 +144,7 @@ impl Memory {
     /// Copies to the host. Unwritten bytes arrive as `0xff`: a host may fetch a whole buffer and use only part.
     pub fn read(&self, address: u64, mut values: &mut [u8]) -> Result<(), Error> {
         let (index, offset) = self.locate(address, values.len())?;
-        for (page, range) in pieces(offset, values.len()) {
+        for (page, range) in page_ranges(offset, values.len()) {
             let (piece, rest) = values.split_at_mut(range.len());
             match &self.allocations[index].pages[page] {
                 Page::Unwritten => piece.fill(POISON),
@@ -155,14 +158,17 @@ impl Memory {
 
     /// Copies within the device. What was unwritten stays so in the copy.
     pub fn copy(&mut self, to: u64, from: u64, length: usize) -> Result<(), Error> {
-        let ((source, offset), (target, first)) = (self.locate(from, length)?, self.locate(to, length)?);
+        let (source, offset) = self.locate(from, length)?;
+        let (target, first) = self.locate(to, length)?;
         let mut at = first;
-        for (page, range) in pieces(offset, length) {
+        for (page, range) in page_ranges(offset, length) {
             let mut page = self.allocations[source].pages[page].clone();
             let values = page.bytes().values[range.clone()].to_vec();
             self.write(to + (at - first) as u64, &values)?;
-            for hole in (0..range.len()).filter(|byte| !page.is_written(range.start + byte)).map(|byte| at + byte) {
-                self.allocations[target].pages[hole / PAGE].bytes().written[hole % PAGE / 16] &= !bits(hole, 1);
+            for unwritten in (0..range.len()).filter(|byte| !page.is_written(range.start + byte)).map(|byte| at + byte)
+            {
+                self.allocations[target].pages[unwritten / PAGE].bytes().written[unwritten % PAGE / 16] &=
+                    !written_bits(unwritten, 1);
             }
             at += range.len();
         }
@@ -210,7 +216,9 @@ impl Memory {
         let (index, offset) = self.locate(address, length)?;
         let at = offset % PAGE;
         match &self.allocations[index].pages[offset / PAGE] {
-            Page::Bytes(bytes) if !bytes.written[at / 16] & bits(at, length) == 0 => Ok(&bytes.values[at..at + length]),
+            Page::Bytes(bytes) if !bytes.written[at / 16] & written_bits(at, length) == 0 => {
+                Ok(&bytes.values[at..at + length])
+            }
             Page::Filled(values) => Ok(&values[..length]),
             _ => Err(self.error(Fault::Unwritten, "read of unwritten memory", address, length)),
         }
@@ -220,9 +228,10 @@ impl Memory {
     #[inline(always)]
     pub(crate) fn store(&mut self, address: u64, values: &[u8]) -> Result<()> {
         let (index, offset) = self.locate(address, values.len())?;
-        let (page, at) = (self.allocations[index].pages[offset / PAGE].bytes(), offset % PAGE);
+        let page = self.allocations[index].pages[offset / PAGE].bytes();
+        let at = offset % PAGE;
         page.values[at..at + values.len()].copy_from_slice(values);
-        page.written[at / 16] |= bits(at, values.len());
+        page.written[at / 16] |= written_bits(at, values.len());
         Ok(())
     }
 }
@@ -234,7 +243,8 @@ mod tests {
     #[test]
     fn copy_across_pages_keeps_values_and_holes() {
         let mut memory = Memory::default();
-        let (from, to) = (memory.allocate(3 * PAGE), memory.allocate(20_000_000_000));
+        let from = memory.allocate(3 * PAGE);
+        let to = memory.allocate(20_000_000_000);
         memory.fill(to, 20_000_000_000, 7).unwrap();
         memory.write(from + PAGE as u64 - 2, &[1, 2, 3, 4]).unwrap();
         memory.copy(to + (1 << 33) + 1, from + PAGE as u64 - 2, 5).unwrap();

@@ -18,7 +18,8 @@ pub struct Register {
 }
 
 const LANE_BITS: Row = {
-    let (mut bits, mut lane) = ([0; 32], 0);
+    let mut bits = [0; 32];
+    let mut lane = 0;
     while lane < 32 {
         bits[lane] = 1 << lane;
         lane += 1;
@@ -26,6 +27,7 @@ const LANE_BITS: Row = {
     bits
 };
 
+/// The lanes in `mask`, lowest first.
 #[inline(always)]
 pub fn lanes(mut mask: Mask) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
@@ -67,7 +69,8 @@ pub trait Value: Copy + Default + 'static {
 
     #[inline(always)]
     fn read(rows: &[Row], row: usize) -> [Self; 32] {
-        let (low, high) = (&rows[row], &rows[row + usize::from(Self::WIDE)]);
+        let low = &rows[row];
+        let high = &rows[row + usize::from(Self::WIDE)];
         each(|lane| Self::from_halves(low[lane], high[lane]))
     }
 
@@ -129,7 +132,11 @@ pub fn compile(body: impl Body) -> Compute {
 }
 
 pub fn sequence(steps: Vec<Compute>) -> Compute {
-    Box::new(move |rows, mask| steps.iter().for_each(|step| step(rows, mask)))
+    Box::new(move |rows, mask| {
+        for step in &steps {
+            step(rows, mask);
+        }
+    })
 }
 
 /// A function of one lane's values, whose signature says how to read and write the registers.

@@ -1,38 +1,11 @@
 //! Decoded kernels.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use crate::error::{Error, Result};
 use crate::lanes::{Compute, Register};
-use crate::{decode, syntax};
 
 /// Where shared memory appears among generic addresses: below every global allocation.
 pub(crate) const SHARED_WINDOW: u64 = 1 << 36;
-
-/// The kernels of one PTX text.
-pub struct Module {
-    /// The PTX ISA version, major and minor.
-    pub version: (u32, u32),
-    /// The compute capability in `.target`, such as 80.
-    pub target: u32,
-    /// The entry points, in the order of the text.
-    pub kernels: Vec<Arc<Kernel>>,
-}
-
-impl Module {
-    /// Parses and decodes all of `ptx`, so that an unknown instruction fails here even if it would never run.
-    pub fn parse(ptx: &str) -> Result<Self, Error> {
-        let source = syntax::parse(ptx)?;
-        let kernels = source.entries.iter().map(|entry| decode::kernel(&source, entry).map(Arc::new));
-        Ok(Self { version: source.version, target: source.target, kernels: kernels.collect::<Result<_>>()? })
-    }
-
-    /// The entry point called `name`.
-    pub fn kernel(&self, name: &str) -> Option<&Arc<Kernel>> {
-        self.kernels.iter().find(|kernel| kernel.name == name)
-    }
-}
 
 /// An entry point, ready to run.
 pub struct Kernel {
@@ -50,6 +23,7 @@ pub struct Kernel {
     pub(crate) presets: Vec<(usize, Preset)>,
 }
 
+/// A literal, or a special register such as `%tid.x` with its axis.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Preset {
     Literal(u64),
@@ -59,7 +33,7 @@ pub(crate) enum Preset {
     Block(usize),
     GridSize(usize),
     Lane,
-    LowerLanes,
+    LaneMaskLt,
     Warp,
 }
 
@@ -162,6 +136,6 @@ pub(crate) enum Shuffle {
 pub(crate) struct Reduction {
     pub to: usize,
     pub of: Predicate,
-    /// Takes the votes for, and all the votes: masks for a warp, counts for a block.
+    /// Computes the result from the true votes and all the votes: masks for a warp, counts for a block.
     pub result: fn(u32, u32) -> u32,
 }

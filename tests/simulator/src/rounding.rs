@@ -11,9 +11,9 @@ pub enum Rounding {
 /// A binary float format: its stored mantissa bits and largest exponent.
 #[derive(Clone, Copy)]
 pub struct Format(i32, i32);
-pub const HALF: Format = Format(10, 15);
-pub const BRAIN: Format = Format(7, 127);
-pub const SINGLE: Format = Format(23, 127);
+pub const BINARY16: Format = Format(10, 15);
+pub const BFLOAT16: Format = Format(7, 127);
+pub const BINARY32: Format = Format(23, 127);
 
 fn power_of_two(exponent: i32) -> f64 {
     f64::from_bits(((exponent + 1023) as u64) << 52)
@@ -43,8 +43,9 @@ impl Rounding {
         if rounded.abs() <= largest {
             return rounded;
         }
-        let inward = self == Self::Zero || self == if x > 0.0 { Self::Down } else { Self::Up };
-        if inward { largest } else { f64::INFINITY }.copysign(x)
+        let toward_zero = if x > 0.0 { Self::Down } else { Self::Up };
+        let saturates = self == Self::Zero || self == toward_zero;
+        if saturates { largest } else { f64::INFINITY }.copysign(x)
     }
 
     /// `a + b`, rounded once to f32.
@@ -54,14 +55,15 @@ impl Rounding {
         if sum == 0.0 && self == Self::Down {
             return -((-a - b) as f32);
         }
+        // Knuth's two-sum gives the rounding error exactly.
         let b_part = sum - a;
         let lost = (a - (sum - b_part)) + (b - b_part);
-        // An odd last bit stands for what f64 lost, so that the second rounding falls as a single one would.
+        // Rounds to odd: a sticky last bit stands for what f64 lost, so that rounding twice equals rounding once.
         let mut bits = sum.to_bits();
         if sum.is_finite() && lost != 0.0 && bits & 1 == 0 {
             bits = if (lost > 0.0) == (sum > 0.0) { bits + 1 } else { bits - 1 };
         }
-        self.to_format(f64::from_bits(bits), SINGLE) as f32
+        self.to_format(f64::from_bits(bits), BINARY32) as f32
     }
 }
 
@@ -73,6 +75,7 @@ pub fn narrow_to_odd(x: f64) -> f32 {
     f64::from_bits((bits | ((bits & DROPPED) + DROPPED)) & !DROPPED) as f32
 }
 
+/// Flushes a subnormal to zero, as `.ftz` does.
 #[inline(always)]
 pub fn flush(x: f32, enabled: bool) -> f32 {
     if enabled & (x.abs() < f32::MIN_POSITIVE) { 0f32.copysign(x) } else { x }
@@ -88,7 +91,7 @@ pub fn saturate(x: f32, enabled: bool) -> f32 {
 
 /// Reads the f16 in the low 16 bits.
 #[inline(always)]
-pub fn from_half(bits: u32) -> f32 {
+pub fn from_f16(bits: u32) -> f32 {
     let magnitude = bits & 0x7fff;
     let bias = if magnitude >= 0x7c00 { 224 << 23 } else { 112 << 23 };
     let subnormal = (magnitude as i32 as f32 * (1.0 / 16_777_216.0)).to_bits();
@@ -96,7 +99,7 @@ pub fn from_half(bits: u32) -> f32 {
 }
 
 #[inline(always)]
-pub fn to_half(x: f32) -> u32 {
+pub fn to_f16(x: f32) -> u32 {
     let magnitude = x.abs().to_bits();
     // Next to 0.5, an f32's last bit is worth as much as an f16 subnormal's, so the addition does the rounding.
     let subnormal = (x.abs() + 0.5).to_bits().wrapping_sub(0.5f32.to_bits());
@@ -107,12 +110,12 @@ pub fn to_half(x: f32) -> u32 {
 
 /// Reads the bf16 in the low 16 bits.
 #[inline(always)]
-pub fn from_brain(bits: u32) -> f32 {
+pub fn from_bf16(bits: u32) -> f32 {
     f32::from_bits(bits << 16)
 }
 
 #[inline(always)]
-pub fn to_brain(x: f32) -> u32 {
+pub fn to_bf16(x: f32) -> u32 {
     if x.is_nan() { 0x7fff } else { (x.to_bits() + 0x7fff + (x.to_bits() >> 16 & 1)) >> 16 }
 }
 
@@ -124,13 +127,13 @@ mod tests {
     #[test]
     fn sixteen_bit_conversions_match_the_half_crate() {
         for half in (0..=u16::MAX).map(f16::from_bits).filter(|half| !half.is_nan()) {
-            assert_eq!(from_half(half.to_bits().into()).to_bits(), half.to_f32().to_bits());
+            assert_eq!(from_f16(half.to_bits().into()).to_bits(), half.to_f32().to_bits());
         }
         let near_ties = (0..1u32 << 20).flat_map(|high| [0, 1, 0xfff].map(|low| f32::from_bits(high << 12 | low)));
         for x in near_ties.filter(|x| !x.is_nan()) {
-            assert_eq!(to_half(x), u32::from(f16::from_f32(x).to_bits()), "{x}");
-            assert_eq!(to_brain(x), u32::from(bf16::from_f32(x).to_bits()), "{x}");
-            assert_eq!(Rounding::Nearest.to_format(x.into(), HALF), f16::from_f32(x).to_f64(), "{x}");
+            assert_eq!(to_f16(x), u32::from(f16::from_f32(x).to_bits()), "{x}");
+            assert_eq!(to_bf16(x), u32::from(bf16::from_f32(x).to_bits()), "{x}");
+            assert_eq!(Rounding::Nearest.to_format(x.into(), BINARY16), f16::from_f32(x).to_f64(), "{x}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A block's shared memory, which remembers who last touched each byte and when.
+//! A block's shared memory, which remembers who last accessed each byte and when.
 //!
 //! A race is found from that record and not from a wrong value, so it shows whatever order the warps ran in. Records
 //! cover 16 bytes, and split into words and then bytes only where narrower accesses make them differ.
@@ -14,7 +14,7 @@ pub struct Threads {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Use {
+pub enum AccessKind {
     Read,
     /// Threads may write together if they agree on the value, as Triton's do.
     Write {
@@ -31,8 +31,9 @@ const SEVERAL_WARPS: u16 = u16::MAX;
 /// The log2 of the bytes that a record covers at each level.
 const LEVELS: [usize; 3] = [4, 2, 0];
 
+/// When a place was last read or written, and by whom.
 #[derive(Clone, Copy, Default)]
-struct Touch {
+struct Stamp {
     time: u32,
     lanes: Mask,
     warp: u16,
@@ -51,12 +52,12 @@ enum State {
 
 #[derive(Clone, Copy, Default)]
 struct Record {
-    write: Touch,
-    read: Touch,
+    write: Stamp,
+    read: Stamp,
     state: State,
 }
 
-/// When threads last synchronized. A touch is behind a synchronization if its time is lower.
+/// When threads last synchronized. An access happened before a synchronization if its time is lower.
 struct Clock {
     now: u32,
     block: u32,
@@ -67,62 +68,62 @@ struct Clock {
 
 impl Clock {
     #[inline(always)]
-    fn orders(&self, earlier: Touch, later: Threads) -> bool {
-        earlier.time < self.block || earlier.warp == later.warp && self.orders_within_warp(earlier, later)
+    fn happens_before(&self, earlier: Stamp, later: Threads) -> bool {
+        earlier.time < self.block || earlier.warp == later.warp && self.happens_before_within_warp(earlier, later)
     }
 
-    fn orders_within_warp(&self, earlier: Touch, later: Threads) -> bool {
+    fn happens_before_within_warp(&self, earlier: Stamp, later: Threads) -> bool {
         let warp = usize::from(later.warp);
         earlier.time < self.warps[warp]
             || lanes(earlier.lanes).all(|a| lanes(later.lanes).all(|b| a == b || earlier.time < self.pairs[warp][a][b]))
     }
 
-    /// Adds `by` to those whose touch no synchronization has covered yet.
+    /// Adds `by` to the threads whose access no synchronization has covered yet.
     #[inline(always)]
-    fn join(&self, touch: Touch, by: Threads) -> Touch {
-        let same_warp = touch.warp == by.warp;
-        if touch.time < self.block || same_warp && touch.time < self.warps[usize::from(by.warp)] {
-            return self.touch(by);
+    fn join(&self, stamp: Stamp, by: Threads) -> Stamp {
+        let same_warp = stamp.warp == by.warp;
+        if stamp.time < self.block || same_warp && stamp.time < self.warps[usize::from(by.warp)] {
+            return self.stamp(by);
         }
-        Touch { time: self.now, lanes: touch.lanes | by.lanes, warp: if same_warp { by.warp } else { SEVERAL_WARPS } }
+        Stamp { time: self.now, lanes: stamp.lanes | by.lanes, warp: if same_warp { by.warp } else { SEVERAL_WARPS } }
     }
 
     #[inline(always)]
-    fn touch(&self, by: Threads) -> Touch {
-        Touch { time: self.now, lanes: by.lanes, warp: by.warp }
+    fn stamp(&self, by: Threads) -> Stamp {
+        Stamp { time: self.now, lanes: by.lanes, warp: by.warp }
     }
 
     #[inline(always)]
-    fn apply(&self, record: &mut Record, how: Use, by: Threads) -> Result<()> {
-        let agrees = match (how, record.state) {
-            (Use::FinishCopy, _) => {
-                *record = Record { write: self.touch(by), read: Touch::default(), state: State::Written };
+    fn apply(&self, record: &mut Record, kind: AccessKind, by: Threads) -> Result<()> {
+        let agrees = match (kind, record.state) {
+            (AccessKind::FinishCopy, _) => {
+                *record = Record { write: self.stamp(by), read: Stamp::default(), state: State::Written };
                 return Ok(());
             }
-            (Use::StartCopy { changes: false }, State::InFlight) => return Ok(()),
+            (AccessKind::StartCopy { changes: false }, State::InFlight) => return Ok(()),
             (_, State::InFlight) => {
                 return Err(Error::new(Fault::CopyInFlight, "a cp.async to it has not been waited for"));
             }
-            (Use::Read | Use::Atomic, State::Unwritten) => {
+            (AccessKind::Read | AccessKind::Atomic, State::Unwritten) => {
                 return Err(Error::new(Fault::Unwritten, "nothing wrote it"));
             }
-            (Use::Write { changes: false }, State::Written) | (Use::Atomic, State::Atomic) => true,
+            (AccessKind::Write { changes: false }, State::Written) | (AccessKind::Atomic, State::Atomic) => true,
             _ => false,
         };
-        if !agrees && !self.orders(record.write, by) {
+        if !agrees && !self.happens_before(record.write, by) {
             return Err(race("wrote", record.write));
         }
-        if how == Use::Read {
+        if kind == AccessKind::Read {
             record.read = self.join(record.read, by);
             return Ok(());
         }
-        if !self.orders(record.read, by) {
+        if !self.happens_before(record.read, by) {
             return Err(race("read", record.read));
         }
-        record.write = if agrees { self.join(record.write, by) } else { self.touch(by) };
-        record.state = match how {
-            Use::Atomic => State::Atomic,
-            Use::StartCopy { .. } => State::InFlight,
+        record.write = if agrees { self.join(record.write, by) } else { self.stamp(by) };
+        record.state = match kind {
+            AccessKind::Atomic => State::Atomic,
+            AccessKind::StartCopy { .. } => State::InFlight,
             _ => State::Written,
         };
         Ok(())
@@ -130,7 +131,7 @@ impl Clock {
 }
 
 #[cold]
-fn race(verb: &str, other: Touch) -> Error {
+fn race(verb: &str, other: Stamp) -> Error {
     let who = match other.warp {
         SEVERAL_WARPS => "several warps".to_owned(),
         warp => format!("warp {warp} (lanes {:#x})", other.lanes),
@@ -161,18 +162,23 @@ impl Shared {
     }
 
     pub fn sync_lanes(&mut self, threads: Threads) {
-        let (clock, warp) = (&mut self.clock, usize::from(threads.warp));
+        let clock = &mut self.clock;
+        let warp = usize::from(threads.warp);
         clock.now += 1;
         if threads.lanes == ALL {
             clock.warps[warp] = clock.now;
         } else {
-            lanes(threads.lanes).for_each(|a| lanes(threads.lanes).for_each(|b| clock.pairs[warp][a][b] = clock.now));
+            for a in lanes(threads.lanes) {
+                for b in lanes(threads.lanes) {
+                    clock.pairs[warp][a][b] = clock.now;
+                }
+            }
         }
     }
 
     #[inline(always)]
     pub fn load(&mut self, at: usize, length: usize, by: Threads) -> Result<&[u8]> {
-        self.record(at, length, Use::Read, by)?;
+        self.record(at, length, AccessKind::Read, by)?;
         Ok(&self.bytes[at..at + length])
     }
 
@@ -180,56 +186,55 @@ impl Shared {
     #[inline(always)]
     pub fn store(&mut self, at: usize, values: &[u8], asynchronous: bool, by: Threads) -> Result<()> {
         let changes = self.bytes.get(at..at + values.len()) != Some(values);
-        self.record(
-            at,
-            values.len(),
-            if asynchronous { Use::StartCopy { changes } } else { Use::Write { changes } },
-            by,
-        )?;
+        let kind = if asynchronous { AccessKind::StartCopy { changes } } else { AccessKind::Write { changes } };
+        self.record(at, values.len(), kind, by)?;
         self.bytes[at..at + values.len()].copy_from_slice(values);
         Ok(())
     }
 
     /// Checks and notes an aligned access.
     #[inline(always)]
-    pub fn record(&mut self, at: usize, length: usize, how: Use, by: Threads) -> Result<()> {
+    pub fn record(&mut self, at: usize, length: usize, kind: AccessKind, by: Threads) -> Result<()> {
         let result = if at + length > self.bytes.len() {
             Err(Error::new(Fault::OutOfBounds, format!("out of bounds: the block has {} bytes", self.bytes.len())))
         } else if length == 16 && self.records[0][at / 16].state != State::Split {
-            self.clock.apply(&mut self.records[0][at / 16], how, by)
+            self.clock.apply(&mut self.records[0][at / 16], kind, by)
         } else if length == 4
             && self.records[0][at / 16].state == State::Split
             && self.records[1][at / 4].state != State::Split
         {
-            self.clock.apply(&mut self.records[1][at / 4], how, by)
+            self.clock.apply(&mut self.records[1][at / 4], kind, by)
         } else {
-            self.descend(0, at, length, how, by)
+            self.descend(0, at, length, kind, by)
         };
         result.map_err(|error| {
-            let access = if how == Use::Read { "read" } else { "write" };
+            let access = if kind == AccessKind::Read { "read" } else { "write" };
             error.at(format_args!("{access} of {length} bytes at shared offset {at}"))
         })
     }
 
-    fn descend(&mut self, level: usize, at: usize, length: usize, how: Use, by: Threads) -> Result<()> {
-        let (index, whole) = (at >> LEVELS[level], length == 1 << LEVELS[level]);
+    /// Applies an access at the levels that hold its records, splitting any record that it covers only in part.
+    fn descend(&mut self, level: usize, at: usize, length: usize, kind: AccessKind, by: Threads) -> Result<()> {
+        let index = at >> LEVELS[level];
+        let whole = length == 1 << LEVELS[level];
         let record = &mut self.records[level][index];
         if record.state != State::Split {
             if whole {
-                return self.clock.apply(record, how, by);
+                return self.clock.apply(record, kind, by);
             }
-            let (parent, count) = (*record, self.records[level].len() * 4);
+            let parent = *record;
+            let count = self.records[level].len() * 4;
             self.records[level][index].state = State::Split;
             self.records[level + 1].resize(count, Record::default());
             self.records[level + 1][index * 4..][..4].fill(parent);
         }
         let step = length.min(1 << LEVELS[level + 1]);
         for part in 0..length >> step.trailing_zeros() {
-            self.descend(level + 1, at + part * step, step, how, by)?;
+            self.descend(level + 1, at + part * step, step, kind, by)?;
         }
-        if whole && matches!(how, Use::FinishCopy | Use::Write { changes: true }) {
+        if whole && matches!(kind, AccessKind::FinishCopy | AccessKind::Write { changes: true }) {
             self.records[level][index] =
-                Record { write: self.clock.touch(by), read: Touch::default(), state: State::Written };
+                Record { write: self.clock.stamp(by), read: Stamp::default(), state: State::Written };
         }
         Ok(())
     }

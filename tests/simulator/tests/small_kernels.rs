@@ -12,7 +12,8 @@ const EPILOGUE: &str = "\nmad.wide.u32 %d0, %t, 4, %u; st.global.u32 [%d0], %r0;
 fn launch(ptx: &str, block: u32, shared: usize) -> Result<(Vec<u32>, Counters), Error> {
     let module = Module::parse(ptx)?;
     let mut device = Device::new(80, 1).unwrap();
-    (device.count, device.instruction_limit) = (true, 10_000);
+    device.count = true;
+    device.instruction_limit = 10_000;
     let buffers = [device.memory.allocate(1024), device.memory.allocate(256)];
     device.memory.fill(buffers[0], 1024, 0)?;
     let parameters = bytemuck::cast_slice(&buffers).to_vec();
@@ -123,9 +124,11 @@ fn broken_rules_are_faults() {
 
 #[test]
 fn only_the_right_barrier_orders_shared_memory() {
-    let (store, load) = ("st.shared.u32 [%s], %t;", "ld.shared.u32 %r0, [%r1];");
+    let store = "st.shared.u32 [%s], %t;";
+    let load = "ld.shared.u32 %r0, [%r1];";
     let copy = "cp.async.ca.shared.global [%s], [%g], 4; cp.async.commit_group; cp.async.wait_group 0;";
-    let (read, overwrite) = ("ld.shared.u32 %r0, [%s];", "st.shared.u32 [%r1], 99;");
+    let read = "ld.shared.u32 %r0, [%s];";
+    let overwrite = "st.shared.u32 [%r1], 99;";
     for (first, second) in [(store, load), (copy, load), (read, overwrite), (store, overwrite)] {
         for (partner, barrier, ordered) in [
             (0, "", true),
@@ -159,7 +162,9 @@ fn error_names_kernel_line_block_and_thread() {
 
 #[test]
 fn bank_conflicts_follow_the_width_of_the_access() {
-    let (word, pair, quad) = ("u32 [%r1], 0", "u64 [%r1], 0", "v2.u64 [%r1], {0, 0}");
+    let word = "u32 [%r1], 0";
+    let pair = "u64 [%r1], 0";
+    let quad = "v2.u64 [%r1], {0, 0}";
     for (access, stride, per_warp) in [
         (word, 0, 0),
         (word, 4, 0),

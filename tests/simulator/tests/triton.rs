@@ -50,8 +50,11 @@ struct Problem {
 
 impl Problem {
     fn matmul() -> Self {
-        let (m, n, k) = (192, 128, 256);
-        let (a, b) = (noise(m * k, 1), noise(k * n, 2));
+        let m = 192;
+        let n = 128;
+        let k = 256;
+        let a = noise(m * k, 1);
+        let b = noise(k * n, 2);
         let expected = (0..m * n).map(|at| (0..k).map(|i| a[at / n * k + i] * b[i * n + at % n]).sum()).collect();
         Self { grid: [3, 2, 1], inputs: vec![halves(&a), halves(&b)], size: None, expected }
     }
@@ -63,13 +66,14 @@ impl Problem {
     }
 
     fn attention() -> Self {
-        let (length, dim) = (300, 32);
+        let length = 300;
+        let dim = 32;
         let [q, k, v] = [4, 5, 6].map(|seed| noise(length * dim, seed));
         let mut expected = Vec::<f32>::new();
         for (row, query) in q.chunks(dim).enumerate() {
             let score = |key: &[f32]| key.iter().zip(query).map(|(a, b)| a * b).sum();
-            let weights = softmax_of(&k.chunks(dim).take(row + 1).map(score).collect::<Vec<_>>());
-            expected.extend((0..dim).map(|d| weights.iter().zip(v.chunks(dim)).map(|(w, v)| w * v[d]).sum::<f32>()));
+            let probs = softmax_of(&k.chunks(dim).take(row + 1).map(score).collect::<Vec<_>>());
+            expected.extend((0..dim).map(|d| probs.iter().zip(v.chunks(dim)).map(|(p, v)| p * v[d]).sum::<f32>()));
         }
         Self { grid: [5, 1, 1], inputs: vec![halves(&q), halves(&k), halves(&v)], size: Some(300), expected }
     }
@@ -118,7 +122,9 @@ fn kernels_use_the_instructions_to_be_validated() {
         ("matmul_80", &["m16n8k16", "x4.shared", "x4.trans", "cp.async.cg", "cp.async.wait_group"]),
         ("attention_80", &["m16n8k16", "cp.async.cg", "shfl.sync"]),
     ] {
-        instructions.iter().for_each(|wanted| assert!(PTX[name].contains(wanted), "{name} has no {wanted}"));
+        for wanted in instructions {
+            assert!(PTX[name].contains(wanted), "{name} has no {wanted}");
+        }
     }
 }
 
@@ -159,7 +165,7 @@ fn missing_barriers_are_caught() {
 }
 
 /// Swaps two registers in one operand of every `mma`.
-fn swap_fragments(ptx: &str, operand: usize, (a, b): (usize, usize)) -> String {
+fn swap_fragments(ptx: &str, operand: usize, a: usize, b: usize) -> String {
     let mutate = |line: &str| {
         let Some(list) = line.split(['{', '}']).nth(2 * operand + 1).filter(|_| line.contains("mma.sync")) else {
             return format!("{line}\n");
@@ -174,9 +180,9 @@ fn swap_fragments(ptx: &str, operand: usize, (a, b): (usize, usize)) -> String {
 #[test]
 fn wrong_fragment_order_gives_a_wrong_result() {
     for mutant in [
-        swap_fragments(&PTX["matmul_80"], 1, (1, 2)),
-        swap_fragments(&PTX["matmul_80"], 2, (0, 1)),
-        swap_fragments(&PTX["matmul_75"], 1, (0, 1)),
+        swap_fragments(&PTX["matmul_80"], 1, 1, 2),
+        swap_fragments(&PTX["matmul_80"], 2, 0, 1),
+        swap_fragments(&PTX["matmul_75"], 1, 0, 1),
         PTX["matmul_80"].replace(".trans", ""),
     ] {
         assert!(Problem::matmul().error(&mutant, 0).unwrap() > 1.0);

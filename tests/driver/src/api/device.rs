@@ -5,14 +5,15 @@ use std::ffi::c_char;
 use halfbyte_simulator::DEFAULT_SHARED_LIMIT;
 
 use super::{Out, ensure, put};
-use crate::context::{Context, Handle};
+use crate::context::Context;
 use crate::driver::{CURRENT, call, initialize, with_driver};
+use crate::handle::Handle;
 use crate::settings::Settings;
 use crate::status::{self, fail};
 
 #[unsafe(no_mangle)]
 extern "C" fn cuInit(flags: u32) -> u32 {
-    // First, because it opens the trace.
+    // Initializes before `call`, so that the trace is open in time to record this call.
     let result = ensure(flags == 0, "the flags must be 0").and_then(|()| initialize());
     call("cuInit", None, || result)
 }

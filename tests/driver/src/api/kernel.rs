@@ -6,10 +6,11 @@ use std::ffi::{CStr, c_char, c_void};
 use halfbyte_simulator::{DEFAULT_SHARED_LIMIT, Launch, Module};
 
 use super::{Out, ensure, put};
-use crate::context::{Function, Handle};
+use crate::context::Function;
 use crate::driver::in_context;
+use crate::handle::Handle;
 use crate::status::{self, Result, fail};
-use crate::stream::Work;
+use crate::work::Work;
 
 /// # Safety
 /// `pointer` is null, or a string that ends in a zero and outlives the result.
@@ -25,7 +26,8 @@ unsafe extern "C" fn cuModuleLoadData(handle: Out<Handle>, image: *const c_char)
         context.refuse_during_capture()?;
         // SAFETY: a PTX image ends in a zero.
         let module = Module::parse(&unsafe { text(image) }?)?;
-        let (capability, newest) = (context.settings.capability, context.settings.newest_ptx());
+        let capability = context.settings.capability;
+        let newest = context.settings.newest_ptx();
         if module.version > newest {
             let reason = format!("PTX ISA {:?} is newer than the driver's {newest:?}", module.version);
             return fail(status::UNSUPPORTED_PTX_VERSION, reason);
@@ -48,7 +50,9 @@ unsafe extern "C" fn cuModuleLoadData(handle: Out<Handle>, image: *const c_char)
 extern "C" fn cuModuleUnload(module: Handle) -> u32 {
     in_context("cuModuleUnload", |context| {
         context.drain()?;
-        context.modules.get(module)?.values().try_for_each(|&function| context.functions.remove(function))?;
+        for &function in context.modules.get(module)?.values() {
+            context.functions.remove(function)?;
+        }
         context.modules.remove(module)
     })
 }
@@ -75,7 +79,9 @@ extern "C" fn cuFuncSetAttribute(function: Handle, attribute: u32, value: i32) -
         match attribute {
             MAX_DYNAMIC_SHARED_SIZE_BYTES => {
                 let reason = format!("{} has room for {room} bytes of dynamic shared memory, not {value}", kernel.name);
-                ensure(value as usize <= room, &reason).map(|()| *dynamic_shared_limit = value as usize)
+                ensure(value as usize <= room, &reason)?;
+                *dynamic_shared_limit = value as usize;
+                Ok(())
             }
             PREFERRED_SHARED_MEMORY_CARVEOUT => {
                 ensure((-1..=100).contains(&value), "a carve-out is a percentage or -1")
@@ -116,7 +122,8 @@ unsafe extern "C" fn cuLaunchKernel(
             // SAFETY: the caller gives a pointer for each parameter, to a value of that parameter's size.
             unsafe { arguments.add(index).read().copy_to(parameters[place.clone()].as_mut_ptr(), place.len()) };
         }
-        let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
+        let grid = [grid_x, grid_y, grid_z];
+        let block = [block_x, block_y, block_z];
         let launch = Launch { grid, block, shared: shared as usize, parameters };
         context.device.check(kernel, &launch)?;
         context.enqueue(stream, Work::Kernel { function, launch })

@@ -1,10 +1,11 @@
 //! Allocation and copies.
 
 use super::{Out, ensure, put};
-use crate::context::{Context, Handle, Pinned};
+use crate::context::Context;
 use crate::driver::{call, in_context, with_context};
+use crate::handle::Handle;
 use crate::status::{self, Result, fail, invalid};
-use crate::stream::Work;
+use crate::work::{Pinned, Work};
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) -> u32 {
@@ -67,7 +68,9 @@ fn transfer(name: &str, addresses: &[u64], length: usize, body: impl FnOnce(&mut
         if length == 0 {
             return Ok(());
         }
-        addresses.iter().try_for_each(|&address| context.device.memory.check(address, length)).map_err(invalid)?;
+        for &address in addresses {
+            context.device.memory.check(address, length).map_err(invalid)?;
+        }
         body(context)
     })
 }

@@ -5,17 +5,17 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::{Out, ensure, put};
-use crate::clique::{Clique, Communicator, Seat};
-use crate::context::Handle;
+use crate::clique::{Clique, Communicator, RankState};
 use crate::driver::{self, CURRENT, with_context};
+use crate::handle::Handle;
 use crate::status::{INVALID_VALUE, Result, SUCCESS, fail};
-use crate::stream::Work;
+use crate::work::Work;
 
 const INVALID_USAGE: u32 = 5;
 /// A test cannot wait forever for a rank that never calls.
-const PATIENCE: Duration = Duration::from_secs(60);
+const INIT_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Ids and handles are places in these, from 1.
+/// A unique id indexes the first list, and an `ncclComm_t` the second. Both count from 1.
 static CLIQUES: Mutex<Vec<Arc<Mutex<Clique>>>> = Mutex::new(Vec::new());
 static COMMUNICATORS: Mutex<Vec<Arc<Communicator>>> = Mutex::new(Vec::new());
 
@@ -34,7 +34,7 @@ fn register<T>(all: &Mutex<Vec<T>>, item: T) -> Handle {
 
 fn live(handle: Handle) -> Result<Arc<Communicator>> {
     let found = COMMUNICATORS.lock().unwrap().get(handle.wrapping_sub(1)).cloned();
-    let found = found.filter(|found| !found.clique().seat(found.rank).is_closed);
+    let found = found.filter(|found| !found.clique().rank_state(found.rank).is_closed);
     found.map_or_else(|| fail(INVALID_VALUE, "the communicator was never made, or is closed"), Ok)
 }
 
@@ -63,15 +63,15 @@ extern "C" fn ncclCommInitRank(handle: Out<Handle>, ranks: i32, UniqueId(id): Un
         ensure((0..ranks).contains(&rank), "the rank is out of range")?;
         let own = Communicator { clique, rank: rank as usize };
         {
-            let seats = &mut own.clique().seats;
-            ensure(seats.is_empty() || seats.len() == ranks as usize, "the ranks disagree on their number")?;
-            seats.resize_with(ranks as usize, || None);
-            ensure(seats.iter().flatten().all(|seat| seat.context != CURRENT.get()), "two ranks share a device")?;
-            ensure(seats[own.rank].replace(Seat::new(CURRENT.get())).is_none(), "the rank is taken")?;
+            let states = &mut own.clique().rank_states;
+            ensure(states.is_empty() || states.len() == ranks as usize, "the ranks disagree on their number")?;
+            states.resize_with(ranks as usize, || None);
+            ensure(states.iter().flatten().all(|state| state.context != CURRENT.get()), "two ranks share a device")?;
+            ensure(states[own.rank].replace(RankState::new(CURRENT.get())).is_none(), "the rank is taken")?;
         }
         let start = Instant::now();
-        while own.clique().seats.iter().any(Option::is_none) {
-            ensure(start.elapsed() < PATIENCE, "this call would block forever: a rank has not made it")?;
+        while own.clique().rank_states.iter().any(Option::is_none) {
+            ensure(start.elapsed() < INIT_TIMEOUT, "this call would block forever: a rank has not made it")?;
             std::thread::sleep(Duration::from_millis(1));
         }
         put(handle, register(&COMMUNICATORS, Arc::new(own)))
@@ -93,7 +93,8 @@ extern "C" fn ncclAllReduce(
     call("ncclAllReduce", || {
         let communicator = live(handle)?;
         ensure((kind, op) == (FLOAT32, SUM), "only sums of f32 are simulated")?;
-        ensure(communicator.clique().seat(communicator.rank).context == CURRENT.get(), "another device is current")?;
+        let own_context = communicator.clique().rank_state(communicator.rank).context;
+        ensure(own_context == CURRENT.get(), "another device is current")?;
         with_context(|context| {
             let call = communicator.call(count, context.streams.get(stream)?.capture.is_some())?;
             context.enqueue(stream, Work::AllReduce { communicator, call, from, to, count })
@@ -109,15 +110,21 @@ extern "C" fn ncclCommGetAsyncError(handle: Handle, status: Out<u32>) -> u32 {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommAbort(handle: Handle) -> u32 {
-    call("ncclCommAbort", || live(handle).map(|own| own.clique().seat(own.rank).is_closed = true))
+    call("ncclCommAbort", || {
+        let own = live(handle)?;
+        own.clique().rank_state(own.rank).is_closed = true;
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommDestroy(handle: Handle) -> u32 {
     call("ncclCommDestroy", || {
         let own = live(handle)?;
-        ensure(Arc::strong_count(&own) == 2, "this call would block forever on queued work or a live graph")?;
-        own.clique().seat(own.rank).is_closed = true;
+        // `COMMUNICATORS` holds one reference, and `own` another.
+        let is_unused = Arc::strong_count(&own) == 2;
+        ensure(is_unused, "this call would block forever on queued work or a live graph")?;
+        own.clique().rank_state(own.rank).is_closed = true;
         Ok(())
     })
 }

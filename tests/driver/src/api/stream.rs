@@ -3,10 +3,12 @@
 use std::thread;
 
 use super::{Out, ensure, put};
-use crate::context::{Event, EventState, Handle};
+use crate::context::{Event, EventState};
 use crate::driver::{CURRENT, in_context};
+use crate::handle::Handle;
 use crate::status::{self, Result, fail};
-use crate::stream::{Capture, DEFAULT, Mode, Stream, Work};
+use crate::stream::{Capture, DEFAULT, Mode, Stream};
+use crate::work::Work;
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamCreate(handle: Out<Handle>, flags: u32) -> u32 {
@@ -17,7 +19,7 @@ extern "C" fn cuStreamCreate(handle: Out<Handle>, flags: u32) -> u32 {
     })
 }
 
-/// Its queued work still runs, at the next free.
+/// A destroyed stream's queued work still runs, at the next free.
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamDestroy_v2(stream: Handle) -> u32 {
     in_context("cuStreamDestroy_v2", |context| match stream {
@@ -73,7 +75,7 @@ extern "C" fn cuStreamEndCapture(stream: Handle, graph: Out<Handle>) -> u32 {
                 fail(status::STREAM_CAPTURE_WRONG_THREAD, "another thread began this capture")
             }
             Some(capture) if capture.invalidated => {
-                fail(status::STREAM_CAPTURE_INVALIDATED, "an illegal call spoiled the capture")
+                fail(status::STREAM_CAPTURE_INVALIDATED, "an illegal call invalidated the capture")
             }
             Some(capture) => Ok(context.graphs.add(capture.work.into())),
         };
@@ -98,8 +100,9 @@ extern "C" fn cuGraphLaunch(executable: Handle, stream: Handle) -> u32 {
         context.refuse_if_capturing(stream, "a graph cannot be launched into a capture")?;
         let nodes = context.executables.get(executable)?.clone();
         context.graph_launches += 1;
+        let is_last_device = CURRENT.get() == context.settings.devices;
         let work = match context.graph_launches {
-            _ if CURRENT.get() != context.settings.devices => Work::Graph(nodes, 0),
+            _ if !is_last_device => Work::Graph(nodes, 0),
             count if context.settings.fail_launch == Some(count) => Work::InjectedFault,
             count if context.settings.hang_launch.is_some_and(|first| count >= first) => Work::InjectedHang,
             _ => Work::Graph(nodes, 0),
@@ -171,7 +174,9 @@ extern "C" fn cuEventElapsedTime(milliseconds: Out<f32>, start: Handle, end: Han
         };
         let start = reached(start)?;
         let end = reached(end)?;
-        put(milliseconds, ((end - start).as_secs_f32() - (start - end).as_secs_f32()) * 1e3)
+        // Subtracting instants saturates at zero, and CUDA allows a negative time.
+        let seconds = (end - start).as_secs_f32() - (start - end).as_secs_f32();
+        put(milliseconds, seconds * 1e3)
     })
 }
 

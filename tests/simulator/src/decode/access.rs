@@ -3,7 +3,7 @@
 use super::reader::{Reader, Type};
 use crate::error::Result;
 use crate::program::{Access, Address, Operation, Preset, Space, Update};
-use crate::rounding::{flush, from_half, to_half};
+use crate::rounding::{flush, from_f16, to_f16};
 use crate::syntax::Operand;
 
 pub fn decode(r: &mut Reader) -> Result<Operation> {
@@ -43,10 +43,13 @@ fn address(r: &mut Reader, index: usize, space: Space) -> Result<Address> {
 }
 
 fn load_or_store(r: &mut Reader) -> Result<Access> {
-    let (space, kind) = (space(r), r.kind()?);
-    let (count, element) = (r.choose(&[("v2", 2), ("v4", 4)]).unwrap_or(1), kind.bits() as usize / 8);
+    let space = space(r);
+    let kind = r.kind()?;
+    let count = r.choose(&[("v2", 2), ("v4", 4)]).unwrap_or(1);
+    let element = kind.bits() as usize / 8;
     r.one_of(&["ca", "cg", "cs", "lu", "cv", "wb", "wt"]);
-    if count * element > 16 || r.name == "st" && space == Space::Parameter {
+    let stores_a_parameter = r.name == "st" && space == Space::Parameter;
+    if count * element > 16 || stores_a_parameter {
         return Err(r.unknown());
     }
     if r.name == "st" {
@@ -58,7 +61,8 @@ fn load_or_store(r: &mut Reader) -> Result<Access> {
 }
 
 fn atomic(r: &mut Reader) -> Result<Access> {
-    let (space, kind) = (space(r), r.kind()?);
+    let space = space(r);
+    let kind = r.kind()?;
     let name = r.one_of(&["add", "inc", "dec", "min", "max", "and", "or", "xor", "exch", "cas"]);
     let update: Update = match (name.unwrap_or_default(), kind) {
         ("add", Type::F32) => |old, a, _| {
@@ -67,7 +71,7 @@ fn atomic(r: &mut Reader) -> Result<Access> {
         },
         ("add", Type::F64) => |old, a, _| (f64::from_bits(old) + f64::from_bits(a)).to_bits(),
         ("add", Type::F16 | Type::F16x2) if r.has("noftz") => |old, a, _| {
-            let sum = |shift: u32| to_half(from_half(old as u32 >> shift) + from_half(a as u32 >> shift)) << shift;
+            let sum = |shift: u32| to_f16(from_f16(old as u32 >> shift) + from_f16(a as u32 >> shift)) << shift;
             (sum(0) | sum(16)).into()
         },
         _ if !kind.is_integer() || space == Space::Parameter => return Err(r.unknown()),
@@ -113,12 +117,14 @@ fn copy(r: &mut Reader) -> Result<Operation> {
         "wait_all" => return Ok(Operation::WaitCopies(None)),
         _ => r.literal(2)?,
     };
-    let spaces = [space(r), space(r)] == [Space::Global, Space::Shared];
-    if !spaces || !matches!((form, bytes), (Some("ca"), 4 | 8) | (Some(_), 16)) {
+    let is_global_to_shared = [space(r), space(r)] == [Space::Global, Space::Shared];
+    let has_valid_size = matches!((form, bytes), (Some("ca"), 4 | 8) | (Some(_), 16));
+    if !is_global_to_shared || !has_valid_size {
         return Err(r.unknown());
     }
     let source_bytes =
         if r.operand_count() > 3 { r.input(3, false)?.row } else { r.scope.preset(Preset::Literal(bytes), false).row };
-    let (to, from) = (address(r, 0, Space::Shared)?, address(r, 1, Space::Global)?);
+    let to = address(r, 0, Space::Shared)?;
+    let from = address(r, 1, Space::Global)?;
     Ok(Operation::Access(Box::new(Access::Copy { to, from, bytes: bytes as usize, source_bytes })))
 }

@@ -6,14 +6,15 @@ use crate::lanes::{Register, compile, write};
 use crate::mma::Mma;
 use crate::program::{Collective, Operation, Reduction, Shuffle};
 
-type Tally = fn(u32, u32) -> u32;
-const UNANIMOUS: Tally = |yes, all| if yes == all { !0 } else { 0 };
-const ANY: Tally = |yes, _| if yes != 0 { !0 } else { 0 };
-const VOTES: Tally = |yes, _| yes;
+/// Computes a vote's result from the true votes and all the votes.
+type VoteResult = fn(u32, u32) -> u32;
+const UNANIMOUS: VoteResult = |yes, all| if yes == all { !0 } else { 0 };
+const ANY: VoteResult = |yes, _| if yes != 0 { !0 } else { 0 };
+const VOTES: VoteResult = |yes, _| yes;
 
 pub fn decode(r: &mut Reader) -> Result<Operation> {
-    let of_warp = matches!(r.name, "bar" | "barrier") && r.has("warp");
-    let (members, kind) = match r.name {
+    let is_warp_sync = matches!(r.name, "bar" | "barrier") && r.has("warp");
+    let (members_operand, kind) = match r.name {
         "mma" => return mma(r),
         "activemask" => {
             r.require(&["b32"])?;
@@ -22,21 +23,21 @@ pub fn decode(r: &mut Reader) -> Result<Operation> {
         }
         "shfl" => (4, shuffle(r)?),
         "vote" => {
-            let uniform: Tally = |yes, all| UNANIMOUS(yes, all) | !ANY(yes, all);
-            let tallies = [("all", UNANIMOUS), ("any", ANY), ("uni", uniform), ("ballot", VOTES)];
-            (2, Collective::Vote(reduction(r, &tallies, 1)?))
+            let uniform: VoteResult = |yes, all| UNANIMOUS(yes, all) | !ANY(yes, all);
+            let votes = [("all", UNANIMOUS), ("any", ANY), ("uni", uniform), ("ballot", VOTES)];
+            (2, Collective::Vote(reduction(r, &votes, 1)?))
         }
         "redux" => (2, reduce(r)?),
-        _ if of_warp => (0, Collective::Sync),
+        _ if is_warp_sync => (0, Collective::Sync),
         _ => return barrier(r),
     };
     r.require(&["sync"])?;
-    Ok(Operation::Collective { members: r.input(members, false)?.row, kind: Box::new(kind) })
+    Ok(Operation::Collective { members: r.input(members_operand, false)?.row, kind: Box::new(kind) })
 }
 
-fn reduction(r: &mut Reader, tallies: &[(&str, Tally)], predicate: usize) -> Result<Reduction> {
+fn reduction(r: &mut Reader, votes: &[(&str, VoteResult)], predicate: usize) -> Result<Reduction> {
     r.kind()?;
-    let result = r.choose(tallies).ok_or_else(|| r.unknown())?;
+    let result = r.choose(votes).ok_or_else(|| r.unknown())?;
     Ok(Reduction { to: r.output(false)?.row, of: r.predicate_at(predicate)?, result })
 }
 
@@ -89,15 +90,21 @@ fn reduce(r: &mut Reader) -> Result<Collective> {
 fn mma(r: &mut Reader) -> Result<Operation> {
     r.require(&["sync", "aligned", "row", "col"])?;
     let tiles = r.choose(&[("m16n8k8", 1), ("m16n8k16", 2)]).ok_or_else(|| r.unknown())?;
-    let brain = match [r.kind()?, r.kind()?, r.kind()?, r.kind()?] {
+    let is_bf16 = match [r.kind()?, r.kind()?, r.kind()?, r.kind()?] {
         [Type::F32, Type::F16, Type::F16, Type::F32] => false,
         [Type::F32, Type::Bf16, Type::Bf16, Type::F32] => true,
         _ => return Err(r.unknown()),
     };
-    r.needs(if brain || tiles == 2 { 80 } else { 75 })?;
+    r.needs(if is_bf16 || tiles == 2 { 80 } else { 75 })?;
     let four = |registers: Vec<Register>| std::array::from_fn(|index| registers[index].row);
-    let (d, c) = (four(r.destinations(0, 4, false)?), four(r.sources(3, 4, false)?));
-    let (a, b) = (r.sources(1, 2 * tiles, false)?, r.sources(2, tiles, false)?);
+    let d = four(r.destinations(0, 4, false)?);
+    let c = four(r.sources(3, 4, false)?);
+    let a = r.sources(1, 2 * tiles, false)?;
+    let b = r.sources(2, tiles, false)?;
     let steps = (0..tiles).map(|tile| [a[2 * tile].row, a[2 * tile + 1].row, b[tile].row]).collect();
-    Ok(Operation::Mma(if brain { compile(Mma::<true> { d, steps, c }) } else { compile(Mma::<false> { d, steps, c }) }))
+    Ok(Operation::Mma(if is_bf16 {
+        compile(Mma::<true> { d, steps, c })
+    } else {
+        compile(Mma::<false> { d, steps, c })
+    }))
 }

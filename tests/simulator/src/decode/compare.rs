@@ -3,7 +3,7 @@
 use super::reader::{Reader, Type};
 use crate::error::Result;
 use crate::lanes::{Compute, PerLane, sequence};
-use crate::rounding::{flush, from_half};
+use crate::rounding::{flush, from_f16};
 
 /// A comparison is the set of outcomes for which it holds.
 const LESS: u32 = 1;
@@ -49,7 +49,8 @@ pub fn decode(r: &mut Reader) -> Result<Compute> {
                 Type::Unsigned(32) | Type::Signed(32) => !0,
                 _ => return Err(r.unknown()),
             };
-            let (to, compared) = (r.output(false)?.row, r.kind()?);
+            let to = r.output(false)?.row;
+            let compared = r.kind()?;
             Ok(sequence(vec![compare(r, compared, to)?, (move |a: u32| a & truth).over(&[to, to])]))
         }
         _ => set_predicates(r, kind),
@@ -65,7 +66,8 @@ fn set_predicates(r: &mut Reader, kind: Type) -> Result<Compute> {
         return compare(r, kind, to[0].row);
     }
     // Both inputs go through spare rows, because a destination may be the third operand.
-    let (compared, third) = (r.scope.fresh(false).row, r.scope.fresh(false).row);
+    let compared = r.scope.fresh(false).row;
+    let third = r.scope.fresh(false).row;
     let mut steps = vec![compare(r, kind, compared)?];
     if logic.is_some() {
         let predicate = r.predicate_at(3)?;
@@ -88,7 +90,7 @@ fn compare(r: &mut Reader, kind: Type, to: usize) -> Result<Compute> {
         Type::Signed(32) => (move |a: i32, b: i32| holds(outcomes, a, b)).over(rows),
         Type::Unsigned(64) => (move |a: u64, b: u64| holds(outcomes, a, b)).over(rows),
         Type::Signed(64) => (move |a: i64, b: i64| holds(outcomes, a, b)).over(rows),
-        Type::F16 => (move |a: u32, b: u32| holds(outcomes, from_half(a), from_half(b))).over(rows),
+        Type::F16 => (move |a: u32, b: u32| holds(outcomes, from_f16(a), from_f16(b))).over(rows),
         Type::F32 => {
             let ftz = r.has("ftz");
             (move |a: f32, b: f32| holds(outcomes, flush(a, ftz), flush(b, ftz))).over(rows)

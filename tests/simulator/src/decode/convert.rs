@@ -4,7 +4,7 @@ use super::reader::{Reader, Type};
 use crate::error::Result;
 use crate::lanes::{Compute, PerLane, sequence};
 use crate::program::SHARED_WINDOW;
-use crate::rounding::{self, Rounding, flush, from_brain, from_half, to_brain, to_half};
+use crate::rounding::{self, Rounding, flush, from_bf16, from_f16, to_bf16, to_f16};
 
 pub fn copy(r: &mut Reader) -> Result<Compute> {
     let bits = r.kind()?.bits();
@@ -12,17 +12,20 @@ pub fn copy(r: &mut Reader) -> Result<Compute> {
         (1, 1) if bits == 64 => r.map(|a: u64| a),
         (1, 1) => r.map(|a: u32| a),
         (1, parts @ (2 | 4)) => {
-            let (to, width) = (r.output(bits == 64)?.row, bits / parts as u32);
+            let to = r.output(bits == 64)?.row;
+            let width = bits / parts as u32;
             let mask = u32::MAX >> (32 - width);
             let steps = r.sources(1, parts, false)?.into_iter().zip(0..).map(|(part, index)| {
-                let (row, shift) = (to + (index * width / 32) as usize, index * width % 32);
+                let row = to + (index * width / 32) as usize;
+                let shift = index * width % 32;
                 let kept = (1 << shift) - 1;
                 (move |whole: u32, part: u32| whole & kept | (part & mask) << shift).over(&[row, row, part.row])
             });
             Ok(sequence(steps.collect()))
         }
         (parts @ (2 | 4), 1) => {
-            let (from, width) = (r.input(1, bits == 64)?.row, bits / parts as u32);
+            let from = r.input(1, bits == 64)?.row;
+            let width = bits / parts as u32;
             let steps = r.destinations(0, parts, false)?.into_iter().zip(0..).map(|(part, index)| {
                 let shift = index * width % 32;
                 (move |whole: u32| whole >> shift).over(&[part.row, from + (index * width / 32) as usize])
@@ -42,7 +45,8 @@ pub fn address(r: &mut Reader) -> Result<Compute> {
 
 pub fn number(r: &mut Reader) -> Result<Compute> {
     use Type::{Bf16, Bf16x2, F16, F16x2, F32, Signed, Unsigned};
-    let (to, from) = (r.kind()?, r.kind()?);
+    let to = r.kind()?;
+    let from = r.kind()?;
     match (to, from) {
         (Bf16 | Bf16x2 | F16x2, F32) | (F32, Bf16) => r.needs(80)?,
         (Bf16, _) | (_, Bf16) => r.needs(90)?,
@@ -56,16 +60,18 @@ pub fn number(r: &mut Reader) -> Result<Compute> {
         ("rpi", Rounding::Up),
     ]);
     let rounding = r.rounding().unwrap_or(Rounding::Nearest);
-    let (ftz, sat, relu) = (r.has("ftz"), r.has("sat"), r.has_from("relu", 80)?);
+    let ftz = r.has("ftz");
+    let sat = r.has("sat");
+    let relu = r.has_from("relu", 80)?;
     let cast = Cast { to, from, integral, rounding, ftz, sat, relu };
     let plain = integral.is_none() && rounding == Rounding::Nearest && !(ftz || sat || relu);
     match (to, from) {
-        (F32, F16) if plain => r.map(from_half),
-        (F32, Bf16) if plain => r.map(from_brain),
-        (F16, F32) if plain => r.map(to_half),
+        (F32, F16) if plain => r.map(from_f16),
+        (F32, Bf16) if plain => r.map(from_bf16),
+        (F16, F32) if plain => r.map(to_f16),
         (F32, Signed(32)) if plain => r.map(|a: i32| a as f32),
         (F32, Unsigned(32)) if plain => r.map(|a: u32| a as f32),
-        (F16x2, _) if plain => r.map(|high: f32, low: f32| to_half(high) << 16 | to_half(low)),
+        (F16x2, _) if plain => r.map(|high: f32, low: f32| to_f16(high) << 16 | to_f16(low)),
         (F16x2 | Bf16x2, _) => {
             r.map(move |high: u32, low: u32| (cast.apply(high.into()) << 16 | cast.apply(low.into())) as u32)
         }
@@ -91,7 +97,7 @@ fn extend(bits: u64, kind: Type) -> u64 {
     (bits & u64::MAX >> (64 - kind.bits()) ^ sign).wrapping_sub(sign)
 }
 
-/// Any conversion, slowly.
+/// The slow path of `cvt`, which handles every type and modifier.
 #[derive(Clone, Copy)]
 struct Cast {
     to: Type,
@@ -106,8 +112,8 @@ struct Cast {
 impl Cast {
     fn apply(&self, bits: u64) -> u64 {
         let value = match self.from {
-            Type::F16 => from_half(bits as u32).into(),
-            Type::Bf16 => from_brain(bits as u32).into(),
+            Type::F16 => from_f16(bits as u32).into(),
+            Type::Bf16 => from_bf16(bits as u32).into(),
             Type::F32 => flush(f32::from_bits(bits as u32), self.ftz).into(),
             Type::F64 => f64::from_bits(bits),
             kind => {
@@ -116,7 +122,7 @@ impl Cast {
                 if self.to.is_integer() {
                     return self.clamp(integer);
                 }
-                // Folding the low bits into one keeps a large integer from being rounded twice.
+                // Folding the low bits into a sticky bit keeps a large integer from being rounded twice.
                 let fold = self.to != Type::F64 && integer.abs() >> 53 != 0 && integer & 0x7ff != 0;
                 (if fold { integer & !0x7ff | 0x800 } else { integer }) as f64
             }
@@ -128,14 +134,14 @@ impl Cast {
         }
         let value = match value {
             _ if self.sat && value > 0.0 => value.min(1.0),
-            _ if self.sat || self.relu && value < 0.0 => 0.0,
+            _ if self.sat || (self.relu && value < 0.0) => 0.0,
             _ => value,
         };
         let rounded = |format| self.rounding.to_format(value, format) as f32;
         match self.to {
-            Type::F16 | Type::F16x2 => to_half(rounded(rounding::HALF)).into(),
-            Type::Bf16 | Type::Bf16x2 => to_brain(rounded(rounding::BRAIN)).into(),
-            Type::F32 => flush(rounded(rounding::SINGLE), self.ftz).to_bits().into(),
+            Type::F16 | Type::F16x2 => to_f16(rounded(rounding::BINARY16)).into(),
+            Type::Bf16 | Type::Bf16x2 => to_bf16(rounded(rounding::BFLOAT16)).into(),
+            Type::F32 => flush(rounded(rounding::BINARY32), self.ftz).to_bits().into(),
             _ => value.to_bits(),
         }
     }

@@ -3,11 +3,11 @@
 use super::reader::Reader;
 use crate::error::Result;
 use crate::lanes::Compute;
-use crate::rounding::{Rounding, SINGLE, flush, saturate};
+use crate::rounding::{BINARY32, Rounding, flush, saturate};
 
 /// `min` or `max`: -0 is below +0, and a NaN loses unless `keep_nan`.
 #[inline(always)]
-pub fn extreme(a: f32, b: f32, max: bool, keep_nan: bool) -> f32 {
+pub fn min_or_max(a: f32, b: f32, max: bool, keep_nan: bool) -> f32 {
     let a_wins = b.is_nan() | if a == b { a.is_sign_positive() == max } else { !a.is_nan() & ((a > b) == max) };
     let winner = if a_wins { a } else { b };
     if keep_nan & (a.is_nan() | b.is_nan()) { f32::NAN } else { winner }
@@ -22,8 +22,9 @@ pub fn single(r: &mut Reader) -> Result<Compute> {
         "abs" => r.map(move |a: f32| f(a).abs()),
         "copysign" => r.map(|sign: f32, magnitude: f32| magnitude.copysign(sign)),
         "min" | "max" => {
-            let (max, keep_nan) = (r.name == "max", r.has_from("NaN", 80)?);
-            r.map(move |a: f32, b: f32| extreme(f(a), f(b), max, keep_nan))
+            let max = r.name == "max";
+            let keep_nan = r.has_from("NaN", 80)?;
+            r.map(move |a: f32, b: f32| min_or_max(f(a), f(b), max, keep_nan))
         }
         "testp" => match r.one_of(&["finite", "infinite", "number", "notanumber"]) {
             Some("finite") => r.map(f32::is_finite),
@@ -55,7 +56,8 @@ pub fn single(r: &mut Reader) -> Result<Compute> {
 }
 
 fn arithmetic(r: &mut Reader, ftz: bool) -> Result<Compute> {
-    let (rounding, sat) = (r.rounding().unwrap_or(Rounding::Nearest), r.has("sat"));
+    let rounding = r.rounding().unwrap_or(Rounding::Nearest);
+    let sat = r.has("sat");
     if rounding == Rounding::Nearest && !ftz && !sat {
         return match r.name {
             "add" => r.map(|a: f32, b: f32| a + b),
@@ -70,7 +72,7 @@ fn arithmetic(r: &mut Reader, ftz: bool) -> Result<Compute> {
     match r.name {
         "add" => r.map(move |a: f32, b: f32| finish(rounding.sum(wide(a), wide(b)))),
         "sub" => r.map(move |a: f32, b: f32| finish(rounding.sum(wide(a), -wide(b)))),
-        "mul" => r.map(move |a: f32, b: f32| finish(rounding.to_format(wide(a) * wide(b), SINGLE) as f32)),
+        "mul" => r.map(move |a: f32, b: f32| finish(rounding.to_format(wide(a) * wide(b), BINARY32) as f32)),
         _ => r.map(move |a: f32, b: f32, c: f32| finish(rounding.sum(wide(a) * wide(b), wide(c)))),
     }
 }

@@ -78,7 +78,7 @@ pub fn decode(r: &mut Reader, kind: Type) -> Result<Compute> {
         (_, _, true) => Err(r.unknown()),
         ("popc" | "clz" | "brev" | "bfind" | "bfi", Unsigned(32), _) => bit_fields!(r, u32),
         ("popc" | "clz" | "brev" | "bfind" | "bfi", Unsigned(64), _) => bit_fields!(r, u64),
-        ("lop3", Unsigned(32), _) => look_up(r),
+        ("lop3", Unsigned(32), _) => lop3(r),
         ("prmt", Unsigned(32), _) => r.map(permute),
         ("shf", Unsigned(32), _) => funnel_shift(r),
         ("dp4a", ..) => dot_product(r, kind),
@@ -92,13 +92,14 @@ pub fn decode(r: &mut Reader, kind: Type) -> Result<Compute> {
     }
 }
 
-fn look_up(r: &mut Reader) -> Result<Compute> {
+/// Any function of three inputs, bit by bit, from its truth table.
+fn lop3(r: &mut Reader) -> Result<Compute> {
     let table = r.literal(4)? as u32;
     let entries: [u32; 8] = std::array::from_fn(|index| (table >> index & 1).wrapping_neg());
     r.map(move |a: u32, b: u32, c: u32| {
-        let pick = |by: u32, zero: u32, one: u32| zero & !by | one & by;
-        let by_c = |index: usize| pick(c, entries[index], entries[index + 1]);
-        pick(a, pick(b, by_c(0), by_c(2)), pick(b, by_c(4), by_c(6)))
+        let select = |by: u32, zero: u32, one: u32| (zero & !by) | (one & by);
+        let by_c = |index: usize| select(c, entries[index], entries[index + 1]);
+        select(a, select(b, by_c(0), by_c(2)), select(b, by_c(4), by_c(6)))
     })
 }
 
@@ -122,7 +123,8 @@ fn funnel_shift(r: &mut Reader) -> Result<Compute> {
 }
 
 fn dot_product(r: &mut Reader, a_kind: Type) -> Result<Compute> {
-    let (a_signed, b_signed) = (a_kind.is_signed(), r.kind()?.is_signed());
+    let a_signed = a_kind.is_signed();
+    let b_signed = r.kind()?.is_signed();
     let byte =
         |word: u32, at: u32, signed| if signed { i32::from((word >> at) as i8) } else { (word >> at & 0xff) as i32 };
     r.map(move |a: u32, b: u32, c: i32| {

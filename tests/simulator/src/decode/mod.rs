@@ -20,7 +20,8 @@ pub fn kernel<'a>(source: &Source<'a>, entry: &Entry<'a>) -> Result<Kernel> {
     let mut scope = Scope::default();
     scope.frames.push(Frame::default());
     scope.frames[0].shared.clone_from(&source.shared);
-    let (mut parameters, mut end) = (Vec::new(), 0usize);
+    let mut parameters = Vec::new();
+    let mut end = 0usize;
     for parameter in &entry.parameters {
         let start = end.next_multiple_of(parameter.align);
         end = start + parameter.bytes.unwrap_or(0);
@@ -64,7 +65,8 @@ pub fn kernel<'a>(source: &Source<'a>, entry: &Entry<'a>) -> Result<Kernel> {
 
 /// Collects the labels of the braces that `body` starts in, because a branch may precede its label.
 fn frame<'a>(body: &[(u32, Statement<'a>)], mut next_instruction: usize) -> Frame<'a> {
-    let (mut frame, mut depth) = (Frame::default(), 0);
+    let mut frame = Frame::default();
+    let mut depth = 0;
     for (_, statement) in body {
         match statement {
             Statement::Open => depth += 1,

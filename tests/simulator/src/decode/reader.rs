@@ -91,6 +91,7 @@ impl<'r, 'a> Reader<'r, 'a> {
         Error::ptx("unknown or unsupported instruction")
     }
 
+    /// Fails if the module's target is older than `sm_<target>`.
     pub fn needs(&self, target: u32) -> Result<()> {
         if self.target < target {
             return Err(Error::ptx(format!("needs sm_{target}, but the module's target is sm_{}", self.target)));
@@ -98,8 +99,11 @@ impl<'r, 'a> Reader<'r, 'a> {
         Ok(())
     }
 
+    /// Consumes `modifier`, if it is there.
     pub fn has(&mut self, modifier: &str) -> bool {
-        self.modifiers.iter().position(|&word| word == modifier).map(|at| self.modifiers.remove(at)).is_some()
+        let Some(at) = self.modifiers.iter().position(|&word| word == modifier) else { return false };
+        self.modifiers.remove(at);
+        true
     }
 
     /// Like `has`, for a modifier that older targets lack.
@@ -200,12 +204,13 @@ impl<'r, 'a> Reader<'r, 'a> {
     }
 
     pub fn predicate(&mut self, operand: &Operand<'a>) -> Result<Predicate> {
-        let (register, negated) = match *operand {
-            Operand::Not(name) => (self.scope.value(name, false)?, true),
-            Operand::Integer(value) => (self.scope.preset(Preset::Literal(0), false), value != 0),
-            _ => (self.source(operand, false)?, false),
-        };
-        Ok(Predicate { row: register.row, negated })
+        Ok(match *operand {
+            Operand::Not(name) => Predicate { row: self.scope.value(name, false)?.row, negated: true },
+            Operand::Integer(value) => {
+                Predicate { row: self.scope.preset(Preset::Literal(0), false).row, negated: value != 0 }
+            }
+            _ => Predicate { row: self.source(operand, false)?.row, negated: false },
+        })
     }
 
     pub fn predicate_at(&mut self, index: usize) -> Result<Predicate> {

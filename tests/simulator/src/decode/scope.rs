@@ -98,7 +98,7 @@ fn special(name: &str) -> Option<Preset> {
         ("%ctaid", Some(axis)) => Preset::Block(axis),
         ("%nctaid", Some(axis)) => Preset::GridSize(axis),
         ("%laneid", _) => Preset::Lane,
-        ("%lanemask_lt", _) => Preset::LowerLanes,
+        ("%lanemask_lt", _) => Preset::LaneMaskLt,
         ("%warpid", _) => Preset::Warp,
         ("WARP_SZ", _) => Preset::Literal(32),
         _ => return None,

@@ -1,26 +1,17 @@
 //! A warp's loads, stores, atomics and asynchronous copies.
 
-use super::Block;
-use super::warp::Warp;
+use super::block::Block;
+use super::warp::{PendingCopy, Warp};
 use crate::error::{Error, Fault, Result};
 use crate::lanes::{ALL, Mask, Register, Value, each, lanes, write};
 use crate::program::{Access, Address, SHARED_WINDOW, Space};
-use crate::shared::Use;
+use crate::shared::AccessKind;
 
 /// Up to 16 bytes for each lane.
 type Data = [[u8; 16]; 32];
 
-/// One `cp.async` that some lanes have not yet waited for.
-pub struct PendingCopy {
-    to: [u32; 32],
-    bytes: usize,
-    lanes: Mask,
-    /// The groups that each lane has committed since. Groups belong to threads, not to warps.
-    commits: [u32; 32],
-}
-
 /// Where each lane's access goes.
-struct Places {
+struct Addresses {
     at: [u64; 32],
     /// The lanes for which `at` is an offset in shared memory.
     shared: Mask,
@@ -70,25 +61,28 @@ impl Warp {
                 sized!(element * from.len(), self.store(block, to, mask, &data))?;
             }
             Access::Atomic { at, bytes, update, operands, old } => {
-                let places = self.places(at, bytes, mask)?;
+                let addresses = self.addresses(at, bytes, mask)?;
                 let [a, b] =
                     operands.map(|operand| self.values(operand).map(|value| value & u64::MAX >> (64 - 8 * bytes)));
                 let mut data = [[0; 16]; 32];
                 self.for_lanes(mask, |warp, lane| {
-                    let (at, old) = (places.at[lane], &mut data[lane]);
+                    let at = addresses.at[lane];
+                    let old = &mut data[lane];
                     let new = |old: &[u8; 16]| update(u128::from_le_bytes(*old) as u64, a[lane], b[lane]).to_le_bytes();
-                    if places.shared >> lane & 1 == 0 {
+                    if addresses.shared >> lane & 1 == 0 {
                         old[..bytes].copy_from_slice(block.memory.load(at, bytes)?);
                         return block.memory.store(at, &new(old)[..bytes]);
                     }
-                    block.shared.record(at as usize, bytes, Use::Atomic, warp.threads(1 << lane))?;
+                    block.shared.record(at as usize, bytes, AccessKind::Atomic, warp.threads(1 << lane))?;
                     let stored = &mut block.shared.bytes[at as usize..][..bytes];
                     old[..bytes].copy_from_slice(stored);
                     stored.copy_from_slice(&new(old)[..bytes]);
                     Ok(())
                 })?;
-                block.tally.shared_access(self.pc, &places.at, places.shared, bytes);
-                old.into_iter().for_each(|old| self.unpack(&data, 0, bytes, false, old, mask));
+                block.profile.shared_access(self.pc, &addresses.at, addresses.shared, bytes);
+                if let Some(old) = old {
+                    self.unpack(&data, 0, bytes, false, old, mask);
+                }
             }
             Access::Matrices { from, transposed, ref to } => self.load_matrices(block, from, transposed, to)?,
             Access::Copy { to, from, bytes, source_bytes } => {
@@ -98,21 +92,25 @@ impl Warp {
         Ok(())
     }
 
-    /// The usual `ld.param`, in which every lane fills one register with the same valid bytes.
+    /// The fast path of `ld.param`, in which every lane fills one register with the same valid bytes.
     fn parameter<'a>(&self, block: &Block<'a>, access: &Access) -> Option<(Register, &'a [u8])> {
         let Access::Load { from: from @ Address { space: Space::Parameter, .. }, element, ref to, .. } = *access else {
             return None;
         };
-        let (&[to], base) = (&to[..], &self.rows[from.base.row]) else { return None };
+        let &[to] = &to[..] else { return None };
+        let base = &self.rows[from.base.row];
         let at = base[0].wrapping_add(from.offset as u32) as usize;
-        let usual = element == if to.wide { 8 } else { 4 } && at.is_multiple_of(element) && *base == [base[0]; 32];
-        block.launch.parameters.get(at..at + element).filter(|_| usual).map(|bytes| (to, bytes))
+        let fills_register = element == if to.wide { 8 } else { 4 };
+        if !fills_register || !at.is_multiple_of(element) || *base != [base[0]; 32] {
+            return None;
+        }
+        Some((to, block.launch.parameters.get(at..at + element)?))
     }
 
     #[inline(always)]
     fn for_lanes(&mut self, mask: Mask, mut step: impl FnMut(&Self, usize) -> Result<()>) -> Result<()> {
         for lane in lanes(mask) {
-            step(self, lane).inspect_err(|_| self.culprit = Some(lane))?;
+            step(self, lane).inspect_err(|_| self.faulting_lane = Some(lane))?;
         }
         Ok(())
     }
@@ -126,10 +124,11 @@ impl Warp {
         }
     }
 
-    fn places(&mut self, address: Address, alignment: usize, mask: Mask) -> Result<Places> {
+    /// Resolves each lane's address, and checks its alignment.
+    fn addresses(&mut self, address: Address, alignment: usize, mask: Mask) -> Result<Addresses> {
         let base = self.values(address.base);
-        let kept = if address.base.wide && address.space != Space::Shared { u64::MAX } else { u32::MAX.into() };
-        let mut at = each(|lane| base[lane].wrapping_add(address.offset) & kept);
+        let address_mask = if address.base.wide && address.space != Space::Shared { u64::MAX } else { u32::MAX.into() };
+        let mut at = each(|lane| base[lane].wrapping_add(address.offset) & address_mask);
         let low_bits = alignment as u64 - 1;
         if at.iter().fold(0, |all, at| all | at) & low_bits != 0 {
             self.for_lanes(mask, |_, lane| match at[lane] & low_bits {
@@ -149,7 +148,7 @@ impl Warp {
                 }
             }
         }
-        Ok(Places { at, shared, global: mask & !shared })
+        Ok(Addresses { at, shared, global: mask & !shared })
     }
 
     /// Moves the `bytes` at `offset` of each lane's data into a register, extending them to its width.
@@ -157,7 +156,8 @@ impl Warp {
         let index = offset / 4 % 4;
         let mut low = each(|lane| word(&data[lane], index));
         if bytes < 4 {
-            let (up, down) = (32 - 8 * (offset % 4 + bytes), 32 - 8 * bytes);
+            let up = 32 - 8 * (offset % 4 + bytes);
+            let down = 32 - 8 * bytes;
             low = low.map(|word| if signed { ((word << up) as i32 >> down) as u32 } else { word << up >> down });
         }
         write(&mut self.rows[to.row], low, mask);
@@ -178,7 +178,7 @@ impl Warp {
     }
 
     fn load<const N: usize>(&mut self, block: &mut Block, from: Address, mask: Mask, data: &mut Data) -> Result<()> {
-        let Places { at, shared, global } = self.places(from, N, mask)?;
+        let Addresses { at, shared, global } = self.addresses(from, N, mask)?;
         if from.space == Space::Parameter {
             return self.for_lanes(mask, |_, lane| {
                 let bytes = block.launch.parameters.get(at[lane] as usize..).and_then(|rest| rest.get(..N));
@@ -194,32 +194,32 @@ impl Warp {
             data[lane][..N].copy_from_slice(block.shared.load(at[lane] as usize, N, warp.threads(1 << lane))?);
             Ok(())
         })?;
-        block.tally.global_read(block.memory, &at, global, N, |_| N as u64);
-        block.tally.shared_access(self.pc, &at, shared, N);
+        block.profile.global_read(block.memory, &at, global, N, |_| N as u64);
+        block.profile.shared_access(self.pc, &at, shared, N);
         Ok(())
     }
 
     fn store<const N: usize>(&mut self, block: &mut Block, to: Address, mask: Mask, data: &Data) -> Result<()> {
-        let Places { at, shared, global } = self.places(to, N, mask)?;
+        let Addresses { at, shared, global } = self.addresses(to, N, mask)?;
         self.for_lanes(global, |_, lane| block.memory.store(at[lane], &data[lane][..N]))?;
         self.for_lanes(shared, |warp, lane| {
             block.shared.store(at[lane] as usize, &data[lane][..N], false, warp.threads(1 << lane))
         })?;
-        block.tally.shared_access(self.pc, &at, shared, N);
+        block.profile.shared_access(self.pc, &at, shared, N);
         Ok(())
     }
 
     /// Lanes `8m..8m + 8` give the rows of matrix `m`, and lane `4g + t` receives the pair `t` of its row `g`.
     fn load_matrices(&mut self, block: &mut Block, from: Address, transposed: bool, to: &[usize]) -> Result<()> {
         let mask = ALL >> (32 - 8 * to.len());
-        let Places { at, global, .. } = self.places(from, 16, mask)?;
+        let Addresses { at, global, .. } = self.addresses(from, 16, mask)?;
         self.for_lanes(global, |_, _| Err(Error::new(Fault::OutOfBounds, "ldmatrix of memory that is not shared")))?;
         let mut data = [[0; 16]; 32];
         self.for_lanes(mask, |warp, lane| {
             data[lane].copy_from_slice(block.shared.load(at[lane] as usize, 16, warp.threads(ALL))?);
             Ok(())
         })?;
-        block.tally.shared_access(self.pc, &at, mask, 16);
+        block.profile.shared_access(self.pc, &at, mask, 16);
         for (matrix, &row) in data.as_chunks::<8>().0.iter().zip(to) {
             let element = |row: usize, column: usize| u32::from(u16::from_le_bytes(matrix[row].as_chunks().0[column]));
             self.rows[row] = if transposed {
@@ -241,7 +241,8 @@ impl Warp {
     ) -> Result<()> {
         let lengths = self.rows[lengths];
         let reading = lanes(mask).fold(0, |reading, lane| reading | Mask::from(lengths[lane] != 0) << lane);
-        let (to, from) = (self.places(to, N, mask)?.at, self.places(from, N, reading)?.at);
+        let to = self.addresses(to, N, mask)?.at;
+        let from = self.addresses(from, N, reading)?.at;
         self.for_lanes(mask, |warp, lane| {
             let mut bytes = [0; N];
             match lengths[lane] as usize {
@@ -254,23 +255,26 @@ impl Warp {
             }
             block.shared.store(to[lane] as usize, &bytes, true, warp.threads(1 << lane))
         })?;
-        block.tally.global_read(block.memory, &from, reading, N, |lane| lengths[lane].into());
-        block.tally.shared_access(self.pc, &to, mask, N);
+        block.profile.global_read(block.memory, &from, reading, N, |lane| lengths[lane].into());
+        block.profile.shared_access(self.pc, &to, mask, N);
         self.copies.push(PendingCopy { to: each(|lane| to[lane] as u32), bytes: N, lanes: mask, commits: [0; 32] });
         Ok(())
     }
 
     pub(super) fn commit_copies(&mut self, mask: Mask) {
         let step = each(|lane| mask >> lane & 1);
-        self.copies.iter_mut().for_each(|copy| copy.commits = each(|lane| copy.commits[lane] + step[lane]));
+        for copy in &mut self.copies {
+            copy.commits = each(|lane| copy.commits[lane] + step[lane]);
+        }
     }
 
     pub(super) fn wait_copies(&mut self, block: &mut Block, pending: Option<u32>, mask: Mask) -> Result<()> {
-        let (mut threads, needed) = (self.threads(0), pending.map_or(0, |groups| groups + 1));
+        let mut threads = self.threads(0);
+        let needed = pending.map_or(0, |groups| groups + 1);
         for copy in &mut self.copies {
             for lane in lanes(copy.lanes & mask).filter(|&lane| copy.commits[lane] >= needed) {
                 threads.lanes = 1 << lane;
-                block.shared.record(copy.to[lane] as usize, copy.bytes, Use::FinishCopy, threads)?;
+                block.shared.record(copy.to[lane] as usize, copy.bytes, AccessKind::FinishCopy, threads)?;
                 copy.lanes &= !threads.lanes;
             }
         }

@@ -1,6 +1,6 @@
 //! Exchanges between the lanes of a warp. Only `bar.warp.sync` orders their memory accesses.
 
-use super::Block;
+use super::block::Block;
 use super::warp::Warp;
 use crate::error::{Error, Fault, Result};
 use crate::lanes::{ALL, Mask, each, lanes, write};
@@ -39,7 +39,8 @@ impl Warp {
                 write(&mut self.rows[to], results, mask);
             }
             Collective::Shuffle { mode, to, in_range, value, lane: selector, bounds } => {
-                let (selector, bounds) = (&self.rows[selector], &self.rows[bounds]);
+                let selector = &self.rows[selector];
+                let bounds = &self.rows[bounds];
                 let chosen = each(|lane| source_lane(mode, lane as i32, selector[lane] as i32, bounds[lane] as i32));
                 let sources = each(|lane| chosen[lane].map_or(lane, usize::from));
                 if let Some(lane) = lanes(mask).find(|&lane| members[lane] >> sources[lane] & 1 == 0) {
@@ -56,7 +57,7 @@ impl Warp {
     }
 
     fn diverged(&mut self, lane: usize, message: String) -> Error {
-        self.culprit = Some(lane);
+        self.faulting_lane = Some(lane);
         Error::new(Fault::Divergence, message)
     }
 }
@@ -64,13 +65,15 @@ impl Warp {
 /// The lane that `lane` reads, if that is within its segment.
 #[inline(always)]
 fn source_lane(mode: Shuffle, lane: i32, selector: i32, bounds: i32) -> Option<u8> {
-    let (selector, segment) = (selector & 31, bounds >> 8 & 31);
-    let limit = lane & segment | bounds & 31 & !segment;
+    let selector = selector & 31;
+    let segment = bounds >> 8 & 31;
+    let limit = (lane & segment) | (bounds & 31 & !segment);
     let source = match mode {
         Shuffle::Up => lane - selector,
         Shuffle::Down => lane + selector,
         Shuffle::Butterfly => lane ^ selector,
-        Shuffle::Index => lane & segment | selector & !segment,
+        Shuffle::Index => (lane & segment) | (selector & !segment),
     };
-    (if matches!(mode, Shuffle::Up) { source >= limit } else { source <= limit }).then_some(source as u8)
+    let in_range = if matches!(mode, Shuffle::Up) { source >= limit } else { source <= limit };
+    in_range.then_some(source as u8)
 }

@@ -130,13 +130,18 @@ fn entry<'a>(tokens: &mut Tokens<'a>) -> Result<Entry<'a>> {
             ".loc" => tokens.skip_line(),
             ".pragma" => tokens.skip_through(";")?,
             ".shared" => push(Statement::Shared(variable(tokens)?)),
-            ".reg" => registers(tokens, None)?.into_iter().for_each(push),
-            _ if token.starts_with(".reg.") => registers(tokens, Some(&token[4..]))?.into_iter().for_each(push),
+            _ if token == ".reg" || token.starts_with(".reg.") => {
+                // The type may be joined to the directive, as in `.reg.b32`.
+                let kind = if token == ".reg" { tokens.take()? } else { token };
+                for statement in registers(tokens, kind)? {
+                    push(statement);
+                }
+            }
             _ if token.starts_with('.') => return Err(unexpected(token)),
             _ if tokens.eat(":") => push(Statement::Label(token)),
             _ => {
-                let (guard, opcode) =
-                    if token == "@" { (Some(operand(tokens)?), tokens.take()?) } else { (None, token) };
+                let guard = if token == "@" { Some(operand(tokens)?) } else { None };
+                let opcode = if guard.is_some() { tokens.take()? } else { token };
                 push(Statement::Instruction { guard, opcode, operands: list(tokens, ";", operand)? });
             }
         }
@@ -166,10 +171,11 @@ fn extents(tokens: &mut Tokens) -> Result<[u32; 3]> {
     Ok(extents)
 }
 
-fn registers<'a>(tokens: &mut Tokens<'a>, kind: Option<&'a str>) -> Result<Vec<Statement<'a>>> {
-    let wide = kind.map_or_else(|| tokens.take(), Ok)?.ends_with("64");
+fn registers<'a>(tokens: &mut Tokens<'a>, kind: &str) -> Result<Vec<Statement<'a>>> {
+    let wide = kind.ends_with("64");
     list(tokens, ";", |tokens| {
-        let (name, mut count) = (tokens.take()?, None);
+        let name = tokens.take()?;
+        let mut count = None;
         if tokens.eat("<") {
             count = Some(integer(tokens.take()?)? as u32);
             tokens.expect(">")?;
@@ -179,7 +185,9 @@ fn registers<'a>(tokens: &mut Tokens<'a>, kind: Option<&'a str>) -> Result<Vec<S
 }
 
 fn variable<'a>(tokens: &mut Tokens<'a>) -> Result<Variable<'a>> {
-    let (mut size, mut align, mut pointer) = (1, 1, false);
+    let mut size = 1;
+    let mut align = 1;
+    let mut pointer = false;
     let name = loop {
         match tokens.take()? {
             ".ptr" | ".global" => pointer = true,

@@ -11,7 +11,8 @@ pub struct Tokens<'a> {
 
 impl<'a> Tokens<'a> {
     pub fn new(mut text: &'a str) -> Self {
-        let (mut rest, mut line) = (Vec::new(), 1);
+        let mut rest = Vec::new();
+        let mut line = 1;
         while let Some(first) = text.chars().next() {
             let through = |end: &str| text[1..].find(end).map_or(text.len(), |at| 1 + at + end.len());
             let (length, kept) = match first {
