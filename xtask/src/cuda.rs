@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 
 use crate::shell::{Checked, build_release, command, python_tools, target_folder};
 
-const MAX_KIT_BYTES: u64 = 40_000_000;
+const MAX_GPU_CHECK_BYTES: u64 = 40_000_000;
 
 /// `mode` is `write` or `check`.
 pub fn ptx(mode: &str) -> Result<()> {
@@ -27,7 +27,8 @@ impl Simulation {
     pub fn build() -> Result<Self> {
         command("cargo", "build --locked --workspace --all-targets").run()?;
         let built = target_folder()?.join("debug");
-        let (library, drivers) = (built.join("libhalfbyte_stand_in_driver.so"), built.join("stand-in-driver"));
+        let library = built.join("libhalfbyte_stand_in_driver.so");
+        let drivers = built.join("stand-in-driver");
         fs::create_dir_all(&drivers)?;
         // By way of a rename, so that a process which has the old one loaded is not disturbed.
         fs::copy(library, drivers.join("new"))?;
@@ -58,18 +59,22 @@ impl Simulation {
 /// Gathers all that a first run on a real card needs, for a machine with no network and no Rust.
 pub fn gpu_check() -> Result<()> {
     let release = build_release("halfbyte-cli")?;
-    let kit = release.with_file_name("gpu-check");
-    if kit.exists() {
-        fs::remove_dir_all(&kit)?;
+    let folder = release.with_file_name("gpu-check");
+    if folder.exists() {
+        fs::remove_dir_all(&folder)?;
     }
-    fs::create_dir_all(&kit)?;
-    command("strip", "-o").arg(kit.join("halfbyte")).arg(release.join("halfbyte")).run()?;
-    command("cp", "-r tests/checkpoints xtask/python/gpu_check.py").arg(&kit).run()?;
-    let bytes: u64 = command("du", "-sb").arg(&kit).read()?.split_whitespace().next().unwrap_or_default().parse()?;
-    ensure!(bytes <= MAX_KIT_BYTES, "{} has {bytes} bytes, over the limit of {MAX_KIT_BYTES}", kit.display());
+    fs::create_dir_all(&folder)?;
+    command("strip", "-o").arg(folder.join("halfbyte")).arg(release.join("halfbyte")).run()?;
+    command("cp", "-r tests/checkpoints xtask/python/gpu_check.py").arg(&folder).run()?;
+    let bytes: u64 = command("du", "-sb").arg(&folder).read()?.split_whitespace().next().unwrap_or_default().parse()?;
+    ensure!(
+        bytes <= MAX_GPU_CHECK_BYTES,
+        "{} has {bytes} bytes, over the limit of {MAX_GPU_CHECK_BYTES}",
+        folder.display()
+    );
     println!(
         "{} ({} MB) is ready. Copy it to the card's machine and run `python3 gpu_check.py`.",
-        kit.display(),
+        folder.display(),
         bytes / 1_000_000
     );
     Ok(())

@@ -27,10 +27,11 @@ pub fn build() -> Result<()> {
     }
     fs::create_dir_all(&folder)?;
 
-    // First, because it also rebuilds the page that the binary embeds.
+    // npm packs first, because it also rebuilds the page that the binary embeds.
     command("npm", "pack --loglevel=error --pack-destination").arg(&folder).current_dir("web").run()?;
     let binary = build_binary()?;
-    let (bytes, glibc) = (fs::metadata(&binary)?.len(), check_glibc(&binary)?);
+    let bytes = fs::metadata(&binary)?.len();
+    let glibc = check_glibc(&binary)?;
     ensure!(bytes < MAX_BYTES, "the binary has {bytes} bytes, and must have fewer than {MAX_BYTES}");
     pack(&binary)?;
 
@@ -60,7 +61,9 @@ impl OldSystem {
 /// Only the last link differs from a plain release build, so the two share every library that cargo has compiled.
 fn build_binary() -> Result<PathBuf> {
     let OldSystem { root, libraries: [glibc, libgcc] } = OldSystem::install()?;
-    let (root, glibc, libgcc) = (root.display(), glibc.display(), libgcc.display());
+    let root = root.display();
+    let glibc = glibc.display();
+    let libgcc = libgcc.display();
     // gcc tries its own system's folders before a sysroot's, so they are named outright too. `-B` finds `crt1.o`.
     let link = [format!("--sysroot={root}"), format!("-B{glibc}"), format!("-L{glibc}"), format!("-L{libgcc}")];
     command("cargo", "rustc --locked --release --package halfbyte-cli --bin halfbyte -- -Cstrip=symbols")
@@ -69,7 +72,7 @@ fn build_binary() -> Result<PathBuf> {
     Ok(target_folder()?.join("release/halfbyte"))
 }
 
-/// Returns the version that the binary needs.
+/// Fails if the binary needs a glibc newer than [`GLIBC`]. Returns the version that it needs.
 fn check_glibc(binary: &Path) -> Result<String> {
     let needed = newest_glibc(&command("readelf", "--version-info --wide").arg(binary).read()?)?;
     ensure!(needed[..] <= GLIBC[..], "the binary needs glibc {}, and must run on {}", dotted(&needed), dotted(&GLIBC));

@@ -14,7 +14,8 @@ use crate::shell::{Checked, command, target_folder};
 const CHECKPOINT: &str = "qwen2-awq";
 
 pub fn check() -> Result<()> {
-    let (archive, checkout) = (dist::archive_path()?, std::env::current_dir()?);
+    let archive = dist::archive_path()?;
+    let checkout = std::env::current_dir()?;
     ensure!(archive.exists(), "there is no {}; run `cargo xtask dist` first", archive.display());
     let home = tempfile::tempdir()?;
     let home = home.path();
@@ -27,10 +28,10 @@ pub fn check() -> Result<()> {
         ensure!(script.contains("cpu-kernels"), "the completions for {shell} lack the flags");
     }
     let binary = unpacked.join("halfbyte");
-    try_out("from the archive", home, || Command::new(&binary))?;
+    smoke_test("from the archive", home, || Command::new(&binary))?;
     let old = OldSystem::install()?;
     let libraries = std::env::join_paths([old.root.join("lib64")].iter().chain(&old.libraries))?;
-    try_out("from the archive, on the oldest glibc", home, || {
+    smoke_test("from the archive, on the oldest glibc", home, || {
         let mut loader = command(old.root.join("lib64/ld-linux-x86-64.so.2"), "--inhibit-cache --library-path");
         loader.arg(&libraries).arg(&binary);
         loader
@@ -44,10 +45,10 @@ pub fn check() -> Result<()> {
         .arg(target)
         .current_dir(home)
         .run()?;
-    try_out("from git", home, || Command::new(home.join("installed/bin/halfbyte")))
+    smoke_test("from git", home, || Command::new(home.join("installed/bin/halfbyte")))
 }
 
-/// Saves compiling them again. Our own crates are left out, because cargo would take them for those of any commit.
+/// Saves compiling the dependencies again. Our own crates are left out: cargo would take them for those of any commit.
 fn copy_compiled_dependencies(target: &Path) -> Result<()> {
     fs::create_dir(target)?;
     let parts = [target_folder()?.join("release"), target_folder()?.join("CACHEDIR.TAG")];
@@ -56,7 +57,7 @@ fn copy_compiled_dependencies(target: &Path) -> Result<()> {
 }
 
 /// Requires every backend to be built in, and upstream's answer from both `run` and `serve`.
-fn try_out(origin: &str, home: &Path, binary: impl Fn() -> Command) -> Result<()> {
+fn smoke_test(origin: &str, home: &Path, binary: impl Fn() -> Command) -> Result<()> {
     let halfbyte = |words: &str| {
         let mut halfbyte = binary();
         halfbyte.args(words.split_whitespace()).current_dir(home).env_clear().env("HOME", home);
@@ -69,7 +70,8 @@ fn try_out(origin: &str, home: &Path, binary: impl Fn() -> Command) -> Result<()
     }
 
     let expected: Value = serde_json::from_slice(&fs::read(format!("tests/checkpoints/expected/{CHECKPOINT}.json"))?)?;
-    let (messages, answer) = (&expected["chats"][0]["messages"], &expected["chats"][0]["text"]);
+    let messages = &expected["chats"][0]["messages"];
+    let answer = &expected["chats"][0]["text"];
     let question = messages[0]["content"].as_str().context("the checkpoint has no expected chat")?;
     let ran = halfbyte("run model --temperature 0").arg(question).read()?;
     ensure!(ran.trim_end() == *answer, "{origin}, `run` answered {ran:?}, not {answer}");

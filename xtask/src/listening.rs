@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-const PATIENCE: Duration = Duration::from_secs(300);
+const START_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub struct Listening {
     pub child: Child,
@@ -19,16 +19,18 @@ impl Listening {
     pub fn start(command: &mut Command) -> Result<Self> {
         let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
         let child = command.args(["--port", &port.to_string()]).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-        let (mut server, start) = (Self { child, port }, Instant::now());
+        let mut server = Self { child, port };
+        let start = Instant::now();
         while !server.is_healthy().unwrap_or(false) {
-            ensure!(server.child.try_wait()?.is_none() && start.elapsed() < PATIENCE, "{command:?} did not start");
+            ensure!(server.child.try_wait()?.is_none() && start.elapsed() < START_TIMEOUT, "{command:?} did not start");
             std::thread::sleep(Duration::from_millis(100));
         }
         Ok(server)
     }
 
     fn is_healthy(&self) -> std::io::Result<bool> {
-        let (mut stream, mut status) = (TcpStream::connect(("127.0.0.1", self.port))?, [0; 12]);
+        let mut stream = TcpStream::connect(("127.0.0.1", self.port))?;
+        let mut status = [0; 12];
         stream.write_all(b"GET /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")?;
         stream.read_exact(&mut status).map(|()| status.ends_with(b"200"))
     }

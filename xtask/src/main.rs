@@ -60,7 +60,8 @@ enum Task {
 }
 
 fn main() -> anyhow::Result<ExitCode> {
-    let (task, callers_folder) = (Task::parse(), std::env::current_dir()?);
+    let task = Task::parse();
+    let callers_folder = std::env::current_dir()?;
     std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
     match task {
         Task::Test { quick: true } => test::run_quick()?,

@@ -88,7 +88,8 @@ fn side_by_side<A, B: Send>(
     other: impl FnOnce() -> Result<B> + Send,
 ) -> Result<(A, B)> {
     std::thread::scope(|scope| {
-        let (other, one) = (scope.spawn(other), one());
+        let other = scope.spawn(other);
+        let one = one();
         let other = other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         Ok((one?, other?))
     })

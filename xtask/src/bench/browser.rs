@@ -6,11 +6,11 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::peer::Peer;
-use super::{Row, number, speed_row};
+use super::report::{Row, number, speed_row};
 use crate::shell::{Checked, command};
 use crate::web;
 
-/// Few, because the peer takes a tenth of a second over each.
+/// Few tokens, because wllama takes a tenth of a second over each.
 const PROMPT_TOKENS: usize = 32;
 const NEW_TOKENS: usize = 32;
 const MIN_DECODE_RATIO: f64 = 1.2;
@@ -29,9 +29,11 @@ pub fn measure(binary: &Path, peer: &Peer, rounds: usize) -> Result<Vec<Row>> {
         ("decode", format!("decode {NEW_TOKENS}"), MIN_DECODE_RATIO),
         ("prompt", format!("{PROMPT_TOKENS}-token prompt"), MIN_PROMPT_RATIO),
     ];
-    let rows = works.into_iter().map(|(work, words, least_ratio)| {
-        let (ours, theirs) = (rates("halfbyte", work)?, rates("wllama", work)?);
-        Ok(speed_row(format!("SmolLM2-135M in wasm, {words}"), &ours, ("wllama", &theirs), least_ratio))
-    });
-    rows.collect()
+    let mut rows = Vec::new();
+    for (work, words, min_ratio) in works {
+        let ours = rates("halfbyte", work)?;
+        let theirs = rates("wllama", work)?;
+        rows.push(speed_row(format!("SmolLM2-135M in wasm, {words}"), &ours, ("wllama", &theirs), min_ratio));
+    }
+    Ok(rows)
 }

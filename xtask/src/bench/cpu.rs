@@ -5,9 +5,11 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
+use super::chart;
+use super::compare::take_turns;
 use super::ours::Ours;
 use super::peer::{self, Peer};
-use super::{Row, chart, median, number, speed_row, spread, take_turns};
+use super::report::{Row, median, number, speed_row, spread};
 use crate::shell::command;
 use crate::test::REAL_MODEL;
 
@@ -15,15 +17,15 @@ const CHART: &str = "docs/performance.svg";
 pub const PROMPT_TOKENS: usize = 512;
 pub const NEW_TOKENS: usize = 128;
 
-/// Either of these stands in for a ratio.
-const ENOUGH_BANDWIDTH: f64 = 0.9;
-const ENOUGH_MULTIPLIES: f64 = 0.8;
+/// A case that misses its ratio to llama.cpp still passes at this share of the machine's peak bandwidth or compute.
+const MIN_BANDWIDTH_SHARE: f64 = 0.9;
+const MIN_COMPUTE_SHARE: f64 = 0.8;
 const MAX_SECONDS_TO_FIRST_TOKEN: f64 = 1.0;
 const WEIGHT_ALLOWANCE: f64 = 1.05;
 const WORKING_ALLOWANCE_BYTES: f64 = 200e6;
 
 pub struct Shapes {
-    /// As `write_model.py` has it.
+    /// The model's name in `write_model.py`.
     pub name: &'static str,
     /// The weights that every token is multiplied by.
     pub layer_weights: f64,
@@ -48,39 +50,52 @@ pub fn ours(binary: &Path, model: impl Into<OsString>, threads: usize) -> Ours {
 }
 
 pub fn measure(binary: &Path, peer: &Peer, threads: usize, rounds: usize) -> Result<Vec<Row>> {
-    let (small, real) = (ours(binary, peer.awq_folder(SMALL.name)?, threads), ours(binary, REAL_MODEL, threads));
+    let small = ours(binary, peer.awq_folder(SMALL.name)?, threads);
+    let real = ours(binary, REAL_MODEL, threads);
     let large = ours(binary, peer.awq_folder(LARGE.name)?, threads);
     let kernels = small.json("bench", "--runs 1 --prompt-tokens 1 --new-tokens 0")?["kernels"].take();
     println!("CPU kernels: {kernels}");
-    let wide = if kernels.to_string().contains("avx512") { 2.0 } else { 1.5 };
+    let compute_bound_ratio = if kernels.to_string().contains("avx512") { 2.0 } else { 1.5 };
 
-    let (decode, batch) = (Work::Decode { depth: 0, tokens: NEW_TOKENS }, Work::Batch { sequences: 16, tokens: 32 });
-    let on_small =
-        [(decode, 1.5), (Work::Decode { depth: 4096, tokens: 64 }, 2.0), (Work::Prompt, wide), (batch, wide)];
+    let decode = Work::Decode { depth: 0, tokens: NEW_TOKENS };
+    let batch = Work::Batch { sequences: 16, tokens: 32 };
+    let on_small = [
+        (decode, 1.5),
+        (Work::Decode { depth: 4096, tokens: 64 }, 2.0),
+        (Work::Prompt, compute_bound_ratio),
+        (batch, compute_bound_ratio),
+    ];
     let [_, real_gguf] = peer.smollm2(binary)?;
     let subjects = [
         (SMALL, &small, peer.q4_0(SMALL.name)?, &on_small[..]),
-        (LARGE, &large, peer.q4_0(LARGE.name)?, &[(Work::Decode { depth: 0, tokens: 24 }, 1.1), (Work::Prompt, wide)]),
+        (
+            LARGE,
+            &large,
+            peer.q4_0(LARGE.name)?,
+            &[(Work::Decode { depth: 0, tokens: 24 }, 1.1), (Work::Prompt, compute_bound_ratio)],
+        ),
         (REAL, &real, real_gguf, &[(decode, 1.0), (Work::Prompt, 1.0)]),
     ];
     let programs = [peer.native("llama-bench")?, peer.native("llama-batched-bench")?];
-    let (mut rows, mut bars) = (Vec::new(), Vec::new());
+    let mut rows = Vec::new();
+    let mut bars = Vec::new();
     for (shapes, ours, gguf, works) in &subjects {
-        let race = Race { shapes, ours, gguf, programs: programs.each_ref().map(|path| &**path), threads, rounds };
-        for &(work, least_ratio) in *works {
-            let (row, ratio) = race.run(work, least_ratio)?;
+        let comparison =
+            Comparison { shapes, ours, gguf, programs: programs.each_ref().map(|path| &**path), threads, rounds };
+        for &(work, min_ratio) in *works {
+            let (row, ratio) = comparison.run(work, min_ratio)?;
             eprintln!("{}", row.cells.join(" | "));
             bars.push((row.cells[0].clone(), ratio));
             rows.push(row);
         }
     }
     std::fs::write(CHART, chart::draw(&bars, &format!("{}, {threads} threads", peer::processor("model name")?)))?;
-    rows.extend([memory(&SMALL, &small)?, memory(&REAL, &real)?, start(&small, rounds)?]);
+    rows.extend([memory(&SMALL, &small)?, memory(&REAL, &real)?, time_to_first_token(&small, rounds)?]);
     rows.extend(speculation(&real, rounds)?);
     Ok(rows)
 }
 
-struct Race<'a> {
+struct Comparison<'a> {
     shapes: &'a Shapes,
     ours: &'a Ours,
     gguf: &'a Path,
@@ -90,9 +105,9 @@ struct Race<'a> {
     rounds: usize,
 }
 
-impl Race<'_> {
+impl Comparison<'_> {
     /// The programs take turns, and the machine's peaks are measured in each of ours.
-    fn run(&self, work: Work, least_ratio: f64) -> Result<(Row, f64)> {
+    fn run(&self, work: Work, min_ratio: f64) -> Result<(Row, f64)> {
         let (name, [prompt_tokens, new_tokens, sequences]) = match work {
             Work::Decode { depth: 0, tokens } => ("decode".into(), [1, tokens, 1]),
             Work::Decode { depth, tokens } => (format!("decode at depth {depth}"), [depth, tokens, 1]),
@@ -103,27 +118,30 @@ impl Race<'_> {
             format!("--peaks --runs 1 --prompt-tokens {prompt_tokens} --new-tokens {new_tokens} --batch {sequences}");
         let kv_bytes =
             number(&self.ours.json("inspect", "")?, "kv_bytes_per_token")? * (prompt_tokens + new_tokens / 2) as f64;
-        let (mut shares, mut peaks) = (Vec::new(), Vec::new());
-        let reads = matches!(work, Work::Decode { .. });
+        let mut shares = Vec::new();
+        let mut peaks = Vec::new();
+        let is_memory_bound = matches!(work, Work::Decode { .. });
         let our_turn = || {
             let found = self.ours.json("bench", &flags)?;
             let rate = number(&found, if new_tokens == 0 { "prompt_tokens_per_s" } else { "decode_tokens_per_s" })?;
-            let (need, peak) = match work {
-                Work::Decode { .. } => (number(&found, "bytes_per_token")? + kv_bytes, "bytes_per_second"),
-                Work::Prompt => (self.shapes.layer_weights, "multiplies_per_second"),
-                Work::Batch { .. } => (self.shapes.layer_weights + self.shapes.head_weights, "multiplies_per_second"),
+            let need = match work {
+                Work::Decode { .. } => number(&found, "bytes_per_token")? + kv_bytes,
+                Work::Prompt => self.shapes.layer_weights,
+                Work::Batch { .. } => self.shapes.layer_weights + self.shapes.head_weights,
             };
-            let peak = number(&found["peaks"], peak)?;
+            let peak =
+                number(&found["peaks"], if is_memory_bound { "bytes_per_second" } else { "multiplies_per_second" })?;
             shares.push(rate * need / peak);
             peaks.push(peak);
             Ok(rate)
         };
         let [ours, theirs] = take_turns(self.rounds, our_turn, || self.theirs(work))?;
-        let mut row = speed_row(format!("{}, {name}", self.shapes.name), &ours, ("llama.cpp", &theirs), least_ratio);
-        let (share, (unit, enough)) =
-            (median(&shares), if reads { ("GB/s", ENOUGH_BANDWIDTH) } else { ("G multiplies/s", ENOUGH_MULTIPLIES) });
+        let mut row = speed_row(format!("{}, {name}", self.shapes.name), &ours, ("llama.cpp", &theirs), min_ratio);
+        let share = median(&shares);
+        let unit = if is_memory_bound { "GB/s" } else { "G multiplies/s" };
+        let min_share = if is_memory_bound { MIN_BANDWIDTH_SHARE } else { MIN_COMPUTE_SHARE };
         row.cells[3] += &format!("; {:.0}% of {:.0} {unit}", 100.0 * share, median(&peaks) / 1e9);
-        row.met |= share >= enough;
+        row.met |= share >= min_share;
         Ok((row, median(&ours) / median(&theirs)))
     }
 
@@ -144,7 +162,7 @@ impl Race<'_> {
     }
 }
 
-fn start(ours: &Ours, rounds: usize) -> Result<Row> {
+fn time_to_first_token(ours: &Ours, rounds: usize) -> Result<Row> {
     let once = |_| Ok(ours.answer("What is the capital of France?", "--max-tokens 8 --seed 1")?.first_token_seconds);
     let seconds: Vec<f64> = (0..rounds).map(once).collect::<Result<_>>()?;
     let share = median(&seconds) / MAX_SECONDS_TO_FIRST_TOKEN;
@@ -174,24 +192,26 @@ fn memory(shapes: &Shapes, ours: &Ours) -> Result<Row> {
     Ok(Row { cells, met: peak <= limit })
 }
 
-/// Decoding with and without it, on an answer that quotes its prompt and on one that has nothing to quote.
+/// Decode with and without speculation, on an answer that quotes its prompt and on one that has nothing to quote.
 fn speculation(ours: &Ours, rounds: usize) -> Result<Vec<Row>> {
     const TOKENS: usize = 160;
-    let code = include_str!("chart.rs").lines().take(24).collect::<Vec<_>>().join("\n");
+    let code = include_str!("code_to_edit.txt").trim_end();
     let tasks = [
-        ("editing code", format!("Repeat this code, but rename `bars` to `results`.\n\n```rust\n{code}\n```"), 0),
-        ("a story", "Tell me a story about a lighthouse.".into(), 7),
+        ("editing code", format!("Repeat this code, but rename `bars` to `results`.\n\n```rust\n{code}\n```"), "0.0"),
+        ("a story", "Tell me a story about a lighthouse.".into(), "0.7"),
     ];
-    let rows = tasks.into_iter().map(|(name, prompt, tenths)| {
-        let (mut rates, mut texts) = ([Vec::new(), Vec::new()], Vec::new());
+    let mut rows = Vec::new();
+    for (name, prompt, temperature) in tasks {
+        let mut rates = [Vec::new(), Vec::new()];
+        let mut texts = Vec::new();
         for (index, flag) in (0..rounds).flat_map(|_| ["", "--no-speculation"].into_iter().enumerate()) {
-            let flags = format!("--max-tokens {TOKENS} --ignore-eos --seed 1 --temperature 0.{tenths} {flag}");
+            let flags = format!("--max-tokens {TOKENS} --ignore-eos --seed 1 --temperature {temperature} {flag}");
             let answer = ours.answer(&prompt, &flags)?;
             rates[index].push((TOKENS - 1) as f64 / (answer.last_token_seconds - answer.first_token_seconds));
             texts.push(answer.text);
         }
         ensure!(texts.iter().all(|text| *text == texts[0]), "speculation changed the answer");
-        Ok(speed_row(format!("{}, speculation, {name}", REAL.name), &rates[0], ("without", &rates[1]), 0.0))
-    });
-    rows.collect()
+        rows.push(speed_row(format!("{}, speculation, {name}", REAL.name), &rates[0], ("without", &rates[1]), 0.0));
+    }
+    Ok(rows)
 }

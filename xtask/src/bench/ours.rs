@@ -44,13 +44,16 @@ impl Ours {
         let start = Instant::now();
         let mut child = self.command("run", flags).arg(prompt).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
         let mut stdout = child.stdout.take().context("no output")?;
-        let (mut first_token_seconds, mut peak_bytes) = (None, None);
-        let (mut text, mut piece, mut last_token_seconds) = (Vec::new(), [0; 4096], 0.0);
+        let mut first_token_seconds = None;
+        let mut peak_bytes = None;
+        let mut text = Vec::new();
+        let mut piece = [0; 4096];
+        let mut last_token_seconds = 0.0;
         while let length @ 1.. = stdout.read(&mut piece)? {
             text.extend(&piece[..length]);
             last_token_seconds = start.elapsed().as_secs_f64();
             first_token_seconds.get_or_insert(last_token_seconds);
-            // The figure goes with the process, so it is read after each token.
+            // The peak vanishes from /proc when the process ends, so it is read after each token.
             peak_bytes = peak_resident_bytes(child.id()).or(peak_bytes);
         }
         ensure!(child.wait()?.success(), "`halfbyte run` failed");

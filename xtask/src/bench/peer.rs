@@ -53,7 +53,7 @@ impl Peer {
         Ok(Self { tools, source: folder.join(format!("llama_cpp_python-{RELEASE}/vendor/llama.cpp")) })
     }
 
-    /// One of its programs, built for this processor.
+    /// One of llama.cpp's programs, built for this processor.
     pub fn native(&self, program: &str) -> Result<PathBuf> {
         let cmake = self.tools.join("cmake");
         let recipe = format!("{RELEASE} {CMAKE_OPTIONS} {} {}", processor("flags")?, processor("Features")?);
@@ -109,7 +109,7 @@ pub fn rates(llama_bench: &mut Command, model: &Path, prompt_tokens: usize, new_
     Ok([rate(0)?, rate(1)?])
 }
 
-/// The same for the decoding of `sequences` at once, each `tokens` in and as many out.
+/// [`rates`] for a decode batch of `sequences`, each with `tokens` in and as many out.
 pub fn batch_rates(
     batched_bench: impl Fn() -> Command,
     model: &Path,

@@ -5,18 +5,20 @@ use std::process::{Command, Stdio};
 
 use anyhow::Result;
 
-use super::Row;
+use super::report::Row;
 use crate::shell::{Checked, cached, command, python_tools};
 
 const UPSTREAM: &str = "torch==2.6.0 transformers==4.51.3 accelerate==1.16.0 datasets==5.0.1 compressed-tensors==0.9.4";
-/// It asks for versions of the others that it does not need here.
+/// AutoAWQ asks for versions of the other packages that it does not need here.
 const AUTOAWQ: &str = "--no-deps autoawq==0.2.9";
 
 pub fn quality(binary: &Path) -> Result<Vec<Row>> {
     let upstream = cached("upstream", &format!("{UPSTREAM} {AUTOAWQ}"), |folder| {
         command("python3", "-m venv").arg(folder).run()?;
-        let install = |packages| command(folder.join("bin/pip"), &format!("install --quiet {packages}")).run();
-        [UPSTREAM, AUTOAWQ].into_iter().try_for_each(install)
+        for packages in [UPSTREAM, AUTOAWQ] {
+            command(folder.join("bin/pip"), &format!("install --quiet {packages}")).run()?;
+        }
+        Ok(())
     })?;
     rows(script("quality", binary)?.arg(upstream.join("bin/python")))
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde_json::Value;
 
 use super::peer::Peer;
-use super::{Row, median, number, speed_row, spread};
+use super::report::{Row, median, number, speed_row, spread};
 use crate::listening::Listening;
 use crate::shell::{Checked, command};
 
@@ -20,32 +20,35 @@ fn load(mode: &str, server: &Listening, argument: u32) -> Result<Value> {
 }
 
 pub fn race(binary: &Path, peer: &Peer, threads: usize, rounds: usize) -> Result<Vec<Row>> {
-    let ([folder, gguf], llama_server) = (peer.smollm2(binary)?, peer.native("llama-server")?);
+    let [folder, gguf] = peer.smollm2(binary)?;
+    let llama_server = peer.native("llama-server")?;
     let ours = format!("serve --backend cpu --quantize int4 --threads {threads}");
     let mut servers = vec![Listening::start(command(binary, &ours).arg(folder))?];
     for flash_attention in ["off", "on"] {
         let theirs = format!("-t {threads} -np 16 -c 4096 -fa {flash_attention} -m");
         servers.push(Listening::start(command(&llama_server, &theirs).arg(&gguf))?);
     }
-    let (mut rates, mut waits) = ([const { Vec::new() }; 3], [const { Vec::new() }; 3]);
+    let mut rates = [const { Vec::new() }; 3];
+    let mut ttfts = [const { Vec::new() }; 3];
     for round in 0..rounds {
         for (index, server) in servers.iter().enumerate() {
             let found = load("race", server, round as u32)?;
             rates[index].push(number(&found, "tokens_per_s")?);
-            waits[index].push(number(&found, "p95_s")?);
+            ttfts[index].push(number(&found, "p95_s")?);
         }
     }
-    let faster = if median(&rates[1]) > median(&rates[2]) { &rates[1] } else { &rates[2] };
-    let quicker = if median(&waits[1]) < median(&waits[2]) { &waits[1] } else { &waits[2] };
-    let (seconds, share) =
-        (|all: &[f64]| format!("{:.2} s ({})", median(all), spread(all, 2)), median(&waits[0]) / median(quicker));
+    let their_rates = if median(&rates[1]) > median(&rates[2]) { &rates[1] } else { &rates[2] };
+    let their_ttfts = if median(&ttfts[1]) < median(&ttfts[2]) { &ttfts[1] } else { &ttfts[2] };
+    let seconds = |all: &[f64]| format!("{:.2} s ({})", median(all), spread(all, 2));
+    let share = median(&ttfts[0]) / median(their_ttfts);
     let cells = [
         "SmolLM2-135M, 16 clients, P95 to first token".into(),
-        seconds(&waits[0]),
-        format!("llama-server {}", seconds(quicker)),
+        seconds(&ttfts[0]),
+        format!("llama-server {}", seconds(their_ttfts)),
         format!("{:.0}% of it", 100.0 * share),
     ];
-    let output = speed_row("SmolLM2-135M, 16 clients, output".into(), &rates[0], ("llama-server", faster), MIN_RATIO);
+    let output =
+        speed_row("SmolLM2-135M, 16 clients, output".into(), &rates[0], ("llama-server", their_rates), MIN_RATIO);
     Ok(vec![output, Row { cells, met: share <= 1.0 }])
 }
 
@@ -55,8 +58,11 @@ pub fn soak(binary: &Path) -> Result<Vec<Row>> {
     let server = Listening::start(&mut command(binary, flags))?;
     let found = load("soak", &server, server.child.id())?;
     let get = |field| number(&found, field);
-    let (different, held, preemptions) = (get("different")?, get("held")?, get("preemptions")?);
-    let (early, late) = (get("early_bytes")?, get("late_bytes")?);
+    let different = get("different")?;
+    let held = get("held")?;
+    let preemptions = get("preemptions")?;
+    let early = get("early_bytes")?;
+    let late = get("late_bytes")?;
     let answers = [
         "Soak".into(),
         format!("{} finished, {} dropped, {preemptions} preemptions", get("finished")?, get("dropped")?),

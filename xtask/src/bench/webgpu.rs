@@ -6,10 +6,11 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+use super::compare::compare;
 use super::cpu::{NEW_TOKENS, PROMPT_TOKENS};
 use super::ours::Ours;
 use super::peer::{self, Peer};
-use super::{Row, race};
+use super::report::Row;
 use crate::lavapipe;
 use crate::shell::{Checked, command};
 
@@ -25,9 +26,12 @@ pub fn measure(binary: &Path, peer: &Peer, rounds: usize) -> Result<Vec<Row>> {
     let on_hardware = devices.any(|device| device["backend"] == "wgpu" && device["software"] == false);
     let mut environment = if on_hardware { Vec::new() } else { lavapipe::environment()? };
     // llama.cpp passes over a software adapter unless it is named.
-    environment.extend((!on_hardware).then(|| ("GGML_VK_VISIBLE_DEVICES", "0".into())));
+    if !on_hardware {
+        environment.push(("GGML_VK_VISIBLE_DEVICES", "0".into()));
+    }
 
-    let (gguf, model) = (peer.q4_0(SHAPES)?, peer.awq_folder(SHAPES)?.into());
+    let gguf = peer.q4_0(SHAPES)?;
+    let model = peer.awq_folder(SHAPES)?.into();
     let theirs = || {
         let mut command = command(&llama_bench, "-ngl 99 -dev Vulkan0");
         command.envs(environment.clone());
@@ -35,17 +39,18 @@ pub fn measure(binary: &Path, peer: &Peer, rounds: usize) -> Result<Vec<Row>> {
     };
     let adapter = adapter_in_log(theirs(), &gguf)?;
     println!("WebGPU adapter: {adapter}");
-    // Flags are split at spaces, so it goes by its longest word.
+    // Flags are split at spaces, so the adapter is named by its longest word.
     let word = adapter.split(' ').max_by_key(|word| word.len()).unwrap_or_default();
     let ours =
         Ours { binary: binary.into(), model, flags: format!("--device {word}"), environment: environment.clone() };
 
-    let (label, tokens, least_ratio) = if on_hardware {
-        (format!("{SHAPES} on WebGPU"), [PROMPT_TOKENS, NEW_TOKENS], MIN_RATIO_ON_HARDWARE)
+    let their_rates = |prompt, new| peer::rates(&mut theirs(), &gguf, prompt, new);
+    if on_hardware {
+        let tokens = [PROMPT_TOKENS, NEW_TOKENS];
+        compare(&format!("{SHAPES} on WebGPU"), &ours, their_rates, tokens, rounds, MIN_RATIO_ON_HARDWARE)
     } else {
-        (format!("{SHAPES} on a software adapter"), SOFTWARE_TOKENS, 0.0)
-    };
-    race(&label, &ours, |prompt, new| peer::rates(&mut theirs(), &gguf, prompt, new), tokens, rounds, least_ratio)
+        compare(&format!("{SHAPES} on a software adapter"), &ours, their_rates, SOFTWARE_TOKENS, rounds, 0.0)
+    }
 }
 
 /// The adapter's name, once llama.cpp's own log shows that every layer went to it.
@@ -54,10 +59,8 @@ fn adapter_in_log(mut llama_bench: Command, gguf: &Path) -> Result<String> {
     let log = String::from_utf8_lossy(&output.stderr);
     let after = |words: &str| log.lines().find_map(|line| Some(line.split_once(words)?.1));
     let layers = after("offloaded ").and_then(|rest| rest.split(' ').next()?.split_once('/'));
-    ensure!(
-        output.status.success() && layers.is_some_and(|(sent, all)| sent == all),
-        "llama.cpp did not use Vulkan:\n{log}"
-    );
+    let is_fully_offloaded = layers.is_some_and(|(offloaded, all)| offloaded == all);
+    ensure!(output.status.success() && is_fully_offloaded, "llama.cpp did not use Vulkan:\n{log}");
     let adapter = after("using device Vulkan0 (").and_then(|rest| rest.split(['(', ')']).next());
     Ok(adapter.with_context(|| format!("llama.cpp named no adapter:\n{log}"))?.trim().to_owned())
 }

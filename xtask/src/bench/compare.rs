@@ -1,0 +1,47 @@
+//! Times halfbyte and llama.cpp in alternation.
+
+use anyhow::Result;
+
+use super::ours::Ours;
+use super::report::{Row, median, number, speed_row};
+
+/// Rows for decode and prefill, with the two programs taking turns.
+pub fn compare(
+    subject: &str,
+    halfbyte: &Ours,
+    peer: impl Fn(usize, usize) -> Result<[f64; 2]>,
+    [prompt_tokens, new_tokens]: [usize; 2],
+    rounds: usize,
+    min_ratio: f64,
+) -> Result<Vec<Row>> {
+    let works = [
+        (format!("decode {new_tokens}"), 0, new_tokens, "decode_tokens_per_s"),
+        (format!("{prompt_tokens}-token prompt"), prompt_tokens, 0, "prompt_tokens_per_s"),
+    ];
+    let mut rows = Vec::new();
+    for (work, prompt_tokens, new_tokens, field) in works {
+        let flags = format!("--runs 1 --prompt-tokens {} --new-tokens {new_tokens}", prompt_tokens.max(1));
+        let ours = || number(&halfbyte.json("bench", &flags)?, field);
+        let [ours, theirs] = take_turns(rounds, ours, || peer(prompt_tokens, new_tokens))?;
+        rows.push(speed_row(format!("{subject}, {work}"), &ours, ("llama.cpp", &theirs), min_ratio));
+    }
+    Ok(rows)
+}
+
+/// Our rates, and the peer's with flash attention off or on, whichever has the better median.
+pub fn take_turns(
+    rounds: usize,
+    mut ours: impl FnMut() -> Result<f64>,
+    theirs: impl Fn() -> Result<[f64; 2]>,
+) -> Result<[Vec<f64>; 2]> {
+    let mut rates = Vec::new();
+    let mut plain = Vec::new();
+    let mut flash = Vec::new();
+    for _ in 0..rounds {
+        rates.push(ours()?);
+        let [without, with] = theirs()?;
+        plain.push(without);
+        flash.push(with);
+    }
+    Ok([rates, if median(&flash) > median(&plain) { flash } else { plain }])
+}
