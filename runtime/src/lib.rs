@@ -21,7 +21,10 @@ mod feature;
 mod files;
 mod folder;
 mod generation;
-#[cfg_attr(not(feature = "hub"), path = "no_hub.rs")]
+#[cfg(feature = "hub")]
+mod hub;
+#[cfg(not(feature = "hub"))]
+#[path = "no_hub.rs"]
 mod hub;
 mod loader;
 mod model;

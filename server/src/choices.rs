@@ -138,14 +138,8 @@ impl Task {
                 scored.extend(token.zip(next_logprobs.take()));
             }
             let finish_reason = answer.finish_reason;
-            self.outputs
-                .send(Ok(SequenceOutput {
-                    index: self.index,
-                    text,
-                    scored: std::mem::take(&mut scored),
-                    finish_reason,
-                }))
-                .ok();
+            let output = SequenceOutput { index: self.index, text, scored: std::mem::take(&mut scored), finish_reason };
+            self.outputs.send(Ok(output)).ok();
             if finish_reason.is_none() {
                 grammar = guide(grammar, token, &handle.0).await?;
             }

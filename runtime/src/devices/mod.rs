@@ -1,8 +1,14 @@
 //! Picks and starts a backend.
 
-#[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
+#[cfg(feature = "cuda")]
 mod cuda;
-#[cfg_attr(not(feature = "wgpu"), path = "no_wgpu.rs")]
+#[cfg(not(feature = "cuda"))]
+#[path = "no_cuda.rs"]
+mod cuda;
+#[cfg(feature = "wgpu")]
+mod wgpu;
+#[cfg(not(feature = "wgpu"))]
+#[path = "no_wgpu.rs"]
 mod wgpu;
 
 use std::num::NonZeroUsize;
