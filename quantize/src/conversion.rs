@@ -1,45 +1,36 @@
 //! A conversion from start to end.
 //!
-//! Two residual streams pass through the layers side by side: the dense model's, and that of the layers rounded so
-//! far. Each layer is fitted to the second, written, and then run from its file to move that stream on.
+//! Two residual streams pass through the layers side by side: the dense model's, and that of the layers quantized so
+//! far. Each layer is calibrated on the second, written, and then run from its file to give the next layer's input.
 
-use halfbyte::internal::{Files, Folder, open_backend, thread_allowance};
-use halfbyte_core::checkpoint::{Recipe, Tensors, WeightPlan};
-use halfbyte_core::graph::Op;
-use halfbyte_core::load::no_weights;
-use halfbyte_core::models::Blueprint;
-use halfbyte_core::{Error, Result};
-use pollster::block_on;
+use halfbyte::internal::{Files, Folder, open_backend};
+use halfbyte_core::Result;
 
-use crate::layer::Layer;
-use crate::output::workdir::{Opened, Workdir};
-use crate::output::{self, fingerprint, shard_name};
-use crate::quality::{self, Report};
-use crate::runner::Runner;
-use crate::settings::{Listener, Progress, Scheme, Settings, context};
-use crate::stream::{self, Stream, Windows};
+use crate::calibration::{Layer, Runner, Streams, Windows, total_rows};
+use crate::fingerprint::fingerprint;
+use crate::job::Job;
+use crate::report::Report;
+use crate::settings::{Progress, Scheme, Settings};
 use crate::text::Corpus;
-use crate::{awq, memory};
+use crate::workdir::{Opened, Workdir};
+use crate::{awq, memory, output, quality};
 
 const CORPUS: &str = "tokens.json";
-/// Each finished layer's error. Saving it is what finishes a layer.
+/// Each finished layer's error. Saving this file is what finishes a layer.
 const ERRORS: &str = "layers.json";
 
-/// What every stage of a conversion needs.
-pub(crate) struct Job<'a> {
-    pub folder: &'a Folder,
-    pub tensors: Tensors,
-    pub blueprint: Blueprint,
-    pub settings: Settings,
-    pub threads: rayon::ThreadPool,
-}
+/// Passes of a layer over the calibration windows: dense, quantized, and two for the Hessians.
+const CALIBRATION_PASSES: usize = 4;
+/// Passes of a layer over the held-out windows: dense, quantized, and one for its error.
+const HELD_OUT_PASSES: usize = 3;
 
 /// Writes the model in `folder` as `settings` say, or goes on from where the same call was stopped.
 pub fn quantize(folder: &Folder, settings: Settings, listener: &mut dyn FnMut(Progress<'_>)) -> Result<Report> {
     let job = Job::new(folder, settings, listener)?;
     let (backend, reasons) = open_backend(&job.settings.load)?;
-    let (name, device) = (backend.device().backend, [vec![backend.device().description.clone()], reasons].concat());
-    listener(Progress::Notice(&format!("layers run on the {name} backend: {}", device.join("; "))));
+    let name = backend.device().backend;
+    let details = [vec![backend.device().description.clone()], reasons].concat().join("; ");
+    listener(Progress::Notice(&format!("layers run on the {name} backend: {details}")));
     memory::check(&job, &*backend, listener)?;
 
     let workdir = match Workdir::open(&job.settings.output, folder.path(), fingerprint(&job)?)? {
@@ -49,97 +40,74 @@ pub fn quantize(folder: &Folder, settings: Settings, listener: &mut dyn FnMut(Pr
         }
         Opened::Unfinished(workdir) => workdir,
     };
-    let corpus = match workdir.recall(CORPUS)? {
+    let corpus = match workdir.load_state(CORPUS)? {
         Some(corpus) => corpus,
         None => Corpus::gather(&job, listener).inspect_err(|_| workdir.abandon())?,
     };
-    workdir.remember(CORPUS, &corpus)?;
+    workdir.save_state(CORPUS, &corpus)?;
 
     let windows = Windows::of(&corpus);
     let mut runner = Runner::new(backend, windows.longest(), listener);
-    let errors = job.convert_layers(&workdir, &mut runner, &corpus, &windows)?;
-    let streams = Stream::pair(&workdir, errors.len(), folder.checkpoint.config.hidden)?;
-    let report = quality::report(&job, &mut runner, (&corpus, &windows), &streams, errors, workdir.fingerprint())?;
+    let errors = convert_layers(&job, &workdir, &mut runner, &corpus, &windows)?;
+    let outputs = Streams::open(&workdir, errors.len(), job.config().hidden)?;
+    let report = quality::report(&job, &mut runner, &corpus, &windows, &outputs, errors, workdir.fingerprint())?;
     output::finish(&job, workdir, &report)?;
     Ok(report)
 }
 
-impl<'a> Job<'a> {
-    fn new(folder: &'a Folder, settings: Settings, listener: Listener) -> Result<Self> {
-        let (source, config) = (folder.source(), &folder.checkpoint.config);
-        let tensors = block_on(Tensors::open(source))?.ok_or_else(|| no_weights(source))?;
-        let blueprint = Blueprint::new(config, context(config));
-        if let Some(method) = block_on(WeightPlan::new(&blueprint.recipes, None, &tensors, source))?.method() {
-            let problem = format!("is already quantized, as {method}; give the model's dense folder");
-            return Err(Error::file(source.name(), problem));
-        }
-        let count = settings.load.threads.unwrap_or_else(thread_allowance).get();
-        let threads = rayon::ThreadPoolBuilder::new().num_threads(count).build();
-        let threads = threads
-            .map_err(|cause| Error::Backend(format!("cannot start {count} threads: {cause}; lower --threads")))?;
-        let settings = Settings { scheme: settings.scheme.fitted(config, listener)?, ..settings };
-        Ok(Self { folder, tensors, blueprint, settings, threads })
+/// Returns each layer's own error on the held-out text.
+fn convert_layers(
+    job: &Job,
+    workdir: &Workdir,
+    runner: &mut Runner,
+    corpus: &Corpus,
+    windows: &Windows,
+) -> Result<Vec<f64>> {
+    let layers = job.config().layers;
+    let mut errors: Vec<f64> = workdir.load_state(ERRORS)?.unwrap_or_default();
+    if errors.is_empty() {
+        Streams::embed(job, workdir, corpus)?;
+    } else {
+        runner.notice(&format!("resuming after layer {} of {layers}", errors.len()));
     }
+    let rows_per_layer =
+        CALIBRATION_PASSES * total_rows(&windows.calibration) + HELD_OUT_PASSES * total_rows(&windows.held_out);
+    runner.begin_task("layers", errors.len() * rows_per_layer, layers * rows_per_layer);
+    for index in errors.len()..layers {
+        errors.push(convert_layer(job, index, workdir, runner, windows)?);
+        workdir.save_state(ERRORS, &errors)?;
+        Streams::discard(workdir, index);
+    }
+    Ok(errors)
+}
 
-    pub fn embedding(&self) -> Result<&Recipe> {
-        match self.blueprint.graph.ops.first() {
-            Some(Op::Embed { table, .. }) => Ok(&self.blueprint.recipes[table.0]),
-            _ => Err(Error::Request("the model has no embedding table".into())),
+fn convert_layer(job: &Job, index: usize, workdir: &Workdir, runner: &mut Runner, windows: &Windows) -> Result<f64> {
+    let config = job.config();
+    let all_windows = windows.all();
+    let inputs = Streams::open(workdir, index, config.hidden)?;
+
+    let dense = Layer::new(config, index, job.folder.source(), &job.tensors)?;
+    dense.load(runner)?;
+    let dense_output = dense.forward(runner, &inputs.dense, &all_windows, workdir, &Streams::dense_name(index + 1))?;
+    let shard_name = output::shard_name(index, config);
+    let mut shard = workdir.create_partial()?;
+    match &job.settings.scheme {
+        Scheme::Int8 => output::int8::write(&dense, &mut shard)?,
+        Scheme::Awq { .. } => {
+            let samples =
+                awq::Samples { input: &inputs.quantized, target: &dense_output, windows: &windows.calibration };
+            output::awq::write(&dense, &awq::quantize_layer(job, &dense, runner, &samples)?, &mut shard)?;
         }
     }
+    workdir.publish(shard, &shard_name)?;
+    dense.release(runner);
 
-    /// Returns each layer's own error on the held-out text.
-    fn convert_layers(
-        &self,
-        workdir: &Workdir,
-        runner: &mut Runner,
-        corpus: &Corpus,
-        windows: &Windows,
-    ) -> Result<Vec<f64>> {
-        let layers = self.folder.checkpoint.config.layers;
-        let mut errors: Vec<f64> = workdir.recall(ERRORS)?.unwrap_or_default();
-        if errors.is_empty() {
-            stream::embed(self, workdir, corpus)?;
-        } else {
-            runner.notice(&format!("resuming after layer {} of {layers}", errors.len()));
-        }
-        let (fitted, held_out) = (Windows::rows(&windows.calibration), Windows::rows(&windows.held_out));
-        let rows_in_layer = 4 * fitted + 3 * held_out;
-        runner.begin("layers", errors.len() * rows_in_layer, layers * rows_in_layer);
-        for index in errors.len()..layers {
-            errors.push(self.convert_layer(index, workdir, runner, windows)?);
-            workdir.remember(ERRORS, &errors)?;
-            Stream::discard(workdir, index);
-        }
-        Ok(errors)
-    }
-
-    fn convert_layer(&self, index: usize, workdir: &Workdir, runner: &mut Runner, windows: &Windows) -> Result<f64> {
-        let (config, all) = (&self.folder.checkpoint.config, windows.all());
-        let [dense_in, rounded_in] = Stream::pair(workdir, index, config.hidden)?;
-        let [dense_name, rounded_name] = Stream::names(index + 1);
-
-        let dense = Layer::new(config, index, self.folder.source(), &self.tensors)?;
-        dense.load(runner)?;
-        let dense_out = dense.advance(runner, &dense_in, &all, workdir, &dense_name)?;
-        let (name, draft) = (shard_name(index, config), workdir.draft()?);
-        let shard = match &self.settings.scheme {
-            Scheme::Int8 => output::int8::write(&dense, draft)?,
-            Scheme::Awq { .. } => {
-                let fitting = awq::Fitting { input: &rounded_in, target: &dense_out, windows: &windows.calibration };
-                output::awq::write(&dense, &awq::round(self, &dense, runner, &fitting)?, draft)?
-            }
-        };
-        workdir.publish(shard, &name)?;
-        dense.release(runner);
-
-        let files = Files::new(workdir.folder());
-        let written = output::read_shard(&files, &name)?;
-        let rounded = Layer::new(config, index, &files, &written)?;
-        rounded.load(runner)?;
-        rounded.advance(runner, &rounded_in, &all, workdir, &rounded_name)?;
-        let error = quality::layer_error(&rounded, runner, [&dense_in, &dense_out], &windows.held_out)?;
-        rounded.release(runner);
-        Ok(error)
-    }
+    let files = Files::new(workdir.folder());
+    let tensors = output::read_shard(&files, &shard_name)?;
+    let quantized = Layer::new(config, index, &files, &tensors)?;
+    quantized.load(runner)?;
+    quantized.forward(runner, &inputs.quantized, &all_windows, workdir, &Streams::quantized_name(index + 1))?;
+    let error = quality::layer_error(&quantized, runner, &inputs.dense, &dense_output, &windows.held_out)?;
+    quantized.release(runner);
+    Ok(error)
 }

@@ -1,18 +1,35 @@
 //! Turns a dense model into an AWQ or int8 folder, with one layer in memory at a time.
+//!
+//! A module imports only from earlier lines:
+//!
+//! ```text
+//! text_source, report
+//! settings
+//! job
+//! workdir, rounding, text
+//! calibration, fingerprint
+//! awq, quality
+//! output, memory
+//! conversion
+//! ```
 
 mod awq;
+mod calibration;
 mod conversion;
-mod layer;
+mod fingerprint;
+mod job;
 mod memory;
 mod output;
 mod quality;
-mod runner;
+mod report;
+mod rounding;
 mod settings;
-mod stream;
 mod text;
+mod text_source;
+mod workdir;
 
 pub use conversion::quantize;
 pub use output::shard::header as safetensors_header;
-pub use quality::{LayerError, Report};
+pub use report::{LayerError, Report};
 pub use settings::{Calibration, Progress, Scheme, Settings};
-pub use text::TextSource;
+pub use text_source::TextSource;

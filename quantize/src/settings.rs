@@ -1,4 +1,4 @@
-//! What to make, and what is heard of it meanwhile.
+//! A conversion's settings, and the progress that it reports.
 
 use std::path::PathBuf;
 
@@ -6,10 +6,12 @@ use halfbyte::LoadOptions;
 use halfbyte_core::models::Config;
 use halfbyte_core::{Error, Result};
 
-use crate::TextSource;
+use crate::text_source::TextSource;
 
 /// The group sizes that every AWQ runtime has kernels for, best first.
-const GROUPS: [usize; 3] = [128, 64, 32];
+const GROUP_SIZES: [usize; 3] = [128, 64, 32];
+/// Rows in a step. The same on every backend, so that sums are joined in one order.
+pub(crate) const STEP_ROWS: usize = 256;
 
 /// One conversion.
 #[derive(Clone, Debug)]
@@ -18,9 +20,9 @@ pub struct Settings {
     pub output: PathBuf,
     /// The format.
     pub scheme: Scheme,
-    /// Fixes which text is used.
+    /// Chooses the calibration samples.
     pub seed: u64,
-    /// The most resident memory. By default, what is free.
+    /// The limit on resident memory. By default, what is free.
     pub max_memory: Option<u64>,
     /// The backend and the threads.
     pub load: LoadOptions,
@@ -31,29 +33,29 @@ pub struct Settings {
 pub enum Scheme {
     /// 4 bits in groups.
     Awq {
-        /// Inputs in a group. By default the most that divides every layer.
+        /// Inputs in a group. By default the largest size that divides every layer.
         group: Option<usize>,
         /// Whether every zero point is 8.
         symmetric: bool,
-        /// Without it, each weight goes to its nearest level.
+        /// Without calibration, each weight is rounded to its nearest level.
         calibration: Option<Calibration>,
     },
     /// 8 bits, symmetric, with one scale for each output.
     Int8,
 }
 
-/// The text that rounding is fitted to.
+/// The text whose activations guide the rounding.
 #[derive(Clone, Debug)]
 pub struct Calibration {
-    /// Where it comes from.
+    /// Where the text comes from.
     pub source: TextSource,
     /// How many windows.
     pub samples: usize,
-    /// The tokens in each.
+    /// The tokens in each window.
     pub length: usize,
 }
 
-/// News of a conversion.
+/// What a conversion reports as it runs.
 #[derive(Clone, Copy, Debug)]
 pub enum Progress<'a> {
     /// A task has come this far, in units of its own.
@@ -62,7 +64,7 @@ pub enum Progress<'a> {
         task: &'static str,
         /// Starts above zero on a resume.
         done: usize,
-        /// Where it ends.
+        /// The value of `done` when the task ends.
         total: usize,
     },
     /// One line on a choice made on the user's behalf.
@@ -76,30 +78,14 @@ impl Scheme {
         if let Self::Awq { calibration, .. } = self { calibration.as_ref() } else { None }
     }
 
-    /// The scheme with the choices that depend on the model made, or why the model cannot have it.
-    pub(crate) fn fitted(mut self, config: &Config, listener: Listener) -> Result<Self> {
+    /// Fills in the settings that depend on the model, or says why the model cannot have this scheme.
+    pub(crate) fn resolve(mut self, config: &Config, listener: Listener) -> Result<Self> {
         let Self::Awq { group, calibration, .. } = &mut self else { return Ok(self) };
-        let widths = [config.hidden, config.heads * config.head_dim, config.intermediate];
-        let misfit = |group: usize| widths.into_iter().find(|width| !width.is_multiple_of(group));
-        let fits = GROUPS.into_iter().find(|&group| misfit(group).is_none());
-        let Some(fits) = fits.filter(|_| (config.kv_heads * config.head_dim).is_multiple_of(8)) else {
-            return Err(Error::Request(format!(
-                "no AWQ group size divides the model's widths {widths:?}; use --w-bits 8"
-            )));
-        };
-        if let Some((asked, width)) = group.and_then(|asked| Some((asked, misfit(asked)?))) {
-            let problem =
-                format!("groups of {asked} do not divide the model's width of {width}; use --w-group-size {fits}");
-            return Err(Error::Request(problem));
-        }
-        if group.is_none() && fits != GROUPS[0] {
-            listener(Progress::Notice(&format!("using groups of {fits}, the largest that divide every layer")));
-        }
-        group.get_or_insert(fits);
+        *group = Some(choose_group_size(*group, config, listener)?);
 
         let context = context(config);
-        if let Some(Calibration { length, .. }) =
-            calibration.as_mut().filter(|calibration| calibration.length > context)
+        if let Some(Calibration { length, .. }) = calibration
+            && *length > context
         {
             listener(Progress::Notice(&format!(
                 "samples are cut from {length} to the model's context of {context} tokens"
@@ -108,6 +94,32 @@ impl Scheme {
         }
         Ok(self)
     }
+}
+
+fn choose_group_size(asked: Option<usize>, config: &Config, listener: Listener) -> Result<usize> {
+    let widths = [config.hidden, config.heads * config.head_dim, config.intermediate];
+    let indivisible_width = |group: usize| widths.into_iter().find(|width| !width.is_multiple_of(group));
+    // AWQ packs eight outputs to a word.
+    let kv_fills_words = (config.kv_heads * config.head_dim).is_multiple_of(8);
+    let largest = match GROUP_SIZES.into_iter().find(|&group| indivisible_width(group).is_none()) {
+        Some(largest) if kv_fills_words => largest,
+        _ => {
+            let problem = format!("no AWQ group size divides the model's widths {widths:?}; use --w-bits 8");
+            return Err(Error::Request(problem));
+        }
+    };
+    let Some(asked) = asked else {
+        if largest != GROUP_SIZES[0] {
+            listener(Progress::Notice(&format!("using groups of {largest}, the largest that divide every layer")));
+        }
+        return Ok(largest);
+    };
+    if let Some(width) = indivisible_width(asked) {
+        let problem =
+            format!("groups of {asked} do not divide the model's width of {width}; use --w-group-size {largest}");
+        return Err(Error::Request(problem));
+    }
+    Ok(asked)
 }
 
 /// The longest window that the model runs as it was trained to.

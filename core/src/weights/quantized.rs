@@ -28,13 +28,13 @@ impl Bits {
     }
 
     /// The highest level.
-    pub const fn top(self) -> u32 {
+    pub const fn max_level(self) -> u32 {
         (1 << self.count()) - 1
     }
 
     /// Level number `index` of an array, from the word that holds it. The first is in the lowest bits.
     pub const fn level_in(self, word: u32, index: usize) -> u32 {
-        (word >> (index % self.per_word() * self.count())) & self.top()
+        (word >> (index % self.per_word() * self.count())) & self.max_level()
     }
 }
 
@@ -117,7 +117,7 @@ impl Quantized {
     /// Made-up weights, centred on zero and at most about `magnitude` in size.
     pub fn random(grouping: Grouping, outputs: usize, inputs: usize, magnitude: f32, random: &mut Random) -> Self {
         let Grouping { bits, group } = grouping;
-        let (middle, step) = (bits.top() as usize / 2, magnitude / bits.top() as f32);
+        let (middle, step) = (bits.max_level() as usize / 2, magnitude / bits.max_level() as f32);
         let groups = 0..inputs / group * outputs;
         Self {
             grouping,
@@ -130,7 +130,7 @@ impl Quantized {
 }
 
 fn round_group(bits: Bits, weights: &[f32], levels: &mut [u8]) -> (f16, u8) {
-    let top = bits.top() as f32;
+    let top = bits.max_level() as f32;
     // The range takes in zero, or the zero point would not be a level.
     let (low, high) = weights.iter().fold((0f32, 0f32), |(low, high), &weight| (low.min(weight), high.max(weight)));
     let scale = f16::from_f32((high - low) / top).clamp(f16::MIN_POSITIVE_SUBNORMAL, f16::MAX);
@@ -159,7 +159,7 @@ mod tests {
                 let (output, input) = (place / inputs, place % inputs);
                 let step = rounded.scales[input / group * 5 + output].to_f32();
                 // An f16 scale can fall short by one part in 2048, which the top level multiplies.
-                let limit = step * (0.5 + bits.top() as f32 / 2048.0);
+                let limit = step * (0.5 + bits.max_level() as f32 / 2048.0);
                 assert!((rounded.weight(output, input) - weight).abs() <= limit, "{bits:?} g{group} at {place}");
             }
         }

@@ -1,10 +1,9 @@
 //! The folder that is written: a shard for each layer, one for every other tensor, and the text files.
 
 pub mod awq;
+mod config;
 pub mod int8;
-mod settings;
 pub mod shard;
-pub mod workdir;
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs;
@@ -15,18 +14,13 @@ use halfbyte_core::models::{Blueprint, Config};
 use halfbyte_core::weights::Float;
 use halfbyte_core::{Error, Result, text};
 use pollster::block_on;
-use ring::digest::{Context, SHA256};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::Report;
-use crate::conversion::Job;
+use self::shard::Entry;
+use crate::job::Job;
+use crate::report::Report;
 use crate::settings::{Scheme, context};
-use crate::text::{TextSource, file, most_file_bytes};
-use shard::Entry;
-use workdir::{CONFIG, REPORT, Workdir};
-
-/// As much of each tensor goes into the fingerprint. Any fine-tune changes some of it.
-const SAMPLED_BYTES: u64 = 4096;
+use crate::workdir::{CONFIG, REPORT, Workdir};
 
 /// Shards are numbered by layer, and the last holds all else.
 pub fn shard_name(index: usize, config: &Config) -> String {
@@ -38,83 +32,70 @@ pub fn read_shard(files: &Files, name: &str) -> Result<Tensors> {
     block_on(Tensors::of_file(files, name, size))
 }
 
-/// Stands for all that the output's bytes depend on, apart from the backend.
-pub fn fingerprint(job: &Job) -> Result<String> {
-    let (mut hash, source) = (Context::new(&SHA256), job.folder.source());
-    let mut scheme = job.settings.scheme.clone();
-    if let Scheme::Awq { calibration: Some(calibration), .. } = &mut scheme
-        && let TextSource::File(path) = calibration.source.clone()
-    {
-        hash.update(&file::read_start(&path, most_file_bytes(calibration))?);
-        // Its content counts, and not its place.
-        calibration.source = TextSource::File(Default::default());
-    }
-    let (version, config) = (env!("CARGO_PKG_VERSION"), &job.folder.checkpoint.config);
-    hash.update(format!("{version} {scheme:?} {} {config:?}", job.settings.seed).as_bytes());
-    for tensor in job.tensors.sorted() {
-        let (file, bytes) = tensor.extent();
-        hash.update(tensor.name.as_bytes());
-        hash.update(&block_on(source.read(file, bytes.start..bytes.end.min(bytes.start + SAMPLED_BYTES)))?);
-    }
-    Ok(hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
-}
-
-/// Writes all that is not a layer. The settings come last, because they make the folder a model.
+/// Writes all that is not a layer. `config.json` comes last, because it makes the folder a model.
 pub fn finish(job: &Job, workdir: Workdir, report: &Report) -> Result<()> {
-    let (config, source, rest) = (&job.folder.checkpoint.config, job.folder.source(), outside_layers(job));
+    let config = job.config();
+    let dense_tensors = outside_layers(job);
     // AWQ kernels elsewhere take f16 alone.
     let float = matches!(job.settings.scheme, Scheme::Awq { .. }).then_some(Float::F16);
-    let entries = rest.iter().map(|tensor| Entry::copy(tensor, source, float)).collect();
-    workdir.publish(shard::write(entries, workdir.draft()?)?, &shard_name(config.layers, config))?;
+    let entries = dense_tensors.iter().map(|tensor| Entry::copy(tensor, job.folder.source(), float)).collect();
+    let mut last_shard = workdir.create_partial()?;
+    shard::write(entries, &mut last_shard)?;
+    workdir.publish(last_shard, &shard_name(config.layers, config))?;
 
-    let (files, mut weight_map, mut total_size) = (Files::new(workdir.folder()), BTreeMap::new(), 0);
-    for name in (0..=config.layers).map(|index| shard_name(index, config)) {
-        for tensor in read_shard(&files, &name)?.sorted() {
-            total_size += tensor.extent().1.end - tensor.extent().1.start;
-            weight_map.insert(tensor.name.clone(), name.clone());
-        }
-    }
+    let index = shard_index(config, &workdir)?;
     copy_documents(job, &workdir)?;
-    workdir.publish_json(
-        "model.safetensors.index.json",
-        &json!({ "metadata": { "total_size": total_size }, "weight_map": weight_map }),
-    )?;
+    workdir.publish_json("model.safetensors.index.json", &index)?;
     workdir.publish_json(REPORT, report)?;
-    workdir.publish_json(CONFIG, &settings::config(job, &rest)?)?;
+    workdir.publish_json(CONFIG, &config::quantized_config(job, &dense_tensors)?)?;
     workdir.close()
 }
 
-fn outside_layers<'a>(job: &'a Job) -> Vec<&'a Tensor> {
-    let config = &job.folder.checkpoint.config;
-    let layers = (0..config.layers).flat_map(|layer| Blueprint::layer(config, context(config), layer).recipes);
-    let written: HashSet<String> = layers.flat_map(|recipe| recipe.parts).map(|part| part.name).collect();
-    let is_unused =
-        |name: &str| name.ends_with("rotary_emb.inv_freq") || (config.tied && name.ends_with("lm_head.weight"));
-    job.tensors
-        .sorted()
-        .into_iter()
-        .filter(|tensor| !written.contains(&tensor.name) && !is_unused(&tensor.name))
-        .collect()
+/// The content of `model.safetensors.index.json`, from the headers of the shards as written.
+fn shard_index(config: &Config, workdir: &Workdir) -> Result<Value> {
+    let files = Files::new(workdir.folder());
+    let mut weight_map = BTreeMap::new();
+    let mut total_size = 0;
+    for name in (0..=config.layers).map(|index| shard_name(index, config)) {
+        for tensor in read_shard(&files, &name)?.sorted() {
+            let (_, bytes) = tensor.extent();
+            total_size += bytes.end - bytes.start;
+            weight_map.insert(tensor.name.clone(), name.clone());
+        }
+    }
+    Ok(json!({ "metadata": { "total_size": total_size }, "weight_map": weight_map }))
 }
 
-/// The tokenizer, templates, generation settings and licence, and any code that other runtimes load the model with.
+fn outside_layers<'a>(job: &'a Job) -> Vec<&'a Tensor> {
+    let config = job.config();
+    let recipes = (0..config.layers).flat_map(|layer| Blueprint::layer(config, context(config), layer).recipes);
+    let in_layers: HashSet<String> = recipes.flat_map(|recipe| recipe.parts).map(|part| part.name).collect();
+    let is_unused =
+        |name: &str| name.ends_with("rotary_emb.inv_freq") || (config.tied && name.ends_with("lm_head.weight"));
+    let mut tensors = job.tensors.sorted();
+    tensors.retain(|tensor| !in_layers.contains(&tensor.name) && !is_unused(&tensor.name));
+    tensors
+}
+
 fn copy_documents(job: &Job, workdir: &Workdir) -> Result<()> {
     let folder = job.folder.path();
     let unreadable = |cause| Error::file(folder.display(), format!("cannot be read: {cause}"));
     for entry in fs::read_dir(folder).map_err(unreadable)? {
         let path = entry.map_err(unreadable)?.path();
-        let Some(name) = path.file_name().and_then(|name| name.to_str()).filter(|&name| name != CONFIG) else {
-            continue;
-        };
-        let is_known =
-            text::FILES.contains(&name) || ["generation_config.json", "preprocessor_config.json"].contains(&name);
-        if path.is_file()
-            && (is_known || name.ends_with(".py") || name.starts_with("LICENSE") || name.starts_with("NOTICE"))
-        {
-            let mut draft = workdir.draft()?;
-            draft.write(&fs::read(&path).map_err(unreadable)?)?;
-            workdir.publish(draft, name)?;
+        let Some(name) = path.file_name().and_then(|name| name.to_str()) else { continue };
+        if is_copied(name) && path.is_file() {
+            let mut file = workdir.create_partial()?;
+            file.write(&fs::read(&path).map_err(unreadable)?)?;
+            workdir.publish(file, name)?;
         }
     }
     Ok(())
+}
+
+/// The tokenizer, templates, generation settings and licence, and any code that other runtimes load the model with.
+fn is_copied(name: &str) -> bool {
+    let is_text_file = text::FILES.contains(&name) && name != CONFIG;
+    let is_settings = ["generation_config.json", "preprocessor_config.json"].contains(&name);
+    let is_licence = name.starts_with("LICENSE") || name.starts_with("NOTICE");
+    is_text_file || is_settings || is_licence || name.ends_with(".py")
 }

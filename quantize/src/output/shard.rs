@@ -7,13 +7,15 @@ use pollster::block_on;
 use safetensors::Dtype;
 use serde_json::json;
 
-use super::workdir::PartialFile;
+use crate::workdir::PartialFile;
 
-const COPIED_BYTES: u64 = 4 << 20;
+/// How much of a tensor is in memory while it is copied.
+const COPY_CHUNK_BYTES: u64 = 4 << 20;
 
-/// The start of a file with these tensors, in this order.
+/// The header of a file with these tensors, in this order.
 pub fn header<'a>(tensors: impl IntoIterator<Item = (&'a str, Dtype, &'a [usize])>) -> Vec<u8> {
-    let (mut fields, mut start) = (json!({ "__metadata__": { "format": "pt" } }), 0);
+    let mut fields = json!({ "__metadata__": { "format": "pt" } });
+    let mut start = 0;
     for (name, dtype, shape) in tensors {
         let end = start + shape.iter().product::<usize>() * dtype.bitsize() / 8;
         fields[name] = json!({ "dtype": dtype, "shape": shape, "data_offsets": [start, end] });
@@ -26,7 +28,7 @@ pub fn header<'a>(tensors: impl IntoIterator<Item = (&'a str, Dtype, &'a [usize]
 
 type Writer<'a> = Box<dyn FnOnce(&mut PartialFile) -> Result<()> + 'a>;
 
-/// A tensor whose bytes are made when its turn comes.
+/// A tensor whose bytes are made only as it is written.
 pub(crate) struct Entry<'a> {
     name: String,
     dtype: Dtype,
@@ -44,36 +46,35 @@ impl<'a> Entry<'a> {
         Self { name, dtype, shape: shape.into(), write: Box::new(write) }
     }
 
-    /// A stored tensor. If it is of floats they are checked, and made `float` if that is given.
+    /// A copy of a stored tensor. Floats are checked, and converted to `float` if that is given.
     pub fn copy(tensor: &'a Tensor, source: &'a dyn Source, float: Option<Float>) -> Self {
-        let floats = tensor.float().ok().map(|stored| (stored, float.unwrap_or(stored)));
-        Self::new(
-            tensor.name.clone(),
-            floats.map_or(tensor.dtype, |(_, wanted)| dtype(wanted)),
-            &tensor.shape,
-            move |draft| {
-                let (file, all) = tensor.extent();
-                for start in all.clone().step_by(COPIED_BYTES as usize) {
-                    let mut bytes = block_on(source.read(file, start..all.end.min(start + COPIED_BYTES)))?;
-                    if let Some((float, wanted)) = floats {
-                        let stored = Some(Floats { float, bytes })
-                            .filter(Floats::all_finite)
-                            .ok_or_else(|| tensor.not_finite())?;
-                        bytes =
-                            if float == wanted { stored.bytes } else { narrowed(&stored.to_f32(), wanted, tensor)? };
+        let conversion = tensor.float().ok().map(|from| (from, float.unwrap_or(from)));
+        let written_dtype = conversion.map_or(tensor.dtype, |(_, to)| dtype(to));
+        Self::new(tensor.name.clone(), written_dtype, &tensor.shape, move |file| {
+            let (source_file, extent) = tensor.extent();
+            for start in extent.clone().step_by(COPY_CHUNK_BYTES as usize) {
+                let mut bytes = block_on(source.read(source_file, start..extent.end.min(start + COPY_CHUNK_BYTES)))?;
+                if let Some((from, to)) = conversion {
+                    let stored = Floats { float: from, bytes };
+                    if !stored.all_finite() {
+                        return Err(tensor.not_finite());
                     }
-                    draft.write(&bytes)?;
+                    bytes = if from == to { stored.bytes } else { narrow(&stored.to_f32(), to, tensor)? };
                 }
-                Ok(())
-            },
-        )
+                file.write(&bytes)?;
+            }
+            Ok(())
+        })
     }
 }
 
-/// The bytes of `numbers` as `float`. They stand for `origin`, which errors name.
-pub(crate) fn narrowed(numbers: &[f32], float: Float, origin: &Tensor) -> Result<Vec<u8>> {
-    let floats = Some(Floats::from_f32(float, numbers)).filter(Floats::all_finite);
-    Ok(floats.ok_or_else(|| origin.error(format!("has numbers beyond the range of {float}; use --w-bits 8")))?.bytes)
+/// The bytes of `numbers` as `float`. If one overflows, the error names `origin`.
+pub(crate) fn narrow(numbers: &[f32], float: Float, origin: &Tensor) -> Result<Vec<u8>> {
+    let floats = Floats::from_f32(float, numbers);
+    if !floats.all_finite() {
+        return Err(origin.error(format!("has numbers beyond the range of {float}; use --w-bits 8")));
+    }
+    Ok(floats.bytes)
 }
 
 pub(crate) fn dtype(float: Float) -> Dtype {
@@ -84,10 +85,12 @@ pub(crate) fn dtype(float: Float) -> Dtype {
     }
 }
 
-/// Wider types go first, which aligns every tensor. Equal ones keep their order.
-pub(crate) fn write(mut entries: Vec<Entry>, mut draft: PartialFile) -> Result<PartialFile> {
+/// Writes a shard. Wider types go first, which aligns every tensor, and equal ones keep their order.
+pub(crate) fn write(mut entries: Vec<Entry>, file: &mut PartialFile) -> Result<()> {
     entries.sort_by_key(|entry| std::cmp::Reverse(entry.dtype.bitsize()));
-    draft.write(&header(entries.iter().map(|entry| (entry.name.as_str(), entry.dtype, &entry.shape[..]))))?;
-    entries.into_iter().try_for_each(|entry| (entry.write)(&mut draft))?;
-    Ok(draft)
+    file.write(&header(entries.iter().map(|entry| (entry.name.as_str(), entry.dtype, &entry.shape[..]))))?;
+    for entry in entries {
+        (entry.write)(file)?;
+    }
+    Ok(())
 }

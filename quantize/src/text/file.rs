@@ -8,18 +8,19 @@ use halfbyte_core::checkpoint::Document;
 use halfbyte_core::text::with_plain_newlines;
 use halfbyte_core::{Error, Result};
 
-use super::{Pool, records};
+use super::pool::Pool;
+use super::records;
 
-pub fn read_start(path: &Path, most_bytes: u64) -> Result<Vec<u8>> {
+pub fn read_start(path: &Path, max_bytes: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(most_bytes).read_to_end(&mut bytes));
+    let read = File::open(path).and_then(|file| file.take(max_bytes).read_to_end(&mut bytes));
     read.map_err(|cause| Error::file(path.display(), format!("cannot be read: {cause}")))?;
     Ok(bytes)
 }
 
-pub(super) fn read(path: &Path, most_bytes: u64, pool: &mut Pool) -> Result<()> {
-    let mut bytes = read_start(path, most_bytes)?;
-    let is_cut = bytes.len() as u64 == most_bytes;
+pub(super) fn read(path: &Path, max_bytes: u64, pool: &mut Pool) -> Result<()> {
+    let mut bytes = read_start(path, max_bytes)?;
+    let is_cut = bytes.len() as u64 == max_bytes;
     if is_cut {
         drop_last_character(&mut bytes);
     }
@@ -34,7 +35,7 @@ pub(super) fn read(path: &Path, most_bytes: u64, pool: &mut Pool) -> Result<()> 
     pool.add(&with_plain_newlines(document.text()))
 }
 
-/// The limit may fall inside a character, of UTF-16 or of UTF-8.
+/// Drops what may be part of a character: the byte limit can fall inside one, in UTF-16 or in UTF-8.
 fn drop_last_character(bytes: &mut Vec<u8>) {
     let is_high_surrogate = |byte: &u8| byte & 0xFC == 0xD8;
     let end = match &bytes[..] {

@@ -10,7 +10,8 @@ use parquet::file::reader::{ChunkReader, FileReader, Length, SerializedFileReade
 use parquet::record::{Field, Row};
 use serde_json::Value;
 
-use super::{Pool, records};
+use super::pool::Pool;
+use super::records;
 
 pub(super) fn read(mut file: DatasetFile, pool: &mut Pool) -> Result<(), String> {
     let size = file.seek(SeekFrom::End(0)).map_err(|cause| cause.to_string())?;
@@ -42,7 +43,7 @@ fn value(field: &Field) -> Value {
     }
 }
 
-/// A place in the file. Each column has its own, and they share the connection.
+/// A position in the file. Each column has its own, and they share the connection.
 #[derive(Clone)]
 struct Cursor {
     file: Arc<Mutex<DatasetFile>>,

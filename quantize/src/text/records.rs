@@ -5,9 +5,10 @@ use std::io::Read;
 use halfbyte_core::text::Chat;
 use serde_json::{Deserializer, Value, json};
 
-use super::Pool;
+use super::pool::Pool;
 
-/// Takes records until the pool is full. `is_cut` says whether an end in the middle of one is the reader's doing.
+/// Takes records until the pool is full. `is_cut` says whether the input was cut at a byte limit, so may end
+/// mid-record.
 pub(super) fn read(json: impl Read, is_cut: impl Fn() -> bool, pool: &mut Pool) -> Result<(), String> {
     for (number, record) in (1..).zip(Deserializer::from_reader(json).into_iter()) {
         match record {
@@ -23,39 +24,34 @@ pub(super) fn read(json: impl Read, is_cut: impl Fn() -> bool, pool: &mut Pool) 
     Ok(())
 }
 
+/// Adds a record's text: a chat, a list of records, an instruction with its output, or plain text.
 pub(super) fn add(record: &Value, pool: &mut Pool) -> Result<(), String> {
     let field = |name: &str| record[name].as_str();
-    let text = match (record.as_array().or(record["messages"].as_array()), field("instruction").zip(field("output"))) {
-        (Some(messages), _) if messages.first().is_some_and(|first| first["role"].is_string()) => chat(messages, pool)?,
-        (Some(records), _) => return records.iter().try_for_each(|record| add(record, pool)),
-        (None, Some((instruction, answer))) => {
-            let question = format!("{instruction} {}", field("input").unwrap_or_default());
-            chat(
-                &[
-                    json!({ "role": "user", "content": question.trim_end() }),
-                    json!({ "role": "assistant", "content": answer }),
-                ],
-                pool,
-            )?
+    let text = if let Some(list) = record.as_array().or(record["messages"].as_array()) {
+        let is_chat = list.first().is_some_and(|first| first["role"].is_string());
+        if !is_chat {
+            return list.iter().try_for_each(|record| add(record, pool));
         }
-        (None, None) => {
-            let text = record.as_str().or(field("text")).or(field("question"));
-            format!(
-                "{}\n\n",
-                text.ok_or("it has neither `text` nor `messages`; give each record one of them")?.trim_end()
-            )
-        }
+        render_chat(list, pool)?
+    } else if let Some((instruction, answer)) = field("instruction").zip(field("output")) {
+        let question = format!("{instruction} {}", field("input").unwrap_or_default());
+        let messages = [
+            json!({ "role": "user", "content": question.trim_end() }),
+            json!({ "role": "assistant", "content": answer }),
+        ];
+        render_chat(&messages, pool)?
+    } else {
+        let text = record.as_str().or(field("text")).or(field("question"));
+        let text = text.ok_or("it has neither `text` nor `messages`; give each record one of them")?;
+        format!("{}\n\n", text.trim_end())
     };
     if text.trim().is_empty() { Ok(()) } else { pool.add(&text).map_err(|error| error.to_string()) }
 }
 
-fn chat(messages: &[Value], pool: &Pool) -> Result<String, String> {
+fn render_chat(messages: &[Value], pool: &Pool) -> Result<String, String> {
     if !pool.prompter.can_chat() {
-        return Ok(messages
-            .iter()
-            .filter_map(|message| message["content"].as_str())
-            .flat_map(|text| [text, "\n\n"])
-            .collect());
+        let contents = messages.iter().filter_map(|message| message["content"].as_str());
+        return Ok(contents.flat_map(|text| [text, "\n\n"]).collect());
     }
     let variables = json!({ "add_generation_prompt": false });
     let chat = Chat { messages, tools: None, variables: variables.as_object(), now: Default::default() };

@@ -44,7 +44,7 @@ pub(super) async fn read_groups(
     let scales = layer.read_scales(source, groups.clone(), outputs.clone()).await?;
     let words = layer.read_zeros(source, groups, columns.clone()).await?;
     let zero = |row: &[u32], output: usize| {
-        (bits.level_in(row[output / bits.per_word()], output) + layer.zero_offset) & bits.top()
+        (bits.level_in(row[output / bits.per_word()], output) + layer.zero_offset) & bits.max_level()
     };
     let zeros =
         words.chunks(columns.len()).flat_map(|row| (0..outputs.len()).map(move |output| zero(row, output) as u8));

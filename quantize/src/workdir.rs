@@ -1,6 +1,7 @@
-//! The output folder while it is being written. Every file is drafted, flushed and then renamed into place, so at any
-//! moment each is whole or absent. What a resume needs lies in a hidden folder, which goes last.
+//! The output folder while it is being written. Every file is written under a temporary name, flushed and then renamed
+//! into place, so at any moment each is whole or absent. What a resume needs lies in a hidden folder, which goes last.
 
+use std::ffi::OsString;
 use std::fmt::Display;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, BufWriter, ErrorKind, Write};
@@ -10,12 +11,14 @@ use halfbyte_core::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::Report;
+use crate::report::Report;
 
 pub const CONFIG: &str = "config.json";
 pub const REPORT: &str = "quantization_report.json";
 const STATE: &str = ".halfbyte-unfinished";
 const JOB: &str = "job.json";
+/// The temporary name of the one [`PartialFile`].
+const PARTIAL: &str = "draft";
 /// What systems put in an empty folder by themselves.
 const CLUTTER: [&str; 4] = [".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"];
 
@@ -27,7 +30,8 @@ pub enum Opened {
 pub struct Workdir {
     folder: PathBuf,
     fingerprint: String,
-    was_there: bool,
+    /// Whether `folder` was there before the conversion.
+    existed: bool,
     lock: File,
 }
 
@@ -38,21 +42,18 @@ impl Workdir {
         if lies_within(folder, source) {
             return refuse("is the model's own folder or inside it, which is never written to");
         }
-        let (state, was_there) = (folder.join(STATE), folder.exists());
-        if was_there && !folder.is_dir() {
+        let state = folder.join(STATE);
+        let existed = folder.exists();
+        if existed && !folder.is_dir() {
             return refuse("is a file");
         }
-        let finished =
-            fs::read(folder.join(REPORT)).ok().and_then(|bytes| serde_json::from_slice::<Report>(&bytes).ok());
-        if let Some(report) =
-            finished.filter(|report| report.fingerprint == fingerprint && folder.join(CONFIG).exists())
-        {
+        if let Some(report) = finished_report(folder, &fingerprint) {
             fs::remove_dir_all(state).ok();
             return Ok(Opened::Finished(Box::new(report)));
         }
-        let names = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.file_name());
-        let other = names.filter(|name| name != STATE && !CLUTTER.iter().any(|clutter| name == clutter)).min();
-        if let Some(name) = other.filter(|_| !state.join(JOB).exists()) {
+        if let Some(name) = first_visible_file(folder)
+            && !state.join(JOB).exists()
+        {
             return refuse(&format!("already holds other files, such as {}", name.display()));
         }
 
@@ -63,13 +64,14 @@ impl Workdir {
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
             return refuse("is being written by another conversion");
         }
-        let workdir = Self { folder: folder.into(), fingerprint, was_there, lock };
-        match workdir.recall::<String>(JOB)? {
-            Some(begun) if begun != workdir.fingerprint => {
-                refuse("holds an unfinished conversion of another model, or with other settings; finish or remove that")
-            }
-            _ => workdir.remember(JOB, &workdir.fingerprint).map(|()| Opened::Unfinished(workdir)),
+        let workdir = Self { folder: folder.into(), fingerprint, existed, lock };
+        if workdir.load_state::<String>(JOB)?.is_some_and(|started| started != workdir.fingerprint) {
+            return refuse(
+                "holds an unfinished conversion of another model, or with other settings; finish or remove that",
+            );
         }
+        workdir.save_state(JOB, &workdir.fingerprint)?;
+        Ok(Opened::Unfinished(workdir))
     }
 
     pub fn folder(&self) -> &Path {
@@ -81,48 +83,51 @@ impl Workdir {
     }
 
     /// The path of a file that only a resume needs.
-    pub fn state(&self, name: &str) -> PathBuf {
+    pub fn state_path(&self, name: &str) -> PathBuf {
         self.folder.join(STATE).join(name)
     }
 
-    /// There is one at a time.
-    pub fn draft(&self) -> Result<PartialFile> {
-        let file = File::create(self.state("draft")).map_err(|cause| unwritable(&self.folder, cause))?;
+    /// Starts a file. Only one may be open at a time, because all have the same temporary name.
+    pub fn create_partial(&self) -> Result<PartialFile> {
+        let file = File::create(self.state_path(PARTIAL)).map_err(|cause| unwritable(&self.folder, cause))?;
         Ok(PartialFile { writer: BufWriter::with_capacity(1 << 20, file), folder: self.folder.clone() })
     }
 
-    /// Makes a draft part of the model.
-    pub fn publish(&self, draft: PartialFile, name: &str) -> Result<()> {
-        self.settle(draft, &self.folder.join(name))
+    /// Makes `file` part of the model.
+    pub fn publish(&self, file: PartialFile, name: &str) -> Result<()> {
+        self.commit(file, &self.folder.join(name))
     }
 
-    /// Makes a draft part of the unfinished state.
-    pub fn keep(&self, draft: PartialFile, name: &str) -> Result<()> {
-        self.settle(draft, &self.state(name))
+    /// Makes `file` part of the state that a resume needs.
+    pub fn keep_as_state(&self, file: PartialFile, name: &str) -> Result<()> {
+        self.commit(file, &self.state_path(name))
     }
 
-    fn settle(&self, mut draft: PartialFile, place: &Path) -> Result<()> {
-        let flushed = draft.writer.flush().and_then(|()| draft.writer.get_ref().sync_all());
-        drop(draft);
-        flushed.and_then(|()| fs::rename(self.state("draft"), place)).map_err(|cause| unwritable(&self.folder, cause))
+    fn commit(&self, mut file: PartialFile, path: &Path) -> Result<()> {
+        let flushed = file.writer.flush().and_then(|()| file.writer.get_ref().sync_all());
+        drop(file);
+        flushed
+            .and_then(|()| fs::rename(self.state_path(PARTIAL), path))
+            .map_err(|cause| unwritable(&self.folder, cause))
     }
 
     pub fn publish_json(&self, name: &str, value: &impl Serialize) -> Result<()> {
-        self.publish(self.drafted(serde_json::to_string_pretty(value))?, name)
+        self.publish(self.write_json(serde_json::to_string_pretty(value))?, name)
     }
 
-    pub fn remember(&self, name: &str, value: &impl Serialize) -> Result<()> {
-        self.keep(self.drafted(serde_json::to_string(value))?, name)
+    pub fn save_state(&self, name: &str, value: &impl Serialize) -> Result<()> {
+        self.keep_as_state(self.write_json(serde_json::to_string(value))?, name)
     }
 
-    fn drafted(&self, json: serde_json::Result<String>) -> Result<PartialFile> {
-        let mut draft = self.draft()?;
-        draft.write((json.map_err(|cause| unwritable(&self.folder, cause.into()))? + "\n").as_bytes())?;
-        Ok(draft)
+    fn write_json(&self, json: serde_json::Result<String>) -> Result<PartialFile> {
+        let mut file = self.create_partial()?;
+        let text = json.map_err(|cause| unwritable(&self.folder, cause.into()))? + "\n";
+        file.write(text.as_bytes())?;
+        Ok(file)
     }
 
-    pub fn recall<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
-        let path = self.state(name);
+    pub fn load_state<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        let path = self.state_path(name);
         match fs::read(&path) {
             Ok(bytes) => serde_json::from_slice(&bytes).map(Some).map_err(|cause| Self::damaged(&path, cause)),
             Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
@@ -137,8 +142,8 @@ impl Workdir {
 
     /// Leaves things as they were, when nothing has been converted yet.
     pub fn abandon(&self) {
-        fs::remove_dir_all(self.state("")).ok();
-        if !self.was_there {
+        fs::remove_dir_all(self.state_path("")).ok();
+        if !self.existed {
             fs::remove_dir(&self.folder).ok();
         }
     }
@@ -149,7 +154,7 @@ impl Workdir {
     }
 }
 
-/// A file on its way.
+/// A file that is being written, and is not yet under its name.
 pub struct PartialFile {
     writer: BufWriter<File>,
     folder: PathBuf,
@@ -159,6 +164,18 @@ impl PartialFile {
     pub fn write<T: bytemuck::Pod>(&mut self, items: &[T]) -> Result<()> {
         self.writer.write_all(bytemuck::cast_slice(items)).map_err(|cause| unwritable(&self.folder, cause))
     }
+}
+
+/// The report in `folder`, if the conversion with this `fingerprint` ran to its end there.
+fn finished_report(folder: &Path, fingerprint: &str) -> Option<Report> {
+    let report: Report = serde_json::from_slice(&fs::read(folder.join(REPORT)).ok()?).ok()?;
+    (report.fingerprint == fingerprint && folder.join(CONFIG).exists()).then_some(report)
+}
+
+/// The first name in `folder`, in sorted order, that is neither the state's nor clutter.
+fn first_visible_file(folder: &Path) -> Option<OsString> {
+    let names = fs::read_dir(folder).ok()?.flatten().map(|entry| entry.file_name());
+    names.filter(|name| name != STATE && !CLUTTER.iter().any(|clutter| name == clutter)).min()
 }
 
 fn unwritable(folder: &Path, cause: io::Error) -> Error {
@@ -171,7 +188,7 @@ fn unwritable(folder: &Path, cause: io::Error) -> Error {
     Error::file(folder.display(), format!("cannot be written: {cause}; {fix}"))
 }
 
-/// `inner` need not exist yet.
+/// Whether `inner`, which need not exist yet, is `outer` or inside it.
 fn lies_within(inner: &Path, outer: &Path) -> bool {
     let existing = std::path::absolute(inner)
         .ok()

@@ -1,4 +1,4 @@
-//! Runs small graphs over spilled rows, and counts those rows as progress.
+//! Runs small graphs over a residual stream, and counts its rows as progress.
 
 use std::ops::Range;
 
@@ -9,11 +9,8 @@ use halfbyte_core::step::{Feed, PAGE_TOKENS, PageId, Span, Step};
 use halfbyte_core::{Error, Result, TokenId};
 use pollster::block_on;
 
-use crate::settings::{Listener, Progress};
-use crate::stream::Stream;
-
-/// Rows in a step. The same on every backend, so that sums are joined in one order.
-pub const STEP_ROWS: usize = 256;
+use super::stream::ResidualStream;
+use crate::settings::{Listener, Progress, STEP_ROWS};
 
 pub struct Runner<'a> {
     backend: Box<dyn Backend>,
@@ -39,38 +36,41 @@ impl<'a> Runner<'a> {
     }
 
     /// Starts a task of `total` rows.
-    pub fn begin(&mut self, task: &'static str, done: usize, total: usize) {
-        (self.task, self.done, self.total) = (task, done, total);
-        self.count(0);
+    pub fn begin_task(&mut self, task: &'static str, done: usize, total: usize) {
+        self.task = task;
+        self.done = done;
+        self.total = total;
+        self.add_progress(0);
     }
 
-    fn count(&mut self, rows: usize) {
+    fn add_progress(&mut self, rows: usize) {
         self.done += rows;
         (self.listener)(Progress::Step { task: self.task, done: self.done, total: self.total });
     }
 
-    /// Feeds each window to `graph` from an empty cache. `take` gets each step's rows, its input and its taps.
-    pub fn sweep<const TAPS: usize>(
+    /// Feeds each window to `graph` from an empty KV cache. `on_step` gets each step's rows, input and taps.
+    pub fn run_windows<const TAPS: usize>(
         &mut self,
         graph: &Graph,
-        input: &Stream,
+        input: &ResidualStream,
         windows: &[Range<usize>],
-        mut take: impl FnMut(Range<usize>, Vec<f32>, [Vec<f32>; TAPS]) -> Result<()>,
+        mut on_step: impl FnMut(Range<usize>, Vec<f32>, [Vec<f32>; TAPS]) -> Result<()>,
     ) -> Result<()> {
         let program = block_on(self.backend.compile(graph, self.limits))?.id;
         for window in windows {
             for start in window.clone().step_by(STEP_ROWS) {
                 let rows = start..window.end.min(start + STEP_ROWS);
-                let (numbers, taps) =
-                    self.step(program, rows.start - window.start..rows.end - window.start, input.read(&rows)?)?;
-                take(rows.clone(), numbers, taps)?;
-                self.count(rows.len());
+                let positions = rows.start - window.start..rows.end - window.start;
+                let (activations, taps) = self.step(program, positions, input.read(&rows)?)?;
+                on_step(rows.clone(), activations, taps)?;
+                self.add_progress(rows.len());
             }
         }
         self.backend.release_program(program);
         Ok(())
     }
 
+    /// Returns the input `numbers` again, which saves a copy, and the taps.
     fn step<const TAPS: usize>(
         &mut self,
         program: ProgramId,
@@ -86,8 +86,11 @@ impl<'a> Runner<'a> {
         };
         let ticket = self.backend.submit(program, &step)?;
         let taps = block_on(self.backend.read(ticket))?.taps;
-        let sound = <[_; TAPS]>::try_from(taps).ok().filter(|taps| taps.iter().all(|tap| all_finite(tap)));
-        let problem = "the model produced NaN or infinite numbers; its weights are damaged or overflow";
-        Ok((step.feeds.remove(0).numbers, sound.ok_or_else(|| Error::Backend(problem.into()))?))
+        match <[_; TAPS]>::try_from(taps) {
+            Ok(taps) if taps.iter().all(|tap| all_finite(tap)) => Ok((step.feeds.remove(0).numbers, taps)),
+            _ => Err(Error::Backend(
+                "the model produced NaN or infinite numbers; its weights are damaged or overflow".into(),
+            )),
+        }
     }
 }

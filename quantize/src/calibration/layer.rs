@@ -9,34 +9,32 @@ use halfbyte_core::weights::WeightId;
 use halfbyte_core::{Error, Result};
 use pollster::block_on;
 
-use crate::output::workdir::Workdir;
-use crate::runner::Runner;
+use super::runner::Runner;
+use super::stream::ResidualStream;
 use crate::settings::context;
-use crate::stream::Stream;
+use crate::workdir::Workdir;
 
 pub struct Layer<'a> {
     pub blueprint: Blueprint,
     pub plan: WeightPlan,
     pub source: &'a dyn Source,
     pub tensors: &'a Tensors,
-    /// Attention's input and output, then the MLP's.
+    /// The projections in the order that they run: qkv, out, gate-up, down.
     pub linears: [Linear; 4],
 }
 
 impl<'a> Layer<'a> {
     pub fn new(config: &Config, index: usize, source: &'a dyn Source, tensors: &'a Tensors) -> Result<Self> {
         let blueprint = Blueprint::layer(config, context(config), index);
-        let linears =
-            blueprint.graph.ops.iter().filter_map(|op| if let Op::Linear(op) = op { Some(op.clone()) } else { None });
-        let linears = Vec::from_iter(linears).try_into();
-        let linears = linears.map_err(|_| Error::Request(format!("{} cannot be quantized", config.architecture)))?;
-        Ok(Self {
-            plan: block_on(WeightPlan::new(&blueprint.recipes, None, tensors, source))?,
-            blueprint,
-            source,
-            tensors,
-            linears,
-        })
+        let linears = blueprint.graph.ops.iter().filter_map(|op| match op {
+            Op::Linear(linear) => Some(linear.clone()),
+            _ => None,
+        });
+        let Ok(linears) = Vec::from_iter(linears).try_into() else {
+            return Err(Error::Request(format!("{} cannot be quantized", config.architecture)));
+        };
+        let plan = block_on(WeightPlan::new(&blueprint.recipes, None, tensors, source))?;
+        Ok(Self { blueprint, plan, source, tensors, linears })
     }
 
     pub fn recipes(&self) -> impl Iterator<Item = (WeightId, &Recipe)> {
@@ -48,11 +46,13 @@ impl<'a> Layer<'a> {
     }
 
     pub fn release(&self, runner: &mut Runner) {
-        self.recipes().for_each(|(id, _)| runner.backend().release_weight(id));
+        for (id, _) in self.recipes() {
+            runner.backend().release_weight(id);
+        }
     }
 
     /// The graph as far as `last`, with taps.
-    pub fn tapped(&self, last: &Linear, taps: &[ValueId]) -> Graph {
+    pub fn graph_until(&self, last: &Linear, taps: &[ValueId]) -> Graph {
         let mut graph = self.blueprint.graph.clone();
         let end = graph.ops.iter().position(|op| matches!(op, Op::Linear(op) if op.weight == last.weight));
         graph.ops.truncate(end.map_or(usize::MAX, |end| end + 1));
@@ -61,23 +61,23 @@ impl<'a> Layer<'a> {
     }
 
     /// The whole graph, with a tap on its result.
-    pub fn whole(&self) -> Graph {
+    pub fn full_graph(&self) -> Graph {
         let [.., down] = &self.linears;
-        self.tapped(down, &[down.output])
+        self.graph_until(down, &[down.output])
     }
 
     /// Runs the loaded layer over `input`, into the stream called `name`.
-    pub fn advance(
+    pub fn forward(
         &self,
         runner: &mut Runner,
-        input: &Stream,
+        input: &ResidualStream,
         windows: &[Range<usize>],
         workdir: &Workdir,
         name: &str,
-    ) -> Result<Stream> {
-        let mut draft = workdir.draft()?;
-        runner.sweep(&self.whole(), input, windows, |_, _, [output]| draft.write(&output))?;
-        workdir.keep(draft, name)?;
-        Stream::open(workdir, name, input.width)
+    ) -> Result<ResidualStream> {
+        let mut file = workdir.create_partial()?;
+        runner.run_windows(&self.full_graph(), input, windows, |_, _, [output]| file.write(&output))?;
+        workdir.keep_as_state(file, name)?;
+        ResidualStream::open(workdir, name, input.width)
     }
 }

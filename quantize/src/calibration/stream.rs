@@ -1,0 +1,82 @@
+//! Residual streams on disk, with one f32 row for each token of the corpus.
+
+use std::fs::{self, File};
+use std::io::{Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::path::PathBuf;
+
+use halfbyte_core::Result;
+use pollster::block_on;
+
+use crate::job::Job;
+use crate::text::Corpus;
+use crate::workdir::Workdir;
+
+pub struct ResidualStream {
+    file: File,
+    path: PathBuf,
+    pub width: usize,
+}
+
+impl ResidualStream {
+    pub fn open(workdir: &Workdir, name: &str, width: usize) -> Result<Self> {
+        let path = workdir.state_path(name);
+        Ok(Self { file: File::open(&path).map_err(|cause| Workdir::damaged(&path, cause))?, path, width })
+    }
+
+    pub fn read(&self, rows: &Range<usize>) -> Result<Vec<f32>> {
+        let mut activations = vec![0.0; rows.len() * self.width];
+        let mut file = &self.file;
+        file.seek(SeekFrom::Start((rows.start * self.width * size_of::<f32>()) as u64))
+            .and_then(|_| file.read_exact(bytemuck::cast_slice_mut(&mut activations)))
+            .map_err(|cause| Workdir::damaged(&self.path, cause))?;
+        Ok(activations)
+    }
+}
+
+/// The input to one layer, in the dense model and in the quantized one.
+pub struct Streams {
+    pub dense: ResidualStream,
+    pub quantized: ResidualStream,
+}
+
+impl Streams {
+    pub fn dense_name(layer: usize) -> String {
+        format!("dense.{layer}")
+    }
+
+    /// Embeddings are not quantized, so the first layer has one input in both models.
+    pub fn quantized_name(layer: usize) -> String {
+        if layer == 0 { Self::dense_name(layer) } else { format!("rounded.{layer}") }
+    }
+
+    pub fn open(workdir: &Workdir, layer: usize, width: usize) -> Result<Self> {
+        Ok(Self {
+            dense: ResidualStream::open(workdir, &Self::dense_name(layer), width)?,
+            quantized: ResidualStream::open(workdir, &Self::quantized_name(layer), width)?,
+        })
+    }
+
+    /// Removes a layer's inputs. A file that cannot be removed goes with the rest of the state at the end.
+    pub fn discard(workdir: &Workdir, layer: usize) {
+        for name in [Self::dense_name(layer), Self::quantized_name(layer)] {
+            fs::remove_file(workdir.state_path(&name)).ok();
+        }
+    }
+
+    /// Writes the first layer's input. Rows come straight from the file, because a table can be larger than any layer.
+    pub fn embed(job: &Job, workdir: &Workdir, corpus: &Corpus) -> Result<()> {
+        let recipe = job.embedding()?;
+        let table = job.tensors.get(&recipe.parts[0].name)?;
+        let mut file = workdir.create_partial()?;
+        for token in corpus.calibration.iter().chain(&corpus.held_out).flatten().map(|token| token.index()) {
+            if token >= recipe.outputs() {
+                let problem = format!("has no row for the tokenizer's token {token}; check that both are of one model");
+                return Err(table.error(problem));
+            }
+            let row = block_on(table.read_floats(job.folder.source(), token..token + 1, recipe.inputs.clone()))?;
+            file.write(&row.to_f32())?;
+        }
+        workdir.keep_as_state(file, &Self::dense_name(0))
+    }
+}

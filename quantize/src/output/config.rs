@@ -1,0 +1,73 @@
+//! The new `config.json`: the source's, with how the weights are quantized.
+
+use halfbyte_core::Result;
+use halfbyte_core::checkpoint::{Tensor, read_documents};
+use pollster::block_on;
+use serde_json::{Map, Value, json};
+
+use crate::job::Job;
+use crate::settings::Scheme;
+use crate::workdir::CONFIG;
+
+const USUAL_HEAD: &str = "lm_head";
+
+/// `dense_tensors` are the tensors outside the layers.
+pub fn quantized_config(job: &Job, dense_tensors: &[&Tensor]) -> Result<Value> {
+    let documents = block_on(read_documents(job.folder.source(), &[CONFIG]))?;
+    let document = documents.get(CONFIG).ok_or_else(|| documents.error("has lost its config.json"))?;
+    let mut config = Value::Object(document.json()?);
+    let dense = dense_modules(job, dense_tensors)?;
+    let quantization = match job.settings.scheme {
+        Scheme::Awq { group, .. } => awq(group, &dense),
+        Scheme::Int8 => int8(&dense),
+    };
+    for pointer in ["", "/llm_config"] {
+        let Some(fields) = config.pointer_mut(pointer).and_then(Value::as_object_mut) else { continue };
+        fields.insert("quantization_config".into(), quantization.clone());
+        if matches!(job.settings.scheme, Scheme::Awq { .. }) {
+            declare_f16(fields);
+        }
+    }
+    Ok(config)
+}
+
+/// The linear modules that other runtimes must be told are not quantized.
+fn dense_modules<'a>(job: &Job, dense_tensors: &[&'a Tensor]) -> Result<Vec<&'a str>> {
+    let embedding = &job.embedding()?.parts[0].name;
+    let matrices = dense_tensors.iter().filter(|tensor| tensor.shape.len() == 2 && tensor.name != *embedding);
+    let modules =
+        matrices.filter_map(|tensor| tensor.name.strip_suffix(".weight")).filter(|&module| module != USUAL_HEAD);
+    Ok([USUAL_HEAD].into_iter().chain(modules).collect())
+}
+
+/// Sets `torch_dtype`, and corrects the other spellings of it that the config has.
+fn declare_f16(fields: &mut Map<String, Value>) {
+    fields.insert("torch_dtype".into(), "float16".into());
+    let spellings =
+        [("dtype", json!("float16")), ("fp16", json!(true)), ("bf16", json!(false)), ("fp32", json!(false))];
+    for (name, value) in spellings {
+        fields.entry(name).and_modify(|old| *old = value);
+    }
+}
+
+fn awq(group: Option<usize>, dense: &[&str]) -> Value {
+    json!({
+        "quant_method": "awq",
+        "version": "gemm",
+        "bits": 4,
+        "group_size": group,
+        "zero_point": true,
+        "modules_to_not_convert": (dense != [USUAL_HEAD]).then_some(dense),
+    })
+}
+
+fn int8(dense: &[&str]) -> Value {
+    let weights = json!({ "num_bits": 8, "type": "int", "symmetric": true, "strategy": "channel", "dynamic": false });
+    json!({
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "quantization_status": "compressed",
+        "config_groups": { "group_0": { "targets": ["Linear"], "weights": weights, "input_activations": null, "output_activations": null } },
+        "ignore": dense,
+    })
+}
