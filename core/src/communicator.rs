@@ -7,13 +7,14 @@ use bytemuck::Pod;
 
 use crate::{Error, Result};
 
-/// Yields before a rank sleeps. Ranks usually arrive within microseconds, and waking one takes longer.
-const PATIENT_YIELDS: usize = 2000;
+/// How often a waiting rank yields before it sleeps. Ranks usually arrive within microseconds, and waking one takes
+/// longer.
+const SPIN_YIELDS: usize = 2000;
 
-/// One rank's place among the others. Every rank must make the same calls in the same order.
+/// One rank's handle on its group. Every rank must make the same calls in the same order.
 #[derive(Clone, Debug)]
 pub struct Communicator {
-    /// From 0.
+    /// This rank, counted from 0.
     pub rank: usize,
     group: Arc<Group>,
 }
@@ -21,28 +22,28 @@ pub struct Communicator {
 #[derive(Debug, Default)]
 struct Group {
     ranks: usize,
-    table: Mutex<Table>,
-    /// Changes only while `table` is locked.
+    exchange: Mutex<Exchange>,
+    /// Changes only while `exchange` is locked.
     round: AtomicU64,
     next_round: Condvar,
     failure: OnceLock<Error>,
 }
 
 #[derive(Debug, Default)]
-struct Table {
+struct Exchange {
     arrived: Vec<(usize, Vec<u32>)>,
-    /// By rank. It lasts until every rank has arrived again, and so has read it.
+    /// Each rank's words. They last until every rank has arrived again, and so has read them.
     last_round: Arc<[Vec<u32>]>,
 }
 
 impl Communicator {
-    /// A new group's members.
+    /// A communicator for each rank of a new group.
     pub fn group(ranks: usize) -> Vec<Self> {
         let group = Arc::new(Group { ranks, ..Group::default() });
         (0..ranks).map(|rank| Self { rank, group: Arc::clone(&group) }).collect()
     }
 
-    /// How many there are.
+    /// How many ranks there are.
     pub fn ranks(&self) -> usize {
         self.group.ranks
     }
@@ -50,7 +51,7 @@ impl Communicator {
     /// Ends every wait, now and later. Returns the group's first error, since the others follow from it.
     pub fn fail(&self, error: Error) -> Error {
         let first = self.group.failure.get_or_init(|| error).clone();
-        let _table = self.table();
+        let _exchange = self.lock();
         self.group.next_round.notify_all();
         first
     }
@@ -60,31 +61,39 @@ impl Communicator {
         self.group.failure.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// Waits for all ranks, and returns the words that each brought.
+    /// All-gather: waits for all ranks, and returns the words that each brought.
     pub fn gather(&self, own: &[impl Pod]) -> Result<Arc<[Vec<u32>]>> {
-        let (Group { round, next_round, failure, .. }, own) = (&*self.group, bytemuck::pod_collect_to_vec(own));
-        let mut table = self.table();
+        let Group { round, next_round, failure, .. } = &*self.group;
+        let own = bytemuck::pod_collect_to_vec(own);
+        let mut exchange = self.lock();
         let this_round = round.load(Ordering::Relaxed);
-        table.arrived.push((self.rank, own));
-        if table.arrived.len() == self.ranks() {
-            table.arrived.sort_by_key(|(rank, _)| *rank);
-            table.last_round = table.arrived.drain(..).map(|(_, words)| words).collect();
+        exchange.arrived.push((self.rank, own));
+        if exchange.arrived.len() == self.ranks() {
+            exchange.arrived.sort_by_key(|(rank, _)| *rank);
+            exchange.last_round = exchange.arrived.drain(..).map(|(_, words)| words).collect();
             round.fetch_add(1, Ordering::Relaxed);
             next_round.notify_all();
         }
-        drop(table);
+        drop(exchange);
         let is_waiting = || round.load(Ordering::Relaxed) == this_round && failure.get().is_none();
-        (0..PATIENT_YIELDS).take_while(|_| is_waiting()).for_each(|_| std::thread::yield_now());
-        let table = next_round.wait_while(self.table(), |_| is_waiting()).unwrap_or_else(PoisonError::into_inner);
-        self.check().map(|()| Arc::clone(&table.last_round))
+        for _ in 0..SPIN_YIELDS {
+            if !is_waiting() {
+                break;
+            }
+            std::thread::yield_now();
+        }
+        let exchange = next_round.wait_while(self.lock(), |_| is_waiting()).unwrap_or_else(PoisonError::into_inner);
+        self.check().map(|()| Arc::clone(&exchange.last_round))
     }
 
-    /// Replaces each number with its sum over the ranks. All add in rank order, so all get the same bits.
+    /// All-reduce: replaces each number with its sum over the ranks. All add in rank order, so all get the same bits.
     pub fn sum(&self, numbers: &mut [f32]) -> Result<()> {
         let parts = self.gather(numbers)?;
         numbers.fill(0.0);
         for part in parts.iter() {
-            numbers.iter_mut().zip(part).for_each(|(sum, &word)| *sum += f32::from_bits(word));
+            for (sum, &word) in numbers.iter_mut().zip(part) {
+                *sum += f32::from_bits(word);
+            }
         }
         Ok(())
     }
@@ -92,11 +101,11 @@ impl Communicator {
     /// The least and the greatest of the ranks' counts.
     pub fn bounds(&self, count: usize) -> Result<(usize, usize)> {
         let counts = self.gather(&[u32::try_from(count).unwrap_or(u32::MAX)])?;
-        Ok(counts.iter().fold((usize::MAX, 0), |(low, high), own| (low.min(own[0] as _), high.max(own[0] as _))))
+        Ok(counts.iter().fold((usize::MAX, 0), |(min, max), own| (min.min(own[0] as _), max.max(own[0] as _))))
     }
 
-    fn table(&self) -> MutexGuard<'_, Table> {
-        self.group.table.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, Exchange> {
+        self.group.exchange.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -122,11 +131,13 @@ mod tests {
 
     #[test]
     fn a_failure_releases_those_who_wait_with_the_first_error() {
-        let members = Communicator::group(2);
+        let ranks = Communicator::group(2);
         std::thread::scope(|scope| {
-            let waiting = scope.spawn(|| members[0].sum(&mut [0.0]));
+            let waiting = scope.spawn(|| ranks[0].sum(&mut [0.0]));
             std::thread::sleep(std::time::Duration::from_millis(50));
-            ["first", "second"].into_iter().for_each(|cause| drop(members[1].fail(Error::Backend(cause.into()))));
+            for cause in ["first", "second"] {
+                ranks[1].fail(Error::Backend(cause.into()));
+            }
             assert_eq!(waiting.join().unwrap().unwrap_err().to_string(), "first");
         });
     }

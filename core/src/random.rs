@@ -10,7 +10,7 @@ pub fn draw(key: u64, counter: u64) -> u64 {
     bits ^ (bits >> 31)
 }
 
-/// A seeded stream, for made-up weights and inputs.
+/// A seeded stream, for random weights and inputs.
 pub struct Random {
     key: u64,
     counter: u64,

@@ -4,12 +4,14 @@ use crate::Result;
 use crate::checkpoint::Document;
 use crate::models::ChatMl;
 
-/// Either of these ends a turn.
+/// The tokens around a turn. Either of them ends an answer.
 pub const TURN_TOKENS: [&str; 2] = ["<|im_start|>", "<|im_end|>"];
 
-/// `begins` says whether the tokenizer puts BOS before a prompt, which upstream leaves to it.
-pub fn template(ChatMl { separator, system, .. }: ChatMl, begins: bool) -> Result<Document> {
-    let ([start, end], bos) = (TURN_TOKENS, if begins { "{{ bos_token }}" } else { "" });
+/// Builds the Jinja template. `adds_bos` says whether the tokenizer puts BOS before a prompt, which upstream leaves to
+/// it.
+pub fn template(ChatMl { separator, system, .. }: ChatMl, adds_bos: bool) -> Result<Document> {
+    let [start, end] = TURN_TOKENS;
+    let bos = if adds_bos { "{{ bos_token }}" } else { "" };
     let turn = |role: &str, content: &str| format!("{start}{role}\n{content}{end}{separator}");
     let template = [
         bos,

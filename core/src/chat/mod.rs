@@ -27,31 +27,41 @@ pub struct Prompter {
     template: Result<Option<ChatTemplate>>,
     sampling: SamplingParams,
     end_tokens: Vec<TokenId>,
-    /// Present if the head has rows that no token has.
+    /// The tokens that may be sampled, if the head is padded with rows that no token has.
     real_tokens: Option<TokenMask>,
     pictures: Option<Pictures>,
 }
 
 impl Prompter {
-    /// `documents` are the folder's [`crate::text::FILES`]. `template` is one that the user gave in place of the model's.
+    /// `documents` are the folder's [`crate::text::FILES`]. `template` is one that the user gave in place of the
+    /// model's.
     pub fn new(mut documents: Documents, checkpoint: &Checkpoint, template: Option<Document>) -> Result<Self> {
-        let (tokenizer, Checkpoint { config, generation, .. }) = (Tokenizer::new(&documents)?, checkpoint);
-        let (family, is_asked_for) = (config.chat.filter(|_| !generation.is_raw), template.is_some());
-        let own = family.filter(|chat| chat.overrules_folder || matches!(ChatTemplate::new(&documents), Ok(None)));
-        let begins = !tokenizer.encode_raw_prompt("")?.is_empty();
-        if let Some(template) = template.map(Ok).or(own.map(|chat| chatml::template(chat, begins))) {
-            documents.replace("chat_template.jinja", template?);
+        let Checkpoint { config, generation, .. } = checkpoint;
+        let tokenizer = Tokenizer::new(&documents)?;
+        let family_format = if generation.is_raw { None } else { config.chat };
+        let builtin_format =
+            family_format.filter(|chat| chat.overrules_folder || matches!(ChatTemplate::new(&documents), Ok(None)));
+        let adds_bos = !tokenizer.encode_raw_prompt("")?.is_empty();
+        let is_users_template = template.is_some();
+        if let Some(template) = template {
+            documents.replace("chat_template.jinja", template);
+        } else if let Some(format) = builtin_format {
+            documents.replace("chat_template.jinja", chatml::template(format, adds_bos)?);
         }
         let template = ChatTemplate::new(&documents);
-        let turn_ends = family.iter().flat_map(|_| chatml::TURN_TOKENS).filter_map(|text| tokenizer.token_id(text));
+        let mut end_tokens = generation.end_tokens.clone();
+        end_tokens.extend(tokenizer.end_token());
+        if family_format.is_some() {
+            end_tokens.extend(chatml::TURN_TOKENS.iter().filter_map(|text| tokenizer.token_id(text)));
+        }
         let pictures = config.vision.as_deref().map(|vision| Pictures::new(vision, &tokenizer));
-        let padded_head = tokenizer.vocabulary() < config.vocabulary;
+        let is_head_padded = tokenizer.vocabulary() < config.vocabulary;
         Ok(Self {
-            template: if is_asked_for { Ok(template?) } else { template },
+            template: if is_users_template { Ok(template?) } else { template },
             sampling: generation.sampling,
-            end_tokens: generation.end_tokens.iter().copied().chain(tokenizer.end_token()).chain(turn_ends).collect(),
+            end_tokens,
             pictures: pictures.transpose().map_err(|problem| documents.error(problem))?,
-            real_tokens: padded_head.then(|| (0..tokenizer.vocabulary() as u32).map(TokenId).collect()),
+            real_tokens: is_head_padded.then(|| (0..tokenizer.vocabulary() as u32).map(TokenId).collect()),
             tokenizer: Arc::new(tokenizer),
         })
     }

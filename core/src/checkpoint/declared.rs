@@ -1,4 +1,4 @@
-//! The quantization that a folder's settings claim, wherever its maker's tool wrote it.
+//! The quantization that a folder's settings declare, wherever its maker's tool wrote it.
 
 use serde_json::{Map, Value};
 
@@ -10,7 +10,7 @@ use crate::weights::Bits;
 
 const SUPPORTED: &str = "4-bit AWQ in the GEMM layout, int4 and int8 in GPTQ and weight-only compressed-tensors, and dense f16, bf16 and f32";
 
-/// A claim that the model is in a format that halfbyte runs. Any other claim is refused.
+/// A `quantization_config` in a format that halfbyte runs. Any other is refused.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Declared {
     /// The format.
@@ -29,92 +29,93 @@ pub struct Declared {
 
 impl Declared {
     pub(crate) fn find(config: &Fields, documents: &Documents) -> Result<Option<Self>> {
-        for fields in config.with_nested()? {
-            if let Some(claim) = fields.child("quantization_config")? {
-                return Self::parse(&claim).map(Some);
+        for config in config.with_nested()? {
+            if let Some(fields) = config.child("quantization_config")? {
+                return Self::parse(&fields).map(Some);
             }
         }
-        let beside = Fields::of(documents, "quant_config.json")?.or(Fields::of(documents, "quantize_config.json")?);
-        beside.as_ref().map(Self::parse).transpose()
+        let own_file = Fields::of(documents, "quant_config.json")?.or(Fields::of(documents, "quantize_config.json")?);
+        own_file.as_ref().map(Self::parse).transpose()
     }
 
-    /// Refuses a layer whose tensors contradict the claim.
+    /// Refuses a layer whose tensors contradict the settings.
     pub(super) fn confirm(&self, layer: &Packed, inputs: usize) -> Result<()> {
-        let (found, claimed) = (layer.grouping.group, self.group.unwrap_or(inputs));
+        let found = layer.grouping.group;
+        let declared = self.group.unwrap_or(inputs);
         if layer.method != self.method {
             Err(layer.error(format!("is packed as {}, but the settings say {}", layer.method, self.method)))
-        } else if found != claimed && !self.is_mixed {
-            Err(layer.error(format!("has groups of {found}, but the settings say {claimed}")))
+        } else if found != declared && !self.is_mixed {
+            Err(layer.error(format!("has groups of {found}, but the settings say {declared}")))
         } else {
             Ok(())
         }
     }
 
-    fn parse(claim: &Fields) -> Result<Self> {
+    fn parse(fields: &Fields) -> Result<Self> {
         // Files from before `quant_method` existed are told apart by the option that only GPTQ has.
-        let implied = if claim.mentions("desc_act") { "gptq" } else { "awq" };
-        match claim.word("quant_method")?.as_deref().unwrap_or(implied) {
-            "awq" => Self::awq(claim),
-            "gptq" => Self::gptq(claim),
-            "compressed-tensors" => Self::compressed(claim),
-            method => Err(claim.unsupported(format_args!("quantization method `{method}`"), SUPPORTED)),
+        let implied = if fields.mentions("desc_act") { "gptq" } else { "awq" };
+        match fields.word("quant_method")?.as_deref().unwrap_or(implied) {
+            "awq" => Self::awq(fields),
+            "gptq" => Self::gptq(fields),
+            "compressed-tensors" => Self::compressed(fields),
+            method => Err(fields.unsupported(format_args!("quantization method `{method}`"), SUPPORTED)),
         }
     }
 
-    fn awq(claim: &Fields) -> Result<Self> {
-        if let Some(bits) = claim.optional::<u32>("bits")?.or(claim.optional("w_bit")?).filter(|&bits| bits != 4) {
-            return Err(claim.unsupported(format_args!("{bits}-bit AWQ"), SUPPORTED));
+    fn awq(fields: &Fields) -> Result<Self> {
+        if let Some(bits) = fields.optional::<u32>("bits")?.or(fields.optional("w_bit")?).filter(|&bits| bits != 4) {
+            return Err(fields.unsupported(format_args!("{bits}-bit AWQ"), SUPPORTED));
         }
         for name in ["version", "format"] {
-            claim.expect_word(name, &["gemm"], "the AWQ layout")?;
+            fields.expect_word(name, &["gemm"], "the AWQ layout")?;
         }
-        if claim.word("backend")?.as_deref() == Some("llm-awq") {
-            return Err(claim.unsupported("the AWQ layout of `llm-awq`", SUPPORTED));
+        if fields.word("backend")?.as_deref() == Some("llm-awq") {
+            return Err(fields.unsupported("the AWQ layout of `llm-awq`", SUPPORTED));
         }
-        if claim.optional("zero_point")? == Some(false) {
-            return Err(claim.unsupported("AWQ with `zero_point` false", SUPPORTED));
+        if fields.optional("zero_point")? == Some(false) {
+            return Err(fields.unsupported("AWQ with `zero_point` false", SUPPORTED));
         }
         Ok(Self {
             method: Method::Awq,
             bits: Bits::Four,
-            group: group(claim.optional("group_size")?.or(claim.optional("q_group_size")?).or(Some(128))),
+            group: group_size(fields.optional("group_size")?.or(fields.optional("q_group_size")?).or(Some(128))),
             is_mixed: false,
             has_exact_zeros: true,
-            dense_modules: claim.optional("modules_to_not_convert")?.unwrap_or_default(),
+            dense_modules: fields.optional("modules_to_not_convert")?.unwrap_or_default(),
         })
     }
 
-    fn gptq(claim: &Fields) -> Result<Self> {
-        claim.expect("is_marlin_format", false.into())?;
-        claim.expect_word("checkpoint_format", &["gptq", "gptq_v2"], "the GPTQ layout")?;
+    fn gptq(fields: &Fields) -> Result<Self> {
+        fields.expect("is_marlin_format", false.into())?;
+        fields.expect_word("checkpoint_format", &["gptq", "gptq_v2"], "the GPTQ layout")?;
         Ok(Self {
             method: Method::Gptq,
-            bits: bits(claim, "bits", Method::Gptq)?,
-            group: group(claim.optional("group_size")?),
-            is_mixed: claim.optional::<Value>("dynamic")?.is_some(),
-            has_exact_zeros: claim.word("checkpoint_format")?.as_deref() == Some("gptq_v2"),
+            bits: bits(fields, "bits", Method::Gptq)?,
+            group: group_size(fields.optional("group_size")?),
+            is_mixed: fields.optional::<Value>("dynamic")?.is_some(),
+            has_exact_zeros: fields.word("checkpoint_format")?.as_deref() == Some("gptq_v2"),
             dense_modules: Vec::new(),
         })
     }
 
-    fn compressed(claim: &Fields) -> Result<Self> {
-        claim.expect_word("format", &["pack-quantized"], "the compressed-tensors format")?;
-        expect_unused(claim, &["kv_cache_scheme", "transform_config"])?;
-        if let Some(sparsity) = claim.child("sparsity_config")? {
+    fn compressed(fields: &Fields) -> Result<Self> {
+        fields.expect_word("format", &["pack-quantized"], "the compressed-tensors format")?;
+        expect_unused(fields, &["kv_cache_scheme", "transform_config"])?;
+        if let Some(sparsity) = fields.child("sparsity_config")? {
             sparsity.expect_word("format", &["dense"], "the sparse format")?;
         }
-        let (all, mut schemes) =
-            (claim.child("config_groups")?.ok_or_else(|| claim.missing("config_groups"))?, Vec::new());
-        for scheme in all.children()? {
+        let config_groups = fields.child("config_groups")?.ok_or_else(|| fields.missing("config_groups"))?;
+        let mut schemes = Vec::new();
+        for scheme in config_groups.children()? {
             expect_unused(&scheme, &["input_activations", "output_activations"])?;
             let weights = scheme.child("weights")?.ok_or_else(|| scheme.missing("weights"))?;
             weights.expect_word("type", &["int"], "the weight type")?;
             weights.expect_word("strategy", &["channel", "group"], "the quantization strategy")?;
-            schemes
-                .push((bits(&weights, "num_bits", Method::CompressedTensors)?, group(weights.optional("group_size")?)));
+            let bits = bits(&weights, "num_bits", Method::CompressedTensors)?;
+            schemes.push((bits, group_size(weights.optional("group_size")?)));
         }
-        let &(bits, group) = schemes.first().ok_or_else(|| claim.missing("config_groups"))?;
-        let dense_modules = claim.optional("ignore")?.unwrap_or_default();
+        let &(bits, group) = schemes.first().ok_or_else(|| fields.missing("config_groups"))?;
+        let dense_modules = fields.optional("ignore")?.unwrap_or_default();
         Ok(Self {
             method: Method::CompressedTensors,
             bits,
@@ -126,23 +127,23 @@ impl Declared {
     }
 }
 
-fn bits(claim: &Fields, name: &str, method: Method) -> Result<Bits> {
-    match claim.optional::<u32>(name)?.ok_or_else(|| claim.missing(name))? {
+fn bits(fields: &Fields, name: &str, method: Method) -> Result<Bits> {
+    match fields.optional::<u32>(name)?.ok_or_else(|| fields.missing(name))? {
         4 => Ok(Bits::Four),
         8 => Ok(Bits::Eight),
-        bits => Err(claim.unsupported(format_args!("{bits}-bit {method}"), SUPPORTED)),
+        bits => Err(fields.unsupported(format_args!("{bits}-bit {method}"), SUPPORTED)),
     }
 }
 
-/// Tools write -1 for one group to each output.
-fn group(size: Option<i64>) -> Option<usize> {
+/// Inputs per group, or `None` for one group to each output, which tools write as -1.
+fn group_size(size: Option<i64>) -> Option<usize> {
     usize::try_from(size?).ok().filter(|&size| size > 0)
 }
 
-fn expect_unused(claim: &Fields, names: &[&str]) -> Result<()> {
+fn expect_unused(fields: &Fields, names: &[&str]) -> Result<()> {
     for name in names {
-        if claim.optional::<Map<String, Value>>(name)?.is_some_and(|settings| !settings.is_empty()) {
-            return Err(claim.unsupported(format_args!("quantization with `{name}`"), SUPPORTED));
+        if fields.optional::<Map<String, Value>>(name)?.is_some_and(|settings| !settings.is_empty()) {
+            return Err(fields.unsupported(format_args!("quantization with `{name}`"), SUPPORTED));
         }
     }
     Ok(())

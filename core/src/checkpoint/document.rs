@@ -50,22 +50,22 @@ impl Document {
     }
 }
 
-/// Those of a list of text files that a folder has.
+/// The text files that were asked of a folder, and that it has.
 #[derive(Clone, Debug)]
 pub struct Documents {
     folder: String,
     by_name: BTreeMap<String, Document>,
     /// SentencePiece's model, the one file that is not text.
-    pieces: Option<Vec<u8>>,
+    sentencepiece: Option<Vec<u8>>,
 }
 
 impl Documents {
     /// The name of SentencePiece's model.
-    pub const PIECES: &str = "tokenizer.model";
+    pub const SENTENCEPIECE: &str = "tokenizer.model";
 
     /// No files yet. `folder` is how errors name the folder.
     pub fn new(folder: impl Into<String>) -> Self {
-        Self { folder: folder.into(), by_name: BTreeMap::new(), pieces: None }
+        Self { folder: folder.into(), by_name: BTreeMap::new(), sentencepiece: None }
     }
 
     /// Puts a file from elsewhere in the place of `name`.
@@ -76,8 +76,8 @@ impl Documents {
     /// Adds or replaces the file called `name`.
     pub fn insert(&mut self, name: &str, bytes: Vec<u8>) -> Result<()> {
         let path = format!("{}/{name}", self.folder);
-        if name == Self::PIECES {
-            self.pieces = Some(bytes);
+        if name == Self::SENTENCEPIECE {
+            self.sentencepiece = Some(bytes);
             return Ok(());
         }
         let document = Document::new(path, bytes)?;
@@ -90,9 +90,9 @@ impl Documents {
         self.by_name.get(name)
     }
 
-    /// The path and the bytes of [`Self::PIECES`], if the folder has it.
-    pub fn pieces(&self) -> Option<(String, &[u8])> {
-        Some((format!("{}/{}", self.folder, Self::PIECES), self.pieces.as_deref()?))
+    /// The path and the bytes of [`Self::SENTENCEPIECE`], if the folder has it.
+    pub fn sentencepiece(&self) -> Option<(String, &[u8])> {
+        Some((format!("{}/{}", self.folder, Self::SENTENCEPIECE), self.sentencepiece.as_deref()?))
     }
 
     /// An error that names the folder.

@@ -40,7 +40,7 @@ impl<'a> Fields<'a> {
         self.error(format!("`{name}` is missing; copy it from the model's original settings"))
     }
 
-    /// A name, in lower case.
+    /// A string field, in lower case.
     pub fn word(&self, name: &str) -> Result<Option<String>> {
         Ok(self.optional::<String>(name)?.map(|word| word.to_lowercase()))
     }
@@ -64,7 +64,7 @@ impl<'a> Fields<'a> {
         self.count(name, limit)?.ok_or_else(|| self.missing(name))
     }
 
-    /// Refuses a name that is given and is none of `supported`.
+    /// Refuses a string field that is given and is none of `supported`.
     pub fn expect_word(&self, name: &str, supported: &[&str], what: &str) -> Result<()> {
         match self.word(name)?.filter(|word| !supported.contains(&word.as_str())) {
             Some(word) => Err(self.unsupported(format_args!("{what} `{word}`"), &supported.join(" and "))),

@@ -39,9 +39,12 @@ impl GenerationDefaults {
 
         // Folders older than `generation_config.json` keep these in `config.json`.
         let fields = own_file.as_ref().unwrap_or(config);
+        let temperature = if fields.flag("do_sample")? { fields.optional("temperature")?.unwrap_or(1.0) } else { 0.0 };
+        // A negative `top_k` turns it off, as 0 does.
+        let top_k = usize::try_from(fields.optional::<i64>("top_k")?.unwrap_or(50)).unwrap_or(0);
         let sampling = SamplingParams {
-            temperature: if fields.flag("do_sample")? { fields.optional("temperature")?.unwrap_or(1.0) } else { 0.0 },
-            top_k: usize::try_from(fields.optional::<i64>("top_k")?.unwrap_or(50)).unwrap_or(0),
+            temperature,
+            top_k,
             top_p: fields.optional("top_p")?.unwrap_or(1.0),
             min_p: fields.optional("min_p")?.unwrap_or(0.0),
             repetition_penalty: fields.optional("repetition_penalty")?.unwrap_or(1.0),

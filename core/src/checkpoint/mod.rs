@@ -1,18 +1,22 @@
 //! Reads a Hugging Face folder as it is.
 
+mod act_order;
 mod declared;
 mod document;
 mod fields;
 mod generation;
-mod order;
+mod listing;
+mod matrix;
 mod packed;
 mod plan;
-mod reading;
 mod recipe;
 mod rope;
 mod safetensors;
+mod slice;
 mod source;
 mod tensors;
+#[cfg(test)]
+mod tests;
 mod torch;
 
 pub use declared::Declared;

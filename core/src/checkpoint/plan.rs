@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::order::Order;
+use super::act_order::ActOrder;
 use super::packed::Packed;
-use super::reading::{Reading, Stored, cover};
+use super::slice::{OutputRun, SortedInputs, Stored, TensorSlice, bounding_range};
 use super::{Declared, Method, Part, Recipe, Source, Tensor, Tensors};
 use crate::graph::{Function, Graph, Map, Op};
 use crate::weights::{Bits, Float, Floats, Format, Grouping, Role, Slab, SlabData, WeightId, WeightSpec};
@@ -18,16 +18,16 @@ pub struct WeightPlan {
     /// Fused weights that are widened to dense because their parts are stored differently.
     widened: usize,
     /// Fused weights that are several times as wide because their parts' inputs are sorted differently.
-    staggered: usize,
+    mixed_orders: usize,
 }
 
 #[derive(Debug)]
 struct Weight {
     spec: WeightSpec,
-    readings: Vec<Reading>,
+    slices: Vec<TensorSlice>,
     stays_dense: bool,
-    /// For a matrix, the activation that each input takes. For a vector, which of the numbers read each of its own is;
-    /// with none to read, it holds these indices themselves.
+    /// The act-order permutation. For a matrix, the activation that each input takes. For a vector, the stored number
+    /// at each position; a vector with no slices holds these indices themselves.
     order: Option<Vec<usize>>,
 }
 
@@ -41,25 +41,30 @@ impl WeightPlan {
     ) -> Result<Self> {
         let mut plan = Self::default();
         for recipe in recipes {
-            let mut readings = readings(recipe, |part| find(recipe, part, tensors))?;
-            for reading in &mut readings {
-                let Stored::Packed(layer) = &mut reading.stored else { continue };
-                declared.map_or(Ok(()), |declared| declared.confirm(layer, recipe.stored_inputs))?;
-                layer.zero_offset *= u32::from(!declared.is_some_and(|declared| declared.has_exact_zeros));
-                reading.order =
-                    Order::read(layer, source, recipe.stored_inputs, &recipe.inputs).await?.map(|order| (order, 0));
+            let mut slices = slices_of(recipe, |part| find_stored(recipe, part, tensors))?;
+            for slice in &mut slices {
+                let Stored::Packed(layer) = &mut slice.stored else { continue };
+                if let Some(declared) = declared {
+                    declared.confirm(layer, recipe.stored_inputs)?;
+                    if declared.has_exact_zeros {
+                        layer.zero_offset = 0;
+                    }
+                }
+                let order = ActOrder::read(layer, source, recipe.stored_inputs, &recipe.inputs).await?;
+                slice.sorted = order.map(|order| SortedInputs { order, first_input: 0 });
                 plan.method = Some(layer.method);
             }
-            plan.add(recipe, readings)?;
+            plan.add(recipe, slices)?;
         }
         Ok(plan)
     }
 
     /// Makes up weights of the shapes and formats that the settings describe, for benchmarks.
     pub fn random(recipes: &[Recipe], declared: Option<&Declared>, float: Float) -> Result<Self> {
-        let (mut plan, mut seed) = (Self::default(), 0);
+        let mut plan = Self::default();
+        let mut seed = 0;
         for recipe in recipes {
-            let readings = readings(recipe, |Part { name, .. }| {
+            let slices = slices_of(recipe, |Part { name, .. }| {
                 seed += 1;
                 let is_dense = |declared: &Declared| {
                     recipe.stays_dense || declared.dense_modules.iter().any(|module| name.contains(module))
@@ -67,7 +72,8 @@ impl WeightPlan {
                 let Some(declared) = declared.filter(|declared| !is_dense(declared)) else {
                     return Ok(Stored::Random(Format::Dense(float), seed));
                 };
-                let (inputs, group) = (recipe.stored_inputs, declared.group.unwrap_or(recipe.stored_inputs));
+                let inputs = recipe.stored_inputs;
+                let group = declared.group.unwrap_or(recipe.stored_inputs);
                 if !inputs.is_multiple_of(group) {
                     let problem = format!("groups of {group} do not divide the {inputs} inputs of `{name}`");
                     return Err(Error::file("config.json", problem));
@@ -75,14 +81,14 @@ impl WeightPlan {
                 plan.method = Some(declared.method);
                 Ok(Stored::Random(Format::Quantized(Grouping { bits: declared.bits, group }), seed))
             })?;
-            plan.add(recipe, readings)?;
+            plan.add(recipe, slices)?;
         }
         Ok(plan)
     }
 
-    fn add(&mut self, recipe: &Recipe, mut readings: Vec<Reading>) -> Result<()> {
-        let order = self.join_orders(recipe, &mut readings)?;
-        let format = match &Vec::from_iter(readings.iter().map(Reading::format))[..] {
+    fn add(&mut self, recipe: &Recipe, mut slices: Vec<TensorSlice>) -> Result<()> {
+        let order = self.join_orders(recipe, &mut slices)?;
+        let format = match &Vec::from_iter(slices.iter().map(TensorSlice::format))[..] {
             [first, rest @ ..] if rest.iter().all(|format| format == first) => *first,
             _ => {
                 self.widened += usize::from(recipe.role.is_projection());
@@ -91,29 +97,39 @@ impl WeightPlan {
         };
         let inputs = order.as_ref().map_or(recipe.inputs.len(), Vec::len);
         let spec = WeightSpec { role: recipe.role, format, outputs: recipe.outputs(), inputs };
-        self.weights.push(Weight { spec, readings, stays_dense: recipe.stays_dense, order });
+        self.weights.push(Weight { spec, slices, stays_dense: recipe.stays_dense, order });
         Ok(())
     }
 
+    /// The activation that each of a fused weight's inputs takes, if they are sorted.
+    ///
     /// Tools sort the parts of a fused weight alike, since they share their input. Where they did not, each order gets
-    /// inputs of its own, at which the other parts' weights are zero. A norm over such copies gives what it would over one.
-    fn join_orders(&mut self, recipe: &Recipe, readings: &mut [Reading]) -> Result<Option<Vec<usize>>> {
-        let (mut orders, mut activations): (Vec<(Order, usize)>, _) = (Vec::new(), Vec::new());
-        for (order, start) in readings.iter_mut().filter_map(|reading| reading.order.as_mut()) {
-            *start = orders.iter().find(|(known, _)| known == order).map_or(activations.len(), |(_, start)| *start);
-            if *start == activations.len() {
-                orders.push((order.clone(), *start));
-                activations.extend(order.activations(recipe.inputs.start));
+    /// inputs of its own, at which the other parts' weights are zero. A norm over such copies gives what it would over
+    /// one.
+    fn join_orders(&mut self, recipe: &Recipe, slices: &mut [TensorSlice]) -> Result<Option<Vec<usize>>> {
+        let mut distinct: Vec<SortedInputs> = Vec::new();
+        let mut permutation = Vec::new();
+        for sorted in slices.iter_mut().filter_map(|slice| slice.sorted.as_mut()) {
+            if let Some(known) = distinct.iter().find(|known| known.order == sorted.order) {
+                sorted.first_input = known.first_input;
+            } else {
+                sorted.first_input = permutation.len();
+                permutation.extend(sorted.order.permutation(recipe.inputs.start));
+                distinct.push(sorted.clone());
             }
         }
-        let unsorted = readings.iter().find(|reading| reading.order.is_none()).filter(|_| !orders.is_empty());
-        if let Some(&tensor) = unsorted.map(Reading::tensors).unwrap_or_default().last() {
+        if distinct.is_empty() {
+            return Ok(None);
+        }
+        if let Some(unsorted) = slices.iter().find(|slice| slice.sorted.is_none())
+            && let Some(tensor) = unsorted.tensors().last()
+        {
             return Err(
                 tensor.error("has its inputs in order, but its neighbours use act-order, which is not supported")
             );
         }
-        self.staggered += usize::from(orders.len() > 1);
-        Ok((!orders.is_empty()).then_some(activations))
+        self.mixed_orders += usize::from(distinct.len() > 1);
+        Ok(Some(permutation))
     }
 
     /// Puts a `Permute` before each op whose weight has its inputs sorted, and sorts that op's norm too.
@@ -135,21 +151,23 @@ impl WeightPlan {
                     inputs: 1,
                 };
                 if let Some(gains) = norm.map(|norm| &mut self.weights[norm.gains.0]) {
-                    (gains.spec, gains.order) = (spec, Some(order.clone()));
+                    gains.spec = spec;
+                    gains.order = Some(order.clone());
                 }
                 let rows = graph.values[input.0].rows;
                 let output = *sorted_values
                     .entry((rows, order.len(), norm.is_some()))
                     .or_insert_with(|| graph.value(rows, order.len()));
                 let function = Function::Permute { order: WeightId(self.weights.len()) };
-                self.weights.push(Weight { spec, readings: Vec::new(), stays_dense: true, order: Some(order) });
+                self.weights.push(Weight { spec, slices: Vec::new(), stays_dense: true, order: Some(order) });
                 graph.ops.push(Op::Map(Map { input: std::mem::replace(input, output), function, output }));
             }
             graph.ops.push(op);
         }
     }
 
-    /// Rounds every dense projection to `bits` as it loads. Embeddings, the head and vision towers keep their precision.
+    /// Rounds every dense projection to `bits` as it loads. Embeddings, the head and vision towers keep their
+    /// precision.
     pub fn round_to(&mut self, bits: Bits) -> Result<()> {
         if let Some(method) = self.method {
             return Err(Error::Request(format!("the model is already {method}; load it without --quantize")));
@@ -174,7 +192,7 @@ impl WeightPlan {
     pub fn notices(&self) -> impl Iterator<Item = String> {
         let causes = [
             (self.widened, "of different formats, so they run slowly, in f32"),
-            (self.staggered, "in different act-orders, so they take up to three times the memory and time"),
+            (self.mixed_orders, "in different act-orders, so they take up to three times the memory and time"),
         ];
         causes
             .into_iter()
@@ -187,14 +205,14 @@ impl WeightPlan {
         self.weights.iter().map(|weight| &weight.spec)
     }
 
-    /// One of them.
+    /// One weight as a backend will get it.
     pub fn spec(&self, id: WeightId) -> WeightSpec {
         self.weights[id.0].spec
     }
 
     /// The tensors that the weights are read from, by file, in the order of the weights.
     pub fn extents(&self) -> impl Iterator<Item = (&str, Range<u64>)> {
-        self.weights.iter().flat_map(|weight| &weight.readings).flat_map(Reading::tensors).map(Tensor::extent)
+        self.weights.iter().flat_map(|weight| &weight.slices).flat_map(TensorSlice::tensors).map(Tensor::extent)
     }
 
     /// Reads one weight, a slab at a time. What no slab covers is zero.
@@ -202,63 +220,72 @@ impl WeightPlan {
         &self,
         id: WeightId,
         source: &dyn Source,
-        mut deliver: impl AsyncFnMut(Slab) -> Result<()>,
+        mut on_slab: impl AsyncFnMut(Slab) -> Result<()>,
     ) -> Result<()> {
-        let Weight { spec, readings, order, .. } = &self.weights[id.0];
-        if let Some(order) = order.as_ref().filter(|_| spec.role == Role::Vector) {
+        let Weight { spec, slices, order, .. } = &self.weights[id.0];
+        if let Some(order) = order
+            && spec.role == Role::Vector
+        {
             let stored = self.read_numbers(id, source).await?;
-            let numbers = Vec::from_iter(
-                order.iter().map(|&index| if readings.is_empty() { index as f32 } else { stored[index] }),
-            );
+            let numbers =
+                Vec::from_iter(order.iter().map(|&index| if slices.is_empty() { index as f32 } else { stored[index] }));
             let data = SlabData::Dense(Floats::from_f32(Float::F32, &numbers));
-            return deliver(Slab { outputs: 0..order.len(), inputs: 0..1, data }).await;
+            return on_slab(Slab { outputs: 0..order.len(), inputs: 0..1, data }).await;
         }
-        for reading in readings {
-            reading.stream(source, async |slab| deliver(slab.convert(spec.format)).await).await?;
+        for slice in slices {
+            slice.stream(source, async |slab| on_slab(slab.convert(spec.format)).await).await?;
         }
         Ok(())
     }
 
     /// Reads one dense weight whole, as `[output][input]`.
     pub async fn read_numbers(&self, id: WeightId, source: &dyn Source) -> Result<Vec<f32>> {
-        let Weight { spec: WeightSpec { outputs, inputs, .. }, readings, .. } = &self.weights[id.0];
+        let Weight { spec: WeightSpec { outputs, inputs, .. }, slices, .. } = &self.weights[id.0];
         let mut numbers = vec![0.0; outputs * inputs];
-        for reading in readings {
+        for slice in slices {
             let copy = async |slab: Slab| {
                 numbers[slab.outputs.start * inputs..slab.outputs.end * inputs].copy_from_slice(&slab.to_f32());
                 Ok(())
             };
-            reading.stream(source, copy).await?;
+            slice.stream(source, copy).await?;
         }
         Ok(numbers)
     }
 }
 
-fn readings(recipe: &Recipe, mut find: impl FnMut(&Part) -> Result<Stored>) -> Result<Vec<Reading>> {
-    let (mut readings, mut outputs) = (Vec::new(), 0);
+/// The slices that make up a weight. `find` says how each tensor is stored.
+fn slices_of(recipe: &Recipe, mut find: impl FnMut(&Part) -> Result<Stored>) -> Result<Vec<TensorSlice>> {
+    let mut slices = Vec::new();
+    let mut next_output = 0;
     for parts in recipe.parts.chunk_by(|one, next| one.name == next.name) {
-        let (stored, stored_outputs, first) = (find(&parts[0])?, parts[0].stored_outputs, outputs);
-        let runs = Vec::from_iter(parts.iter().map(|part| {
-            outputs += part.outputs.len();
-            (part.outputs.clone(), outputs - part.outputs.len())
-        }));
+        let stored = find(&parts[0])?;
+        let stored_outputs = parts[0].stored_outputs;
+        let first_output = next_output;
+        let mut runs = Vec::new();
+        for part in parts {
+            runs.push(OutputRun { stored: part.outputs.clone(), first_output: next_output });
+            next_output += part.outputs.len();
+        }
         // Parts with nothing between them are read together.
-        let is_solid = cover(parts.iter().map(|part| &part.outputs)).len() == outputs - first;
-        readings.extend(runs.chunks(if is_solid { runs.len() } else { 1 }).map(|runs| Reading {
+        let is_contiguous = bounding_range(parts.iter().map(|part| &part.outputs)).len() == next_output - first_output;
+        slices.extend(runs.chunks(if is_contiguous { runs.len() } else { 1 }).map(|runs| TensorSlice {
             stored: stored.clone(),
             stored_outputs,
             runs: runs.to_vec(),
             inputs: recipe.inputs.clone(),
-            order: None,
+            sorted: None,
         }));
     }
-    Ok(readings)
+    Ok(slices)
 }
 
-fn find(recipe: &Recipe, &Part { ref name, stored_outputs: outputs, .. }: &Part, tensors: &Tensors) -> Result<Stored> {
-    let (inputs, may_be_packed) =
-        (recipe.stored_inputs, !matches!(recipe.role, Role::Vector | Role::Table) && !tensors.has(name));
-    if let Some(module) = name.strip_suffix(".weight").filter(|_| may_be_packed)
+fn find_stored(recipe: &Recipe, part: &Part, tensors: &Tensors) -> Result<Stored> {
+    let name = &part.name;
+    let outputs = part.stored_outputs;
+    let inputs = recipe.stored_inputs;
+    let may_be_packed = !matches!(recipe.role, Role::Vector | Role::Table) && !tensors.has(name);
+    if may_be_packed
+        && let Some(module) = name.strip_suffix(".weight")
         && let Some(layer) = Packed::find(tensors, module, outputs, inputs)?
     {
         return Ok(Stored::Packed(Box::new(layer)));

@@ -7,17 +7,17 @@ use crate::weights::Role;
 /// A weight, as parts of stored tensors. Its index among a model's recipes is its [`crate::weights::WeightId`].
 #[derive(Clone, Debug)]
 pub struct Recipe {
-    /// How ops read it.
+    /// How ops read the weight.
     pub role: Role,
     /// The inputs of each tensor: 1 for a vector.
     pub stored_inputs: usize,
-    /// Those of them that the weight takes.
+    /// The stored inputs that the weight takes.
     pub inputs: Range<usize>,
-    /// The outputs that it joins, in order.
+    /// The outputs that the weight fuses, in order.
     pub parts: Vec<Part>,
-    /// Outputs after those, which are zero.
+    /// How many outputs of zeros follow the parts.
     pub blank_outputs: usize,
-    /// Whether rounding leaves it alone, though it is a projection.
+    /// Whether quantizing on load leaves the weight alone.
     pub stays_dense: bool,
     /// Whether its tensor is `[input][output]`.
     pub is_transposed: bool,
@@ -30,7 +30,7 @@ pub struct Part {
     pub name: String,
     /// All of the tensor's outputs.
     pub stored_outputs: usize,
-    /// Those of them that the weight takes.
+    /// The stored outputs that the weight takes.
     pub outputs: Range<usize>,
 }
 

@@ -49,25 +49,27 @@ enum Scaling {
 impl RopeConfig {
     pub(crate) fn parse(config: &Fields, usual_positions: usize) -> Result<Self> {
         let positions = config.count("max_position_embeddings", MAX_POSITIONS)?.unwrap_or(usual_positions);
-        let (mut theta, mut scaling) = (10_000.0, Scaling::None);
+        let mut theta = 10_000.0;
+        let mut scaling = Scaling::None;
         // `rope_scaling` comes last because users add it by hand to a config that has the others.
-        let places = [Some(config.clone()), config.child("rope_parameters")?, config.child("rope_scaling")?];
-        for (index, fields) in places.iter().enumerate().filter_map(|(index, place)| Some((index, place.as_ref()?))) {
+        let objects = [Some(config.clone()), config.child("rope_parameters")?, config.child("rope_scaling")?];
+        for (index, fields) in objects.iter().flatten().enumerate() {
+            let is_nested = index > 0;
             theta = fields.positive("rope_theta")?.unwrap_or(theta);
             if let Some(share) = fields.positive("partial_rotary_factor")?.filter(|&share| share != 1.0) {
                 return Err(fields.unsupported(format_args!("`partial_rotary_factor` {share}"), "rope on whole heads"));
             }
-            let legacy_kind = if index > 0 { fields.word("type")? } else { None };
+            let legacy_kind = if is_nested { fields.word("type")? } else { None };
             match fields.word("rope_type")?.or(legacy_kind) {
                 Some(kind) => scaling = Scaling::parse(&kind, fields, positions as f64)?,
-                None if index > 0 && fields.mentions("factor") => return Err(fields.missing("rope_type")),
+                None if is_nested && fields.mentions("factor") => return Err(fields.missing("rope_type")),
                 None => {}
             }
         }
         Ok(Self { theta, positions, scaling, log_n: false })
     }
 
-    /// Qwen 1's two ways past the `positions` that it was trained on.
+    /// Qwen 1's rope, which passes the `positions` that it was trained on by dynamic NTK, log-n attention or both.
     pub(crate) fn stretching(theta: f64, positions: usize, ntk: bool, log_n: bool) -> Self {
         Self { theta, positions, scaling: if ntk { Scaling::Doubling } else { Scaling::None }, log_n }
     }
@@ -115,18 +117,23 @@ impl RopeConfig {
         };
         let frequencies = (0..head_dim / 2).map(|pair| {
             let frequency = theta.powf(-2.0 * pair as f64 / dim);
-            let slowed = |factor: f64, share: f64| frequency * (1.0 - share) + frequency / factor * share;
+            let interpolate = |factor: f64, share: f64| frequency * (1.0 - share) + frequency / factor * share;
             match self.scaling {
                 Scaling::None | Scaling::Dynamic { .. } | Scaling::Doubling => frequency,
                 Scaling::Linear { factor } => frequency / factor,
                 Scaling::Llama3 { factor, original, low_turns, high_turns } => {
-                    slowed(factor, 1.0 - ramp(original * frequency / TAU, low_turns, high_turns))
+                    interpolate(factor, 1.0 - ramp(original * frequency / TAU, low_turns, high_turns))
                 }
                 Scaling::Yarn { factor, original, low_turns, high_turns, truncate, .. } => {
-                    let pair_making = |turns: f64| dim / 2.0 * (original / (turns * TAU)).log(theta);
-                    let (first, last) = (pair_making(high_turns), pair_making(low_turns));
-                    let (first, last) = if truncate { (first.floor(), last.ceil()) } else { (first, last) };
-                    slowed(factor, ramp(pair as f64, first.max(0.0), last.min(dim - 1.0)))
+                    // The pair that makes this many rotations over the original context.
+                    let correction_dim = |rotations: f64| dim / 2.0 * (original / (rotations * TAU)).log(theta);
+                    let mut first = correction_dim(high_turns);
+                    let mut last = correction_dim(low_turns);
+                    if truncate {
+                        first = first.floor();
+                        last = last.ceil();
+                    }
+                    interpolate(factor, ramp(pair as f64, first.max(0.0), last.min(dim - 1.0)))
                 }
             }
         });
@@ -138,25 +145,25 @@ impl RopeConfig {
 
 impl Scaling {
     fn parse(kind: &str, fields: &Fields, positions: f64) -> Result<Self> {
-        let needed = |name| fields.positive(name)?.ok_or_else(|| fields.missing(name));
+        let required = |name| fields.positive(name)?.ok_or_else(|| fields.missing(name));
         let original = fields.positive("original_max_position_embeddings")?.unwrap_or(positions);
         Ok(match kind {
             "default" => Self::None,
-            "linear" => Self::Linear { factor: needed("factor")? },
-            "dynamic" => Self::Dynamic { factor: needed("factor")? },
+            "linear" => Self::Linear { factor: required("factor")? },
+            "dynamic" => Self::Dynamic { factor: required("factor")? },
             "llama3" => Self::Llama3 {
-                factor: needed("factor")?,
+                factor: required("factor")?,
                 original,
-                low_turns: needed("low_freq_factor")?,
-                high_turns: needed("high_freq_factor")?,
+                low_turns: required("low_freq_factor")?,
+                high_turns: required("high_freq_factor")?,
             },
             "yarn" => {
                 let factor = fields.positive("factor")?.unwrap_or(positions / original);
                 let nonzero = |name| Ok(fields.optional::<f64>(name)?.filter(|&number| number != 0.0));
-                let growth = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
+                let mscale = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
                 let usual_gain = match (nonzero("mscale")?, nonzero("mscale_all_dim")?) {
-                    (Some(above), Some(below)) => growth(above) / growth(below),
-                    _ => growth(1.0),
+                    (Some(numerator), Some(denominator)) => mscale(numerator) / mscale(denominator),
+                    _ => mscale(1.0),
                 };
                 Self::Yarn {
                     factor,

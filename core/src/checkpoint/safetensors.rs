@@ -5,17 +5,18 @@ use std::collections::HashMap;
 use safetensors::Dtype;
 
 use super::Source;
-use super::tensors::{Listed, damaged};
+use super::listing::{ListedTensor, damaged};
 use crate::Result;
 
 /// The limit that the format itself sets.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-/// The safetensors crate keeps offsets in a `usize`, so in wasm it cannot read a shard of over 4 GiB.
+/// Parsed here because the safetensors crate keeps offsets in a `usize`,
+/// and so in wasm cannot read a shard of over 4 GiB.
 #[derive(serde::Deserialize)]
 struct Header {
     #[serde(rename = "__metadata__")]
-    _notes: Option<serde::de::IgnoredAny>,
+    _metadata: Option<serde::de::IgnoredAny>,
     #[serde(flatten)]
     tensors: HashMap<String, Entry>,
 }
@@ -28,16 +29,16 @@ struct Entry {
 }
 
 impl Entry {
-    /// Whether it starts at `offset`, and is as long as its shape says.
-    fn is_sound_at(&self, offset: u64) -> bool {
+    /// Whether the tensor starts at `offset`, and is as long as its shape says.
+    fn is_valid_at(&self, offset: u64) -> bool {
         let bits = self.shape.iter().try_fold(self.dtype.bitsize() as u64, |bits, &size| bits.checked_mul(size as u64));
         let end = bits.filter(|bits| bits % 8 == 0).and_then(|bits| offset.checked_add(bits / 8));
         end.is_some_and(|end| self.data_offsets == (offset, end))
     }
 }
 
-/// `start` is the file's first bytes.
-pub(super) async fn list(source: &dyn Source, file: &str, size: u64, start: &[u8]) -> Result<Vec<Listed>> {
+/// Lists the file's tensors. `start` is its first bytes.
+pub(super) async fn list(source: &dyn Source, file: &str, size: u64, start: &[u8]) -> Result<Vec<ListedTensor>> {
     let damaged = |problem: String| damaged(source, file, problem);
     let length = match start.first_chunk().map(|&bytes| u64::from_le_bytes(bytes)) {
         Some(length) if length > MAX_HEADER_BYTES => return Err(damaged("is not a safetensors file".into())),
@@ -47,18 +48,21 @@ pub(super) async fn list(source: &dyn Source, file: &str, size: u64, start: &[u8
     let header: Header = serde_json::from_slice(&source.read(file, 8..8 + length).await?)
         .map_err(|cause| damaged(format!("has a damaged safetensors header: {cause}")))?;
 
-    let mut listed: Vec<_> = header.tensors.into_iter().collect();
-    listed.sort_by_key(|(_, info)| info.data_offsets);
+    let mut entries: Vec<_> = header.tensors.into_iter().collect();
+    entries.sort_by_key(|(_, entry)| entry.data_offsets);
+    let data_start = 8 + length;
+    let mut tensors = Vec::new();
     let mut offset = 0;
-    let tensors = listed.into_iter().map(|(name, info)| {
-        let (start, end) = info.data_offsets;
-        if !info.is_sound_at(std::mem::replace(&mut offset, end)) {
+    for (name, entry) in entries {
+        let (start, end) = entry.data_offsets;
+        if !entry.is_valid_at(offset) {
             return Err(damaged(format!("has a damaged safetensors header: tensor `{name}` has wrong offsets")));
         }
-        if end > size - 8 - length {
+        if end > size - data_start {
             return Err(damaged(format!("is cut short at {size} bytes, inside tensor `{name}`")));
         }
-        Ok(Listed { name, start: 8 + length + start, dtype: info.dtype, shape: info.shape })
-    });
-    tensors.collect()
+        tensors.push(ListedTensor { name, start: data_start + start, dtype: entry.dtype, shape: entry.shape });
+        offset = end;
+    }
+    Ok(tensors)
 }

@@ -24,8 +24,8 @@ pub trait Source {
     fn read_strided<'a>(&'a self, file: &'a str, first: Range<u64>, stride: u64, count: u64) -> Pending<'a, Vec<u8>> {
         Box::pin(async move {
             let all = self.read(file, first.start..first.end + (count - 1) * stride).await?;
-            Ok(Vec::from_iter(all.chunks(stride as usize).map(|row| &row[..(first.end - first.start) as usize]))
-                .concat())
+            let length = (first.end - first.start) as usize;
+            Ok(Vec::from_iter(all.chunks(stride as usize).map(|row| &row[..length])).concat())
         })
     }
 
@@ -35,7 +35,7 @@ pub trait Source {
     }
 }
 
-/// Reads those of the text files `names` that exist.
+/// Reads each of the text files `names` that exists.
 pub async fn read_documents(source: &dyn Source, names: &[&str]) -> Result<Documents> {
     let mut documents = Documents::new(source.name());
     for name in names {

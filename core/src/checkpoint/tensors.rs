@@ -7,6 +7,7 @@ use std::sync::Arc;
 use safetensors::Dtype;
 
 use super::document::refuse_lfs_pointer;
+use super::listing::{ListedTensor, damaged};
 use super::{Document, Source, read_documents};
 use crate::weights::{Float, Floats};
 use crate::{Error, Result};
@@ -39,14 +40,6 @@ pub struct Tensor {
     pub shape: Vec<usize>,
 }
 
-/// A tensor as its file's header gives it. Its bytes are known to lie within the file.
-pub(super) struct Listed {
-    pub name: String,
-    pub start: u64,
-    pub dtype: Dtype,
-    pub shape: Vec<usize>,
-}
-
 #[derive(serde::Deserialize)]
 struct Index {
     weight_map: BTreeMap<String, String>,
@@ -69,8 +62,12 @@ impl Tensors {
 
     async fn of_shards(source: &dyn Source, file: &str, index: &Document) -> Result<Self> {
         let Index { weight_map } = index.json()?;
-        let (mut by_name, mut seen) = (HashMap::new(), BTreeSet::new());
-        for (name, shard) in weight_map.iter().filter(|(_, shard)| seen.insert(*shard)) {
+        let mut by_name = HashMap::new();
+        let mut seen = BTreeSet::new();
+        for (name, shard) in &weight_map {
+            if !seen.insert(shard) {
+                continue;
+            }
             if shard.contains(['/', '\\', ':']) {
                 return Err(index.error(format!("puts `{name}` in `{shard}`; shards must lie beside the index")));
             }
@@ -111,25 +108,23 @@ impl Tensors {
 }
 
 async fn read_contents(source: &dyn Source, file: &str, size: u64) -> Result<HashMap<String, Tensor>> {
-    let (path, start) = (source.path(file), source.read(file, 0..size.min(64)).await?);
+    let path = source.path(file);
+    let start = source.read(file, 0..size.min(64)).await?;
     refuse_lfs_pointer(&path, &start)?;
     let listed = match file.ends_with(".bin") {
         true => super::torch::list(source, file, size, &start).await?,
         false => super::safetensors::list(source, file, size, &start).await?,
     };
-    let (file, path): (Arc<str>, Arc<str>) = (file.into(), path.into());
-    let tensors = listed.into_iter().map(|Listed { name, start, dtype, shape }| {
+    let file: Arc<str> = file.into();
+    let path: Arc<str> = path.into();
+    let tensors = listed.into_iter().map(|ListedTensor { name, start, dtype, shape }| {
         (name.clone(), Tensor { name, file: Arc::clone(&file), path: Arc::clone(&path), start, dtype, shape })
     });
     Ok(tensors.collect())
 }
 
-pub(super) fn damaged(source: &dyn Source, file: &str, problem: impl std::fmt::Display) -> Error {
-    Error::file(source.path(file), format!("{problem}; download it again"))
-}
-
 impl Tensor {
-    /// An error that names it and its file.
+    /// An error that names the tensor and its file.
     pub fn error(&self, problem: impl std::fmt::Display) -> Error {
         Error::file(&self.path, format!("tensor `{}` {problem}", self.name))
     }
@@ -143,10 +138,11 @@ impl Tensor {
             .error(format!("has shape {found:?} but config.json implies {shape:?}; check that both are of one model")))
     }
 
-    /// Itself with two dimensions: those of size 1 in front dropped, and those after the first joined.
+    /// The tensor with two dimensions: leading ones of size 1 are dropped, and those after the first are flattened.
     pub(super) fn as_matrix(&self) -> Self {
-        let spare = self.shape.iter().take(self.shape.len().saturating_sub(2)).take_while(|&&size| size == 1).count();
-        match &self.shape[spare..] {
+        let leading_ones =
+            self.shape.iter().take(self.shape.len().saturating_sub(2)).take_while(|&&size| size == 1).count();
+        match &self.shape[leading_ones..] {
             [rows, rest @ ..] if !rest.is_empty() => {
                 let columns = rest.iter().fold(1usize, |columns, &size| columns.saturating_mul(size));
                 Self { shape: vec![*rows, columns], ..self.clone() }
@@ -162,7 +158,7 @@ impl Tensor {
         self.expect_shape(shape)
     }
 
-    /// Its type, which must be a float's.
+    /// The tensor's type, which must be a float's.
     pub fn float(&self) -> Result<Float> {
         match self.dtype {
             Dtype::F32 => Ok(Float::F32),
@@ -172,7 +168,7 @@ impl Tensor {
         }
     }
 
-    /// Its file, and its place there.
+    /// The tensor's file, and its bytes there.
     pub fn extent(&self) -> (&str, Range<u64>) {
         let elements: u64 = self.shape.iter().map(|&size| size as u64).product();
         (&self.file, self.start..self.start + elements * self.dtype.bitsize() as u64 / 8)
@@ -180,13 +176,14 @@ impl Tensor {
 
     /// The bytes of a rectangle.
     pub(super) async fn read(&self, source: &dyn Source, rows: Range<usize>, columns: Range<usize>) -> Result<Vec<u8>> {
-        let (size, width) = (self.dtype.bitsize() as u64 / 8, self.shape[1..].iter().product::<usize>());
-        let at = |row: usize, column: usize| self.start + (row as u64 * width as u64 + column as u64) * size;
+        let element_bytes = self.dtype.bitsize() as u64 / 8;
+        let width = self.shape[1..].iter().product::<usize>();
+        let at = |row: usize, column: usize| self.start + (row as u64 * width as u64 + column as u64) * element_bytes;
         if columns.len() == width {
             return source.read(&self.file, at(rows.start, 0)..at(rows.end, 0)).await;
         }
         let first = at(rows.start, columns.start)..at(rows.start, columns.end);
-        source.read_strided(&self.file, first, width as u64 * size, rows.len() as u64).await
+        source.read_strided(&self.file, first, width as u64 * element_bytes, rows.len() as u64).await
     }
 
     /// A rectangle of 32-bit words.

@@ -39,20 +39,21 @@ impl Image {
         };
         let mut decoder = ImageReader::with_format(Cursor::new(bytes), format).into_decoder().map_err(damaged)?;
         let (width, height) = decoder.dimensions();
-        if !(1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height))) || width.max(height) > MAX_SIDE {
+        let pixels = u64::from(width) * u64::from(height);
+        if !(1..=MAX_PIXELS).contains(&pixels) || width.max(height) > MAX_SIDE {
             return Err(refuse(&format!(
                 "has {width} × {height} pixels, and the limit is {MAX_PIXELS} with {MAX_SIDE} to a side; scale it down"
             )));
         }
-        if format == ImageFormat::Jpeg && !has_its_end(bytes) {
+        if format == ImageFormat::Jpeg && !has_end_marker(bytes) {
             return Err(refuse("is cut short; copy it again"));
         }
 
         // Viewers show an image whose metadata is damaged, so this does too.
         let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
         let profile = decoder.icc_profile().ok().flatten();
-        let mut upright =
-            DynamicImage::ImageRgb8(flatten(DynamicImage::from_decoder(decoder).map_err(damaged)?, profile));
+        let decoded = DynamicImage::from_decoder(decoder).map_err(damaged)?;
+        let mut upright = DynamicImage::ImageRgb8(flatten(decoded, profile));
         upright.apply_orientation(orientation);
         Ok(Self(Arc::new(upright.into_rgb8())))
     }
@@ -66,11 +67,11 @@ impl Image {
         );
         let parts = url.split_once(',').filter(|(kind, _)| kind.to_ascii_lowercase().ends_with(";base64"));
         let (_, text) = parts.ok_or_else(|| refuse("must be written like data:image/png;base64,…"))?;
-        let digits = Vec::from_iter(text.bytes().filter(|byte| !byte.is_ascii_whitespace()));
-        if digits.len() / 4 > MAX_IMAGE_BYTES.div_ceil(3) {
+        let encoded = Vec::from_iter(text.bytes().filter(|byte| !byte.is_ascii_whitespace()));
+        if encoded.len() / 4 > MAX_IMAGE_BYTES.div_ceil(3) {
             return Err(too_large());
         }
-        Self::decode(&LENIENT.decode(digits).map_err(|cause| refuse(&format!("is not in base 64: {cause}")))?)
+        Self::decode(&LENIENT.decode(encoded).map_err(|cause| refuse(&format!("is not in base 64: {cause}")))?)
     }
 }
 
@@ -82,8 +83,9 @@ fn too_large() -> Error {
     refuse(&format!("is over the limit of {MAX_IMAGE_BYTES} bytes; scale it down"))
 }
 
-/// The decoder would fill the rest of a JPEG with grey. Segments are skipped whole, since one may hold a thumbnail.
-fn has_its_end(mut jpeg: &[u8]) -> bool {
+/// Whether a JPEG is whole, since the decoder would fill the rest with grey. Segments are skipped, because one may hold
+/// a thumbnail with an end marker of its own.
+fn has_end_marker(mut jpeg: &[u8]) -> bool {
     jpeg = jpeg.get(2..).unwrap_or_default();
     while let [0xFF, 0xC0..=0xCF | 0xDB..=0xFE, high, low, ..] = *jpeg {
         jpeg = jpeg.get(2 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or_default();
@@ -91,6 +93,7 @@ fn has_its_end(mut jpeg: &[u8]) -> bool {
     jpeg.windows(2).any(|bytes| bytes == [0xFF, 0xD9])
 }
 
+/// Converts to sRGB, and composites on white.
 fn flatten(decoded: DynamicImage, profile: Option<Vec<u8>>) -> RgbImage {
     let mut rgba = decoded.into_rgba8();
     if let Some(profile) = profile {
@@ -102,25 +105,26 @@ fn flatten(decoded: DynamicImage, profile: Option<Vec<u8>>) -> RgbImage {
     })
 }
 
-/// Phones save in Display P3, whose numbers look washed out if they are taken for sRGB.
+/// Applies an ICC profile. Phones save in Display P3, whose numbers look washed out if they are taken for sRGB.
 #[cfg(not(target_arch = "wasm32"))]
 fn to_srgb(rgba: &mut image::RgbaImage, profile: &[u8]) {
     use moxcms::{ColorProfile, DataColorSpace, Layout};
 
-    let Ok(own) = ColorProfile::new_from_slice(profile) else { return };
-    let from = |layout| own.create_transform_8bit(layout, &ColorProfile::new_srgb(), Layout::Rgba, Default::default());
+    let Ok(source) = ColorProfile::new_from_slice(profile) else { return };
+    let transform_from =
+        |layout| source.create_transform_8bit(layout, &ColorProfile::new_srgb(), Layout::Rgba, Default::default());
     let row_bytes = 4 * rgba.width() as usize;
-    if own.color_space == DataColorSpace::Rgb
-        && let Ok(transform) = from(Layout::Rgba)
+    if source.color_space == DataColorSpace::Rgb
+        && let Ok(transform) = transform_from(Layout::Rgba)
     {
         for row in rgba.chunks_mut(row_bytes) {
             let colours = row.to_vec();
             transform.transform(&colours, row).ok();
         }
-    } else if own.color_space == DataColorSpace::Gray
+    } else if source.color_space == DataColorSpace::Gray
         // An editor may leave a grey profile on a picture that it has coloured.
         && rgba.pixels().all(|pixel| pixel[0] == pixel[1] && pixel[1] == pixel[2])
-        && let Ok(transform) = from(Layout::GrayAlpha)
+        && let Ok(transform) = transform_from(Layout::GrayAlpha)
     {
         for row in rgba.chunks_mut(row_bytes) {
             let greys = Vec::from_iter(row.chunks(4).flat_map(|pixel| [pixel[0], pixel[3]]));

@@ -15,12 +15,12 @@ pub const MAX_TILES: usize = 64;
 /// The most images in a conversation.
 pub const MAX_IMAGES: usize = 32;
 
-/// How an image stands in a prompt.
+/// How an image is written in a prompt.
 #[derive(Clone, Copy, Debug)]
 pub struct Markup {
-    /// The token before its rows, the one that holds each row's place, and the one after.
+    /// The token before the image, the placeholder for each of its rows, and the token after.
     pub tokens: [&'static str; 3],
-    /// If there is one, each image is introduced by it and its number in the message.
+    /// A word that introduces each image, with the image's number in the message.
     pub label: Option<&'static str>,
 }
 

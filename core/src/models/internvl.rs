@@ -1,4 +1,5 @@
-//! InternVL2 and 2.5: InternViT on each tile, its patches joined two by two, and an MLP into a language model.
+//! InternVL2 and 2.5: InternViT on each tile, a pixel shuffle that joins its patches two by two, and an MLP into a
+//! language model.
 
 use std::sync::Arc;
 
@@ -64,17 +65,20 @@ impl InternVit {
         vision.expect_word("norm_type", &["layer_norm"], "the vision norm")?;
         vision.expect_word("hidden_act", &["gelu"], "the vision activation")?;
         let stored_side = vision.size("image_size", MAX_WIDTH)?;
-        let (inner, side) = (
-            vision.size("intermediate_size", MAX_WIDTH)?,
-            fields.count("force_image_size", MAX_WIDTH)?.unwrap_or(stored_side),
-        );
-        let mut shape = Shape::parse(vision, ["num_hidden_layers", "hidden_size", "num_attention_heads"], inner, side)?;
-        // It counts hidden states, of which the first is the embedding's.
-        let chosen = fields.optional::<i32>("select_layer")?.unwrap_or(-1) as isize;
-        let layers = if chosen < 0 { (shape.layers + 1).checked_add_signed(chosen) } else { Some(chosen as usize) };
+        let intermediate = vision.size("intermediate_size", MAX_WIDTH)?;
+        let side = fields.count("force_image_size", MAX_WIDTH)?.unwrap_or(stored_side);
+        let mut shape =
+            Shape::parse(vision, ["num_hidden_layers", "hidden_size", "num_attention_heads"], intermediate, side)?;
+        // `select_layer` counts hidden states, of which the first is the embedding's.
+        let select_layer = fields.optional::<i32>("select_layer")?.unwrap_or(-1) as isize;
+        let layers = if select_layer < 0 {
+            (shape.layers + 1).checked_add_signed(select_layer)
+        } else {
+            Some(select_layer as usize)
+        };
         shape.layers = layers
             .filter(|&layers| layers <= shape.layers)
-            .ok_or_else(|| fields.error(format!("`select_layer` {chosen} is no layer")))?;
+            .ok_or_else(|| fields.error(format!("`select_layer` {select_layer} is no layer")))?;
         if !shape.grid.is_multiple_of(2) {
             return Err(fields.error(format!("an image of {side} pixels has an odd number of patches to a side")));
         }
@@ -90,11 +94,14 @@ impl InternVit {
         })
     }
 
-    /// Attention does not mind the order, so the four patches of each output row are simply fed next to each other.
+    /// The patches in the order that they are fed. Attention does not mind it, so the four that the pixel shuffle joins
+    /// lie next to each other.
     fn patches(&self) -> impl Iterator<Item = usize> {
-        let (grid, cells) = (self.shape.grid, self.shape.grid / 2);
+        let grid = self.shape.grid;
+        let cells = self.shape.grid / 2;
         (0..cells * cells).flat_map(move |cell| {
-            let (y, x) = if self.by_columns { (cell % cells, cell / cells) } else { (cell / cells, cell % cells) };
+            let y = if self.by_columns { cell % cells } else { cell / cells };
+            let x = if self.by_columns { cell / cells } else { cell % cells };
             [0, 1, grid, grid + 1].map(|offset| 2 * y * grid + 2 * x + offset)
         })
     }
@@ -118,16 +125,19 @@ impl Vision for InternVit {
     }
 
     fn tower(&self, recipes: &mut Vec<Recipe>, hidden: usize) -> Tower {
-        let (mut tower, width) = (Builder::new(recipes), self.shape.width);
-        let stream = tower.embed(&self.shape, "vision_model.embeddings.patch_embedding");
-        tower.layers(&self.shape, stream, "vision_model.encoder.layers", &LAYER);
+        let mut tower = Builder::new(recipes);
+        let width = self.shape.width;
+        let residual = tower.embed(&self.shape, "vision_model.embeddings.patch_embedding");
+        tower.layers(&self.shape, residual, "vision_model.encoder.layers", &LAYER);
 
-        let [joined, normed, raised, activated, rows] =
-            [4 * width, 4 * width, hidden, hidden, hidden].map(|width| tower.graph.value(Rows::Outputs, width));
-        (0..4).for_each(|skip| tower.map(stream, Function::Copy { skip, column: skip * width }, joined));
-        tower.layer_norm(joined, "mlp1.0", 1e-5, normed);
-        tower.linear(normed, &[Part::whole("mlp1.1".into(), hidden)], false, raised);
-        tower.map(raised, Function::Gelu, activated);
+        let [shuffled, normed] = [4 * width; 2].map(|width| tower.graph.value(Rows::Outputs, width));
+        let [mlp_hidden, activated, rows] = [hidden; 3].map(|width| tower.graph.value(Rows::Outputs, width));
+        for skip in 0..4 {
+            tower.map(residual, Function::Copy { skip, column: skip * width }, shuffled);
+        }
+        tower.layer_norm(shuffled, "mlp1.0", 1e-5, normed);
+        tower.linear(normed, &[Part::whole("mlp1.1".into(), hidden)], false, mlp_hidden);
+        tower.map(mlp_hidden, Function::Gelu, activated);
         tower.linear(activated, &[Part::whole("mlp1.3".into(), hidden)], false, rows);
         tower.graph.ops.push(Op::Tap(rows));
         Tower {
@@ -144,12 +154,13 @@ impl Vision for InternVit {
     }
 
     fn fixed_rows(&self, constants: Vec<Vec<f32>>) -> Vec<Vec<f32>> {
-        let (width, [class, positions, bias]) = (self.shape.width, [0, 1, 2].map(|index| &constants[index]));
-        let of_patches = regrid(&positions[width..], width, self.shape.grid);
-        let terms = class
-            .iter()
-            .zip(positions)
-            .chain(self.patches().flat_map(|patch| bias.iter().zip(&of_patches[patch * width..])));
-        vec![terms.map(|(own, position)| own + position).collect()]
+        let width = self.shape.width;
+        let class = &constants[0];
+        let positions = &constants[1];
+        let bias = &constants[2];
+        let patch_positions = regrid(&positions[width..], width, self.shape.grid);
+        let class_row = class.iter().zip(positions);
+        let patch_rows = self.patches().flat_map(|patch| bias.iter().zip(&patch_positions[patch * width..]));
+        vec![class_row.chain(patch_rows).map(|(embedding, position)| embedding + position).collect()]
     }
 }

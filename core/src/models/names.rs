@@ -7,7 +7,7 @@ use crate::checkpoint::Part;
 /// Names without `.weight`. Those from `attention_norm` on are inside a layer.
 #[derive(Clone, Copy, Debug)]
 pub struct Names {
-    /// Goes before every other.
+    /// Goes before every other name.
     pub(super) prefix: &'static str,
     pub(super) embedding: &'static str,
     pub(super) norm: &'static str,
@@ -63,29 +63,34 @@ impl Heads {
 impl Qkv {
     /// The modules' outputs in the order that `Rope` reads: queries, keys, values. `layer` ends in a dot.
     pub fn parts(self, layer: &str, heads: &Heads) -> Vec<Part> {
-        let (&Heads { queries, kv, width, .. }, group) = (heads, heads.queries / heads.kv);
-        let part = |module: &str, stored: usize, first: usize, count: usize| Part {
+        let Heads { queries, kv, width, .. } = *heads;
+        let part = |module: &str, stored_heads: usize, first_head: usize, count: usize| Part {
             name: format!("{layer}{module}"),
-            stored_outputs: stored * width,
-            outputs: first * width..(first + count) * width,
+            stored_outputs: stored_heads * width,
+            outputs: first_head * width..(first_head + count) * width,
         };
-        let kinds = [&heads.taken_queries, &heads.taken_kv, &heads.taken_kv].into_iter().enumerate();
-        let parts = kinds.flat_map(|(kind, taken)| match self {
-            Self::Apart(modules) => vec![part(modules[kind], [queries, kv, kv][kind], taken.start, taken.len())],
-            Self::Stacked(module) => {
-                vec![part(module, queries + 2 * kv, [0, queries, queries + kv][kind] + taken.start, taken.len())]
-            }
+        let taken_queries = &heads.taken_queries;
+        let taken_kv = &heads.taken_kv;
+        let fused_heads = queries + 2 * kv;
+        match self {
+            Self::Apart([q_proj, k_proj, v_proj]) => vec![
+                part(q_proj, queries, taken_queries.start, taken_queries.len()),
+                part(k_proj, kv, taken_kv.start, taken_kv.len()),
+                part(v_proj, kv, taken_kv.start, taken_kv.len()),
+            ],
+            Self::Stacked(module) => vec![
+                part(module, fused_heads, taken_queries.start, taken_queries.len()),
+                part(module, fused_heads, queries + taken_kv.start, taken_kv.len()),
+                part(module, fused_heads, queries + kv + taken_kv.start, taken_kv.len()),
+            ],
             Self::Interleaved(module) => {
-                let place = |head: usize| {
-                    if kind == 0 {
-                        head / group * (group + 2) + head % group
-                    } else {
-                        head * (group + 2) + group + kind - 1
-                    }
-                };
-                taken.clone().map(|head| part(module, queries + 2 * kv, place(head), 1)).collect()
+                let queries_per_kv = queries / kv;
+                let stride = queries_per_kv + 2;
+                let q_heads = taken_queries.clone().map(|head| head / queries_per_kv * stride + head % queries_per_kv);
+                let k_heads = taken_kv.clone().map(|head| head * stride + queries_per_kv);
+                let v_heads = k_heads.clone().map(|key| key + 1);
+                q_heads.chain(k_heads).chain(v_heads).map(|head| part(module, fused_heads, head, 1)).collect()
             }
-        });
-        parts.collect()
+        }
     }
 }

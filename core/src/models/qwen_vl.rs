@@ -13,7 +13,7 @@ use crate::image::{Markup, Tiling};
 
 /// The rows of an image, and of each table of positions.
 const QUERIES: usize = 256;
-const RESAMPLER_HEAD: usize = 128;
+const RESAMPLER_HEAD_DIM: usize = 128;
 
 const LAYER: LayerNames = LayerNames {
     norms: ["ln_1", "ln_2"],
@@ -30,9 +30,10 @@ pub fn parse(fields: &Fields) -> Result<Config> {
     visual.expect("output_dim", config.hidden.into())?;
     visual.expect("n_queries", QUERIES.into())?;
     let ratio = visual.positive("mlp_ratio")?.ok_or_else(|| visual.missing("mlp_ratio"))?;
-    let inner = (visual.size("width", MAX_WIDTH)? as f64 * ratio) as usize;
-    let shape = Shape::parse(&visual, ["layers", "width", "heads"], inner, visual.size("image_size", MAX_WIDTH)?)?;
-    if shape.grid.pow(2) < QUERIES || !config.hidden.is_multiple_of(RESAMPLER_HEAD) {
+    let intermediate = (visual.size("width", MAX_WIDTH)? as f64 * ratio) as usize;
+    let shape =
+        Shape::parse(&visual, ["layers", "width", "heads"], intermediate, visual.size("image_size", MAX_WIDTH)?)?;
+    if shape.grid.pow(2) < QUERIES || !config.hidden.is_multiple_of(RESAMPLER_HEAD_DIM) {
         return Err(visual.unsupported("this resampler", "those with at least 256 patches, and heads of 128"));
     }
     Ok(Config { vision: Some(Arc::new(QwenVit { shape, hidden: config.hidden })), ..config })
@@ -66,23 +67,26 @@ impl Vision for QwenVit {
     }
 
     fn tower(&self, recipes: &mut Vec<Recipe>, hidden: usize) -> Tower {
-        let (mut tower, Shape { width, epsilon, grid, .. }) = (Builder::new(recipes), self.shape);
-        let (embedded, stream) = (tower.embed(&self.shape, &name("conv1")), tower.value(width));
-        tower.layer_norm(embedded, &name("ln_pre"), epsilon, stream);
-        tower.layers(&self.shape, stream, &name("transformer.resblocks"), &LAYER);
+        let mut tower = Builder::new(recipes);
+        let Shape { width, epsilon, grid, .. } = self.shape;
+        let embedded = tower.embed(&self.shape, &name("conv1"));
+        let residual = tower.value(width);
+        tower.layer_norm(embedded, &name("ln_pre"), epsilon, residual);
+        tower.layers(&self.shape, residual, &name("transformer.resblocks"), &LAYER);
 
         // Every row has a query, so that this is ordinary attention. Only the first ones are fed, and kept.
-        let [learned, query_places, key_inputs] = [hidden; 3].map(|width| tower.fed(width));
-        let [projected, values, asked, part, queries, mixed] = [hidden; 6].map(|width| tower.value(width));
+        let [learned_queries, query_positions, key_inputs] = [hidden; 3].map(|width| tower.fed(width));
+        let [projected, values, query_inputs, part, queries, attn_out] = [hidden; 6].map(|width| tower.value(width));
         if width != hidden {
-            tower.product(stream, name("attn_pool.kv_proj.weight"), false, projected);
+            tower.product(residual, name("attn_pool.kv_proj.weight"), false, projected);
         }
-        tower.layer_norm(if width == hidden { stream } else { projected }, &name("attn_pool.ln_kv"), epsilon, values);
+        tower.layer_norm(if width == hidden { residual } else { projected }, &name("attn_pool.ln_kv"), epsilon, values);
         tower.map(values, Function::Add { gains: None }, key_inputs);
-        tower.layer_norm(learned, &name("attn_pool.ln_q"), epsilon, asked);
-        tower.map(query_places, Function::Add { gains: None }, asked);
-        let (qkv, cache) = (tower.value(3 * hidden), tower.cache(hidden / RESAMPLER_HEAD, RESAMPLER_HEAD));
-        for (column, input) in (0..).step_by(hidden).zip([asked, key_inputs, values]) {
+        tower.layer_norm(learned_queries, &name("attn_pool.ln_q"), epsilon, query_inputs);
+        tower.map(query_positions, Function::Add { gains: None }, query_inputs);
+        let qkv = tower.value(3 * hidden);
+        let cache = tower.cache(hidden / RESAMPLER_HEAD_DIM, RESAMPLER_HEAD_DIM);
+        for (column, input) in (0..).step_by(hidden).zip([query_inputs, key_inputs, values]) {
             let third = Part {
                 name: name("attn_pool.attn.in_proj_"),
                 stored_outputs: 3 * hidden,
@@ -91,10 +95,10 @@ impl Vision for QwenVit {
             tower.linear(input, &[third], false, part);
             tower.map(part, Function::Copy { skip: 0, column }, qkv);
         }
-        tower.attend(qkv, cache, queries, mixed);
+        tower.attend(qkv, cache, queries, attn_out);
 
         let [kept, pooled, normed, rows] = [hidden; 4].map(|width| tower.graph.value(Rows::Outputs, width));
-        tower.graph.ops.push(Op::Gather { input: mixed, output: kept });
+        tower.graph.ops.push(Op::Gather { input: attn_out, output: kept });
         tower.linear(kept, &[Part::whole(name("attn_pool.attn.out_proj"), hidden)], false, pooled);
         tower.layer_norm(pooled, &name("ln_post"), epsilon, normed);
         tower.product(normed, name("proj"), true, rows);

@@ -1,6 +1,7 @@
 //! Text in and out: tokenizers, chat templates and streamed decoding.
 
 mod message;
+mod newlines;
 mod settings;
 mod stop;
 mod stream;
@@ -8,6 +9,7 @@ mod template;
 mod tokenizer;
 
 pub use message::Message;
+pub use newlines::with_plain_newlines;
 pub use stream::TextStream;
 pub use template::{Chat, ChatTemplate};
 pub use tokenizer::Tokenizer;
@@ -26,8 +28,3 @@ pub const FILES: &[&str] = &[
     "tokenizer_config.json",
     "vocab.json",
 ];
-
-/// Makes every line end in `\n`, as Jinja does, and Python when it reads a text file.
-pub fn with_plain_newlines(text: &str) -> String {
-    text.replace("\r\n", "\n").replace('\r', "\n")
-}

@@ -34,7 +34,7 @@ pub(super) struct Settings {
     /// Added tokens, in order of id.
     pub added: Vec<AddedToken>,
     /// The texts that `added_tokens_decoder` gives to ids.
-    pub numbered: BTreeMap<u32, String>,
+    pub text_by_id: BTreeMap<u32, String>,
     pub end_token: Option<String>,
     pub add_bos_token: Option<bool>,
     pub add_eos_token: Option<bool>,
@@ -57,7 +57,8 @@ impl Settings {
         let class = Class::new(config.tokenizer_class, documents)?;
         let in_config = Specials::new(config_file)?;
         let in_map = Specials::new(documents.get("special_tokens_map.json"))?;
-        let end_in_map_only = in_map.role("eos_token").filter(|_| in_config.role("eos_token").is_none()).cloned();
+        let end_in_map_only =
+            if in_config.role("eos_token").is_none() { in_map.role("eos_token").cloned() } else { None };
 
         let mut specials = class.default_specials();
         specials.overlay(in_config);
@@ -72,7 +73,7 @@ impl Settings {
         };
         Ok(Self {
             class,
-            numbered: ids.into_iter().zip(added.iter().map(|token| token.content.clone())).collect(),
+            text_by_id: ids.into_iter().zip(added.iter().map(|token| token.content.clone())).collect(),
             added,
             end_token: end_in_map_only.or_else(|| specials.role("eos_token").cloned()).map(|token| token.content),
             roles: specials.roles.into_iter().filter_map(|(name, token)| Some((name, token?))).collect(),
@@ -189,12 +190,12 @@ fn older_added_tokens(documents: &Documents, specials: &Specials) -> Result<Vec<
 }
 
 /// Reads a token given as its text, or as an object with `content` and flags.
-pub(super) fn token(file: &Document, entry: &Value, named_special: bool) -> Result<AddedToken> {
+pub(super) fn token(file: &Document, entry: &Value, always_special: bool) -> Result<AddedToken> {
     let Some(text) = entry.as_str().or(entry["content"].as_str()) else {
         return Err(file.error(format!("has {entry} where a token belongs; give a string or an object with `content`")));
     };
     let flag = |name: &str| entry[name].as_bool();
-    let special = named_special || flag("special") == Some(true);
+    let special = always_special || flag("special") == Some(true);
     Ok(AddedToken::from(text, special)
         .single_word(flag("single_word") == Some(true))
         .lstrip(flag("lstrip") == Some(true))

@@ -3,7 +3,7 @@
 /// Passes text through, holding back whatever may still turn out to begin a stop string.
 pub(super) struct StopFilter {
     stops: Vec<String>,
-    /// Always shorter than the longest stop string between calls, which bounds the work for each.
+    /// Text that is not yet shown. Between calls it is shorter than the longest stop string, which bounds the work.
     held: String,
     stopped: bool,
     /// Whether the text ends after the stop string, and not before it.
@@ -29,9 +29,14 @@ impl StopFilter {
         for (start, _) in self.held.char_indices() {
             let rest = &self.held[start..];
             let shortest_match = self.stops.iter().filter(|stop| rest.starts_with(*stop)).map(String::len).min();
-            self.stopped = shortest_match.is_some();
-            if self.stopped || (!last && self.stops.iter().any(|stop| stop.starts_with(rest))) {
-                safe = start + shortest_match.filter(|_| self.shows_match).unwrap_or(0);
+            if let Some(length) = shortest_match {
+                self.stopped = true;
+                safe = if self.shows_match { start + length } else { start };
+                break;
+            }
+            let may_become_match = !last && self.stops.iter().any(|stop| stop.starts_with(rest));
+            if may_become_match {
+                safe = start;
                 break;
             }
         }

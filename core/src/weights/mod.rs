@@ -105,7 +105,7 @@ pub enum SlabData {
 }
 
 impl Slab {
-    /// The weights that the slab stands for, laid out `[output][input]`.
+    /// The weights, dequantized and laid out `[output][input]`.
     pub fn to_f32(&self) -> Vec<f32> {
         match &self.data {
             SlabData::Dense(floats) => floats.to_f32(),
@@ -116,7 +116,7 @@ impl Slab {
         }
     }
 
-    /// Some of its outputs.
+    /// The slab cut down to some of its outputs.
     pub fn crop(&self, outputs: &Range<usize>) -> Self {
         fn columns<T: Copy>(matrix: &[T], width: usize, kept: Range<usize>) -> Vec<T> {
             Vec::from_iter(matrix.chunks_exact(width).map(|row| &row[kept.clone()])).concat()
@@ -124,8 +124,11 @@ impl Slab {
         let kept = outputs.start - self.outputs.start..outputs.end - self.outputs.start;
         let data = match &self.data {
             SlabData::Dense(Floats { float, bytes }) => {
-                let row = self.inputs.len() * float.bytes();
-                SlabData::Dense(Floats { float: *float, bytes: bytes[kept.start * row..kept.end * row].to_vec() })
+                let row_bytes = self.inputs.len() * float.bytes();
+                SlabData::Dense(Floats {
+                    float: *float,
+                    bytes: bytes[kept.start * row_bytes..kept.end * row_bytes].to_vec(),
+                })
             }
             SlabData::Quantized(whole) => SlabData::Quantized(Quantized {
                 grouping: whole.grouping,

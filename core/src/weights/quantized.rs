@@ -1,4 +1,4 @@
-//! Integer weights in groups, and plain rounding to them.
+//! Integer weights in groups, and round-to-nearest.
 
 use half::f16;
 
@@ -63,13 +63,13 @@ pub struct Quantized {
 }
 
 impl Quantized {
-    /// The stored integer at one place.
+    /// The stored integer of one weight.
     pub fn level(&self, output: usize, input: usize) -> u32 {
         let bits = self.grouping.bits;
         bits.level_in(self.words[input / bits.per_word() * self.outputs + output], input)
     }
 
-    /// The weight that one place stands for.
+    /// One weight, dequantized.
     pub fn weight(&self, output: usize, input: usize) -> f32 {
         let group = input / self.grouping.group * self.outputs + output;
         (self.level(output, input) as f32 - f32::from(self.zeros[group])) * self.scales[group].to_f32()
@@ -98,13 +98,14 @@ impl Quantized {
         inputs: usize,
         round_group: impl Fn(&[f32], &mut [u8]) -> (f16, u8),
     ) -> Self {
-        let (Grouping { bits, group }, outputs) = (grouping, weights.len() / inputs);
+        let Grouping { bits, group } = grouping;
+        let outputs = weights.len() / inputs;
         let mut rounded = Self::zeroed(grouping, outputs, inputs);
         let mut levels = vec![0; inputs];
         for (output, row) in weights.chunks_exact(inputs).enumerate() {
             for (index, (weights, levels)) in row.chunks_exact(group).zip(levels.chunks_exact_mut(group)).enumerate() {
-                let place = index * outputs + output;
-                (rounded.scales[place], rounded.zeros[place]) = round_group(weights, levels);
+                let at = index * outputs + output;
+                (rounded.scales[at], rounded.zeros[at]) = round_group(weights, levels);
             }
             for (index, levels) in levels.chunks(bits.per_word()).enumerate() {
                 let word = levels.iter().rev().fold(0, |word, &level| word << bits.count() | u32::from(level));
@@ -114,10 +115,11 @@ impl Quantized {
         rounded
     }
 
-    /// Made-up weights, centred on zero and at most about `magnitude` in size.
+    /// Random weights, centred on zero and at most about `magnitude` in size.
     pub fn random(grouping: Grouping, outputs: usize, inputs: usize, magnitude: f32, random: &mut Random) -> Self {
         let Grouping { bits, group } = grouping;
-        let (middle, step) = (bits.max_level() as usize / 2, magnitude / bits.max_level() as f32);
+        let middle = bits.max_level() as usize / 2;
+        let step = magnitude / bits.max_level() as f32;
         let groups = 0..inputs / group * outputs;
         Self {
             grouping,
@@ -130,14 +132,14 @@ impl Quantized {
 }
 
 fn round_group(bits: Bits, weights: &[f32], levels: &mut [u8]) -> (f16, u8) {
-    let top = bits.max_level() as f32;
+    let max_level = bits.max_level() as f32;
     // The range takes in zero, or the zero point would not be a level.
-    let (low, high) = weights.iter().fold((0f32, 0f32), |(low, high), &weight| (low.min(weight), high.max(weight)));
-    let scale = f16::from_f32((high - low) / top).clamp(f16::MIN_POSITIVE_SUBNORMAL, f16::MAX);
-    let per_level = scale.to_f32().recip();
-    let zero = (-low * per_level).round().min(top);
+    let (min, max) = weights.iter().fold((0f32, 0f32), |(min, max), &weight| (min.min(weight), max.max(weight)));
+    let scale = f16::from_f32((max - min) / max_level).clamp(f16::MIN_POSITIVE_SUBNORMAL, f16::MAX);
+    let inverse_scale = scale.to_f32().recip();
+    let zero = (-min * inverse_scale).round().min(max_level);
     for (level, weight) in levels.iter_mut().zip(weights) {
-        *level = (weight * per_level + zero + 0.5).min(top) as u8;
+        *level = (weight * inverse_scale + zero + 0.5).min(max_level) as u8;
     }
     (scale, zero as u8)
 }
@@ -155,12 +157,13 @@ mod tests {
             weights[..group].fill(0.0);
             weights[group..2 * group].fill(0.25);
             let rounded = Quantized::round(Grouping { bits, group }, &weights, inputs);
-            for (place, weight) in weights.iter().enumerate() {
-                let (output, input) = (place / inputs, place % inputs);
+            for (index, weight) in weights.iter().enumerate() {
+                let output = index / inputs;
+                let input = index % inputs;
                 let step = rounded.scales[input / group * 5 + output].to_f32();
                 // An f16 scale can fall short by one part in 2048, which the top level multiplies.
                 let limit = step * (0.5 + bits.max_level() as f32 / 2048.0);
-                assert!((rounded.weight(output, input) - weight).abs() <= limit, "{bits:?} g{group} at {place}");
+                assert!((rounded.weight(output, input) - weight).abs() <= limit, "{bits:?} g{group} at {index}");
             }
         }
     }

@@ -36,19 +36,24 @@ fn checkpoints_encode_and_decode_as_upstream() {
 
 #[test]
 fn vocab_and_merges_without_tokenizer_json_give_the_same_ids() {
-    cases("tokenizers.json").iter().filter(|case| case["base"] == "vocab").for_each(check);
+    for case in cases("tokenizers.json").iter().filter(|case| case["base"] == "vocab") {
+        check(case);
+    }
 }
 
 #[test]
 fn tokenizer_json_and_its_settings_combine_as_upstream() {
-    cases("tokenizers.json").iter().filter(|case| case["base"] != "vocab").for_each(check);
+    for case in cases("tokenizers.json").iter().filter(|case| case["base"] != "vocab") {
+        check(case);
+    }
 }
 
 #[test]
 fn prompt_that_writes_its_own_bos_has_one_not_two() {
     let tokenizer = Tokenizer::new(&checkpoint("llama3-bf16")).unwrap();
     let chat = &expected("llama3-bf16", "chats")[0];
-    let (prompt, prompt_ids) = (chat["prompt"].as_str().unwrap(), ids(&chat["prompt_ids"]));
+    let prompt = chat["prompt"].as_str().unwrap();
+    let prompt_ids = ids(&chat["prompt_ids"]);
     let without_bos = prompt.strip_prefix("<|begin_of_text|>").unwrap();
     assert_eq!(tokenizer.encode(prompt).unwrap(), prompt_ids);
     assert_eq!(tokenizer.encode_raw_prompt(prompt).unwrap(), prompt_ids);
@@ -129,14 +134,16 @@ fn no_damaged_field_causes_a_panic() {
 fn no_damaged_sentencepiece_or_tiktoken_file_causes_a_panic() {
     let mut random = Random::new(5);
     for (name, file) in [("internlm2-awq", "tokenizer.model"), ("qwen1-bf16", "qwen.tiktoken")] {
-        let (sound, mut opened) = (std::fs::read(checkpoints().join(name).join(file)).unwrap(), 0);
+        let intact = std::fs::read(checkpoints().join(name).join(file)).unwrap();
+        let mut opened = 0;
         for round in 0..150 {
-            let (mut bytes, mut documents) = (sound.clone(), checkpoint(name));
+            let mut bytes = intact.clone();
+            let mut documents = checkpoint(name);
             for _ in 0..1 + round % 2 {
-                bytes[random.below(sound.len())] =
-                    [random.bits() as u8, sound[random.below(sound.len())]][random.below(2)];
+                bytes[random.below(intact.len())] =
+                    [random.bits() as u8, intact[random.below(intact.len())]][random.below(2)];
             }
-            bytes.truncate(if round % 5 == 0 { random.below(sound.len()) } else { sound.len() });
+            bytes.truncate(if round % 5 == 0 { random.below(intact.len()) } else { intact.len() });
             if let Ok(tokenizer) = documents.insert(file, bytes).and_then(|()| Tokenizer::new(&documents)) {
                 tokenizer.encode("Hello, 世界\n 12").and_then(|ids| tokenizer.decode(&ids)).ok();
                 opened += 1;

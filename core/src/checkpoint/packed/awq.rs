@@ -1,8 +1,11 @@
-//! AWQ's GEMM layout: `qweight` i32 `[in, out / 8]`, `qzeros` i32 `[in / group, out / 8]`, `scales` `[in / group, out]`.
+//! AWQ's GEMM layout: `qweight` i32 `[in, out / 8]`, `qzeros` i32 `[in / group, out / 8]`, `scales`
+//! `[in / group, out]`.
 
 use std::ops::Range;
 
-use super::{Groups, Method, Module, Packed, words_of};
+use super::layer::{Groups, Packed, words_of};
+use super::method::Method;
+use super::module::Module;
 use crate::Result;
 use crate::checkpoint::Source;
 use crate::weights::{Bits, Grouping};
@@ -12,7 +15,9 @@ pub const OUTPUT_OF_NIBBLE: [usize; 8] = [0, 2, 4, 6, 1, 3, 5, 7];
 
 pub(super) fn find(module: &Module) -> Result<Packed> {
     let Module { outputs, inputs, .. } = *module;
-    let (levels, zeros, scales) = (module.get("qweight")?, module.get("qzeros")?, module.get("scales")?);
+    let levels = module.get("qweight")?;
+    let zeros = module.get("qzeros")?;
+    let scales = module.get("scales")?;
     if !outputs.is_multiple_of(8) {
         return Err(levels.error(format!("cannot hold {outputs} outputs: AWQ packs them in eights")));
     }
@@ -21,7 +26,7 @@ pub(super) fn find(module: &Module) -> Result<Packed> {
     scales.expect_shape(&[groups, outputs])?;
     zeros.expect_words(&[groups, outputs / 8])?;
     let grouping = Grouping { bits: Bits::Four, group: inputs / groups };
-    Ok(Packed { method: Method::Awq, grouping, levels, scales, zeros: Some(zeros), zero_offset: 0, groups_of: None })
+    Ok(Packed { method: Method::Awq, grouping, levels, scales, zeros: Some(zeros), zero_offset: 0, g_idx: None })
 }
 
 pub(super) async fn read_groups(
@@ -31,8 +36,8 @@ pub(super) async fn read_groups(
     groups: Range<usize>,
 ) -> Result<Groups> {
     let scales = layer.read_scales(source, groups.clone(), outputs.clone()).await?;
-    let (words, mut zeros) =
-        (layer.read_zeros(source, groups, words_of(Bits::Four, outputs)).await?, vec![0; scales.len()]);
+    let words = layer.read_zeros(source, groups, words_of(Bits::Four, outputs)).await?;
+    let mut zeros = vec![0; scales.len()];
     for (word, zeros) in words.into_iter().zip(zeros.as_chunks_mut::<8>().0) {
         for (nibble, output) in OUTPUT_OF_NIBBLE.into_iter().enumerate() {
             zeros[output] = (word >> (4 * nibble)) as u8 & 15;
@@ -74,9 +79,11 @@ fn swap_nibbles<const DISTANCE: usize>(rows: &mut [u8], row_bytes: usize, mask: 
     for pair in rows.chunks_exact_mut(2 * DISTANCE * row_bytes) {
         let (upper, lower) = pair.split_at_mut(DISTANCE * row_bytes);
         for (upper, lower) in upper.as_chunks_mut().0.iter_mut().zip(lower.as_chunks_mut().0) {
-            let (a, b) = (u32::from_le_bytes(*upper), u32::from_le_bytes(*lower));
+            let a = u32::from_le_bytes(*upper);
+            let b = u32::from_le_bytes(*lower);
             let difference = ((a >> (4 * DISTANCE)) ^ b) & mask;
-            (*upper, *lower) = ((a ^ (difference << (4 * DISTANCE))).to_le_bytes(), (b ^ difference).to_le_bytes());
+            *upper = (a ^ (difference << (4 * DISTANCE))).to_le_bytes();
+            *lower = (b ^ difference).to_le_bytes();
         }
     }
 }

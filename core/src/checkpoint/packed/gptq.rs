@@ -1,15 +1,17 @@
-//! GPTQ's layout: `qweight` i32 `[in / per word, out]`, `qzeros` i32 `[groups, out / per word]`, `scales` `[groups, out]`,
-//! and each input's group in `g_idx`. The first number of a word is in its lowest bits.
+//! GPTQ's layout: `qweight` i32 `[in / per word, out]`, `qzeros` i32 `[groups, out / per word]`, `scales`
+//! `[groups, out]`, and each input's group in `g_idx`. The first number of a word is in its lowest bits.
 
 use std::ops::Range;
 
-use super::{Groups, Method, Module, Packed, words_of};
+use super::layer::{Groups, Packed, words_of};
+use super::method::Method;
+use super::module::Module;
 use crate::Result;
 use crate::checkpoint::Source;
 use crate::weights::{Bits, Grouping};
 
-/// AWQ's tensors have the same names, but pack outputs.
-pub(super) fn has_its_shape(module: &Module) -> bool {
+/// Whether `qweight` packs inputs. AWQ's tensors have the same names, but pack outputs.
+pub(super) fn matches(module: &Module) -> bool {
     module
         .get("qweight")
         .is_ok_and(|levels| levels.shape.get(1) == Some(&module.outputs) && levels.shape[0] < module.inputs)
@@ -17,7 +19,9 @@ pub(super) fn has_its_shape(module: &Module) -> bool {
 
 pub(super) fn find(module: &Module) -> Result<Packed> {
     let Module { outputs, inputs, .. } = *module;
-    let (levels, zeros, scales) = (module.get("qweight")?, module.get("qzeros")?, module.get("scales")?);
+    let levels = module.get("qweight")?;
+    let zeros = module.get("qzeros")?;
+    let scales = module.get("scales")?;
     let Some(bits) = [Bits::Four, Bits::Eight].into_iter().find(|bits| levels.shape[0] * bits.per_word() == inputs)
     else {
         return Err(levels
@@ -30,8 +34,9 @@ pub(super) fn find(module: &Module) -> Result<Packed> {
         true => error,
         false => levels.error("is packed as GPTQ, but its `qzeros` are not; download the model again"),
     })?;
-    let (grouping, groups_of) = (Grouping { bits, group: inputs / groups }, module.groups_of("g_idx")?);
-    Ok(Packed { method: Method::Gptq, grouping, levels, scales, zeros: Some(zeros), zero_offset: 1, groups_of })
+    let grouping = Grouping { bits, group: inputs / groups };
+    let g_idx = module.g_idx("g_idx")?;
+    Ok(Packed { method: Method::Gptq, grouping, levels, scales, zeros: Some(zeros), zero_offset: 1, g_idx })
 }
 
 pub(super) async fn read_groups(
@@ -40,7 +45,8 @@ pub(super) async fn read_groups(
     outputs: Range<usize>,
     groups: Range<usize>,
 ) -> Result<Groups> {
-    let (bits, columns) = (layer.grouping.bits, words_of(layer.grouping.bits, outputs.clone()));
+    let bits = layer.grouping.bits;
+    let columns = words_of(layer.grouping.bits, outputs.clone());
     let scales = layer.read_scales(source, groups.clone(), outputs.clone()).await?;
     let words = layer.read_zeros(source, groups, columns.clone()).await?;
     let zero = |row: &[u32], output: usize| {

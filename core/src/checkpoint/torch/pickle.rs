@@ -1,9 +1,13 @@
-//! Reads the pickle of a state dict. It knows the few names that such a pickle calls, builds its own description of what
-//! each would make, and refuses every other. Objects refer to each other by index, so no input can recurse or multiply.
+//! Reads the pickle of a state dict. It knows the few names that such a pickle calls, builds its own description of
+//! what each would make, and refuses every other. Objects refer to each other by index, so no input can recurse or
+//! multiply.
 
 use std::collections::HashMap;
 
 use safetensors::Dtype;
+
+use super::endian::little_endian;
+use super::opcode;
 
 const MAX_DIMENSIONS: usize = 8;
 const MAX_NAME_BYTES: usize = 1024;
@@ -31,11 +35,12 @@ pub struct View<'a> {
 }
 
 impl View<'_> {
-    /// Its elements, if they lie in order with nothing between them.
-    pub fn count(&self) -> Option<u64> {
+    /// The number of elements, if they lie in order with nothing between them.
+    pub fn contiguous_elements(&self) -> Option<u64> {
         let mut dimensions = self.shape.iter().zip(&self.strides).rev();
         dimensions.try_fold(1, |count: u64, (&size, &stride)| {
-            count.checked_mul(size).filter(|_| size <= 1 || stride == count)
+            let is_contiguous = size <= 1 || stride == count;
+            if is_contiguous { count.checked_mul(size) } else { None }
         })
     }
 }
@@ -80,8 +85,8 @@ impl<'a> Reader<'a> {
     fn tensors(&mut self) -> Option<Vec<(&'a str, View<'a>)>> {
         loop {
             match self.number(1)? as u8 {
-                b'.' => break,
-                opcode => self.step(opcode)?,
+                opcode::STOP => break,
+                code => self.step(code)?,
             }
         }
         let Object::Dict(entries) = &self.objects[self.stack.pop()?] else { return None };
@@ -92,78 +97,77 @@ impl<'a> Reader<'a> {
         Some(tensors.collect())
     }
 
-    /// The opcodes are those of Python's `pickletools`.
-    fn step(&mut self, opcode: u8) -> Option<()> {
-        let object = match opcode {
-            // PROTO and FRAME.
-            0x80 => return self.number(1).map(drop),
-            0x95 => return self.number(8).map(drop),
-            b'(' => {
-                self.marks.push(self.stack.len());
-                return Some(());
-            }
-            // The memo's puts and gets.
-            b'q' | b'r' | 0x94 => {
-                let key = if opcode == 0x94 {
-                    self.memo.len() as u64
-                } else {
-                    self.number(if opcode == b'q' { 1 } else { 4 })?
+    fn step(&mut self, code: u8) -> Option<()> {
+        match code {
+            opcode::PROTO => self.skip(1)?,
+            opcode::FRAME => self.skip(8)?,
+            opcode::MARK => self.marks.push(self.stack.len()),
+            opcode::BINPUT | opcode::LONG_BINPUT | opcode::MEMOIZE => {
+                let key = match code {
+                    opcode::BINPUT => self.number(1)?,
+                    opcode::LONG_BINPUT => self.number(4)?,
+                    _ => self.memo.len() as u64,
                 };
                 self.memo.insert(key, *self.stack.last()?);
-                return Some(());
             }
-            b'h' | b'j' => {
-                let key = self.number(if opcode == b'h' { 1 } else { 4 })?;
+            opcode::BINGET | opcode::LONG_BINGET => {
+                let key = self.number(if code == opcode::BINGET { 1 } else { 4 })?;
                 self.stack.push(*self.memo.get(&key)?);
-                return Some(());
             }
-            // SETITEM and SETITEMS.
-            b's' | b'u' => {
-                let items = if opcode == b's' { self.pop(2)? } else { self.pop_to_mark()? };
+            opcode::SETITEM | opcode::SETITEMS => {
+                let items = if code == opcode::SETITEM { self.pop(2)? } else { self.pop_to_mark()? };
                 let Object::Dict(entries) = &mut self.objects[*self.stack.last()?] else { return None };
                 entries.extend(items.as_chunks::<2>().0);
-                return Some(());
             }
-            // BUILD, APPEND and APPENDS only fill in metadata.
-            b'b' | b'a' => return self.pop(1).map(drop),
-            b'e' => return self.pop_to_mark().map(drop),
+            // In a state dict, these three only fill in metadata.
+            opcode::BUILD | opcode::APPEND => drop(self.pop(1)?),
+            opcode::APPENDS => drop(self.pop_to_mark()?),
+            _ => {
+                let object = self.new_object(code)?;
+                self.stack.push(self.objects.len());
+                self.objects.push(object);
+            }
+        }
+        Some(())
+    }
 
-            b'N' | b']' | 0x88 | 0x89 => Object::Other,
-            b'G' => self.number(8).map(|_| Object::Other)?,
-            b'K' => Object::Number(self.number(1)?),
-            b'M' => Object::Number(self.number(2)?),
-            b'J' => Object::Number(self.number(4)?),
-            0x8A => Object::Number(
-                self.number(1).filter(|&length| length <= 8).and_then(|length| self.number(length as usize))?,
-            ),
-            b'X' | 0x8C => {
-                let length = self.number(if opcode == b'X' { 4 } else { 1 })?;
+    /// The object that the opcode `code` pushes.
+    fn new_object(&mut self, code: u8) -> Option<Object<'a>> {
+        Some(match code {
+            opcode::NONE | opcode::EMPTY_LIST | opcode::NEWTRUE | opcode::NEWFALSE => Object::Other,
+            opcode::BINFLOAT => self.skip(8).map(|()| Object::Other)?,
+            opcode::BININT1 => Object::Number(self.number(1)?),
+            opcode::BININT2 => Object::Number(self.number(2)?),
+            opcode::BININT => Object::Number(self.number(4)?),
+            opcode::LONG1 => {
+                let length = self.number(1).filter(|&length| length <= 8)?;
+                Object::Number(self.number(length as usize)?)
+            }
+            opcode::BINUNICODE | opcode::SHORT_BINUNICODE => {
+                let length = self.number(if code == opcode::BINUNICODE { 4 } else { 1 })?;
                 Object::Text(self.text(length as usize)?)
             }
-            b'}' => Object::Dict(Vec::new()),
-            b')' => Object::Tuple(Vec::new()),
-            0x85..=0x87 => Object::Tuple(self.pop(usize::from(opcode - 0x84))?),
-            b't' => Object::Tuple(self.pop_to_mark()?),
-            // GLOBAL and STACK_GLOBAL.
-            b'c' => {
-                let (module, name) = (self.line()?, self.line()?);
+            opcode::EMPTY_DICT => Object::Dict(Vec::new()),
+            opcode::EMPTY_TUPLE => Object::Tuple(Vec::new()),
+            opcode::TUPLE1 => Object::Tuple(self.pop(1)?),
+            opcode::TUPLE2 => Object::Tuple(self.pop(2)?),
+            opcode::TUPLE3 => Object::Tuple(self.pop(3)?),
+            opcode::TUPLE => Object::Tuple(self.pop_to_mark()?),
+            opcode::GLOBAL => {
+                let module = self.line()?;
+                let name = self.line()?;
                 self.global(module, name)?
             }
-            0x93 => {
+            opcode::STACK_GLOBAL => {
                 let ids = self.pop(2)?;
-                let (Object::Text(module), Object::Text(name)) = (&self.objects[ids[0]], &self.objects[ids[1]]) else {
-                    return None;
-                };
+                let Object::Text(module) = self.objects[ids[0]] else { return None };
+                let Object::Text(name) = self.objects[ids[1]] else { return None };
                 self.global(module, name)?
             }
-            // BINPERSID and REDUCE.
-            b'Q' => self.pop(1).and_then(|ids| self.storage(ids[0]))?,
-            b'R' => self.pop(2).and_then(|ids| self.call(ids[0], ids[1]))?,
+            opcode::BINPERSID => self.pop(1).and_then(|ids| self.storage(ids[0]))?,
+            opcode::REDUCE => self.pop(2).and_then(|ids| self.call(ids[0], ids[1]))?,
             _ => return None,
-        };
-        self.stack.push(self.objects.len());
-        self.objects.push(object);
-        Some(())
+        })
     }
 
     fn global(&mut self, module: &str, name: &str) -> Option<Object<'a>> {
@@ -190,9 +194,12 @@ impl<'a> Reader<'a> {
 
     fn call(&self, function: Id, arguments: Id) -> Option<Object<'a>> {
         let numbers = |ids: &[Id]| -> Option<Vec<u64>> {
-            let each =
-                ids.iter().map(|&id| if let Object::Number(number) = self.objects[id] { Some(number) } else { None });
-            (ids.len() <= MAX_DIMENSIONS).then(|| each.collect())?
+            if ids.len() > MAX_DIMENSIONS {
+                return None;
+            }
+            ids.iter()
+                .map(|&id| if let Object::Number(number) = self.objects[id] { Some(number) } else { None })
+                .collect()
         };
         match (&self.objects[function], &self.tuple(arguments)?[..]) {
             (Object::MakeDict, []) => Some(Object::Dict(Vec::new())),
@@ -232,8 +239,12 @@ impl<'a> Reader<'a> {
         self.pop(self.stack.len().checked_sub(mark)?)
     }
 
+    fn skip(&mut self, length: usize) -> Option<()> {
+        self.rest.split_off(..length).map(drop)
+    }
+
     fn number(&mut self, length: usize) -> Option<u64> {
-        self.rest.split_off(..length).map(super::little_endian)
+        self.rest.split_off(..length).map(little_endian)
     }
 
     fn text(&mut self, length: usize) -> Option<&'a str> {

@@ -7,13 +7,14 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::ValueKind;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
 
+use super::arguments::invalid;
 use super::{methods, print};
 
 /// The steps that one render may take. A step is an instruction, or 64 bytes of text made or read.
 pub(super) const FUEL: u64 = 20_000_000;
 
 /// How deep macros and blocks may nest, in minijinja's units. It fits a 2 MiB stack even in a debug build.
-const RECURSION: usize = 250;
+const MAX_RECURSION: usize = 250;
 
 /// The message of a template's `raise_exception`.
 #[derive(Debug, thiserror::Error)]
@@ -25,7 +26,7 @@ pub(super) fn new() -> Result<Environment<'static>, Error> {
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_fuel(Some(FUEL));
-    environment.set_recursion_limit(RECURSION);
+    environment.set_recursion_limit(MAX_RECURSION);
     environment.set_unknown_method_callback(methods::call);
     environment.set_formatter(|output, state, value| match value.as_str() {
         Some(text) => Ok(output.write_str(text)?),
@@ -58,26 +59,4 @@ pub(super) fn strftime_now(now: NaiveDateTime) -> Value {
             Err(_) => Err(invalid(format!("strftime_now does not know the format {format:?}"))),
         }
     })
-}
-
-pub(super) fn invalid(problem: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidOperation, problem.into())
-}
-
-/// Matches positional and keyword `arguments` to parameter `names`, as Python does. `None` counts as not given.
-pub(super) fn bind<const N: usize>(arguments: &[Value], names: [&str; N]) -> Result<[Option<Value>; N], Error> {
-    let (positional, keywords): (&[Value], minijinja::value::Kwargs) = minijinja::value::from_args(arguments)?;
-    if positional.len() > N {
-        return Err(ErrorKind::TooManyArguments.into());
-    }
-    let mut bound = [const { None }; N];
-    for (index, (slot, name)) in bound.iter_mut().zip(names).enumerate() {
-        let given = match positional.get(index) {
-            Some(value) => Some(value.clone()),
-            None => keywords.get::<Option<Value>>(name)?,
-        };
-        *slot = given.filter(|value| !value.is_none());
-    }
-    keywords.assert_all_used()?;
-    Ok(bound)
 }

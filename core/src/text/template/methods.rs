@@ -4,12 +4,12 @@ use minijinja::value::{Tuple, from_args};
 use minijinja::{Error, State, Value};
 use minijinja_contrib::pycompat;
 
-use super::environment::{bind, invalid};
+use super::arguments::{bind, invalid};
 
 pub(super) fn call(state: &mut State, value: &Value, method: &str, arguments: &[Value]) -> Result<Value, Error> {
     let Some(text) = value.as_str() else { return pycompat::unknown_method_callback(state, value, method, arguments) };
     let only_argument = || from_args::<(&str,)>(arguments).map(|(argument,)| argument);
-    // Charged by length, or a loop over a long text could run for minutes on little fuel.
+    // Fuel is charged by length, or a loop over a long text could run for minutes on little fuel.
     state.consume_fuel(text.len() as u64 / 64)?;
     Ok(match method {
         "strip" | "lstrip" | "rstrip" => strip(text, method, from_args::<(Option<&str>,)>(arguments)?.0).into(),
@@ -18,11 +18,12 @@ pub(super) fn call(state: &mut State, value: &Value, method: &str, arguments: &[
         "removesuffix" => text.strip_suffix(only_argument()?).unwrap_or(text).into(),
         "partition" | "rpartition" => {
             let separator = only_argument()?;
-            let (found, otherwise) = match method {
-                "partition" => (text.split_once(separator), [text, "", ""]),
-                _ => (text.rsplit_once(separator), ["", "", text]),
+            let around = |(head, tail)| [head, separator, tail];
+            let parts = match method {
+                "partition" => text.split_once(separator).map_or([text, "", ""], around),
+                _ => text.rsplit_once(separator).map_or(["", "", text], around),
             };
-            Tuple::from(found.map_or(otherwise, |(head, tail)| [head, separator, tail]).map(Value::from)).into()
+            Tuple::from(parts.map(Value::from)).into()
         }
         _ => pycompat::unknown_method_callback(state, value, method, arguments)?,
     })
@@ -44,12 +45,12 @@ pub(super) fn strip<'a>(text: &'a str, method: &str, characters: Option<&str>) -
 
 fn split(text: &str, from_end: bool, arguments: &[Value]) -> Result<Value, Error> {
     let [separator, limit] = bind(arguments, ["sep", "maxsplit"])?;
-    let most_parts = limit.and_then(|limit| limit.as_usize()).unwrap_or(usize::MAX).saturating_add(1);
+    let max_parts = limit.and_then(|limit| limit.as_usize()).unwrap_or(usize::MAX).saturating_add(1);
     let mut parts: Vec<&str> = match separator.as_ref().map(Value::as_str) {
-        None => words(text, from_end, most_parts),
+        None => words(text, from_end, max_parts),
         Some(None | Some("")) => return Err(invalid("the separator of a split must be a string, and not empty")),
-        Some(Some(separator)) if from_end => text.rsplitn(most_parts, separator).collect(),
-        Some(Some(separator)) => text.splitn(most_parts, separator).collect(),
+        Some(Some(separator)) if from_end => text.rsplitn(max_parts, separator).collect(),
+        Some(Some(separator)) => text.splitn(max_parts, separator).collect(),
     };
     if from_end {
         parts.reverse();
@@ -58,7 +59,7 @@ fn split(text: &str, from_end: bool, arguments: &[Value]) -> Result<Value, Error
 }
 
 /// Splits at runs of whitespace, in the order of the search. The last part keeps the whitespace on its far side.
-fn words(mut rest: &str, from_end: bool, most_parts: usize) -> Vec<&str> {
+fn words(mut rest: &str, from_end: bool, max_parts: usize) -> Vec<&str> {
     let mut parts = Vec::new();
     loop {
         rest = strip(rest, if from_end { "rstrip" } else { "lstrip" }, None);
@@ -66,8 +67,15 @@ fn words(mut rest: &str, from_end: bool, most_parts: usize) -> Vec<&str> {
             return parts;
         }
         let cut = if from_end { rest.rsplit_once(is_space).map(|(a, b)| (b, a)) } else { rest.split_once(is_space) };
-        let word;
-        (word, rest) = cut.filter(|_| parts.len() + 1 < most_parts).unwrap_or((rest, ""));
-        parts.push(word);
+        match cut {
+            Some((word, remainder)) if parts.len() + 1 < max_parts => {
+                parts.push(word);
+                rest = remainder;
+            }
+            _ => {
+                parts.push(rest);
+                return parts;
+            }
+        }
     }
 }

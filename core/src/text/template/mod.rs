@@ -1,5 +1,6 @@
 //! Renders a chat with the model's own Jinja template, to the same text as transformers.
 
+mod arguments;
 mod environment;
 mod methods;
 mod print;

@@ -3,10 +3,10 @@
 use minijinja::value::{Rest, ValueKind, ValueOrKwargs};
 use minijinja::{Error, State, Value};
 
-use super::environment::{bind, invalid};
+use super::arguments::{bind, invalid};
 
 /// Deeper than any parsed JSON. A template can build a value that contains itself.
-const DEPTH: usize = 160;
+const MAX_DEPTH: usize = 160;
 
 /// Python's `str`.
 pub(super) fn string(state: &State, value: &Value) -> Result<String, Error> {
@@ -54,8 +54,16 @@ struct Printer<'a, 'template, 'env> {
 
 impl<'a, 'template, 'env> Printer<'a, 'template, 'env> {
     fn new(state: &'a State<'template, 'env>, json: bool) -> Self {
-        let (comma, colon) = (", ".into(), ": ".into());
-        Self { state, text: String::new(), json, ascii: false, sorted: false, indent: None, comma, colon }
+        Self {
+            state,
+            text: String::new(),
+            json,
+            ascii: false,
+            sorted: false,
+            indent: None,
+            comma: ", ".into(),
+            colon: ": ".into(),
+        }
     }
 
     fn print(mut self, value: &Value) -> Result<String, Error> {
@@ -63,7 +71,7 @@ impl<'a, 'template, 'env> Printer<'a, 'template, 'env> {
         Ok(self.text)
     }
 
-    /// Pays as it goes, because a small value that shares its parts can print as a huge text.
+    /// Consumes fuel as it writes, because a small value that shares its parts can print as a huge text.
     fn write(&mut self, text: &str) -> Result<(), Error> {
         self.state.consume_fuel(1 + text.len() as u64 / 64)?;
         self.text.push_str(text);
@@ -71,8 +79,8 @@ impl<'a, 'template, 'env> Printer<'a, 'template, 'env> {
     }
 
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
-        if depth > DEPTH {
-            return Err(invalid(format!("cannot print a value nested more than {DEPTH} deep")));
+        if depth > MAX_DEPTH {
+            return Err(invalid(format!("cannot print a value nested more than {MAX_DEPTH} deep")));
         }
         match value.kind() {
             ValueKind::Map => {
@@ -150,7 +158,7 @@ impl<'a, 'template, 'env> Printer<'a, 'template, 'env> {
     }
 }
 
-/// Rust picks the same digits and notation as Python, but gives the exponent no sign or padding.
+/// A float as Python writes it. Rust picks the same digits and notation, but gives the exponent no sign or padding.
 fn float(number: f64, json: bool) -> String {
     let text = format!("{number:?}");
     match text.split_once('e') {
@@ -189,7 +197,8 @@ fn python_string(text: &str) -> String {
     quoted
 }
 
-/// Rust's `escape_debug` uses Python's definition, except for a combining mark that has nothing before it.
+/// Python's `isprintable`. Rust's `escape_debug` uses the same definition, except for a combining mark that has
+/// nothing before it.
 fn is_printable(character: char) -> bool {
     if character.is_ascii() {
         return !character.is_ascii_control();

@@ -43,22 +43,24 @@ fn templates(field: &Value) -> Option<Templates> {
 /// assistant's text for training; `with` has the same scope and takes the same whitespace controls.
 pub(super) fn prepare(template: &str) -> String {
     let template = with_plain_newlines(template);
-    let (mut prepared, mut rest, mut raw) = (String::new(), template.as_str(), false);
+    let mut prepared = String::new();
+    let mut rest = template.as_str();
+    let mut in_raw_block = false;
     while let Some(start) = rest.find('{') {
         prepared.push_str(&rest[..start]);
         rest = &rest[start..];
         let length = match rest.as_bytes().get(1) {
-            Some(b'%') if !raw || keyword(rest) == "endraw" => tag_length(rest, b"%}"),
-            Some(b'{') if !raw => tag_length(rest, b"}}"),
-            Some(b'#') if !raw => rest.find("#}").map_or(rest.len(), |end| end + 2),
+            Some(b'%') if !in_raw_block || keyword(rest) == "endraw" => tag_length(rest, b"%}"),
+            Some(b'{') if !in_raw_block => tag_length(rest, b"}}"),
+            Some(b'#') if !in_raw_block => rest.find("#}").map_or(rest.len(), |end| end + 2),
             _ => 1,
         };
-        let tag;
-        (tag, rest) = rest.split_at(length);
+        let tag = &rest[..length];
+        rest = &rest[length..];
         match keyword(tag) {
             "generation" | "endgeneration" => prepared.push_str(&tag.replacen("generation", "with", 1)),
             word => {
-                raw = word == "raw" || (raw && word != "endraw");
+                in_raw_block = word == "raw" || (in_raw_block && word != "endraw");
                 prepared.push_str(tag);
             }
         }
@@ -75,7 +77,9 @@ fn keyword(text: &str) -> &str {
 /// The length of the tag that `text` starts with. An `end` inside a string or a dictionary does not count.
 fn tag_length(text: &str, end: &[u8]) -> usize {
     let bytes = text.as_bytes();
-    let (mut at, mut quote, mut braces) = (2, None, 0usize);
+    let mut at = 2;
+    let mut quote = None;
+    let mut braces = 0usize;
     while let Some(&byte) = bytes.get(at) {
         match (quote, byte) {
             (Some(_), b'\\') => at += 1,

@@ -2,7 +2,7 @@
 
 use tokenizers::AddedToken;
 
-use super::Encoder;
+use super::encoder::Encoder;
 use crate::text::settings::Settings;
 
 /// As in transformers, a new token takes the next free id, whatever number the settings give it, and a token with a
@@ -19,7 +19,9 @@ pub(super) fn register(encoder: &mut Encoder, settings: &Settings) -> tokenizers
     let unnamed = settings.additional.iter().filter(|token| known(&token.content).is_none());
     for token in named().chain(unnamed) {
         let current = known(&token.content);
-        if !current.is_some_and(|token| token.special) && !tokens.iter().any(|new| new.content == token.content) {
+        let is_already_special = current.is_some_and(|token| token.special);
+        let is_listed = tokens.iter().any(|listed| listed.content == token.content);
+        if !is_already_special && !is_listed {
             tokens.push(current.unwrap_or(token).clone().special(true));
         }
     }

@@ -28,10 +28,10 @@ pub(super) fn merge(line: &str) -> Option<(String, String)> {
 
 /// The merges of a vocabulary that lists none: every way to make each of the `ranked` tokens from two others.
 pub(super) fn implied_merges<'a>(ranked: impl Iterator<Item = &'a str>, is_token: impl Fn(&str) -> bool) -> Merges {
-    // Trying every cut costs the square of a token's length. Real ones stay far below this.
-    const LONGEST: usize = 1024;
+    // Trying every cut costs the square of a token's length. Real tokens stay far below this.
+    const MAX_TOKEN_BYTES: usize = 1024;
     let cuts = ranked
-        .filter(|token| token.len() <= LONGEST)
+        .filter(|token| token.len() <= MAX_TOKEN_BYTES)
         .flat_map(|token| token.char_indices().skip(1).map(|(at, _)| token.split_at(at)));
     cuts.filter(|(left, right)| is_token(left) && is_token(right))
         .map(|(left, right)| (left.into(), right.into()))

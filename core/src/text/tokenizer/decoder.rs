@@ -39,7 +39,7 @@ enum Spelling {
 
 /// The progress of decoding one sequence.
 #[derive(Default)]
-pub(in crate::text) struct Decoding {
+pub(in crate::text) struct DecodeState {
     /// The first bytes of an unfinished character.
     pending: Vec<u8>,
     seen_piece: bool,
@@ -57,7 +57,8 @@ impl Decoder {
         if steps.is_empty() {
             return Err("no decoder".into());
         }
-        let (mut decoder, mut fused) = (Self::default(), false);
+        let mut decoder = Self::default();
+        let mut fused = false;
         for step in steps {
             decoder.add(step, &mut fused).ok_or_else(|| format!("the decoder step {step}"))?;
         }
@@ -77,7 +78,10 @@ impl Decoder {
                 prepended: step["prepend_scheme"] != "never" && step["add_prefix_space"] != false,
             }),
             "ByteFallback" if on_pieces => self.spelling = Spelling::ByteFallback,
-            "ByteLevel" if on_pieces => (self.spelling, *fused) = (Spelling::ByteLevel, true),
+            "ByteLevel" if on_pieces => {
+                self.spelling = Spelling::ByteLevel;
+                *fused = true;
+            }
             "Fuse" => *fused = true,
             "Strip" if *fused && self.strip.is_none() && step["stop"] == 0 => {
                 self.strip = Some((step["content"].as_str()?.parse().ok()?, step["start"].as_u64()?));
@@ -87,7 +91,7 @@ impl Decoder {
         Some(())
     }
 
-    /// What `piece` stands for. The first of a text may lose a space.
+    /// The bytes that `piece` stands for. The first piece of a text may lose a space.
     pub fn bytes(&self, mut piece: String, first: bool) -> Vec<u8> {
         for edit in &self.edits {
             piece = match edit {
@@ -105,9 +109,10 @@ impl Decoder {
     }
 
     /// Appends to `text` the characters that `piece` completes.
-    pub fn push(&self, state: &mut Decoding, piece: String, text: &mut String) {
+    pub fn push(&self, state: &mut DecodeState, piece: String, text: &mut String) {
         let mut bytes = std::mem::take(&mut state.pending);
-        bytes.extend(self.bytes(piece, !std::mem::replace(&mut state.seen_piece, true)));
+        bytes.extend(self.bytes(piece, !state.seen_piece));
+        state.seen_piece = true;
 
         let mut chunks = bytes.utf8_chunks().peekable();
         while let Some(chunk) = chunks.next() {
@@ -121,16 +126,16 @@ impl Decoder {
     }
 
     /// Gives up on the pending bytes. Upstream writes one U+FFFD for them all, or with byte fallback one for each.
-    pub fn flush(&self, state: &mut Decoding, text: &mut String) {
+    pub fn flush(&self, state: &mut DecodeState, text: &mut String) {
         let bytes = std::mem::take(&mut state.pending).len();
-        let marks = if self.spelling == Spelling::ByteFallback { bytes } else { bytes.min(1) };
-        self.write(state, &"\u{FFFD}".repeat(marks), text);
+        let replacements = if self.spelling == Spelling::ByteFallback { bytes } else { bytes.min(1) };
+        self.write(state, &"\u{FFFD}".repeat(replacements), text);
     }
 
-    fn write(&self, state: &mut Decoding, mut new: &str, text: &mut String) {
-        while let Some((character, most)) = self.strip
+    fn write(&self, state: &mut DecodeState, mut new: &str, text: &mut String) {
+        while let Some((character, max_stripped)) = self.strip
             && !state.seen_text
-            && state.stripped < most
+            && state.stripped < max_stripped
             && let Some(rest) = new.strip_prefix(character)
         {
             new = rest;

@@ -3,65 +3,45 @@
 mod added;
 mod bpe;
 mod decoder;
-mod frame;
+mod encoder;
+mod parts;
+mod post_processor;
 mod sentencepiece;
 mod tiktoken;
 mod tokenizer_json;
 mod vocab_merges;
 
-use tokenizers::models::bpe::BPE;
-use tokenizers::{DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl};
-
+pub(super) use self::decoder::DecodeState;
 use self::decoder::Decoder;
-pub(super) use self::decoder::Decoding;
-use self::frame::Frame;
+use self::encoder::Encoder;
+use self::parts::Parts;
+use self::post_processor::PostProcessor;
 use super::settings::{Class, Settings};
 use crate::checkpoint::Documents;
 use crate::{Error, Result, TokenId};
 
-/// The crate's pipeline as far as the model. Its last two stages stay empty: [`Frame`] and [`Decoder`] do their work.
-type Encoder = TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
-
 /// A model's tokenizer. It gives the same ids as transformers.
 pub struct Tokenizer {
     encoder: Encoder,
-    frame: Frame,
+    post_processor: PostProcessor,
     decoder: Decoder,
     vocabulary: usize,
     end_token: Option<TokenId>,
-}
-
-/// What the vocabulary's files give, before the settings are applied.
-struct Parts {
-    encoder: Encoder,
-    /// Only `tokenizer.json` saves one.
-    frame: Option<Frame>,
-    decoder: Decoder,
-    highest_id: u32,
 }
 
 impl Tokenizer {
     /// Reads `tokenizer.json`, or else the files of the tokenizer's class, and the settings beside them.
     pub fn new(documents: &Documents) -> Result<Self> {
         let settings = Settings::new(documents)?;
-        let files = (documents.get("tokenizer.json"), documents.pieces(), documents.get("qwen.tiktoken"));
-        let Parts { mut encoder, frame, decoder, highest_id } = match (&settings.class, files) {
-            // Some of InternLM2's folders have a `tokenizer.json` that lacks the overridden pieces.
-            (Class::InternLm2, (_, Some((path, bytes)), _)) | (Class::Llama, (None, Some((path, bytes)), _)) => {
-                sentencepiece::read(&path, bytes, &settings)?
-            }
-            (_, (Some(file), ..)) => tokenizer_json::read(file, &settings)?,
-            (Class::Qwen1, (.., Some(file))) => tiktoken::read(file, documents)?,
-            _ => vocab_merges::read(documents, &settings)?,
-        };
+        let Parts { mut encoder, post_processor, decoder, highest_id } = read_vocabulary(documents, &settings)?;
         added::register(&mut encoder, &settings).map_err(|cause| {
             documents.error(format!("has added tokens that cannot be used: {cause}; fix tokenizer_config.json"))
         })?;
         let added_ids = encoder.get_added_vocabulary().get_added_tokens_decoder().keys();
         let vocabulary = added_ids.copied().fold(highest_id, u32::max) as usize + 1;
-        let frame = Frame::choose(frame, &encoder, &settings, documents)?;
+        let post_processor = PostProcessor::choose(post_processor, &encoder, &settings, documents)?;
         let end_token = settings.end_token.and_then(|text| encoder.token_to_id(&text)).map(TokenId);
-        Ok(Self { encoder, frame, decoder, vocabulary, end_token })
+        Ok(Self { encoder, post_processor, decoder, vocabulary, end_token })
     }
 
     /// The ids of `text` with nothing added, as a rendered chat needs. Special tokens in the text are recognised.
@@ -75,16 +55,17 @@ impl Tokenizer {
     /// The ids of a prompt that no template wrote, with what the model expects around it, such as BOS. A text that
     /// starts with BOS does not get another.
     pub fn encode_raw_prompt(&self, text: &str) -> Result<Vec<TokenId>> {
-        Ok(self.frame.around(&self.encode(text)?))
+        Ok(self.post_processor.wrap(&self.encode(text)?))
     }
 
     /// The text of `tokens`, without special tokens and ids that the vocabulary lacks.
     pub fn decode(&self, tokens: &[TokenId]) -> Result<String> {
-        let (mut decoding, mut text) = (Decoding::default(), String::new());
+        let mut decode_state = DecodeState::default();
+        let mut text = String::new();
         for &token in tokens {
-            self.decode_next(&mut decoding, token, false, &mut text);
+            self.decode_next(&mut decode_state, token, false, &mut text);
         }
-        self.decode_end(&mut decoding, &mut text);
+        self.decode_end(&mut decode_state, &mut text);
         Ok(text)
     }
 
@@ -119,14 +100,42 @@ impl Tokenizer {
     }
 
     /// Appends to `text` the characters that `token` completes.
-    pub(super) fn decode_next(&self, decoding: &mut Decoding, token: TokenId, even_special: bool, text: &mut String) {
-        if let Some((piece, _)) = self.piece(token).filter(|(_, special)| even_special || !special) {
-            self.decoder.push(decoding, piece, text);
+    pub(super) fn decode_next(
+        &self,
+        decode_state: &mut DecodeState,
+        token: TokenId,
+        shows_special: bool,
+        text: &mut String,
+    ) {
+        if let Some((piece, _)) = self.piece(token).filter(|(_, special)| shows_special || !special) {
+            self.decoder.push(decode_state, piece, text);
         }
     }
 
     /// Appends to `text` what stands for an unfinished character.
-    pub(super) fn decode_end(&self, decoding: &mut Decoding, text: &mut String) {
-        self.decoder.flush(decoding, text);
+    pub(super) fn decode_end(&self, decode_state: &mut DecodeState, text: &mut String) {
+        self.decoder.flush(decode_state, text);
+    }
+}
+
+/// Reads the best vocabulary file that the folder has for the tokenizer's class.
+fn read_vocabulary(documents: &Documents, settings: &Settings) -> Result<Parts> {
+    let json = documents.get("tokenizer.json");
+    let prefers_sentencepiece = match settings.class {
+        // Some of InternLM2's folders have a `tokenizer.json` that lacks the overridden pieces.
+        Class::InternLm2 => true,
+        Class::Llama => json.is_none(),
+        _ => false,
+    };
+    if prefers_sentencepiece && let Some((path, bytes)) = documents.sentencepiece() {
+        sentencepiece::read(&path, bytes, settings)
+    } else if let Some(file) = json {
+        tokenizer_json::read(file, settings)
+    } else if settings.class == Class::Qwen1
+        && let Some(file) = documents.get("qwen.tiktoken")
+    {
+        tiktoken::read(file, documents)
+    } else {
+        vocab_merges::read(documents, settings)
     }
 }

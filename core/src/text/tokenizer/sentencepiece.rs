@@ -1,4 +1,5 @@
-//! SentencePiece's `tokenizer.model`, if it is BPE. Field numbers and defaults are those of `sentencepiece_model.proto`.
+//! SentencePiece's `tokenizer.model`, if it is BPE. Field numbers and defaults are those of
+//! `sentencepiece_model.proto`.
 
 use std::collections::HashSet;
 
@@ -8,13 +9,16 @@ use tokenizers::AddedToken;
 use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::normalizers::{Prepend, Replace, Sequence};
 
-use super::{Decoder, Encoder, Parts, bpe};
+use super::bpe;
+use super::decoder::Decoder;
+use super::encoder::Encoder;
+use super::parts::Parts;
 use crate::checkpoint::refuse_lfs_pointer;
 use crate::text::settings::Settings;
 use crate::{Error, Result};
 
 const SPACE: &str = "▁";
-const BYTE_PAIRS: i32 = 2;
+const MODEL_TYPE_BPE: i32 = 2;
 // The kinds of pieces.
 const NORMAL: i32 = 1;
 const UNKNOWN: i32 = 2;
@@ -66,15 +70,17 @@ pub(super) fn read(path: &str, bytes: &[u8], settings: &Settings) -> Result<Part
     let damaged = |cause: String| Error::file(path, format!("is damaged: {cause}; download it again"));
     let Model { mut pieces, trainer, normalizer } = Model::decode(bytes).map_err(|cause| damaged(cause.to_string()))?;
     let rewrites_text = !normalizer.precompiled_charsmap.is_empty() || normalizer.remove_extra_whitespaces();
-    if trainer.model_type != BYTE_PAIRS || trainer.treat_whitespace_as_suffix || rewrites_text {
+    if trainer.model_type != MODEL_TYPE_BPE || trainer.treat_whitespace_as_suffix || rewrites_text {
         return Err(Error::file(
             path,
             "is cut short, or is not BPE on unchanged text; copy it or tokenizer.json from the original model",
         ));
     }
     // InternLM2's chat tokens take the ids of placeholders.
-    for (&id, text) in &settings.numbered {
-        pieces.get_mut(id as usize).into_iter().for_each(|piece| piece.text.clone_from(text));
+    for (&id, text) in &settings.text_by_id {
+        if let Some(piece) = pieces.get_mut(id as usize) {
+            piece.text.clone_from(text);
+        }
     }
     let vocab = Vocab::from_iter(pieces.iter().map(|piece| piece.text.clone()).zip(0..));
     if vocab.len() != pieces.len() {
@@ -90,12 +96,13 @@ pub(super) fn read(path: &str, bytes: &[u8], settings: &Settings) -> Result<Part
     let options = BPE::builder().unk_token(unknown.text.clone()).fuse_unk(true).byte_fallback(trainer.byte_fallback);
     let (model, highest_id) = bpe::build(options, vocab, merges).map_err(damaged)?;
 
-    let whole = [CONTROL, USER_DEFINED].into_iter().flat_map(of_kind);
-    let whole = whole
+    let added = [CONTROL, USER_DEFINED].into_iter().flat_map(of_kind);
+    let added = added
         .map(|piece| AddedToken::from(&piece.text, piece.kind() == CONTROL).normalized(piece.text.contains(SPACE)));
-    let (mut encoder, is_prefixed) = (Encoder::new(model), normalizer.add_dummy_prefix());
+    let mut encoder = Encoder::new(model);
+    let is_prefixed = normalizer.add_dummy_prefix();
     mark_spaces(&mut encoder, is_prefixed)
-        .and_then(|()| encoder.add_tokens(Vec::from_iter(whole)))
+        .and_then(|()| encoder.add_tokens(Vec::from_iter(added)))
         .map_err(|cause| damaged(cause.to_string()))?;
     let steps = [
         json!({ "type": "Replace", "pattern": { "String": SPACE }, "content": " " }),
@@ -103,7 +110,7 @@ pub(super) fn read(path: &str, bytes: &[u8], settings: &Settings) -> Result<Part
         json!({ "type": "Fuse" }),
         json!({ "type": "Strip", "content": " ", "start": u8::from(is_prefixed), "stop": 0 }),
     ];
-    Ok(Parts { encoder, frame: None, decoder: Decoder::new(&steps.each_ref()).map_err(damaged)?, highest_id })
+    Ok(Parts { encoder, post_processor: None, decoder: Decoder::new(&steps.each_ref()).map_err(damaged)?, highest_id })
 }
 
 fn mark_spaces(encoder: &mut Encoder, is_prefixed: bool) -> tokenizers::Result<()> {

@@ -6,12 +6,14 @@ use serde_json::Value;
 use tokenizers::AddedToken;
 use tokenizers::models::bpe::{BPE, Vocab};
 
-use super::decoder::byte_of_character;
-use super::{Decoder, Encoder, Parts, bpe, vocab_merges};
+use super::decoder::{Decoder, byte_of_character};
+use super::encoder::Encoder;
+use super::parts::Parts;
+use super::{bpe, vocab_merges};
 use crate::Result;
 use crate::checkpoint::{Document, Documents};
 
-const EXTRAS: usize = 205;
+const EXTRA_TOKENS: usize = 205;
 /// Qwen-VL answers with these, so they are shown.
 const GROUNDING: [&str; 6] = ["<ref>", "</ref>", "<box>", "</box>", "<quad>", "</quad>"];
 const IMAGE: [&str; 3] = ["<img>", "</img>", "<imgpad>"];
@@ -19,9 +21,11 @@ const IMAGE: [&str; 3] = ["<img>", "</img>", "<imgpad>"];
 pub(super) fn read(file: &Document, documents: &Documents) -> Result<Parts> {
     let damaged = |cause: String| file.error(format!("is damaged: {cause}; download it again"));
     let mut alphabet = ['\0'; 256];
-    ('\0'..'\u{200}').for_each(|character| {
-        byte_of_character(character).into_iter().for_each(|byte| alphabet[usize::from(byte)] = character)
-    });
+    for character in '\0'..'\u{200}' {
+        if let Some(byte) = byte_of_character(character) {
+            alphabet[usize::from(byte)] = character;
+        }
+    }
     let mut ranked = Vec::new();
     for (line, number) in file.text().lines().map(str::trim).zip(1..).filter(|(line, _)| !line.is_empty()) {
         let parsed = line
@@ -33,10 +37,9 @@ pub(super) fn read(file: &Document, documents: &Documents) -> Result<Parts> {
     ranked.sort_by_key(|(_, rank)| *rank);
     let vocab = Vocab::from_iter(ranked.iter().cloned());
     let has_every_byte = alphabet.iter().all(|character| vocab.contains_key(&character.to_string()));
-    if !has_every_byte
-        || vocab.len() != ranked.len()
-        || !ranked.iter().map(|(_, rank)| *rank as usize).eq(0..ranked.len())
-    {
+    let has_no_repeats = vocab.len() == ranked.len();
+    let has_every_rank = ranked.iter().map(|(_, rank)| *rank as usize).eq(0..ranked.len());
+    if !(has_every_byte && has_no_repeats && has_every_rank) {
         return Err(damaged("tokens or ranks are missing or repeated".into()));
     }
 
@@ -47,17 +50,17 @@ pub(super) fn read(file: &Document, documents: &Documents) -> Result<Parts> {
     vocab_merges::split_as_qwen2(&mut encoder)
         .and_then(|()| encoder.add_tokens(added_tokens(config["visual"].is_object())))
         .map_err(|cause| damaged(cause.to_string()))?;
-    Ok(Parts { encoder, frame: None, decoder: Decoder::byte_level(), highest_id })
+    Ok(Parts { encoder, post_processor: None, decoder: Decoder::byte_level(), highest_id })
 }
 
-/// In the order of their ids, which follow the last rank.
-fn added_tokens(sees: bool) -> Vec<AddedToken> {
-    let named = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"].map(String::from);
-    let special = named.into_iter().chain((0..EXTRAS).map(|extra| format!("<|extra_{extra}|>")));
-    let visual = GROUNDING.into_iter().chain(IMAGE).filter(|_| sees).map(|tag| (tag.to_owned(), IMAGE.contains(&tag)));
-    special
-        .map(|text| (text, true))
-        .chain(visual)
-        .map(|(text, special)| AddedToken::from(text, special).normalized(false))
-        .collect()
+/// The tokens that follow the last rank, in the order of their ids.
+fn added_tokens(has_vision: bool) -> Vec<AddedToken> {
+    let token = |text: &str, special: bool| AddedToken::from(text, special).normalized(false);
+    let mut tokens = Vec::from(["<|endoftext|>", "<|im_start|>", "<|im_end|>"].map(|text| token(text, true)));
+    tokens.extend((0..EXTRA_TOKENS).map(|extra| token(&format!("<|extra_{extra}|>"), true)));
+    if has_vision {
+        tokens.extend(GROUNDING.map(|tag| token(tag, false)));
+        tokens.extend(IMAGE.map(|tag| token(tag, true)));
+    }
+    tokens
 }

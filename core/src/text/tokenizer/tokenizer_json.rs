@@ -11,7 +11,11 @@ use serde_json::Value;
 use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::{NormalizerWrapper, PreTokenizerWrapper};
 
-use super::{Decoder, Encoder, Frame, Parts, bpe};
+use super::bpe;
+use super::decoder::Decoder;
+use super::encoder::Encoder;
+use super::parts::Parts;
+use super::post_processor::PostProcessor;
 use crate::Result;
 use crate::checkpoint::Document;
 use crate::text::settings::{self, Settings};
@@ -55,7 +59,13 @@ enum Kind {
 
 pub(super) fn read(document: &Document, settings: &Settings) -> Result<Parts> {
     let damaged = |cause: String| document.error(format!("is damaged: {cause}; download it again"));
-    let mut file: File = document.json().or_else(|error| refuse_other_model(document).and(Err(error)))?;
+    let mut file: File = match document.json() {
+        Ok(file) => file,
+        Err(error) => {
+            refuse_other_model(document)?;
+            return Err(error);
+        }
+    };
     let model = file.model;
     if [model.continuing_subword_prefix, model.end_of_word_suffix].iter().flatten().any(|mark| !mark.is_empty()) {
         return Err(unsupported(document, "BPE with word prefixes or suffixes"));
@@ -82,9 +92,10 @@ pub(super) fn read(document: &Document, settings: &Settings) -> Result<Parts> {
     let added = file.added_tokens.iter().map(|entry| settings::token(document, entry, false));
     encoder.add_tokens(added.collect::<Result<Vec<_>>>()?).map_err(|cause| damaged(cause.to_string()))?;
 
-    let frame = Frame::new(&steps(&file.post_processor), &encoder).map_err(|what| unsupported(document, &what))?;
+    let post_processor =
+        PostProcessor::new(&steps(&file.post_processor), &encoder).map_err(|what| unsupported(document, &what))?;
     let decoder = Decoder::new(&steps(&file.decoder)).map_err(|what| unsupported(document, &what))?;
-    Ok(Parts { encoder, frame: Some(frame), decoder, highest_id })
+    Ok(Parts { encoder, post_processor: Some(post_processor), decoder, highest_id })
 }
 
 /// Runs only after a failure, to tell another kind of model from a damaged file.

@@ -9,7 +9,10 @@ use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 
-use super::{Decoder, Encoder, Parts, bpe};
+use super::bpe;
+use super::decoder::Decoder;
+use super::encoder::Encoder;
+use super::parts::Parts;
 use crate::Result;
 use crate::checkpoint::{Document, Documents};
 use crate::text::settings::{Class, Settings};
@@ -31,7 +34,7 @@ pub(super) fn read(documents: &Documents, settings: &Settings) -> Result<Parts> 
     } else {
         encoder.with_pre_tokenizer(Some(ByteLevel::default().add_prefix_space(settings.add_prefix_space)));
     }
-    Ok(Parts { encoder, frame: None, decoder: Decoder::byte_level(), highest_id })
+    Ok(Parts { encoder, post_processor: None, decoder: Decoder::byte_level(), highest_id })
 }
 
 fn files<'a>(documents: &'a Documents, class: &Class) -> Result<(&'a Document, &'a Document)> {
@@ -57,13 +60,15 @@ fn read_merges(file: &Document, class: &Class) -> Result<Merges> {
     }
     // A repeated merge keeps its first rank in transformers, but would take its last in the crate.
     let mut seen = HashSet::new();
-    let lines = text.lines().map(str::trim).zip(1..).skip(has_header.into());
-    lines
-        .filter(|(line, _)| !line.is_empty() && seen.insert(*line))
-        .map(|(line, number): (_, usize)| {
-            bpe::merge(line).ok_or_else(|| file.error(format!("line {number} is not two tokens; download it again")))
-        })
-        .collect()
+    let mut merges = Merges::new();
+    for (line, number) in text.lines().map(str::trim).zip(1usize..).skip(has_header.into()) {
+        if line.is_empty() || !seen.insert(line) {
+            continue;
+        }
+        let malformed = || file.error(format!("line {number} is not two tokens; download it again"));
+        merges.push(bpe::merge(line).ok_or_else(malformed)?);
+    }
+    Ok(merges)
 }
 
 pub(super) fn split_as_qwen2(encoder: &mut Encoder) -> tokenizers::Result<()> {

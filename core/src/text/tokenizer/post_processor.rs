@@ -3,30 +3,33 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Encoder;
+use super::encoder::Encoder;
 use crate::checkpoint::Documents;
 use crate::text::settings::{Class, Settings};
 use crate::{Result, TokenId};
 
-/// What a post-processor puts before and after a single text.
+/// The tokens that go before and after a single text.
 #[derive(Default)]
-pub(super) struct Frame {
+pub(super) struct PostProcessor {
     before: Vec<TokenId>,
     after: Vec<TokenId>,
 }
 
-impl Frame {
+impl PostProcessor {
     /// Reads the steps of a `post_processor`, or describes the one that cannot be used.
     pub fn new(steps: &[&Value], encoder: &Encoder) -> Result<Self, String> {
-        let mut frame = Self::default();
+        let mut post_processor = Self::default();
         for step in steps {
             let known = |id: &TokenId| encoder.id_to_token(id.0).is_some();
             let outer = Self::of_step(step)
                 .filter(|outer| outer.before.iter().chain(&outer.after).all(known))
                 .ok_or_else(|| format!("an unknown or inconsistent post_processor of type {}", step["type"]))?;
-            frame = Self { before: [outer.before, frame.before].concat(), after: [frame.after, outer.after].concat() };
+            post_processor = Self {
+                before: [outer.before, post_processor.before].concat(),
+                after: [post_processor.after, outer.after].concat(),
+            };
         }
-        Ok(frame)
+        Ok(post_processor)
     }
 
     fn of_step(step: &Value) -> Option<Self> {
@@ -48,15 +51,22 @@ impl Frame {
         }
     }
 
-    /// Picks between the `saved` frame and the settings' flags, which transformers heeds for a few classes only.
+    /// Picks between the `saved` post-processor and the settings' flags, which transformers heeds for a few classes
+    /// only.
     pub fn choose(saved: Option<Self>, encoder: &Encoder, settings: &Settings, documents: &Documents) -> Result<Self> {
-        let (bos, eos) = match (&settings.class, saved) {
+        let adds_bos;
+        let adds_eos;
+        match (&settings.class, saved) {
             (Class::InternLm2 | Class::Llama, _) => {
-                (settings.add_bos_token != Some(false), settings.add_eos_token == Some(true))
+                adds_bos = settings.add_bos_token != Some(false);
+                adds_eos = settings.add_eos_token == Some(true);
             }
-            (Class::Gpt2, None) => (settings.add_bos_token == Some(true), false),
+            (Class::Gpt2, None) => {
+                adds_bos = settings.add_bos_token == Some(true);
+                adds_eos = false;
+            }
             (_, saved) => return Ok(saved.unwrap_or_default()),
-        };
+        }
         let ids = |wanted: bool, role: &str| match settings.role(role).and_then(|text| encoder.token_to_id(text)) {
             _ if !wanted => Ok(Vec::new()),
             Some(id) => Ok(vec![TokenId(id)]),
@@ -64,12 +74,12 @@ impl Frame {
                 "has no `{role}` to add to prompts; name one in tokenizer_config.json or set `add_{role}` to false"
             ))),
         };
-        Ok(Self { before: ids(bos, "bos_token")?, after: ids(eos, "eos_token")? })
+        Ok(Self { before: ids(adds_bos, "bos_token")?, after: ids(adds_eos, "eos_token")? })
     }
 
-    /// Frames `ids`, leaving out the opening tokens that the text already spells.
-    pub fn around(&self, ids: &[TokenId]) -> Vec<TokenId> {
-        let spelled = self.before.iter().zip(ids).take_while(|(ours, theirs)| ours == theirs).count();
+    /// Wraps `ids`, leaving out the opening tokens that the text already spells.
+    pub fn wrap(&self, ids: &[TokenId]) -> Vec<TokenId> {
+        let spelled = self.before.iter().zip(ids).take_while(|(opening, id)| opening == id).count();
         [&self.before, &ids[spelled..], &self.after].concat()
     }
 }

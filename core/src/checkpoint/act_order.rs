@@ -1,0 +1,110 @@
+//! Layers whose groups are scattered over their inputs (GPTQ's act-order). Their inputs are sorted by group as they
+//! load, and a `Permute` sorts the activations to match, so the matmul itself is an ordinary one.
+
+use std::ops::Range;
+
+use super::Source;
+use super::matrix::take_rows;
+use super::packed::Packed;
+use crate::Result;
+use crate::weights::{Grouping, Quantized};
+
+/// Where only some of a group's inputs are taken, they are padded to groups of this size, which every kernel has.
+const PADDED_GROUP: usize = 32;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct ActOrder {
+    /// The stored input at each position. Padding has none, and a weight of zero.
+    inputs: Vec<Option<u32>>,
+    /// The stored group that each new group comes from.
+    groups: Vec<usize>,
+    /// The size of the new groups.
+    pub group: usize,
+    pub stored_groups: usize,
+}
+
+impl ActOrder {
+    /// The order for the `taken` inputs of a layer, or `None` if they can be read as they are stored.
+    pub async fn read(
+        layer: &Packed,
+        source: &dyn Source,
+        stored_inputs: usize,
+        taken: &Range<usize>,
+    ) -> Result<Option<Self>> {
+        let stored_group = layer.grouping.group;
+        let stored_groups = stored_inputs / layer.grouping.group;
+        let starts_on_a_word = taken.start.is_multiple_of(layer.grouping.bits.per_word());
+        if layer.g_idx.is_none() && starts_on_a_word {
+            return Ok(None);
+        }
+        let sequential = Vec::from_iter((0..stored_inputs).map(|input| (input / stored_group) as u32));
+        let g_idx = match &layer.g_idx {
+            Some(tensor) => tensor.read_words(source, 0..stored_inputs, 0..1).await?,
+            None => sequential.clone(),
+        };
+        if g_idx == sequential && starts_on_a_word {
+            return Ok(None);
+        }
+        let mut sorted = g_idx.clone();
+        sorted.sort_unstable();
+        if sorted != sequential {
+            return Err(layer.error(format!(
+                "has a `g_idx` that does not make groups of {stored_group}; download the model again"
+            )));
+        }
+
+        let mut members = vec![Vec::new(); stored_groups];
+        for input in taken.clone() {
+            members[g_idx[input] as usize].push(Some(input as u32));
+        }
+        let group = if taken.len() == stored_inputs { stored_group } else { PADDED_GROUP };
+        let mut order = Self { inputs: Vec::new(), groups: Vec::new(), group, stored_groups };
+        for (stored, mut members) in members.into_iter().enumerate() {
+            members.resize(members.len().next_multiple_of(group), None);
+            order.groups.extend(std::iter::repeat_n(stored, members.len() / group));
+            order.inputs.extend(members);
+        }
+        Ok(Some(order))
+    }
+
+    pub fn len(&self) -> usize {
+        self.inputs.len()
+    }
+
+    /// Which activation goes to each position, counted from `first`. Padding repeats its neighbour's.
+    pub fn permutation(&self, first: usize) -> impl Iterator<Item = usize> {
+        self.inputs.iter().scan(0, move |last, input| {
+            *last = input.map_or(*last, |input| input as usize - first);
+            Some(*last)
+        })
+    }
+
+    /// Some whole groups of the sorted matrix. `stored` has every group's scales, and the levels from input `first` on.
+    pub fn apply(&self, stored: &Quantized, first: usize, positions: Range<usize>) -> Quantized {
+        let bits = stored.grouping.bits;
+        let outputs = stored.outputs;
+        let groups = &self.groups[positions.start / self.group..positions.end / self.group];
+        let mut sorted = Quantized {
+            scales: take_rows(&stored.scales, outputs, groups),
+            zeros: take_rows(&stored.zeros, outputs, groups),
+            ..Quantized::zeroed(Grouping { bits, group: self.group }, outputs, positions.len())
+        };
+        for (position, input) in self.inputs[positions].iter().enumerate() {
+            let words = &mut sorted.words[position / bits.per_word() * outputs..][..outputs];
+            let shift = position % bits.per_word() * bits.count();
+            if let Some(input) = input.map(|input| input as usize - first) {
+                let stored_words = &stored.words[input / bits.per_word() * outputs..];
+                for (word, &stored_word) in words.iter_mut().zip(stored_words) {
+                    *word |= bits.level_in(stored_word, input) << shift;
+                }
+            } else {
+                // Padding's level is the zero point, so that its weight is zero.
+                let zeros = &sorted.zeros[position / self.group * outputs..];
+                for (word, &zero) in words.iter_mut().zip(zeros) {
+                    *word |= u32::from(zero) << shift;
+                }
+            }
+        }
+        sorted
+    }
+}
