@@ -9,7 +9,7 @@ use halfbyte::LoadOptions;
 use halfbyte::internal::{Compiled, Fetch, Folder, Workload, compile};
 use halfbyte_core::random::draw;
 use halfbyte_core::sampling::RowSampling;
-use halfbyte_core::step::{OutputRow, PAGE_TOKENS, PageId, Span, Step};
+use halfbyte_core::step::{OutputRow, Span, Step};
 use serde_json::{Value, json};
 
 const DENSE: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -23,7 +23,11 @@ fn awq() -> String {
 }
 
 fn halfbyte(args: &[&str]) -> Value {
-    let output = Command::new(env!("CARGO_BIN_EXE_halfbyte")).args(args).arg("--json").output().unwrap();
+    json_of(Command::new(env!("CARGO_BIN_EXE_halfbyte")).args(args))
+}
+
+fn json_of(command: &mut Command) -> Value {
+    let output = command.arg("--json").output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     serde_json::from_slice(&output.stdout).unwrap()
 }
@@ -59,7 +63,7 @@ fn both_models_know_the_capital_of_france() {
 #[test]
 fn the_awq_model_has_upstreams_perplexity_and_distance_from_the_dense_one() {
     let found = eval(&awq(), &["--windows=8", "--against", DENSE]);
-    assert_near(&found["perplexity"], 24.022, 0.01);
+    assert_near(&found["perplexity"], 24.022, 0.001);
     assert_near(&found["kl"], 0.111, 0.05);
     assert_near(&found["top1"], 0.805, 0.01);
 }
@@ -82,6 +86,14 @@ fn webgpu_gives_the_awq_models_answer_and_perplexity() {
     ]);
     assert_eq!([&answer["text"], &answer["backend"]], ["The capital of France is Paris.", "wgpu"]);
     assert_near(&eval(&awq(), &["--windows=2", "--backend=wgpu"])["perplexity"], 17.216, 0.005);
+}
+
+#[test]
+fn the_cuda_kernels_give_the_awq_models_answer_on_the_simulator() {
+    let mut run = Command::new(env!("CARGO_BIN_EXE_halfbyte"));
+    run.args(["run", &awq(), "What is the capital of France?", "--temperature=0", "--max-tokens=7", "--backend=cuda"]);
+    let answer = json_of(run.env("LD_LIBRARY_PATH", std::env::var_os("HALFBYTE_STAND_IN_DRIVER").unwrap()));
+    assert_eq!([&answer["text"], &answer["backend"]], ["The capital of France is Paris.", "cuda"]);
 }
 
 #[test]
@@ -112,14 +124,11 @@ fn the_screened_head_chooses_the_full_heads_token_at_20480_positions() {
         };
         let output_rows = (0..CHUNK).flat_map(|row| {
             [(RowSampling::default(), true), (RowSampling::default(), false), (top_20(row), false)]
-                .map(|(sampling, wants_logits)| OutputRow { row, sampling, wants_logits })
+                .map(|(sampling, wants_logits)| OutputRow { sampling, wants_logits, ..OutputRow::greedy(row) })
         });
-        let span =
-            Span { positions: start..start + CHUNK, pages: (0..(WINDOW / PAGE_TOKENS) as u32).map(PageId).collect() };
-        let ticket = backend.submit(
-            program.id,
-            &Step { tokens: chunk.into(), spans: vec![span], output_rows: output_rows.collect(), feeds: vec![] },
-        );
+        let spans = vec![Span::alone(start..start + CHUNK)];
+        let step = Step { tokens: chunk.into(), spans, output_rows: output_rows.collect(), ..Step::default() };
+        let ticket = backend.submit(program.id, &step);
         let row_outputs = pollster::block_on(backend.read(ticket.unwrap())).unwrap().row_outputs;
         assert_eq!(row_outputs.len(), 3 * CHUNK);
         for (row, [full, greedy, sampled]) in row_outputs.as_chunks().0.iter().enumerate() {

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::num::NonZeroUsize;
 
 use halfbyte_core::backend::{
-    self, Backend, Device, Executor, Footprint, Limits, Peaks, ProgramId, Registry, Ticket, unallocated,
+    self, Backend, Device, Executor, Footprint, Limits, Peaks, Precision, ProgramId, Registry, Ticket, unallocated,
 };
+use halfbyte_core::communicator::Communicator;
 use halfbyte_core::graph::{Graph, Op};
 use halfbyte_core::step::{Output, Step};
 use halfbyte_core::weights::{Slab, WeightId, WeightSpec};
@@ -37,7 +38,7 @@ impl<I: Isa> Cpu<I> {
         let description = format!("{threads} thread{plural}, {} kernels ({reason})", I::NAME);
         Ok(Box::new(Self {
             isa,
-            device: Device::on_host("cpu", description),
+            device: Device::on_host("cpu", description, Precision::Int8),
             pool,
             arena: Arena::default(),
             weights: HashMap::new(),
@@ -56,9 +57,15 @@ impl<I: Isa> Cpu<I> {
             Op::Rope(_) => "rope".into(),
             Op::Attention(_) => "paged f16 attention".into(),
             Op::Feed { .. } | Op::Gather { .. } | Op::Tap(_) => "copy".into(),
-            Op::Sample(select) => format!("head {}", of(select.head)?),
+            Op::Sample(sample) => format!("head {}", of(sample.head)?),
         };
         Ok(format!("{} {kernel}", I::NAME))
+    }
+
+    fn build(&mut self, graph: &Graph, limits: Limits, communicator: Option<Communicator>) -> Result<backend::Program> {
+        let kernels = graph.ops.iter().map(|op| self.kernel(op)).collect::<Result<_>>()?;
+        let id = ProgramId(self.programs.insert(Program::new(graph, limits.clone(), communicator)?));
+        Ok(backend::Program { id, limits, kernels })
     }
 }
 
@@ -85,11 +92,13 @@ impl<I: Isa> Backend for Cpu<I> {
         self.weights.remove(&id);
     }
 
-    fn compile(&mut self, graph: &Graph, limits: Limits) -> Pending<'_, backend::Program> {
-        ready(graph.ops.iter().map(|op| self.kernel(op)).collect::<Result<_>>().and_then(|kernels| {
-            let id = ProgramId(self.programs.insert(Program::new(graph, limits)?));
-            Ok(backend::Program { id, limits, kernels })
-        }))
+    fn compile(
+        &mut self,
+        graph: &Graph,
+        limits: Limits,
+        communicator: Option<Communicator>,
+    ) -> Pending<'_, backend::Program> {
+        ready(self.build(graph, limits, communicator))
     }
 
     fn release_program(&mut self, id: ProgramId) {

@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::sync::OnceLock;
 
-use halfbyte_core::backend::Limits;
+use halfbyte_core::backend::{Limits, other_ranks};
+use halfbyte_core::communicator::Communicator;
 use halfbyte_core::graph::{Function, Graph, Norm, Op, Sample, ValueId};
-use halfbyte_core::step::{Output, OutputRow, RowOutput, Step};
+use halfbyte_core::step::{Output, OutputRow, RecentTokens, RowOutput, Step};
 use halfbyte_core::weights::WeightId;
 use halfbyte_core::{Error, Result};
 
@@ -17,7 +18,7 @@ use crate::kernels::map;
 use crate::kernels::math::RmsNorm;
 use crate::kernels::matmul::Epilogue;
 use crate::kernels::panels::Panels;
-use crate::kernels::rope::{Places, Rope};
+use crate::kernels::rope::{Angles, Rope, slots};
 use crate::kernels::screen::MAX_SHORTLIST;
 use crate::pool::Pool;
 use crate::weight::Weight;
@@ -25,6 +26,8 @@ use crate::weight::Weight;
 pub struct Program {
     graph: Graph,
     limits: Limits,
+    communicator: Option<Communicator>,
+    recent_tokens: RecentTokens,
     caches: Vec<Cache>,
     values: Vec<Vec<f32>>,
     floats: FloatRows,
@@ -33,11 +36,14 @@ pub struct Program {
 }
 
 impl Program {
-    pub fn new(graph: &Graph, limits: Limits) -> Result<Self> {
+    pub fn new(graph: &Graph, limits: Limits, communicator: Option<Communicator>) -> Result<Self> {
+        let caches = graph.caches.iter().map(|&shape| Cache::new(shape, limits.pages[shape.pool.0]));
         Ok(Self {
             graph: graph.clone(),
+            caches: caches.collect::<Result<_>>()?,
             limits,
-            caches: graph.caches.iter().map(|&shape| Cache::new(shape, limits.pages)).collect::<Result<_>>()?,
+            communicator,
+            recent_tokens: RecentTokens::default(),
             values: vec![Vec::new(); graph.values.len()],
             floats: FloatRows::default(),
             bytes: ByteRows::default(),
@@ -53,11 +59,13 @@ impl Program {
         step: &Step,
     ) -> Result<Output> {
         self.limits.check(&self.graph, step)?;
-        let Self { graph, caches, values, floats, bytes, logits, .. } = self;
+        let step = &*self.recent_tokens.resolve(step);
+        let Self { graph, communicator, caches, values, floats, bytes, logits, .. } = self;
         for (numbers, value) in values.iter_mut().zip(&graph.values) {
             numbers.resize(step.height(value.rows) * value.width, 0.0);
         }
-        let places = Places::new(&graph.rotary, step);
+        let angles = Vec::from_iter(graph.rotaries.iter().map(|rotary| Angles::new(rotary, step)));
+        let slots = Vec::from_iter(graph.pool_ids().map(|pool| slots(pool, step)));
         let mut run = Run { isa, pool, weights: Weights(weights), floats, bytes };
         let mut result = Output::default();
         let width = |value: ValueId| graph.values[value.0].width;
@@ -93,35 +101,36 @@ impl Program {
                 }
                 Op::Rope(op) => {
                     let (qkv, queries) = operands(values, op.qkv, op.queries)?;
-                    let (query_norm, key_norm) = (run.weights.norm(op.query_norm)?, run.weights.norm(op.key_norm)?);
-                    let rope = Rope { places: &places, qkv, query_norm, key_norm };
+                    let rope = Rope {
+                        angles: &angles[op.rotary.0],
+                        slots: &slots[graph.caches[op.cache.0].pool.0],
+                        qkv,
+                        query_norm: run.weights.norm(op.query_norm)?,
+                        key_norm: run.weights.norm(op.key_norm)?,
+                    };
                     rope.run(isa, run.pool, &mut caches[op.cache.0], queries, width(op.queries));
                 }
                 Op::Attention(op) => {
                     let (queries, output) = operands(values, op.queries, op.output)?;
-                    let attention = Attention {
-                        step,
-                        cache: &caches[op.cache.0],
-                        kv_head_of: &op.kv_head_of,
-                        queries,
-                        ahead: graph.attends_ahead,
-                    };
+                    let attention = Attention { step, op, cache: &caches[op.cache.0], queries };
                     attention.run(isa, run.pool, output);
                 }
                 Op::Gather { input, output } => {
-                    let (width, (input, output)) = (width(*input), operands(values, *input, *output)?);
+                    let width = width(*input);
+                    let (input, output) = operands(values, *input, *output)?;
                     for (output_row, row) in step.output_rows.iter().zip(output.chunks_mut(width)) {
                         row.copy_from_slice(&input[output_row.row * width..][..width]);
                     }
                 }
                 Op::Sample(op) => {
                     let rows: Vec<_> = values[op.input.0].chunks(width(op.input)).collect();
-                    result.row_outputs = run.select(op, &rows, &step.output_rows, logits)?;
+                    result.row_outputs = run.sample(op, &rows, &step.output_rows, logits)?;
                 }
-                Op::AllReduce(value) => graph.communicator()?.sum(&mut values[value.0])?,
+                Op::AllReduce(value) => other_ranks(communicator.as_ref())?.all_reduce(&mut values[value.0])?,
                 Op::Tap(value) => result.taps.push(values[value.0].clone()),
             }
         }
+        self.recent_tokens.record(&result);
         Ok(result)
     }
 }
@@ -168,7 +177,7 @@ impl<'a> Weights<'a> {
     }
 }
 
-/// What matrix products need, for one step.
+/// What matmuls need, for one step.
 struct Run<'a, I> {
     isa: I,
     pool: &'a mut Pool,
@@ -203,8 +212,8 @@ impl<I: Isa> Run<'_, I> {
         panels.matmul(self.isa, self.pool, self.bytes, epilogue);
     }
 
-    /// Sends each pick through the screen if a shortlist decides it, and through the full head if not.
-    fn select(
+    /// Sends each output row through the screen if a shortlist decides it, and through the full head if not.
+    fn sample(
         &mut self,
         op: &Sample,
         rows: &[&[f32]],
@@ -219,8 +228,8 @@ impl<I: Isa> Run<'_, I> {
         let is_short = |output_row: &OutputRow| {
             !output_row.wants_logits && output_row.sampling.shortlist().is_some_and(|k| k <= MAX_SHORTLIST)
         };
-        let (short, full): (Vec<_>, _) =
-            (0..output_rows.len()).partition(|&index| screen.is_some() && is_short(&output_rows[index]));
+        let is_screened = |&index: &usize| screen.is_some() && is_short(&output_rows[index]);
+        let (short, full): (Vec<_>, _) = (0..output_rows.len()).partition(is_screened);
         let row_outputs: Vec<OnceLock<RowOutput>> = output_rows.iter().map(|_| OnceLock::new()).collect();
 
         for (indices, screen) in [(short, screen), (full, None)] {
@@ -233,7 +242,8 @@ impl<I: Isa> Run<'_, I> {
                 }
                 None => self.matmul(&rows, Some(op.norm), op.head, epilogue)?,
             }
-            let (isa, normalized) = (self.isa, &*self.floats);
+            let isa = self.isa;
+            let normalized = &*self.floats;
             self.pool.run_chunks(logits, vocabulary, 1, |row, logits| {
                 let OutputRow { sampling, wants_logits, .. } = &output_rows[indices[row]];
                 let copy = wants_logits.then(|| logits.to_vec());

@@ -2,22 +2,25 @@
 
 use std::collections::HashMap;
 use std::rc::Rc;
+use std::time::Duration;
 
 use halfbyte_core::backend::{
-    self, Backend, Device, Executor, Footprint, Limits, MemoryNeeds, Profile, ProgramId, Registry, Ticket, unallocated,
+    self, Backend, Device, Executor, Footprint, Limits, MemoryNeeds, PoolNeeds, Precision, Profile, ProgramId,
+    Registry, Ticket, unallocated,
 };
+use halfbyte_core::communicator::Communicator;
 use halfbyte_core::gpu::{MAX_SHORTLIST, vocabulary};
 use halfbyte_core::graph::{Graph, Op};
 use halfbyte_core::step::{Output, Step};
 use halfbyte_core::weights::{Slab, WeightId, WeightSpec};
-use halfbyte_core::{Error, Pending, Result, ready};
+use halfbyte_core::{Pending, Result, ready};
 
-use crate::driver::{Buffer, Gpu};
+use crate::driver::{Buffer, Card, Gpu};
 use crate::program::{Program, Receipt};
 use crate::weight::Weight;
 use crate::workspace::{self, Scratch};
 
-/// For compiled kernels, recorded graphs, staging and the step's inputs.
+/// For compiled kernels, CUDA graphs, staging and the step's inputs.
 const DRIVER_BYTES: u64 = 128 << 20;
 /// For NCCL's kernels and channels. An estimate on the safe side.
 const NCCL_BYTES: u64 = 768 << 20;
@@ -30,33 +33,31 @@ pub struct Cuda {
     programs: Registry<Program>,
     weights: HashMap<WeightId, Weight>,
     staging: Buffer,
-    /// The step that the card is working on.
-    queued: Option<(Ticket, ProgramId, Receipt)>,
-    /// `None` until the step has been collected.
-    outputs: Registry<Option<Output>>,
+    in_flight: Registry<(ProgramId, Receipt)>,
     profile: Option<Profile>,
 }
 
 impl Cuda {
     pub fn new(gpu: Rc<Gpu>) -> Result<Self> {
         let card = &gpu.card;
-        let (major, minor) = (card.capability / 10, card.capability % 10);
+        let Card { name, multiprocessors, .. } = card;
         let device = Device {
             backend: "cuda",
-            description: format!("{}, compute capability {major}.{minor}, {} SMs", card.name, card.multiprocessors),
+            description: format!("{name}, compute capability {}, {multiprocessors} SMs", card.capability_text()),
             free_bytes: Some(gpu.free_bytes()?),
-            multiplies_in_f16: true,
+            activations: Precision::F16,
             step_rows: 2048,
             step_output_rows: 64,
             speculation_budget: 8,
+            // The host takes far less over a step than the card does, so one step queued behind the running one is enough.
+            steps_in_flight: 2,
         };
         Ok(Self {
             device,
             programs: Registry::default(),
             weights: HashMap::new(),
             staging: Buffer::zeroed(&gpu, 4 << 20)?,
-            queued: None,
-            outputs: Registry::default(),
+            in_flight: Registry::default(),
             profile: None,
             gpu,
         })
@@ -80,25 +81,20 @@ impl Cuda {
         Ok(format!("sm_{} {kernel}", self.gpu.card.capability.min(80)))
     }
 
-    fn build(&mut self, graph: &Graph, limits: Limits) -> Result<backend::Program> {
+    fn build(&mut self, graph: &Graph, limits: Limits, communicator: Option<Communicator>) -> Result<backend::Program> {
         let kernels = graph.ops.iter().map(|op| self.kernel(op)).collect::<Result<_>>()?;
         for op in &graph.ops {
             if let Op::Sample(op) = op {
                 self.weights.get_mut(&op.head).ok_or_else(|| unallocated(op.head))?.finish(&self.gpu)?;
             }
         }
-        let program = Program::new(&self.gpu, graph, limits, &self.weights)?;
-        // So that a fault in loading is reported as one.
+        let program = Program::new(&self.gpu, graph, limits.clone(), communicator.clone(), &self.weights)?;
+        // Waiting here reports a fault in loading as one.
         self.gpu.wait()?;
-        graph.communicator.iter().try_for_each(|communicator| self.gpu.join(communicator))?;
-        Ok(backend::Program { id: ProgramId(self.programs.insert(program)), limits, kernels })
-    }
-
-    fn collect(&mut self) -> Result<()> {
-        if let Some((ticket, program, receipt)) = self.queued.take() {
-            *self.outputs.get_mut(ticket.0)? = Some(self.programs.get_mut(program.0)?.collect(receipt)?);
+        if let Some(communicator) = &communicator {
+            self.gpu.join(communicator)?;
         }
-        Ok(())
+        Ok(backend::Program { id: ProgramId(self.programs.insert(program)), limits, kernels })
     }
 }
 
@@ -111,19 +107,18 @@ impl Backend for Cuda {
         Weight::footprint(spec)
     }
 
-    fn memory_needs(&self, graph: &Graph, weights: &[WeightSpec], limits: Limits) -> Result<MemoryNeeds> {
+    fn memory_needs(&self, graph: &Graph, weights: &[WeightSpec], limits: &Limits) -> Result<MemoryNeeds> {
         let scratch = Scratch::sizes(&self.gpu.card, graph, limits, vocabulary(graph, weights.iter())).total();
         let large =
             weights.iter().map(|spec| Weight::footprint(spec).resident).filter(|&bytes| bytes > MAPPING_BYTES / 2);
         let rounding: u64 = large.map(|bytes| bytes.next_multiple_of(MAPPING_BYTES) - bytes).sum();
-        Ok(MemoryNeeds {
-            working_bytes: scratch as u64
-                + rounding
-                + DRIVER_BYTES
-                + graph.communicator.as_ref().map_or(0, |_| NCCL_BYTES),
-            kv_bytes_per_token: graph.caches.iter().map(workspace::kv_bytes_per_token).sum::<Result<usize>>()? as u64,
-            max_kv_tokens: None,
-        })
+        let nccl = if graph.is_sharded() { NCCL_BYTES } else { 0 };
+        let pools = PoolNeeds::of_graph(graph, |cache| Ok(workspace::kv_bytes_per_token(cache)? as u64), None)?;
+        Ok(MemoryNeeds { working_bytes: scratch as u64 + rounding + DRIVER_BYTES + nccl, pools })
+    }
+
+    fn set_step_timeout(&mut self, timeout: Duration) {
+        self.gpu.set_timeout(timeout);
     }
 
     fn allocate(&mut self, id: WeightId, spec: &WeightSpec) -> Result<()> {
@@ -140,29 +135,29 @@ impl Backend for Cuda {
         self.weights.remove(&id);
     }
 
-    fn compile(&mut self, graph: &Graph, limits: Limits) -> Pending<'_, backend::Program> {
-        ready(self.build(graph, limits))
+    fn compile(
+        &mut self,
+        graph: &Graph,
+        limits: Limits,
+        communicator: Option<Communicator>,
+    ) -> Pending<'_, backend::Program> {
+        ready(self.build(graph, limits, communicator))
     }
 
     fn release_program(&mut self, id: ProgramId) {
-        // A failure here leaves the step with no output, which reading its ticket reports.
-        self.collect().ok();
         self.programs.remove(id.0).ok();
     }
 }
 
 impl Executor for Cuda {
     fn submit(&mut self, program: ProgramId, step: &Step) -> Result<Ticket> {
-        self.collect()?;
         let receipt = self.programs.get_mut(program.0)?.queue(&self.weights, step, self.profile.as_mut())?;
-        let ticket = self.outputs.insert(None);
-        self.queued = Some((Ticket(ticket), program, receipt));
-        Ok(Ticket(ticket))
+        Ok(Ticket(self.in_flight.insert((program, receipt))))
     }
 
     fn read(&mut self, ticket: Ticket) -> Pending<'_, Output> {
-        let output = self.collect().and_then(|()| self.outputs.remove(ticket.0));
-        ready(output.and_then(|output| output.ok_or_else(|| Error::Backend("the step failed on the GPU".into()))))
+        let queued = self.in_flight.remove(ticket.0);
+        ready(queued.and_then(|(program, receipt)| self.programs.get_mut(program.0)?.collect(receipt)))
     }
 
     fn profile(&mut self, on: bool) -> Profile {

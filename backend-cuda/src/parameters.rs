@@ -11,13 +11,13 @@ halfbyte_core::plain_structs! {
 
     pub Slab { matrix: Matrix; numbers, scales, zeros: u64; first_output, outputs, first_input, inputs, kind_or_group, unused: u32 }
     pub Screening { head, copy: Matrix; steps: u64 }
-    pub Embed { table: Matrix; output: Rows; places: u64; kind, is_head: u32 }
+    pub Embed { table: Matrix; output: Rows; places, tokens: u64; kind, is_head: u32 }
     pub Move { input, output: Rows; norm: Norm; places: u64 }
     pub Map { input, output: Rows; norm: Norm; bias, places: u64; function, skip, column, unused: u32 }
     pub Linear { matrix: Matrix; input, output: Rows; norm: Norm; bias, partial_sums, arrivals: u64; rows, residual: u32 }
-    pub Rope { qkv, queries: Rows; query_norm, key_norm: Norm; cache: Cache; places, frequencies: u64; gain, log_gain: f32; padded_dim, unused: u32 }
-    pub Attention { queries, output: Rows; cache: Cache; step, tasks, splits, first_heads, parts: u64; task_count, group: u32 }
-    pub Sample { logits, input: Rows; norm: Norm; head: Matrix; steps, step, choices, lists, tokens: u64 }
+    pub Rope { qkv, queries: Rows; query_norm, key_norm: Norm; cache: Cache; places, pages, frequencies: u64; gain, log_gain: f32; padded_dim, unused: u32 }
+    pub Attention { queries, output: Rows; cache: Cache; step, tasks, splits, first_heads, parts: u64; task_count, group, window: u32; softmax_scale: f32 }
+    pub Sample { logits, input: Rows; norm: Norm; head: Matrix; steps, step, samplings, lists, tokens: u64 }
 }
 
 impl Rows {

@@ -1,237 +1,226 @@
-//! Runs a compiled graph. A step is one copy up, its launches, and the copies down; plain decoding replays a recording.
+//! Runs a compiled graph. A step is one copy up, its launches, the copies down and an event. Plain decoding replays a
+//! CUDA graph.
 
 use std::collections::HashMap;
-use std::ops::Range;
 use std::rc::Rc;
 
+use halfbyte_core::Result;
 use halfbyte_core::backend::{Limits, Profile};
-use halfbyte_core::gpu::{Inputs, NONE, Shape, vocabulary};
+use halfbyte_core::communicator::Communicator;
+use halfbyte_core::gpu::{Inputs, ResultLayout, Shape, vocabulary};
 use halfbyte_core::graph::{Graph, Op};
-use halfbyte_core::step::{Output, RowOutput, Step};
+use halfbyte_core::step::{Output, Step};
 use halfbyte_core::weights::WeightId;
-use halfbyte_core::{Result, TokenId};
 
 use crate::commands::{Command, Lowering};
-use crate::driver::{Buffer, CudaGraph, Gpu, Pinned, Timer};
+use crate::driver::{Buffer, CudaGraph, Event, Gpu, Pinned, Timer};
 use crate::parameters::Rows;
 use crate::weight::Weight;
 use crate::workspace::Workspace;
 
-/// Enough for all but huge batches of long sequences, which grow the buffer.
-pub const USUAL_INPUT_WORDS: usize = 1 << 18;
+/// Enough for all but huge batches of long sequences, which grow the buffers.
+const USUAL_INPUT_WORDS: usize = 1 << 18;
+
+type Weights = HashMap<WeightId, Weight>;
 
 pub struct Program {
     gpu: Rc<Gpu>,
     graph: Graph,
     limits: Limits,
-    /// Whether steps can be recorded at all. A tap's copy cannot be, but the last op's can follow the recording.
-    recordable: bool,
-    /// Each with the tap that follows it.
-    recordings: HashMap<Shape, (CudaGraph, Option<Rows>)>,
+    communicator: Option<Communicator>,
+    /// Whether steps can be captured at all. A tap's copy cannot be, but the last op's can follow the CUDA graph.
+    is_capturable: bool,
+    captured: HashMap<Shape, Captured>,
     workspace: Workspace,
-    inputs: (Pinned, Buffer),
+    /// Steps share it, since the stream runs each one's copy after the kernels of the one before.
+    inputs: Buffer,
+    /// Those that no step in flight has.
+    spare_stagings: Vec<Staging>,
+}
+
+/// A step's launches, for replay.
+struct Captured {
+    graph: CudaGraph,
+    /// A value to copy down after it.
+    tap: Option<Rows>,
+}
+
+/// The host's side of one step in flight.
+struct Staging {
+    inputs: Pinned,
     results: Pinned,
+    /// Passes once the card is done with both.
+    done: Event,
 }
 
-/// Where a queued step's results will be among the result words. Tokens come first.
-#[derive(Default)]
-pub struct Receipt {
-    output_rows: usize,
-    /// By pick.
-    logits: HashMap<usize, Range<usize>>,
-    taps: Vec<(Rows, Range<usize>)>,
-    words: usize,
-}
-
-impl Receipt {
-    fn reserve(&mut self, words: usize) -> Range<usize> {
-        self.words += words;
-        self.words - words..self.words
+impl Staging {
+    fn new(gpu: &Rc<Gpu>, limits: &Limits) -> Result<Self> {
+        let inputs = Pinned::zeroed(gpu, USUAL_INPUT_WORDS)?;
+        Ok(Self { inputs, results: Pinned::zeroed(gpu, limits.output_rows)?, done: Event::new(gpu)? })
     }
 }
 
-fn input_buffers(gpu: &Rc<Gpu>, words: usize) -> Result<(Pinned, Buffer)> {
-    Ok((Pinned::zeroed(gpu, words)?, Buffer::zeroed(gpu, words * size_of::<u32>())?))
+/// A step in flight.
+pub struct Receipt {
+    staging: Staging,
+    layout: ResultLayout,
 }
 
 impl Program {
-    pub fn new(gpu: &Rc<Gpu>, graph: &Graph, limits: Limits, weights: &HashMap<WeightId, Weight>) -> Result<Self> {
+    pub fn new(
+        gpu: &Rc<Gpu>,
+        graph: &Graph,
+        limits: Limits,
+        communicator: Option<Communicator>,
+        weights: &Weights,
+    ) -> Result<Self> {
+        let vocabulary = vocabulary(graph, weights.values().map(|weight| &weight.spec));
         let program = Self {
             gpu: Rc::clone(gpu),
             graph: graph.clone(),
+            communicator,
+            is_capturable: !graph.ops.iter().rev().skip(1).any(|op| matches!(op, Op::Tap(_))),
+            captured: HashMap::new(),
+            workspace: Workspace::new(gpu, graph, &limits, vocabulary)?,
+            inputs: Buffer::zeroed(gpu, USUAL_INPUT_WORDS * size_of::<u32>())?,
+            spare_stagings: (0..limits.steps_in_flight).map(|_| Staging::new(gpu, &limits)).collect::<Result<_>>()?,
             limits,
-            recordable: !graph.ops.iter().rev().skip(1).any(|op| matches!(op, Op::Tap(_))),
-            recordings: HashMap::new(),
-            workspace: Workspace::new(
-                gpu,
-                graph,
-                limits,
-                vocabulary(graph, weights.values().map(|weight| &weight.spec)),
-            )?,
-            inputs: input_buffers(gpu, USUAL_INPUT_WORDS)?,
-            results: Pinned::zeroed(gpu, limits.output_rows)?,
         };
-        // Has the driver compile every module now, rather than in the middle of a request.
+        // Lowering has the driver compile every module now, rather than in the middle of a request.
         for shortlisted in [false, true] {
-            program.lower(weights, Shape { rows: 1, output_rows: 1, tasks: 1, splits: 1, shortlisted })?;
+            program.lower(weights, program.workspace.encoder.padded_shape(1, shortlisted))?;
         }
         Ok(program)
     }
 
-    fn lower(&self, weights: &HashMap<WeightId, Weight>, shape: Shape) -> Result<Vec<Command>> {
-        let step = self.inputs.1.address();
+    fn lower(&self, weights: &Weights, shape: Shape) -> Result<Vec<Command>> {
+        let step = self.inputs.address();
         Lowering { gpu: &self.gpu, graph: &self.graph, weights, workspace: &self.workspace, step, shape }.commands()
     }
 
-    /// Queues a step. The last one must have been collected, because they share buffers.
-    pub fn queue(
-        &mut self,
-        weights: &HashMap<WeightId, Weight>,
-        step: &Step,
-        profile: Option<&mut Profile>,
-    ) -> Result<Receipt> {
+    /// Queues a step behind those in flight.
+    pub fn queue(&mut self, weights: &Weights, step: &Step, profile: Option<&mut Profile>) -> Result<Receipt> {
         self.limits.check(&self.graph, step)?;
-        let output_rows = if self.graph.samples() { step.output_rows.len() } else { 0 };
-        let mut receipt = Receipt { output_rows, words: output_rows, ..Receipt::default() };
-        if step.tokens.is_empty() {
-            return Ok(receipt);
+        let staging = self.spare_stagings.pop().map_or_else(|| Staging::new(&self.gpu, &self.limits), Ok)?;
+        let sampled_rows = if self.graph.samples() { step.output_rows.len() } else { 0 };
+        let mut receipt = Receipt { staging, layout: ResultLayout::new(sampled_rows) };
+
+        let replays = self.is_capturable && is_plain_decode(step) && profile.is_none();
+        let Inputs { shape, words, first_token_slot } = self.workspace.encoder.encode(step, replays);
+        if !step.tokens.is_empty() {
+            self.send(&words, &mut receipt.staging)?;
+            if replays {
+                self.replay(weights, shape, step, &mut receipt)?;
+            } else {
+                self.run(&self.lower(weights, shape)?, step, &mut receipt, profile)?;
+            }
         }
-        let only_decodes =
-            step.output_rows.len() == step.tokens.len() && step.feeds.is_empty() && !self.graph.attends_ahead;
-        let replay = self.recordable
-            && only_decodes
-            && profile.is_none()
-            && !step.output_rows.iter().any(|pick| pick.wants_logits);
-        let Inputs { shape, words } = self.workspace.planner.encode(step, replay);
-        // NCCL needs every rank to replay the same recording, so all drop theirs together.
-        let most_words = self.agree_on_most(words.len())?;
-        if most_words > self.inputs.0.words().len() {
-            // Recordings hold the old buffer's address.
-            self.recordings.clear();
-            self.inputs = input_buffers(&self.gpu, most_words.next_power_of_two())?;
+        if sampled_rows > 0 {
+            let tokens = self.workspace.scratch.tokens.address() + (first_token_slot * size_of::<u32>()) as u64;
+            receipt.staging.results.receive(receipt.layout.tokens(), tokens)?;
         }
-        self.inputs.0.send(&words, &self.inputs.1)?;
-        if replay {
-            self.replay(weights, shape, step, &mut receipt)?;
-        } else {
-            self.run(&self.lower(weights, shape)?, step, &mut receipt, profile)?;
-        }
-        if receipt.output_rows > 0 {
-            self.results.receive(0..receipt.output_rows, self.workspace.scratch.tokens.address())?;
-        }
+        receipt.staging.done.record()?;
         Ok(receipt)
     }
 
-    fn agree_on_most(&self, count: usize) -> Result<usize> {
-        self.graph.communicator.as_ref().map_or(Ok(count), |communicator| Ok(communicator.bounds(count)?.1))
+    /// Waits for one queued step, and reads its results.
+    pub fn collect(&mut self, Receipt { mut staging, layout }: Receipt) -> Result<Output> {
+        staging.done.wait()?;
+        let output = layout.decode(staging.results.words());
+        self.spare_stagings.push(staging);
+        Ok(output)
     }
 
-    /// Allocating may wait for every card, so no rank starts an all-reduce while another might still allocate.
-    fn await_other_ranks(&self) -> Result<()> {
-        self.agree_on_most(0).map(drop)
-    }
-
-    fn make_room_for(&mut self, receipt: &Receipt) -> Result<()> {
-        if receipt.words > self.results.words().len() {
-            self.results = Pinned::zeroed(&self.gpu, receipt.words.next_power_of_two().max(self.limits.output_rows))?;
+    fn send(&mut self, words: &[u32], staging: &mut Staging) -> Result<()> {
+        // NCCL needs every rank to replay the same CUDA graph, so all drop theirs together.
+        let max_bytes = self.max_of_ranks(size_of_val(words))?;
+        if max_bytes > self.inputs.length() {
+            // CUDA graphs hold the old buffer's address.
+            self.captured.clear();
+            self.inputs = Buffer::zeroed(&self.gpu, max_bytes.next_power_of_two())?;
         }
-        Ok(())
+        staging.inputs.grow_to(words.len())?;
+        staging.inputs.send(words, &self.inputs)
     }
 
-    fn replay(
-        &mut self,
-        weights: &HashMap<WeightId, Weight>,
-        shape: Shape,
-        step: &Step,
-        receipt: &mut Receipt,
-    ) -> Result<()> {
-        if !self.recordings.contains_key(&shape) {
-            let commands = self.lower(weights, shape)?;
-            let record = |command: &Command| match *command {
-                Command::Launch(ref launch, _) => self.gpu.launch(launch),
-                Command::AllReduce(address, count) => self.gpu.all_reduce(address, count),
-                Command::Logits(_) | Command::Tap(..) | Command::Feed(..) => Ok(()),
-            };
-            let recording = CudaGraph::new(&self.gpu, || commands.iter().try_for_each(record))?;
-            let tap =
-                commands.last().and_then(|last| if let Command::Tap(rows, _) = last { Some(*rows) } else { None });
-            self.recordings.insert(shape, (recording, tap));
+    fn max_of_ranks(&self, count: usize) -> Result<usize> {
+        self.communicator.as_ref().map_or(Ok(count), |communicator| Ok(communicator.bounds(count)?.1))
+    }
+
+    /// Makes room for the results. Allocating may wait for every card, so no rank goes on to start an all-reduce while
+    /// another might still allocate.
+    fn finish_allocating(&self, receipt: &mut Receipt) -> Result<()> {
+        receipt.staging.results.grow_to(receipt.layout.words())?;
+        self.max_of_ranks(0).map(drop)
+    }
+
+    fn capture(&self, weights: &Weights, shape: Shape) -> Result<Captured> {
+        let commands = self.lower(weights, shape)?;
+        let queue = |command: &Command| match *command {
+            Command::Launch(ref launch, _) => self.gpu.launch(launch),
+            Command::AllReduce(address, count) => self.gpu.all_reduce(address, count),
+            Command::Logits(_) | Command::Tap(..) | Command::Feed(..) => Ok(()),
+        };
+        let graph = CudaGraph::new(&self.gpu, || commands.iter().try_for_each(queue))?;
+        let tap = if let Some(Command::Tap(rows, _)) = commands.last() { Some(*rows) } else { None };
+        Ok(Captured { graph, tap })
+    }
+
+    fn replay(&mut self, weights: &Weights, shape: Shape, step: &Step, receipt: &mut Receipt) -> Result<()> {
+        if !self.captured.contains_key(&shape) {
+            self.captured.insert(shape, self.capture(weights, shape)?);
         }
-        let tap = self.recordings[&shape].1.map(|rows| (rows, receipt.reserve(step.tokens.len() * rows.padded())));
-        self.make_room_for(receipt)?;
-        self.await_other_ranks()?;
-        self.recordings[&shape].0.launch()?;
-        receipt.taps.extend(tap.clone());
-        tap.map_or(Ok(()), |(rows, words)| self.results.receive(words, rows.data))
+        let Captured { graph, tap } = &self.captured[&shape];
+        let copy = tap
+            .map(|rows| (receipt.layout.reserve_tap(step.tokens.len(), rows.width as usize, rows.padded()), rows.data));
+        self.finish_allocating(receipt)?;
+        graph.launch()?;
+        copy.map_or(Ok(()), |(words, address)| receipt.staging.results.receive(words, address))
     }
 
     fn run(
-        &mut self,
+        &self,
         commands: &[Command],
         step: &Step,
         receipt: &mut Receipt,
         mut profile: Option<&mut Profile>,
     ) -> Result<()> {
-        // Each command's copies down. They are placed first, so that the buffer can grow before any is queued.
-        let mut copies = vec![Vec::new(); commands.len()];
-        for (command, copies) in commands.iter().zip(&mut copies) {
-            match *command {
-                Command::Logits(logits) => {
-                    for (index, _) in step.output_rows.iter().enumerate().filter(|(_, pick)| pick.wants_logits) {
-                        let words = receipt.reserve(logits.width as usize);
-                        copies.push((words.clone(), logits.data + (index * logits.padded() * size_of::<f32>()) as u64));
-                        receipt.logits.insert(index, words);
-                    }
-                }
-                Command::Tap(rows, height) => {
-                    let words = receipt.reserve(height * rows.padded());
-                    copies.extend((height > 0).then(|| (words.clone(), rows.data)));
-                    receipt.taps.push((rows, words));
-                }
-                Command::Launch(..) | Command::Feed(..) | Command::AllReduce(..) => {}
-            }
-        }
-        self.make_room_for(receipt)?;
-        self.await_other_ranks()?;
+        // Copies are placed first, so that the buffer can grow before any is queued.
+        let copies = Vec::from_iter(commands.iter().map(|command| command.copies_down(step, &mut receipt.layout)));
+        self.finish_allocating(receipt)?;
 
         let timer = profile.as_ref().map(|_| Timer::new(&self.gpu)).transpose()?;
         for (command, copies) in commands.iter().zip(copies) {
-            match (command, profile.as_deref_mut().zip(timer.as_ref())) {
-                (Command::Launch(launch, subject), Some((profile, timer))) => {
-                    let seconds = timer.time(|| self.gpu.launch(launch))?;
-                    profile
-                        .entry(format!("{} {subject}", launch.kernel).trim_end().to_owned())
-                        .or_default()
-                        .push(seconds);
-                }
-                (Command::Launch(launch, _), None) => self.gpu.launch(launch)?,
-                (Command::AllReduce(address, count), _) => self.gpu.all_reduce(*address, *count)?,
-                (Command::Feed(port, value, rows), _) => {
-                    for feed in step.feeds_of(*port) {
-                        let (offset, numbers) =
-                            (feed.first_row * rows.padded(), feed.padded(rows.width as usize, rows.padded()));
-                        self.workspace.scratch.values[value.0]
-                            .write(offset * size_of::<f32>(), bytemuck::cast_slice(&numbers))?;
+            match *command {
+                Command::Launch(ref launch, ref subject) => match profile.as_deref_mut().zip(timer.as_ref()) {
+                    Some((profile, timer)) => {
+                        let name = format!("{} {subject}", launch.kernel).trim_end().to_owned();
+                        profile.entry(name).or_default().push(timer.time(|| self.gpu.launch(launch))?);
+                    }
+                    None => self.gpu.launch(launch)?,
+                },
+                Command::AllReduce(address, count) => self.gpu.all_reduce(address, count)?,
+                Command::Feed(port, value, rows) => {
+                    for feed in step.feeds_of(port) {
+                        let offset = feed.first_row * rows.padded() * size_of::<f32>();
+                        let numbers = feed.padded(rows.width as usize, rows.padded());
+                        self.workspace.scratch.values[value.0].write(offset, bytemuck::cast_slice(&numbers))?;
                     }
                 }
-                _ => copies.into_iter().try_for_each(|(words, address)| self.results.receive(words, address))?,
+                Command::Logits(_) | Command::Tap(..) => {
+                    for (words, address) in copies {
+                        receipt.staging.results.receive(words, address)?;
+                    }
+                }
             }
         }
         Ok(())
     }
+}
 
-    /// Waits for the queued step, and reads its results.
-    pub fn collect(&mut self, receipt: Receipt) -> Result<Output> {
-        self.gpu.wait()?;
-        let words = &*self.results.words();
-        let floats = |range: &Range<usize>| bytemuck::cast_slice::<u32, f32>(&words[range.clone()]);
-        let row_outputs = words[..receipt.output_rows].iter().enumerate().map(|(index, &token)| RowOutput {
-            token: (token != NONE).then_some(TokenId(token)),
-            logits: receipt.logits.get(&index).map(|range| floats(range).to_vec()),
-        });
-        let unpad = |(rows, range): &(Rows, Range<usize>)| {
-            floats(range).chunks(rows.padded()).flat_map(|row| &row[..rows.width as usize]).copied().collect()
-        };
-        Ok(Output { row_outputs: row_outputs.collect(), taps: receipt.taps.iter().map(unpad).collect() })
-    }
+/// Whether every row samples a token, and nothing else goes up or comes down. Such steps have few shapes.
+fn is_plain_decode(step: &Step) -> bool {
+    step.output_rows.len() == step.tokens.len()
+        && step.feeds.is_empty()
+        && !step.output_rows.iter().any(|output_row| output_row.wants_logits)
 }

@@ -1,10 +1,10 @@
-//! A program's memory on the card. All of it is taken at compile time, so a step allocates nothing.
+//! A program's memory on the card. All of it is taken at compile time.
 
 use std::collections::HashMap;
 use std::rc::Rc;
 
 use halfbyte_core::backend::Limits;
-use halfbyte_core::gpu::{self, Planner, bucket, head_maps};
+use halfbyte_core::gpu::{self, StepEncoder, bucket};
 use halfbyte_core::graph::{CacheShape, Function, Graph, Op, Rows};
 use halfbyte_core::step::PAGE_TOKENS;
 use halfbyte_core::{Error, Result};
@@ -16,9 +16,9 @@ use crate::parameters::K_BLOCK;
 const HEAD_DIMS: [usize; 3] = [64, 96, 128];
 /// Attention's warps on each SM, when decoding has pages enough.
 const TASKS_PER_MULTIPROCESSOR: usize = 8;
-/// The f32 sums of the largest tile. A split product has at most this much in flight for each SM.
+/// The f32 sums of the largest tile. A split-k GEMM has at most this much in flight for each SM.
 const TILE_SUM_BYTES: usize = 64 * 256 * 4;
-/// A split product has at most this many tiles for each SM.
+/// A split-k GEMM has at most this many tiles for each SM.
 pub const MAX_RESIDENT_TILES: usize = 3;
 
 pub fn padded_head_dim(shape: &CacheShape) -> Result<usize> {
@@ -37,25 +37,26 @@ pub fn kv_bytes_per_token(shape: &CacheShape) -> Result<usize> {
 /// Every buffer but the caches: first as sizes, so that they can be added up before any is taken, then as memory.
 pub struct Scratch<T> {
     pub values: Vec<T>,
-    /// A product's input, normalised and in f16.
-    pub narrowed: T,
+    /// A GEMM's input, normalised and in f16.
+    pub f16_input: T,
     pub partial_sums: T,
     pub arrivals: T,
     pub attention_parts: T,
     pub logits: T,
     pub candidates: T,
+    /// The ring of sampled tokens.
     pub tokens: T,
 }
 
 impl Scratch<usize> {
     /// `vocabulary` is the widest head's.
-    pub fn sizes(card: &Card, graph: &Graph, limits: Limits, vocabulary: usize) -> Self {
+    pub fn sizes(card: &Card, graph: &Graph, limits: &Limits, vocabulary: usize) -> Self {
         let output_rows = bucket(limits.output_rows);
-        let (rows, padded) = (limits.rows.max(output_rows), |width: usize| width.next_multiple_of(K_BLOCK));
+        let rows = limits.rows.max(output_rows);
+        let padded = |width: usize| width.next_multiple_of(K_BLOCK);
         let values = graph.values.iter().zip(half_values(graph)).map(|(value, is_half)| {
-            (if value.rows == Rows::Tokens { rows } else { output_rows })
-                * padded(value.width)
-                * if is_half { 2 } else { 4 }
+            let height = if value.rows == Rows::Tokens { rows } else { output_rows };
+            height * padded(value.width) * if is_half { 2 } else { 4 }
         });
         let inputs = graph.ops.iter().filter_map(|op| match op {
             Op::Linear(op) => Some(op.input),
@@ -63,29 +64,30 @@ impl Scratch<usize> {
             _ => None,
         });
         let widest = inputs.map(|input| graph.values[input.0].width).max().unwrap_or(0);
-        let heads = head_maps(graph).map(<[usize]>::len).max().unwrap_or(0);
+        let heads = graph.attentions().map(|op| op.kv_head_of.len()).max().unwrap_or(0);
+        let encoder = encoder(card, graph, limits);
         Self {
             values: values.collect(),
-            narrowed: rows * padded(widest) * 2,
+            f16_input: rows * padded(widest) * 2,
             partial_sums: card.multiprocessors * TILE_SUM_BYTES,
             arrivals: card.multiprocessors * MAX_RESIDENT_TILES * 4,
-            attention_parts: planner(card, graph).max_parts() * heads * (HEAD_DIMS[2] + 2) * 4,
+            attention_parts: encoder.max_parts() * heads * (HEAD_DIMS[2] + 2) * 4,
             logits: output_rows * padded(vocabulary) * 4,
             candidates: output_rows * padded(vocabulary) * 8,
-            tokens: output_rows * 4,
+            tokens: encoder.token_slots() * 4,
         }
     }
 
     pub fn total(&self) -> usize {
-        let Self { values, narrowed, partial_sums, arrivals, attention_parts, logits, candidates, tokens } = self;
-        values.iter().chain([narrowed, partial_sums, arrivals, attention_parts, logits, candidates, tokens]).sum()
+        let Self { values, f16_input, partial_sums, arrivals, attention_parts, logits, candidates, tokens } = self;
+        values.iter().chain([f16_input, partial_sums, arrivals, attention_parts, logits, candidates, tokens]).sum()
     }
 
     fn allocate(&self, gpu: &Rc<Gpu>) -> Result<Scratch<Buffer>> {
         let buffer = |bytes: usize| Buffer::zeroed(gpu, bytes);
         Ok(Scratch {
             values: self.values.iter().copied().map(buffer).collect::<Result<_>>()?,
-            narrowed: buffer(self.narrowed)?,
+            f16_input: buffer(self.f16_input)?,
             partial_sums: buffer(self.partial_sums)?,
             arrivals: buffer(self.arrivals)?,
             attention_parts: buffer(self.attention_parts)?,
@@ -101,37 +103,41 @@ pub struct Workspace {
     /// Which values are f16.
     pub is_half: Vec<bool>,
     pub caches: Vec<Buffer>,
-    pub frequencies: Buffer,
+    /// One for each rotary.
+    pub frequencies: Vec<Buffer>,
     /// For each map from query heads to KV heads: each KV head's first query head, then the number of query heads.
     pub first_heads: HashMap<Vec<usize>, Buffer>,
-    pub planner: Planner,
+    pub encoder: StepEncoder,
 }
 
 impl Workspace {
-    pub fn new(gpu: &Rc<Gpu>, graph: &Graph, limits: Limits, vocabulary: usize) -> Result<Self> {
-        let cache = |shape| Buffer::zeroed(gpu, limits.pages * PAGE_TOKENS * kv_bytes_per_token(shape)?);
+    pub fn new(gpu: &Rc<Gpu>, graph: &Graph, limits: &Limits, vocabulary: usize) -> Result<Self> {
+        let cache = |shape: &CacheShape| {
+            Buffer::zeroed(gpu, limits.pages[shape.pool.0] * PAGE_TOKENS * kv_bytes_per_token(shape)?)
+        };
+        let frequencies = graph.rotaries.iter().map(|rotary| Buffer::holding(gpu, &rotary.frequencies));
         let mut first_heads = HashMap::new();
-        for map in head_maps(graph) {
-            if !first_heads.contains_key(map) {
-                first_heads.insert(map.to_vec(), Buffer::holding(gpu, &gpu::first_heads(map))?);
+        for op in graph.attentions() {
+            if !first_heads.contains_key(&op.kv_head_of) {
+                first_heads.insert(op.kv_head_of.clone(), Buffer::holding(gpu, &gpu::first_heads(&op.kv_head_of))?);
             }
         }
         Ok(Self {
             scratch: Scratch::sizes(&gpu.card, graph, limits, vocabulary).allocate(gpu)?,
             is_half: half_values(graph),
             caches: graph.caches.iter().map(cache).collect::<Result<_>>()?,
-            frequencies: Buffer::holding(gpu, &graph.rotary.frequencies)?,
+            frequencies: frequencies.collect::<Result<_>>()?,
             first_heads,
-            planner: planner(&gpu.card, graph),
+            encoder: encoder(&gpu.card, graph, limits),
         })
     }
 }
 
-fn planner(card: &Card, graph: &Graph) -> Planner {
-    Planner::new(graph, card.multiprocessors * TASKS_PER_MULTIPROCESSOR)
+fn encoder(card: &Card, graph: &Graph, limits: &Limits) -> StepEncoder {
+    StepEncoder::new(graph, limits, card.multiprocessors * TASKS_PER_MULTIPROCESSOR)
 }
 
-/// A value that only goes into products as it is would be rounded to f16 there anyway. Writing it so saves a kernel.
+/// A value that only goes into matmuls as it is would be rounded to f16 there anyway. Writing it so saves a kernel.
 fn half_values(graph: &Graph) -> Vec<bool> {
     let mut is_half = vec![true; graph.values.len()];
     for op in &graph.ops {
@@ -141,11 +147,13 @@ fn half_values(graph: &Graph) -> Vec<bool> {
             Op::Map(op) => [Some(&op.input), matches!(op.function, Function::Add { .. }).then_some(&op.output)],
             Op::Rope(op) => [Some(&op.qkv), Some(&op.queries)],
             Op::Attention(op) => [Some(&op.queries), None],
-            Op::Gather { input, output } => [Some(input), Some(output)],
+            Op::Gather { output, .. } => [Some(output), None],
             Op::Sample(op) => [Some(&op.input), None],
             Op::AllReduce(value) | Op::Tap(value) => [Some(value), None],
         };
-        need_f32.into_iter().flatten().for_each(|value| is_half[value.0] = false);
+        for value in need_f32.into_iter().flatten() {
+            is_half[value.0] = false;
+        }
     }
     is_half
 }

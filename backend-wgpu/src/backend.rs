@@ -2,10 +2,13 @@
 
 use std::collections::HashMap;
 use std::rc::Rc;
+use std::time::Duration;
 
 use halfbyte_core::backend::{
-    self, Backend, Device, Executor, Footprint, Limits, MemoryNeeds, Profile, ProgramId, Registry, Ticket, unallocated,
+    self, Backend, Device, Executor, Footprint, Limits, MemoryNeeds, Precision, Profile, ProgramId, Registry, Ticket,
+    unallocated,
 };
+use halfbyte_core::communicator::Communicator;
 use halfbyte_core::gpu::vocabulary;
 use halfbyte_core::graph::{Graph, Op};
 use halfbyte_core::step::{Output, Step};
@@ -15,12 +18,12 @@ use halfbyte_shaders::wgsl::Variant;
 
 use crate::gpu::{Buffer, Gpu};
 use crate::kernels::Kernels;
-use crate::program::{Program, Receipt};
+use crate::program::{Launches, Program, Receipt};
 use crate::weight::Weight;
 use crate::workspace::{self, Workspace};
 
 /// Loading waits after sending this much. Until then the driver holds a copy of it.
-const BYTES_IN_FLIGHT: usize = 16 << 20;
+const MAX_UPLOAD_BYTES: usize = 16 << 20;
 
 /// The backend.
 pub struct WebGpu {
@@ -30,9 +33,9 @@ pub struct WebGpu {
     specs: HashMap<WeightId, WeightSpec>,
     weights: HashMap<WeightId, Weight>,
     staging: Option<Buffer>,
-    bytes_in_flight: usize,
+    upload_bytes: usize,
     programs: Registry<Program>,
-    queued: Registry<(ProgramId, Receipt)>,
+    in_flight: Registry<(ProgramId, Receipt)>,
     profile: Option<Profile>,
 }
 
@@ -44,18 +47,20 @@ impl WebGpu {
                 backend: "wgpu",
                 description,
                 free_bytes: None,
-                multiplies_in_f16: variant.f16,
+                activations: if variant.f16 { Precision::F16 } else { Precision::F32 },
                 step_rows: 256,
                 step_output_rows: 16,
                 speculation_budget: 4,
+                // In a browser a readback crosses processes, and can take as long as several decode steps.
+                steps_in_flight: 4,
             },
             kernels: Kernels::new(&gpu, variant),
             specs: HashMap::new(),
             weights: HashMap::new(),
             staging: None,
-            bytes_in_flight: 0,
+            upload_bytes: 0,
             programs: Registry::default(),
-            queued: Registry::default(),
+            in_flight: Registry::default(),
             profile: None,
             gpu,
         }
@@ -86,14 +91,22 @@ impl WebGpu {
         })
     }
 
-    async fn build(&mut self, graph: Graph, limits: Limits) -> Result<backend::Program> {
+    async fn build(
+        &mut self,
+        graph: Graph,
+        limits: Limits,
+        communicator: Option<Communicator>,
+    ) -> Result<backend::Program> {
         let kernels = graph.ops.iter().map(|op| self.kernel(op)).collect::<Result<_>>()?;
         self.staging = None;
         self.gpu.finish_loading().await?;
-        let workspace = Workspace::new(&self.gpu, &graph, limits, vocabulary(&graph, self.specs.values()))?;
-        self.weights.values_mut().try_for_each(|weight| weight.finish(&mut self.kernels, &workspace.nothing))?;
-        let program = Program::new(&self.gpu, &mut self.kernels, &self.weights, (&graph, limits), workspace)?;
-        // So that a fault in loading is reported as one.
+        let workspace = Workspace::new(&self.gpu, &graph, &limits, vocabulary(&graph, self.specs.values()))?;
+        for weight in self.weights.values_mut() {
+            weight.finish(&mut self.kernels, &workspace.nothing)?;
+        }
+        let launches = Launches::new(&mut self.kernels, &graph, &limits, &self.weights, &workspace)?;
+        let program = Program::new(&self.gpu, graph, limits.clone(), communicator, workspace, launches)?;
+        // Waiting here reports a fault in loading as one.
         self.gpu.finish_loading().await?;
         Ok(backend::Program { id: ProgramId(self.programs.insert(program)), limits, kernels })
     }
@@ -108,8 +121,12 @@ impl Backend for WebGpu {
         Weight::footprint(spec)
     }
 
-    fn memory_needs(&self, graph: &Graph, weights: &[WeightSpec], limits: Limits) -> Result<MemoryNeeds> {
+    fn memory_needs(&self, graph: &Graph, weights: &[WeightSpec], limits: &Limits) -> Result<MemoryNeeds> {
         workspace::memory_needs(&self.gpu, graph, limits, vocabulary(graph, weights.iter()))
+    }
+
+    fn set_step_timeout(&mut self, timeout: Duration) {
+        self.gpu.set_timeout(timeout);
     }
 
     fn allocate(&mut self, id: WeightId, spec: &WeightSpec) -> Result<()> {
@@ -121,9 +138,9 @@ impl Backend for WebGpu {
     fn upload(&mut self, id: WeightId, slab: Slab) -> Pending<'_, ()> {
         Box::pin(async move {
             let weight = self.weights.get(&id).ok_or_else(|| unallocated(id))?;
-            self.bytes_in_flight += weight.upload(&self.gpu, &mut self.kernels, &mut self.staging, slab)?;
-            if self.bytes_in_flight >= BYTES_IN_FLIGHT {
-                self.bytes_in_flight = 0;
+            self.upload_bytes += weight.upload(&self.gpu, &mut self.kernels, &mut self.staging, slab)?;
+            if self.upload_bytes >= MAX_UPLOAD_BYTES {
+                self.upload_bytes = 0;
                 self.gpu.finish_loading().await?;
             }
             Ok(())
@@ -135,8 +152,13 @@ impl Backend for WebGpu {
         self.specs.remove(&id);
     }
 
-    fn compile(&mut self, graph: &Graph, limits: Limits) -> Pending<'_, backend::Program> {
-        Box::pin(self.build(graph.clone(), limits))
+    fn compile(
+        &mut self,
+        graph: &Graph,
+        limits: Limits,
+        communicator: Option<Communicator>,
+    ) -> Pending<'_, backend::Program> {
+        Box::pin(self.build(graph.clone(), limits, communicator))
     }
 
     fn release_program(&mut self, id: ProgramId) {
@@ -148,12 +170,12 @@ impl Executor for WebGpu {
     fn submit(&mut self, program: ProgramId, step: &Step) -> Result<Ticket> {
         let receipt =
             self.programs.get_mut(program.0)?.queue(&mut self.kernels, &self.weights, step, self.profile.is_some())?;
-        Ok(Ticket(self.queued.insert((program, receipt))))
+        Ok(Ticket(self.in_flight.insert((program, receipt))))
     }
 
     fn read(&mut self, ticket: Ticket) -> Pending<'_, Output> {
         Box::pin(async move {
-            let (program, receipt) = self.queued.remove(ticket.0)?;
+            let (program, receipt) = self.in_flight.remove(ticket.0)?;
             self.programs.get_mut(program.0)?.collect(receipt, self.profile.as_mut()).await
         })
     }

@@ -1,10 +1,13 @@
 //! The device. Everything that is made on it or sent to it passes here, to be counted, and its errors surface here.
 
 use std::cell::{Cell, RefCell};
+use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use futures_channel::oneshot;
+use halfbyte_core::backend::StepTimeout;
 use halfbyte_core::{Error, Result};
 use wgpu::{BufferUsages, ErrorFilter};
 
@@ -22,7 +25,7 @@ pub struct Counts {
     pub dispatches: u64,
     /// Command buffers sent.
     pub submits: u64,
-    /// Buffers mapped.
+    /// Mapped buffers waited for and read.
     pub readbacks: u64,
     /// The bytes in those mappings.
     pub bytes_read: u64,
@@ -39,6 +42,25 @@ pub struct Gpu {
     scopes: RefCell<Vec<wgpu::ErrorScopeGuard>>,
     lost: Arc<OnceLock<String>>,
     counts: Cell<Counts>,
+    last_submission: Cell<Option<u64>>,
+    timeout: Cell<Duration>,
+}
+
+type ScopeError = Pin<Box<dyn Future<Output = Option<wgpu::Error>>>>;
+
+/// The work submitted up to some point.
+struct Fence {
+    /// The last of it, where that is known.
+    submission: Option<u64>,
+    /// Its errors since the fence before.
+    errors: Vec<ScopeError>,
+}
+
+/// A mapping that has been asked for.
+pub struct Readback {
+    bytes: u64,
+    mapped: oneshot::Receiver<Result<(), wgpu::BufferAsyncError>>,
+    fence: Fence,
 }
 
 pub enum Usage {
@@ -80,7 +102,17 @@ impl Gpu {
             notify.get_or_init(|| if message.is_empty() { format!("{reason:?}").to_lowercase() } else { message });
         });
         let scopes = RefCell::new(FILTERS.map(|filter| device.push_error_scope(filter)).into());
-        Rc::new(Self { device, queue, binding_bytes, scopes, lost, counts: Cell::default() })
+        let timeout = Cell::new(StepTimeout::DEFAULT);
+        Rc::new(Self {
+            device,
+            queue,
+            binding_bytes,
+            scopes,
+            lost,
+            counts: Cell::default(),
+            last_submission: Cell::new(None),
+            timeout,
+        })
     }
 
     /// What it has been asked to do.
@@ -145,7 +177,11 @@ impl Gpu {
 
     pub(crate) fn submit(&self, encoder: wgpu::CommandEncoder) {
         self.count(|counts| counts.submits += 1);
-        self.queue.submit([encoder.finish()]);
+        self.last_submission.set(platform::submit(&self.queue, encoder.finish()));
+    }
+
+    pub(crate) fn set_timeout(&self, timeout: Duration) {
+        self.timeout.set(timeout);
     }
 
     /// Copies all of `from`, in a submit of its own.
@@ -159,7 +195,7 @@ impl Gpu {
     async fn finish(&self) -> Result<()> {
         let (done, finished) = oneshot::channel();
         self.queue.on_submitted_work_done(move || _ = done.send(()));
-        self.wait(finished).await
+        self.wait(self.fence(), finished).await
     }
 
     /// Like [`Self::finish`], while a model loads. Some drivers meet one that is too big by dying.
@@ -173,24 +209,45 @@ impl Gpu {
         })
     }
 
-    /// Waits likewise, and reads the first words of a readback buffer.
-    pub(crate) async fn read(&self, buffer: &Buffer, words: usize) -> Result<Vec<u32>> {
-        let ((done, mapped), range) = (oneshot::channel(), 0..4 * words as u64);
+    /// Asks for the first words of a readback buffer, as the work submitted so far leaves them.
+    pub(crate) fn start_read(&self, buffer: &Buffer, words: usize) -> Readback {
+        let (done, mapped) = oneshot::channel();
+        let bytes = (words * size_of::<u32>()) as u64;
+        buffer.raw.map_async(wgpu::MapMode::Read, 0..bytes, move |outcome| _ = done.send(outcome));
+        Readback { bytes, mapped, fence: self.fence() }
+    }
+
+    /// Waits for that work, and for none that was submitted later.
+    pub(crate) async fn finish_read(
+        &self,
+        buffer: &Buffer,
+        Readback { bytes, mapped, fence }: Readback,
+    ) -> Result<Vec<u32>> {
         self.count(|counts| {
-            (counts.readbacks, counts.bytes_read) = (counts.readbacks + 1, counts.bytes_read + range.end)
+            counts.readbacks += 1;
+            counts.bytes_read += bytes;
         });
-        buffer.raw.map_async(wgpu::MapMode::Read, range.clone(), move |outcome| _ = done.send(outcome));
-        self.wait(mapped).await?.map_err(lost)?;
-        let words = bytemuck::pod_collect_to_vec(&buffer.raw.get_mapped_range(range).map_err(lost)?);
+        self.wait(fence, mapped).await?.map_err(lost)?;
+        let words = bytemuck::pod_collect_to_vec(&buffer.raw.get_mapped_range(0..bytes).map_err(lost)?);
         buffer.raw.unmap();
         Ok(words)
     }
 
-    async fn wait<T>(&self, event: oneshot::Receiver<T>) -> Result<T> {
-        // All are asked for before any is awaited, so a browser answers them in one round trip.
-        let errors = Vec::from_iter(self.scopes.take().into_iter().rev().map(wgpu::ErrorScopeGuard::pop));
+    /// Waits for all submitted work, and reads the first words of a readback buffer.
+    pub(crate) async fn read(&self, buffer: &Buffer, words: usize) -> Result<Vec<u32>> {
+        self.finish_read(buffer, self.start_read(buffer, words)).await
+    }
+
+    fn fence(&self) -> Fence {
+        // Every scope is popped before any is awaited, so a browser answers them in one round trip.
+        let scopes = self.scopes.take().into_iter().rev();
+        let errors = scopes.map(|scope| Box::pin(scope.pop()) as ScopeError).collect();
         self.scopes.replace(FILTERS.map(|filter| self.device.push_error_scope(filter)).into());
-        let outcome = match self.block() {
+        Fence { submission: self.last_submission.get(), errors }
+    }
+
+    async fn wait<T>(&self, Fence { submission, errors }: Fence, event: oneshot::Receiver<T>) -> Result<T> {
+        let outcome = match platform::block(&self.device, submission, self.timeout.get()) {
             Ok(()) => event.await.map_err(lost),
             Err(error) => Err(error),
         };
@@ -213,21 +270,47 @@ impl Gpu {
         self.counts().buffer_bytes.div_ceil(1_000_000)
     }
 
-    /// Lets submitted work end, which fires callbacks and frees dropped buffers.
-    #[cfg(not(target_arch = "wasm32"))]
+    /// Lets all submitted work end, which frees dropped buffers.
     pub(crate) fn block(&self) -> Result<()> {
-        const PATIENCE: std::time::Duration = std::time::Duration::from_secs(120);
-        // wgpu's own `poll` panics if the device is lost during the wait.
-        let device = self.device.as_core().ok_or_else(|| lost("it is not native"))?;
-        device
-            .poll(wgpu::wgt::PollType::Wait { submission_index: None, timeout: Some(PATIENCE) })
-            .map(drop)
-            .map_err(lost)
+        platform::block(&self.device, None, self.timeout.get())
+    }
+}
+
+/// wgpu's own `poll` panics if the device is lost during the wait, so this goes through its core.
+#[cfg(not(target_arch = "wasm32"))]
+mod platform {
+    use super::{Duration, Error, Result, lost};
+
+    /// Returns the submission's index, unless it failed.
+    pub fn submit(queue: &wgpu::Queue, commands: wgpu::CommandBuffer) -> Option<u64> {
+        queue.as_core()?.submit(&[commands.as_core()?])
     }
 
-    /// A browser does that by itself.
-    #[cfg(target_arch = "wasm32")]
-    pub(crate) fn block(&self) -> Result<()> {
+    /// Waits for one submission, or for all, and fires their callbacks.
+    pub fn block(device: &wgpu::Device, submission_index: Option<u64>, timeout: Duration) -> Result<()> {
+        let device = device.as_core().ok_or_else(|| lost("it is not native"))?;
+        match device.poll(wgpu::wgt::PollType::Wait { submission_index, timeout: Some(timeout) }) {
+            Ok(_) => Ok(()),
+            Err(error) if matches!(error.to_poll_error(), Some(wgpu::PollError::Timeout)) => {
+                let seconds = timeout.as_secs_f64();
+                Err(Error::Backend(format!("the GPU did not finish a step in {seconds} s; check its driver")))
+            }
+            Err(error) => Err(lost(error)),
+        }
+    }
+}
+
+/// A browser fires callbacks by itself, and resets a GPU that hangs.
+#[cfg(target_arch = "wasm32")]
+mod platform {
+    use super::{Duration, Result};
+
+    pub fn submit(queue: &wgpu::Queue, commands: wgpu::CommandBuffer) -> Option<u64> {
+        queue.submit([commands]);
+        None
+    }
+
+    pub fn block(_: &wgpu::Device, _: Option<u64>, _: Duration) -> Result<()> {
         Ok(())
     }
 }

@@ -4,15 +4,16 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
 
-use halfbyte_core::backend::{Limits, Profile};
-use halfbyte_core::gpu::{Inputs, NONE, Shape};
-use halfbyte_core::graph::Graph;
-use halfbyte_core::step::{Output, RowOutput, Step};
+use halfbyte_core::Result;
+use halfbyte_core::backend::{Limits, Profile, other_ranks};
+use halfbyte_core::communicator::Communicator;
+use halfbyte_core::gpu::{Inputs, ResultLayout};
+use halfbyte_core::graph::{Graph, PoolId, Value};
+use halfbyte_core::step::{Output, Step};
 use halfbyte_core::weights::WeightId;
-use halfbyte_core::{Result, TokenId};
 
 use crate::commands::{Command, lower};
-use crate::gpu::{Buffer, Gpu, Usage};
+use crate::gpu::{Buffer, Gpu, Readback, Usage};
 use crate::kernels::{Bound, Kernels};
 use crate::timer::{Timer, WORDS_PER_LAUNCH};
 use crate::weight::Weight;
@@ -21,45 +22,53 @@ use crate::workspace::{Workspace, row_bytes};
 /// The multiply-adds after which a step is cut into another submit. Windows resets a GPU that takes two seconds over
 /// one, and a slow integrated GPU takes a fifth of a second over this.
 const SUBMIT_WORK: u64 = 20_000_000_000;
+const WORD_BYTES: usize = size_of::<u32>();
 
 halfbyte_core::plain_structs! {
-    Header { rows, output_rows, places, tasks, splits, cos_sin: u32; steepest_penalty: f32 }
+    Header { rows, output_rows, places, pages, tasks, splits, task_count, split_count, cos_sin: u32; steepest_penalty: f32 }
+}
+
+type Weights = HashMap<WeightId, Weight>;
+
+/// A graph's commands, bound to a workspace's buffers.
+pub struct Launches {
+    commands: Vec<Command>,
+    /// One for each launch among the commands.
+    bound: Vec<Bound>,
+    _parameters: Buffer,
+}
+
+impl Launches {
+    pub fn new(
+        kernels: &mut Kernels,
+        graph: &Graph,
+        limits: &Limits,
+        weights: &Weights,
+        workspace: &Workspace,
+    ) -> Result<Self> {
+        let commands = lower(graph, limits, weights, workspace)?;
+        let (_parameters, bound) = kernels.bind(&Vec::from_iter(commands.iter().filter_map(Command::launch)))?;
+        Ok(Self { commands, bound, _parameters })
+    }
 }
 
 pub struct Program {
     gpu: Rc<Gpu>,
     graph: Graph,
     limits: Limits,
+    communicator: Option<Communicator>,
     workspace: Workspace,
-    commands: Vec<Command>,
-    /// The parameters, and one for each launch among the commands.
-    bound: (Buffer, Vec<Bound>),
-    /// Readback buffers that no step is using.
+    launches: Launches,
+    /// Readback buffers that no step in flight has.
     spare_results: Vec<Buffer>,
 }
 
-/// Where a queued step's results will be. Tokens come first.
+/// A step in flight.
 pub struct Receipt {
     results: Buffer,
+    readback: Readback,
     layout: ResultLayout,
     timer: Option<Timer>,
-}
-
-#[derive(Default)]
-struct ResultLayout {
-    output_rows: usize,
-    /// By pick.
-    logits: HashMap<usize, Range<usize>>,
-    /// With their widths.
-    taps: Vec<(usize, Range<usize>)>,
-    words: usize,
-}
-
-impl ResultLayout {
-    fn reserve(&mut self, words: usize) -> Range<usize> {
-        self.words += words;
-        self.words - words..self.words
-    }
 }
 
 /// One thing that a step does.
@@ -67,7 +76,8 @@ enum Action<'a> {
     Dispatch {
         bound: &'a Bound,
         grid: [usize; 2],
-        name: (&'a str, &'a str),
+        kernel: &'a str,
+        subject: &'a str,
     },
     /// From an offset in bytes, to these words of the results.
     Copy(&'a Buffer, usize, Range<usize>),
@@ -78,91 +88,87 @@ enum Action<'a> {
     AllReduce(&'a Buffer, usize),
 }
 
-fn bind(kernels: &mut Kernels, commands: &[Command]) -> Result<(Buffer, Vec<Bound>)> {
-    let launches = commands
-        .iter()
-        .filter_map(|command| if let Command::Launch(launch, _) = command { Some(launch) } else { None });
-    kernels.bind(&Vec::from_iter(launches))
-}
-
 impl Program {
     pub fn new(
         gpu: &Rc<Gpu>,
-        kernels: &mut Kernels,
-        weights: &HashMap<WeightId, Weight>,
-        (graph, limits): (&Graph, Limits),
+        graph: Graph,
+        limits: Limits,
+        communicator: Option<Communicator>,
         workspace: Workspace,
+        launches: Launches,
     ) -> Result<Self> {
-        let commands = lower(graph, limits, weights, &workspace)?;
-        let (bound, results) = (bind(kernels, &commands)?, gpu.buffer(Usage::Readback, 4 * limits.output_rows)?);
-        Ok(Self {
-            gpu: Rc::clone(gpu),
-            graph: graph.clone(),
-            limits,
-            workspace,
-            commands,
-            bound,
-            spare_results: vec![results],
-        })
+        let results = (0..limits.steps_in_flight).map(|_| gpu.buffer(Usage::Readback, WORD_BYTES * limits.output_rows));
+        let spare_results = results.collect::<Result<_>>()?;
+        Ok(Self { gpu: Rc::clone(gpu), graph, limits, communicator, workspace, launches, spare_results })
     }
 
-    pub fn queue(
-        &mut self,
-        kernels: &mut Kernels,
-        weights: &HashMap<WeightId, Weight>,
-        step: &Step,
-        timed: bool,
-    ) -> Result<Receipt> {
+    /// Queues a step behind those in flight.
+    pub fn queue(&mut self, kernels: &mut Kernels, weights: &Weights, step: &Step, timed: bool) -> Result<Receipt> {
         self.limits.check(&self.graph, step)?;
-        let (shape, words) = self.pack(step);
-        let pages = step.spans.iter().flat_map(|span| &span.pages).map(|page| page.index() + 1).max().unwrap_or(0);
-        if self.workspace.make_room(&self.graph, self.limits, pages, size_of_val(&words[..]))? {
-            self.commands = lower(&self.graph, self.limits, weights, &self.workspace)?;
-            self.bound = bind(kernels, &self.commands)?;
+        let inputs = self.workspace.encoder.encode(step, false);
+        let words = self.pack(step, &inputs);
+        if self.workspace.make_room(&self.graph, &self.limits, step, size_of_val(&words[..]))? {
+            self.launches = Launches::new(kernels, &self.graph, &self.limits, weights, &self.workspace)?;
         }
+        // The queue orders this write after the steps in flight, so they can all share the buffer.
         self.workspace.inputs.write(0, &words);
 
         let spare = self.spare_results.pop();
-        let (actions, mut layout) = self.plan(step, shape);
-        let launches = actions.iter().filter(|action| matches!(action, Action::Dispatch { .. })).count();
-        let mut timer = if timed { Timer::new(&self.gpu, layout.reserve(WORDS_PER_LAUNCH * launches))? } else { None };
-        let results = match spare.filter(|results| results.bytes() >= 4 * layout.words) {
+        let (actions, mut layout) = self.plan(step, &inputs);
+        let dispatches = actions.iter().filter(|action| matches!(action, Action::Dispatch { .. })).count();
+        let mut timer =
+            if timed { Timer::new(&self.gpu, layout.reserve(WORDS_PER_LAUNCH * dispatches))? } else { None };
+        let results = match spare.filter(|results| results.bytes() >= WORD_BYTES * layout.words()) {
             Some(results) => results,
-            None => self.gpu.buffer(Usage::Readback, 4 * layout.words.max(self.limits.output_rows))?,
+            None => self.gpu.buffer(Usage::Readback, WORD_BYTES * layout.words().max(self.limits.output_rows))?,
         };
         self.encode(actions, &results, timer.as_mut())?;
-        Ok(Receipt { results, layout, timer })
+        // A browser may hold a mapping back until all work submitted before the request is done, so it is asked for now.
+        let readback = self.gpu.start_read(&results, layout.words());
+        Ok(Receipt { results, readback, layout, timer })
+    }
+
+    /// Waits for one queued step, and reads its results.
+    pub async fn collect(&mut self, receipt: Receipt, profile: Option<&mut Profile>) -> Result<Output> {
+        let Receipt { results, readback, layout, timer } = receipt;
+        let words = self.gpu.finish_read(&results, readback).await?;
+        self.spare_results.push(results);
+        if let Some((timer, profile)) = timer.zip(profile) {
+            timer.record(&words, profile);
+        }
+        Ok(layout.decode(&words))
     }
 
     /// The step as `step.wgsl` reads it.
-    fn pack(&self, step: &Step) -> (Shape, Vec<u32>) {
-        let Inputs { shape, words } = self.workspace.planner.encode(step, false);
-        let (offsets, penalties) = (shape.offsets(), step.output_rows.iter().flat_map(|pick| &pick.sampling.penalties));
+    fn pack(&self, step: &Step, Inputs { shape, words, .. }: &Inputs) -> Vec<u32> {
+        let repetitions = step.output_rows.iter().map(|output_row| output_row.sampling.penalties.repetition);
         let header = Header {
             rows: shape.rows as u32,
             output_rows: shape.output_rows as u32,
-            places: offsets.places as u32,
-            tasks: offsets.tasks as u32,
-            splits: offsets.splits as u32,
+            places: shape.places_offset() as u32,
+            pages: shape.pages_offset(PoolId(0)) as u32,
+            tasks: shape.tasks_offset(0) as u32,
+            splits: shape.splits_offset(0) as u32,
+            task_count: shape.tasks as u32,
+            split_count: shape.splits as u32,
             cos_sin: words.len() as u32,
-            steepest_penalty: penalties
-                .map(|each| each.repetition.max(each.repetition.recip()))
-                .fold(1.0, f32::max)
-                .min(1e20),
+            steepest_penalty: repetitions.map(|factor| factor.max(factor.recip())).fold(1.0, f32::max).min(1e20),
         };
         let mut all = [bytemuck::cast_slice(&[header]), &words[..]].concat();
-        let cos_sin = step.places().flat_map(|(_, position)| self.graph.rotary.cos_sin(position));
-        all.extend(cos_sin.flat_map(|(cos, sin)| [cos.to_bits(), sin.to_bits()]));
-        (shape, all)
+        for rotary in &self.graph.rotaries {
+            let cos_sin = step.places().flat_map(|(_, position)| rotary.cos_sin(position));
+            all.extend(cos_sin.flat_map(|(cos, sin)| [cos.to_bits(), sin.to_bits()]));
+        }
+        all
     }
 
-    fn plan(&self, step: &Step, shape: Shape) -> (Vec<Action<'_>>, ResultLayout) {
-        // Even with no picks a word comes back, because mapping it is the wait.
-        let output_rows = if self.graph.samples() { shape.output_rows } else { 0 };
-        let mut layout = ResultLayout { output_rows, words: shape.output_rows.max(1), ..ResultLayout::default() };
+    fn plan(&self, step: &Step, &Inputs { shape, first_token_slot, .. }: &Inputs) -> (Vec<Action<'_>>, ResultLayout) {
+        let mut layout = ResultLayout::new(if self.graph.samples() { shape.output_rows } else { 0 });
         let keys = step.places().map(|(_, position)| position as u64 + 1).sum();
-        let (mut actions, mut bound, mut work_so_far) = (Vec::new(), self.bound.1.iter(), 0);
-        for command in &self.commands {
+        let mut actions = Vec::new();
+        let mut bound = self.launches.bound.iter();
+        let mut work_so_far = 0;
+        for command in &self.launches.commands {
             match *command {
                 Command::Launch(ref launch, ref schedule) => {
                     let Some((bound, (grid, work))) = bound.next().zip(schedule.plan(shape, keys)) else { continue };
@@ -171,76 +177,78 @@ impl Program {
                         work_so_far = 0;
                     }
                     work_so_far += work;
-                    actions.push(Action::Dispatch { bound, grid, name: (launch.kernel.entry, &schedule.subject) });
+                    actions.push(Action::Dispatch {
+                        bound,
+                        grid,
+                        kernel: launch.kernel.entry,
+                        subject: &schedule.subject,
+                    });
                 }
                 Command::Logits(width) => {
-                    for (index, _) in step.output_rows.iter().enumerate().filter(|(_, pick)| pick.wants_logits) {
-                        let words = layout.reserve(width);
-                        layout.logits.insert(index, words.clone());
+                    for (index, _) in
+                        step.output_rows.iter().enumerate().filter(|(_, output_row)| output_row.wants_logits)
+                    {
+                        let words = layout.reserve_logits(index, width);
                         actions.push(Action::Copy(&self.workspace.logits, index * row_bytes(width), words));
                     }
                 }
                 Command::Feed(port, id) => {
                     let width = self.graph.values[id.0].width;
-                    if step.feeds_of(port).next().is_some()
-                        && actions.iter().any(|action| !matches!(action, Action::Write(..)))
-                    {
+                    let would_overtake = actions.iter().any(|action| !matches!(action, Action::Write(..)));
+                    if would_overtake && step.feeds_of(port).next().is_some() {
                         actions.push(Action::Submit);
                     }
                     actions.extend(step.feeds_of(port).map(|feed| {
-                        let numbers = feed.padded(width, row_bytes(width) / 4);
+                        let numbers = feed.padded(width, row_bytes(width) / WORD_BYTES);
                         Action::Write(&self.workspace.values[id.0], feed.first_row * row_bytes(width), numbers)
                     }));
                 }
                 Command::AllReduce(id) => {
-                    let value = self.graph.values[id.0];
-                    let words = step.height(value.rows) * row_bytes(value.width) / 4;
-                    actions.extend((words > 0).then_some(Action::AllReduce(&self.workspace.values[id.0], words)));
+                    let Value { rows, width } = self.graph.values[id.0];
+                    let words = step.height(rows) * row_bytes(width) / WORD_BYTES;
+                    if words > 0 {
+                        actions.push(Action::AllReduce(&self.workspace.values[id.0], words));
+                    }
                 }
                 Command::Tap(id) => {
-                    let value = self.graph.values[id.0];
-                    let words = layout.reserve(step.height(value.rows) * row_bytes(value.width) / 4);
-                    layout.taps.push((value.width, words.clone()));
+                    let Value { rows, width } = self.graph.values[id.0];
+                    let words = layout.reserve_tap(step.height(rows), width, row_bytes(width) / WORD_BYTES);
                     actions.push(Action::Copy(&self.workspace.values[id.0], 0, words));
                 }
             }
         }
-        actions.push(Action::Copy(&self.workspace.tokens, 0, 0..shape.output_rows.max(1)));
+        // Even with no tokens a word comes back, because mapping it is the wait.
+        let tokens = if layout.tokens().is_empty() { layout.reserve(1) } else { layout.tokens() };
+        actions.push(Action::Copy(&self.workspace.tokens, WORD_BYTES * first_token_slot, tokens));
         (actions, layout)
     }
 
     fn encode(&self, actions: Vec<Action<'_>>, results: &Buffer, mut timer: Option<&mut Timer>) -> Result<()> {
-        let (mut encoder, mut open_pass) = (self.gpu.encoder(), None);
+        let mut encoder = self.gpu.encoder();
+        let mut open_pass = None;
         for action in actions {
+            // Timestamps are written only at a pass's ends, and nothing but dispatches can be in one.
             if timer.is_some() || !matches!(action, Action::Dispatch { .. }) {
                 open_pass = None;
             }
             match action {
-                Action::Dispatch { bound, grid, name: (kernel, subject) } => {
+                Action::Dispatch { bound, grid, kernel, subject } => {
                     let pass = open_pass.get_or_insert_with(|| {
-                        let name = || {
-                            format!("{kernel} {subject}").trim_end().to_owned()
-                                + &format!(", {} × {} workgroups", grid[0], grid[1])
-                        };
-                        let settings = timer.as_deref_mut().map(|timer| timer.pass(name()));
+                        let settings =
+                            timer.as_deref_mut().map(|timer| timer.pass(profile_name(kernel, subject, grid)));
                         encoder.begin_compute_pass(&settings.unwrap_or_default()).forget_lifetime()
                     });
                     bound.dispatch(&self.gpu, pass, grid);
                 }
                 Action::Copy(from, offset, words) => {
-                    let (start, bytes) = (4 * words.start as u64, 4 * words.len() as u64);
+                    let start = (WORD_BYTES * words.start) as u64;
+                    let bytes = (WORD_BYTES * words.len()) as u64;
                     encoder.copy_buffer_to_buffer(&from.raw, offset as u64, &results.raw, start, bytes);
                 }
                 Action::Write(into, offset, numbers) => into.write(offset, &numbers),
                 Action::Submit => self.gpu.submit(std::mem::replace(&mut encoder, self.gpu.encoder())),
                 Action::AllReduce(value, words) => {
-                    let copy = self.gpu.buffer(Usage::Readback, 4 * words)?;
-                    encoder.copy_buffer_to_buffer(&value.raw, 0, &copy.raw, 0, 4 * words as u64);
-                    self.gpu.submit(std::mem::replace(&mut encoder, self.gpu.encoder()));
-                    // Ranks are native threads, which may block.
-                    let mut numbers = pollster::block_on(self.gpu.read(&copy, words))?;
-                    self.graph.communicator()?.sum(bytemuck::cast_slice_mut(&mut numbers))?;
-                    value.write(0, &numbers);
+                    self.all_reduce(std::mem::replace(&mut encoder, self.gpu.encoder()), value, words)?;
                 }
             }
         }
@@ -251,22 +259,19 @@ impl Program {
         Ok(())
     }
 
-    /// Waits for a queued step, and reads its results.
-    pub async fn collect(&mut self, receipt: Receipt, profile: Option<&mut Profile>) -> Result<Output> {
-        let Receipt { results, layout, timer } = receipt;
-        let words = self.gpu.read(&results, layout.words).await?;
-        self.spare_results.push(results);
-        if let Some((timer, profile)) = timer.zip(profile) {
-            timer.record(&words, profile);
-        }
-        let floats = |range: &Range<usize>| bytemuck::cast_slice::<u32, f32>(&words[range.clone()]);
-        let row_outputs = words[..layout.output_rows].iter().enumerate().map(|(index, &token)| RowOutput {
-            token: (token != NONE).then_some(TokenId(token)),
-            logits: layout.logits.get(&index).map(|range| floats(range).to_vec()),
-        });
-        let unpad = |(width, range): &(usize, Range<usize>)| {
-            floats(range).chunks(row_bytes(*width) / 4).flat_map(|row| &row[..*width]).copied().collect()
-        };
-        Ok(Output { row_outputs: row_outputs.collect(), taps: layout.taps.iter().map(unpad).collect() })
+    /// Submits the work so far, and sums the first `words` of `value` over the ranks.
+    fn all_reduce(&self, mut encoder: wgpu::CommandEncoder, value: &Buffer, words: usize) -> Result<()> {
+        let copy = self.gpu.buffer(Usage::Readback, WORD_BYTES * words)?;
+        encoder.copy_buffer_to_buffer(&value.raw, 0, &copy.raw, 0, (WORD_BYTES * words) as u64);
+        self.gpu.submit(encoder);
+        // Ranks are native threads, which may block.
+        let mut numbers = pollster::block_on(self.gpu.read(&copy, words))?;
+        other_ranks(self.communicator.as_ref())?.all_reduce(bytemuck::cast_slice_mut(&mut numbers))?;
+        value.write(0, &numbers);
+        Ok(())
     }
+}
+
+fn profile_name(kernel: &str, subject: &str, [x, y]: [usize; 2]) -> String {
+    format!("{}, {x} × {y} workgroups", format!("{kernel} {subject}").trim_end())
 }

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use halfbyte_core::backend::{Limits, MemoryNeeds};
-use halfbyte_core::gpu::{Planner, first_heads, head_maps};
-use halfbyte_core::graph::{CacheShape, Graph, Rows};
-use halfbyte_core::step::PAGE_TOKENS;
+use halfbyte_core::backend::{Limits, MemoryNeeds, PoolNeeds};
+use halfbyte_core::gpu::{StepEncoder, first_heads};
+use halfbyte_core::graph::{CacheShape, Graph, PoolId, Rows};
+use halfbyte_core::step::{PAGE_TOKENS, Step};
 use halfbyte_core::{Error, Result};
 
 use crate::gpu::{Buffer, Gpu, Usage};
@@ -22,8 +22,12 @@ const MIN_GROWTH_BYTES: usize = 8 << 20;
 /// For staging, pipelines and what the allocator leaves unused.
 const DRIVER_BYTES: usize = 64 << 20;
 
+fn token_bytes(shape: &CacheShape) -> usize {
+    2 * shape.kv_heads * shape.head_dim.next_multiple_of(8) * size_of::<half::f16>()
+}
+
 fn page_bytes(shape: &CacheShape) -> usize {
-    2 * PAGE_TOKENS * shape.kv_heads * shape.head_dim.next_multiple_of(8) * size_of::<half::f16>()
+    PAGE_TOKENS * token_bytes(shape)
 }
 
 /// The bytes of a row of f32.
@@ -40,7 +44,7 @@ struct Sizes {
 }
 
 impl Sizes {
-    fn new(graph: &Graph, limits: Limits, vocabulary: usize) -> Result<Self> {
+    fn new(graph: &Graph, limits: &Limits, vocabulary: usize) -> Result<Self> {
         let head_dim = graph.caches.iter().map(|shape| shape.head_dim).max().unwrap_or(0);
         if head_dim > MAX_HEAD_DIM {
             return Err(Error::Backend(format!(
@@ -48,10 +52,11 @@ impl Sizes {
             )));
         }
         let height = |rows| if rows == Rows::Tokens { limits.rows } else { limits.output_rows };
-        let heads = head_maps(graph).map(<[usize]>::len).max().unwrap_or(0);
+        let heads = graph.attentions().map(|op| op.kv_head_of.len()).max().unwrap_or(0);
+        let max_parts = StepEncoder::new(graph, limits, ENOUGH_TASKS).max_parts();
         Ok(Self {
             values: graph.values.iter().map(|value| height(value.rows) * row_bytes(value.width)).collect(),
-            attention_parts: Planner::new(graph, ENOUGH_TASKS).max_parts() * heads * (head_dim + 2) * size_of::<f32>(),
+            attention_parts: max_parts * heads * (head_dim + 2) * size_of::<f32>(),
             logits: limits.output_rows * row_bytes(vocabulary),
             lists: limits.output_rows * (row_bytes(vocabulary) + 2 * size_of::<u32>()),
         })
@@ -59,80 +64,94 @@ impl Sizes {
 }
 
 /// `vocabulary` is the widest head's.
-pub fn memory_needs(gpu: &Gpu, graph: &Graph, limits: Limits, vocabulary: usize) -> Result<MemoryNeeds> {
+pub fn memory_needs(gpu: &Gpu, graph: &Graph, limits: &Limits, vocabulary: usize) -> Result<MemoryNeeds> {
     let Sizes { values, attention_parts, logits, lists } = Sizes::new(graph, limits, vocabulary)?;
     let working = values.into_iter().chain([attention_parts, logits, lists, DRIVER_BYTES]);
-    Ok(MemoryNeeds {
-        working_bytes: working.map(|bytes| bytes as u64).sum(),
-        kv_bytes_per_token: graph.caches.iter().map(|shape| (page_bytes(shape) / PAGE_TOKENS) as u64).sum(),
-        // A layer's cache is one binding.
-        max_kv_tokens: graph.caches.iter().map(|shape| gpu.binding_bytes() / page_bytes(shape) * PAGE_TOKENS).min(),
-    })
+    // A layer's cache is one binding.
+    let pools = PoolNeeds::of_graph(graph, |cache| Ok(token_bytes(cache) as u64), Some(gpu.binding_bytes() as u64))?;
+    Ok(MemoryNeeds { working_bytes: working.map(|bytes| bytes as u64).sum(), pools })
 }
 
 pub struct Workspace {
     gpu: Rc<Gpu>,
-    pub planner: Planner,
+    pub encoder: StepEncoder,
     pub inputs: Buffer,
     pub values: Vec<Buffer>,
     pub attention_parts: Buffer,
     pub logits: Buffer,
     pub lists: Buffer,
+    /// The ring of sampled tokens.
     pub tokens: Buffer,
     pub first_heads: HashMap<Vec<usize>, Buffer>,
     /// Stands in for a bias or gains that an op lacks.
     pub nothing: Buffer,
     pub caches: Vec<Buffer>,
-    /// How many pages the caches hold so far.
-    pages: usize,
+    /// How many pages each pool's caches hold so far.
+    pages: Vec<usize>,
 }
 
 impl Workspace {
-    pub fn new(gpu: &Rc<Gpu>, graph: &Graph, limits: Limits, vocabulary: usize) -> Result<Self> {
-        let (sizes, buffer) = (Sizes::new(graph, limits, vocabulary)?, |bytes| gpu.buffer(Usage::Storage, bytes));
-        let mut tables = HashMap::new();
-        for map in head_maps(graph) {
-            if !tables.contains_key(map) {
-                let firsts = first_heads(map);
-                tables.entry(map.to_vec()).or_insert(buffer(size_of_val(&firsts[..]))?).write(0, &firsts);
+    pub fn new(gpu: &Rc<Gpu>, graph: &Graph, limits: &Limits, vocabulary: usize) -> Result<Self> {
+        let sizes = Sizes::new(graph, limits, vocabulary)?;
+        let buffer = |bytes| gpu.buffer(Usage::Storage, bytes);
+        let mut head_tables = HashMap::new();
+        for op in graph.attentions() {
+            if !head_tables.contains_key(&op.kv_head_of) {
+                let firsts = first_heads(&op.kv_head_of);
+                let table = buffer(size_of_val(&firsts[..]))?;
+                table.write(0, &firsts);
+                head_tables.insert(op.kv_head_of.clone(), table);
             }
         }
+        let encoder = StepEncoder::new(graph, limits, ENOUGH_TASKS);
         let mut workspace = Self {
             gpu: Rc::clone(gpu),
-            planner: Planner::new(graph, ENOUGH_TASKS),
             inputs: buffer(USUAL_INPUT_BYTES.min(gpu.binding_bytes()))?,
             values: sizes.values.into_iter().map(buffer).collect::<Result<_>>()?,
             attention_parts: buffer(sizes.attention_parts)?,
             logits: buffer(sizes.logits)?,
             lists: buffer(sizes.lists)?,
-            tokens: buffer(limits.output_rows * size_of::<u32>())?,
-            first_heads: tables,
+            tokens: buffer(encoder.token_slots() * size_of::<u32>())?,
+            encoder,
+            first_heads: head_tables,
             nothing: buffer(0)?,
             caches: graph.caches.iter().map(|_| buffer(0)).collect::<Result<_>>()?,
-            pages: 0,
+            pages: vec![0; graph.pools.len()],
         };
-        workspace.make_room(graph, limits, 1, 0)?;
+        for pool in graph.pool_ids() {
+            workspace.grow_pool(graph, limits, pool, 1)?;
+        }
         Ok(workspace)
     }
 
-    /// Grows what is too small, and returns whether anything was, so that launches must be bound again.
-    pub fn make_room(&mut self, graph: &Graph, limits: Limits, pages: usize, input_bytes: usize) -> Result<bool> {
-        let (more_inputs, more_pages) =
-            (input_bytes > self.inputs.bytes(), pages > self.pages && !self.caches.is_empty());
-        if more_inputs {
+    /// Grows what is too small for a step, and returns whether anything was, so that launches must be bound again.
+    pub fn make_room(&mut self, graph: &Graph, limits: &Limits, step: &Step, input_bytes: usize) -> Result<bool> {
+        let mut has_grown = input_bytes > self.inputs.bytes();
+        if has_grown {
             self.inputs = self.gpu.buffer(Usage::Storage, input_bytes.next_power_of_two())?;
         }
-        if more_pages {
-            let spare = (pages / 16).max(MIN_GROWTH_BYTES / graph.caches.iter().map(page_bytes).sum::<usize>());
-            self.pages = (pages + spare).min(limits.pages).max(1);
-            for (cache, shape) in self.caches.iter_mut().zip(&graph.caches) {
-                let larger = self.gpu.buffer(Usage::Storage, self.pages * page_bytes(shape))?;
-                self.gpu.copy(cache, &larger);
-                *cache = larger;
-                // So that only one layer is ever in memory twice.
-                self.gpu.block()?;
+        for pool in graph.pool_ids() {
+            let leased = step.spans.iter().flat_map(|span| &span.leases[pool.0].pages);
+            let pages = leased.map(|page| page.index() + 1).max().unwrap_or(0);
+            if pages > self.pages[pool.0] {
+                self.grow_pool(graph, limits, pool, pages)?;
+                has_grown = true;
             }
         }
-        Ok(more_inputs || more_pages)
+        Ok(has_grown)
+    }
+
+    fn grow_pool(&mut self, graph: &Graph, limits: &Limits, pool: PoolId, pages: usize) -> Result<()> {
+        let spare = (pages / 16).max(MIN_GROWTH_BYTES / graph.caches_of(pool).map(page_bytes).sum::<usize>());
+        let pages = (pages + spare).min(limits.pages[pool.0]).max(1);
+        for (cache, shape) in self.caches.iter_mut().zip(&graph.caches).filter(|(_, shape)| shape.pool == pool) {
+            let larger = self.gpu.buffer(Usage::Storage, pages * page_bytes(shape))?;
+            self.gpu.copy(cache, &larger);
+            *cache = larger;
+            // Waiting frees the old buffer, so only one layer is ever in memory twice.
+            self.gpu.block()?;
+        }
+        self.pages[pool.0] = pages;
+        Ok(())
     }
 }

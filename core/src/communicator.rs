@@ -62,7 +62,7 @@ impl Communicator {
     }
 
     /// All-gather: waits for all ranks, and returns the words that each brought.
-    pub fn gather(&self, own: &[impl Pod]) -> Result<Arc<[Vec<u32>]>> {
+    pub fn all_gather(&self, own: &[impl Pod]) -> Result<Arc<[Vec<u32>]>> {
         let Group { round, next_round, failure, .. } = &*self.group;
         let own = bytemuck::pod_collect_to_vec(own);
         let mut exchange = self.lock();
@@ -87,8 +87,8 @@ impl Communicator {
     }
 
     /// All-reduce: replaces each number with its sum over the ranks. All add in rank order, so all get the same bits.
-    pub fn sum(&self, numbers: &mut [f32]) -> Result<()> {
-        let parts = self.gather(numbers)?;
+    pub fn all_reduce(&self, numbers: &mut [f32]) -> Result<()> {
+        let parts = self.all_gather(numbers)?;
         numbers.fill(0.0);
         for part in parts.iter() {
             for (sum, &word) in numbers.iter_mut().zip(part) {
@@ -100,7 +100,7 @@ impl Communicator {
 
     /// The least and the greatest of the ranks' counts.
     pub fn bounds(&self, count: usize) -> Result<(usize, usize)> {
-        let counts = self.gather(&[u32::try_from(count).unwrap_or(u32::MAX)])?;
+        let counts = self.all_gather(&[u32::try_from(count).unwrap_or(u32::MAX)])?;
         Ok(counts.iter().fold((usize::MAX, 0), |(min, max), own| (min.min(own[0] as _), max.max(own[0] as _))))
     }
 
@@ -121,7 +121,7 @@ mod tests {
                     for round in 0..200 {
                         // In any other order, the 1 survives.
                         let mut numbers = [[1.0, 1e9, -1e9][communicator.rank], (round * communicator.rank) as f32];
-                        communicator.sum(&mut numbers).unwrap();
+                        communicator.all_reduce(&mut numbers).unwrap();
                         assert_eq!(numbers, [0.0, 3.0 * round as f32]);
                     }
                 });
@@ -133,7 +133,7 @@ mod tests {
     fn a_failure_releases_those_who_wait_with_the_first_error() {
         let ranks = Communicator::group(2);
         std::thread::scope(|scope| {
-            let waiting = scope.spawn(|| ranks[0].sum(&mut [0.0]));
+            let waiting = scope.spawn(|| ranks[0].all_reduce(&mut [0.0]));
             std::thread::sleep(std::time::Duration::from_millis(50));
             for cause in ["first", "second"] {
                 ranks[1].fail(Error::Backend(cause.into()));

@@ -1,22 +1,20 @@
 //! A model as data: a flat list of ops over f32 matrices. [`crate::reference`] defines what each op computes.
 
-use crate::communicator::Communicator;
+use std::ops::Range;
+
 use crate::weights::WeightId;
-use crate::{Error, Result};
 
 /// Everything that a backend needs to run a model, apart from its weights.
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
     /// The matrices that ops read and write. Layers reuse them, like registers.
     pub values: Vec<Value>,
-    /// One paged key-value cache for each attention layer.
+    /// The kinds of memory that a sequence needs. Each hands out pages of its own.
+    pub pools: Vec<CachePool>,
+    /// One paged KV cache for each attention layer.
     pub caches: Vec<CacheShape>,
-    /// The position encoding that every `Rope` applies.
-    pub rotary: Rotary,
-    /// Whether a row attends to all of its span, and not only to the rows before it.
-    pub attends_ahead: bool,
-    /// Whom `AllReduce` sums with.
-    pub communicator: Option<Communicator>,
+    /// The position encodings that `Rope` ops apply.
+    pub rotaries: Vec<Rotary>,
     /// The ops, in the order they run.
     pub ops: Vec<Op>,
 }
@@ -28,10 +26,16 @@ impl Graph {
         ValueId(self.values.len() - 1)
     }
 
-    /// Declares a cache.
-    pub fn cache(&mut self, shape: CacheShape) -> CacheId {
-        self.caches.push(shape);
+    /// Declares a cache for attention under `mask`. Caches with the same window share a pool.
+    pub fn cache(&mut self, mask: Mask, kv_heads: usize, head_dim: usize) -> CacheId {
+        let pool = PoolId(intern(&mut self.pools, CachePool { window: mask.window() }));
+        self.caches.push(CacheShape { pool, kv_heads, head_dim });
         CacheId(self.caches.len() - 1)
+    }
+
+    /// Declares a position encoding. Equal ones get one id, so a step works out their angles once.
+    pub fn rotary(&mut self, rotary: Rotary) -> RotaryId {
+        RotaryId(intern(&mut self.rotaries, rotary))
     }
 
     /// The matrices that its rows are multiplied by.
@@ -43,29 +47,60 @@ impl Graph {
         })
     }
 
-    /// [`Self::communicator`], for an op that needs it.
-    pub fn communicator(&self) -> Result<&Communicator> {
-        self.communicator.as_ref().ok_or_else(|| Error::Backend("one rank's graph was run without the others".into()))
+    /// Its attention ops.
+    pub fn attentions(&self) -> impl Iterator<Item = &Attention> {
+        self.ops.iter().filter_map(|op| if let Op::Attention(op) = op { Some(op) } else { None })
     }
 
-    /// Whether its picks choose tokens. Without a `Sample` they only name rows.
+    /// Whether its output rows sample tokens. Without a `Sample` they only name rows.
     pub fn samples(&self) -> bool {
         self.ops.iter().any(|op| matches!(op, Op::Sample(_)))
     }
 
+    /// Whether it is one rank's part of a model.
+    pub fn is_sharded(&self) -> bool {
+        self.ops.iter().any(|op| matches!(op, Op::AllReduce(_)))
+    }
+
+    /// The caches that take their pages from `pool`.
+    pub fn caches_of(&self, pool: PoolId) -> impl Iterator<Item = &CacheShape> {
+        self.caches.iter().filter(move |cache| cache.pool == pool)
+    }
+
+    /// Every pool's id, in order.
+    pub fn pool_ids(&self) -> impl Iterator<Item = PoolId> + use<> {
+        (0..self.pools.len()).map(PoolId)
+    }
+
     /// What one token's f16 keys and values take, over all layers.
     pub fn kv_bytes_per_token(&self) -> u64 {
-        self.caches.iter().map(|cache| (2 * cache.kv_heads * cache.head_dim * size_of::<half::f16>()) as u64).sum()
+        self.caches.iter().map(CacheShape::bytes_per_token).sum()
     }
+}
+
+/// The index of `item` in `list`, which gains it if it is new.
+pub(crate) fn intern<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
+    list.iter().position(|known| *known == item).unwrap_or_else(|| {
+        list.push(item);
+        list.len() - 1
+    })
 }
 
 /// An index into [`Graph::values`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ValueId(pub usize);
 
+/// An index into [`Graph::pools`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PoolId(pub usize);
+
 /// An index into [`Graph::caches`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CacheId(pub usize);
+
+/// An index into [`Graph::rotaries`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RotaryId(pub usize);
 
 /// An f32 matrix whose height each step sets.
 #[derive(Clone, Copy, Debug)]
@@ -81,23 +116,70 @@ pub struct Value {
 pub enum Rows {
     /// One for each token of the step.
     Tokens,
-    /// One for each of the step's picks.
+    /// One for each of the step's output rows.
     Outputs,
+}
+
+/// Pages that several layers' caches number alike.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CachePool {
+    /// The sliding window of its layers, if they have one. A sequence gives back the pages before it.
+    pub window: Option<usize>,
+}
+
+impl CachePool {
+    /// The first position whose keys a query at `position` needs.
+    pub fn first_needed(self, position: usize) -> usize {
+        self.window.map_or(0, |window| (position + 1).saturating_sub(window))
+    }
 }
 
 /// The keys and values that one layer keeps for each token, in f16.
 #[derive(Clone, Copy, Debug)]
 pub struct CacheShape {
+    /// Where its pages come from.
+    pub pool: PoolId,
     /// Key heads, and as many value heads.
     pub kv_heads: usize,
     /// The numbers in a head. Even.
     pub head_dim: usize,
 }
 
-/// Rotary position encoding: number `i` of a head turns with number `i + head_dim / 2`.
-#[derive(Clone, Debug, Default)]
+impl CacheShape {
+    /// What one token takes, with no padding.
+    pub fn bytes_per_token(&self) -> u64 {
+        (2 * self.kv_heads * self.head_dim * size_of::<half::f16>()) as u64
+    }
+}
+
+/// Which keys a query attends to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mask {
+    /// Its own, and all before it.
+    Causal,
+    /// A sliding window: this many, ending with its own.
+    Window(usize),
+    /// All up to the end of its span, as in a vision tower.
+    Full,
+}
+
+impl Mask {
+    /// The length of its sliding window, if it has one.
+    pub fn window(self) -> Option<usize> {
+        if let Self::Window(window) = self { Some(window) } else { None }
+    }
+
+    /// The positions that a query at `position` sees, in a span that ends before `span_end`.
+    pub fn visible(self, position: usize, span_end: usize) -> Range<usize> {
+        let end = if self == Self::Full { span_end } else { position + 1 };
+        CachePool { window: self.window() }.first_needed(position)..end
+    }
+}
+
+/// Rotary position encoding: number `i` of a head is rotated with number `i + head_dim / 2`.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Rotary {
-    /// Radians per position, for each pair. If all are zero, heads may be shorter than this.
+    /// Radians per position, for each pair.
     pub frequencies: Vec<f32>,
     /// Multiplies queries and keys. Only YaRN's is not 1.
     pub gain: f32,
@@ -106,7 +188,12 @@ pub struct Rotary {
 }
 
 impl Rotary {
-    /// What else multiplies queries.
+    /// Leaves heads as they are, for attention that gets its positions elsewhere.
+    pub fn identity(head_dim: usize) -> Self {
+        Self { frequencies: vec![0.0; head_dim / 2], gain: 1.0, log_gain: 0.0 }
+    }
+
+    /// Log-n attention's factor on a query, which grows past the trained length.
     pub fn query_gain(&self, position: usize) -> f32 {
         (((position + 1) as f32).log2() * self.log_gain).max(1.0)
     }
@@ -154,11 +241,11 @@ pub enum Op {
     Rope(Rope),
     /// See [`Attention`].
     Attention(Attention),
-    /// Copies the rows that the step's picks name.
+    /// Copies the rows that the step's output rows name.
     Gather {
         /// One row for each token.
         input: ValueId,
-        /// One row for each pick.
+        /// One row for each output row.
         output: ValueId,
     },
     /// See [`Sample`].
@@ -169,7 +256,7 @@ pub enum Op {
     Tap(ValueId),
 }
 
-/// A matrix product with its neighbours fused in: norm, product, bias, SwiGLU if the weight is gated, residual add.
+/// A matmul with its neighbours fused in: norm, matmul, bias, SwiGLU if the weight is gated, residual add.
 #[derive(Clone, Debug)]
 pub struct Linear {
     /// The rows to multiply.
@@ -186,7 +273,7 @@ pub struct Linear {
     pub output: ValueId,
 }
 
-/// Makes each row of `output` from one row of `input`: the same row, or from tokens to picks, the pick's.
+/// Makes each row of `output` from one row of `input`: the same row, or the one that an output row names.
 #[derive(Clone, Copy, Debug)]
 pub struct Map {
     /// What is read.
@@ -226,22 +313,24 @@ impl Function {
     }
 }
 
-/// Turns queries and keys by their position, and stores keys and values in the cache.
+/// Rotates queries and keys by their position, and stores keys and values in the cache.
 #[derive(Clone, Debug)]
 pub struct Rope {
     /// Each row holds all query heads, then all key heads, then all value heads.
     pub qkv: ValueId,
-    /// Applied to each query head before it turns.
+    /// Applied to each query head before it is rotated.
     pub query_norm: Option<Norm>,
-    /// Applied to each key head before it turns.
+    /// Applied to each key head before it is rotated.
     pub key_norm: Option<Norm>,
+    /// The rotation.
+    pub rotary: RotaryId,
     /// Where keys and values go.
     pub cache: CacheId,
-    /// Where the turned queries go.
+    /// Where the rotated queries go.
     pub queries: ValueId,
 }
 
-/// Attention over a paged cache, with scores divided by `sqrt(head_dim)`.
+/// Grouped-query attention over a paged cache.
 #[derive(Clone, Debug)]
 pub struct Attention {
     /// Each row holds all query heads.
@@ -250,14 +339,25 @@ pub struct Attention {
     pub cache: CacheId,
     /// The KV head of each query head, never decreasing. A map rather than a ratio allows uneven shards.
     pub kv_head_of: Vec<usize>,
+    /// Which keys each query sees. Its window is that of the cache's pool.
+    pub mask: Mask,
+    /// Multiplies scores before the softmax. Above zero.
+    pub scale: f32,
     /// As wide as `queries`.
     pub output: ValueId,
 }
 
-/// Projects each pick's row onto the vocabulary and chooses a token. One op, so a backend can skip hopeless tokens.
+impl Attention {
+    /// The softmax scale of most models.
+    pub fn usual_scale(head_dim: usize) -> f32 {
+        (head_dim as f32).sqrt().recip()
+    }
+}
+
+/// The LM head and the sampler. They are one op so that a backend can skip the logits of tokens that cannot win.
 #[derive(Clone, Debug)]
 pub struct Sample {
-    /// One row for each pick.
+    /// One row for each output row.
     pub input: ValueId,
     /// Applied to each row first.
     pub norm: Norm,

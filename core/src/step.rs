@@ -1,15 +1,20 @@
 //! What goes into one run of a graph, and what comes out.
 
+use std::borrow::Cow;
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use crate::TokenId;
-use crate::graph::Rows;
+use crate::graph::{PoolId, Rows};
 use crate::sampling::RowSampling;
 
 /// How many tokens' keys and values a page holds.
 pub const PAGE_TOKENS: usize = 32;
 
-/// A page of the KV pool. It names the same slot in every layer's cache.
+/// The most steps that may be submitted and not yet read.
+pub const MAX_STEPS_IN_FLIGHT: usize = 8;
+
+/// A page of one pool. It names the same slot in each of that pool's caches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PageId(pub u32);
 
@@ -20,14 +25,21 @@ impl PageId {
     }
 }
 
-/// A ragged batch: any mix of prompt chunks and single tokens.
+/// The pages of a sequence that some positions fall in, counted from position 0.
+pub fn pages_of(positions: Range<usize>) -> Range<usize> {
+    positions.start / PAGE_TOKENS..positions.end.div_ceil(PAGE_TOKENS)
+}
+
+/// A ragged batch: any mix of prefill chunks and decoded tokens.
 #[derive(Clone, Debug, Default)]
 pub struct Step {
     /// The tokens of every span, one after another. Each is a row.
     pub tokens: Vec<TokenId>,
+    /// Rows whose token the host has not read yet. Their entries in `tokens` are placeholders.
+    pub pending_inputs: Vec<(usize, PendingToken)>,
     /// The sequences that take part.
     pub spans: Vec<Span>,
-    /// The rows that choose a next token.
+    /// The rows that sample a next token.
     pub output_rows: Vec<OutputRow>,
     /// Rows that the graph is given rather than computes.
     pub feeds: Vec<Feed>,
@@ -51,15 +63,67 @@ impl Step {
     pub fn places(&self) -> impl Iterator<Item = (&Span, usize)> {
         self.spans.iter().flat_map(|span| span.positions.clone().map(move |position| (span, position)))
     }
+
+    /// Every pending token that it names, as an input or for a penalty.
+    pub fn pending_tokens(&self) -> impl Iterator<Item = PendingToken> {
+        let inputs = self.pending_inputs.iter().map(|(_, token)| token);
+        inputs.chain(self.output_rows.iter().flat_map(|output_row| &output_row.pending)).copied()
+    }
+}
+
+/// A token that an earlier step of the same program samples. It stays on the device, so the host need not wait for it.
+///
+/// If that sample failed, token 0 is embedded in its place, and penalties leave it out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PendingToken {
+    /// 1 for the step before this one.
+    pub steps_ago: usize,
+    /// An index into that step's [`Step::output_rows`].
+    pub output_row: usize,
 }
 
 /// Consecutive tokens of one sequence.
 #[derive(Clone, Debug)]
 pub struct Span {
-    /// Their positions. All earlier ones are already in the cache.
+    /// Their positions. All earlier ones are in the cache by the time that the step runs.
     pub positions: Range<usize>,
-    /// The sequence's pages, from position 0 to the end of the span. No other span writes to them.
+    /// The sequence's pages in each of the graph's pools. No other span of the step writes to them.
+    pub leases: Vec<Lease>,
+}
+
+impl Span {
+    /// A span of the only sequence in the only pool, whose pages are in order.
+    pub fn alone(positions: Range<usize>) -> Self {
+        let pages = (0..positions.end.div_ceil(PAGE_TOKENS) as u32).map(PageId).collect();
+        Self { positions, leases: vec![Lease { first: 0, pages }] }
+    }
+
+    /// The page of `pool` that holds a position.
+    pub fn page(&self, pool: PoolId, position: usize) -> PageId {
+        let lease = &self.leases[pool.0];
+        lease.pages[position / PAGE_TOKENS - lease.first]
+    }
+}
+
+/// A sequence's page table in one pool.
+#[derive(Clone, Debug, Default)]
+pub struct Lease {
+    /// How many of its pages a sliding window has left behind.
+    pub first: usize,
+    /// Those that follow.
     pub pages: Vec<PageId>,
+}
+
+impl Lease {
+    /// Which pages of the sequence it holds.
+    pub fn range(&self) -> Range<usize> {
+        self.first..self.first + self.pages.len()
+    }
+
+    /// The ids of some pages within [`Self::range`].
+    pub fn slice(&self, pages: Range<usize>) -> &[PageId] {
+        &self.pages[pages.start - self.first..pages.end - self.first]
+    }
 }
 
 /// Consecutive rows for a `Feed` op.
@@ -77,38 +141,83 @@ impl Feed {
     /// Its rows of `width` numbers, each followed by zeros up to `padded`.
     pub fn padded(&self, width: usize, padded: usize) -> Vec<f32> {
         let mut rows = vec![0.0; self.numbers.len() / width * padded];
-        rows.chunks_mut(padded)
-            .zip(self.numbers.chunks(width))
-            .for_each(|(into, row)| into[..width].copy_from_slice(row));
+        for (into, row) in rows.chunks_mut(padded).zip(self.numbers.chunks(width)) {
+            into[..width].copy_from_slice(row);
+        }
         rows
     }
 }
 
-/// A request to choose the token that follows a row.
-#[derive(Clone, Debug)]
+/// A request to sample the token that follows a row.
+#[derive(Clone, Debug, Default)]
 pub struct OutputRow {
     /// An index into [`Step::tokens`].
     pub row: usize,
-    /// How to choose.
+    /// How to sample.
     pub sampling: RowSampling,
+    /// Tokens of the answer that the penalties must count too.
+    pub pending: Vec<PendingToken>,
     /// Whether to return the row's logits too: all of them, from the full head, before any penalty.
     pub wants_logits: bool,
+}
+
+impl OutputRow {
+    /// Takes the best token.
+    pub fn greedy(row: usize) -> Self {
+        Self { row, ..Self::default() }
+    }
 }
 
 /// The result of a [`Step`].
 #[derive(Clone, Debug, Default)]
 pub struct Output {
-    /// One for each pick.
+    /// One for each output row.
     pub row_outputs: Vec<RowOutput>,
     /// One for each `Tap` op.
     pub taps: Vec<Vec<f32>>,
 }
 
-/// The result of a [`OutputRow`].
+/// The result of an [`OutputRow`].
 #[derive(Clone, Debug)]
 pub struct RowOutput {
     /// `None` if a logit was NaN or infinite, or if no token was allowed.
     pub token: Option<TokenId>,
-    /// Present if the pick wanted them.
+    /// Present if the row wanted them.
     pub logits: Option<Vec<f32>>,
+}
+
+/// What a program's latest steps sampled, for a backend that runs on the host.
+#[derive(Default)]
+pub struct RecentTokens {
+    /// By step, the newest first, and then by output row.
+    steps: VecDeque<Vec<Option<TokenId>>>,
+}
+
+impl RecentTokens {
+    /// The step with its pending tokens filled in.
+    pub fn resolve<'a>(&self, step: &'a Step) -> Cow<'a, Step> {
+        if step.pending_tokens().next().is_none() {
+            return Cow::Borrowed(step);
+        }
+        let mut step = step.clone();
+        for (row, pending) in step.pending_inputs.drain(..) {
+            step.tokens[row] = self.get(pending).unwrap_or(TokenId(0));
+        }
+        for output_row in &mut step.output_rows {
+            for token in output_row.pending.drain(..).filter_map(|pending| self.get(pending)) {
+                output_row.sampling.penalties.count(token);
+            }
+        }
+        Cow::Owned(step)
+    }
+
+    /// Remembers the tokens of the step that has just run.
+    pub fn record(&mut self, output: &Output) {
+        self.steps.push_front(output.row_outputs.iter().map(|row| row.token).collect());
+        self.steps.truncate(MAX_STEPS_IN_FLIGHT);
+    }
+
+    fn get(&self, pending: PendingToken) -> Option<TokenId> {
+        *self.steps.get(pending.steps_ago - 1)?.get(pending.output_row)?
+    }
 }

@@ -7,7 +7,7 @@ use halfbyte::internal::{Files, Folder, open_backend};
 use halfbyte_core::Result;
 
 use crate::calibration::{Layer, Runner, Streams, Windows, total_rows};
-use crate::fingerprint::fingerprint;
+use crate::fingerprint::fingerprints;
 use crate::job::Job;
 use crate::report::Report;
 use crate::settings::{Progress, Scheme, Settings};
@@ -33,7 +33,7 @@ pub fn quantize(folder: &Folder, settings: Settings, listener: &mut dyn FnMut(Pr
     listener(Progress::Notice(&format!("layers run on the {name} backend: {details}")));
     memory::check(&job, &*backend, listener)?;
 
-    let workdir = match Workdir::open(&job.settings.output, folder.path(), fingerprint(&job)?)? {
+    let workdir = match Workdir::open(&job.settings.output, folder.path(), &fingerprints(&job)?)? {
         Opened::Finished(report) => {
             listener(Progress::Notice("the folder already holds this very conversion"));
             return Ok(*report);
@@ -63,7 +63,7 @@ fn convert_layers(
     corpus: &Corpus,
     windows: &Windows,
 ) -> Result<Vec<f64>> {
-    let layers = job.config().layers;
+    let layers = job.config().layers.len();
     let mut errors: Vec<f64> = workdir.load_state(ERRORS)?.unwrap_or_default();
     if errors.is_empty() {
         Streams::embed(job, workdir, corpus)?;

@@ -1,8 +1,11 @@
 //! Identifies a conversion, so that only the same one resumes in a folder.
 
 use halfbyte_core::Result;
+use halfbyte_core::checkpoint::read_documents;
+use halfbyte_core::models::{Config, DenseMlp};
 use pollster::block_on;
 use ring::digest::{Context, SHA256};
+use serde_json::{Value, json};
 
 use crate::job::Job;
 use crate::settings::Scheme;
@@ -12,25 +15,88 @@ use crate::text_source::TextSource;
 /// How much of each tensor goes into the fingerprint. Any fine-tune changes some of it.
 const SAMPLED_BYTES: u64 = 4096;
 
-/// A hash of all that the output's bytes depend on, apart from the backend.
-pub fn fingerprint(job: &Job) -> Result<String> {
-    let mut hash = Context::new(&SHA256);
-    let source = job.folder.source();
+/// Hashes of all that the output's bytes depend on, apart from the backend. The first is for a new conversion, and the
+/// others are what earlier formats gave the same one.
+pub fn fingerprints(job: &Job) -> Result<Vec<String>> {
     let mut scheme = job.settings.scheme.clone();
+    let mut start = Context::new(&SHA256);
     if let Scheme::Awq { calibration: Some(calibration), .. } = &mut scheme
         && let TextSource::File(path) = calibration.source.clone()
     {
-        hash.update(&file::read_start(&path, max_file_bytes(calibration))?);
+        start.update(&file::read_start(&path, max_file_bytes(calibration))?);
         // The file's content counts, and not its path.
         calibration.source = TextSource::File(Default::default());
     }
-    let version = env!("CARGO_PKG_VERSION");
-    let config = job.config();
-    hash.update(format!("{version} {scheme:?} {} {config:?}", job.settings.seed).as_bytes());
+    let mut hashes = [settings_text(job, &scheme)?, version_1_text(job, &scheme)].map(|text| {
+        let mut hash = start.clone();
+        hash.update(text.as_bytes());
+        hash
+    });
     for tensor in job.tensors.sorted() {
         let (file, bytes) = tensor.extent();
-        hash.update(tensor.name.as_bytes());
-        hash.update(&block_on(source.read(file, bytes.start..bytes.end.min(bytes.start + SAMPLED_BYTES)))?);
+        let sample = block_on(job.folder.source().read(file, bytes.start..bytes.end.min(bytes.start + SAMPLED_BYTES)))?;
+        for hash in &mut hashes {
+            hash.update(tensor.name.as_bytes());
+            hash.update(&sample);
+        }
     }
-    Ok(hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
+    let hex = |hash: Context| hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+    Ok(hashes.map(hex).into())
+}
+
+/// The options and `config.json`, whatever its spacing or order. No type of ours shapes it, so those are free to change.
+fn settings_text(job: &Job, scheme: &Scheme) -> Result<String> {
+    let documents = block_on(read_documents(job.folder.source(), &["config.json"]))?;
+    let config = documents.get("config.json").map(|document| document.json::<Value>()).transpose()?;
+    let scheme = match scheme {
+        Scheme::Int8 => json!("int8"),
+        Scheme::Awq { group, symmetric, calibration } => {
+            let calibration = calibration.as_ref().map(|calibration| {
+                let source = match calibration.source {
+                    TextSource::Model => "model",
+                    TextSource::File(_) => "file",
+                    TextSource::Hub(dataset) => dataset.name,
+                };
+                json!({ "source": source, "samples": calibration.samples, "length": calibration.length })
+            });
+            json!({ "group": group, "symmetric": symmetric, "calibration": calibration })
+        }
+    };
+    let mut settings = json!({ "scheme": scheme, "seed": job.settings.seed, "config": config });
+    settings.sort_all_objects();
+    Ok(settings.to_string())
+}
+
+/// Format 1 hashed `Debug` text, with a flat `Config` for a model whose layers were all alike. `tests/release` fails if
+/// a change to any type that is printed here strands such a conversion.
+fn version_1_text(job: &Job, scheme: &Scheme) -> String {
+    let config @ Config { architecture, names, vocabulary, hidden, epsilon, tied, float, chat, vision, .. } =
+        job.config();
+    let attention = config.layers[0].attention();
+    let DenseMlp { intermediate, bias: mlp_bias } = config.layers[0].dense_mlp();
+    let flat = std::fmt::from_fn(|out| {
+        out.debug_struct("Config")
+            .field("architecture", architecture)
+            .field("names", names)
+            .field("vocabulary", vocabulary)
+            .field("hidden", hidden)
+            .field("intermediate", intermediate)
+            .field("layers", &config.layers.len())
+            .field("heads", &attention.heads)
+            .field("kv_heads", &attention.kv_heads)
+            .field("head_dim", &attention.head_dim)
+            .field("epsilon", epsilon)
+            .field("tied", tied)
+            .field("qkv_bias", &attention.qkv_bias)
+            .field("output_bias", &attention.output_bias)
+            .field("mlp_bias", mlp_bias)
+            .field("qk_norm", &attention.qk_norm)
+            .field("rope", &attention.rope)
+            .field("sliding_window", &config.sliding_window())
+            .field("float", float)
+            .field("chat", chat)
+            .field("vision", vision)
+            .finish()
+    });
+    format!("0.1.0 {scheme:?} {} {flat:?}", job.settings.seed)
 }

@@ -97,10 +97,15 @@ impl Scheme {
 }
 
 fn choose_group_size(asked: Option<usize>, config: &Config, listener: Listener) -> Result<usize> {
-    let widths = [config.hidden, config.heads * config.head_dim, config.intermediate];
-    let indivisible_width = |group: usize| widths.into_iter().find(|width| !width.is_multiple_of(group));
+    let mut of_layers = Vec::from_iter(config.layers.iter().map(|layer| {
+        [config.hidden, layer.attention().heads * layer.attention().head_dim, layer.dense_mlp().intermediate]
+    }));
+    of_layers.dedup();
+    let widths = of_layers.concat();
+    let indivisible_width = |group: usize| widths.iter().copied().find(|width| !width.is_multiple_of(group));
     // AWQ packs eight outputs to a word.
-    let kv_fills_words = (config.kv_heads * config.head_dim).is_multiple_of(8);
+    let kv_fills_words =
+        config.attentions().all(|attention| (attention.kv_heads * attention.head_dim).is_multiple_of(8));
     let largest = match GROUP_SIZES.into_iter().find(|&group| indivisible_width(group).is_none()) {
         Some(largest) if kv_fills_words => largest,
         _ => {
@@ -122,7 +127,7 @@ fn choose_group_size(asked: Option<usize>, config: &Config, listener: Listener) 
     Ok(asked)
 }
 
-/// The longest window that the model runs as it was trained to.
+/// The longest sample: the model's context, or its sliding window if that is shorter.
 pub(crate) fn context(config: &Config) -> usize {
-    config.rope.own_context().min(config.sliding_window.unwrap_or(usize::MAX))
+    config.own_context().min(config.sliding_window().unwrap_or(usize::MAX))
 }

@@ -36,8 +36,8 @@ pub struct Workdir {
 }
 
 impl Workdir {
-    /// Takes an empty folder, or one that holds the conversion with this `fingerprint`.
-    pub fn open(folder: &Path, source: &Path, fingerprint: String) -> Result<Opened> {
+    /// Takes an empty folder, or one that holds the conversion that has these `fingerprints`. A new one gets the first.
+    pub fn open(folder: &Path, source: &Path, fingerprints: &[String]) -> Result<Opened> {
         let refuse = |problem: &str| Err(Error::file(folder.display(), format!("{problem}; give another --work-dir")));
         if lies_within(folder, source) {
             return refuse("is the model's own folder or inside it, which is never written to");
@@ -47,7 +47,7 @@ impl Workdir {
         if existed && !folder.is_dir() {
             return refuse("is a file");
         }
-        if let Some(report) = finished_report(folder, &fingerprint) {
+        if let Some(report) = finished_report(folder, fingerprints) {
             fs::remove_dir_all(state).ok();
             return Ok(Opened::Finished(Box::new(report)));
         }
@@ -64,8 +64,11 @@ impl Workdir {
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
             return refuse("is being written by another conversion");
         }
-        let workdir = Self { folder: folder.into(), fingerprint, existed, lock };
-        if workdir.load_state::<String>(JOB)?.is_some_and(|started| started != workdir.fingerprint) {
+        let mut workdir = Self { folder: folder.into(), fingerprint: fingerprints[0].clone(), existed, lock };
+        if let Some(started) = workdir.load_state(JOB)? {
+            workdir.fingerprint = started;
+        }
+        if !fingerprints.contains(&workdir.fingerprint) {
             return refuse(
                 "holds an unfinished conversion of another model, or with other settings; finish or remove that",
             );
@@ -166,10 +169,10 @@ impl PartialFile {
     }
 }
 
-/// The report in `folder`, if the conversion with this `fingerprint` ran to its end there.
-fn finished_report(folder: &Path, fingerprint: &str) -> Option<Report> {
+/// The report in `folder`, if the conversion that has these `fingerprints` ran to its end there.
+fn finished_report(folder: &Path, fingerprints: &[String]) -> Option<Report> {
     let report: Report = serde_json::from_slice(&fs::read(folder.join(REPORT)).ok()?).ok()?;
-    (report.fingerprint == fingerprint && folder.join(CONFIG).exists()).then_some(report)
+    (fingerprints.contains(&report.fingerprint) && folder.join(CONFIG).exists()).then_some(report)
 }
 
 /// The first name in `folder`, in sorted order, that is neither the state's nor clutter.

@@ -30,7 +30,7 @@ enum Command {
 #[derive(Clone, Debug, Default)]
 pub struct Status {
     /// As of the last step.
-    pub load: EngineStats,
+    pub stats: EngineStats,
     /// When the step in progress began.
     pub stepping_since: Option<Instant>,
     /// What ended it.
@@ -59,7 +59,7 @@ impl RequestHandle {
         self.commands.send(Command::Guide(self.id, allowed)).ok();
     }
 
-    /// Ends the request after the step that is running.
+    /// Ends the request. Its steps in flight give it no more events.
     pub fn cancel(&self) {
         self.commands.send(Command::Cancel(self.id)).ok();
     }
@@ -83,7 +83,8 @@ impl EngineThread {
     pub(crate) fn spawn(
         load: impl FnOnce() -> Result<(Engine, Summary)> + Send + 'static,
     ) -> Result<(Self, Receiver<Result<Summary>>)> {
-        let ((commands, inbox), (announce, loaded)) = (channel(), channel());
+        let (commands, inbox) = channel();
+        let (announce, loaded) = channel();
         let status = SharedStatus::default();
         let shared = status.clone();
         let thread = thread::Builder::new().name("halfbyte-engine".into()).spawn(move || match load() {
@@ -95,7 +96,9 @@ impl EngineThread {
                     outcome.unwrap_or_else(|_| Err(Error::Backend("the engine has a bug, and stopped".into())))
                 {
                     shared.get().failure = Some(error.clone());
-                    listeners.values().for_each(|listener| listener(Some(Event::Failed(error.clone()))));
+                    for listener in listeners.values() {
+                        listener(Some(Event::Failed(error.clone())));
+                    }
                 }
             }
             Err(error) => drop(announce.send(Err(error))),
@@ -161,9 +164,9 @@ fn serve(
             }
         }
 
-        *status.get() = Status { load: engine.stats(), stepping_since: Some(Instant::now()), failure: None };
+        *status.get() = Status { stats: engine.stats(), stepping_since: Some(Instant::now()), failure: None };
         let events = pollster::block_on(engine.step())?;
-        *status.get() = Status { load: engine.stats(), stepping_since: None, failure: None };
+        *status.get() = Status { stats: engine.stats(), stepping_since: None, failure: None };
         for (id, event) in events {
             let last = matches!(event, Event::Finished(_) | Event::Failed(_));
             if let Some(listener) = listeners.get(&id) {

@@ -2,7 +2,6 @@
 
 use halfbyte_core::backend::Backend;
 use halfbyte_core::checkpoint::Method;
-use halfbyte_core::communicator::Communicator;
 use halfbyte_core::load::{Compiled, Host, LoadPlan, Weights, Workload, no_weights};
 use halfbyte_core::models::{Checkpoint, Shard};
 use halfbyte_core::weights::Bits;
@@ -48,12 +47,18 @@ pub fn compile(folder: &Folder, options: &LoadOptions, workload: Workload) -> Re
     if options.ranks() == 1 {
         return compile_on(|| open_backend(options), folder, options, workload);
     }
-    // Measured once, before any rank has taken its part.
-    let (free_bytes, shards) = (free_memory().map(|bytes| bytes / options.ranks() as u64), shards(folder, options)?);
-    let (folder, options) = (folder.clone(), options.clone());
-    ranks::start(shards, move |shard, communicator| {
-        let open = || open_rank(&options, shard.rank);
-        compile_shard(open, (&folder, &options, workload), (shard, Some(communicator)), || free_bytes)
+    // Free memory is measured once, before any rank has taken its part.
+    let free_bytes = free_memory().map(|bytes| bytes / options.ranks() as u64);
+    let shards = shards(folder, options)?;
+    let folder = folder.clone();
+    let options = options.clone();
+    // The host joins the ranks' logits and samples, so every step is read before the next is submitted.
+    let workload = Workload { steps_in_flight: Some(1), ..workload };
+    ranks::start(shards, workload.step_timeout, move |shard, communicator| {
+        compile_shard(&folder, &options, workload, shard, || {
+            let (backend, reasons) = open_rank(&options, shard.rank)?;
+            Ok((backend, Host { free_bytes, reasons, communicator: Some(communicator), ..Host::default() }))
+        })
     })
 }
 
@@ -64,28 +69,31 @@ pub fn compile_on(
     options: &LoadOptions,
     workload: Workload,
 ) -> Result<Compiled> {
-    compile_shard(open, (folder, options, workload), (&Shard::whole(&folder.checkpoint.config), None), free_memory)
+    compile_shard(folder, options, workload, &Shard::whole(&folder.checkpoint.config), || {
+        let (backend, reasons) = open()?;
+        // A GPU's driver takes memory as it opens, so this is measured after it.
+        Ok((backend, Host { free_bytes: free_memory(), reasons, ..Host::default() }))
+    })
 }
 
+/// Checks the folder first, because opening a device can be slow.
 fn compile_shard(
-    open: impl FnOnce() -> Result<(Box<dyn Backend>, Vec<String>)>,
-    (folder, options, workload): (&Folder, &LoadOptions, Workload),
-    (shard, communicator): (&Shard, Option<Communicator>),
-    measure_free: impl FnOnce() -> Option<u64>,
+    folder: &Folder,
+    options: &LoadOptions,
+    workload: Workload,
+    shard: &Shard,
+    open: impl FnOnce() -> Result<(Box<dyn Backend>, Host)>,
 ) -> Result<Compiled> {
-    let mut load_plan =
-        load_plan(folder, options, workload.weights, shard)?.ok_or_else(|| no_weights(folder.source()))?;
-    load_plan.blueprint.graph.communicator = communicator;
+    let plan = load_plan(folder, options, workload.weights, shard)?.ok_or_else(|| no_weights(folder.source()))?;
     let workload = Workload { no_speculation: workload.no_speculation || options.no_speculation, ..workload };
-    let ((backend, reasons), context) = (open()?, options.session_len.map(usize::from));
-    // A GPU's driver takes memory as it opens.
-    let free_bytes = measure_free();
-    block_on(load_plan.compile(backend, workload, Host { free_bytes, context, usual_context: None, reasons }))
+    let (backend, host) = open()?;
+    block_on(plan.compile(backend, workload, Host { context: options.session_len.map(usize::from), ..host }))
 }
 
 /// The memory that this process can still take: the system's, within any cgroup limit. `None` where that is unknown.
 pub fn free_memory() -> Option<u64> {
-    let (mut system, pid) = (System::new().ok()?, Pid::from_u32(std::process::id()));
+    let mut system = System::new().ok()?;
+    let pid = Pid::from_u32(std::process::id());
     system.refresh_memory();
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, ProcessRefreshKind::nothing());
     let limits = system.process(pid).and_then(Process::cgroup_limits).or_else(|| system.cgroup_limits());

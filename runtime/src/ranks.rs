@@ -1,4 +1,4 @@
-//! Several backends as one: a thread for each rank, which all get every step. The host joins their logits and chooses.
+//! Several backends as one: a thread for each rank, which all get every step. The host joins their logits and samples.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -6,11 +6,10 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use halfbyte_core::backend::{Executor, Profile, ProgramId, Registry, Ticket, step_timeout};
+use halfbyte_core::backend::{Executor, Profile, ProgramId, Registry, StepTimeout, Ticket};
 use halfbyte_core::communicator::Communicator;
 use halfbyte_core::load::{Compiled, Summary};
 use halfbyte_core::models::Shard;
-use halfbyte_core::sampling::RowSampling;
 use halfbyte_core::step::{Output, OutputRow, RowOutput, Step};
 use halfbyte_core::{Error, Pending, Result, ready};
 
@@ -32,25 +31,39 @@ struct Ranks {
     threads: Vec<JoinHandle<()>>,
     /// Only to fail the group, and to ask whether it has.
     group: Communicator,
-    timeout: Duration,
+    timeout: StepTimeout,
     outputs: Registry<Output>,
 }
 
-/// Runs `load` for each share on a thread of its own, since a backend need not be `Send`.
+/// Runs `load` for each shard on a thread of its own, since a backend need not be `Send`.
 pub fn start(
     shards: Vec<Shard>,
+    step_timeout: Option<Duration>,
     load: impl Fn(&Shard, Communicator) -> Result<Compiled> + Send + Sync + 'static,
 ) -> Result<Compiled> {
-    let (members, load, (announce, loaded)) = (Communicator::group(shards.len()), Arc::new(load), channel());
-    let (group, timeout) = (members[0].clone(), step_timeout(TIMEOUT_VARIABLE)?);
-    let mut all = Ranks { ranks: Vec::new(), threads: Vec::new(), group, timeout, outputs: Registry::default() };
-    for (shard, communicator) in shards.into_iter().zip(members) {
-        let ((jobs, inbox), load, announce, rank) = (channel::<Job>(), Arc::clone(&load), announce.clone(), shard.rank);
+    let communicators = Communicator::group(shards.len());
+    let timeout = StepTimeout::from_environment(TIMEOUT_VARIABLE)?;
+    let mut all = Ranks {
+        ranks: Vec::new(),
+        threads: Vec::new(),
+        group: communicators[0].clone(),
+        timeout: step_timeout.map_or(timeout, |given| timeout.given(given)),
+        outputs: Registry::default(),
+    };
+    let load = Arc::new(load);
+    let (announce, loaded) = channel();
+    for (shard, communicator) in shards.into_iter().zip(communicators) {
+        let rank = shard.rank;
+        let (jobs, inbox) = channel::<Job>();
         all.ranks.push(Rank { shard: shard.clone(), program: ProgramId(0), jobs });
+        let load = Arc::clone(&load);
+        let announce = announce.clone();
         let work = move || match guarded(&communicator, || load(&shard, communicator.clone())) {
             Ok(Compiled { mut backend, program, vision_encoder, summary }) => {
                 announce.send((rank, Ok((program, vision_encoder, summary)))).ok();
-                inbox.into_iter().for_each(|job| job(&mut *backend));
+                for job in inbox {
+                    job(&mut *backend);
+                }
             }
             Err(error) => drop(announce.send((rank, Err(error)))),
         };
@@ -60,7 +73,9 @@ pub fn start(
     }
 
     let mut loaded = all.collect(&loaded, all.ranks.len(), Duration::MAX)?;
-    all.ranks.iter_mut().zip(&loaded).for_each(|(rank, (program, ..))| rank.program = program.id);
+    for (rank, (program, ..)) in all.ranks.iter_mut().zip(&loaded) {
+        rank.program = program.id;
+    }
     let (program, vision_encoder, first) = loaded.remove(0);
     let mut summary = loaded.into_iter().map(|(.., summary)| summary).fold(first, join_summaries);
     summary.device = format!("{} ranks: {}", all.ranks.len(), summary.device);
@@ -90,14 +105,16 @@ fn join_summaries(mut all: Summary, one: Summary) -> Summary {
 impl Ranks {
     /// The answers of the first `count` ranks in order, or the first failure without waiting for the rest.
     fn collect<T>(&self, answers: &Receiver<Answer<T>>, count: usize, timeout: Duration) -> Result<Vec<T>> {
-        let (start, mut found) = (Instant::now(), Vec::from_iter((0..count).map(|_| None)));
+        let start = Instant::now();
+        let mut found = Vec::from_iter((0..count).map(|_| None));
         while let Some(missing) = found.iter().position(Option::is_none) {
             let (rank, answer) = answers.recv_timeout(timeout.saturating_sub(start.elapsed())).map_err(|cause| {
                 self.group.fail(Error::Backend(match cause {
                     RecvTimeoutError::Disconnected => format!("rank {missing} has stopped; load the model again"),
                     RecvTimeoutError::Timeout => format!(
-                        "the ranks did not finish a step in {} s; check the devices, or raise {TIMEOUT_VARIABLE}",
-                        timeout.as_secs_f64()
+                        "the ranks did not finish a step in {} s; check the devices, or raise {}",
+                        timeout.as_secs_f64(),
+                        self.timeout.setting
                     ),
                 }))
             })?;
@@ -112,9 +129,11 @@ impl Ranks {
         tasks: Vec<impl FnOnce(&mut dyn Executor) -> Result<T> + Send + 'static>,
     ) -> Result<Vec<T>> {
         self.group.check()?;
-        let ((reply, answers), count) = (channel(), tasks.len());
+        let (reply, answers) = channel();
+        let count = tasks.len();
         for (rank, task) in tasks.into_iter().enumerate() {
-            let (reply, mut communicator) = (reply.clone(), self.group.clone());
+            let reply = reply.clone();
+            let mut communicator = self.group.clone();
             communicator.rank = rank;
             let blame = move |error| Error::Backend(format!("rank {rank}: {error}"));
             let job = move |backend: &mut dyn Executor| {
@@ -123,7 +142,7 @@ impl Ranks {
             self.ranks[rank].jobs.send(Box::new(job)).ok();
         }
         drop(reply);
-        self.collect(&answers, count, self.timeout)
+        self.collect(&answers, count, self.timeout.limit)
     }
 
     fn run(&self, program: ProgramId, step: &Step) -> Result<Output> {
@@ -138,21 +157,15 @@ impl Ranks {
             return Ok(self.ask(vec![task(program, step.clone())])?.remove(0));
         }
         let tasks = self.ranks.iter().map(|Rank { shard, program, .. }| {
-            let tokens = step.tokens.iter().map(|&token| shard.row_of(token)).collect();
-            let output_rows = step.output_rows.iter().map(|output_row| OutputRow {
-                row: output_row.row,
-                sampling: RowSampling::default(),
-                wants_logits: false,
-            });
-            task(
-                *program,
-                Step {
-                    tokens,
-                    output_rows: output_rows.collect(),
-                    spans: step.spans.clone(),
-                    feeds: step.feeds.clone(),
-                },
-            )
+            let own = Step {
+                tokens: step.tokens.iter().map(|&token| shard.row_of(token)).collect(),
+                pending_inputs: step.pending_inputs.clone(),
+                spans: step.spans.clone(),
+                // A rank only needs to know which rows to compute logits for.
+                output_rows: step.output_rows.iter().map(|output_row| OutputRow::greedy(output_row.row)).collect(),
+                feeds: step.feeds.clone(),
+            };
+            task(*program, own)
         });
         let outputs = self.ask(tasks.collect())?;
         let row_outputs = step.output_rows.iter().enumerate().map(|(index, output_row)| {
@@ -193,6 +206,8 @@ impl Drop for Ranks {
         {
             thread::sleep(Duration::from_millis(1));
         }
-        self.threads.drain(..).filter(JoinHandle::is_finished).for_each(|thread| drop(thread.join()));
+        for thread in self.threads.drain(..).filter(JoinHandle::is_finished) {
+            thread.join().ok();
+        }
     }
 }

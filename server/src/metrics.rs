@@ -37,14 +37,14 @@ impl Metrics {
 
     pub fn render(&self, model: &Model) -> String {
         let mut all = Registry::with_prefix("halfbyte");
-        let load = model.engine().status().load;
+        let stats = model.engine().status().stats;
         let counter_at = |count| {
             let counter = Counter::<u64>::default();
             counter.inc_by(count);
             counter
         };
-        let preemptions = counter_at(load.preemptions);
-        let encoded_tiles = counter_at(load.encoded_tiles);
+        let preemptions = counter_at(stats.preemptions);
+        let encoded_tiles = counter_at(stats.encoded_tiles);
         let counters = [
             ("prompt_tokens", "Tokens in prompts", &self.prompt_tokens),
             ("prefix_cache_hit_tokens", "Those of them that the prefix cache had", &self.cached_tokens),
@@ -53,10 +53,10 @@ impl Metrics {
             ("image_tiles_encoded", "Tiles that went through the vision tower", &encoded_tiles),
         ];
         let gauges = [
-            ("sequences_running", "Sequences in the batch", load.requests - load.waiting),
-            ("sequences_waiting", "Sequences in the queue", load.waiting),
-            ("kv_cache_used_tokens", "The KV cache that running sequences hold", load.held_pages * PAGE_TOKENS),
-            ("kv_cache_capacity_tokens", "The KV cache in all", model.summary().limits.pages * PAGE_TOKENS),
+            ("sequences_running", "Sequences in the batch", stats.requests - stats.waiting),
+            ("sequences_waiting", "Sequences in the queue", stats.waiting),
+            ("kv_cache_used_tokens", "The KV cache that running sequences hold", stats.held_pages * PAGE_TOKENS),
+            ("kv_cache_capacity_tokens", "The KV cache in all", model.summary().limits.kv_tokens()),
         ];
         all.register("requests", "Requests that have ended", self.requests.clone());
         all.register("time_to_first_token_seconds", "From a request's arrival", self.first_token.clone());

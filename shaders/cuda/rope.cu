@@ -1,17 +1,23 @@
-// Turns queries and keys, and fills the cache. Bound by its launch. A warp owns one head of one row.
+// Applies rope to queries and keys, and fills the KV cache. Bound by its launch. A warp owns one head of one row.
 #include "rows.cuh"
 #include "step.cuh"
 
 constexpr int WARPS = 4;
 
 struct Rope {
-    Rows qkv, queries;
-    Norm query_norm, key_norm;
+    Rows qkv;
+    Rows queries;
+    Norm query_norm;
+    Norm key_norm;
     Cache cache;
     const Place* places;
+    // Each row's page in the cache's pool. NONE for a row that only pads the step to the size of a CUDA graph.
+    const u32* pages;
     const float* frequencies;
-    float gain, log_gain;
-    u32 padded_dim, unused;
+    float gain;
+    float log_gain;
+    u32 padded_dim;
+    u32 unused;
 };
 
 // The hardware's sine is good to 1e-6 within a half turn, and positions reach thousands of turns.
@@ -21,21 +27,26 @@ INLINE float within_half_a_turn(float angle) {
 }
 
 KERNEL(32 * WARPS) rope(const Rope op) {
-    const u32 row = blockIdx.x, head = blockIdx.y * WARPS + threadIdx.x / 32, lane = threadIdx.x % 32;
-    const u32 head_dim = op.cache.head_dim, pairs = head_dim / 2, query_heads = op.queries.width / head_dim;
-    const Place place = op.places[row];
-    if (head >= query_heads + 2 * op.cache.kv_heads || place.page == NONE) return;
+    const u32 row = blockIdx.x;
+    const u32 head = blockIdx.y * WARPS + threadIdx.x / 32;
+    const u32 lane = threadIdx.x % 32;
+    const u32 head_dim = op.cache.head_dim;
+    const u32 pairs = head_dim / 2;
+    const u32 query_heads = op.queries.width / head_dim;
+    const u32 position = op.places[row].position;
+    const u32 page = op.pages[row];
+    if (head >= query_heads + 2 * op.cache.kv_heads || page == NONE) return;
     const float* numbers = op.qkv.floats(row) + head * head_dim;
-    const u32 slot = place.position % PAGE_TOKENS;
+    const u32 slot = position % PAGE_TOKENS;
 
     if (head >= query_heads + op.cache.kv_heads) {
-        u16* keys = op.cache.keys(place.page, head - query_heads - op.cache.kv_heads, op.padded_dim);
+        u16* keys = op.cache.keys(page, head - query_heads - op.cache.kv_heads, op.padded_dim);
         for (u32 i = lane; i < head_dim; i += 32) keys[(op.padded_dim + i) * PAGE_TOKENS + slot] = to_half(numbers[i]);
         return;
     }
     const bool is_query = head < query_heads;
     const Norm norm = is_query ? op.query_norm : op.key_norm;
-    float factor = op.gain * (is_query ? fmaxf(1, __log2f(place.position + 1) * op.log_gain) : 1);
+    float factor = op.gain * (is_query ? fmaxf(1, __log2f(position + 1) * op.log_gain) : 1);
     if (norm.gains) {
         float squares = 0;
         for (u32 i = lane; i < head_dim; i += 32) squares += numbers[i] * numbers[i];
@@ -43,17 +54,26 @@ KERNEL(32 * WARPS) rope(const Rope op) {
     }
 #pragma unroll 1
     for (u32 i = lane; i < pairs; i += 32) {
-        float x = numbers[i] * factor, y = numbers[i + pairs] * factor;
-        if (norm.gains) x *= norm.gains[i], y *= norm.gains[i + pairs];
+        float x = numbers[i] * factor;
+        float y = numbers[i + pairs] * factor;
+        if (norm.gains) {
+            x *= norm.gains[i];
+            y *= norm.gains[i + pairs];
+        }
         // The angle is an f32 product because upstream's is.
-        float angle = within_half_a_turn(float(place.position) * op.frequencies[i]);
-        float cos = __cosf(angle), sin = __sinf(angle), first = x * cos - y * sin, second = y * cos + x * sin;
+        const float angle = within_half_a_turn(float(position) * op.frequencies[i]);
+        const float cos = __cosf(angle);
+        const float sin = __sinf(angle);
+        const float first = x * cos - y * sin;
+        const float second = y * cos + x * sin;
         if (is_query) {
             float* query = op.queries.floats(row) + head * head_dim;
-            query[i] = first, query[i + pairs] = second;
+            query[i] = first;
+            query[i + pairs] = second;
         } else {
-            u16* key = op.cache.keys(place.page, head - query_heads, op.padded_dim) + slot * op.padded_dim;
-            key[i] = to_half(first), key[i + pairs] = to_half(second);
+            u16* key = op.cache.keys(page, head - query_heads, op.padded_dim) + slot * op.padded_dim;
+            key[i] = to_half(first);
+            key[i + pairs] = to_half(second);
         }
     }
 }

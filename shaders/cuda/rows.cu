@@ -9,11 +9,17 @@ struct Embed {
     Matrix table;
     Rows output;
     const Place* places;
-    u32 kind, is_head;
+    // The ring of sampled tokens.
+    const u32* tokens;
+    u32 kind;
+    u32 is_head;
 };
 
 KERNEL(THREADS) embed(const Embed op) {
-    const u32 token = op.places[blockIdx.x].token;
+    u32 token = op.places[blockIdx.x].token;
+    if (token & PENDING) token = op.tokens[token - PENDING];
+    // A failed sample must not index the table. The host drops this row's result.
+    if (token == NONE) token = 0;
     const WeightRow in_head(op.table, token);
     for (u32 i = threadIdx.x; i < op.output.width; i += THREADS) {
         op.output.floats(blockIdx.x)[i] = op.is_head ? load_float(&in_head.halves(i / 8 * 8), i % 8, 1)
@@ -22,30 +28,43 @@ KERNEL(THREADS) embed(const Embed op) {
 }
 
 struct Move {
-    Rows input, output;
+    Rows input;
+    Rows output;
     Norm norm;
     const Place* places;
 };
 
+// The output is always f32.
 KERNEL(THREADS) gather(const Move op) {
-    const float4* from = reinterpret_cast<const float4*>(op.input.floats(op.places[blockIdx.x].picked_row));
+    const u32 source = op.places[blockIdx.x].output_source;
+    if (op.input.is_half) {
+        for (u32 i = threadIdx.x; i < op.input.padded(); i += THREADS) {
+            op.output.floats(blockIdx.x)[i] = from_half(op.input.halves(source)[i]);
+        }
+        return;
+    }
+    const float4* from = reinterpret_cast<const float4*>(op.input.floats(source));
     float4* into = reinterpret_cast<float4*>(op.output.floats(blockIdx.x));
     for (u32 i = threadIdx.x; i < op.input.padded() / 4; i += THREADS) into[i] = from[i];
 }
 
-// Readies rows for a tiled product.
-KERNEL(THREADS) narrow(const Move op) { row_to_half<THREADS>(op.input, blockIdx.x, op.norm, op.output.halves(blockIdx.x)); }
+// Normalises rows and rounds them to f16, for a GEMM.
+KERNEL(THREADS) to_f16(const Move op) { row_to_half<THREADS>(op.input, blockIdx.x, op.norm, op.output.halves(blockIdx.x)); }
 
 enum Function : u32 { LAYER_NORM, GELU, ADD, ADD_SCALED, COPY, PERMUTE };
 
 struct Map {
-    Rows input, output;
+    Rows input;
+    Rows output;
     // Its gains are those of any function that has some, or the order of a permutation.
     Norm norm;
     const float* bias;
-    // Null unless the output has a row for each pick, and the input one for each token.
+    // Null unless the output has the step's output rows, and the input a row for each token.
     const Place* places;
-    u32 function, skip, column, unused;
+    u32 function;
+    u32 skip;
+    u32 column;
+    u32 unused;
 };
 
 // The normal distribution's tail is from Abramowitz and Stegun's 7.1.26, which is within 1e-7 of it.
@@ -56,11 +75,14 @@ INLINE float gelu(float x) {
 }
 
 KERNEL(THREADS) map(const Map op) {
-    const u32 row = blockIdx.x, width = op.function == PERMUTE ? op.output.width : op.input.width;
-    const float* x = op.input.floats((op.places ? op.places[row].picked_row : row) + op.skip);
-    float mean = 0, factor = 1;
+    const u32 row = blockIdx.x;
+    const u32 width = op.function == PERMUTE ? op.output.width : op.input.width;
+    const float* x = op.input.floats((op.places ? op.places[row].output_source : row) + op.skip);
+    float mean = 0;
+    float factor = 1;
     if (op.function == LAYER_NORM) {
-        float sum = 0, squares = 0;
+        float sum = 0;
+        float squares = 0;
         for (u32 i = threadIdx.x; i < width; i += THREADS) sum += x[i];
         mean = block_reduce<THREADS>(sum, Sum()) / width;
         for (u32 i = threadIdx.x; i < width; i += THREADS) squares += (x[i] - mean) * (x[i] - mean);

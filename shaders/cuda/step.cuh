@@ -4,39 +4,56 @@
 
 constexpr u32 NONE = 0xFFFFFFFF;
 constexpr u32 PAGE_TOKENS = 32;
+// Marks a token that an earlier step samples. The other bits are its slot in the ring of sampled tokens.
+constexpr u32 PENDING = 1u << 31;
 
 // One for each row.
 struct Place {
-    u32 token, position;
-    // NONE for a row that only pads the step to the size of a recorded graph.
-    u32 page;
-    // The row that pick number `row` takes.
-    u32 picked_row;
+    u32 token;
+    u32 position;
+    // The row that output row number `row` is gathered from.
+    u32 output_source;
 };
 
 // cache = [page][kv head] of keys [32 tokens][dim] and then values [dim][32 tokens], in f16. Values are transposed so
 // that 16 bytes of either are one lane's share of an mma. `dim` is the head's size, padded with zeros to 32s.
 struct Cache {
     u16* data;
-    u32 kv_heads, head_dim;
+    u32 kv_heads;
+    u32 head_dim;
 
     __device__ u16* keys(u32 page, u32 kv_head, u32 dim) const {
         return data + (u64(page) * kv_heads + kv_head) * (2 * PAGE_TOKENS * dim);
     }
 };
 
-// One for each pick. Offsets count words from the start of the step's buffer.
-struct Choice {
+// One for each output row. Offsets count words from the start of the step's buffer.
+struct Sampling {
     u64 key;
-    float temperature, top_p, log_min_p;
+    float temperature;
+    float top_p;
+    float log_min_p;
     // How many of the best tokens decide the result, or 0 for all.
     u32 shortlist;
-    u32 penalties, penalty_count;
     // NONE allows every token. Words past `mask_words` allow none.
-    u32 mask, mask_words;
+    u32 mask;
+    u32 mask_words;
+    float repetition;
+    float presence;
+    float frequency;
+    // A list of `Penalty`, sorted by token.
+    u32 penalties;
+    u32 penalty_count;
+    // A list of slots in the ring, whose tokens belong to the answer too.
+    u32 pending;
+    u32 pending_count;
+    // The slot that the sampled token goes to.
+    u32 token_slot;
 };
 
 struct Penalty {
     u32 token;
-    float repetition, offset;
+    // Twice its count in the answer, plus 1 if the prompt has it.
+    u32 occurrences;
+    float bias;
 };

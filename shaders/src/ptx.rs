@@ -20,7 +20,7 @@ macro_rules! modules {
 }
 
 modules! {
-    for_all: "pack" "rope" "rows" "select";
+    for_all: "pack" "rope" "rows" "sample";
     tensor_core: "attention_64" "attention_96" "attention_128" "matmul_f16"
         "matmul_int4_g32" "matmul_int4_g64" "matmul_int4_g128" "matmul_int8_g32" "matmul_int8_g64" "matmul_int8_g128";
 }

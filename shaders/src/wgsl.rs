@@ -79,7 +79,7 @@ impl Module {
             Self::Probe => lanes.concat() + files!("probe"),
             Self::Rope => [step, cache, reduce, files!("rope")].concat(),
             Self::Screen => [matrix, weights, files!("screen")].concat(),
-            Self::Sample => [step, matrix, weights, reduce, files!("select" "choose")].concat(),
+            Self::Sample => [step, matrix, weights, reduce, files!("shortlist" "sample")].concat(),
         }
     }
 }

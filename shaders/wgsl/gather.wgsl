@@ -1,4 +1,4 @@
-// Copies the rows that choose a token. Bound by its dispatch. A workgroup owns a row.
+// Copies the step's output rows. Bound by its dispatch. A workgroup owns a row.
 
 @group(0) @binding(0) var<uniform> width: u32;
 @group(0) @binding(2) var<storage> input: array<vec4f>;
@@ -8,6 +8,6 @@
 fn gather(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id: vec3u) {
     let vectors = padded(width) / 4;
     for (var at = thread; at < vectors; at += 128) {
-        output[id.x * vectors + at] = input[place_of(id.x).picked_row * vectors + at];
+        output[id.x * vectors + at] = input[place_of(id.x).output_source * vectors + at];
     }
 }

@@ -36,7 +36,7 @@ fn gelu(x: f32) -> f32 {
 
 @compute @workgroup_size(THREADS)
 fn map(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id: vec3u) {
-    let start = (select(id.x, place_of(id.x).picked_row, op.gathers != 0) + op.skip) * padded(op.input_width);
+    let start = (select(id.x, place_of(id.x).output_source, op.gathers != 0) + op.skip) * padded(op.input_width);
     let width = select(op.input_width, op.output_width, op.kind == PERMUTE);
     var mean = 0f;
     var factor = 1f;

@@ -1,5 +1,5 @@
-// Turns queries and keys, and fills the cache. Bound by its dispatch. A workgroup owns one head of one row, and a thread
-// two adjacent numbers, which are one word of the cache.
+// Applies rope to queries and keys, and fills the KV cache. Bound by its dispatch. A workgroup owns one head of one row,
+// and a thread two adjacent numbers, which are one word of the cache.
 
 const THREADS = 64u;
 
@@ -10,6 +10,9 @@ struct Rope {
     normed: vec2u,
     epsilons: vec2f,
     log_gain: f32,
+    pool: u32,
+    // The cosines and sines that each row has in the tables of earlier rotaries.
+    cos_sin_before: u32,
 }
 
 @group(0) @binding(0) var<uniform> op: Rope;
@@ -32,12 +35,12 @@ fn with_gain(start: u32, is_key: u32, index: u32) -> f32 {
     return qkv[start + index] * key_gains[index];
 }
 
-fn turned(row: u32, start: u32, is_key: u32, index: u32) -> f32 {
+fn rotated(row: u32, start: u32, is_key: u32, index: u32) -> f32 {
     let pair = index % (HEAD_DIM / 2);
-    let turn = inputs.turns + row * HEAD_DIM + 2 * pair;
+    let cos_sin = inputs.cos_sin + inputs.heights.x * op.cos_sin_before + row * HEAD_DIM + 2 * pair;
     let x = with_gain(start, is_key, pair);
     let y = with_gain(start, is_key, pair + HEAD_DIM / 2);
-    return select(y * number(turn) + x * number(turn + 1), x * number(turn) - y * number(turn + 1), index == pair);
+    return select(y * number(cos_sin) + x * number(cos_sin + 1), x * number(cos_sin) - y * number(cos_sin + 1), index == pair);
 }
 
 @compute @workgroup_size(THREADS)
@@ -54,7 +57,7 @@ fn rope(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
         factor = norm_factor(workgroup_sum(thread, dot(x, x)), HEAD_DIM, op.epsilons[is_key]);
     }
     if 2 * thread >= HEAD_DIM { return; }
-    if !is_value { x = factor * vec2f(turned(row, start, is_key, 2 * thread), turned(row, start, is_key, 2 * thread + 1)); }
+    if !is_value { x = factor * vec2f(rotated(row, start, is_key, 2 * thread), rotated(row, start, is_key, 2 * thread + 1)); }
     let place = place_of(row);
     if is_key == 0 {
         let gain = max(1, log2(f32(place.position + 1)) * op.log_gain);
@@ -62,7 +65,8 @@ fn rope(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
         return;
     }
     let slot = place.position % PAGE_TOKENS;
-    let keys = keys_at(place.page, op.kv_heads, (head - op.heads) % op.kv_heads);
+    let page = word(inputs.pages + op.pool * inputs.heights.x + row);
+    let keys = keys_at(page, op.kv_heads, (head - op.heads) % op.kv_heads);
     let vector = select(keys + thread / 4 * PAGE_TOKENS + slot, values_after(keys) + slot * head_vectors() + thread / 4, is_value);
     cache[4 * vector + thread % 4] = to_halves(x);
 }

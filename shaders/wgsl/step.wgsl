@@ -6,16 +6,23 @@
 const PAGE_TOKENS = 32u;
 const NONE = 0xFFFFFFFFu;
 const LARGEST = 1e37f;
+// Marks a token that an earlier step samples. The other bits are its slot in the ring of sampled tokens.
+const PENDING = 0x80000000u;
 
 struct Step {
-    // The heights of values with a row for each token, and for each pick.
+    // The heights of values with a row for each token, and for each output row.
     heights: vec2u,
-    // Where each table starts in `words`.
+    // Where each table starts in `words`. There is one of `pages` for each pool, and one of `tasks` and `splits` for each
+    // attention plan.
     places: u32,
+    pages: u32,
     tasks: u32,
     splits: u32,
-    // Each row's cosine and sine, by pair. A GPU's own are only accurate within half a turn.
-    turns: u32,
+    // The length of each plan's tables.
+    task_count: u32,
+    split_count: u32,
+    // Rope's cosines and sines, as `[rotary][row][pair]`. A GPU's own are only accurate within half a turn.
+    cos_sin: u32,
     // The most that any penalty stretches a difference of logits.
     steepest_penalty: f32,
     words: array<u32>,
@@ -27,11 +34,16 @@ fn word(at: u32) -> u32 { return inputs.words[at]; }
 
 fn number(at: u32) -> f32 { return bitcast<f32>(inputs.words[at]); }
 
-struct Place { token: u32, position: u32, page: u32, picked_row: u32 }
+struct Place {
+    token: u32,
+    position: u32,
+    // The row that output row number `row` is gathered from.
+    output_source: u32,
+}
 
 fn place_of(row: u32) -> Place {
-    let at = inputs.places + 4 * row;
-    return Place(word(at), word(at + 1), word(at + 2), word(at + 3));
+    let at = inputs.places + 3 * row;
+    return Place(word(at), word(at + 1), word(at + 2));
 }
 
 fn padded(width: u32) -> u32 { return (width + 31) & ~31u; }

@@ -29,19 +29,22 @@ fn count(object: &Value, field: &str) -> u64 {
 fn a_decoded_token_reads_each_weight_once_in_one_graph_launch() {
     let formats = [(4, 128, 2, &[][..]), (8, 32, 1, &["--quantize=int8"]), (16, 0, 1, &[])];
     for (bits, group, layers, flags) in formats {
-        let trace = trace(layers, bits == 4, &[flags, &["--prompt-tokens=1", "--new-tokens=1"]].concat());
+        let trace = trace(layers, bits == 4, &[flags, &["--prompt-tokens=1", "--new-tokens=2"]].concat());
         // Everything from one token's graph launch to the next token's.
         let launches: Vec<usize> = (0..trace.len()).filter(|&at| trace[at]["call"] == "cuGraphLaunch").collect();
         let token = &trace[launches[launches.len() - 2]..launches[launches.len() - 1]];
 
         let calls: Vec<&str> = token.iter().filter_map(|event| event["call"].as_str()).collect();
-        assert_eq!(calls, ["cuGraphLaunch", "cuMemcpyDtoHAsync_v2", "cuStreamQuery", "cuMemcpyHtoDAsync_v2"]);
+        assert_eq!(
+            calls,
+            ["cuGraphLaunch", "cuMemcpyDtoHAsync_v2", "cuEventRecord", "cuEventQuery", "cuMemcpyHtoDAsync_v2"]
+        );
         let kernels: Vec<&Value> = token.iter().filter(|event| event["kernel"].is_string()).collect();
         // Outside the layers: the embedding, two gathers, the head and sampling.
         assert_eq!(kernels.len(), 7 * layers + 5);
         assert!(kernels.iter().all(|kernel| kernel["in_graph"] == true));
 
-        let gemvs: Vec<&Value> = kernels.into_iter().filter(|kernel| kernel["kernel"] == "linear_few").collect();
+        let gemvs: Vec<&Value> = kernels.into_iter().filter(|kernel| kernel["kernel"] == "gemv").collect();
         let screened_head = ((3584, VOCABULARY), 4, 128);
         let matrices: Vec<_> =
             LAYER.repeat(layers).into_iter().map(|shape| (shape, bits, group)).chain([screened_head]).collect();
@@ -67,7 +70,7 @@ fn a_decoded_token_reads_each_weight_once_in_one_graph_launch() {
 fn int4_main_loops_are_lean_and_free_of_bank_conflicts() {
     // Prefill is one step of 64 rows, and decode one of 16.
     let trace = trace(2, true, &["--batch=16", "--prompt-tokens=4", "--new-tokens=1"]);
-    for (name, limit) in [("linear_16", 10.0), ("linear_64", 4.0)] {
+    for (name, limit) in [("gemm_16", 10.0), ("gemm_64", 4.0)] {
         let loops: Vec<&Value> =
             trace.iter().filter(|event| event["kernel"] == name).map(|kernel| &kernel["main_loop"]).collect();
         assert!(loops.len() >= LAYER.len());

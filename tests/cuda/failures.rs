@@ -65,5 +65,8 @@ fn a_head_size_without_kernels_is_refused_by_name() {
 fn a_profile_names_each_kernel() {
     let flags = ["--profile", "--prompt-tokens=20", "--new-tokens=1", "--runs=1"];
     let profile = halfbyte("bench", checkpoint("qwen2-awq")).args(flags).json()["profile"].to_string();
-    assert!(["gemv", "gemm_32", "attend", "select_token"].iter().all(|kernel| profile.contains(kernel)), "{profile}");
+    assert!(
+        ["gemv", "gemm_32", "attention", "sample_token"].iter().all(|kernel| profile.contains(kernel)),
+        "{profile}"
+    );
 }

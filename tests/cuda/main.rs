@@ -6,6 +6,7 @@ mod counts;
 mod failures;
 mod models;
 mod op_suite;
+mod overlap;
 mod ranks;
 
 mod any_gpu {

@@ -49,10 +49,10 @@ fn vision_towers_give_upstreams_features_and_answers() {
 fn a_rejected_draft_is_checked_by_a_recorded_graph() {
     let chat = &Expected::of("qwen2-awq").chats[0];
     let (answer, trace) = halfbyte("run", checkpoint("qwen2-awq")).args(chat.arguments().unwrap()).traced();
-    let steps = trace.iter().filter(|event| event["kernel"] == "select_token");
+    let steps = trace.iter().filter(|event| event["kernel"] == "sample_token");
     let recorded = Vec::from_iter(steps.map(|event| event["in_graph"] == true));
     assert_eq!(answer["output_ids"], json!(chat.output_ids));
     assert!(recorded[1..].iter().all(|&in_graph| in_graph), "{recorded:?}");
     // "… capital of France" is followed by a question mark in the prompt, so prompt lookup drafts one.
-    assert!(trace.iter().any(|event| event["kernel"] == "select_token" && event["blocks"] == 2));
+    assert!(trace.iter().any(|event| event["kernel"] == "sample_token" && event["blocks"] == 2));
 }

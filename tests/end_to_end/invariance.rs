@@ -1,11 +1,13 @@
-//! On the CPU, a request's logits are bit-equal however it is batched, chunked, cached, preempted or threaded.
+//! On the CPU, a request's logits are bit-equal however it is batched, chunked, cached, preempted, threaded or
+//! overlapped.
 
+use halfbyte::Backend;
 use halfbyte::internal::Workload;
 use halfbyte_core::TokenId;
 use halfbyte_core::engine::{Engine, Event, Request, RequestId};
 use halfbyte_core::random::Random;
 use halfbyte_core::sampling::SamplingParams;
-use halfbyte_test_kit::{BASIC_SET, FRANCE, HostBackend, checkpoint, halfbyte};
+use halfbyte_test_kit::{BASIC_SET, FRANCE, HostBackend, any_backend, checkpoint, halfbyte};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 struct Answer {
@@ -63,7 +65,7 @@ fn serve(engine: &mut Engine, requests: &[Request], mut gap: impl FnMut() -> usi
 
 #[test]
 fn logits_are_bit_equal_alone_in_any_batch_under_any_chunking_and_after_a_prefix_hit() {
-    for (seed, name) in (0..).zip(BASIC_SET) {
+    for (seed, name) in (0..).zip(BASIC_SET.into_iter().chain(["mistral-window"])) {
         for backend in HostBackend::cpu() {
             let mut random = Random::new(seed);
             let requests = requests(&mut random);
@@ -81,6 +83,7 @@ fn logits_are_bit_equal_alone_in_any_batch_under_any_chunking_and_after_a_prefix
                     rows: Some(rows),
                     output_rows: Some(1 + random.below(8)),
                     kv_tokens,
+                    steps_in_flight: Some(1 + random.below(8)),
                     ..Workload::default()
                 };
                 let (mut engine, _) = backend.compile(name, 1 + random.below(3), workload).into_engine();
@@ -99,6 +102,13 @@ fn logits_are_bit_equal_alone_in_any_batch_under_any_chunking_and_after_a_prefix
                 );
             }
         }
+    }
+}
+
+#[test]
+fn every_depth_gives_the_same_tokens() {
+    for backend in [Backend::Reference, Backend::Cpu] {
+        any_backend::every_depth_gives_the_same_tokens(backend);
     }
 }
 

@@ -220,16 +220,6 @@ fn what_is_not_implemented_is_refused_by_name() {
     }
 }
 
-#[test]
-fn a_sliding_window_ends_the_context_and_is_never_approximated() {
-    let altered = Altered::of("llama3-bf16").config(|config| {
-        config["architectures"] = json!(["MistralForCausalLM"]);
-        config["sliding_window"] = json!(100);
-    });
-    assert!(ask(&altered.path).succeeds().stderr.contains("context 100"));
-    ask(&altered.path).args(["--session-len", "101"]).fails(1, &["slides after 100 tokens"]);
-}
-
 #[cfg(unix)]
 #[test]
 fn links_spaces_slashes_tildes_and_byte_order_marks_all_work() {

@@ -10,3 +10,4 @@ mod ranks;
 mod text;
 mod upstream;
 mod vision;
+mod windows;

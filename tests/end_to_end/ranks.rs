@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use halfbyte::Backend;
-use halfbyte_core::models::{Blueprint, Config, Shard};
+use halfbyte_core::models::{AttentionConfig, Blueprint, Config, DenseMlp, Layer, Mixer, Mlp, Shard};
 use halfbyte_core::random::Random;
 use halfbyte_core::weights::Role;
 use halfbyte_test_kit::{
@@ -59,12 +59,14 @@ fn assert_even(sizes: impl Iterator<Item = usize> + Clone, unit: usize) {
 }
 
 fn assert_sharded_well(config: &Config, group: usize, ranks: usize) {
+    let attention = config.layers[0].attention();
+    let mlp = config.layers[0].dense_mlp();
     let shards = Shard::split(config, Some(group), ranks).unwrap();
-    assert_even(shards.iter().map(|shard| shard.heads.len()), 1);
+    assert_even(shards.iter().map(|shard| shard.heads(attention).len()), 1);
     assert_even(shards.iter().map(|shard| shard.tokens.len()), 1);
-    if config.intermediate / group >= ranks {
-        assert!(shards.iter().all(|shard| shard.mlp_channels.start.is_multiple_of(group)));
-        assert_even(shards.iter().map(|shard| shard.mlp_channels.len()), group);
+    if mlp.intermediate / group >= ranks {
+        assert!(shards.iter().all(|shard| shard.mlp_channels(mlp).start.is_multiple_of(group)));
+        assert_even(shards.iter().map(|shard| shard.mlp_channels(mlp).len()), group);
     }
 
     // By tensor: its size, and the rectangles that ranks take.
@@ -78,14 +80,14 @@ fn assert_sharded_well(config: &Config, group: usize, ranks: usize) {
     }
     let whole = Blueprint::new(config, 64).recipes.into_iter().flat_map(|recipe| recipe.parts);
     assert!(whole.filter(|part| !part.name.contains("norm")).all(|part| taken.contains_key(&part.name)));
-    let kv_heads_held: usize = shards.iter().map(|shard| shard.kv_heads.len()).sum();
-    assert!(kv_heads_held < config.kv_heads + ranks);
+    let kv_heads_held: usize = shards.iter().map(|shard| shard.kv_heads(attention).len()).sum();
+    assert!(kv_heads_held < attention.kv_heads + ranks);
     for (name, (size, rectangles)) in taken {
         // Ranks may share a KV head, so each head is a block of its own, and counts once.
         let is_kv = name.contains("k_proj") || name.contains("v_proj");
         let mut blocks = Vec::new();
         for [outputs, inputs] in &rectangles {
-            let height = if is_kv { config.head_dim } else { outputs.len() };
+            let height = if is_kv { attention.head_dim } else { outputs.len() };
             blocks.extend(outputs.clone().step_by(height).map(|top| [top..top + height, inputs.clone()]));
         }
         blocks.sort_unstable_by_key(|[outputs, inputs]| (outputs.start, outputs.end, inputs.start, inputs.end));
@@ -114,7 +116,10 @@ fn shards_of_random_shapes_cover_every_weight_once_and_evenly() {
         let vocabulary = 60 + random.below(9999);
         let output_bias = random.below(2) == 0;
         let mlp_bias = random.below(2) == 0;
-        let config = Config { heads, kv_heads, intermediate, vocabulary, tied, output_bias, mlp_bias, ..base.clone() };
+        let attention = AttentionConfig { heads, kv_heads, output_bias, ..base.layers[0].attention().clone() };
+        let layer =
+            Layer { mixer: Mixer::Attention(attention), mlp: Mlp::Dense(DenseMlp { intermediate, bias: mlp_bias }) };
+        let config = Config { layers: vec![layer; 2], vocabulary, tied, ..base.clone() };
         assert_sharded_well(&config, group, 1 + random.below(heads.min(intermediate / 8)));
     }
 }

@@ -16,7 +16,9 @@ fn a_small_qwen_fits_its_budget_and_decodes_in_one_submit_with_nothing_made() {
     let backend = lavapipe::open(Options::strict(Variant { f16: true, subgroups: true }));
     let gpu = backend.gpu();
     let config = synthetic::qwen2(LAYERS as usize, [896, 4864, 151_936], [14, 2]);
-    let (mut engine, _) = synthetic::load(backend, &config, Workload::default()).into_engine();
+    // One step at a time, so that each call of the engine is one step's work.
+    let workload = Workload { steps_in_flight: Some(1), ..Workload::default() };
+    let (mut engine, _) = synthetic::load(backend, &config, workload).into_engine();
     let prompt = (0..PROMPT_TOKENS).map(|index| TokenId(index * 2400)).collect();
     engine.add(RequestId(0), Request { prompt, max_tokens: 1 + NEW_TOKENS, ..Request::default() }).unwrap();
     let mut step = || {

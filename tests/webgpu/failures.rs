@@ -1,5 +1,7 @@
 //! Machines and devices that cannot do the job say so, and never hang.
 
+use std::time::Duration;
+
 use halfbyte::internal::Workload;
 use halfbyte_core::TokenId;
 use halfbyte_core::engine::{Request, RequestId};
@@ -79,6 +81,16 @@ fn running_out_of_gpu_memory_says_how_much_was_asked_for() {
     let config = synthetic::qwen2(1, [1024, 128, 40_000], [8, 1]);
     let message = synthetic::try_load(backend, &config, Workload::default()).err().unwrap().to_string();
     assert!(message.starts_with("the GPU ran out of memory with 10"), "{message}");
+}
+
+#[test]
+fn a_step_that_outlasts_the_timeout_is_an_error() {
+    let workload = Workload { step_timeout: Some(Duration::from_micros(1)), ..Workload::default() };
+    let config = synthetic::qwen2(2, [512, 2048, 500], [4, 1]);
+    let (mut engine, _) = synthetic::load(lavapipe::open(Options::default()), &config, workload).into_engine();
+    engine.add(RequestId(0), Request { prompt: vec![TokenId(1); 200], max_tokens: 1, ..Request::default() }).unwrap();
+    let message = pollster::block_on(engine.step()).unwrap_err().to_string();
+    assert!(message.contains("did not finish a step in 0.000001 s"), "{message}");
 }
 
 #[test]

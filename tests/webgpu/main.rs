@@ -7,6 +7,7 @@ mod failures;
 mod lavapipe;
 mod models;
 mod op_suite;
+mod overlap;
 mod synthetic;
 
 mod any_gpu {

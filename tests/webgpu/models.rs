@@ -5,7 +5,7 @@ use halfbyte_core::TokenId;
 use halfbyte_core::conformance::row_error;
 use halfbyte_core::reference::Reference;
 use halfbyte_core::sampling::RowSampling;
-use halfbyte_core::step::{OutputRow, PageId, RowOutput, Span, Step};
+use halfbyte_core::step::{Lease, OutputRow, PageId, RowOutput, Span, Step};
 use halfbyte_test_kit::{
     BASIC_SET, Expected, F32_TOLERANCE, OTHER_FAMILIES, OTHER_FORMATS, VISION_SET, checkpoint, compiled, halfbyte,
     tensor_parallel_cases, worst_vision_error,
@@ -45,7 +45,7 @@ fn subgroups_of_4_and_16_give_the_same_answer_as_those_of_8() {
 
 /// A prompt, then single tokens from a page far enough on that the cache has to grow.
 fn prefill_and_decode(mut model: Compiled) -> Vec<RowOutput> {
-    let greedy = |row, wants_logits| OutputRow { row, sampling: RowSampling::default(), wants_logits };
+    let greedy = |row, wants_logits| OutputRow { wants_logits, ..OutputRow::greedy(row) };
     let top_20 = |row| OutputRow {
         sampling: RowSampling { temperature: 5.0, top_k: 20, key: 3, ..RowSampling::default() },
         ..greedy(row, false)
@@ -58,9 +58,13 @@ fn prefill_and_decode(mut model: Compiled) -> Vec<RowOutput> {
     let mut outputs = Vec::new();
     for (positions, output_rows) in steps {
         let tokens = positions.clone().map(|position| TokenId(position as u32 * 1181)).collect();
-        let pages = [PageId(0), PageId(299)][..positions.end.div_ceil(32)].into();
-        let step =
-            Step { tokens, spans: vec![Span { positions, pages }], output_rows: output_rows.into(), feeds: vec![] };
+        let leases = vec![Lease { first: 0, pages: [PageId(0), PageId(299)][..positions.end.div_ceil(32)].into() }];
+        let step = Step {
+            tokens,
+            spans: vec![Span { positions, leases }],
+            output_rows: output_rows.into(),
+            ..Step::default()
+        };
         let ticket = model.backend.submit(model.program.id, &step).unwrap();
         outputs.extend(pollster::block_on(model.backend.read(ticket)).unwrap().row_outputs);
     }
@@ -92,7 +96,7 @@ fn matrices_split_over_buffers_and_a_cache_that_grows_change_nothing() {
 fn a_profile_names_each_kernel() {
     let flags = ["--backend=wgpu", "--profile", "--prompt-tokens=40", "--new-tokens=1", "--runs=1"];
     let profile = halfbyte("bench", checkpoint("qwen2-awq")).args(flags).json()["profile"].take();
-    for kernel in ["gemv", "gemm", "attend", "join", "rescore", "choose"] {
+    for kernel in ["gemv", "gemm", "attention", "combine", "rescore", "sample_token"] {
         let row = profile.as_array().unwrap().iter().find(|row| row["kernel"].as_str().unwrap().starts_with(kernel));
         assert!(row.is_some_and(|row| row["median_us"].as_f64().unwrap() > 0.0), "{kernel}: {profile}");
     }

@@ -51,7 +51,7 @@ def modules() -> list[Module]:
     """Kernels that use tensor cores are built for Turing and for Ampere. The rest are built for the oldest card."""
     variants = tensor_core_variants()
     return [
-        *(Module(name, name, (), 75, CARDS) for name in ("pack", "rope", "rows", "select")),
+        *(Module(name, name, (), 75, CARDS) for name in ("pack", "rope", "rows", "sample")),
         *(Module(*variant, 75, CARDS[:1]) for variant in variants),
         *(Module(*variant, 80, CARDS[1:]) for variant in variants),
     ]

@@ -40,6 +40,7 @@ pub fn run_all() -> Result<()> {
     })?;
 
     environment.push(("HALFBYTE_BINARY", simulation.binary.clone().into()));
+    environment.push(("HALFBYTE_STAND_IN_DRIVER", simulation.drivers.clone().into()));
     let on_lavapipe = |test: &str| {
         command("cargo", &format!("test --locked --workspace --test {test}")).envs(environment.clone()).run()
     };
@@ -54,8 +55,7 @@ pub fn run_all() -> Result<()> {
         on_lavapipe("webgpu")
     };
     side_by_side(in_rust, || {
-        let drivers = ("HALFBYTE_STAND_IN_DRIVER", simulation.drivers.clone().into());
-        command(python.join("pytest"), "").envs(environment.iter().cloned().chain([drivers])).run()?;
+        command(python.join("pytest"), "").envs(environment.clone()).run()?;
         command("npm", "test").current_dir("web").envs(environment.clone()).run()
     })?;
 

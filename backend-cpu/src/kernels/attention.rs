@@ -2,13 +2,14 @@
 //! head serves a single query.
 //!
 //! A thread takes a tile of up to six queries that share a KV head, from one token or from neighbours, so each key and
-//! value is widened once for all of them. It scores every position, takes the softmax, then mixes the values. Both
-//! products are one loop: broadcast a number of each query, multiply two vectors of f16.
+//! value is widened once for all of them. It scores every visible key, takes the softmax, then sums the values. Both
+//! matmuls are one loop: broadcast a number of each query, multiply two vectors of f16.
 
 use std::cell::RefCell;
 use std::ops::Range;
 
-use halfbyte_core::step::{PAGE_TOKENS, Span, Step};
+use halfbyte_core::graph;
+use halfbyte_core::step::{PAGE_TOKENS, Span, Step, pages_of};
 
 use super::activations::grown;
 use super::cache::Cache;
@@ -32,16 +33,15 @@ struct Tile<'a> {
 
 pub struct Attention<'a> {
     pub step: &'a Step,
+    pub op: &'a graph::Attention,
     pub cache: &'a Cache,
-    pub kv_head_of: &'a [usize],
     pub queries: &'a [f32],
-    /// Whether a row sees all of its span.
-    pub ahead: bool,
 }
 
 impl Attention<'_> {
     pub fn run<I: Isa>(&self, isa: I, pool: &mut Pool, output: &mut [f32]) {
-        let (tiles, output) = (self.tiles(), Disjoint::new(output));
+        let tiles = self.tiles();
+        let output = Disjoint::new(output);
         pool.run(tiles.len(), 1, |range| {
             SCRATCH.with_borrow_mut(|scratch| {
                 for tile in &tiles[range] {
@@ -58,9 +58,11 @@ impl Attention<'_> {
     }
 
     fn tiles(&self) -> Vec<Tile<'_>> {
-        let (mut tiles, mut first_head) = (Vec::new(), 0);
-        for group in self.kv_head_of.chunk_by(PartialEq::eq) {
-            let (heads, mut first_row) = (first_head..first_head + group.len(), 0);
+        let mut tiles = Vec::new();
+        let mut first_head = 0;
+        for group in self.op.kv_head_of.chunk_by(PartialEq::eq) {
+            let heads = first_head..first_head + group.len();
+            let mut first_row = 0;
             for span in &self.step.spans {
                 // Even tiles: seven queries run better as four and three than as six and one.
                 let count = span.positions.len() * group.len();
@@ -86,17 +88,27 @@ impl Attention<'_> {
         scratch: &mut Vec<f32>,
         output: &Disjoint<f32>,
     ) {
-        let (head_dim, wide) = (self.cache.shape.head_dim, 2 * I::LANES);
+        let head_dim = self.cache.shape.head_dim;
+        let wide = 2 * I::LANES;
         let token = |row: usize| (tile.queries.start + row) / tile.heads.len();
         let head = |row: usize| tile.heads.start + (tile.queries.start + row) % tile.heads.len();
-        let places: [usize; R] =
-            std::array::from_fn(|row| ((tile.first_row + token(row)) * self.kv_head_of.len() + head(row)) * head_dim);
-        let lengths: [usize; R] = std::array::from_fn(|row| {
-            if self.ahead { tile.span.positions.end } else { tile.span.positions.start + token(row) + 1 }
+        let places: [usize; R] = std::array::from_fn(|row| {
+            ((tile.first_row + token(row)) * self.op.kv_head_of.len() + head(row)) * head_dim
         });
-        let pages = &tile.span.pages[..lengths[R - 1].div_ceil(PAGE_TOKENS)];
-        let (score_width, mix_width) = (pages.len() * PAGE_TOKENS, head_dim.next_multiple_of(wide));
-        let (scores, mixes) = grown(scratch, R * (score_width + mix_width)).split_at_mut(R * score_width);
+
+        let visible_to =
+            |row: usize| self.op.mask.visible(tile.span.positions.start + token(row), tile.span.positions.end);
+        let page_range = pages_of(visible_to(0).start..visible_to(R - 1).end);
+        // Columns of scores count from the start of the first page that the tile sees.
+        let origin = page_range.start * PAGE_TOKENS;
+        let visible: [Range<usize>; R] = std::array::from_fn(|row| {
+            let Range { start, end } = visible_to(row);
+            start - origin..end - origin
+        });
+        let pages = tile.span.leases[self.cache.shape.pool.0].slice(page_range);
+        let score_width = pages.len() * PAGE_TOKENS;
+        let acc_width = head_dim.next_multiple_of(wide);
+        let (scores, acc) = grown(scratch, R * (score_width + acc_width)).split_at_mut(R * score_width);
 
         let queries = places.map(|place| &self.queries[place..][..head_dim]);
         for (index, &page) in pages.iter().enumerate() {
@@ -119,32 +131,32 @@ impl Attention<'_> {
             }
         }
 
-        let mut totals = [0.0; R];
+        let mut row_sums = [0.0; R];
         for row in 0..R {
             let scores = &mut scores[row * score_width..][..score_width];
-            totals[row] = exponentiate(isa, scores, lengths[row], (head_dim as f32).sqrt().recip());
+            row_sums[row] = exponentiate(isa, scores, visible[row].clone(), self.op.scale);
         }
 
-        mixes.fill(0.0);
+        acc.fill(0.0);
         for (index, &page) in pages.iter().enumerate() {
             let next = self.cache.page(tile.kv_head, *pages.get(index + 1).unwrap_or(&page));
             // Slots past the tile's last token may hold anything, and zero times NaN is not zero.
-            let count = PAGE_TOKENS.min(lengths[R - 1] - index * PAGE_TOKENS);
-            let odds = std::array::from_fn(|row| &scores[row * score_width + index * PAGE_TOKENS..][..count]);
+            let count = PAGE_TOKENS.min(visible[R - 1].end - index * PAGE_TOKENS);
+            let probs = std::array::from_fn(|row| &scores[row * score_width + index * PAGE_TOKENS..][..count]);
             for at in (0..head_dim).step_by(wide) {
                 let values = &self.cache.page(tile.kv_head, page)[at..];
-                let sums = load_pairs::<I, R>(isa, &mixes[at..], mix_width);
-                let sums = accumulate(isa, sums, odds, values, head_dim, &next[at * PAGE_TOKENS..]);
-                store_pairs(isa, &mut mixes[at..], mix_width, sums);
+                let sums = load_pairs::<I, R>(isa, &acc[at..], acc_width);
+                let sums = accumulate(isa, sums, probs, values, head_dim, &next[at * PAGE_TOKENS..]);
+                store_pairs(isa, &mut acc[at..], acc_width, sums);
             }
         }
 
         for row in 0..R {
             // SAFETY: the caller has these queries to itself.
             let output = unsafe { output.part(places[row], head_dim) };
-            let share = totals[row].recip();
-            for (output, mix) in output.iter_mut().zip(&mixes[row * mix_width..]) {
-                *output = mix * share;
+            let inverse_sum = row_sums[row].recip();
+            for (output, sum) in output.iter_mut().zip(&acc[row * acc_width..]) {
+                *output = sum * inverse_sum;
             }
         }
     }
@@ -177,21 +189,23 @@ fn accumulate<I: Isa, const R: usize>(
     sums
 }
 
-/// Turns the first `length` scores into unnormalised softmax odds and the rest into zeros. Returns their sum.
+/// Turns the visible scores into unnormalised softmax probs and the rest into zeros. Returns their sum.
 #[inline(always)]
-fn exponentiate<I: Isa>(isa: I, scores: &mut [f32], length: usize, scale: f32) -> f32 {
-    scores[length..].fill(f32::NEG_INFINITY);
-    let mut highest = isa.splat(f32::NEG_INFINITY);
+fn exponentiate<I: Isa>(isa: I, scores: &mut [f32], visible: Range<usize>, scale: f32) -> f32 {
+    scores[..visible.start].fill(f32::NEG_INFINITY);
+    scores[visible.end..].fill(f32::NEG_INFINITY);
+    let mut row_max = isa.splat(f32::NEG_INFINITY);
     for scores in scores.chunks_exact(I::LANES) {
-        highest = isa.max(highest, load_some(isa, scores));
+        row_max = isa.max(row_max, load_some(isa, scores));
     }
-    let (shift, mut total) = (isa.splat(-isa.reduce_max(highest)), isa.splat(0.0));
+    let shift = isa.splat(-isa.reduce_max(row_max));
+    let mut row_sum = isa.splat(0.0);
     for scores in scores.chunks_exact_mut(I::LANES) {
-        let odds = exp(isa, isa.mul(isa.add(load_some(isa, scores), shift), isa.splat(scale)));
-        total = isa.add(total, odds);
-        store_some(isa, scores, odds);
+        let probs = exp(isa, isa.mul(isa.add(load_some(isa, scores), shift), isa.splat(scale)));
+        row_sum = isa.add(row_sum, probs);
+        store_some(isa, scores, probs);
     }
-    isa.reduce_sum(total)
+    isa.reduce_sum(row_sum)
 }
 
 #[inline(always)]

@@ -4,7 +4,7 @@
 //! cache = [[page; pages]; kv_heads]      page = values: [[f16; head_dim]; 32]   keys: [[f16; 32]; head_dim]
 //! ```
 //!
-//! Keys are transposed so that lanes are tokens, and neither of attention's products sums across lanes. Values come
+//! Keys are transposed so that lanes are tokens, and neither of attention's matmuls sums across lanes. Values come
 //! first so that a vector read past the last one lands in the keys.
 
 use half::f16;

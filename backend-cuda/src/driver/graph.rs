@@ -1,4 +1,4 @@
-//! CUDA graphs, and timing on the card's own clock.
+//! CUDA graphs.
 
 use std::ptr::null_mut;
 use std::rc::Rc;
@@ -44,45 +44,5 @@ impl Drop for CudaGraph {
     fn drop(&mut self) {
         // SAFETY: this is the handle's only owner.
         self.gpu.release(|| unsafe { sys::cuGraphExecDestroy(self.executable) });
-    }
-}
-
-pub struct Timer {
-    gpu: Rc<Gpu>,
-    events: [sys::CUevent; 2],
-}
-
-impl Timer {
-    pub fn new(gpu: &Rc<Gpu>) -> Result<Self> {
-        let mut timer = Self { gpu: Rc::clone(gpu), events: [null_mut(); 2] };
-        for event in &mut timer.events {
-            // SAFETY: the pointer is to a field.
-            unsafe { call!(cuEventCreate(event, 0)) }?;
-        }
-        Ok(timer)
-    }
-
-    /// The seconds that the card takes over what `queue` gives it.
-    pub fn time(&self, queue: impl FnOnce() -> Result<()>) -> Result<f64> {
-        let [start, end] = self.events;
-        let mut milliseconds = 0.0;
-        // SAFETY: the events and the stream live as long as `self`, and both events are complete when compared.
-        unsafe {
-            call!(cuEventRecord(start, self.gpu.stream))?;
-            queue()?;
-            call!(cuEventRecord(end, self.gpu.stream))?;
-            self.gpu.wait()?;
-            call!(cuEventElapsedTime(&mut milliseconds, start, end))?;
-        }
-        Ok(f64::from(milliseconds) / 1e3)
-    }
-}
-
-impl Drop for Timer {
-    fn drop(&mut self) {
-        for event in self.events.into_iter().filter(|event| !event.is_null()) {
-            // SAFETY: this is the handle's only owner.
-            self.gpu.release(|| unsafe { sys::cuEventDestroy_v2(event) });
-        }
     }
 }

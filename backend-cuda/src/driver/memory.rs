@@ -16,7 +16,8 @@ pub struct Buffer {
 
 impl Buffer {
     pub fn zeroed(gpu: &Rc<Gpu>, length: usize) -> Result<Self> {
-        let (mut address, length) = (0, length.max(1));
+        let length = length.max(1);
+        let mut address = 0;
         // SAFETY: the pointer is to a local.
         unsafe { call!(cuMemAlloc_v2(&mut address, length)) }?;
         let buffer = Self { gpu: Rc::clone(gpu), address, length };
@@ -81,13 +82,22 @@ pub struct Pinned {
 
 impl Pinned {
     pub fn zeroed(gpu: &Rc<Gpu>, length: usize) -> Result<Self> {
-        let (mut start, length) = (null_mut(), length.max(1));
+        let length = length.max(1);
+        let mut start = null_mut();
         // SAFETY: the pointer is to a local, and on success it points to `length` words.
         unsafe {
             call!(cuMemAllocHost_v2(&mut start, length * size_of::<u32>()))?;
             start.cast::<u32>().write_bytes(0, length);
         }
         Ok(Self { gpu: Rc::clone(gpu), start: start.cast(), length })
+    }
+
+    /// Replaces it if it has fewer than `length` words. No copy may be queued on it.
+    pub fn grow_to(&mut self, length: usize) -> Result<()> {
+        if length > self.length {
+            *self = Self::zeroed(&self.gpu, length.next_power_of_two())?;
+        }
+        Ok(())
     }
 
     pub fn words(&mut self) -> &mut [u32] {
@@ -105,7 +115,8 @@ impl Pinned {
 
     /// Queues a copy from the card into a range of this buffer.
     pub fn receive(&mut self, words: std::ops::Range<usize>, address: u64) -> Result<()> {
-        let (stream, into) = (self.gpu.stream, &mut self.words()[words]);
+        let stream = self.gpu.stream;
+        let into = &mut self.words()[words];
         // SAFETY: the host range was just checked, and the driver checks the card's.
         unsafe { call!(cuMemcpyDtoHAsync_v2(into.as_mut_ptr().cast(), address, size_of_val(into), stream)) }
     }

@@ -2,6 +2,7 @@
 //!
 //! All of them hold an `Rc`, so none leaves the thread on which the card's context was made current.
 
+mod event;
 mod graph;
 mod kernel;
 mod memory;
@@ -14,10 +15,11 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
-use halfbyte_core::backend::step_timeout;
+use halfbyte_core::backend::StepTimeout;
 use halfbyte_core::{Error, Result};
 
-pub use graph::{CudaGraph, Timer};
+pub use event::{Event, Timer};
+pub use graph::CudaGraph;
 pub use kernel::Launch;
 pub use memory::{Buffer, Pinned};
 pub use nccl::require_nccl;
@@ -73,29 +75,38 @@ pub struct Card {
     pub shared_bytes: usize,
 }
 
+impl Card {
+    /// Its compute capability as NVIDIA writes it.
+    pub fn capability_text(&self) -> String {
+        format!("{}.{}", self.capability / 10, self.capability % 10)
+    }
+}
+
 pub struct Gpu {
     pub card: Card,
     device: sys::CUdevice,
     stream: sys::CUstream,
     kernels: RefCell<kernel::Loaded>,
     nccl_comm: OnceCell<nccl::NcclComm>,
-    timeout: Duration,
+    timeout: Cell<StepTimeout>,
     /// Set once a wait has been given up. From then on nothing is freed, because freeing waits for the card.
     stalled: Cell<bool>,
 }
 
 impl Gpu {
     pub fn open(ordinal: usize) -> Result<Rc<Self>> {
-        let timeout = step_timeout(TIMEOUT_VARIABLE)?;
+        let timeout = Cell::new(StepTimeout::from_environment(TIMEOUT_VARIABLE)?);
         cards()?;
-        let (mut version, mut device, mut context) = (0, 0, null_mut());
+        let mut version = 0;
+        let mut device = 0;
         // SAFETY: each pointer is to a local of the type that the call writes.
         unsafe {
             call!(cuDriverGetVersion(&mut version))?;
             call!(cuDeviceGet(&mut device, ordinal as i32))?;
         }
         if version < OLDEST_DRIVER {
-            let (major, minor) = (version / 1000, version % 1000 / 10);
+            let major = version / 1000;
+            let minor = version % 1000 / 10;
             let problem = format!(
                 "the NVIDIA driver is for CUDA {major}.{minor}, and 11.8 is needed; install driver 520 or later"
             );
@@ -103,12 +114,12 @@ impl Gpu {
         }
         let card = describe(device)?;
         if card.capability < OLDEST_CAPABILITY {
-            let (name, major, minor) = (&card.name, card.capability / 10, card.capability % 10);
-            return Err(Error::Backend(format!(
-                "the {name} has compute capability {major}.{minor}, and 7.5 is needed"
-            )));
+            let problem =
+                format!("the {} has compute capability {}, and 7.5 is needed", card.name, card.capability_text());
+            return Err(Error::Backend(problem));
         }
-        // SAFETY: as above.
+        let mut context = null_mut();
+        // SAFETY: the pointer is to a local.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, device)) }?;
         let mut gpu = Self {
             card,
@@ -128,20 +139,31 @@ impl Gpu {
     }
 
     pub fn free_bytes(&self) -> Result<u64> {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: both pointers are to locals.
         unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }?;
         Ok(free as u64)
     }
 
-    /// Waits for all queued work. It polls, as the driver's own wait does, but gives up on a card that has hung, or
-    /// that waits for a rank which has failed.
+    pub fn set_timeout(&self, given: Duration) {
+        self.timeout.update(|timeout| timeout.given(given));
+    }
+
+    /// Waits for all queued work.
     pub fn wait(&self) -> Result<()> {
+        // SAFETY: the stream lives as long as `self`.
+        self.poll(|| unsafe { sys::cuStreamQuery(self.stream) })
+    }
+
+    /// Spins until `query` is ready, as the driver's own wait does, but gives up on a card that has hung, or that waits
+    /// for a rank which has failed.
+    fn poll(&self, query: impl Fn() -> CUresult) -> Result<()> {
         let start = Instant::now();
+        let StepTimeout { limit, setting, .. } = self.timeout.get();
         while !self.stalled.get() {
-            // SAFETY: the stream lives as long as `self`.
-            match unsafe { sys::cuStreamQuery(self.stream) } {
-                CUresult::CUDA_ERROR_NOT_READY => self.stalled.set(start.elapsed() > self.timeout),
+            match query() {
+                CUresult::CUDA_ERROR_NOT_READY => self.stalled.set(start.elapsed() > limit),
                 status => return check(status, "a step"),
             }
             if let Some(nccl_comm) = self.nccl_comm.get() {
@@ -149,9 +171,9 @@ impl Gpu {
             }
             std::thread::yield_now();
         }
-        let seconds = self.timeout.as_secs_f64();
+        let seconds = limit.as_secs_f64();
         Err(Error::Backend(format!(
-            "the GPU did not finish a step in {seconds} s; check nvidia-smi, or raise {TIMEOUT_VARIABLE}"
+            "the GPU did not finish a step in {seconds} s; check nvidia-smi, or raise {setting}"
         )))
     }
 
@@ -166,7 +188,7 @@ impl Gpu {
 
 impl Drop for Gpu {
     fn drop(&mut self) {
-        // After every recorded graph, which NCCL would wait for, and before the context.
+        // After every CUDA graph, which NCCL would wait for, and before the context.
         self.nccl_comm.take();
         // SAFETY: everything that used the modules, the stream or the context held this `Gpu`, and so is gone.
         self.release(|| unsafe {

@@ -67,7 +67,8 @@ fn nccl() -> Result<&'static Nccl> {
 }
 
 pub fn require_nccl() -> Result<()> {
-    let (nccl, mut version) = (nccl()?, 0);
+    let nccl = nccl()?;
+    let mut version = 0;
     // SAFETY: the pointer is to a local.
     nccl.check(unsafe { (nccl.version)(&mut version) }, "give its version")?;
     let problem = || Error::Backend(format!("--tp needs NCCL 2.9 or later, not version {version}; upgrade libnccl2"));
@@ -93,9 +94,10 @@ impl NcclComm {
         healthy.map_err(|error| self.communicator.fail(error)).inspect_err(|_| self.abort())
     }
 
-    /// An abort stops the kernels at once, but then waits until recorded graphs are destroyed, so it gets a thread.
+    /// An abort stops the kernels at once, but then waits until CUDA graphs are destroyed, so it gets a thread.
     fn abort(&self) {
-        let (abort, handle) = (self.nccl.abort, self.handle.replace(null_mut()).expose_provenance());
+        let abort = self.nccl.abort;
+        let handle = self.handle.replace(null_mut()).expose_provenance();
         if handle != 0 {
             // SAFETY: the handle was live, and this is its last use.
             let abort = move || unsafe { abort(std::ptr::with_exposed_provenance_mut(handle)) };
@@ -116,12 +118,14 @@ impl Drop for NcclComm {
 impl Gpu {
     /// Connects this card to the other ranks', each of which must call this too.
     pub fn join(&self, communicator: &Communicator) -> Result<()> {
-        let (nccl, mut id, mut handle) = (nccl()?, ncclUniqueId { internal: [0; 128] }, null_mut());
+        let nccl = nccl()?;
+        let mut id = ncclUniqueId { internal: [0; 128] };
+        let mut handle = null_mut();
         if communicator.rank == 0 {
             // SAFETY: the pointer is to a local.
             nccl.check(unsafe { (nccl.unique_id)(&mut id) }, "start")?;
         }
-        let ids = communicator.gather(&id.internal)?;
+        let ids = communicator.all_gather(&id.internal)?;
         id.internal.copy_from_slice(bytemuck::cast_slice(&ids[0]));
         // SAFETY: the pointer is to a local, and this card's context is current.
         let status =
@@ -136,7 +140,8 @@ impl Gpu {
         let NcclComm { nccl, handle, communicator } =
             self.nccl_comm.get().ok_or_else(|| Error::Backend("an all-reduce has no other ranks".into()))?;
         communicator.check()?;
-        let (float, sum) = (ncclDataType_t::ncclFloat32, ncclRedOp_t::ncclSum);
+        let float = ncclDataType_t::ncclFloat32;
+        let sum = ncclRedOp_t::ncclSum;
         // SAFETY: the handle is live until the group fails, and the address is the card's, which NCCL never reads here.
         let status = unsafe { (nccl.all_reduce)(address, address, count, float, sum, handle.get(), self.stream) };
         nccl.check(status, "queue an all-reduce")

@@ -1,11 +1,12 @@
 //! `halfbyte inspect`: what a model is and what it would take, from its settings and tensor headers.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use anyhow::{Context, Result};
 use halfbyte::internal::{Weights, load_plan, readable_bytes, shards};
 use halfbyte_core::load::LoadPlan;
-use halfbyte_core::models::Shard;
+use halfbyte_core::models::{Config, Layer, Shard};
 use halfbyte_core::weights::Format;
 use serde_json::json;
 
@@ -37,8 +38,10 @@ impl Inspect {
         let load_plan =
             |shard: &Shard| load_plan(&folder, &options, weights, shard)?.context("config.json describes no weights");
         let whole = stored.map_or_else(|| load_plan(&everything), Ok)?;
-        let rank = |shard: Shard| {
-            Ok(if shard == everything { Rank::new(&whole, shard) } else { Rank::new(&load_plan(&shard)?, shard) })
+        let layer = &config.layers[0];
+        let rank = |shard: Shard| match shard.ranks {
+            1 => Ok(Rank::new(&whole, shard, layer)),
+            _ => Ok(Rank::new(&load_plan(&shard)?, shard, layer)),
         };
         let ranks = shards(&folder, &options)?.into_iter().map(rank).collect::<Result<Vec<_>>>()?;
         let LoadPlan { blueprint, plan, .. } = whole;
@@ -52,7 +55,8 @@ impl Inspect {
         let formats = Vec::from_iter(formats.iter().map(Format::to_string).collect::<BTreeSet<_>>());
         let parameters: u64 = plan.specs().map(|spec| spec.outputs as u64 * spec.inputs as u64).sum();
         let weight_bytes: u64 = plan.specs().map(|spec| spec.bytes()).sum();
-        let (kv_bytes, context) = (blueprint.graph.kv_bytes_per_token(), config.rope.own_context());
+        let kv_bytes = blueprint.graph.kv_bytes_per_token();
+        let context = config.own_context();
         if self.json {
             return console::emit_json(&json!({
                 "architecture": config.architecture,
@@ -66,11 +70,15 @@ impl Inspect {
                 "ranks": Vec::from_iter(ranks.iter().map(Rank::json)),
             }));
         }
+        let attention = layer.attention();
         let mut rows = vec![
             ("architecture", config.architecture.into()),
             ("quantization", format!("{quantization} ({})", formats.join(", "))),
-            ("layers", format!("{}, hidden {}, MLP {}", config.layers, config.hidden, config.intermediate)),
-            ("heads", format!("{} query, {} KV, size {}", config.heads, config.kv_heads, config.head_dim)),
+            (
+                "layers",
+                format!("{}, hidden {}, MLP {}", config.layers.len(), config.hidden, layer.dense_mlp().intermediate),
+            ),
+            ("heads", format!("{} query, {} KV, size {}", attention.heads, attention.kv_heads, attention.head_dim)),
             ("vocabulary", format!("{}, {} head", config.vocabulary, if config.tied { "tied" } else { "own" })),
             ("weights", format!("{}, {parameters} parameters", readable_bytes(weight_bytes))),
             ("KV cache", format!("{} a token", readable_bytes(kv_bytes))),
@@ -78,44 +86,59 @@ impl Inspect {
             ("context", format!("{context} tokens")),
         ];
         let names = Vec::from_iter((0..ranks.len()).map(|rank| format!("rank {rank}")));
-        rows.extend(names.iter().map(String::as_str).zip(ranks.iter().map(Rank::words)).filter(|_| ranks.len() > 1));
+        rows.extend(describe_windows(config).map(|windows| ("window", windows)));
+        if ranks.len() > 1 {
+            rows.extend(names.iter().map(String::as_str).zip(ranks.iter().map(Rank::words)));
+        }
         console::emit_table(&rows)
     }
 }
 
-/// What one rank of `--tp` holds.
+/// What one rank of `--tp` holds. Heads and channels are those of the first layer.
 struct Rank {
-    shard: Shard,
+    heads: Range<usize>,
+    kv_heads: Range<usize>,
+    mlp_channels: Range<usize>,
+    tokens: Range<usize>,
     weight_bytes: u64,
     kv_bytes: u64,
 }
 
 impl Rank {
-    fn new(LoadPlan { blueprint, plan, .. }: &LoadPlan, shard: Shard) -> Self {
+    fn new(LoadPlan { blueprint, plan, .. }: &LoadPlan, shard: Shard, layer: &Layer) -> Self {
         Self {
-            shard,
+            heads: shard.heads(layer.attention()),
+            kv_heads: shard.kv_heads(layer.attention()),
+            mlp_channels: shard.mlp_channels(layer.dense_mlp()),
+            tokens: shard.tokens,
             weight_bytes: plan.specs().map(|spec| spec.bytes()).sum(),
             kv_bytes: blueprint.graph.kv_bytes_per_token(),
         }
     }
 
     fn json(&self) -> serde_json::Value {
-        let Shard { heads, kv_heads, mlp_channels, tokens, .. } = &self.shard;
         json!({
-            "query_heads": heads,
-            "kv_heads": kv_heads,
-            "mlp_channels": mlp_channels,
-            "tokens": tokens,
+            "query_heads": self.heads,
+            "kv_heads": self.kv_heads,
+            "mlp_channels": self.mlp_channels,
+            "tokens": self.tokens,
             "weight_bytes": self.weight_bytes,
             "kv_bytes_per_token": self.kv_bytes,
         })
     }
 
     fn words(&self) -> String {
-        let Shard { heads, kv_heads, mlp_channels, tokens, .. } = &self.shard;
-        let [heads, kv_heads, mlp_channels, tokens] =
-            [heads, kv_heads, mlp_channels, tokens].map(|own| format!("{}–{}", own.start, own.end - 1));
-        let (weights, kv) = (readable_bytes(self.weight_bytes), readable_bytes(self.kv_bytes));
+        let ranges = [&self.heads, &self.kv_heads, &self.mlp_channels, &self.tokens];
+        let [heads, kv_heads, mlp_channels, tokens] = ranges.map(|own| format!("{}–{}", own.start, own.end - 1));
+        let weights = readable_bytes(self.weight_bytes);
+        let kv = readable_bytes(self.kv_bytes);
         format!("heads {heads}, KV heads {kv_heads}, MLP {mlp_channels}, tokens {tokens}; {weights}, and {kv} a token")
     }
+}
+
+/// Which layers have a sliding window, if any does.
+fn describe_windows(config: &Config) -> Option<String> {
+    let window = config.sliding_window()?;
+    let sliding = config.attentions().filter(|attention| attention.mask.window().is_some()).count();
+    Some(format!("{window} tokens, in {sliding} of {} layers", config.layers.len()))
 }

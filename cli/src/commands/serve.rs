@@ -10,7 +10,6 @@ use halfbyte::Model;
 use halfbyte::internal::{Feature, Folder, Workload, check_built_in};
 use halfbyte_core::checkpoint::Document;
 use halfbyte_core::load::CacheSize;
-use halfbyte_core::step::PAGE_TOKENS;
 use halfbyte_server::Settings;
 
 use crate::flags::{HubFlags, LoadFlags, Usage, count};
@@ -101,6 +100,7 @@ impl Serve {
             shared_cache: Some(self.cache_max_entry_count),
             rows: self.max_prefill_token_num,
             output_rows: self.max_batch_size,
+            step_timeout: Some(self.step_timeout),
             ..Workload::default()
         };
         let model = Model::from_folder(&self.folder()?, &options, workload, console::reporter())?;
@@ -152,19 +152,21 @@ impl Serve {
         let mut folder = self.hub.open(self.load.model.clone())?;
         folder.chat_template = chat_template;
         if factor > 0.0 {
-            folder.checkpoint.config.rope.scale_dynamically(factor);
+            for attention in folder.checkpoint.config.attentions_mut() {
+                attention.rope.scale_dynamically(factor);
+            }
         }
         Ok(folder)
     }
 
     fn describe(&self, model: &Model) {
-        let limits = model.summary().limits;
+        let limits = &model.summary().limits;
         console::describe(model.summary());
         let bound = match self.cache_max_entry_count {
             CacheSize::Percent(percent) => format!("at most {percent:.0}% of the memory that the weights leave"),
             CacheSize::Tokens(_) => "as asked".into(),
         };
-        console::log(format_args!("cache:   {} tokens, {bound} (--cache-max-entry-count)", limits.pages * PAGE_TOKENS));
+        console::log(format_args!("cache:   {} tokens, {bound} (--cache-max-entry-count)", limits.kv_tokens()));
         console::log(format_args!("batch:   {} sequences and {} tokens a step", limits.output_rows, limits.rows));
     }
 }

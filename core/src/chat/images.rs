@@ -19,7 +19,7 @@ pub enum Content<'a> {
 
 /// How a vision model takes images.
 #[derive(Clone, Copy, Debug)]
-pub struct Pictures {
+pub struct ImageProcessor {
     /// How the model wants them cut.
     pub tiling: Tiling,
     label: Option<&'static str>,
@@ -27,7 +27,7 @@ pub struct Pictures {
     tokens: [TokenId; 3],
 }
 
-impl Pictures {
+impl ImageProcessor {
     pub(super) fn new(vision: &dyn Vision, tokenizer: &Tokenizer) -> Result<Self, String> {
         let Markup { tokens, label } = vision.markup();
         let [before, image_token, after] = tokens.map(|text| {
@@ -65,7 +65,7 @@ impl Pictures {
 }
 
 /// A message's parts as the one text that a template takes, a line for each.
-pub(super) fn join(pictures: Option<&Pictures>, parts: &[Content]) -> String {
+pub(super) fn join(pictures: Option<&ImageProcessor>, parts: &[Content]) -> String {
     let label = pictures.and_then(|pictures| pictures.label);
     let mut lines = Vec::new();
     let mut number = 0;

@@ -6,7 +6,7 @@ mod images;
 mod options;
 
 pub use answer::Answer;
-pub use images::{Content, Pictures};
+pub use images::{Content, ImageProcessor};
 pub use options::GenerateOptions;
 
 use std::sync::Arc;
@@ -29,7 +29,7 @@ pub struct Prompter {
     end_tokens: Vec<TokenId>,
     /// The tokens that may be sampled, if the head is padded with rows that no token has.
     real_tokens: Option<TokenMask>,
-    pictures: Option<Pictures>,
+    pictures: Option<ImageProcessor>,
 }
 
 impl Prompter {
@@ -54,7 +54,7 @@ impl Prompter {
         if family_format.is_some() {
             end_tokens.extend(chatml::TURN_TOKENS.iter().filter_map(|text| tokenizer.token_id(text)));
         }
-        let pictures = config.vision.as_deref().map(|vision| Pictures::new(vision, &tokenizer));
+        let pictures = config.vision.as_deref().map(|vision| ImageProcessor::new(vision, &tokenizer));
         let is_head_padded = tokenizer.vocabulary() < config.vocabulary;
         Ok(Self {
             template: if is_users_template { Ok(template?) } else { template },
@@ -82,7 +82,7 @@ impl Prompter {
     }
 
     /// How the model takes images, if it does.
-    pub fn pictures(&self) -> Result<&Pictures> {
+    pub fn pictures(&self) -> Result<&ImageProcessor> {
         let problem = "the model takes only text; leave out the images, or use a vision model such as InternVL2";
         self.pictures.as_ref().ok_or_else(|| Error::Request(problem.into()))
     }

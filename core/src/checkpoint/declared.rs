@@ -12,7 +12,7 @@ const SUPPORTED: &str = "4-bit AWQ in the GEMM layout, int4 and int8 in GPTQ and
 
 /// A `quantization_config` in a format that halfbyte runs. Any other is refused.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Declared {
+pub struct QuantizationConfig {
     /// The format.
     pub method: Method,
     /// The width of a level.
@@ -27,7 +27,7 @@ pub struct Declared {
     pub dense_modules: Vec<String>,
 }
 
-impl Declared {
+impl QuantizationConfig {
     pub(crate) fn find(config: &Fields, documents: &Documents) -> Result<Option<Self>> {
         for config in config.with_nested()? {
             if let Some(fields) = config.child("quantization_config")? {

@@ -19,7 +19,7 @@ mod tensors;
 mod tests;
 mod torch;
 
-pub use declared::Declared;
+pub use declared::QuantizationConfig;
 pub(crate) use document::refuse_lfs_pointer;
 pub use document::{Document, Documents};
 pub(crate) use fields::Fields;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::act_order::ActOrder;
 use super::packed::Packed;
 use super::slice::{OutputRun, SortedInputs, Stored, TensorSlice, bounding_range};
-use super::{Declared, Method, Part, Recipe, Source, Tensor, Tensors};
+use super::{Method, Part, QuantizationConfig, Recipe, Source, Tensor, Tensors};
 use crate::graph::{Function, Graph, Map, Op};
 use crate::weights::{Bits, Float, Floats, Format, Grouping, Role, Slab, SlabData, WeightId, WeightSpec};
 use crate::{Error, Result};
@@ -35,7 +35,7 @@ impl WeightPlan {
     /// Finds each recipe's tensors. Whether a layer is quantized is read from them; the settings only confirm it.
     pub async fn new(
         recipes: &[Recipe],
-        declared: Option<&Declared>,
+        declared: Option<&QuantizationConfig>,
         tensors: &Tensors,
         source: &dyn Source,
     ) -> Result<Self> {
@@ -60,13 +60,13 @@ impl WeightPlan {
     }
 
     /// Makes up weights of the shapes and formats that the settings describe, for benchmarks.
-    pub fn random(recipes: &[Recipe], declared: Option<&Declared>, float: Float) -> Result<Self> {
+    pub fn random(recipes: &[Recipe], declared: Option<&QuantizationConfig>, float: Float) -> Result<Self> {
         let mut plan = Self::default();
         let mut seed = 0;
         for recipe in recipes {
             let slices = slices_of(recipe, |Part { name, .. }| {
                 seed += 1;
-                let is_dense = |declared: &Declared| {
+                let is_dense = |declared: &QuantizationConfig| {
                     recipe.stays_dense || declared.dense_modules.iter().any(|module| name.contains(module))
                 };
                 let Some(declared) = declared.filter(|declared| !is_dense(declared)) else {

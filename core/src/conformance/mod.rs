@@ -1,10 +1,15 @@
 //! One op suite for every backend. Each case is a small graph that runs on the backend and on the reference.
 //!
-//! Inputs to matrix products are chosen so that rounding them to int8 loses nothing. That lets a tight tolerance
-//! hold even for kernels that do so.
+//! Most inputs to matmuls are chosen so that rounding them to int8 loses nothing. That lets a tight tolerance hold even
+//! for kernels that do so.
 
-mod cases;
+mod attention;
+mod case;
+mod matmul;
 mod rig;
+mod rows;
+mod sample;
+mod suites;
 
 use crate::Result;
 use crate::backend::Backend;
@@ -18,7 +23,7 @@ pub struct Verdict {
     pub case: String,
     /// The backend's kernel for that op.
     pub kernel: String,
-    /// The worst row's `‖ours − reference‖ / ‖reference‖`. Infinite if another token was chosen.
+    /// The worst row's `‖ours − reference‖ / ‖reference‖`. Infinite if another token was sampled.
     pub error: f64,
     /// The largest error that passes.
     pub tolerance: f64,
@@ -50,17 +55,13 @@ pub enum Suite {
     Far,
 }
 
-/// Rounding both operands of a product to f16 costs about 3e-4, and SwiGLU or a softmax magnifies that.
-const F16_TOLERANCE: f64 = 2e-3;
-
 /// Runs a suite, with numbers made up from `seed`, on a backend that holds no weights.
 pub async fn check(backend: &mut dyn Backend, suite: Suite, seed: u64) -> Result<Vec<Verdict>> {
     let cases = match suite {
-        Suite::Awkward => cases::awkward(seed),
-        Suite::RealShapes => cases::real_shapes(seed),
-        Suite::Long => vec![cases::far(seed, 3100, (2, 64))],
-        // A page of these holds 2¹⁵ numbers, and sequences take pages from the end of the pool.
-        Suite::Far => vec![cases::far(seed, 140_000, (4, 128))],
+        Suite::Awkward => suites::awkward(seed),
+        Suite::RealShapes => suites::real_shapes(seed),
+        Suite::Long => suites::long(seed),
+        Suite::Far => suites::far(seed),
     };
     let mut verdicts = Vec::new();
     for case in cases {
@@ -71,23 +72,20 @@ pub async fn check(backend: &mut dyn Backend, suite: Suite, seed: u64) -> Result
             case: case.name,
             kernel,
             error: errors.fold(0.0, f64::max),
-            tolerance: if backend.device().multiplies_in_f16 && case.tolerance > 0.0 {
-                F16_TOLERANCE
-            } else {
-                case.tolerance
-            },
+            tolerance: case.tolerance.limit(backend.device().activations),
         });
     }
     Ok(verdicts)
 }
 
 fn step_error(found: &Output, expected: &Output, width: usize) -> f64 {
-    let tokens = |output: &Output| output.row_outputs.iter().map(|row_outputs| row_outputs.token).collect::<Vec<_>>();
+    let tokens = |output: &Output| output.row_outputs.iter().map(|row| row.token).collect::<Vec<_>>();
     let numbers = |output: &Output| {
-        let logits = output.row_outputs.iter().filter_map(|row_outputs| row_outputs.logits.as_ref());
+        let logits = output.row_outputs.iter().filter_map(|row| row.logits.as_ref());
         output.taps.iter().chain(logits).flatten().copied().collect::<Vec<f32>>()
     };
-    let (ours, theirs) = (numbers(found), numbers(expected));
+    let ours = numbers(found);
+    let theirs = numbers(expected);
     if tokens(found) != tokens(expected) || ours.len() != theirs.len() {
         return f64::INFINITY;
     }

@@ -1,20 +1,25 @@
 //! Builds a small graph with made-up weights around the op under test, and runs it.
 
+use std::collections::VecDeque;
+use std::ops::Range;
+
 use crate::backend::{Backend, Limits};
-use crate::graph::{Graph, Norm, Op, Rows, ValueId};
+use crate::graph::{Graph, Linear, Norm, Op, Rows, Value, ValueId};
 use crate::random::Random;
-use crate::step::{Output, PAGE_TOKENS, PageId, Span, Step};
+use crate::step::{Lease, Output, PageId, Span, Step, pages_of};
 use crate::weights::{Float, Floats, Format, Quantized, Role, Slab, SlabData, WeightId, WeightSpec};
 use crate::{Result, TokenId};
 
 /// Rows in each input table.
 pub const TOKENS: usize = 61;
+pub const STEPS_IN_FLIGHT: usize = 4;
 
 pub struct Rig {
     pub random: Random,
     pub graph: Graph,
     pub steps: Vec<Step>,
-    pub limits: Limits,
+    /// In each pool.
+    pub pages: usize,
     weights: Vec<(WeightSpec, Vec<Slab>)>,
     /// The index of the op under test.
     subject: usize,
@@ -26,7 +31,7 @@ impl Rig {
             random: Random::new(seed),
             graph: Graph::default(),
             steps: Vec::new(),
-            limits: Limits { rows: 256, output_rows: 16, pages: 64 },
+            pages: 64,
             weights: Vec::new(),
             subject: 0,
         }
@@ -71,7 +76,8 @@ impl Rig {
 
     /// A value whose rows are those of `table`, by token.
     pub fn input(&mut self, width: usize, table: &[f32]) -> ValueId {
-        let (table, output) = (self.weight_of(Role::Table, width, table), self.graph.value(Rows::Tokens, width));
+        let table = self.weight_of(Role::Table, width, table);
+        let output = self.graph.value(Rows::Tokens, width);
         self.graph.ops.push(Op::Embed { table, output });
         output
     }
@@ -82,8 +88,9 @@ impl Rig {
     }
 
     /// An input that, times `gains`, is whole multiples of a step, with 127 steps in every four numbers.
-    /// The step differs from row to row, and from one `group` of numbers to the next.
-    pub fn int8_input(&mut self, gains: &[f32], group: usize) -> ValueId {
+    /// The step differs from row to row, and from one of `format`'s groups to the next.
+    pub fn int8_input(&mut self, gains: &[f32], format: Format) -> ValueId {
+        let group = if let Format::Quantized(grouping) = format { grouping.group } else { gains.len() };
         let steps = self.numbers(TOKENS * gains.len() / group, 0.002, 0.02);
         let table = gains.iter().cycle().take(TOKENS * gains.len()).enumerate().map(|(at, gain)| {
             let level = if at % 4 == 0 { 254 * self.random.below(2) } else { self.random.below(255) };
@@ -93,25 +100,51 @@ impl Rig {
         self.input(gains.len(), &table)
     }
 
+    /// Adds the op whose kernel the verdict names.
     pub fn test(&mut self, op: Op) {
         self.subject = self.graph.ops.len();
         self.graph.ops.push(op);
     }
 
-    /// Adds a step with a span for each of up to three sequences. Their pages are interleaved and run backwards.
-    pub fn step(&mut self, spans: &[std::ops::Range<usize>]) -> &mut Step {
+    /// A value with the output rows of `input`.
+    pub fn gather(&mut self, input: ValueId) -> ValueId {
+        let output = self.graph.value(Rows::Outputs, self.graph.values[input.0].width);
+        self.graph.ops.push(Op::Gather { input, output });
+        output
+    }
+
+    /// A bare matmul, which the caller adds to the graph, and the value that it writes.
+    pub fn projection(&mut self, input: ValueId, format: Format, outputs: usize) -> (Op, ValueId) {
+        let Value { rows, width } = self.graph.values[input.0];
+        let weight = self.weight(Role::Projection, format, outputs, width);
+        let output = self.graph.value(rows, outputs);
+        (Op::Linear(Linear { input, norm: None, weight, bias: None, residual: false, output }), output)
+    }
+
+    /// Adds a step with a span for each of up to three sequences. Their pages are interleaved, run backwards, and differ
+    /// from pool to pool. Those that a window has passed are left out.
+    pub fn step(&mut self, spans: &[Range<usize>]) -> &mut Step {
         let mut step = Step::default();
         for (sequence, positions) in spans.iter().enumerate().filter(|(_, positions)| !positions.is_empty()) {
             step.tokens.extend(positions.clone().map(|_| TokenId(self.random.below(TOKENS) as u32)));
-            let pages =
-                (0..positions.end.div_ceil(PAGE_TOKENS)).map(|page| self.limits.pages - 1 - 3 * page - sequence);
-            step.spans
-                .push(Span { positions: positions.clone(), pages: pages.map(|page| PageId(page as u32)).collect() });
+            let leases = self.graph.pools.iter().enumerate().map(|(index, pool)| {
+                let needed = pages_of(pool.first_needed(positions.start)..positions.end);
+                let id = |page: usize| PageId((self.pages - 1 - 3 * page - sequence - index) as u32);
+                Lease { first: needed.start, pages: needed.map(id).collect() }
+            });
+            step.spans.push(Span { positions: positions.clone(), leases: leases.collect() });
         }
         self.steps.push_mut(step)
     }
 
-    /// The kernel of the op under test, and each step's output.
+    /// Adds a step of each height.
+    pub fn steps_of(&mut self, heights: &[usize]) {
+        for rows in heights {
+            self.step(&[0..rows / 2, 0..rows - rows / 2]);
+        }
+    }
+
+    /// The kernel of the op under test, and each step's output. As many steps as allowed are in flight all along.
     pub async fn run(&self, backend: &mut dyn Backend) -> Result<(String, Vec<Output>)> {
         for (index, (spec, slabs)) in self.weights.iter().enumerate() {
             backend.allocate(WeightId(index), spec)?;
@@ -119,14 +152,24 @@ impl Rig {
                 backend.upload(WeightId(index), slab.clone()).await?;
             }
         }
-        let mut program = backend.compile(&self.graph, self.limits).await?;
+        let pages = vec![self.pages; self.graph.pools.len()];
+        let limits = Limits { rows: 256, output_rows: 16, pages, steps_in_flight: STEPS_IN_FLIGHT };
+        let mut program = backend.compile(&self.graph, limits, None).await?;
+
+        let mut steps = self.steps.iter();
+        let mut in_flight = VecDeque::new();
         let mut outputs = Vec::new();
-        for step in &self.steps {
-            let ticket = backend.submit(program.id, step)?;
+        loop {
+            for step in steps.by_ref().take(STEPS_IN_FLIGHT - in_flight.len()) {
+                in_flight.push_back(backend.submit(program.id, step)?);
+            }
+            let Some(ticket) = in_flight.pop_front() else { break };
             outputs.push(backend.read(ticket).await?);
         }
         backend.release_program(program.id);
-        (0..self.weights.len()).for_each(|index| backend.release_weight(WeightId(index)));
+        for index in 0..self.weights.len() {
+            backend.release_weight(WeightId(index));
+        }
         Ok((program.kernels.swap_remove(self.subject), outputs))
     }
 }

@@ -14,14 +14,14 @@ pub struct Logprobs {
 
 impl Logprobs {
     pub(super) fn new(logits: &[f32], actual: TokenId, count: usize) -> Self {
-        let highest = logits.iter().copied().fold(f32::MIN, f32::max);
-        let total: f64 = logits.iter().map(|logit| f64::from((logit - highest).exp())).sum();
-        let log_probability = |logit: f32| (f64::from(logit - highest) - total.ln()) as f32;
+        let max = logits.iter().copied().fold(f32::MIN, f32::max);
+        let sum: f64 = logits.iter().map(|logit| f64::from((logit - max).exp())).sum();
+        let logprob = |logit: f32| (f64::from(logit - max) - sum.ln()) as f32;
         let mut top = if count == 0 { Vec::new() } else { best(logits, count) };
         top.sort_unstable_by(|a, b| b.logit.total_cmp(&a.logit).then(a.token.cmp(&b.token)));
         Self {
-            actual: log_probability(logits[actual.index()]),
-            top: top.into_iter().map(|candidate| (candidate.token, log_probability(candidate.logit))).collect(),
+            actual: logprob(logits[actual.index()]),
+            top: top.into_iter().map(|candidate| (candidate.token, logprob(candidate.logit))).collect(),
         }
     }
 }

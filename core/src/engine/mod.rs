@@ -1,22 +1,29 @@
 //! Continuous batching over a backend. The engine does no I/O: whoever owns it calls [`Engine::step`] in a loop.
 
+mod batch;
+mod config;
 mod draft;
 mod logprobs;
-mod pages;
+mod memory;
 mod request;
+mod sampler;
 mod scheduler;
 mod sequence;
 mod vision;
 
+pub use config::EngineConfig;
 pub use logprobs::Logprobs;
+pub use memory::page_quota;
 pub use request::{Event, FinishReason, Prompt, Request, RequestId};
 pub use scheduler::EngineStats;
 pub use vision::VisionEncoder;
 
-use crate::backend::{Executor, Profile, Program, ProgramId};
-use crate::load::Summary;
+use std::collections::VecDeque;
+
+use crate::backend::{Executor, Profile, ProgramId, Ticket};
 use crate::sampling::TokenMask;
 use crate::{Error, Result};
+use batch::Batch;
 use scheduler::Scheduler;
 
 /// A compiled model and the requests that share it.
@@ -25,19 +32,29 @@ pub struct Engine {
     program: ProgramId,
     vision_encoder: Option<VisionEncoder>,
     scheduler: Scheduler,
+    /// The steps that are submitted and not read, the oldest first.
+    in_flight: VecDeque<Ticket>,
     idle: bool,
+    failure: Option<Error>,
 }
 
 impl Engine {
-    /// Serves the model that `summary` describes, with a program that `backend` compiled.
+    /// Serves a program that `backend` compiled.
     pub fn new(
         backend: Box<dyn Executor>,
-        program: &Program,
+        program: ProgramId,
         vision_encoder: Option<VisionEncoder>,
-        summary: &Summary,
+        config: EngineConfig,
     ) -> Self {
-        let scheduler = Scheduler::new(program.limits, summary.context, summary.vocabulary, summary.speculation_budget);
-        Self { backend, program: program.id, vision_encoder, scheduler, idle: true }
+        Self {
+            backend,
+            program,
+            vision_encoder,
+            scheduler: Scheduler::new(config),
+            in_flight: VecDeque::new(),
+            idle: true,
+            failure: None,
+        }
     }
 
     /// Queues a request, or refuses one that could never run.
@@ -48,7 +65,7 @@ impl Engine {
         self.scheduler.add(id, request)
     }
 
-    /// Drops a request and frees its pages. An id that has already ended is ignored.
+    /// Drops a request and frees its pages, even with steps in flight. An id that has already ended is ignored.
     pub fn cancel(&mut self, id: RequestId) {
         self.scheduler.cancel(id);
     }
@@ -60,10 +77,8 @@ impl Engine {
 
     /// What the engine is doing.
     pub fn stats(&self) -> EngineStats {
-        EngineStats {
-            encoded_tiles: self.vision_encoder.as_ref().map_or(0, |vision_encoder| vision_encoder.encoded),
-            ..self.scheduler.stats()
-        }
+        let encoded_tiles = self.vision_encoder.as_ref().map_or(0, |encoder| encoder.encoded);
+        EngineStats { encoded_tiles, ..self.scheduler.stats() }
     }
 
     /// See [`Executor::profile`].
@@ -71,26 +86,38 @@ impl Engine {
         self.backend.profile(on)
     }
 
-    /// Whether the last step found nothing to do. That lasts until a request is added, guided or cancelled.
+    /// Whether [`Self::step`] last found nothing to do. That lasts until a request is added, guided or cancelled.
     pub fn is_idle(&self) -> bool {
         self.idle
     }
 
-    /// Schedules, runs and accounts for one step. An error is the backend's, and ends the engine.
+    /// Submits as many steps as may be in flight, and then reads the oldest, so the device works while the caller deals
+    /// with the events. An error is the backend's, and every later call returns it too.
     pub async fn step(&mut self) -> Result<Vec<(RequestId, Event)>> {
-        let (mut step, image_slices) = self.scheduler.schedule();
-        self.idle = step.tokens.is_empty();
-        if self.idle {
-            return Ok(Vec::new());
+        if let Some(error) = &self.failure {
+            return Err(error.clone());
         }
-        if let Some(vision_encoder) = &mut self.vision_encoder {
-            for image_slice in image_slices {
-                step.feeds.push(vision_encoder.feed(&mut *self.backend, image_slice).await?);
-            }
+        self.submit_and_read().await.inspect_err(|error| self.failure = Some(error.clone()))
+    }
+
+    async fn submit_and_read(&mut self) -> Result<Vec<(RequestId, Event)>> {
+        while let Some(batch) = self.scheduler.schedule() {
+            self.submit(batch).await?;
         }
-        let ticket = self.backend.submit(self.program, &step)?;
+        self.idle = self.in_flight.is_empty();
+        let Some(ticket) = self.in_flight.pop_front() else { return Ok(Vec::new()) };
         let output = self.backend.read(ticket).await?;
         Ok(self.scheduler.advance(output.row_outputs))
+    }
+
+    async fn submit(&mut self, Batch { mut step, image_slices, .. }: Batch) -> Result<()> {
+        if let Some(encoder) = &mut self.vision_encoder {
+            for slice in image_slices {
+                step.feeds.push(encoder.feed(&mut *self.backend, slice).await?);
+            }
+        }
+        self.in_flight.push_back(self.backend.submit(self.program, &step)?);
+        Ok(())
     }
 }
 

@@ -1,6 +1,6 @@
 //! What callers ask of the engine, and what they hear back.
 
-use super::Logprobs;
+use super::logprobs::Logprobs;
 use crate::image::Tile;
 use crate::sampling::{SamplingParams, TokenMask};
 use crate::{Error, TokenId};
@@ -33,7 +33,7 @@ pub struct Request {
     pub tiles: Vec<(usize, Tile)>,
     /// The most tokens to add. The context may end sooner.
     pub max_tokens: usize,
-    /// How to choose them.
+    /// How to sample them.
     pub sampling: SamplingParams,
     /// Tokens that end the answer. They are not part of it.
     pub end_tokens: Vec<TokenId>,
@@ -91,7 +91,7 @@ pub enum Event {
     Reused(usize),
     /// The logits that follow one position, each position once and in order.
     Logits(Vec<f32>),
-    /// The same, for a request that asked for odds.
+    /// Those logits in brief, for a request that asked for logprobs.
     Logprobs(Logprobs),
     /// The answer's next token.
     Token(TokenId),

@@ -1,32 +1,31 @@
 //! Decides what each step computes. Plain data goes in and out, so it is tested with no model.
 //!
-//! Requests run in order of arrival. Older ones are mostly decoding, so a long prompt only gets the rows that they
+//! Requests run in order of arrival. Older ones are mostly decoding, so a long prefill only gets the rows that they
 //! leave, and it shares those with short requests that came after it.
-//! When pages run out the youngest goes back to the queue; the oldest always fits, so work always advances.
+//! When pages run out the youngest is preempted; the oldest always fits, so work always advances.
 
 use std::collections::VecDeque;
 
-use super::pages::Pages;
+use super::batch::{Batch, Budget};
+use super::config::EngineConfig;
+use super::memory::{SequenceMemory, longest_sequence};
+use super::request::{Event, Request, RequestId};
 use super::sequence::Sequence;
-use super::vision::ImageSlice;
-use super::{Event, Request, RequestId};
-use crate::backend::Limits;
 use crate::sampling::TokenMask;
-use crate::step::{PAGE_TOKENS, RowOutput, Step};
+use crate::step::RowOutput;
 use crate::{Error, Result};
 
-/// A prompt that needs more steps than this is a long one.
-const LONG_STEPS: usize = 4;
+/// A prefill that needs more steps than this is a long one.
+const LONG_PREFILL_STEPS: usize = 4;
 
 pub struct Scheduler {
-    limits: Limits,
-    context: usize,
-    vocabulary: usize,
-    /// See [`crate::backend::Device::speculation_budget`].
-    speculation_budget: usize,
-    pages: Pages,
+    config: EngineConfig,
+    memory: SequenceMemory,
     waiting: VecDeque<Sequence>,
+    /// The oldest first.
     running: Vec<Sequence>,
+    steps_scheduled: u64,
+    steps_read: u64,
     reused_tokens: u64,
     preemptions: u64,
 }
@@ -36,11 +35,11 @@ pub struct Scheduler {
 pub struct EngineStats {
     /// Requests that have not ended.
     pub requests: usize,
-    /// Those of them that wait for room.
+    /// Requests that wait for pages or for a row.
     pub waiting: usize,
-    /// Those that run, and wait for a mask.
+    /// Running requests that wait for a grammar's mask.
     pub awaiting_masks: usize,
-    /// KV pages that they hold.
+    /// KV pages that they hold, over all pools.
     pub held_pages: usize,
     /// Tokens that the prefix cache has saved from being computed, since the start.
     pub reused_tokens: u64,
@@ -51,36 +50,38 @@ pub struct EngineStats {
 }
 
 impl Scheduler {
-    pub fn new(limits: Limits, context: usize, vocabulary: usize, speculation_budget: usize) -> Self {
+    pub fn new(mut config: EngineConfig) -> Self {
+        for (&pool, &pages) in config.pools.iter().zip(&config.limits.pages) {
+            config.context = config.context.min(longest_sequence(pool, pages));
+        }
         Self {
-            limits,
-            context: context.min(limits.pages * PAGE_TOKENS),
-            vocabulary,
-            speculation_budget,
-            pages: Pages::new(limits.pages),
+            memory: SequenceMemory::new(&config.pools, &config.limits.pages),
+            config,
             waiting: VecDeque::new(),
             running: Vec::new(),
+            steps_scheduled: 0,
+            steps_read: 0,
             reused_tokens: 0,
             preemptions: 0,
         }
     }
 
     pub fn add(&mut self, id: RequestId, request: Request) -> Result<()> {
-        request.check(self.context, self.vocabulary).map_err(Error::Request)?;
-        self.waiting.push_back(Sequence::new(id, request, self.context));
+        request.check(self.config.context, self.config.vocabulary).map_err(Error::Request)?;
+        self.waiting.push_back(Sequence::new(id, request, self.config.context));
         Ok(())
     }
 
     pub fn cancel(&mut self, id: RequestId) {
         self.waiting.retain(|sequence| sequence.id != id);
         if let Some(index) = self.running.iter().position(|sequence| sequence.id == id) {
-            self.running.remove(index).release(&mut self.pages);
+            self.running.remove(index).release(&mut self.memory);
         }
     }
 
     pub fn guide(&mut self, id: RequestId, allowed: TokenMask) {
         if let Some(sequence) = self.running.iter_mut().chain(&mut self.waiting).find(|sequence| sequence.id == id) {
-            sequence.guide(allowed);
+            sequence.sampler.guide(allowed);
         }
     }
 
@@ -88,89 +89,122 @@ impl Scheduler {
         EngineStats {
             requests: self.waiting.len() + self.running.len(),
             waiting: self.waiting.len(),
-            awaiting_masks: self.running.iter().filter(|sequence| sequence.awaits_mask()).count(),
-            held_pages: self.pages.held(),
+            awaiting_masks: self.running.iter().filter(|sequence| sequence.sampler.awaits_mask()).count(),
+            held_pages: self.memory.held_pages(),
             reused_tokens: self.reused_tokens,
             preemptions: self.preemptions,
             encoded_tiles: 0,
         }
     }
 
-    /// The next step, and its rows that are images'. Its results go to [`Self::advance`] before anything else is called.
-    pub fn schedule(&mut self) -> (Step, Vec<ImageSlice>) {
-        let (mut step, mut image_slices, mut index) = (Step::default(), Vec::new(), 0);
-        // A second long prompt would only delay the first, and could not share its prefix yet.
-        let mut only_short = false;
-        while step.tokens.len() < self.limits.rows && (index < self.running.len() || self.admit(only_short)) {
-            if !self.running[index].reserve(&mut self.pages) {
-                self.preempt_youngest();
-                continue;
-            }
-            let (is_long, younger) = (self.is_long(&self.running[index]), self.running.len() - 1 - index);
-            let halves = is_long && (younger > 0 || self.next_waiting(true).is_some());
-            let share = |left: usize| left.saturating_sub(younger).max(left.min(1)).div_ceil(1 + usize::from(halves));
-            let (rows, output_rows) =
-                (self.limits.rows - step.tokens.len(), self.limits.output_rows - step.output_rows.len());
-            self.running[index].schedule(&mut step, &mut image_slices, share(rows), share(output_rows));
-            // Rows for guesses are shared evenly, and only while nobody waits for one.
-            let spare = (self.speculation_budget / self.running.len())
-                .min(share(rows))
-                .min(share(output_rows))
-                .saturating_sub(1);
-            if spare > 0 && self.waiting.is_empty() {
-                self.running[index].guess(&mut step, spare);
-            }
-            (index, only_short) = (index + 1, only_short || is_long);
+    /// The next step, unless there is no work, or a result must be read first. Every step that it returns is submitted,
+    /// and its results go to [`Self::advance`] in the same order.
+    pub fn schedule(&mut self) -> Option<Batch> {
+        let steps_in_flight = (self.steps_scheduled - self.steps_read) as usize;
+        // Steps that went ahead without a sequence that awaits its result would slow it by the whole depth.
+        if steps_in_flight >= self.config.limits.steps_in_flight || self.running.iter().any(Sequence::awaits_result) {
+            return None;
         }
-        (step, image_slices)
+        let mut batch = Batch { number: self.steps_scheduled, ..Batch::default() };
+        self.fill(&mut batch);
+        if batch.step.tokens.is_empty() {
+            return None;
+        }
+        // Only now, so that no page which this step reads is given away within it.
+        for sequence in &mut self.running {
+            sequence.commit(&mut self.memory);
+        }
+        self.steps_scheduled += 1;
+        Some(batch)
+    }
+
+    fn fill(&mut self, batch: &mut Batch) {
+        let mut index = 0;
+        // A second long prefill would only delay the first, and could not share its prefix yet.
+        let mut admits_long = true;
+        while batch.step.tokens.len() < self.config.limits.rows {
+            if index == self.running.len() && !self.admit(admits_long) {
+                return;
+            }
+            if !self.running[index].reserve(&mut self.memory) {
+                if self.preempt_youngest() {
+                    continue;
+                }
+                return;
+            }
+            let is_long = self.is_long(&self.running[index]);
+            let budget = self.budget(batch, index, is_long);
+            self.running[index].schedule(batch, budget);
+            admits_long &= !is_long;
+            index += 1;
+        }
+    }
+
+    fn budget(&self, batch: &Batch, index: usize, is_long: bool) -> Budget {
+        let limits = &self.config.limits;
+        let younger = self.running.len() - 1 - index;
+        let yields = is_long && (younger > 0 || self.next_waiting(false).is_some());
+        let rows = row_budget(limits.rows - batch.step.tokens.len(), younger, yields);
+        let output_rows = row_budget(limits.output_rows - batch.step.output_rows.len(), younger, yields);
+        // Rows for speculation are shared evenly, and only while no request waits for one.
+        let speculative = if self.waiting.is_empty() { self.config.speculation_budget / self.running.len() } else { 0 };
+        Budget { rows, output_rows, draft_rows: speculative.min(rows).min(output_rows).saturating_sub(1) }
     }
 
     fn is_long(&self, sequence: &Sequence) -> bool {
-        sequence.pending() > LONG_STEPS * self.limits.rows
+        sequence.unscheduled() > LONG_PREFILL_STEPS * self.config.limits.rows
     }
 
-    fn preempt_youngest(&mut self) {
-        if let Some(mut youngest) = self.running.pop() {
-            youngest.release(&mut self.pages);
-            self.waiting.push_front(youngest);
-            self.preemptions += 1;
+    /// Sends the youngest back to the queue, but only once its results are in, so that no work is lost.
+    fn preempt_youngest(&mut self) -> bool {
+        let Some(mut youngest) = self.running.pop_if(|youngest| !youngest.has_spans_in_flight()) else { return false };
+        youngest.release(&mut self.memory);
+        self.waiting.push_front(youngest);
+        self.preemptions += 1;
+        true
+    }
+
+    /// The place in the queue of the request to start next, if it could have an output row in every step.
+    fn next_waiting(&self, admits_long: bool) -> Option<usize> {
+        if self.running.len() >= self.config.limits.output_rows {
+            return None;
         }
+        self.waiting.iter().position(|sequence| admits_long || !self.is_long(sequence))
     }
 
-    /// The place of the request whose turn it is, if it could have a pick in every step.
-    fn next_waiting(&self, only_short: bool) -> Option<usize> {
-        let has_room = self.running.len() < self.limits.output_rows;
-        has_room.then(|| self.waiting.iter().position(|sequence| !(only_short && self.is_long(sequence))))?
-    }
-
-    /// Starts that request, if there are pages for its whole prompt.
-    fn admit(&mut self, only_short: bool) -> bool {
-        let Some(place) = self.next_waiting(only_short) else { return false };
-        let Some(mut sequence) = self.waiting.remove(place) else { return false };
-        let reused = sequence.share_prefix(&mut self.pages);
-        let admitted = sequence.reserve(&mut self.pages);
-        if admitted {
-            self.reused_tokens += reused as u64;
-            self.running.push(sequence);
-        } else {
-            sequence.release(&mut self.pages);
-            self.waiting.insert(place, sequence);
+    /// Starts the next request, if there are pages for its prompt.
+    fn admit(&mut self, admits_long: bool) -> bool {
+        let Some(place) = self.next_waiting(admits_long) else { return false };
+        let sequence = &mut self.waiting[place];
+        let reused = sequence.resume(&mut self.memory);
+        if !sequence.reserve(&mut self.memory) {
+            sequence.release(&mut self.memory);
+            return false;
         }
-        admitted
+        self.reused_tokens += reused as u64;
+        self.running.extend(self.waiting.remove(place));
+        true
     }
 
-    pub fn advance(&mut self, row_outputs: Vec<RowOutput>) -> Vec<(RequestId, Event)> {
-        let (mut row_outputs, mut events) = (row_outputs.into_iter(), Vec::new());
+    /// Takes the results of the oldest step in flight. Those of requests that have ended are dropped.
+    pub fn advance(&mut self, mut row_outputs: Vec<RowOutput>) -> Vec<(RequestId, Event)> {
+        let step = self.steps_read;
+        self.steps_read += 1;
+        let mut events = Vec::with_capacity(row_outputs.len());
         self.running.retain_mut(|sequence| {
             let id = sequence.id;
-            let Some(last) = sequence.advance(&mut row_outputs, &mut self.pages, |event| events.push((id, event)))
-            else {
-                return true;
-            };
+            let report = |event| events.push((id, event));
+            let Some(last) = sequence.advance(step, &mut row_outputs, &mut self.memory, report) else { return true };
             events.push((id, last));
-            sequence.release(&mut self.pages);
+            sequence.release(&mut self.memory);
             false
         });
         events
     }
+}
+
+/// Reserves one row for each younger request. A long prefill yields half of the rest.
+fn row_budget(free: usize, younger: usize, yields: bool) -> usize {
+    let budget = free.saturating_sub(younger).max(1).min(free);
+    if yields { budget.div_ceil(2) } else { budget }
 }

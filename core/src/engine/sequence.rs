@@ -1,274 +1,288 @@
-//! One request's progress: its tokens, how many of them are in the cache, and in which pages.
+//! One request's progress: its tokens, how many of them are scheduled, and its spans in the steps in flight.
 
-use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
+use std::ops::Range;
 
+use super::batch::{Batch, Budget};
 use super::draft::PromptLookup;
-use super::pages::{Key, Pages, Prefix};
+use super::logprobs::Logprobs;
+use super::memory::{Allocation, SequenceMemory};
+use super::request::{Event, FinishReason, Prompt, Request, RequestId};
+use super::sampler::Sampler;
 use super::vision::ImageSlice;
-use super::{Event, FinishReason, Logprobs, Request, RequestId};
-use crate::image::Tile;
-use crate::random::draw;
-use crate::sampling::{Penalty, RowSampling, SamplingParams, TokenMask};
-use crate::step::{OutputRow, PAGE_TOKENS, PageId, RowOutput, Span, Step};
+use crate::step::{OutputRow, PendingToken, RowOutput, Span};
 use crate::{Error, TokenId};
 
-/// An offset that no logit makes up for, and that a few more cannot take to infinity.
-const RULED_OUT: f32 = -1e30;
+/// A sequence's part of a step that has been submitted and not read.
+struct ScheduledSpan {
+    /// See [`Batch::number`].
+    step: u64,
+    start: usize,
+    /// Its output rows in that step. The draft's come last.
+    output_rows: Range<usize>,
+    /// Whether it reaches the sequence's last token, and so samples a new one.
+    samples: bool,
+    draft: Vec<TokenId>,
+}
 
 pub struct Sequence {
     pub id: RequestId,
-    tokens: Vec<TokenId>,
-    tiles: Vec<(usize, Tile)>,
+    pub sampler: Sampler,
+    /// The prompt, and then every token of the answer that the host has read.
+    content: Prompt,
     /// The length at which the answer ends.
     max_length: usize,
-    sampling: SamplingParams,
-    end_tokens: Vec<TokenId>,
-    /// The length before which it takes no end token.
-    min_length: usize,
-    allowed: Option<TokenMask>,
-    /// A guided sequence uses `allowed` once, and then waits for another.
-    guided: bool,
-    bias: Vec<(TokenId, f32)>,
-    logprobs: Option<usize>,
     /// The first position whose logits are still owed, or `usize::MAX`.
     logits_from: usize,
-    /// How often each token seen so far is in the answer. Empty unless a penalty needs it.
-    seen: BTreeMap<TokenId, u32>,
-    pages: Vec<PageId>,
-    /// The tokens of the full pages.
-    prefix: Prefix,
-    /// How many tokens are in the cache.
-    computed: usize,
-    /// How many more the step in flight computes.
+    /// See [`Request::logprobs`].
+    logprobs: Option<usize>,
+    allocation: Allocation,
+    /// How many positions are in the cache, or will be once the submitted steps have run. A draft's do not count.
     scheduled: usize,
+    /// The oldest first. They end with the sequence, so a late result has no way into another request.
+    in_flight: VecDeque<ScheduledSpan>,
     lookup: PromptLookup,
-    /// Tokens after its last that the step in flight checks.
-    guesses: Vec<TokenId>,
-    /// Whether any step has computed part of it.
-    started: bool,
+    has_results: bool,
 }
 
 impl Sequence {
     pub fn new(id: RequestId, request: Request, context: usize) -> Self {
-        let Request { prompt, max_tokens, sampling, end_tokens, allowed, logits_from, .. } = request;
-        let seen = prompt.iter().filter(|_| sampling.penalizes()).map(|&token| (token, 0)).collect();
         Self {
             id,
-            max_length: prompt.len().saturating_add(max_tokens).min(context),
-            min_length: prompt.len().saturating_add(request.min_tokens),
-            tokens: prompt,
-            tiles: request.tiles,
-            sampling,
-            end_tokens,
-            allowed: allowed.filter(|_| !request.guided),
-            guided: request.guided,
-            bias: request.bias,
+            sampler: Sampler::new(&request),
+            max_length: request.prompt.len().saturating_add(request.max_tokens).min(context),
+            content: Prompt { tokens: request.prompt, tiles: request.tiles },
+            logits_from: request.logits_from.unwrap_or(usize::MAX),
             logprobs: request.logprobs,
-            logits_from: logits_from.unwrap_or(usize::MAX),
-            seen,
-            pages: Vec::new(),
-            prefix: Prefix::default(),
-            computed: 0,
+            allocation: Allocation::default(),
             scheduled: 0,
+            in_flight: VecDeque::new(),
             lookup: PromptLookup::default(),
-            guesses: Vec::new(),
-            started: false,
+            has_results: false,
         }
     }
 
-    /// The first position that must run with a pick: the last token, or an earlier one that owes logits.
-    fn first_pick(&self) -> usize {
-        self.logits_from.min(self.tokens.len() - 1)
+    pub fn has_spans_in_flight(&self) -> bool {
+        !self.in_flight.is_empty()
     }
 
-    /// How many of its tokens are not in the cache.
-    pub fn pending(&self) -> usize {
-        self.tokens.len() - self.computed
+    /// Whether its next row depends on what the host makes of a result: how much of a draft holds, or a grammar's mask.
+    pub fn awaits_result(&self) -> bool {
+        self.in_flight.back().is_some_and(|span| !span.draft.is_empty() || (span.samples && self.sampler.is_guided()))
     }
 
-    pub fn awaits_mask(&self) -> bool {
-        self.guided && self.allowed.is_none()
+    /// How many of its tokens no step has been given yet.
+    pub fn unscheduled(&self) -> usize {
+        self.input_length() - self.scheduled
     }
 
-    pub fn guide(&mut self, allowed: TokenMask) {
-        self.allowed = Some(allowed);
+    fn pending_count(&self) -> usize {
+        self.in_flight.iter().filter(|span| span.samples).count()
+    }
+
+    /// Its length, counting pending tokens.
+    fn length(&self) -> usize {
+        self.content.tokens.len() + self.pending_count()
+    }
+
+    /// How many of its tokens go through the model: all but a pending one that is sure to be the last.
+    fn input_length(&self) -> usize {
+        let pending = self.pending_count();
+        let length = self.content.tokens.len() + pending;
+        if pending > 0 && length >= self.max_length { length - 1 } else { length }
+    }
+
+    /// Its pending tokens as step number `step` names them, the oldest first.
+    fn pending_tokens(&self, step: u64) -> impl Iterator<Item = PendingToken> {
+        let sampling = self.in_flight.iter().filter(|span| span.samples);
+        sampling.map(move |span| PendingToken {
+            steps_ago: (step - span.step) as usize,
+            output_row: span.output_rows.end - 1,
+        })
+    }
+
+    /// The first position that needs an output row: the last token's, or an earlier one that owes logits.
+    fn first_output(&self) -> usize {
+        self.logits_from.min(self.length() - 1)
     }
 
     /// Starts from the longest cached prefix, and returns its length.
-    pub fn share_prefix(&mut self, pages: &mut Pages) -> usize {
-        for index in 0..self.first_pick() / PAGE_TOKENS {
-            let Some((page, prefix)) = pages.share(&self.key(index)) else { break };
-            self.pages.push(page);
-            self.prefix = prefix;
-            self.computed += PAGE_TOKENS;
-        }
-        self.computed
+    pub fn resume(&mut self, memory: &mut SequenceMemory) -> usize {
+        let max_length = self.first_output();
+        self.scheduled = memory.resume(&mut self.allocation, &self.content, max_length);
+        self.scheduled
     }
 
-    /// The content of the page that follows `self.prefix`.
-    fn key(&self, page: usize) -> Key {
-        let tiles = self
-            .tiles
-            .iter()
-            .filter(|(first, _)| first / PAGE_TOKENS == page)
-            .map(|(first, tile)| (*first, tile.digest));
-        Key { before: self.prefix, tokens: self.tokens.as_chunks().0[page], tiles: tiles.collect() }
+    /// See [`SequenceMemory::reserve`].
+    pub fn reserve(&mut self, memory: &mut SequenceMemory) -> bool {
+        let length = self.input_length();
+        memory.reserve(&mut self.allocation, length)
     }
 
-    /// Takes pages for all its tokens, or none if there are too few.
-    pub fn reserve(&mut self, pages: &mut Pages) -> bool {
-        let missing = self.tokens.len().div_ceil(PAGE_TOKENS) - self.pages.len();
-        let fits = missing <= pages.available();
-        if fits {
-            self.pages.extend(std::iter::from_fn(|| pages.take()).take(missing));
-        }
-        fits
+    /// See [`SequenceMemory::commit`]. A page with a pending token in it cannot be hashed yet.
+    pub fn commit(&mut self, memory: &mut SequenceMemory) {
+        memory.commit(&mut self.allocation, &self.content, self.scheduled.min(self.content.tokens.len()));
     }
 
-    /// Gives up its pages. If it runs again, it recomputes what the prefix cache has not kept.
-    pub fn release(&mut self, pages: &mut Pages) {
-        pages.release(std::mem::take(&mut self.pages));
-        (self.prefix, self.computed, self.scheduled) = (Prefix::default(), 0, 0);
+    /// Gives up its pages and its results in flight. If it runs again, it recomputes what the prefix cache has not kept.
+    pub fn release(&mut self, memory: &mut SequenceMemory) {
+        memory.release(&mut self.allocation);
+        self.in_flight.clear();
+        self.scheduled = 0;
     }
 
-    /// Adds as much of its work to `step` as `rows` more rows and `output_rows` more picks allow.
-    pub fn schedule(&mut self, step: &mut Step, image_slices: &mut Vec<ImageSlice>, rows: usize, output_rows: usize) {
-        let ready = self.tokens.len() - usize::from(self.awaits_mask());
-        let end = ready.min(self.computed + rows).min(self.first_pick() + output_rows);
-        let positions = self.computed..end;
-        self.scheduled = positions.len();
+    /// Adds as much of its work to `batch` as `budget` and its pages allow.
+    pub fn schedule(&mut self, batch: &mut Batch, budget: Budget) {
+        let length = self.length();
+        let first_output = self.first_output().max(self.scheduled);
+        let ready = if self.sampler.awaits_mask() { length - 1 } else { self.input_length() };
+        let end =
+            ready.min(self.allocation.end()).min(self.scheduled + budget.rows).min(first_output + budget.output_rows);
+        let positions = self.scheduled..end;
         if positions.is_empty() {
             return;
         }
-        for position in self.first_pick()..end {
-            let sampling = if position + 1 == self.tokens.len() { self.sampling(&[]) } else { RowSampling::default() };
-            let row = step.tokens.len() + position - self.computed;
-            step.output_rows.push(OutputRow { row, sampling, wants_logits: position >= self.logits_from });
+        let samples = end == length;
+        let is_decoding = samples && positions.len() == 1;
+        let draft = if is_decoding { self.draft(budget.draft_rows) } else { Vec::new() };
+
+        let first_row = batch.step.tokens.len();
+        let first_output_row = batch.step.output_rows.len();
+        for position in first_output..end + draft.len() {
+            let mut output_row = OutputRow::greedy(first_row + position - positions.start);
+            output_row.wants_logits = position >= self.logits_from;
+            if let Some(drafted) = (position + 1).checked_sub(length) {
+                output_row.sampling = self.sampler.for_position(position + 1, &draft[..drafted]);
+                if self.sampler.counts_tokens() {
+                    output_row.pending.extend(self.pending_tokens(batch.number));
+                }
+            }
+            batch.step.output_rows.push(output_row);
         }
-        for (first, tile) in &self.tiles {
-            let shared = positions.start.max(*first)..end.min(first + tile.tokens);
+        self.add_inputs(batch, positions.clone());
+        batch.step.tokens.extend(&draft);
+        batch.step.spans.push(Span { positions: positions.start..end + draft.len(), leases: self.allocation.leases() });
+
+        let output_rows = first_output_row..batch.step.output_rows.len();
+        self.in_flight.push_back(ScheduledSpan {
+            step: batch.number,
+            start: positions.start,
+            output_rows,
+            samples,
+            draft,
+        });
+        self.scheduled = end;
+    }
+
+    /// Adds a row for each position: a token that the host has, part of an image, or the newest pending token.
+    fn add_inputs(&self, batch: &mut Batch, positions: Range<usize>) {
+        let first_row = batch.step.tokens.len();
+        if let Some(pending) = self.pending_tokens(batch.number).last() {
+            batch.step.pending_inputs.push((first_row, pending));
+            batch.step.tokens.push(TokenId(0));
+            return;
+        }
+        for (first, tile) in &self.content.tiles {
+            let shared = positions.start.max(*first)..positions.end.min(first + tile.tokens);
             if !shared.is_empty() {
-                let first_row = step.tokens.len() + shared.start - positions.start;
-                image_slices.push(ImageSlice {
-                    tile: tile.clone(),
-                    rows: shared.start - first..shared.end - first,
-                    first_row,
-                });
+                let rows = shared.start - first..shared.end - first;
+                let first_row = first_row + shared.start - positions.start;
+                batch.image_slices.push(ImageSlice { tile: tile.clone(), rows, first_row });
             }
         }
-        step.tokens.extend(&self.tokens[positions.clone()]);
-        step.spans.push(Span { positions, pages: self.pages[..end.div_ceil(PAGE_TOKENS)].to_vec() });
+        batch.step.tokens.extend(&self.content.tokens[positions]);
     }
 
-    /// If it has just scheduled one decoded token, adds up to `most` guesses at those that follow. Each gets the choice that
-    /// it would get in a step of its own, and counts only if all before it were right, so the answer does not change.
-    pub fn guess(&mut self, step: &mut Step, most: usize) {
-        let (length, is_plain) = (self.tokens.len(), !self.guided && self.logits_from == usize::MAX);
-        let Some(span) = step.spans.last_mut().filter(|_| is_plain && self.scheduled == 1 && self.pending() == 1)
-        else {
-            return;
-        };
-        // Within its pages, so that a guess never takes one from another sequence.
-        let room = (self.pages.len() * PAGE_TOKENS).min(self.max_length - 1).saturating_sub(length);
-        self.guesses = self.lookup.guess(&self.tokens, most.min(room));
-        span.positions.end += self.guesses.len();
-        for (index, &guess) in self.guesses.iter().enumerate() {
-            step.output_rows.push(OutputRow {
-                row: step.tokens.len(),
-                sampling: self.sampling(&self.guesses[..=index]),
-                wants_logits: false,
-            });
-            step.tokens.push(guess);
+    /// Up to `max_rows` tokens that may follow its last. Each is sampled after as in a step of its own, and counts only
+    /// if all before it were right, so the answer does not change.
+    fn draft(&mut self, max_rows: usize) -> Vec<TokenId> {
+        let owes_logits = self.logits_from != usize::MAX;
+        if max_rows == 0 || owes_logits || self.sampler.is_guided() {
+            return Vec::new();
         }
+        // A draft stays within the sequence's pages, so that it never takes one from another.
+        let room = self.allocation.end().min(self.max_length - 1).saturating_sub(self.length());
+        let pending = self.pending_count();
+        self.lookup.draft(&self.content.tokens, pending, max_rows.min(room))
     }
 
-    /// How to choose the token that follows its own and then `guessed`.
-    fn sampling(&self, guessed: &[TokenId]) -> RowSampling {
-        let (mut seen, length) = (Cow::Borrowed(&self.seen), self.tokens.len() + guessed.len());
-        for &token in guessed.iter().filter(|_| self.sampling.penalizes()) {
-            *seen.to_mut().entry(token).or_default() += 1;
-        }
-        let SamplingParams { temperature, top_k, top_p, min_p, seed, .. } = self.sampling;
-        let SamplingParams { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.sampling;
-        let mut penalties = Vec::from_iter(seen.iter().map(|(&token, &count)| Penalty {
-            token,
-            repetition: repetition_penalty,
-            offset: if count == 0 { 0.0 } else { -presence_penalty - frequency_penalty * count as f32 },
-        }));
-        let too_soon = self.end_tokens.iter().filter(|_| length < self.min_length);
-        let offsets = self.bias.iter().copied().chain(too_soon.map(|&token| (token, RULED_OUT)));
-        penalties.extend(offsets.map(|(token, offset)| Penalty { token, repetition: 1.0, offset }));
-        // The sort is stable, so a token's repetition penalty comes first and is the one kept.
-        penalties.sort_by_key(|penalty| penalty.token);
-        penalties.dedup_by(|later, first| {
-            first.offset += if later.token == first.token { later.offset } else { 0.0 };
-            later.token == first.token
-        });
-        let key = draw(draw(seed, 0), length as u64);
-        RowSampling { temperature, top_k, top_p, min_p, key, penalties, allowed: self.allowed.clone() }
-    }
-
-    /// Takes its share of a step's results. Returns the event that ends it, if it is over.
+    /// Takes its share of the results of step number `step`. Returns the event that ends it, if it is over.
     pub fn advance(
         &mut self,
-        row_outputs: &mut impl Iterator<Item = RowOutput>,
-        pages: &mut Pages,
+        step: u64,
+        row_outputs: &mut [RowOutput],
+        memory: &mut SequenceMemory,
         mut report: impl FnMut(Event),
     ) -> Option<Event> {
-        let (start, end) = (self.computed, self.computed + std::mem::take(&mut self.scheduled));
-        if start < end && !std::mem::replace(&mut self.started, true) && start > 0 {
-            report(Event::Reused(start));
+        let span = self.in_flight.pop_front_if(|span| span.step == step)?;
+        if !self.has_results && span.start > 0 {
+            report(Event::Reused(span.start));
         }
-        let own: Vec<RowOutput> = row_outputs.by_ref().take(end.saturating_sub(self.first_pick())).collect();
-        let mut checks = Vec::from_iter(std::mem::take(&mut self.guesses).into_iter().zip(row_outputs)).into_iter();
-        let mut chosen = None;
-        for RowOutput { token, logits } in own {
-            let Some(token) = token else { return Some(not_finite()) };
-            if let Some(logits) = logits {
-                self.logits_from += 1;
-                let next = self.tokens.get(self.logits_from).copied().unwrap_or(token);
-                report(match self.logprobs {
-                    Some(count) => Event::Logprobs(Logprobs::new(&logits, next, count)),
-                    None => Event::Logits(logits),
-                });
+        self.has_results = true;
+        match self.accept(&span, &mut row_outputs[span.output_rows.clone()], &mut report) {
+            Ok(finish) => {
+                self.commit(memory);
+                finish.map(Event::Finished)
             }
-            chosen = Some(token);
-        }
-        self.computed = end;
-        let (mut chosen, mut last) = (chosen.filter(|_| end == self.tokens.len()), None);
-        while let Some(token) = chosen.take() {
-            last = self.append(token, &mut report);
-            if let Some((_, next)) = checks.next().filter(|(guess, _)| *guess == token && last.is_none()) {
-                self.computed += 1;
-                (chosen, last) = (next.token, next.token.is_none().then(not_finite));
+            Err(error) => {
+                memory.unpublish(&self.allocation);
+                Some(Event::Failed(error))
             }
         }
-        for page in start / PAGE_TOKENS..self.computed / PAGE_TOKENS {
-            self.prefix = pages.publish(self.pages[page], self.key(page));
-        }
-        last
     }
 
-    /// Returns the event that ends it, if this token does.
-    fn append(&mut self, token: TokenId, report: &mut impl FnMut(Event)) -> Option<Event> {
-        if self.tokens.len() < self.max_length {
-            if self.end_tokens.contains(&token) {
-                return Some(Event::Finished(FinishReason::Stop));
+    fn accept(
+        &mut self,
+        span: &ScheduledSpan,
+        row_outputs: &mut [RowOutput],
+        report: &mut impl FnMut(Event),
+    ) -> Result<Option<FinishReason>, Error> {
+        let (own_rows, draft_rows) = row_outputs.split_at_mut(row_outputs.len() - span.draft.len());
+        for row in own_rows.iter_mut() {
+            let token = sampled(row)?;
+            if let Some(logits) = row.logits.take() {
+                report(self.logits_event(logits, token));
             }
-            self.tokens.push(token);
-            self.allowed.take_if(|_| self.guided);
-            if self.sampling.penalizes() {
-                *self.seen.entry(token).or_default() += 1;
+        }
+        let Some(last_row) = own_rows.last().filter(|_| span.samples) else { return Ok(None) };
+        let mut token = sampled(last_row)?;
+        let mut finish = self.append(token, report);
+        for (&drafted, row) in span.draft.iter().zip(draft_rows) {
+            if finish.is_some() || drafted != token {
+                break;
             }
+            self.scheduled += 1;
+            token = sampled(row)?;
+            finish = self.append(token, report);
+        }
+        Ok(finish)
+    }
+
+    /// Reports the first logits that are owed. They are followed by a token of the prompt, or else by `sampled`.
+    fn logits_event(&mut self, logits: Vec<f32>, sampled: TokenId) -> Event {
+        self.logits_from += 1;
+        let next = self.content.tokens.get(self.logits_from).copied().unwrap_or(sampled);
+        match self.logprobs {
+            Some(count) => Event::Logprobs(Logprobs::new(&logits, next, count)),
+            None => Event::Logits(logits),
+        }
+    }
+
+    /// Adds a token to the answer, unless it ends it. Says why the answer is over, if it is.
+    fn append(&mut self, token: TokenId, report: &mut impl FnMut(Event)) -> Option<FinishReason> {
+        if self.content.tokens.len() < self.max_length {
+            if self.sampler.is_end(token) {
+                return Some(FinishReason::Stop);
+            }
+            self.content.tokens.push(token);
+            self.sampler.accept(token);
             report(Event::Token(token));
         }
-        (self.tokens.len() == self.max_length).then_some(Event::Finished(FinishReason::Length))
+        (self.content.tokens.len() == self.max_length).then_some(FinishReason::Length)
     }
 }
 
-fn not_finite() -> Event {
-    Event::Failed(Error::Backend(
-        "the model produced NaN or infinite logits; its weights are damaged or overflow".into(),
-    ))
+fn sampled(row: &RowOutput) -> Result<TokenId, Error> {
+    let problem = "the model produced NaN or infinite logits; its weights are damaged or overflow";
+    row.token.ok_or_else(|| Error::Backend(problem.into()))
 }

@@ -1,8 +1,8 @@
-//! Decides, before anything is loaded, whether a model fits and how much KV cache it gets.
+//! Decides, before anything is loaded, whether a model fits and how much KV cache each pool gets.
 
-use super::Host;
-use crate::backend::MemoryNeeds;
-use crate::models::Config;
+use crate::backend::{MemoryNeeds, PoolNeeds};
+use crate::engine::page_quota;
+use crate::graph::CachePool;
 use crate::step::PAGE_TOKENS;
 use crate::{Error, Result};
 
@@ -16,102 +16,147 @@ pub enum CacheSize {
 }
 
 const USUAL_PERCENT: f64 = 80.0;
+/// More tokens than any cache is asked for, and few enough for the `usize` of wasm.
+const UNLIMITED_TOKENS: usize = 1 << 31;
+
+/// The memory that was free before the weights were loaded.
+#[derive(Clone, Copy)]
+pub enum FreeMemory {
+    /// A backend's own.
+    Device(u64),
+    /// The system's, if that is known.
+    Host(Option<u64>),
+}
 
 /// The memory that is left for the KV cache.
 pub struct KvBudget {
-    pub capacity: usize,
-    kv_bytes_per_token: u64,
+    bytes: u64,
+    pools: Vec<(CachePool, PoolNeeds)>,
+    /// The most sequences that run at once.
+    sequences: usize,
 }
 
 impl KvBudget {
+    /// A budget that has room for at least one page of every pool.
     pub fn new(
-        on_device: Option<u64>,
-        on_host: Option<u64>,
+        free: FreeMemory,
         weight_bytes: u64,
-        needs: MemoryNeeds,
+        needs: &MemoryNeeds,
+        pools: &[CachePool],
+        sequences: usize,
         size: Option<CacheSize>,
     ) -> Result<Self> {
-        let within = |percent| {
-            let capacity = kv_capacity(on_device, on_host, weight_bytes, needs, percent)?;
-            Ok(Self { capacity, kv_bytes_per_token: needs.kv_bytes_per_token })
+        let percent = match size {
+            Some(CacheSize::Percent(percent)) => percent,
+            Some(CacheSize::Tokens(_)) => 100.0,
+            None => USUAL_PERCENT,
         };
-        match size.unwrap_or(CacheSize::Percent(USUAL_PERCENT)) {
-            CacheSize::Percent(percent) => within(percent),
-            CacheSize::Tokens(tokens) => {
-                let all = within(100.0)?;
-                Ok(Self { capacity: all.require(tokens, "lower --cache-max-entry-count")?, ..all })
+        let bytes = kv_bytes(free, weight_bytes, needs, percent)?;
+        let mut budget = Self { bytes, pools: pools.iter().copied().zip(needs.pools.clone()).collect(), sequences };
+        if let Some(CacheSize::Tokens(tokens)) = size {
+            budget.require(tokens, sequences, "lower --cache-max-entry-count")?;
+            for (_, needs) in &mut budget.pools {
+                needs.max_tokens = tokens;
             }
         }
+        Ok(budget)
     }
 
-    fn size(&self, tokens: usize) -> String {
-        readable_bytes(self.kv_bytes_per_token.saturating_mul(tokens as u64))
+    /// The longest sequence that fits.
+    pub fn max_context(&self) -> usize {
+        self.max_tokens(1)
     }
 
-    pub fn require(&self, tokens: usize, fix: &str) -> Result<usize> {
-        let (needed, capacity, budget) = (self.size(tokens), self.capacity, self.size(self.capacity));
-        let problem =
-            format!("{tokens} tokens need {needed} of KV cache, but there is room for {capacity} ({budget}); {fix}");
-        if tokens <= capacity { Ok(tokens) } else { Err(Error::Memory(problem)) }
+    /// The most tokens that a whole batch can have between them, while one sequence can still have `context`.
+    pub fn max_shared_tokens(&self, context: usize) -> usize {
+        largest(|tokens| self.fits(self.pool_tokens(context, tokens)))
     }
 
-    pub fn context(&self, config: &Config, host: &Host, notices: &mut Vec<String>) -> Result<usize> {
-        let (own, longest) = (config.rope.own_context(), config.rope.longest_context());
-        let asked = host.context;
-        let wanted = asked.unwrap_or(own.min(host.usual_context.unwrap_or(own)));
-        let window = config.sliding_window.filter(|&window| window < wanted);
-        if let Some(window) = window {
-            let cause = format!("the model's attention slides after {window} tokens, which is not implemented");
-            if asked.is_some() {
-                return Err(Error::Request(format!("{cause}; lower --session-len from {wanted} to {window}")));
-            }
-            notices.push(format!("{cause}; the context ends there"));
+    /// Each pool's pages, for one sequence of `context` tokens or a batch with `shared_tokens`, whichever takes more.
+    pub fn pages(&self, context: usize, shared_tokens: usize) -> Vec<usize> {
+        self.pool_tokens(context, shared_tokens).map(|tokens| tokens.div_ceil(PAGE_TOKENS)).collect()
+    }
+
+    /// What pools of these sizes take.
+    pub fn bytes_of_pages(&self, pages: &[usize]) -> u64 {
+        self.bytes_of(pages.iter().map(|pages| pages * PAGE_TOKENS))
+    }
+
+    /// What `tokens` take, spread over up to so many sequences, in words.
+    pub fn size(&self, tokens: usize, sequences: usize) -> String {
+        readable_bytes(self.bytes_of(self.held_tokens(tokens, sequences)))
+    }
+
+    /// Refuses `tokens`, spread over up to so many sequences, unless they fit.
+    pub fn require(&self, tokens: usize, sequences: usize, fix: &str) -> Result<()> {
+        let capacity = self.max_tokens(sequences);
+        if tokens <= capacity {
+            return Ok(());
         }
-        let wanted = window.unwrap_or(wanted);
-        if asked.is_some() {
-            self.require(wanted, "lower --session-len")?;
-        } else if wanted > self.capacity {
-            let (capacity, needed) = (self.capacity, self.size(wanted));
-            notices.push(format!(
-                "context shortened from {wanted} to {capacity} tokens: {needed} of KV cache would not fit"
-            ));
-        }
-        if wanted > longest {
-            notices.push(format!("the model was made for {longest} tokens, not {wanted}; expect nonsense beyond that"));
-        }
-        Ok(wanted.min(self.capacity))
+        let needed = self.size(tokens, sequences);
+        let room = self.size(capacity, sequences);
+        Err(Error::Memory(format!(
+            "{tokens} tokens need {needed} of KV cache, but there is room for {capacity} ({room}); {fix}"
+        )))
+    }
+
+    fn max_tokens(&self, sequences: usize) -> usize {
+        largest(|tokens| self.fits(self.held_tokens(tokens, sequences)))
+    }
+
+    /// How many of `tokens` each pool holds: all of them, or under a window at most each sequence's quota.
+    fn held_tokens(&self, tokens: usize, sequences: usize) -> impl Iterator<Item = usize> + Clone {
+        let quotas = self.pools.iter().map(|&(pool, _)| page_quota(pool).saturating_mul(PAGE_TOKENS));
+        quotas.map(move |quota| tokens.min(quota.saturating_mul(sequences)))
+    }
+
+    fn pool_tokens(&self, context: usize, shared_tokens: usize) -> impl Iterator<Item = usize> + Clone {
+        let shared = self.held_tokens(shared_tokens, self.sequences);
+        self.held_tokens(context, 1).zip(shared).map(|(alone, shared)| alone.max(shared))
+    }
+
+    fn bytes_of(&self, pool_tokens: impl Iterator<Item = usize>) -> u64 {
+        let of_pools = self.pools.iter().zip(pool_tokens);
+        of_pools
+            .map(|((_, needs), tokens)| needs.bytes_per_token.saturating_mul(tokens as u64))
+            .fold(0, u64::saturating_add)
+    }
+
+    fn fits(&self, pool_tokens: impl Iterator<Item = usize> + Clone) -> bool {
+        let is_addressable =
+            self.pools.iter().zip(pool_tokens.clone()).all(|((_, needs), tokens)| tokens <= needs.max_tokens);
+        is_addressable && self.bytes_of(pool_tokens.map(|tokens| tokens.next_multiple_of(PAGE_TOKENS))) <= self.bytes
     }
 }
 
-/// The tokens of KV cache that fit beside the weights, in whole pages. At least one page, or an error.
-/// `on_device` is what is free there, if the backend has memory of its own.
-fn kv_capacity(
-    on_device: Option<u64>,
-    on_host: Option<u64>,
-    weight_bytes: u64,
-    needs: MemoryNeeds,
-    percent: f64,
-) -> Result<usize> {
-    let free = on_device.or(on_host).unwrap_or(u64::MAX);
-    let (fixed_bytes, page_bytes) = (weight_bytes + needs.working_bytes, needs.kv_bytes_per_token * PAGE_TOKENS as u64);
-    let pages = (free.saturating_sub(fixed_bytes) as f64 * percent / 100.0) as u64 / page_bytes;
-    if pages == 0 {
-        let (needed, free) = (
-            readable_bytes(fixed_bytes.saturating_add((page_bytes as f64 * 100.0 / percent) as u64)),
-            readable_bytes(free),
-        );
-        let (memory, or_else) = if on_device.is_some() {
-            ("GPU memory", ", --tp for more cards, or --backend cpu")
-        } else {
-            ("memory", "")
-        };
+/// The most tokens that `fit`, by bisection. Fewer must always fit too.
+fn largest(fit: impl Fn(usize) -> bool) -> usize {
+    let mut range = 0..UNLIMITED_TOKENS;
+    while range.len() > 1 {
+        let middle = range.start.midpoint(range.end);
+        range = if fit(middle) { middle..range.end } else { range.start..middle };
+    }
+    range.start
+}
+
+/// The KV cache's `percent` of what the weights and working space leave. At least one page, or an error.
+fn kv_bytes(free: FreeMemory, weight_bytes: u64, needs: &MemoryNeeds, percent: f64) -> Result<u64> {
+    let (free_bytes, memory, or_else) = match free {
+        FreeMemory::Device(bytes) => (bytes, "GPU memory", ", --tp for more cards, or --backend cpu"),
+        FreeMemory::Host(bytes) => (bytes.unwrap_or(u64::MAX), "memory", ""),
+    };
+    let fixed_bytes = weight_bytes + needs.working_bytes;
+    let page_bytes = needs.kv_bytes_per_token() * PAGE_TOKENS as u64;
+    let bytes = (free_bytes.saturating_sub(fixed_bytes) as f64 * percent / 100.0) as u64;
+    if bytes < page_bytes {
+        let needed = readable_bytes(fixed_bytes.saturating_add((page_bytes as f64 * 100.0 / percent) as u64));
+        let free = readable_bytes(free_bytes);
         return Err(Error::Memory(format!(
             "the model needs {needed} of {memory}, but {free} is available; \
              use a smaller model, --quantize int4 for a dense one{or_else}"
         )));
     }
-    let tokens = usize::try_from(pages).unwrap_or(usize::MAX).saturating_mul(PAGE_TOKENS);
-    Ok(needs.max_kv_tokens.map_or(tokens, |most| tokens.min(most)))
+    Ok(bytes)
 }
 
 /// A size in decimal units.
@@ -127,17 +172,38 @@ pub fn readable_bytes(bytes: u64) -> String {
 mod tests {
     use super::*;
 
-    const NEEDS: MemoryNeeds =
-        MemoryNeeds { working_bytes: 200_000_000, kv_bytes_per_token: 100_000, max_kv_tokens: None };
+    /// 1 GB of weights and 0.2 GB of working space, and pools that each take 100 kB a token.
+    fn budget(free_bytes: u64, windows: &[Option<usize>]) -> Result<KvBudget> {
+        let pool = PoolNeeds { bytes_per_token: 100_000, max_tokens: usize::MAX };
+        let needs = MemoryNeeds { working_bytes: 200_000_000, pools: vec![pool; windows.len()] };
+        let pools = Vec::from_iter(windows.iter().map(|&window| CachePool { window }));
+        KvBudget::new(FreeMemory::Device(free_bytes), 1_000_000_000, &needs, &pools, 16, None)
+    }
 
     #[test]
     fn the_cache_gets_its_share_of_what_the_weights_leave() {
-        assert_eq!(kv_capacity(Some(2_200_000_000), None, 1_000_000_000, NEEDS, 80.0).unwrap(), 8000);
+        assert_eq!(budget(2_200_000_000, &[None]).unwrap().max_context(), 8000);
     }
 
     #[test]
     fn a_model_beyond_memory_is_refused_with_both_numbers() {
-        let message = kv_capacity(Some(4_000_000_000), None, 5_000_000_000, NEEDS, 80.0).unwrap_err().to_string();
-        assert!(message.contains("needs 5.20 GB") && message.contains("4.00 GB is available"), "{message}");
+        let message = budget(1_100_000_000, &[None]).err().unwrap().to_string();
+        assert!(message.contains("needs 1.20 GB") && message.contains("1.10 GB is available"), "{message}");
+    }
+
+    #[test]
+    fn a_window_that_fits_does_not_limit_the_context() {
+        let budget = budget(2_200_000_000, &[Some(512)]).unwrap();
+        assert!(budget.max_context() > 1 << 24);
+        assert_eq!([1024, 5120].map(|context| budget.pages(context, 0)), [[32], [32]]);
+    }
+
+    #[test]
+    fn pools_share_the_budget_and_always_hold_one_whole_context() {
+        let budget = budget(2_200_000_000, &[None, Some(512)]).unwrap();
+        assert_eq!(budget.max_context(), 8000 - 1024);
+        let pages = |context| budget.pages(context, budget.max_shared_tokens(context));
+        assert_eq!(pages(1000), [125, 125]);
+        assert_eq!(pages(6400), [200, 50]);
     }
 }

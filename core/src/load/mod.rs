@@ -4,14 +4,18 @@ mod memory;
 
 pub use memory::{CacheSize, readable_bytes};
 
-use crate::backend::{Backend, Executor, Limits, Program};
-use crate::checkpoint::{Declared, Source, Tensors, WeightPlan};
-use crate::engine::{Engine, VisionEncoder};
-use crate::models::{Blueprint, Checkpoint, Shard};
-use crate::step::PAGE_TOKENS;
+use std::time::Duration;
+
+use crate::backend::{Backend, Device, Executor, Limits, MemoryNeeds, Program};
+use crate::checkpoint::{QuantizationConfig, Source, Tensors, WeightPlan};
+use crate::communicator::Communicator;
+use crate::engine::{Engine, EngineConfig, VisionEncoder};
+use crate::graph::CachePool;
+use crate::models::{Blueprint, Checkpoint, Shard, Tower, Vision};
+use crate::step::MAX_STEPS_IN_FLIGHT;
 use crate::weights::{Bits, Format, WeightId, WeightSpec};
 use crate::{Error, Result};
-use memory::KvBudget;
+use memory::{FreeMemory, KvBudget};
 
 /// Where a model's numbers come from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,9 +32,9 @@ pub enum Weights {
 pub struct Workload {
     /// Where the numbers come from.
     pub weights: Weights,
-    /// The tokens that the KV pool should hold, for all sequences together. By default a whole context.
+    /// The tokens that the KV cache should hold, for all sequences together. By default a whole context.
     pub kv_tokens: Option<usize>,
-    /// Sizes the pool for many sequences, in place of `kv_tokens`. A context that does not fit in it is shortened.
+    /// Sizes the cache for many sequences, in place of `kv_tokens`. A context that does not fit in it is shortened.
     pub shared_cache: Option<CacheSize>,
     /// Tokens in a step; longer prompts are chunked. By default, what suits the device.
     pub rows: Option<usize>,
@@ -38,6 +42,23 @@ pub struct Workload {
     pub output_rows: Option<usize>,
     /// Whether to do without speculation.
     pub no_speculation: bool,
+    /// Steps that are submitted before the oldest is read. By default, what suits the device.
+    pub steps_in_flight: Option<usize>,
+    /// How long a device or a rank may take over a step. By default, [`crate::backend::StepTimeout::DEFAULT`].
+    pub step_timeout: Option<Duration>,
+}
+
+impl Workload {
+    /// Its limits on `device`, with no pages yet.
+    fn limits(&self, device: &Device) -> Limits {
+        let output_rows = self.output_rows.unwrap_or(device.step_output_rows);
+        Limits {
+            rows: self.rows.unwrap_or(device.step_rows.max(output_rows)),
+            output_rows,
+            pages: Vec::new(),
+            steps_in_flight: self.steps_in_flight.unwrap_or(device.steps_in_flight).clamp(1, MAX_STEPS_IN_FLIGHT),
+        }
+    }
 }
 
 /// What was loaded, and how it runs.
@@ -61,8 +82,10 @@ pub struct Summary {
     pub kv_budget_bytes: u64,
     /// What one token takes in the KV cache.
     pub kv_bytes_per_token: u64,
-    /// The largest step, and the pages in the KV cache.
+    /// The largest step, the pages in each pool, and the steps in flight.
     pub limits: Limits,
+    /// The pools of the KV cache.
+    pub pools: Vec<CachePool>,
     /// Speculation fills steps up to this many rows. 0 if it is off.
     pub speculation_budget: usize,
     /// Choices made on the user's behalf.
@@ -84,7 +107,10 @@ pub struct Compiled {
 impl Compiled {
     /// An engine for the model.
     pub fn into_engine(self) -> (Engine, Summary) {
-        (Engine::new(self.backend, &self.program, self.vision_encoder, &self.summary), self.summary)
+        let Summary { context, vocabulary, speculation_budget, .. } = self.summary;
+        let pools = self.summary.pools.clone();
+        let config = EngineConfig { limits: self.program.limits, pools, context, vocabulary, speculation_budget };
+        (Engine::new(self.backend, self.program.id, self.vision_encoder, config), self.summary)
     }
 }
 
@@ -112,6 +138,15 @@ pub struct Host {
     pub usual_context: Option<usize>,
     /// Why other backends were passed over.
     pub reasons: Vec<String>,
+    /// The other ranks, if the model is sharded.
+    pub communicator: Option<Communicator>,
+}
+
+impl Host {
+    /// A page is the same slot on every rank, so the fullest rank decides how many tokens there are.
+    fn least_of_ranks(&self, tokens: usize) -> Result<usize> {
+        self.communicator.as_ref().map_or(Ok(tokens), |communicator| Ok(communicator.bounds(tokens)?.0))
+    }
 }
 
 /// The error for a folder whose [`LoadPlan`] is `None`.
@@ -127,16 +162,16 @@ impl<'a> LoadPlan<'a> {
         Self::of_rank(source, checkpoint, weights, &Shard::whole(&checkpoint.config)).await
     }
 
-    /// The same for one rank's share. Its graph needs a `communicator` before it is compiled.
+    /// A plan for one rank's shard. Compiling it takes a [`Host::communicator`].
     pub async fn of_rank(
         source: &'a dyn Source,
         checkpoint: &'a Checkpoint,
         weights: Weights,
         shard: &Shard,
     ) -> Result<Option<Self>> {
-        let mut blueprint = Blueprint::of_rank(&checkpoint.config, checkpoint.config.rope.own_context(), shard);
-        let (recipes, for_host) =
-            (&blueprint.recipes, blueprint.tower.as_ref().map_or(&[][..], |tower| &tower.constants));
+        let mut blueprint = Blueprint::of_rank(&checkpoint.config, checkpoint.config.own_context(), shard);
+        let recipes = &blueprint.recipes;
+        let for_host = blueprint.tower.as_ref().map_or(&[][..], |tower| &tower.constants);
         let (mut plan, constants) = match weights {
             Weights::Random => {
                 let plan = |recipes| WeightPlan::random(recipes, checkpoint.declared.as_ref(), checkpoint.config.float);
@@ -150,9 +185,11 @@ impl<'a> LoadPlan<'a> {
             }
         };
         plan.adapt(&mut blueprint.graph);
-        blueprint.tower.iter_mut().for_each(|tower| plan.adapt(&mut tower.graph));
+        if let Some(tower) = &mut blueprint.tower {
+            plan.adapt(&mut tower.graph);
+        }
         let mut notices = Vec::new();
-        if let (Some(Declared { method, .. }), None) = (&checkpoint.declared, plan.method()) {
+        if let (Some(QuantizationConfig { method, .. }), None) = (&checkpoint.declared, plan.method()) {
             notices.push(format!("the settings say {method}, but every tensor is dense; loading them as dense"));
         }
         Ok(Some(Self { source, checkpoint, blueprint, plan, constants, notices }))
@@ -175,72 +212,127 @@ impl<'a> LoadPlan<'a> {
     }
 
     /// Plans the memory, and then streams the weights onto `backend`.
-    pub async fn compile(self, mut backend: Box<dyn Backend>, workload: Workload, host: Host) -> Result<Compiled> {
-        let Self { source, checkpoint: Checkpoint { config, .. }, blueprint, plan, constants, mut notices } = self;
-        let Blueprint { mut graph, tower, .. } = blueprint;
-        notices.extend(plan.notices());
-        // Backends count one weight's bytes in a `usize`, which in wasm has 32 bits.
-        if let Some(spec) = plan.specs().find(|spec| spec.outputs.saturating_mul(spec.inputs) > usize::MAX / 4) {
-            let (outputs, inputs) = (spec.outputs, spec.inputs);
-            return Err(Error::Memory(format!("a {outputs} × {inputs} matrix is too large here; use a smaller model")));
-        }
+    pub async fn compile(mut self, mut backend: Box<dyn Backend>, workload: Workload, host: Host) -> Result<Compiled> {
+        let config = &self.checkpoint.config;
+        self.notices.extend(self.plan.notices());
+        self.check_sizes()?;
         let device = backend.device().clone();
-        let output_rows = workload.output_rows.unwrap_or(device.step_output_rows);
-        let limits = Limits { rows: workload.rows.unwrap_or(device.step_rows.max(output_rows)), output_rows, pages: 0 };
+        let mut limits = workload.limits(&device);
 
-        let resident_bytes = plan.specs().map(|spec| backend.footprint(spec).resident).sum();
-        let specs = Vec::from_iter(plan.specs().copied());
-        let bytes_per_token = graph.weights().map(|id| backend.footprint(&plan.spec(id)).read_per_token).sum();
-        let mut needs = backend.memory_needs(&graph, &specs, limits)?;
-        if let Some(tower) = &tower {
-            let own = backend.memory_needs(&tower.graph, &specs, VisionEncoder::limits(tower))?;
-            needs.working_bytes += own.working_bytes + own.kv_bytes_per_token * tower.patches.len() as u64;
-        }
-        let mut budget =
-            KvBudget::new(device.free_bytes, host.free_bytes, resident_bytes, needs, workload.shared_cache)?;
-        if let Some(communicator) = &graph.communicator {
-            // A page is the same slot on every rank, so the fullest rank decides.
-            budget.capacity = communicator.bounds(budget.capacity)?.0;
-        }
-        let context = budget.context(config, &host, &mut notices)?;
-        let kv_tokens = match (workload.shared_cache, workload.kv_tokens) {
-            // More than a whole batch can use would only hoard old prefixes.
-            (Some(_), _) => budget.capacity.min(context.saturating_mul(output_rows)),
-            (None, Some(tokens)) => budget.require(tokens, "use fewer tokens")?,
-            (None, None) => context,
+        let resident_bytes = self.plan.specs().map(|spec| backend.footprint(spec).resident).sum();
+        let needs = self.memory_needs(&*backend, &limits)?;
+        let free = device.free_bytes.map_or(FreeMemory::Host(host.free_bytes), FreeMemory::Device);
+        let pools = self.blueprint.graph.pools.clone();
+        let budget = KvBudget::new(free, resident_bytes, &needs, &pools, limits.output_rows, workload.shared_cache)?;
+        let context = self.context(&budget, &host)?;
+        limits.pages = match (workload.shared_cache, workload.kv_tokens) {
+            (Some(_), _) => {
+                // More than a whole batch can use would only hoard old prefixes.
+                let tokens = budget.max_shared_tokens(context).min(context.saturating_mul(limits.output_rows));
+                budget.pages(context, host.least_of_ranks(tokens)?)
+            }
+            (None, Some(tokens)) => {
+                budget.require(tokens, limits.output_rows, "use fewer tokens")?;
+                budget.pages(0, tokens)
+            }
+            (None, None) => budget.pages(context, 0),
         };
 
-        upload(&plan, source, &mut *backend).await?;
-        let limits = Limits { pages: kv_tokens.div_ceil(PAGE_TOKENS), ..limits };
-        graph.rotary = config.rope.rotary(config.head_dim, context);
-        let program = backend.compile(&graph, limits).await?;
-        let (mut kernels, mut vision_encoder) = (program.kernels.clone(), None);
-        if let Some((tower, vision)) = tower.zip(config.vision.as_ref()) {
-            let compiled = backend.compile(&tower.graph, VisionEncoder::limits(&tower)).await?;
-            let mut numbers = Vec::new();
-            for id in (0..tower.constants.len()).map(WeightId) {
-                numbers.push(constants.read_numbers(id, source).await?);
-            }
-            kernels.extend(compiled.kernels);
-            vision_encoder = Some(VisionEncoder::new(compiled.id, tower, vision.tiling(), vision.fixed_rows(numbers)));
+        upload(&self.plan, self.source, &mut *backend).await?;
+        self.blueprint.set_context(config, context);
+        let program = backend.compile(&self.blueprint.graph, limits.clone(), host.communicator).await?;
+        let mut kernels = program.kernels.clone();
+        let mut vision_encoder = None;
+        if let Some((tower, vision)) = self.blueprint.tower.take().zip(config.vision.as_deref()) {
+            let (encoder, tower_kernels) = self.compile_tower(&mut *backend, tower, vision).await?;
+            kernels.extend(tower_kernels);
+            vision_encoder = Some(encoder);
+        }
+        if let Some(timeout) = workload.step_timeout {
+            backend.set_step_timeout(timeout);
         }
 
         let mut seen = std::collections::HashSet::new();
+        kernels.retain(|kernel| seen.insert(kernel.clone()));
+        let read_per_token = |id| backend.footprint(&self.plan.spec(id)).read_per_token;
         let summary = Summary {
             backend: device.backend,
             device: Vec::from_iter([device.description].into_iter().chain(host.reasons)).join("; "),
-            kernels: kernels.into_iter().filter(|kernel| seen.insert(kernel.clone())).collect(),
+            kernels,
             context,
             vocabulary: config.vocabulary,
             resident_bytes,
-            bytes_per_token,
-            kv_budget_bytes: (limits.pages * PAGE_TOKENS) as u64 * needs.kv_bytes_per_token,
-            kv_bytes_per_token: needs.kv_bytes_per_token,
+            bytes_per_token: self.blueprint.graph.weights().map(read_per_token).sum(),
+            kv_budget_bytes: budget.bytes_of_pages(&limits.pages),
+            kv_bytes_per_token: needs.kv_bytes_per_token(),
+            speculation_budget: if workload.no_speculation {
+                0
+            } else {
+                device.speculation_budget.min(limits.output_rows)
+            },
             limits,
-            speculation_budget: if workload.no_speculation { 0 } else { device.speculation_budget.min(output_rows) },
-            notices,
+            pools,
+            notices: self.notices,
         };
         Ok(Compiled { backend, program, vision_encoder, summary })
+    }
+
+    /// Backends count one weight's bytes in a `usize`, which in wasm has 32 bits.
+    fn check_sizes(&self) -> Result<()> {
+        match self.plan.specs().find(|spec| spec.outputs.saturating_mul(spec.inputs) > usize::MAX / 4) {
+            Some(WeightSpec { outputs, inputs, .. }) => {
+                Err(Error::Memory(format!("a {outputs} × {inputs} matrix is too large here; use a smaller model")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// The language model's needs, with all of a vision tower's as working space.
+    fn memory_needs(&self, backend: &dyn Backend, limits: &Limits) -> Result<MemoryNeeds> {
+        let specs = Vec::from_iter(self.plan.specs().copied());
+        let mut needs = backend.memory_needs(&self.blueprint.graph, &specs, limits)?;
+        if let Some(tower) = &self.blueprint.tower {
+            let own = backend.memory_needs(&tower.graph, &specs, &VisionEncoder::limits(tower))?;
+            needs.working_bytes += own.working_bytes + own.kv_bytes_per_token() * tower.patches.len() as u64;
+        }
+        Ok(needs)
+    }
+
+    /// The context that was asked for, or else as much of the model's own as fits.
+    fn context(&mut self, budget: &KvBudget, host: &Host) -> Result<usize> {
+        let config = &self.checkpoint.config;
+        let wanted = host.context.unwrap_or(config.own_context().min(host.usual_context.unwrap_or(usize::MAX)));
+        if host.context.is_some() {
+            budget.require(wanted, 1, "lower --session-len")?;
+        }
+        let context = host.least_of_ranks(wanted.min(budget.max_context()))?;
+        if context < wanted {
+            let needed = budget.size(wanted, 1);
+            self.notices.push(format!(
+                "context shortened from {wanted} to {context} tokens: {needed} of KV cache would not fit"
+            ));
+        }
+        let longest = config.longest_context();
+        if wanted > longest {
+            self.notices
+                .push(format!("the model was made for {longest} tokens, not {wanted}; expect nonsense beyond that"));
+        }
+        Ok(context)
+    }
+
+    /// The encoder, and its kernels.
+    async fn compile_tower(
+        &self,
+        backend: &mut dyn Backend,
+        tower: Tower,
+        vision: &dyn Vision,
+    ) -> Result<(VisionEncoder, Vec<String>)> {
+        let program = backend.compile(&tower.graph, VisionEncoder::limits(&tower), None).await?;
+        let mut constants = Vec::new();
+        for id in (0..tower.constants.len()).map(WeightId) {
+            constants.push(self.constants.read_numbers(id, self.source).await?);
+        }
+        Ok((VisionEncoder::new(program.id, tower, vision.tiling(), vision.fixed_rows(constants)), program.kernels))
     }
 }
 

@@ -1,8 +1,9 @@
 //! A folder's settings files, parsed once into typed values.
 
-use super::Config;
+use super::config::Config;
+use super::families;
 use crate::Result;
-use crate::checkpoint::{Declared, Documents, Fields, GenerationDefaults, Source, read_documents};
+use crate::checkpoint::{Documents, Fields, GenerationDefaults, QuantizationConfig, Source, read_documents};
 
 /// Every settings file that [`Checkpoint::open`] may read.
 pub const FILES: &[&str] = &["config.json", "generation_config.json", "quant_config.json", "quantize_config.json"];
@@ -13,7 +14,7 @@ pub struct Checkpoint {
     /// The architecture and its sizes.
     pub config: Config,
     /// The quantization that the settings claim. The tensors have the last word.
-    pub declared: Option<Declared>,
+    pub declared: Option<QuantizationConfig>,
     /// How the model's makers want it sampled.
     pub generation: GenerationDefaults,
 }
@@ -29,8 +30,8 @@ impl Checkpoint {
             documents.error("has no config.json; give the folder that holds a model's config.json and safetensors")
         })?;
         Ok(Self {
-            config: super::parse(&config)?,
-            declared: Declared::find(&config, documents)?,
+            config: families::parse(&config)?,
+            declared: QuantizationConfig::find(&config, documents)?,
             generation: GenerationDefaults::parse(&config, documents)?,
         })
     }

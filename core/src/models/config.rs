@@ -2,16 +2,13 @@
 
 use std::sync::Arc;
 
-use super::{Names, Vision};
+use super::layer::{AttentionConfig, DenseMlp, Layer, Mixer, Mlp};
+use super::names::Names;
+use super::sizes::{MAX_LAYERS, MAX_VOCABULARY, MAX_WIDTH};
+use super::vit::Vision;
 use crate::Result;
-use crate::checkpoint::{Fields, MAX_POSITIONS, RopeConfig};
+use crate::checkpoint::Fields;
 use crate::weights::Float;
-
-pub(crate) const MAX_LAYERS: usize = 1 << 10;
-pub(crate) const MAX_HEADS: usize = 1 << 10;
-const MAX_HEAD_DIM: usize = 1 << 10;
-pub(crate) const MAX_WIDTH: usize = 1 << 20;
-const MAX_VOCABULARY: usize = 1 << 22;
 
 /// The shape of a decoder-only transformer, and of the vision tower before it if there is one.
 #[derive(Clone, Debug)]
@@ -24,32 +21,12 @@ pub struct Config {
     pub vocabulary: usize,
     /// The width of the residual stream.
     pub hidden: usize,
-    /// The width inside the MLP.
-    pub intermediate: usize,
-    /// Decoder layers.
-    pub layers: usize,
-    /// Query heads.
-    pub heads: usize,
-    /// Key heads, and as many value heads.
-    pub kv_heads: usize,
-    /// The width of a head.
-    pub head_dim: usize,
+    /// The decoder layers, in order. There is at least one.
+    pub layers: Vec<Layer>,
     /// The epsilon of every norm.
     pub epsilon: f32,
     /// Whether the head is the embedding table.
     pub tied: bool,
-    /// Whether queries, keys and values have a bias.
-    pub qkv_bias: bool,
-    /// Whether attention's output projection has a bias.
-    pub output_bias: bool,
-    /// Whether the MLP's projections have a bias.
-    pub mlp_bias: bool,
-    /// Whether each query and key head is normalised.
-    pub qk_norm: bool,
-    /// The position encoding.
-    pub rope: RopeConfig,
-    /// How far back attention looks, if it slides. Up to this length it equals full attention.
-    pub sliding_window: Option<usize>,
     /// The type that the dense weights are said to have.
     pub float: Float,
     /// The chat format of a family that keeps it in code.
@@ -70,34 +47,17 @@ pub struct ChatMl {
 }
 
 impl Config {
-    /// Reads the fields that every family shares, as Llama spells them. The rest is plain, with no biases.
-    pub(crate) fn standard(fields: &Fields, usual_positions: usize, usual_head_dim: Option<usize>) -> Result<Self> {
-        fields.expect_word("hidden_act", &["silu", "swish"], "activation")?;
-        let (hidden, heads) = (fields.size("hidden_size", MAX_WIDTH)?, fields.size("num_attention_heads", MAX_HEADS)?);
-        let kv_heads = fields.count("num_key_value_heads", MAX_HEADS)?.unwrap_or(heads);
-        if heads % kv_heads != 0 {
-            let problem = format!("`num_key_value_heads` {kv_heads} does not divide `num_attention_heads` {heads}");
-            return Err(fields.error(problem));
-        }
-        let head_dim = fields.count("head_dim", MAX_HEAD_DIM)?.or(usual_head_dim).unwrap_or(hidden / heads);
+    /// Reads the fields that every family shares, as Llama spells them, for a model whose layers are all alike.
+    pub(super) fn uniform(fields: &Fields, attention: AttentionConfig, mlp: DenseMlp) -> Result<Self> {
+        let layer = Layer { mixer: Mixer::Attention(attention), mlp: Mlp::Dense(mlp) };
         Ok(Self {
             architecture: "",
             names: Names::STANDARD,
             vocabulary: fields.size("vocab_size", MAX_VOCABULARY)?,
-            hidden,
-            intermediate: fields.size("intermediate_size", MAX_WIDTH)?,
-            layers: fields.size("num_hidden_layers", MAX_LAYERS)?,
-            heads,
-            kv_heads,
-            head_dim: Self::checked_head_dim(fields, head_dim)?,
+            hidden: fields.size("hidden_size", MAX_WIDTH)?,
+            layers: vec![layer; fields.size("num_hidden_layers", MAX_LAYERS)?],
             epsilon: fields.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
             tied: fields.flag("tie_word_embeddings")?,
-            qkv_bias: false,
-            output_bias: false,
-            mlp_bias: false,
-            qk_norm: false,
-            rope: RopeConfig::parse(fields, usual_positions)?,
-            sliding_window: None,
             float: match fields.word("dtype")?.or(fields.word("torch_dtype")?).as_deref() {
                 Some("float32") => Float::F32,
                 Some("bfloat16") => Float::Bf16,
@@ -108,15 +68,28 @@ impl Config {
         })
     }
 
-    pub(crate) fn checked_head_dim(fields: &Fields, head_dim: usize) -> Result<usize> {
-        if !head_dim.is_multiple_of(2) || !(4..=MAX_HEAD_DIM).contains(&head_dim) {
-            return Err(fields.error(format!("`head_dim` is {head_dim}; it must be even, from 4 to {MAX_HEAD_DIM}")));
-        }
-        Ok(head_dim)
+    /// Each attention layer's settings.
+    pub fn attentions(&self) -> impl Iterator<Item = &AttentionConfig> {
+        self.layers.iter().map(Layer::attention)
     }
 
-    /// The window of a family whose attention slides.
-    pub(crate) fn window(fields: &Fields) -> Result<Option<usize>> {
-        if fields.mentions("sliding_window") { fields.count("sliding_window", MAX_POSITIONS) } else { Ok(Some(4096)) }
+    /// The same, to change.
+    pub fn attentions_mut(&mut self) -> impl Iterator<Item = &mut AttentionConfig> {
+        self.layers.iter_mut().map(|Layer { mixer: Mixer::Attention(attention), .. }| attention)
+    }
+
+    /// The context that the model was made for.
+    pub fn own_context(&self) -> usize {
+        self.attentions().map(|attention| attention.rope.own_context()).min().unwrap_or(usize::MAX)
+    }
+
+    /// The longest context that every layer's rope is defined for.
+    pub fn longest_context(&self) -> usize {
+        self.attentions().map(|attention| attention.rope.longest_context()).min().unwrap_or(usize::MAX)
+    }
+
+    /// The shortest sliding window, if any layer has one.
+    pub fn sliding_window(&self) -> Option<usize> {
+        self.attentions().filter_map(|attention| attention.mask.window()).min()
     }
 }

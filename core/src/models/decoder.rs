@@ -1,138 +1,239 @@
-//! The decoder that every family shares: pre-norm attention with rope, then a SwiGLU MLP.
+//! Lowers a config's list of layers to a graph: the one decoder that every family shares.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
+use super::config::Config;
+use super::layer::{AttentionConfig, DenseMlp, Mixer, Mlp};
 use super::names::Heads;
-use super::{Blueprint, declare, suffixed, vector};
-use super::{Config, Shard};
+use super::recipes::{declare, suffixed, vector};
+use super::shard::Shard;
+use super::vit::Tower;
 use crate::checkpoint::{Part, Recipe};
-use crate::graph::{Attention, CacheShape, Linear, Norm, Op, Rope, Rows, Sample, ValueId};
+use crate::graph::{Attention, Graph, Linear, Norm, Op, Rope, Rows, Sample, ValueId};
 use crate::weights::{Role, WeightId};
 
-pub fn build(config: &Config, context: usize, shard: &Shard) -> Blueprint {
-    let (mut decoder, names, is_alone) = (Decoder::new(config, context, shard), config.names, shard.ranks == 1);
-    let head_role = if is_alone { Role::Head } else { Role::Projection };
-    let table = decoder.vocabulary(if config.tied { head_role } else { Role::Table }, names.embedding, !is_alone);
-    decoder.push(Op::Embed { table, output: decoder.stream });
-    decoder.sum_stream();
-    if config.vision.is_some() {
-        decoder.push(Op::Feed { port: 0, output: decoder.stream });
-    }
-    (0..config.layers).for_each(|layer| decoder.layer(layer, layer + 1 == config.layers));
-
-    let (input, norm) = (decoder.stream, decoder.rms(format!("{}{}", names.prefix, names.norm), config.hidden));
-    let head = if config.tied { table } else { decoder.vocabulary(head_role, names.head, false) };
-    if is_alone {
-        decoder.push(Op::Sample(Sample { input, norm, head }));
-    } else {
-        let output = decoder.model.graph.value(Rows::Outputs, decoder.model.recipes[head.0].outputs());
-        decoder.push(Op::Linear(Linear { input, norm: Some(norm), weight: head, bias: None, residual: false, output }));
-        decoder.push(Op::Tap(output));
-    }
-    decoder.model
+/// A model as data.
+#[derive(Clone, Debug, Default)]
+pub struct Blueprint {
+    /// What to compute.
+    pub graph: Graph,
+    /// Where each weight comes from, by [`WeightId`].
+    pub recipes: Vec<Recipe>,
+    /// What turns an image's tile into rows for port 0 of `graph`.
+    pub tower: Option<Tower>,
 }
 
-pub fn build_layer(config: &Config, context: usize, layer: usize) -> Blueprint {
-    let whole = Shard::whole(config);
-    let mut decoder = Decoder::new(config, context, &whole);
-    decoder.push(Op::Feed { port: 0, output: decoder.stream });
-    decoder.layer(layer, false);
-    decoder.model
+impl Blueprint {
+    /// The model that `config` describes, for sessions of `context` tokens.
+    pub fn new(config: &Config, context: usize) -> Self {
+        Self::of_rank(config, context, &Shard::whole(config))
+    }
+
+    /// One rank's part of it. Where there are several, each ends by tapping its tokens' logits, and none samples.
+    pub fn of_rank(config: &Config, context: usize, shard: &Shard) -> Self {
+        let mut decoder = Decoder::new(config, context, shard);
+        let table = decoder.embedding();
+        for index in 0..config.layers.len() {
+            decoder.layer(index, index + 1 == config.layers.len());
+        }
+        decoder.lm_head(table);
+
+        let mut model = decoder.model;
+        if let Some(vision) = config.vision.as_ref().filter(|_| shard.rank == 0) {
+            model.tower = Some(vision.tower(&mut model.recipes, config.hidden));
+        }
+        model
+    }
+
+    /// One of its decoder layers alone, on a residual stream that is fed in. The last op writes the stream.
+    pub fn layer(config: &Config, context: usize, index: usize) -> Self {
+        let whole = Shard::whole(config);
+        let mut decoder = Decoder::new(config, context, &whole);
+        decoder.push(Op::Feed { port: 0, output: decoder.residual });
+        decoder.layer(index, false);
+        decoder.model
+    }
+
+    /// Fits a whole model's rope to another `context`. Dynamic scaling depends on it, and it is known only once the
+    /// memory has been planned.
+    pub(crate) fn set_context(&mut self, config: &Config, context: usize) {
+        let mut ops = std::mem::take(&mut self.graph.ops);
+        let ropes = ops.iter_mut().filter_map(|op| if let Op::Rope(op) = op { Some(op) } else { None });
+        self.graph.rotaries.clear();
+        for (rope, attention) in ropes.zip(config.attentions()) {
+            rope.rotary = self.graph.rotary(attention.rope.rotary(attention.head_dim, context));
+        }
+        self.graph.ops = ops;
+    }
 }
 
-/// A model in the making, and the values that its layers share.
+/// What a value holds within a layer.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Activation {
+    Qkv,
+    Queries,
+    AttnOut,
+    MlpHidden,
+}
+
+/// A model in the making.
 struct Decoder<'a> {
     config: &'a Config,
+    context: usize,
     shard: &'a Shard,
     model: Blueprint,
-    stream: ValueId,
-    qkv: ValueId,
-    queries: ValueId,
-    mixed: ValueId,
-    inner: ValueId,
+    residual: ValueId,
+    /// Layers of the same shape share their values.
+    activations: HashMap<(Activation, Rows, usize), ValueId>,
 }
 
 impl<'a> Decoder<'a> {
     fn new(config: &'a Config, context: usize, shard: &'a Shard) -> Self {
-        let (query_width, kv_width) = (shard.heads.len() * config.head_dim, shard.kv_heads.len() * config.head_dim);
         let mut model = Blueprint::default();
-        model.graph.rotary = config.rope.rotary(config.head_dim, context);
-        let [stream, qkv, queries, mixed, inner] =
-            [config.hidden, query_width + 2 * kv_width, query_width, query_width, shard.mlp_channels.len()]
-                .map(|width| model.graph.value(Rows::Tokens, width));
-        Self { config, shard, model, stream, qkv, queries, mixed, inner }
+        let residual = model.graph.value(Rows::Tokens, config.hidden);
+        Self { config, context, shard, model, residual, activations: HashMap::new() }
     }
 
-    /// After the `last` attention no row feeds another, so only those that choose a token go on.
-    fn layer(&mut self, index: usize, last: bool) {
-        let Self { config, shard, mut stream, qkv, queries, mut mixed, mut inner, .. } = *self;
-        let &Config { names, hidden, intermediate, heads, kv_heads, head_dim, .. } = config;
-        let layer = format!("{}{}.{index}.", names.prefix, names.layers);
-        let name = |module: &str| format!("{layer}{module}");
+    fn is_sharded(&self) -> bool {
+        self.shard.ranks > 1
+    }
 
-        let norm = Some(self.rms(name(names.attention_norm), hidden));
-        let (taken_queries, taken_kv) = (shard.heads.clone(), shard.kv_heads.clone());
-        let modules =
-            names.qkv.parts(&layer, &Heads { taken_queries, taken_kv, ..Heads::all(heads, kv_heads, head_dim) });
-        let (weight, bias) = self.linear(Role::Projection, hidden, &modules, config.qkv_bias);
-        self.push(Op::Linear(Linear { input: stream, norm, weight, bias, residual: false, output: qkv }));
+    /// A sharded head only gives logits, which the host joins.
+    fn head_role(&self) -> Role {
+        if self.is_sharded() { Role::Projection } else { Role::Head }
+    }
 
-        let cache = self.model.graph.cache(CacheShape { kv_heads: shard.kv_heads.len(), head_dim });
+    fn embedding(&mut self) -> WeightId {
+        let role = if self.config.tied { self.head_role() } else { Role::Table };
+        let table = self.vocabulary(role, self.config.names.embedding, self.is_sharded());
+        self.push(Op::Embed { table, output: self.residual });
+        self.all_reduce();
+        if self.config.vision.is_some() {
+            self.push(Op::Feed { port: 0, output: self.residual });
+        }
+        table
+    }
+
+    fn layer(&mut self, index: usize, is_last: bool) {
+        let config = self.config;
+        let prefix = format!("{}{}.{index}.", config.names.prefix, config.names.layers);
+        match &config.layers[index].mixer {
+            Mixer::Attention(attention) => self.attention(&prefix, attention, is_last),
+        }
+        match &config.layers[index].mlp {
+            Mlp::Dense(mlp) => self.dense_mlp(&prefix, mlp),
+        }
+    }
+
+    fn attention(&mut self, prefix: &str, attention: &AttentionConfig, is_last: bool) {
+        let &AttentionConfig { heads, kv_heads, head_dim, mask, scale, .. } = attention;
+        let &Config { names, hidden, .. } = self.config;
+        let own_heads = self.shard.heads(attention);
+        let own_kv_heads = self.shard.kv_heads(attention);
+        let query_width = own_heads.len() * head_dim;
+
+        let norm = Some(self.rms_norm(format!("{prefix}{}", names.attention_norm), hidden));
+        let all_heads = Heads::all(heads, kv_heads, head_dim);
+        let taken = Heads { taken_queries: own_heads.clone(), taken_kv: own_kv_heads.clone(), ..all_heads };
+        let (weight, bias) =
+            self.linear(Role::Projection, hidden, &names.qkv.parts(prefix, &taken), attention.qkv_bias);
+        let qkv = self.activation(Activation::Qkv, query_width + 2 * own_kv_heads.len() * head_dim);
+        self.push(Op::Linear(Linear { input: self.residual, norm, weight, bias, residual: false, output: qkv }));
+
+        let cache = self.model.graph.cache(mask, own_kv_heads.len(), head_dim);
+        let rotary = self.model.graph.rotary(attention.rope.rotary(head_dim, self.context));
         let [query_norm, key_norm] = ["self_attn.q_norm", "self_attn.k_norm"]
-            .map(|module| config.qk_norm.then(|| self.rms(name(module), head_dim)));
-        self.push(Op::Rope(Rope { qkv, query_norm, key_norm, cache, queries }));
+            .map(|module| attention.qk_norm.then(|| self.rms_norm(format!("{prefix}{module}"), head_dim)));
+        let queries = self.activation(Activation::Queries, query_width);
+        self.push(Op::Rope(Rope { qkv, query_norm, key_norm, rotary, cache, queries }));
 
-        // `Gather` reads the last layer's result, which keeps a backend from storing it as it does the others'.
-        if last {
-            mixed = self.model.graph.value(Rows::Tokens, self.model.graph.values[mixed.0].width);
+        let kv_head_of = own_heads.clone().map(|head| head / (heads / kv_heads) - own_kv_heads.start).collect();
+        let mut attn_out = self.activation(Activation::AttnOut, query_width);
+        self.push(Op::Attention(Attention { queries, cache, kv_head_of, mask, scale, output: attn_out }));
+
+        // After the last attention no row feeds another, so only the output rows go on.
+        if is_last {
+            self.residual = self.gather(self.residual);
+            attn_out = self.gather(attn_out);
         }
-        let kv_head_of = shard.heads.clone().map(|head| head / (heads / kv_heads) - shard.kv_heads.start).collect();
-        self.push(Op::Attention(Attention { queries, cache, kv_head_of, output: mixed }));
-
-        if last {
-            let graph = &mut self.model.graph;
-            let row_outputs =
-                [stream, mixed, inner].map(|value| graph.value(Rows::Outputs, graph.values[value.0].width));
-            self.push(Op::Gather { input: stream, output: row_outputs[0] });
-            self.push(Op::Gather { input: mixed, output: row_outputs[1] });
-            [stream, mixed, inner] = row_outputs;
-        }
-        self.stream = stream;
-        let taken = shard.heads.start * head_dim..shard.heads.end * head_dim;
-        self.add_to_stream(mixed, name(names.output), (taken, heads * head_dim), config.output_bias);
-
-        let (norm, [gate, up, down]) = (Some(self.rms(name(names.mlp_norm), hidden)), names.mlp.map(name));
-        let modules =
-            [gate, up].map(|module| Part { outputs: shard.mlp_channels.clone(), ..Part::whole(module, intermediate) });
-        let (weight, bias) = self.linear(Role::Gated, hidden, &modules, config.mlp_bias);
-        self.push(Op::Linear(Linear { input: stream, norm, weight, bias, residual: false, output: inner }));
-        self.add_to_stream(inner, down, (shard.mlp_channels.clone(), intermediate), config.mlp_bias);
+        let own_inputs = own_heads.start * head_dim..own_heads.end * head_dim;
+        let module = format!("{prefix}{}", names.output);
+        self.row_parallel(attn_out, module, own_inputs, heads * head_dim, attention.output_bias);
     }
 
-    /// Each rank multiplies the inputs that it has `taken`. Only the first keeps the old stream and adds the bias.
-    fn add_to_stream(&mut self, input: ValueId, module: String, (taken, inputs): (Range<usize>, usize), biased: bool) {
-        let (modules, is_first) = ([Part::whole(module, self.config.hidden)], self.shard.rank == 0);
+    fn dense_mlp(&mut self, prefix: &str, mlp: &DenseMlp) {
+        let &Config { names, hidden, .. } = self.config;
+        let channels = self.shard.mlp_channels(mlp);
+        let [gate, up, down] = names.mlp.map(|module| format!("{prefix}{module}"));
+
+        let norm = Some(self.rms_norm(format!("{prefix}{}", names.mlp_norm), hidden));
+        let gate_up =
+            [gate, up].map(|module| Part { outputs: channels.clone(), ..Part::whole(module, mlp.intermediate) });
+        let (weight, bias) = self.linear(Role::Gated, hidden, &gate_up, mlp.bias);
+        let mlp_hidden = self.activation(Activation::MlpHidden, channels.len());
+        self.push(Op::Linear(Linear { input: self.residual, norm, weight, bias, residual: false, output: mlp_hidden }));
+        self.row_parallel(mlp_hidden, down, channels, mlp.intermediate, mlp.bias);
+    }
+
+    fn lm_head(&mut self, table: WeightId) {
+        let &Config { names, hidden, tied, .. } = self.config;
+        let input = self.residual;
+        let norm = self.rms_norm(format!("{}{}", names.prefix, names.norm), hidden);
+        let head = if tied { table } else { self.vocabulary(self.head_role(), names.head, false) };
+        if self.is_sharded() {
+            let output = self.model.graph.value(Rows::Outputs, self.model.recipes[head.0].outputs());
+            self.push(Op::Linear(Linear {
+                input,
+                norm: Some(norm),
+                weight: head,
+                bias: None,
+                residual: false,
+                output,
+            }));
+            self.push(Op::Tap(output));
+        } else {
+            self.push(Op::Sample(Sample { input, norm, head }));
+        }
+    }
+
+    /// Projects into the residual stream. Each rank multiplies its own inputs, and only the first keeps the old stream
+    /// and adds the bias, so that the all-reduce counts them once.
+    fn row_parallel(&mut self, input: ValueId, module: String, own_inputs: Range<usize>, inputs: usize, biased: bool) {
+        let is_first = self.shard.rank == 0;
+        let modules = [Part::whole(module, self.config.hidden)];
         let (weight, bias) = self.linear(Role::Projection, inputs, &modules, biased && is_first);
-        self.model.recipes[weight.0].inputs = taken;
-        self.push(Op::Linear(Linear { input, norm: None, weight, bias, residual: is_first, output: self.stream }));
-        self.sum_stream();
+        self.model.recipes[weight.0].inputs = own_inputs;
+        self.push(Op::Linear(Linear { input, norm: None, weight, bias, residual: is_first, output: self.residual }));
+        self.all_reduce();
     }
 
-    fn sum_stream(&mut self) {
-        if self.shard.ranks > 1 {
-            self.push(Op::AllReduce(self.stream));
+    fn all_reduce(&mut self) {
+        if self.is_sharded() {
+            self.push(Op::AllReduce(self.residual));
         }
+    }
+
+    fn gather(&mut self, input: ValueId) -> ValueId {
+        let output = self.model.graph.value(Rows::Outputs, self.model.graph.values[input.0].width);
+        self.push(Op::Gather { input, output });
+        output
+    }
+
+    /// A value with the same rows as the residual stream.
+    fn activation(&mut self, kind: Activation, width: usize) -> ValueId {
+        let graph = &mut self.model.graph;
+        let rows = graph.values[self.residual.0].rows;
+        *self.activations.entry((kind, rows, width)).or_insert_with(|| graph.value(rows, width))
     }
 
     fn push(&mut self, op: Op) {
         self.model.graph.ops.push(op);
     }
 
-    fn rms(&mut self, module: String, width: usize) -> Norm {
-        Norm {
-            gains: declare(&mut self.model.recipes, vector(module + ".weight", width)),
-            epsilon: self.config.epsilon,
-        }
+    fn rms_norm(&mut self, module: String, width: usize) -> Norm {
+        let gains = declare(&mut self.model.recipes, vector(module + ".weight", width));
+        Norm { gains, epsilon: self.config.epsilon }
     }
 
     /// A matrix with a row for each of this rank's tokens, and perhaps a blank one for [`Shard::row_of`].
@@ -147,6 +248,7 @@ impl<'a> Decoder<'a> {
     fn linear(&mut self, role: Role, inputs: usize, modules: &[Part], biased: bool) -> (WeightId, Option<WeightId>) {
         let recipes = &mut self.model.recipes;
         let weight = declare(recipes, Recipe::new(role, inputs, suffixed(modules, ".weight")));
-        (weight, biased.then(|| declare(recipes, Recipe::new(Role::Vector, 1, suffixed(modules, ".bias")))))
+        let bias = biased.then(|| declare(recipes, Recipe::new(Role::Vector, 1, suffixed(modules, ".bias"))));
+        (weight, bias)
     }
 }

@@ -1,6 +1,7 @@
 //! InternLM2 and 2.5: Llama under other names, with queries, keys and values interleaved in one matrix.
 
-use super::Config;
+use super::config::Config;
+use super::layer::{AttentionConfig, DenseMlp};
 use super::names::{Names, Qkv};
 use crate::Result;
 use crate::checkpoint::Fields;
@@ -17,6 +18,8 @@ const NAMES: Names = Names {
 };
 
 pub fn parse(fields: &Fields) -> Result<Config> {
-    let biased = fields.optional("bias")? != Some(false);
-    Ok(Config { names: NAMES, qkv_bias: biased, output_bias: biased, ..Config::standard(fields, 2048, None)? })
+    let bias = fields.optional("bias")? != Some(false);
+    let attention =
+        AttentionConfig { qkv_bias: bias, output_bias: bias, ..AttentionConfig::parse(fields, 2048, None)? };
+    Ok(Config { names: NAMES, ..Config::uniform(fields, attention, DenseMlp::parse(fields)?)? })
 }

@@ -3,11 +3,11 @@
 
 use std::sync::Arc;
 
-use super::config::MAX_WIDTH;
+use super::config::{ChatMl, Config};
 use super::names::{Names, Qkv};
-use super::vector;
+use super::recipes::vector;
+use super::sizes::MAX_WIDTH;
 use super::vit::{Builder, LayerNames, Shape, Tower, Vision, regrid, table};
-use super::{ChatMl, Config};
 use crate::Result;
 use crate::checkpoint::{Fields, Part, Recipe};
 use crate::graph::{Function, Op, Rows};
@@ -32,9 +32,10 @@ const LAYER: LayerNames = LayerNames {
     gains: Some(["ls1", "ls2"]),
 };
 
-pub fn parse(fields: &Fields) -> Result<Config> {
+/// `parse_language` reads the language model's config, which may be of any family.
+pub fn parse(fields: &Fields, parse_language: fn(&Fields) -> Result<Config>) -> Result<Config> {
     let child = |name| fields.child(name)?.ok_or_else(|| fields.missing(name));
-    let language = super::parse(&child("llm_config")?)?;
+    let language = parse_language(&child("llm_config")?)?;
     fields.expect_word("template", &["internlm2-chat", "hermes-2", "internvl2_5"], "the chat template")?;
     let chat = if fields.word("template")?.as_deref() == Some("internvl2_5") { INTERNVL2_5 } else { INTERNVL2 };
     let vision = Arc::new(InternVit::parse(fields, &child("vision_config")?)?);

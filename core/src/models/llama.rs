@@ -1,10 +1,14 @@
 //! Llama, and the many models that take its shape.
 
-use super::Config;
+use super::config::Config;
+use super::layer::{AttentionConfig, DenseMlp};
 use crate::Result;
 use crate::checkpoint::Fields;
 
 pub fn parse(fields: &Fields) -> Result<Config> {
-    let (biased, mlp_bias) = (fields.flag("attention_bias")?, fields.flag("mlp_bias")?);
-    Ok(Config { qkv_bias: biased, output_bias: biased, mlp_bias, ..Config::standard(fields, 2048, None)? })
+    let bias = fields.flag("attention_bias")?;
+    let attention =
+        AttentionConfig { qkv_bias: bias, output_bias: bias, ..AttentionConfig::parse(fields, 2048, None)? };
+    let mlp = DenseMlp { bias: fields.flag("mlp_bias")?, ..DenseMlp::parse(fields)? };
+    Config::uniform(fields, attention, mlp)
 }

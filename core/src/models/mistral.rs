@@ -1,9 +1,11 @@
-//! Mistral: Llama, with attention that slides.
+//! Mistral: Llama, with a sliding window.
 
-use super::Config;
+use super::config::Config;
+use super::layer::{AttentionConfig, DenseMlp, sliding_mask};
 use crate::Result;
 use crate::checkpoint::Fields;
 
 pub fn parse(fields: &Fields) -> Result<Config> {
-    Ok(Config { sliding_window: Config::window(fields)?, ..Config::standard(fields, 131_072, None)? })
+    let attention = AttentionConfig { mask: sliding_mask(fields)?, ..AttentionConfig::parse(fields, 131_072, None)? };
+    Config::uniform(fields, attention, DenseMlp::parse(fields)?)
 }

@@ -1,8 +1,9 @@
 //! The first Qwen. Its folders have no chat template, and it has two ways of its own to read past its trained length.
 
-use super::config::MAX_WIDTH;
+use super::config::{ChatMl, Config};
+use super::layer::{AttentionConfig, DenseMlp};
 use super::names::{Names, Qkv};
-use super::{ChatMl, Config};
+use super::sizes::MAX_WIDTH;
 use crate::Result;
 use crate::checkpoint::{Fields, MAX_POSITIONS, RopeConfig};
 use crate::weights::Float;
@@ -24,20 +25,21 @@ const CHAT: ChatMl = ChatMl { separator: "\n", system: "You are a helpful assist
 pub fn parse(fields: &Fields) -> Result<Config> {
     fields.expect("rotary_pct", 1.into())?;
     fields.expect("scale_attn_weights", true.into())?;
-    let config = Config::standard(fields, 8192, fields.count("kv_channels", MAX_WIDTH)?)?;
     let is_on = |name| Ok(fields.optional(name)? != Some(false));
-    let (theta, positions) =
-        (fields.positive("rotary_emb_base")?.unwrap_or(10_000.0), fields.size("seq_length", MAX_POSITIONS)?);
-    let biased = !is_on("no_bias")?;
+    let bias = !is_on("no_bias")?;
+
+    let plain = AttentionConfig::parse(fields, 8192, fields.count("kv_channels", MAX_WIDTH)?)?;
+    let theta = fields.positive("rotary_emb_base")?.unwrap_or(10_000.0);
+    let positions = fields.size("seq_length", MAX_POSITIONS)?;
+    let rope = RopeConfig::stretching(theta, positions, is_on("use_dynamic_ntk")?, is_on("use_logn_attn")?);
+    let attention = AttentionConfig { qkv_bias: true, output_bias: bias, rope, ..plain };
+
+    // Its `intermediate_size` counts the gate and the up projection together.
+    let intermediate = (DenseMlp::parse(fields)?.intermediate / 2).max(1);
+    let config = Config::uniform(fields, attention, DenseMlp { intermediate, bias })?;
     Ok(Config {
         names: NAMES,
-        // It counts the gate and the up projection together.
-        intermediate: (config.intermediate / 2).max(1),
         epsilon: fields.positive("layer_norm_epsilon")?.unwrap_or(1e-6) as f32,
-        qkv_bias: true,
-        output_bias: biased,
-        mlp_bias: biased,
-        rope: RopeConfig::stretching(theta, positions, is_on("use_dynamic_ntk")?, is_on("use_logn_attn")?),
         float: if fields.flag("bf16")? { Float::Bf16 } else { config.float },
         chat: Some(CHAT),
         ..config

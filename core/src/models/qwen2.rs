@@ -1,20 +1,46 @@
 //! Qwen1.5, Qwen2 and Qwen2.5: queries, keys and values have a bias.
 
-use super::Config;
+use super::config::Config;
+use super::layer::{AttentionConfig, DenseMlp, sliding_mask};
 use crate::Result;
 use crate::checkpoint::Fields;
 
+/// The layers before the first that slides, if the config does not say.
+const USUAL_FULL_LAYERS: usize = 28;
+
 pub fn parse(fields: &Fields) -> Result<Config> {
-    let config = Config::standard(fields, 32_768, None)?;
-    Ok(Config { qkv_bias: true, sliding_window: window(fields, config.layers)?, ..config })
+    let attention = AttentionConfig { qkv_bias: true, ..AttentionConfig::parse(fields, 32_768, None)? };
+    with_windows(fields, Config::uniform(fields, attention, DenseMlp::parse(fields)?)?)
 }
 
-/// Most of these models name a window and do not use it.
-pub fn window(fields: &Fields, layers: usize) -> Result<Option<usize>> {
-    let slides = fields.flag("use_sliding_window")?
-        && match fields.optional::<Vec<String>>("layer_types")? {
-            Some(kinds) => kinds.iter().any(|kind| kind != "full_attention"),
-            None => fields.optional("max_window_layers")?.unwrap_or(28) < layers,
-        };
-    if slides { Config::window(fields) } else { Ok(None) }
+/// Gives the sliding layers their window. Most of these models name one and do not use it.
+pub fn with_windows(fields: &Fields, mut config: Config) -> Result<Config> {
+    if !fields.flag("use_sliding_window")? {
+        return Ok(config);
+    }
+    let slides = sliding_layers(fields, config.layers.len())?;
+    for (attention, slides) in config.attentions_mut().zip(slides) {
+        if slides {
+            attention.mask = sliding_mask(fields)?;
+        }
+    }
+    Ok(config)
+}
+
+/// Whether each layer slides.
+fn sliding_layers(fields: &Fields, layers: usize) -> Result<Vec<bool>> {
+    let Some(kinds) = fields.optional::<Vec<String>>("layer_types")? else {
+        let full_layers = fields.optional("max_window_layers")?.unwrap_or(USUAL_FULL_LAYERS);
+        return Ok((0..layers).map(|layer| layer >= full_layers).collect());
+    };
+    if kinds.len() < layers {
+        let problem = format!("`layer_types` names {} layers, but `num_hidden_layers` is {layers}", kinds.len());
+        return Err(fields.error(problem));
+    }
+    let slides = |kind: &String| match kind.as_str() {
+        "full_attention" => Ok(false),
+        "sliding_attention" => Ok(true),
+        _ => Err(fields.unsupported(format_args!("layer type `{kind}`"), "full_attention and sliding_attention")),
+    };
+    kinds.iter().map(slides).collect()
 }

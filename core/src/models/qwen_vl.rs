@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::Config;
-use super::config::MAX_WIDTH;
+use super::config::Config;
 use super::names::Qkv;
+use super::sizes::MAX_WIDTH;
 use super::vit::{Builder, LayerNames, Shape, Tower, Vision, regrid, table};
 use crate::Result;
 use crate::checkpoint::{Fields, Part, Recipe};
@@ -78,7 +78,7 @@ impl Vision for QwenVit {
         let [learned_queries, query_positions, key_inputs] = [hidden; 3].map(|width| tower.fed(width));
         let [projected, values, query_inputs, part, queries, attn_out] = [hidden; 6].map(|width| tower.value(width));
         if width != hidden {
-            tower.product(residual, name("attn_pool.kv_proj.weight"), false, projected);
+            tower.matmul(residual, name("attn_pool.kv_proj.weight"), false, projected);
         }
         tower.layer_norm(if width == hidden { residual } else { projected }, &name("attn_pool.ln_kv"), epsilon, values);
         tower.map(values, Function::Add { gains: None }, key_inputs);
@@ -101,7 +101,7 @@ impl Vision for QwenVit {
         tower.graph.ops.push(Op::Gather { input: attn_out, output: kept });
         tower.linear(kept, &[Part::whole(name("attn_pool.attn.out_proj"), hidden)], false, pooled);
         tower.layer_norm(pooled, &name("ln_post"), epsilon, normed);
-        tower.product(normed, name("proj"), true, rows);
+        tower.matmul(normed, name("proj"), true, rows);
         tower.graph.ops.push(Op::Tap(rows));
         let constants = [("positional_embedding", width), ("attn_pool.query", hidden), ("attn_pool.pos_embed", hidden)];
         Tower {

@@ -1,10 +1,10 @@
-//! Cuts a model as evenly as its boundaries allow. Shares need not be equal, so any shape can be cut.
+//! Tensor parallelism: cuts a model as evenly as its boundaries allow. Shards need not be equal, so any shape can be cut.
 
 use std::ops::Range;
 
-use super::Config;
-use crate::TokenId;
-use crate::{Error, Result};
+use super::config::Config;
+use super::layer::{AttentionConfig, DenseMlp};
+use crate::{Error, Result, TokenId};
 
 /// The MLP of a model without groups is cut as if it had these, which every usual group divides.
 const USUAL_GROUP: usize = 128;
@@ -14,57 +14,65 @@ const WORD: usize = 8;
 /// The part of every layer, and of the vocabulary, that one rank has.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Shard {
-    /// From 0. Rank 0 also has the biases that are added to the stream, and any vision tower.
+    /// From 0. Rank 0 also has the biases that are added to the residual stream, and any vision tower.
     pub rank: usize,
-    /// How many share the model.
+    /// How many ranks share the model.
     pub ranks: usize,
-    /// Query heads.
-    pub heads: Range<usize>,
-    /// The KV heads that those read. A neighbour may have the first or the last too.
-    pub kv_heads: Range<usize>,
-    /// The MLP's channels.
-    pub mlp_channels: Range<usize>,
     /// Rows of the embedding table and of the head.
     pub tokens: Range<usize>,
+    /// The MLP channels that share a scale.
+    group: usize,
 }
 
 impl Shard {
     /// All of a model.
-    pub fn whole(&Config { heads, kv_heads, intermediate, vocabulary, .. }: &Config) -> Self {
-        Self {
-            rank: 0,
-            ranks: 1,
-            heads: 0..heads,
-            kv_heads: 0..kv_heads,
-            mlp_channels: 0..intermediate,
-            tokens: 0..vocabulary,
-        }
+    pub fn whole(config: &Config) -> Self {
+        Self { rank: 0, ranks: 1, tokens: 0..config.vocabulary, group: USUAL_GROUP }
     }
 
-    /// Every rank's share, where quantized layers have groups of `group` inputs.
+    /// Every rank's shard, where quantized layers have groups of `group` inputs.
     pub fn split(config: &Config, group: Option<usize>, ranks: usize) -> Result<Vec<Self>> {
-        let &Config { heads, kv_heads, intermediate, vocabulary, .. } = config;
-        let limits = [(heads, "query heads"), (intermediate.div_ceil(WORD), "words of MLP"), (vocabulary, "tokens")];
-        if let Some((most, what)) = limits.into_iter().find(|(most, _)| ranks > *most) {
-            return Err(Error::Request(format!("--tp {ranks} is more than the model's {most} {what}; lower --tp")));
+        let of_layers = config.layers.iter().flat_map(|layer| {
+            [(layer.attention().heads, "query heads"), (layer.dense_mlp().intermediate.div_ceil(WORD), "words of MLP")]
+        });
+        if let Some((count, what)) = of_layers.chain([(config.vocabulary, "tokens")]).find(|(count, _)| ranks > *count)
+        {
+            return Err(Error::Request(format!("--tp {ranks} is more than the model's {count} {what}; lower --tp")));
         }
+        let group = group.filter(|group| group.is_power_of_two()).unwrap_or(USUAL_GROUP).max(WORD);
+        let shard = |rank| Self { rank, ranks, tokens: even_part(config.vocabulary, rank, ranks), group };
+        Ok((0..ranks).map(shard).collect())
+    }
+
+    /// Its query heads in a layer.
+    pub fn heads(&self, attention: &AttentionConfig) -> Range<usize> {
+        even_part(attention.heads, self.rank, self.ranks)
+    }
+
+    /// The KV heads that its query heads read. A neighbour may have the first or the last too.
+    pub fn kv_heads(&self, attention: &AttentionConfig) -> Range<usize> {
+        let heads = self.heads(attention);
+        let heads_per_kv = attention.heads / attention.kv_heads;
+        heads.start / heads_per_kv..heads.end.div_ceil(heads_per_kv)
+    }
+
+    /// Its channels of an MLP.
+    pub fn mlp_channels(&self, mlp: &DenseMlp) -> Range<usize> {
         // With fewer groups than ranks, groups are split, and each piece repeats its scale and zero.
-        let mut unit = group.filter(|group| group.is_power_of_two()).unwrap_or(USUAL_GROUP).max(WORD);
-        while intermediate.div_ceil(unit) < ranks {
+        let mut unit = self.group;
+        while mlp.intermediate.div_ceil(unit) < self.ranks {
             unit /= 2;
         }
-        let shard = |rank: usize| {
-            let cut = |count: usize| count * rank / ranks..count * (rank + 1) / ranks;
-            let (own, units, per_kv) = (cut(heads), cut(intermediate.div_ceil(unit)), heads / kv_heads);
-            let (kv_heads, mlp_channels) =
-                (own.start / per_kv..own.end.div_ceil(per_kv), units.start * unit..intermediate.min(units.end * unit));
-            Self { rank, ranks, heads: own, kv_heads, mlp_channels, tokens: cut(vocabulary) }
-        };
-        Ok((0..ranks).map(shard).collect())
+        let units = even_part(mlp.intermediate.div_ceil(unit), self.rank, self.ranks);
+        units.start * unit..mlp.intermediate.min(units.end * unit)
     }
 
     /// A token's row in this rank's table. Another rank's token gets the row of zeros at its end.
     pub fn row_of(&self, token: TokenId) -> TokenId {
         TokenId(token.0.wrapping_sub(self.tokens.start as u32).min(self.tokens.len() as u32))
     }
+}
+
+fn even_part(count: usize, rank: usize, ranks: usize) -> Range<usize> {
+    count * rank / ranks..count * (rank + 1) / ranks
 }

@@ -1,9 +1,10 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::TokenId;
-use crate::checkpoint::{Documents, Method};
+use crate::checkpoint::{Documents, Method, RopeConfig};
+use crate::graph::Op;
 use crate::weights::Float;
+use crate::{Result, TokenId};
 
 /// Parses a small Qwen2 config with `changes` laid over it, beside some other files.
 fn parse(changes: Value, files: &[(&str, Value)]) -> Result<Checkpoint> {
@@ -21,6 +22,10 @@ fn parse(changes: Value, files: &[(&str, Value)]) -> Result<Checkpoint> {
 
 fn config(changes: Value) -> Config {
     parse(changes, &[]).unwrap().config
+}
+
+fn rope(changes: Value) -> RopeConfig {
+    config(changes).layers[0].attention().rope.clone()
 }
 
 #[test]
@@ -51,13 +56,13 @@ fn every_spelling_of_rope_gives_the_same_frequencies() {
         json!({"rope_parameters": {"rope_type": "default", "rope_theta": 100}, "rope_scaling": {"type": "linear", "factor": 2}}),
     ];
     for spelling in spellings {
-        assert_eq!(config(spelling).rope.rotary(4, 64).frequencies, [0.5, 0.05]);
+        assert_eq!(rope(spelling).rotary(4, 64).frequencies, [0.5, 0.05]);
     }
 }
 
 #[test]
 fn dynamic_rope_scales_only_for_a_session_beyond_the_trained_length() {
-    let rope = config(json!({"rope_theta": 100, "rope_scaling": {"type": "dynamic", "factor": 2}})).rope;
+    let rope = rope(json!({"rope_theta": 100, "rope_scaling": {"type": "dynamic", "factor": 2}}));
     assert_eq!(rope.rotary(4, 64).frequencies, [1.0, 0.1]);
     // At four times the length, theta grows by (2 × 4 − 1)^(4 / 2), so the second frequency falls sevenfold.
     assert_eq!(rope.rotary(4, 256).frequencies, [1.0, (0.1f64 / 7.0) as f32]);
@@ -66,7 +71,7 @@ fn dynamic_rope_scales_only_for_a_session_beyond_the_trained_length() {
 #[test]
 fn a_pasted_yarn_snippet_extends_the_context() {
     let yarn = json!({"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}});
-    assert_eq!(config(yarn).rope.own_context(), 256);
+    assert_eq!(config(yarn).own_context(), 256);
 }
 
 #[test]
@@ -75,24 +80,54 @@ fn optional_fields_may_be_null_renamed_or_explicit() {
         "tie_word_embeddings": null, "eos_token_id": null, "torch_dtype": null, "sliding_window": null});
     let plain = format!("{:?}", config(json!({})));
     assert_eq!(format!("{:?}", config(nulls)), plain);
-    assert_eq!(config(json!({"head_dim": 32})).head_dim, 32);
+    assert_eq!(config(json!({"head_dim": 32})).layers[0].attention().head_dim, 32);
     assert_eq!(config(json!({"torch_dtype": "bfloat16"})).float, Float::Bf16);
     assert_eq!(config(json!({"dtype": "bfloat16"})).float, Float::Bf16);
     assert_eq!(format!("{:?}", config(json!({"architectures": null, "model_type": "qwen2"}))), plain);
 }
 
 #[test]
-fn a_sliding_window_counts_only_where_it_is_switched_on() {
+fn each_layer_slides_only_where_that_is_switched_on() {
+    let kinds = ["sliding_attention", "full_attention"];
     let cases = [
-        (json!({"sliding_window": 16, "use_sliding_window": false, "max_window_layers": 0}), None),
-        (json!({"sliding_window": 16, "use_sliding_window": true, "max_window_layers": 2}), None),
-        (json!({"sliding_window": 16, "use_sliding_window": true, "max_window_layers": 1}), Some(16)),
-        (json!({"sliding_window": 16, "architectures": ["MistralForCausalLM"]}), Some(16)),
-        (json!({"sliding_window": null, "architectures": ["MistralForCausalLM"]}), None),
+        (json!({"sliding_window": 16, "use_sliding_window": false, "max_window_layers": 0}), [None, None]),
+        (json!({"sliding_window": 16, "use_sliding_window": true, "max_window_layers": 2}), [None, None]),
+        (json!({"sliding_window": 16, "use_sliding_window": true, "max_window_layers": 1}), [None, Some(16)]),
+        (json!({"sliding_window": 16, "use_sliding_window": true, "layer_types": kinds}), [Some(16), None]),
+        (json!({"sliding_window": 16, "architectures": ["MistralForCausalLM"]}), [Some(16), Some(16)]),
+        (json!({"architectures": ["MistralForCausalLM"]}), [Some(4096), Some(4096)]),
+        (json!({"sliding_window": null, "architectures": ["MistralForCausalLM"]}), [None, None]),
     ];
-    for (changes, window) in cases {
-        assert_eq!(config(changes.clone()).sliding_window, window, "{changes}");
+    for (changes, windows) in cases {
+        let graph = Blueprint::new(&config(changes.clone()), 64).graph;
+        assert_eq!(Vec::from_iter(graph.attentions().map(|op| op.mask.window())), windows, "{changes}");
+        assert_eq!(Vec::from_iter(graph.caches.iter().map(|cache| graph.pools[cache.pool.0].window)), windows);
     }
+}
+
+#[test]
+fn each_layer_gets_its_own_shape_rope_and_scale() {
+    let mut config = config(json!({}));
+    let other = rope(json!({"rope_theta": 100}));
+    let attention = AttentionConfig {
+        heads: 4,
+        kv_heads: 2,
+        head_dim: 4,
+        rope: other,
+        scale: 0.25,
+        ..config.layers[1].attention().clone()
+    };
+    config.layers[1] =
+        Layer { mixer: Mixer::Attention(attention), mlp: Mlp::Dense(DenseMlp { intermediate: 32, bias: false }) };
+    let mut model = Blueprint::new(&config, 64);
+    model.set_context(&config, 32);
+
+    let graph = &model.graph;
+    assert_eq!(Vec::from_iter(graph.attentions().map(|op| op.scale)), [8f32.sqrt().recip(), 0.25]);
+    assert_eq!(Vec::from_iter(graph.rotaries.iter().map(|rotary| rotary.frequencies.len())), [4, 2]);
+    assert_eq!(graph.rotaries[1].frequencies, [1.0, 0.1]);
+    let written = graph.ops.iter().filter_map(|op| if let Op::Linear(op) = op { Some(op.output) } else { None });
+    assert_eq!(Vec::from_iter(written.map(|value| graph.values[value.0].width)), [192, 64, 128, 64, 32, 64, 32, 64]);
 }
 
 #[test]
@@ -141,6 +176,8 @@ fn what_is_not_implemented_or_makes_no_sense_is_refused_by_name() {
         (json!({"num_attention_heads": 0}), "`num_attention_heads` is 0"),
         (json!({"num_hidden_layers": 1e12}), "from 1 to 1024"),
         (json!({"num_key_value_heads": 3}), "3 does not divide"),
+        (json!({"use_sliding_window": true, "layer_types": ["full_attention"]}), "`layer_types` names 1 layers"),
+        (json!({"use_sliding_window": true, "layer_types": ["full_attention", "chunked"]}), "layer type `chunked`"),
         (json!({"head_dim": 7}), "`head_dim` is 7"),
     ];
     for (changes, expected) in cases {

@@ -1,12 +1,13 @@
 //! What vision towers share: pre-norm layers of full attention and a GELU MLP, over the patches of one tile.
 
-use super::Config;
-use super::config::{MAX_HEADS, MAX_LAYERS, MAX_WIDTH};
 use super::names::{Heads, Qkv};
-use super::{declare, suffixed, vector};
+use super::recipes::{declare, suffixed, vector};
+use super::sizes::{MAX_HEADS, MAX_LAYERS, MAX_WIDTH, checked_head_dim};
 use crate::Result;
 use crate::checkpoint::{Fields, Part, Recipe};
-use crate::graph::{Attention, CacheId, CacheShape, Function, Graph, Linear, Map, Op, Rope, Rotary, Rows, ValueId};
+use crate::graph::{
+    Attention, CacheId, CacheShape, Function, Graph, Linear, Map, Mask, Op, Rope, Rotary, Rows, ValueId,
+};
 use crate::image::{Markup, Tiling};
 use crate::weights::{Role, WeightId};
 
@@ -36,7 +37,7 @@ pub struct Tower {
     pub graph: Graph,
     /// The patch in each row, by its place in the tile. A row without one is fed zeros.
     pub patches: Vec<Option<usize>>,
-    /// The row that each pick names.
+    /// The rows that its result is made from.
     pub output_rows: Vec<usize>,
     /// Tensors that the host prepares, rather than a backend holds.
     pub constants: Vec<Recipe>,
@@ -59,11 +60,12 @@ pub(super) struct Shape {
 impl Shape {
     /// From the fields that name its layers, width and heads.
     pub fn parse(fields: &Fields, [layers, width, heads]: [&str; 3], inner: usize, side: usize) -> Result<Self> {
-        let (width, heads, patch) =
-            (fields.size(width, MAX_WIDTH)?, fields.size(heads, MAX_HEADS)?, fields.size("patch_size", MAX_PATCH)?);
-        Config::checked_head_dim(fields, if width.is_multiple_of(heads) { width / heads } else { 0 })?;
-        let (grid, epsilon) =
-            (Self::grid(fields, side, patch)?, fields.positive("layer_norm_eps")?.unwrap_or(1e-6) as f32);
+        let width = fields.size(width, MAX_WIDTH)?;
+        let heads = fields.size(heads, MAX_HEADS)?;
+        let patch = fields.size("patch_size", MAX_PATCH)?;
+        checked_head_dim(fields, if width.is_multiple_of(heads) { width / heads } else { 0 })?;
+        let grid = Self::grid(fields, side, patch)?;
+        let epsilon = fields.positive("layer_norm_eps")?.unwrap_or(1e-6) as f32;
         Ok(Self {
             layers: fields.size(layers, MAX_LAYERS)?,
             width,
@@ -101,7 +103,7 @@ pub(super) struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     pub fn new(recipes: &'a mut Vec<Recipe>) -> Self {
-        Self { recipes, graph: Graph { attends_ahead: true, ..Graph::default() }, ports: 0 }
+        Self { recipes, graph: Graph::default(), ports: 0 }
     }
 
     pub fn value(&mut self, width: usize) -> ValueId {
@@ -118,7 +120,8 @@ impl<'a> Builder<'a> {
 
     /// Embeds the patches of port 0, and adds the rows of port 1. Returns the residual stream.
     pub fn embed(&mut self, shape: &Shape, convolution: &str) -> ValueId {
-        let (input, stream) = (self.fed(3 * shape.patch * shape.patch), self.fed(shape.width));
+        let input = self.fed(3 * shape.patch * shape.patch);
+        let hidden_states = self.fed(shape.width);
         let weight = self.matrix(input, vec![Part::whole(format!("{convolution}.weight"), shape.width)], false);
         self.graph.ops.push(Op::Linear(Linear {
             input,
@@ -126,50 +129,51 @@ impl<'a> Builder<'a> {
             weight,
             bias: None,
             residual: true,
-            output: stream,
+            output: hidden_states,
         }));
-        stream
+        hidden_states
     }
 
     /// Layer `n` is called `prefix.n`.
-    pub fn layers(&mut self, shape: &Shape, stream: ValueId, prefix: &str, names: &LayerNames) {
+    pub fn layers(&mut self, shape: &Shape, hidden_states: ValueId, prefix: &str, names: &LayerNames) {
         let &Shape { width, inner, heads, epsilon, .. } = shape;
-        let [normed, qkv, queries, mixed, update, raised, activated] =
+        let [normed, qkv, queries, attn_out, update, raised, activated] =
             [width, 3 * width, width, width, width, inner, inner].map(|width| self.value(width));
         let cache = self.cache(heads, width / heads);
         for index in 0..shape.layers {
             let layer = format!("{prefix}.{index}.");
             let whole = |module: &str, outputs| [Part::whole(format!("{layer}{module}"), outputs)];
-            let add_to_stream = |tower: &mut Self, input, module, half: usize| match names.gains {
-                None => tower.linear(input, &whole(module, width), true, stream),
+            let add_to_residual = |tower: &mut Self, input, module, half: usize| match names.gains {
+                None => tower.linear(input, &whole(module, width), true, hidden_states),
                 Some(gains) => {
                     tower.linear(input, &whole(module, width), false, update);
                     let gains = Some(declare(tower.recipes, vector(format!("{layer}{}", gains[half]), width)));
-                    tower.map(update, Function::Add { gains }, stream);
+                    tower.map(update, Function::Add { gains }, hidden_states);
                 }
             };
-            self.layer_norm(stream, &format!("{layer}{}", names.norms[0]), epsilon, normed);
+            self.layer_norm(hidden_states, &format!("{layer}{}", names.norms[0]), epsilon, normed);
             self.linear(normed, &names.qkv.parts(&layer, &Heads::all(heads, heads, width / heads)), false, qkv);
-            self.attend(qkv, cache, queries, mixed);
-            add_to_stream(self, mixed, names.output, 0);
-            self.layer_norm(stream, &format!("{layer}{}", names.norms[1]), epsilon, normed);
+            self.attend(qkv, cache, queries, attn_out);
+            add_to_residual(self, attn_out, names.output, 0);
+            self.layer_norm(hidden_states, &format!("{layer}{}", names.norms[1]), epsilon, normed);
             self.linear(normed, &whole(names.mlp[0], inner), false, raised);
             self.map(raised, Function::Gelu, activated);
-            add_to_stream(self, activated, names.mlp[1], 1);
+            add_to_residual(self, activated, names.mlp[1], 1);
         }
     }
 
-    /// Layers can share one, since each is done with it before the next begins.
+    /// Layers can share a cache, since each is done with it before the next begins.
     pub fn cache(&mut self, heads: usize, head_dim: usize) -> CacheId {
-        let pairs = self.graph.rotary.frequencies.len().max(head_dim / 2);
-        self.graph.rotary = Rotary { frequencies: vec![0.0; pairs], gain: 1.0, log_gain: 0.0 };
-        self.graph.cache(CacheShape { kv_heads: heads, head_dim })
+        self.graph.cache(Mask::Full, heads, head_dim)
     }
 
     pub fn attend(&mut self, qkv: ValueId, cache: CacheId, queries: ValueId, output: ValueId) {
-        let kv_head_of = (0..self.graph.caches[cache.0].kv_heads).collect();
-        self.graph.ops.push(Op::Rope(Rope { qkv, query_norm: None, key_norm: None, cache, queries }));
-        self.graph.ops.push(Op::Attention(Attention { queries, cache, kv_head_of, output }));
+        let CacheShape { kv_heads, head_dim, .. } = self.graph.caches[cache.0];
+        let rotary = self.graph.rotary(Rotary::identity(head_dim));
+        self.graph.ops.push(Op::Rope(Rope { qkv, query_norm: None, key_norm: None, rotary, cache, queries }));
+        let kv_head_of = (0..kv_heads).collect();
+        let scale = Attention::usual_scale(head_dim);
+        self.graph.ops.push(Op::Attention(Attention { queries, cache, kv_head_of, mask: Mask::Full, scale, output }));
     }
 
     pub fn map(&mut self, input: ValueId, function: Function, output: ValueId) {
@@ -191,8 +195,8 @@ impl<'a> Builder<'a> {
         self.graph.ops.push(Op::Linear(Linear { input, norm: None, weight, bias, residual, output }));
     }
 
-    /// A bare product with the tensor `name`.
-    pub fn product(&mut self, input: ValueId, name: String, is_transposed: bool, output: ValueId) {
+    /// A bare matmul with the tensor `name`.
+    pub fn matmul(&mut self, input: ValueId, name: String, is_transposed: bool, output: ValueId) {
         let weight = self.matrix(input, vec![Part::whole(name, self.graph.values[output.0].width)], is_transposed);
         self.graph.ops.push(Op::Linear(Linear { input, norm: None, weight, bias: None, residual: false, output }));
     }
@@ -215,7 +219,8 @@ pub(super) fn regrid(rows: &[f32], width: usize, side: usize) -> Vec<f32> {
     let taps = |place: usize| {
         let centre = (place as f32 + 0.5) * stored as f32 / side as f32 - 0.5;
         [-1.0, 0.0, 1.0, 2.0].map(|offset: f32| {
-            let (at, distance) = (centre.floor() + offset, (centre.floor() + offset - centre).abs());
+            let at = centre.floor() + offset;
+            let distance = (at - centre).abs();
             ((at as usize).min(stored - 1), crate::image::cubic(SHARPNESS.into(), distance.into()) as f32)
         })
     };

@@ -4,17 +4,29 @@ mod ops;
 
 use std::collections::HashMap;
 
-use crate::backend::{Backend, Device, Executor, Footprint, Limits, Program, ProgramId, Registry, Ticket, unallocated};
+use crate::backend::{
+    Backend, Device, Executor, Footprint, Limits, Precision, Program, ProgramId, Registry, Ticket, unallocated,
+};
+use crate::communicator::Communicator;
 use crate::graph::Graph;
-use crate::step::{Output, Step};
+use crate::step::{Output, RecentTokens, Step};
 use crate::weights::{Slab, WeightId, WeightSpec};
 use crate::{Pending, Result, ready};
+
+/// A graph, and what it keeps between steps.
+struct Compiled {
+    graph: Graph,
+    limits: Limits,
+    communicator: Option<Communicator>,
+    cache: ops::Cache,
+    recent_tokens: RecentTokens,
+}
 
 /// The slow, obviously right backend.
 pub struct Reference {
     device: Device,
     weights: HashMap<WeightId, ops::Matrix>,
-    programs: Registry<(Graph, Limits, ops::Cache)>,
+    programs: Registry<Compiled>,
     outputs: Registry<Output>,
 }
 
@@ -22,7 +34,7 @@ impl Default for Reference {
     fn default() -> Self {
         let description = "scalar code on one thread, for checking other backends".into();
         Self {
-            device: Device::on_host("reference", description),
+            device: Device::on_host("reference", description, Precision::F32),
             weights: HashMap::new(),
             programs: Registry::default(),
             outputs: Registry::default(),
@@ -59,8 +71,15 @@ impl Backend for Reference {
         self.weights.remove(&id);
     }
 
-    fn compile(&mut self, graph: &Graph, limits: Limits) -> Pending<'_, Program> {
-        let id = ProgramId(self.programs.insert((graph.clone(), limits, ops::Cache::new())));
+    fn compile(&mut self, graph: &Graph, limits: Limits, communicator: Option<Communicator>) -> Pending<'_, Program> {
+        let compiled = Compiled {
+            graph: graph.clone(),
+            limits: limits.clone(),
+            communicator,
+            cache: ops::Cache::new(),
+            recent_tokens: RecentTokens::default(),
+        };
+        let id = ProgramId(self.programs.insert(compiled));
         ready(Ok(Program { id, limits, kernels: vec!["scalar reference".into(); graph.ops.len()] }))
     }
 
@@ -71,9 +90,11 @@ impl Backend for Reference {
 
 impl Executor for Reference {
     fn submit(&mut self, program: ProgramId, step: &Step) -> Result<Ticket> {
-        let (graph, limits, cache) = self.programs.get_mut(program.0)?;
+        let Compiled { graph, limits, communicator, cache, recent_tokens } = self.programs.get_mut(program.0)?;
         limits.check(graph, step)?;
-        Ok(Ticket(self.outputs.insert(ops::run(graph, &self.weights, cache, step)?)))
+        let output = ops::run(graph, &self.weights, communicator.as_ref(), cache, &recent_tokens.resolve(step))?;
+        recent_tokens.record(&output);
+        Ok(Ticket(self.outputs.insert(output)))
     }
 
     fn read(&mut self, ticket: Ticket) -> Pending<'_, Output> {

@@ -6,7 +6,9 @@ use std::f64::consts::SQRT_2;
 use half::f16;
 
 use crate::Result;
-use crate::graph::{Attention, CacheId, Function, Graph, Linear, Map, Norm, Op, Rope, Sample};
+use crate::backend::other_ranks;
+use crate::communicator::Communicator;
+use crate::graph::{Attention, CacheId, Function, Graph, Linear, Map, Norm, Op, Rope, Rotary, Sample};
 use crate::step::{Output, PAGE_TOKENS, PageId, RowOutput, Span, Step};
 use crate::weights::{Role, WeightId, WeightSpec};
 
@@ -21,7 +23,7 @@ impl Matrix {
         &self.numbers[output * self.spec.inputs..][..self.spec.inputs]
     }
 
-    fn times(&self, input: &[f32]) -> Vec<f32> {
+    fn matvec(&self, input: &[f32]) -> Vec<f32> {
         (0..self.spec.outputs).map(|output| dot(self.row(output), input) as f32).collect()
     }
 }
@@ -39,7 +41,13 @@ struct Run<'a> {
     values: Vec<Rows>,
 }
 
-pub fn run(graph: &Graph, weights: &HashMap<WeightId, Matrix>, cache: &mut Cache, step: &Step) -> Result<Output> {
+pub fn run(
+    graph: &Graph,
+    weights: &HashMap<WeightId, Matrix>,
+    communicator: Option<&Communicator>,
+    cache: &mut Cache,
+    step: &Step,
+) -> Result<Output> {
     let mut run = Run { graph, weights, cache, step, values: vec![Vec::new(); graph.values.len()] };
     let mut result = Output::default();
     for op in &graph.ops {
@@ -48,13 +56,13 @@ pub fn run(graph: &Graph, weights: &HashMap<WeightId, Matrix>, cache: &mut Cache
                 run.values[output.0] = step.tokens.iter().map(|id| weights[table].row(id.index()).to_vec()).collect();
             }
             Op::Feed { port, output } => {
-                let (value, rows) = (graph.values[output.0], &mut run.values[output.0]);
+                let value = graph.values[output.0];
+                let rows = &mut run.values[output.0];
                 rows.resize(step.height(value.rows), vec![0.0; value.width]);
                 for feed in step.feeds_of(*port) {
-                    rows[feed.first_row..]
-                        .iter_mut()
-                        .zip(feed.numbers.chunks(value.width))
-                        .for_each(|(row, fed)| *row = fed.to_vec());
+                    for (row, fed) in rows[feed.first_row..].iter_mut().zip(feed.numbers.chunks(value.width)) {
+                        row.copy_from_slice(fed);
+                    }
                 }
             }
             Op::Linear(op) => run.values[op.output.0] = run.linear(op),
@@ -65,10 +73,10 @@ pub fn run(graph: &Graph, weights: &HashMap<WeightId, Matrix>, cache: &mut Cache
                 run.values[output.0] =
                     step.output_rows.iter().map(|output_row| run.values[input.0][output_row.row].clone()).collect();
             }
-            Op::Sample(op) => result.row_outputs = run.select(op),
+            Op::Sample(op) => result.row_outputs = run.sample(op),
             Op::AllReduce(value) => {
                 let mut numbers = run.values[value.0].concat();
-                graph.communicator()?.sum(&mut numbers)?;
+                other_ranks(communicator)?.all_reduce(&mut numbers)?;
                 run.values[value.0] = numbers.chunks(graph.values[value.0].width).map(Vec::from).collect();
             }
             Op::Tap(value) => result.taps.push(run.values[value.0].concat()),
@@ -87,7 +95,7 @@ impl Run<'_> {
     fn linear(&self, op: &Linear) -> Rows {
         let weight = &self.weights[&op.weight];
         let rows = self.values[op.input.0].iter().enumerate().map(|(index, row)| {
-            let mut result = weight.times(&self.normalize(op.norm, row));
+            let mut result = weight.matvec(&self.normalize(op.norm, row));
             if let Some(bias) = op.bias {
                 add(&mut result, &self.weights[&bias].numbers);
             }
@@ -104,7 +112,8 @@ impl Run<'_> {
     }
 
     fn map(&self, &Map { input, function, output }: &Map) -> Rows {
-        let (value, numbers) = (self.graph.values[output.0], |id: WeightId| &self.weights[&id].numbers);
+        let value = self.graph.values[output.0];
+        let numbers = |id: WeightId| &self.weights[&id].numbers;
         let mut rows = self.values[output.0].clone();
         rows.resize(self.step.height(value.rows), vec![0.0; value.width]);
         for (index, row) in rows.iter_mut().enumerate() {
@@ -122,12 +131,8 @@ impl Run<'_> {
                     *row = x.iter().map(|&x| x * (0.5 * libm::erfc(-f64::from(x) / SQRT_2)) as f32).collect()
                 }
                 Function::Add { gains } => {
-                    add(
-                        row,
-                        &Vec::from_iter(
-                            x.iter().enumerate().map(|(at, x)| x * gains.map_or(1.0, |id| numbers(id)[at])),
-                        ),
-                    );
+                    let scaled = x.iter().enumerate().map(|(at, x)| x * gains.map_or(1.0, |id| numbers(id)[at]));
+                    add(row, &Vec::from_iter(scaled));
                 }
                 Function::Copy { skip, column } => {
                     row[column..][..x.len()].copy_from_slice(&self.values[input.0][source + skip])
@@ -140,51 +145,48 @@ impl Run<'_> {
 
     fn rope(&mut self, op: &Rope) -> Rows {
         let shape = self.graph.caches[op.cache.0];
+        let rotary = &self.graph.rotaries[op.rotary.0];
         let mut all_queries = Vec::new();
         for (row, (span, position)) in self.values[op.qkv.0].iter().zip(self.step.places()) {
             let (queries, rest) = row.split_at(self.graph.values[op.queries.0].width);
             let (keys, values) = rest.split_at(shape.kv_heads * shape.head_dim);
-            let turn_heads = |heads: &[f32], norm| -> Vec<f32> {
-                heads.chunks(shape.head_dim).flat_map(|head| self.turn(self.normalize(norm, head), position)).collect()
+            let rotate_heads = |heads: &[f32], norm| -> Vec<f32> {
+                let heads = heads.chunks(shape.head_dim);
+                heads.flat_map(|head| rotate(rotary, self.normalize(norm, head), position)).collect()
             };
-            let gain = self.graph.rotary.query_gain(position);
-            all_queries.push(turn_heads(queries, op.query_norm).into_iter().map(|x| x * gain).collect());
-            let stored = (through_f16(&turn_heads(keys, op.key_norm)), through_f16(values));
-            self.cache.insert(slot(op.cache, span, position), stored);
+            let gain = rotary.query_gain(position);
+            all_queries.push(rotate_heads(queries, op.query_norm).into_iter().map(|x| x * gain).collect());
+            let stored = (through_f16(&rotate_heads(keys, op.key_norm)), through_f16(values));
+            self.cache.insert(self.slot(op.cache, span, position), stored);
         }
         all_queries
-    }
-
-    fn turn(&self, mut head: Vec<f32>, position: usize) -> Vec<f32> {
-        let half = head.len() / 2;
-        for (pair, (cos, sin)) in self.graph.rotary.cos_sin(position).take(half).enumerate() {
-            let (x, y) = (head[pair], head[pair + half]);
-            (head[pair], head[pair + half]) = (x * cos - y * sin, y * cos + x * sin);
-        }
-        head
     }
 
     fn attention(&self, op: &Attention) -> Rows {
         let head_dim = self.graph.caches[op.cache.0].head_dim;
         let rows = self.values[op.queries.0].iter().zip(self.step.places()).map(|(queries, (span, position))| {
-            let seen = if self.graph.attends_ahead { span.positions.end } else { position + 1 };
-            let past: Vec<_> = (0..seen).map(|earlier| &self.cache[&slot(op.cache, span, earlier)]).collect();
+            let visible = op.mask.visible(position, span.positions.end);
+            let past = Vec::from_iter(visible.map(|position| &self.cache[&self.slot(op.cache, span, position)]));
             let mut result = Vec::new();
             for (query, kv_head) in queries.chunks(head_dim).zip(&op.kv_head_of) {
                 let head = kv_head * head_dim..(kv_head + 1) * head_dim;
-                let scores = past.iter().map(|(keys, _)| dot(query, &keys[head.clone()]) / (head_dim as f64).sqrt());
-                let shares = softmax(scores.collect());
-                let mix = |at: usize| past.iter().zip(&shares).map(move |((_, values), p)| p * f64::from(values[at]));
-                result.extend(head.map(|at| mix(at).sum::<f64>() as f32));
+                let scores = past.iter().map(|(keys, _)| dot(query, &keys[head.clone()]) * f64::from(op.scale));
+                let probs = softmax(scores.collect());
+                let terms = |at: usize| past.iter().zip(&probs).map(move |((_, values), p)| p * f64::from(values[at]));
+                result.extend(head.map(|at| terms(at).sum::<f64>() as f32));
             }
             result
         });
         rows.collect()
     }
 
-    fn select(&self, op: &Sample) -> Vec<RowOutput> {
+    fn slot(&self, cache: CacheId, span: &Span, position: usize) -> (usize, PageId, usize) {
+        (cache.0, span.page(self.graph.caches[cache.0].pool, position), position % PAGE_TOKENS)
+    }
+
+    fn sample(&self, op: &Sample) -> Vec<RowOutput> {
         let row_outputs = self.values[op.input.0].iter().zip(&self.step.output_rows).map(|(row, output_row)| {
-            let logits = self.weights[&op.head].times(&self.normalize(Some(op.norm), row));
+            let logits = self.weights[&op.head].matvec(&self.normalize(Some(op.norm), row));
             RowOutput {
                 token: output_row.sampling.sample(&mut logits.clone()),
                 logits: output_row.wants_logits.then_some(logits),
@@ -194,8 +196,15 @@ impl Run<'_> {
     }
 }
 
-fn slot(cache: CacheId, span: &Span, position: usize) -> (usize, PageId, usize) {
-    (cache.0, span.pages[position / PAGE_TOKENS], position % PAGE_TOKENS)
+fn rotate(rotary: &Rotary, mut head: Vec<f32>, position: usize) -> Vec<f32> {
+    let half = head.len() / 2;
+    for (pair, (cos, sin)) in rotary.cos_sin(position).enumerate() {
+        let x = head[pair];
+        let y = head[pair + half];
+        head[pair] = x * cos - y * sin;
+        head[pair + half] = y * cos + x * sin;
+    }
+    head
 }
 
 fn dot(a: &[f32], b: &[f32]) -> f64 {
@@ -211,8 +220,8 @@ fn through_f16(numbers: &[f32]) -> Vec<f32> {
 }
 
 fn softmax(scores: Vec<f64>) -> Vec<f64> {
-    let highest = scores.iter().copied().fold(f64::MIN, f64::max);
-    let odds: Vec<f64> = scores.iter().map(|score| (score - highest).exp()).collect();
-    let total: f64 = odds.iter().sum();
-    odds.iter().map(|odds| odds / total).collect()
+    let max = scores.iter().copied().fold(f64::MIN, f64::max);
+    let exps = Vec::from_iter(scores.iter().map(|score| (score - max).exp()));
+    let sum: f64 = exps.iter().sum();
+    exps.iter().map(|exp| exp / sum).collect()
 }

@@ -1,8 +1,10 @@
-//! Chooses a token from logits, in transformers' order: penalties, temperature, top-k, top-p, min-p, draw.
+//! Samples a token from logits, in transformers' order: penalties, temperature, top-k, top-p, min-p, draw.
 
 mod params;
+mod penalties;
 
 pub use params::SamplingParams;
+pub use penalties::{Penalties, Penalty};
 
 use std::cmp::Ordering;
 use std::sync::Arc;
@@ -10,7 +12,7 @@ use std::sync::Arc;
 use crate::TokenId;
 use crate::random::draw;
 
-/// How one row chooses its token. The default is greedy.
+/// How one row samples its token. The default is greedy.
 #[derive(Clone, Debug)]
 pub struct RowSampling {
     /// 0 always takes the best token.
@@ -23,33 +25,23 @@ pub struct RowSampling {
     pub min_p: f32,
     /// Fixes the draw. The engine derives it from the request's seed and the position, and nothing else.
     pub key: u64,
-    /// Changes to single logits, sorted by token.
-    pub penalties: Vec<Penalty>,
+    /// Changes to single logits.
+    pub penalties: Penalties,
     /// If present, the only tokens that may be chosen.
     pub allowed: Option<TokenMask>,
 }
 
 impl Default for RowSampling {
     fn default() -> Self {
-        Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, key: 0, penalties: Vec::new(), allowed: None }
-    }
-}
-
-/// A change to one token's logit.
-#[derive(Clone, Copy, Debug)]
-pub struct Penalty {
-    /// Whose logit.
-    pub token: TokenId,
-    /// Divides a positive logit and multiplies a negative one. Above zero.
-    pub repetition: f32,
-    /// Added after that.
-    pub offset: f32,
-}
-
-impl Penalty {
-    fn apply(&self, logit: f32) -> f32 {
-        let scaled = if logit > 0.0 { logit / self.repetition } else { logit * self.repetition };
-        (scaled + self.offset).clamp(f32::MIN, f32::MAX)
+        Self {
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            key: 0,
+            penalties: Penalties::default(),
+            allowed: None,
+        }
     }
 }
 
@@ -102,7 +94,7 @@ impl RowSampling {
         if self.temperature == 0.0 { Some(1) } else { Some(self.top_k).filter(|&top_k| top_k > 0) }
     }
 
-    /// Chooses from a full row of logits, which it overwrites. `None` if one is not finite or no token is allowed.
+    /// Samples from a full row of logits, which it overwrites. `None` if one is not finite or no token is allowed.
     pub fn sample(&self, logits: &mut [f32]) -> Option<TokenId> {
         if !all_finite(logits) {
             return None;
@@ -116,11 +108,7 @@ impl RowSampling {
 
     /// Applies penalties, and sets the logits of tokens that are not allowed to minus infinity.
     pub fn adjust(&self, logits: &mut [f32]) {
-        for penalty in &self.penalties {
-            if let Some(logit) = logits.get_mut(penalty.token.index()) {
-                *logit = penalty.apply(*logit);
-            }
-        }
+        self.penalties.apply_to_all(logits);
         let Some(TokenMask(words)) = &self.allowed else { return };
         let words = words.iter().copied().chain(std::iter::repeat(0));
         for (logits, word) in logits.chunks_mut(32).zip(words).filter(|(_, word)| *word != u32::MAX) {
@@ -132,11 +120,10 @@ impl RowSampling {
 
     /// One allowed token's logit after penalties. A higher logit never gives a lower result.
     pub fn penalized(&self, token: TokenId, logit: f32) -> f32 {
-        let found = self.penalties.binary_search_by_key(&token, |penalty| penalty.token);
-        found.map_or(logit, |index| self.penalties[index].apply(logit))
+        self.penalties.apply_to(token, logit)
     }
 
-    /// Chooses among penalized candidates. Any set that holds the whole [`Self::shortlist`] gives the same token.
+    /// Samples among penalized candidates. Any set that holds the whole [`Self::shortlist`] gives the same token.
     pub fn sample_among(&self, mut candidates: Vec<Candidate>) -> Option<TokenId> {
         if let Some(count) = self.shortlist() {
             keep_best(&mut candidates, count);
@@ -164,7 +151,8 @@ pub fn all_finite(logits: &[f32]) -> bool {
 
 /// The `count` best allowed tokens, in no order.
 pub fn best(logits: &[f32], count: usize) -> Vec<Candidate> {
-    let (mut kept, mut floor) = (Vec::new(), f32::MIN);
+    let mut kept = Vec::new();
+    let mut floor = f32::MIN;
     for (index, run) in logits.chunks(RUN).enumerate() {
         if reaches(run, floor) {
             kept.extend(run_above(index, run, floor));
@@ -203,11 +191,12 @@ fn keep_best(candidates: &mut Vec<Candidate>, count: usize) {
     }
 }
 
+/// Top-p. `probability` is relative to the best candidate's.
 fn keep_nucleus(candidates: &mut Vec<Candidate>, top_p: f32, probability: impl Fn(&Candidate) -> f64) {
     let total: f64 = candidates.iter().map(&probability).sum();
-    // Tokens this unlikely cannot together fill the tail that is cut, so they need no sorting. The best has odds 1.
-    let hopeless = (total * f64::from(1.0 - top_p) / candidates.len() as f64).min(1.0);
-    candidates.retain(|candidate| probability(candidate) >= hopeless);
+    // Tokens this unlikely cannot together fill the tail that is cut, so they need no sorting. The best has 1.
+    let negligible = (total * f64::from(1.0 - top_p) / candidates.len() as f64).min(1.0);
+    candidates.retain(|candidate| probability(candidate) >= negligible);
     candidates.sort_unstable_by(Candidate::rank);
     let mut sum = 0.0;
     let last = candidates.iter().position(|candidate| {

@@ -1,6 +1,6 @@
 //! A request's sampling settings.
 
-/// How a request chooses its tokens. The default is greedy.
+/// How a request samples its tokens. The default is greedy.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SamplingParams {
     /// 0 always takes the best token.
@@ -51,9 +51,5 @@ impl SamplingParams {
             Some((name, value, _, wanted)) => Err(format!("`{name}` is {value}; it must be a number {wanted}")),
             None => Ok(()),
         }
-    }
-
-    pub(crate) fn penalizes(&self) -> bool {
-        self.repetition_penalty != 1.0 || self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
     }
 }

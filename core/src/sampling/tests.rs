@@ -29,13 +29,10 @@ fn draws_follow_the_truncated_distribution() {
         // Top-p sees what top-k left: 0.7 of 0.85 already passes 0.8.
         (RowSampling { top_k: 3, top_p: 0.8, ..sampled(1.0) }, [0.0, 0.4, 0.0, 0.3, 0.0]),
     ];
-    for (sampling, probability) in cases {
-        let total: f32 = probability.iter().sum();
-        for (seen, probability) in frequencies(sampling.clone()).into_iter().zip(probability) {
-            assert!(
-                (seen - probability / total).abs() < 0.012 && (seen == 0.0) == (probability == 0.0),
-                "{sampling:?}: {seen}"
-            );
+    for (sampling, weights) in cases {
+        let total: f32 = weights.iter().sum();
+        for (seen, weight) in frequencies(sampling.clone()).into_iter().zip(weights) {
+            assert!((seen - weight / total).abs() < 0.012 && (seen == 0.0) == (weight == 0.0), "{sampling:?}: {seen}");
         }
     }
 }
@@ -73,9 +70,10 @@ fn a_logit_that_is_not_finite_gives_no_token() {
 
 #[test]
 fn penalties_shrink_positive_logits_and_grow_negative_ones() {
-    let penalty = |token, offset| Penalty { token: TokenId(token), repetition: 2.0, offset };
+    let params = SamplingParams { repetition_penalty: 2.0, ..SamplingParams::default() };
+    let penalties = Penalties::new(&params, &[TokenId(1), TokenId(0)], &[(TokenId(0), -0.5)]);
     let mut logits = [4.0, -4.0, 4.0];
-    RowSampling { penalties: vec![penalty(0, -0.5), penalty(1, 0.0)], ..sampled(0.0) }.adjust(&mut logits);
+    RowSampling { penalties, ..sampled(0.0) }.adjust(&mut logits);
     assert_eq!(logits, [1.5, -8.0, 4.0]);
 }
 

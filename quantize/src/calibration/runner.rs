@@ -5,7 +5,7 @@ use std::ops::Range;
 use halfbyte_core::backend::{Backend, Limits, ProgramId};
 use halfbyte_core::graph::Graph;
 use halfbyte_core::sampling::all_finite;
-use halfbyte_core::step::{Feed, PAGE_TOKENS, PageId, Span, Step};
+use halfbyte_core::step::{Feed, Span, Step};
 use halfbyte_core::{Error, Result, TokenId};
 use pollster::block_on;
 
@@ -23,7 +23,7 @@ pub struct Runner<'a> {
 
 impl<'a> Runner<'a> {
     pub fn new(backend: Box<dyn Backend>, longest_window: usize, listener: Listener<'a>) -> Self {
-        let limits = Limits { rows: STEP_ROWS, output_rows: 1, pages: longest_window.div_ceil(PAGE_TOKENS) };
+        let limits = Limits::alone(STEP_ROWS, 1, longest_window);
         Self { backend, limits, listener, task: "", done: 0, total: 0 }
     }
 
@@ -56,7 +56,7 @@ impl<'a> Runner<'a> {
         windows: &[Range<usize>],
         mut on_step: impl FnMut(Range<usize>, Vec<f32>, [Vec<f32>; TAPS]) -> Result<()>,
     ) -> Result<()> {
-        let program = block_on(self.backend.compile(graph, self.limits))?.id;
+        let program = block_on(self.backend.compile(graph, self.limits.clone(), None))?.id;
         for window in windows {
             for start in window.clone().step_by(STEP_ROWS) {
                 let rows = start..window.end.min(start + STEP_ROWS);
@@ -77,12 +77,11 @@ impl<'a> Runner<'a> {
         positions: Range<usize>,
         numbers: Vec<f32>,
     ) -> Result<(Vec<f32>, [Vec<f32>; TAPS])> {
-        let pages = (0..positions.end.div_ceil(PAGE_TOKENS) as u32).map(PageId).collect();
         let mut step = Step {
             tokens: vec![TokenId(0); positions.len()],
-            spans: vec![Span { positions, pages }],
-            output_rows: Vec::new(),
+            spans: vec![Span::alone(positions)],
             feeds: vec![Feed { port: 0, first_row: 0, numbers }],
+            ..Step::default()
         };
         let ticket = self.backend.submit(program, &step)?;
         let taps = block_on(self.backend.read(ticket))?.taps;

@@ -24,7 +24,7 @@ use crate::workdir::{CONFIG, REPORT, Workdir};
 
 /// Shards are numbered by layer, and the last holds all else.
 pub fn shard_name(index: usize, config: &Config) -> String {
-    format!("model-{:05}-of-{:05}.safetensors", index + 1, config.layers + 1)
+    format!("model-{:05}-of-{:05}.safetensors", index + 1, config.layers.len() + 1)
 }
 
 pub fn read_shard(files: &Files, name: &str) -> Result<Tensors> {
@@ -41,7 +41,7 @@ pub fn finish(job: &Job, workdir: Workdir, report: &Report) -> Result<()> {
     let entries = dense_tensors.iter().map(|tensor| Entry::copy(tensor, job.folder.source(), float)).collect();
     let mut last_shard = workdir.create_partial()?;
     shard::write(entries, &mut last_shard)?;
-    workdir.publish(last_shard, &shard_name(config.layers, config))?;
+    workdir.publish(last_shard, &shard_name(config.layers.len(), config))?;
 
     let index = shard_index(config, &workdir)?;
     copy_documents(job, &workdir)?;
@@ -56,7 +56,7 @@ fn shard_index(config: &Config, workdir: &Workdir) -> Result<Value> {
     let files = Files::new(workdir.folder());
     let mut weight_map = BTreeMap::new();
     let mut total_size = 0;
-    for name in (0..=config.layers).map(|index| shard_name(index, config)) {
+    for name in (0..=config.layers.len()).map(|index| shard_name(index, config)) {
         for tensor in read_shard(&files, &name)?.sorted() {
             let (_, bytes) = tensor.extent();
             total_size += bytes.end - bytes.start;
@@ -68,7 +68,7 @@ fn shard_index(config: &Config, workdir: &Workdir) -> Result<Value> {
 
 fn outside_layers<'a>(job: &'a Job) -> Vec<&'a Tensor> {
     let config = job.config();
-    let recipes = (0..config.layers).flat_map(|layer| Blueprint::layer(config, context(config), layer).recipes);
+    let recipes = (0..config.layers.len()).flat_map(|layer| Blueprint::layer(config, context(config), layer).recipes);
     let in_layers: HashSet<String> = recipes.flat_map(|recipe| recipe.parts).map(|part| part.name).collect();
     let is_unused =
         |name: &str| name.ends_with("rotary_emb.inv_freq") || (config.tied && name.ends_with("lm_head.weight"));

@@ -2,16 +2,20 @@
 //!
 //! [`any_gpu_tests!`]: crate::any_gpu_tests
 
-use halfbyte::internal::{Workload, compile};
-use halfbyte::{Backend, LoadOptions};
-use halfbyte_core::TokenId;
+use halfbyte::Backend;
+use halfbyte::internal::Workload;
 use halfbyte_core::conformance::Verdict;
-use halfbyte_core::engine::{Event, Request, RequestId};
+use halfbyte_core::engine::{Request, RequestId};
 
 use crate::altered::Altered;
-use crate::checkpoints::{FRANCE, PARIS, checkpoint, compiled, open};
+use crate::any_backend::tokens_of;
+use crate::checkpoints::{FRANCE, PARIS, checkpoint, compiled, compiled_for};
 use crate::expected::Expected;
 use crate::program::halfbyte;
+
+pub use crate::any_backend::{
+    a_window_gives_upstreams_logits_in_chunks_and_after_a_prefix_hit, every_depth_gives_the_same_tokens,
+};
 
 /// Declares a `#[test]` for each test of [`any_gpu`](crate::any_gpu), on the given [`Backend`].
 #[macro_export]
@@ -20,6 +24,8 @@ macro_rules! any_gpu_tests {
         $crate::any_gpu_tests! { $backend =>
             a_changing_batch_gives_every_request_its_own_answer
             accepted_drafts_save_steps
+            every_depth_gives_the_same_tokens
+            a_window_gives_upstreams_logits_in_chunks_and_after_a_prefix_hit
             a_seed_gives_the_references_tokens
             extreme_sampling_settings_give_the_best_tokens
             a_nan_anywhere_in_the_pass_is_an_error_and_not_token_zero
@@ -37,10 +43,6 @@ fn flag(backend: Backend) -> String {
     format!("--backend={backend:?}").to_lowercase()
 }
 
-fn token(event: Event) -> Option<TokenId> {
-    if let Event::Token(token) = event { Some(token) } else { None }
-}
-
 /// Prints the worst error of a run of the op suite, and fails with the cases that did not pass.
 pub fn assert_all_passed(what: &str, mut verdicts: Vec<Verdict>) {
     println!("{what}: worst error {:.1e}", verdicts.iter().map(|verdict| verdict.error).fold(0.0, f64::max));
@@ -50,10 +52,8 @@ pub fn assert_all_passed(what: &str, mut verdicts: Vec<Verdict>) {
 
 /// The batch shrinks through every size as answers end, and later prompts share steps with decoding rows.
 pub fn a_changing_batch_gives_every_request_its_own_answer(backend: Backend) {
-    let mut options = LoadOptions::default();
-    options.backend = backend;
     let workload = Workload { rows: Some(100), output_rows: Some(19), ..Workload::default() };
-    let (mut engine, _) = compile(&open("qwen2-awq"), &options, workload).unwrap().into_engine();
+    let (mut engine, _) = compiled_for("qwen2-awq", backend, 1, workload).into_engine();
     let chats = Expected::of("qwen2-awq").chats;
     let chats: Vec<_> = chats.iter().cycle().take(24).collect();
     for (id, chat) in (0..).zip(&chats) {
@@ -64,7 +64,7 @@ pub fn a_changing_batch_gives_every_request_its_own_answer(backend: Backend) {
     let mut answers = vec![Vec::new(); chats.len()];
     while engine.stats().requests > 0 {
         for (RequestId(id), event) in pollster::block_on(engine.step()).unwrap() {
-            answers[id as usize].extend(token(event));
+            answers[id as usize].extend(tokens_of([event]));
         }
     }
     assert_eq!(answers, Vec::from_iter(chats.iter().map(|chat| chat.output_ids.clone())));
@@ -80,7 +80,7 @@ pub fn accepted_drafts_save_steps(backend: Backend) {
     let mut steps = Vec::new();
     while engine.stats().requests > 0 {
         let events = pollster::block_on(engine.step()).unwrap().into_iter();
-        steps.push(Vec::from_iter(events.filter_map(|(_, event)| token(event))));
+        steps.push(tokens_of(events.map(|(_, event)| event)));
     }
     assert_eq!(steps.concat(), chat.output_ids);
     assert!(steps.iter().any(|tokens| tokens.len() > 2), "{steps:?}");

@@ -11,7 +11,8 @@ pub const BASIC_SET: [&str; 7] =
 /// Qwen2 in the other weight formats.
 pub const OTHER_FORMATS: [&str; 5] = ["qwen2-w8a16", "qwen2-w4a16", "qwen2-gptq-int4", "qwen2-gptq-int8", "qwen2-bin"];
 /// The other architectures.
-pub const OTHER_FAMILIES: [&str; 4] = ["internlm2-awq", "internvl2-awq", "qwen1-bf16", "qwen-vl-gptq"];
+pub const OTHER_FAMILIES: [&str; 5] =
+    ["internlm2-awq", "internvl2-awq", "qwen1-bf16", "qwen-vl-gptq", "mistral-window"];
 /// The checkpoints that have a vision tower.
 pub const VISION_SET: [&str; 2] = ["internvl2-awq", "qwen-vl-gptq"];
 
@@ -42,16 +43,21 @@ pub fn open(name: &str) -> Folder {
 
 /// Loads a checkpoint on `ranks` tensor-parallel ranks of `backend`.
 pub fn compiled(name: &str, backend: Backend, ranks: usize) -> Compiled {
+    compiled_for(name, backend, ranks, Workload::default())
+}
+
+/// [`compiled`], for a workload other than the default.
+pub fn compiled_for(name: &str, backend: Backend, ranks: usize, workload: Workload) -> Compiled {
     let mut options = LoadOptions::default();
     options.backend = backend;
     options.tensor_parallel = ranks.try_into().ok();
-    compile(&open(name), &options, Workload::default()).unwrap()
+    compile(&open(name), &options, workload).unwrap()
 }
 
 /// Every checkpoint, paired with each of `rank_counts` that it has enough heads for.
 pub fn tensor_parallel_cases(rank_counts: &[usize]) -> impl Iterator<Item = (&'static str, usize)> {
     every_checkpoint().flat_map(move |name| {
-        let heads = open(name).checkpoint.config.heads;
+        let heads = open(name).checkpoint.config.layers[0].attention().heads;
         rank_counts.iter().filter(move |&&ranks| ranks <= heads).map(move |&ranks| (name, ranks))
     })
 }

@@ -2,6 +2,7 @@
 //! run the binary. "Upstream" is transformers, or the code of a model's own makers.
 
 mod altered;
+pub mod any_backend;
 pub mod any_gpu;
 mod chats;
 mod checkpoints;
@@ -15,7 +16,7 @@ pub use altered::Altered;
 pub use chats::{tiles, worst_chat_error, worst_vision_error};
 pub use checkpoints::{
     BASIC_SET, F32_TOLERANCE, FRANCE, INT8_TOLERANCE, OTHER_FAMILIES, OTHER_FORMATS, PARIS, VISION_SET, checkpoint,
-    compiled, every_checkpoint, open, tensor_parallel_cases,
+    compiled, compiled_for, every_checkpoint, open, tensor_parallel_cases,
 };
 pub use expected::{Expected, ExpectedChat};
 pub use host_backend::HostBackend;

@@ -1,30 +1,31 @@
-// Chooses each pick's token from its logits, as core's `sampling` defines it. Bound by one SM's reading of the row, so it
-// reads the row twice: once to find a floor that all useful tokens reach, and once to list those.
+// Samples each output row's token from its logits, as core's `sampling` defines it. Bound by one SM's reading of the row,
+// which it does twice: once to find a floor that all useful tokens reach, and once to list those.
 //
-// A block of threads owns one pick. With a screened head the logits are int4 scores; each plus a margin is a ceiling on
+// A block of threads owns one row. With a screened head the logits are int4 scores; each plus a margin is a ceiling on
 // the true logit, and listed tokens are rescored from the f16 head. The list's order varies from run to run, so sums
 // over it are integers.
 #include "matrix.cuh"
 #include "step.cuh"
 
 constexpr int THREADS = 512;
-// The row is dealt into this many hands. The k-th best of the hands' best is a floor for the k best of all.
-constexpr int HANDS = 128;
+// Threads form this many groups. The k-th best of the groups' best logits is a floor for the k best of all.
+constexpr int LANE_GROUPS = 128;
 constexpr int TOKEN_BITS = 22;
 constexpr u32 TOKEN_MASK = (1 << TOKEN_BITS) - 1;
 constexpr float MARGIN_DEVIATIONS = 6;
 
-struct Select {
-    Rows logits, input;
+struct Sample {
+    Rows logits;
+    Rows input;
     Norm norm;
     Matrix head;
     // Each token's rounding step, padded as a row is. Null if the logits are exact.
     const float* steps;
     const u32* step;
-    const Choice* choices;
-    // Room for a padded row of candidates for each pick.
+    const Sampling* samplings;
+    // Room for a padded row of candidates for each output row.
     u64* lists;
-    // NONE if a logit is not finite or no token is allowed.
+    // The ring of sampled tokens. A row's is NONE if a logit is not finite or no token is allowed.
     u32* tokens;
 };
 
@@ -41,15 +42,11 @@ INLINE float logit_of(u64 candidate) {
     return __uint_as_float(bits >> 31 ? bits & 0x7FFFFFFF : ~bits);
 }
 
-INLINE float penalize(const Penalty& penalty, float logit) {
-    float scaled = logit > 0 ? logit / penalty.repetition : logit * penalty.repetition;
-    return fminf(fmaxf(scaled + penalty.offset, -MAX_FLOAT), MAX_FLOAT);
-}
-
-// The highest cut that leaves at least `wanted` of weight at or above it, or the lowest candidate if none does.
+// Top-k and top-p by bisection: the highest cut that leaves at least `wanted` of weight at or above it, or the lowest candidate if none does.
 template <class Weigh> INLINE u64 cut(const u64* list, u32 count, u64 wanted, Weigh weigh) {
-    if (count <= 2 * HANDS) {
-        u64 own = threadIdx.x < count ? list[threadIdx.x] : ~0ull, above = 0;
+    if (count <= 2 * LANE_GROUPS) {
+        const u64 own = threadIdx.x < count ? list[threadIdx.x] : ~0ull;
+        u64 above = 0;
 #pragma unroll 1
         for (u32 i = 0; i < count && threadIdx.x < count; i++) above += list[i] > own ? weigh(list[i]) : 0;
         return block_reduce<THREADS>(above < wanted ? own : ~0ull, Min());
@@ -57,7 +54,8 @@ template <class Weigh> INLINE u64 cut(const u64* list, u32 count, u64 wanted, We
     u64 found = 0;
 #pragma unroll 1
     for (int bit = 31 + TOKEN_BITS; bit >= 0; bit--) {
-        u64 trial = found | 1ull << bit, weight = 0;
+        const u64 trial = found | 1ull << bit;
+        u64 weight = 0;
 #pragma unroll 1
         for (u32 i = threadIdx.x; i < count; i += THREADS) weight += list[i] >= trial ? weigh(list[i]) : 0;
         weight = block_reduce<THREADS>(weight, Sum());
@@ -74,7 +72,7 @@ INLINE u64 greatest(const u64* list, u32 count) {
     return block_reduce<THREADS>(best, Max());
 }
 
-// Gumbel noise from SplitMix64. It works from 1 − u, where f32 has the precision that winners need.
+// Gumbel-max's noise, from SplitMix64. It works from 1 − u, where f32 has the precision that winners need.
 INLINE float noise(u64 key, u32 token) {
     u64 bits = key + (token + 1ull) * 0x9E3779B97F4A7C15;
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;
@@ -83,24 +81,68 @@ INLINE float noise(u64 key, u32 token) {
     return -logf(-log1pf(-fminf(rest, 0x1.FFFFFEp-1f)));
 }
 
-// One pick's logits, as its choice sees them.
+// One output row's logits, with its penalties and mask.
 struct Row {
-    const Select& op;
-    const Choice choice;
+    const Sample& op;
+    const Sampling sampling;
     float* logits;
     // The normalised input, if screened.
     const uint4* input;
     float margin;
 
-    __device__ const Penalty* penalties() const { return reinterpret_cast<const Penalty*>(op.step + choice.penalties); }
+    __device__ const Penalty* penalties() const { return reinterpret_cast<const Penalty*>(op.step + sampling.penalties); }
+
+    __device__ u32 pending_token(u32 index) const { return op.tokens[op.step[sampling.pending + index]]; }
+
+    // How many of the first `count` pending tokens are this one.
+    __device__ u32 count_pending(u32 token, u32 count) const {
+        u32 found = 0;
+#pragma unroll 1
+        for (u32 i = 0; i < count; i++) found += pending_token(i) == token;
+        return found;
+    }
+
+    // A token's place in the host's list, or NONE.
+    __device__ u32 find_penalty(u32 token) const {
+        u32 low = 0;
+        for (u32 high = sampling.penalty_count; low < high;) {
+            const u32 middle = (low + high) / 2;
+            if (penalties()[middle].token < token) low = middle + 1;
+            else high = middle;
+        }
+        return low < sampling.penalty_count && penalties()[low].token == token ? low : NONE;
+    }
+
+    __device__ float penalize(const Penalty& penalty, float logit) const {
+        const u32 occurrences = penalty.occurrences + 2 * count_pending(penalty.token, sampling.pending_count);
+        const float repetition = occurrences > 0 ? sampling.repetition : 1;
+        const float scaled = logit > 0 ? logit / repetition : logit * repetition;
+        const u32 count = occurrences / 2;
+        const float offset = count > 0 ? -sampling.presence - sampling.frequency * count : 0;
+        return fminf(fmaxf(scaled + (offset + penalty.bias), -MAX_FLOAT), MAX_FLOAT);
+    }
+
+    __device__ float with_penalty(u32 token, float logit) const {
+        const u32 place = find_penalty(token);
+        return penalize(place == NONE ? Penalty{token, 0, 0} : penalties()[place], logit);
+    }
+
+    // The host's list, and then the pending tokens. One that has come up already becomes NONE.
+    __device__ Penalty nth_penalty(u32 index) const {
+        if (index < sampling.penalty_count) return penalties()[index];
+        const u32 earlier = index - sampling.penalty_count;
+        const u32 token = pending_token(earlier);
+        const bool is_new = find_penalty(token) == NONE && count_pending(token, earlier) == 0;
+        return {is_new ? token : NONE, 0, 0};
+    }
 
     // Penalties act on ceilings, and `scan` adds the margin again.
     __device__ void apply_penalties() const {
 #pragma unroll 1
-        for (u32 i = threadIdx.x; i < choice.penalty_count; i += THREADS) {
-            const Penalty penalty = penalties()[i];
+        for (u32 i = threadIdx.x; i < sampling.penalty_count + sampling.pending_count; i += THREADS) {
+            const Penalty penalty = nth_penalty(i);
             if (penalty.token >= op.logits.width || !is_finite(logits[penalty.token])) continue;
-            float slack = op.steps ? margin * op.steps[penalty.token] : 0;
+            const float slack = op.steps ? margin * op.steps[penalty.token] : 0;
             logits[penalty.token] = penalize(penalty, logits[penalty.token] + slack) - slack;
         }
         __syncthreads();
@@ -114,7 +156,7 @@ struct Row {
             float4 x = *reinterpret_cast<const float4*>(logits + first);
             float4 step = op.steps ? __ldg(reinterpret_cast<const float4*>(op.steps + first)) : float4{0, 0, 0, 0};
             u32 word = first / 32;
-            u32 allowed = choice.mask == NONE ? ~0u : word < choice.mask_words ? __ldg(op.step + choice.mask + word) : 0;
+            u32 allowed = sampling.mask == NONE ? ~0u : word < sampling.mask_words ? __ldg(op.step + sampling.mask + word) : 0;
             // Explicitly fused, so that both scans round alike.
             float ceilings[4] = {fmaf(margin, step.x, x.x), fmaf(margin, step.y, x.y), fmaf(margin, step.z, x.z),
                                  fmaf(margin, step.w, x.w)};
@@ -138,7 +180,8 @@ struct Row {
             float sum = 0;
 #pragma unroll 2
             for (u32 at = threadIdx.x % 32; old >= lowest && at < op.input.padded() / 8; at += 32) {
-                float w[8], x[8];
+                float w[8];
+                float x[8];
                 from_halves(__ldg(&weights.halves(8 * at)), w);
                 from_halves(input[at], x);
 #pragma unroll
@@ -150,21 +193,12 @@ struct Row {
         }
         __syncthreads();
     }
-
-    __device__ float with_penalty(u32 token, float logit) const {
-        u32 low = 0;
-        for (u32 high = choice.penalty_count; low < high;) {
-            u32 middle = (low + high) / 2;
-            if (penalties()[middle].token < token) low = middle + 1;
-            else high = middle;
-        }
-        return low < choice.penalty_count && penalties()[low].token == token ? penalize(penalties()[low], logit) : logit;
-    }
 };
 
 // The margin for a rounding step of 1. Rounding errors are spread evenly, so their deviation is 1 / √12.
 INLINE float margin_for(const uint4* input, u32 padded) {
-    float squares = 0, x[8];
+    float squares = 0;
+    float x[8];
 #pragma unroll 1
     for (u32 at = threadIdx.x; at < padded / 8; at += THREADS) {
         from_halves(input[at], x);
@@ -174,12 +208,12 @@ INLINE float margin_for(const uint4* input, u32 padded) {
     return MARGIN_DEVIATIONS * sqrtf(block_reduce<THREADS>(squares, Sum()) / 12);
 }
 
-INLINE u32 choose(const Select& op) {
+INLINE u32 sample_row(const Sample& op) {
     extern __shared__ uint4 input[];
-    __shared__ u64 hands[HANDS];
+    __shared__ u64 group_bests[LANE_GROUPS];
     __shared__ u32 listed;
-    Row row = {op, op.choices[blockIdx.x], op.logits.floats(blockIdx.x), input, 0};
-    const Choice& choice = row.choice;
+    Row row = {op, op.samplings[blockIdx.x], op.logits.floats(blockIdx.x), input, 0};
+    const Sampling& sampling = row.sampling;
     if (op.steps) {
         row_to_half<THREADS>(op.input, blockIdx.x, op.norm, input);
         __syncthreads();
@@ -190,30 +224,34 @@ INLINE u32 choose(const Select& op) {
     float own_best = -MAX_FLOAT;
     u32 own_token = NONE;
     const bool finite = row.scan([&](u32 token, float ceiling) {
-        if (ceiling > own_best || own_token == NONE) own_best = ceiling, own_token = token;
+        if (ceiling > own_best || own_token == NONE) {
+            own_best = ceiling;
+            own_token = token;
+        }
     });
-    const u64 of_hand = warp_reduce<THREADS / HANDS>(own_token == NONE ? 0 : candidate(own_best, own_token), Max());
-    if (threadIdx.x % (THREADS / HANDS) == 0) hands[threadIdx.x / (THREADS / HANDS)] = of_hand;
+    const u64 group_best = warp_reduce<THREADS / LANE_GROUPS>(own_token == NONE ? 0 : candidate(own_best, own_token), Max());
+    if (threadIdx.x % (THREADS / LANE_GROUPS) == 0) group_bests[threadIdx.x / (THREADS / LANE_GROUPS)] = group_best;
     if (threadIdx.x == 0) listed = 0;
     if (__syncthreads_or(!finite)) return NONE;
-    u64 best = greatest(hands, HANDS);
+    u64 best = greatest(group_bests, LANE_GROUPS);
     if (best == 0) return NONE;
-    if (choice.shortlist == 1 && !op.steps) return token_of(best);
+    if (sampling.shortlist == 1 && !op.steps) return token_of(best);
 
     auto one = [](u64) { return 1ull; };
-    auto log_odds = [&](float logit) { return (logit - logit_of(best)) / choice.temperature; };
-    auto odds = [&](float logit) { return __float2ull_rn(__expf(log_odds(logit)) * 0x1p40f); };
-    const bool nucleus_of_all = choice.shortlist == 0 && choice.top_p < 1;
+    auto log_ratio = [&](float logit) { return (logit - logit_of(best)) / sampling.temperature; };
+    // A token's probability relative to the best one's, in fixed point.
+    auto weight_of = [&](float logit) { return __float2ull_rn(__expf(log_ratio(logit)) * 0x1p40f); };
+    const bool nucleus_of_all = sampling.shortlist == 0 && sampling.top_p < 1;
     float floor = -MAX_FLOAT;
     if (nucleus_of_all) {
         // Tokens this unlikely cannot together fill the tail that is cut.
-        floor = logit_of(best) + choice.temperature * __logf((1 - choice.top_p) / op.logits.width);
-    } else if (choice.shortlist > 0 && choice.shortlist <= HANDS) {
-        const u64 ceiling = cut(hands, HANDS, choice.shortlist, one);
+        floor = logit_of(best) + sampling.temperature * __logf((1 - sampling.top_p) / op.logits.width);
+    } else if (sampling.shortlist > 0 && sampling.shortlist <= LANE_GROUPS) {
+        const u64 ceiling = cut(group_bests, LANE_GROUPS, sampling.shortlist, one);
         u64 lowest = ceiling;
         if (lowest != 0 && op.steps) {
-            row.rescore(hands, HANDS, lowest);
-            lowest = block_reduce<THREADS>(hands[threadIdx.x % HANDS], Min());
+            row.rescore(group_bests, LANE_GROUPS, lowest);
+            lowest = block_reduce<THREADS>(group_bests[threadIdx.x % LANE_GROUPS], Min());
         }
         // Never above the ceiling that gave it, so the shortlist is full even if a margin fell short.
         if (lowest != 0) floor = fminf(logit_of(lowest), logit_of(ceiling));
@@ -223,7 +261,7 @@ INLINE u32 choose(const Select& op) {
     u64 total = 0;
     row.scan([&](u32 token, float ceiling) {
         if (ceiling >= floor) list[atomicAdd(&listed, 1)] = candidate(ceiling, token);
-        if (nucleus_of_all) total += odds(ceiling);
+        if (nucleus_of_all) total += weight_of(ceiling);
     });
     __syncthreads();
     const u32 count = listed;
@@ -231,27 +269,27 @@ INLINE u32 choose(const Select& op) {
         row.rescore(list, count, 0);
         best = greatest(list, count);
     }
-    if (choice.shortlist == 1) return token_of(best);
+    if (sampling.shortlist == 1) return token_of(best);
 
-    u64 lowest = choice.shortlist > 0 ? cut(list, count, choice.shortlist, one) : 0;
-    if (choice.top_p < 1) {
-        auto weigh = [&](u64 entry) { return entry >= lowest ? odds(logit_of(entry)) : 0; };
+    u64 lowest = sampling.shortlist > 0 ? cut(list, count, sampling.shortlist, one) : 0;
+    if (sampling.top_p < 1) {
+        auto weigh = [&](u64 entry) { return entry >= lowest ? weight_of(logit_of(entry)) : 0; };
 #pragma unroll 1
         for (u32 i = threadIdx.x; i < count && !nucleus_of_all; i += THREADS) total += weigh(list[i]);
-        u64 wanted = __double2ull_ru(double(block_reduce<THREADS>(total, Sum())) * choice.top_p);
+        u64 wanted = __double2ull_ru(double(block_reduce<THREADS>(total, Sum())) * sampling.top_p);
         lowest = max(lowest, cut(list, count, max(wanted, 1ull), weigh));
     }
     u64 winner = 0;
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < count; i += THREADS) {
         const u32 token = token_of(list[i]);
-        const float score = log_odds(logit_of(list[i]));
-        if (list[i] >= lowest && score >= choice.log_min_p) winner = max(winner, candidate(score + noise(choice.key, token), token));
+        const float score = log_ratio(logit_of(list[i]));
+        if (list[i] >= lowest && score >= sampling.log_min_p) winner = max(winner, candidate(score + noise(sampling.key, token), token));
     }
     return token_of(block_reduce<THREADS>(winner, Max()));
 }
 
-KERNEL(THREADS, 1) select_token(const Select op) {
-    const u32 token = choose(op);
-    if (threadIdx.x == 0) op.tokens[blockIdx.x] = token;
+KERNEL(THREADS, 1) sample_token(const Sample op) {
+    const u32 token = sample_row(op);
+    if (threadIdx.x == 0) op.tokens[op.samplings[blockIdx.x].token_slot] = token;
 }

@@ -1,5 +1,5 @@
-// Chooses each pick's token from its list, as core's `sampling` defines it. A workgroup owns a pick. The list's order
-// varies from run to run, so every sum over it is of integers.
+// Samples each output row's token from its list, as core's `sampling` defines it. A workgroup owns a row. The list's
+// order varies from run to run, so every sum over it is of integers.
 
 // A candidate is a 64-bit key, high word first, that sorts by logit and then lowest token first.
 fn candidate(logit: f32, token: u32) -> vec2u {
@@ -33,12 +33,13 @@ fn greatest(thread: u32, own: vec2u) -> vec2u {
     return vec2u(atomicLoad(&bins[0]), atomicLoad(&bins[1]));
 }
 
-// Candidates from `lowest` up weigh their odds against `best`, times `scale`. With a scale of 0, each weighs 1.
+// Candidates from `lowest` up weigh their probability relative to `best`, times `scale`. With a scale of 0, each
+// weighs 1.
 struct Scales { lowest: vec2u, best: f32, scale: f32 }
 
 fn weight_of(key: vec2u, scales: Scales) -> u32 {
     if !reaches(key, scales.lowest) { return 0; }
-    return select(u32(round(exp(log_odds(logit_of(key), scales.best)) * scales.scale)), 1u, scales.scale == 0);
+    return select(u32(round(exp(log_ratio(logit_of(key), scales.best)) * scales.scale)), 1u, scales.scale == 0);
 }
 
 fn total_weight(thread: u32, count: u32, scales: Scales) -> u32 {
@@ -50,7 +51,7 @@ fn total_weight(thread: u32, count: u32, scales: Scales) -> u32 {
     return atomicLoad(&bins[0]);
 }
 
-// The highest cut that leaves at least `wanted` of weight at or above it, found a byte at a time.
+// Top-k and top-p by radix select: the highest cut that leaves at least `wanted` of weight at or above it.
 fn cut(thread: u32, count: u32, wanted: u32, scales: Scales) -> vec2u {
     var found = vec2u();
     var known = vec2u();
@@ -79,22 +80,22 @@ fn cut(thread: u32, count: u32, wanted: u32, scales: Scales) -> vec2u {
 }
 
 // These work on 64-bit integers, low word first.
-fn times(a: vec2u, b: vec2u) -> vec2u {
+fn multiply(a: vec2u, b: vec2u) -> vec2u {
     let halves = vec4u(a.x & 0xFFFF, a.x >> 16, b.x & 0xFFFF, b.x >> 16);
     let middle = halves.y * halves.z + ((halves.x * halves.z) >> 16);
     let carry = halves.y * halves.w + (middle >> 16) + ((halves.x * halves.w + (middle & 0xFFFF)) >> 16);
     return vec2u(a.x * b.x, carry + a.x * b.y + a.y * b.x);
 }
 
-fn stirred(a: vec2u, shift: u32) -> vec2u { return a ^ vec2u((a.x >> shift) | (a.y << (32 - shift)), a.y >> shift); }
+fn xor_shifted(a: vec2u, shift: u32) -> vec2u { return a ^ vec2u((a.x >> shift) | (a.y << (32 - shift)), a.y >> shift); }
 
-// Gumbel noise from SplitMix64. It works from 1 − u, where f32 has the precision that winners need.
+// Gumbel-max's noise, from SplitMix64. It works from 1 − u, where f32 has the precision that winners need.
 fn noise(token: u32) -> f32 {
-    var bits = times(vec2u(token + 1, 0), vec2u(0x7F4A7C15, 0x9E3779B9)) + choice.key;
-    bits.y += u32(bits.x < choice.key.x);
-    bits = times(stirred(bits, 30u), vec2u(0x1CE4E5B9, 0xBF58476D));
-    bits = times(stirred(bits, 27u), vec2u(0x133111EB, 0x94D049BB));
-    let high = stirred(bits, 31u).y;
+    var bits = multiply(vec2u(token + 1, 0), vec2u(0x7F4A7C15, 0x9E3779B9)) + sampling.key;
+    bits.y += u32(bits.x < sampling.key.x);
+    bits = multiply(xor_shifted(bits, 30u), vec2u(0x1CE4E5B9, 0xBF58476D));
+    bits = multiply(xor_shifted(bits, 27u), vec2u(0x133111EB, 0x94D049BB));
+    let high = xor_shifted(bits, 31u).y;
     let rest = (f32(~high) + 0.5) * 0x1p-32f;
     // Near 1, WGSL bounds only the absolute error of `log`.
     let series = rest * (1 + rest * (1.0 / 2 + rest * (1.0 / 3 + rest * (1.0 / 4 + rest / 5))));
@@ -102,45 +103,45 @@ fn noise(token: u32) -> f32 {
 }
 
 @compute @workgroup_size(THREADS)
-fn choose(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id: vec3u) {
-    take_pick(id.x);
+fn sample_token(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id: vec3u) {
+    take_row(id.x);
     // A browser takes all private variables to differ between threads, so barriers depend on this copy.
-    let shared_choice = choice_of(id.x);
+    let uniform_sampling = sampling_of(id.x);
     let count = list_length(thread);
     var own = vec2u();
     for (var index = thread; index < count; index += THREADS) {
         if reaches(entry(index), own) { own = entry(index); }
     }
     let best = greatest(thread, own);
-    if count <= 1 || shared_choice.shortlist == 1 {
-        if thread == 0 { tokens[id.x] = select(token_of(best), NONE, count == 0); }
+    if count <= 1 || uniform_sampling.shortlist == 1 {
+        if thread == 0 { tokens[sampling.token_slot] = select(token_of(best), NONE, count == 0); }
         return;
     }
 
     var scales = Scales(vec2u(), logit_of(best), 0);
-    if shared_choice.shortlist > 0 { scales.lowest = cut(thread, count, choice.shortlist, scales); }
-    if shared_choice.top_p < 1 {
+    if uniform_sampling.shortlist > 0 { scales.lowest = cut(thread, count, sampling.shortlist, scales); }
+    if uniform_sampling.top_p < 1 {
         // The scale makes the total about 2³¹. For a shortlist, a coarse sum finds it.
         var total = 0x1p31f;
-        if shared_choice.shortlist > 0 {
+        if uniform_sampling.shortlist > 0 {
             scales.scale = total / f32(count);
             scales.scale *= total / f32(total_weight(thread, count, scales) + count);
             total = f32(total_weight(thread, count, scales));
         } else {
             scales.scale = total / bitcast<f32>(lists[list - 1]);
         }
-        let nucleus = cut(thread, count, max(u32(ceil(total * choice.top_p)), 1), scales);
+        let nucleus = cut(thread, count, max(u32(ceil(total * sampling.top_p)), 1), scales);
         if reaches(nucleus, scales.lowest) { scales.lowest = nucleus; }
     }
 
     own = vec2u();
     for (var index = thread; index < count; index += THREADS) {
         let key = entry(index);
-        let score = log_odds(logit_of(key), scales.best);
-        if !reaches(key, scales.lowest) || (score < choice.log_min_p && key.x != best.x) { continue; }
+        let score = log_ratio(logit_of(key), scales.best);
+        if !reaches(key, scales.lowest) || (score < sampling.log_min_p && key.x != best.x) { continue; }
         let drawn = candidate(score + noise(token_of(key)), token_of(key));
         if reaches(drawn, own) { own = drawn; }
     }
     let winner = greatest(thread, own);
-    if thread == 0 { tokens[id.x] = token_of(winner); }
+    if thread == 0 { tokens[sampling.token_slot] = token_of(winner); }
 }

@@ -1,0 +1,217 @@
+//! The seam between models and hardware. A backend takes whole graphs, so it is free to fuse or record them.
+
+mod limits;
+mod registry;
+mod timeout;
+
+pub use limits::Limits;
+pub use registry::Registry;
+pub use timeout::StepTimeout;
+
+use std::time::Duration;
+
+use crate::communicator::Communicator;
+use crate::graph::{CacheShape, Graph};
+use crate::step::{Output, PAGE_TOKENS, Step};
+use crate::weights::{Slab, WeightId, WeightSpec};
+use crate::{Error, Pending, Result};
+
+/// A bound on a host backend's activations and logits.
+const HOST_WORKING_BYTES: u64 = 200_000_000;
+
+/// Something that runs graphs. It knows no model's name.
+pub trait Backend: Executor {
+    /// What it runs on.
+    fn device(&self) -> &Device;
+
+    /// The memory that a weight would take here, with any padding or second copy.
+    fn footprint(&self, spec: &WeightSpec) -> Footprint;
+
+    /// The memory that a program would take beside its weights. The pools' sizes in `limits` do not count.
+    fn memory_needs(&self, graph: &Graph, _weights: &[WeightSpec], _limits: &Limits) -> Result<MemoryNeeds> {
+        let pools = PoolNeeds::of_graph(graph, |cache| Ok(cache.bytes_per_token()), None)?;
+        Ok(MemoryNeeds { working_bytes: HOST_WORKING_BYTES, pools })
+    }
+
+    /// Sets how long to wait for a device that may have hung. A backend that runs on the host never waits.
+    fn set_step_timeout(&mut self, _timeout: Duration) {}
+
+    /// Reserves room for a weight, replacing any that has the same id.
+    fn allocate(&mut self, id: WeightId, spec: &WeightSpec) -> Result<()>;
+
+    /// Repacks one slab into the kernels' layout. The caller covers the whole weight before compiling with it.
+    fn upload(&mut self, id: WeightId, slab: Slab) -> Pending<'_, ()>;
+
+    /// Frees a weight that no live program uses.
+    fn release_weight(&mut self, id: WeightId);
+
+    /// Prepares a graph, with pools of its own, for any step within `limits`. A sharded one needs a communicator.
+    fn compile(&mut self, graph: &Graph, limits: Limits, communicator: Option<Communicator>) -> Pending<'_, Program>;
+
+    /// Frees a program and its pools.
+    fn release_program(&mut self, id: ProgramId);
+
+    /// Measures what the device can do at best, as a yardstick. Not every backend can.
+    fn peaks(&mut self) -> Result<Option<Peaks>> {
+        Ok(None)
+    }
+}
+
+/// Runs compiled programs: a backend, or several as one.
+pub trait Executor {
+    /// Starts a step, without waiting for earlier ones. Steps run one after another, in the order they were submitted.
+    fn submit(&mut self, program: ProgramId, step: &Step) -> Result<Ticket>;
+
+    /// Waits for a step's result, and for no later step. Each ticket is read once.
+    fn read(&mut self, ticket: Ticket) -> Pending<'_, Output>;
+
+    /// Switches the timing of single kernels on or off, and returns what was timed so far. Not every backend can.
+    fn profile(&mut self, _on: bool) -> Profile {
+        Profile::new()
+    }
+}
+
+/// The seconds of each launch, by kernel and shape.
+pub type Profile = std::collections::BTreeMap<String, Vec<f64>>;
+
+/// A device's limits.
+#[derive(Clone, Copy, Debug, serde::Serialize)]
+pub struct Peaks {
+    /// Read from main memory.
+    pub bytes_per_second: f64,
+    /// Of int4 levels by int8 activations, with nothing to dequantize.
+    pub multiplies_per_second: f64,
+}
+
+/// A backend's hardware.
+#[derive(Clone, Debug)]
+pub struct Device {
+    /// The backend's name, as `--backend` takes it.
+    pub backend: &'static str,
+    /// The hardware in words, with the reason for any choice made on the user's behalf.
+    pub description: String,
+    /// What was free of its own memory when it was opened. `None` if it uses the system's.
+    pub free_bytes: Option<u64>,
+    /// What its matmuls round activations to.
+    pub activations: Precision,
+    /// The tokens in a step that keep it busy. More would only delay requests that are decoding.
+    pub step_rows: usize,
+    /// The same for output rows.
+    pub step_output_rows: usize,
+    /// Up to this many rows, a step takes little longer than with one, so spare rows may as well verify drafts.
+    pub speculation_budget: usize,
+    /// How many submitted steps hide the host's time between them.
+    pub steps_in_flight: usize,
+}
+
+/// The type that a matmul's activations have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Precision {
+    /// They are not rounded.
+    F32,
+    /// For every matmul, attention's included.
+    F16,
+    /// For quantized weights, with a scale for each block.
+    Int8,
+}
+
+impl Device {
+    /// A backend that runs on the processor, in the system's memory.
+    pub fn on_host(backend: &'static str, description: String, activations: Precision) -> Self {
+        Self {
+            backend,
+            description,
+            free_bytes: None,
+            activations,
+            step_rows: 240,
+            step_output_rows: 48,
+            speculation_budget: 6,
+            // A step runs inside `submit`, so there is nothing to overlap.
+            steps_in_flight: 1,
+        }
+    }
+}
+
+/// What a program costs on a backend.
+#[derive(Clone, Debug)]
+pub struct MemoryNeeds {
+    /// Activations, logits and whatever else does not grow with the context.
+    pub working_bytes: u64,
+    /// One for each of the graph's pools.
+    pub pools: Vec<PoolNeeds>,
+}
+
+impl MemoryNeeds {
+    /// One token's keys and values over all layers, with any padding.
+    pub fn kv_bytes_per_token(&self) -> u64 {
+        self.pools.iter().map(|pool| pool.bytes_per_token).sum()
+    }
+}
+
+/// What one pool's caches cost on a backend.
+#[derive(Clone, Copy, Debug)]
+pub struct PoolNeeds {
+    /// One token's keys and values, with any padding.
+    pub bytes_per_token: u64,
+    /// The most tokens that the pool can address.
+    pub max_tokens: usize,
+}
+
+impl PoolNeeds {
+    /// For each pool, on a backend where a token takes `token_bytes` in a cache, and no cache can pass `max_cache_bytes`.
+    pub fn of_graph(
+        graph: &Graph,
+        token_bytes: impl Fn(&CacheShape) -> Result<u64>,
+        max_cache_bytes: Option<u64>,
+    ) -> Result<Vec<Self>> {
+        let mut pools = vec![Self { bytes_per_token: 0, max_tokens: usize::MAX }; graph.pools.len()];
+        for cache in &graph.caches {
+            let pool = &mut pools[cache.pool.0];
+            let bytes = token_bytes(cache)?;
+            pool.bytes_per_token += bytes;
+            if let Some(max_bytes) = max_cache_bytes {
+                let whole_pages = (max_bytes / bytes) as usize / PAGE_TOKENS;
+                pool.max_tokens = pool.max_tokens.min(whole_pages * PAGE_TOKENS);
+            }
+        }
+        Ok(pools)
+    }
+}
+
+/// What a weight costs on a backend.
+#[derive(Clone, Copy, Debug)]
+pub struct Footprint {
+    /// The bytes that it occupies.
+    pub resident: u64,
+    /// The bytes that decoding one greedy token reads from it.
+    pub read_per_token: u64,
+}
+
+/// Names a program within one backend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ProgramId(pub u64);
+
+/// A compiled graph.
+#[derive(Clone, Debug)]
+pub struct Program {
+    /// What to submit steps to.
+    pub id: ProgramId,
+    /// The steps that it takes.
+    pub limits: Limits,
+    /// The kernel chosen for each op of the graph.
+    pub kernels: Vec<String>,
+}
+
+/// A claim on the result of a submitted step.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Ticket(pub u64);
+
+/// The error for a weight that is used before [`Backend::allocate`].
+pub fn unallocated(id: WeightId) -> Error {
+    Error::Backend(format!("{id:?} was not allocated"))
+}
+
+/// The ranks that an `AllReduce` sums with.
+pub fn other_ranks(communicator: Option<&Communicator>) -> Result<&Communicator> {
+    communicator.ok_or_else(|| Error::Backend("one rank's graph was run without the others".into()))
+}

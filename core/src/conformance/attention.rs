@@ -1,0 +1,134 @@
+//! Cases for `Rope` and `Attention`.
+
+use super::case::{Case, Tolerance};
+use super::rig::Rig;
+use crate::graph::{Attention, Mask, Op, Rope, Rotary, Rows, ValueId};
+use crate::step::{OutputRow, PAGE_TOKENS};
+use crate::weights::{Float, Format};
+
+/// One layer's attention.
+#[derive(Clone)]
+pub struct Layer {
+    pub kv_head_of: Vec<usize>,
+    pub head_dim: usize,
+    /// With QK norm and log-n scaling.
+    pub normed: bool,
+    pub mask: Mask,
+    pub scale: f32,
+}
+
+impl Layer {
+    pub fn causal(kv_head_of: Vec<usize>, head_dim: usize, normed: bool) -> Self {
+        Self { kv_head_of, head_dim, normed, mask: Mask::Causal, scale: Attention::usual_scale(head_dim) }
+    }
+
+    /// Qwen2.5's seven query heads to a KV head.
+    pub fn seven_to_one(kv_heads: usize, head_dim: usize) -> Self {
+        Self::causal((0..7 * kv_heads).map(|head| head / 7).collect(), head_dim, false)
+    }
+
+    fn kv_heads(&self) -> usize {
+        self.kv_head_of.last().map_or(0, |last| last + 1)
+    }
+
+    fn width(&self) -> usize {
+        self.kv_head_of.len() * self.head_dim
+    }
+
+    /// Adds its ops, with a rotary of its own. Returns the rotated queries and the output.
+    fn add_to(self, rig: &mut Rig) -> [ValueId; 2] {
+        let Self { head_dim, normed, mask, scale, .. } = self;
+        let frequencies = rig.numbers(head_dim / 2, 0.0, 1.0);
+        let rotary = rig.graph.rotary(Rotary { frequencies, gain: 1.1, log_gain: if normed { 0.2 } else { 0.0 } });
+        let qkv = rig.any_input(self.width() + 2 * self.kv_heads() * head_dim);
+        let [queries, output] = [self.width(); 2].map(|width| rig.graph.value(Rows::Tokens, width));
+        let [query_norm, key_norm] = [head_dim; 2].map(|width| normed.then(|| rig.norm(width).0));
+        let cache = rig.graph.cache(mask, self.kv_heads(), head_dim);
+        rig.graph.ops.push(Op::Rope(Rope { qkv, query_norm, key_norm, rotary, cache, queries }));
+        rig.test(Op::Attention(Attention { queries, cache, kv_head_of: self.kv_head_of, mask, scale, output }));
+        [queries, output]
+    }
+}
+
+/// A case with no steps yet.
+fn tapped(mut rig: Rig, layer: Layer) -> Case {
+    let Layer { head_dim, mask, .. } = layer;
+    let name = format!(
+        "rope and attention, {} heads on {} of size {head_dim}, {mask:?}",
+        layer.kv_head_of.len(),
+        layer.kv_heads()
+    );
+    let width = layer.width();
+    let values = layer.add_to(&mut rig);
+    rig.graph.ops.extend(values.map(Op::Tap));
+    Case { name, rig, width, tolerance: Tolerance::ATTENTION }
+}
+
+/// Prefill chunks, decoded rows and a draft that crosses into a new page, in mixed steps.
+fn add_ragged_steps(rig: &mut Rig) {
+    rig.step(&[0..70, 0..1, 0..31]);
+    rig.step(&[70..71, 1..45, 31..32]);
+    rig.step(&[71..72, 0..0, 32..33]);
+    rig.step(&[72..93, 45..46, 0..0]);
+    // Every row samples, as when a draft is verified.
+    rig.step(&[93..99, 0..0, 33..34]).output_rows = (0..7).map(OutputRow::greedy).collect();
+    // A new sequence in used pages must not see what they held.
+    rig.step(&[0..3, 46..47, 0..0]);
+}
+
+pub fn ragged(rig: Rig, layer: Layer) -> Case {
+    let mut case = tapped(rig, layer);
+    add_ragged_steps(&mut case.rig);
+    case
+}
+
+/// One sequence, in chunks of these lengths.
+pub fn chunked(rig: Rig, layer: Layer, lengths: impl Iterator<Item = usize>) -> Case {
+    let mut case = tapped(rig, layer);
+    let mut start = 0;
+    for length in lengths {
+        case.rig.step(std::slice::from_ref(&(start..start + length)));
+        start += length;
+    }
+    case
+}
+
+pub fn bidirectional(rig: Rig) -> Case {
+    let mut case = tapped(rig, Layer { mask: Mask::Full, ..Layer::causal(vec![0, 1], 104, false) });
+    case.rig.step(&[0..70, 0..1, 0..32]);
+    case.rig.step(&[0..17, 0..0, 0..0]);
+    case
+}
+
+/// Layers that differ in mask, pool, rope, scale and head size. Only matmuls and a gather read what they write, so a
+/// backend may keep it in f16.
+pub fn hybrid(mut rig: Rig) -> Case {
+    let width = 100;
+    let sliding = Layer { mask: Mask::Window(24), scale: 0.07, ..Layer::causal(vec![0, 0, 1], 80, true) };
+    for layer in [Layer::causal(vec![0, 0], 64, false), sliding] {
+        let [_, attn_out] = layer.add_to(&mut rig);
+        for input in [attn_out, rig.gather(attn_out)] {
+            let (op, output) = rig.projection(input, Format::Dense(Float::F16), width);
+            rig.graph.ops.extend([op, Op::Tap(output)]);
+        }
+    }
+    add_ragged_steps(&mut rig);
+    Case { name: "full and sliding attention chained into matmuls".into(), rig, width, tolerance: Tolerance::ATTENTION }
+}
+
+/// Positions past 32,000, in a pool of so many pages.
+pub fn far(mut rig: Rig, pages: usize, layer: Layer) -> Case {
+    const FILLED_PAGES: usize = 3;
+    const START: usize = 1010 * PAGE_TOKENS;
+    rig.pages = pages;
+    let mut case = tapped(rig, layer);
+    let filled = case.rig.step(&[0..FILLED_PAGES * PAGE_TOKENS, 0..0]).spans[0].leases[0].pages.clone();
+    // Writing 32,000 tokens would take the reference hours, so the far sequence's past is these pages over and over.
+    for positions in [START..START + 3, START + 3..START + 4] {
+        let past = &mut case.rig.step(&[0..0, positions]).spans[0].leases[0].pages[..START / PAGE_TOKENS];
+        for (page, filled) in past.iter_mut().zip(filled.iter().cycle()) {
+            *page = *filled;
+        }
+    }
+    Case { name: format!("{}, far into a cache of {pages} pages", case.name), ..case }
+}

@@ -1,0 +1,45 @@
+//! A case of the op suite, and how far from the reference it may be.
+
+use super::rig::Rig;
+use crate::backend::Precision;
+
+pub struct Case {
+    pub name: String,
+    pub rig: Rig,
+    /// The width of the rows that are compared.
+    pub width: usize,
+    pub tolerance: Tolerance,
+}
+
+/// The largest error that passes, by what a backend's matmuls round activations to.
+#[derive(Clone, Copy)]
+pub struct Tolerance {
+    f32: f64,
+    f16: f64,
+    int8: f64,
+}
+
+impl Tolerance {
+    /// For copies.
+    pub const EXACT: Self = Self::always(0.0);
+    /// Room for f32 sums in another order, and no more.
+    pub const F32: Self = Self::always(1e-5);
+    /// Rounding both operands to f16 costs about 3e-4, and SwiGLU or a softmax magnifies that.
+    pub const MATMUL: Self = Self { f16: 2e-3, ..Self::F32 };
+    /// A key that differs in its last f32 bit can round to the next f16 in the cache.
+    pub const ATTENTION: Self = Self { f16: Self::MATMUL.f16, ..Self::always(5e-4) };
+    /// Rounding evenly spread activations to the nearest of ±127 steps costs 1 / 254, or 3.9e-3. Truncating doubles that.
+    pub const ROUNDED_MATMUL: Self = Self { int8: 5e-3, ..Self::MATMUL };
+
+    const fn always(limit: f64) -> Self {
+        Self { f32: limit, f16: limit, int8: limit }
+    }
+
+    pub fn limit(self, activations: Precision) -> f64 {
+        match activations {
+            Precision::F32 => self.f32,
+            Precision::F16 => self.f16,
+            Precision::Int8 => self.int8,
+        }
+    }
+}

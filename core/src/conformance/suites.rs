@@ -1,0 +1,88 @@
+//! Which cases each suite has.
+
+use super::attention::{self, Layer};
+use super::case::Case;
+use super::matmul::{self, AWKWARD_ROWS, Fusion};
+use super::rig::Rig;
+use super::rows::{self, MapKind};
+use super::sample;
+use crate::graph::Mask;
+use crate::weights::{Bits, Float, Format, Grouping};
+
+const F32: Format = Format::Dense(Float::F32);
+const F16: Format = Format::Dense(Float::F16);
+const BF16: Format = Format::Dense(Float::Bf16);
+const REAL_ROWS: &[usize] = &[1, 7, 16, 17, 64, 200];
+
+fn int4(group: usize) -> Format {
+    Format::Quantized(Grouping { bits: Bits::Four, group })
+}
+
+fn int8(group: usize) -> Format {
+    Format::Quantized(Grouping { bits: Bits::Eight, group })
+}
+
+/// Widths that no vector divides, odd head counts, and groups and windows of any size.
+pub fn awkward(seed: u64) -> Vec<Case> {
+    let dense = [(F32, 100), (F16, 588), (BF16, 160)];
+    let in_int4 =
+        [(128, 896), (64, 576), (32, 96), (320, 320), (48, 96), (12, 36)].map(|(group, inputs)| (int4(group), inputs));
+    let in_int8 = [(128, 256), (32, 160), (576, 576), (20, 60)].map(|(group, inputs)| (int8(group), inputs));
+    let fusions = [(Fusion::None, 128), (Fusion::BiasAndResidual, 107), (Fusion::NormAndSwiGlu, 150)];
+    let layers = [
+        Layer::causal(vec![0; 7], 64, false),
+        Layer::causal(vec![0, 0, 1, 1], 128, true),
+        Layer::causal(vec![0, 1, 2], 80, false),
+        Layer::causal(vec![0, 1, 1, 1], 104, true),
+        Layer::causal(vec![0; 18], 6, false),
+        Layer { mask: Mask::Window(1), ..Layer::causal(vec![0, 1], 64, false) },
+        Layer { mask: Mask::Window(32), ..Layer::causal(vec![0, 1], 96, false) },
+        Layer { mask: Mask::Window(40), scale: 0.2, ..Layer::causal(vec![0; 5], 64, false) },
+    ];
+    let heads = [(F32, 160), (F16, 576), (BF16, 256), (F16, 100), (int4(64), 128)];
+
+    let rig = || Rig::new(seed);
+    let mut cases = Vec::from([F32, F16, BF16].map(|format| rows::embed(rig(), format)));
+    cases.push(rows::feed(rig()));
+    cases.extend(MapKind::ALL.map(|kind| rows::map(rig(), kind)));
+    for (format, inputs) in dense.into_iter().chain(in_int4).chain(in_int8) {
+        cases.extend(
+            fusions.map(|(fusion, outputs)| matmul::linear(rig(), format, [inputs, outputs], fusion, AWKWARD_ROWS)),
+        );
+    }
+    cases.extend([int4(128), int8(32)].map(|format| matmul::rounded_linear(rig(), format)));
+    cases.push(matmul::mlp_chain(rig()));
+    cases.extend(layers.map(|layer| attention::ragged(rig(), layer)));
+    cases.extend([attention::bidirectional(rig()), attention::hybrid(rig())]);
+    cases.extend(heads.map(|(format, hidden)| sample::sample(rig(), format, hidden, 499)));
+    cases.extend([0, 3].map(|top_k| sample::pending_tokens(rig(), top_k)));
+    cases
+}
+
+/// Qwen2.5-0.5B's and 7B's.
+pub fn real_shapes(seed: u64) -> Vec<Case> {
+    let linears = [
+        (int4(128), [896, 2 * 4864], Fusion::NormAndSwiGlu),
+        (int4(128), [4864, 896], Fusion::BiasAndResidual),
+        (int4(128), [3584, 3584], Fusion::BiasAndResidual),
+        (int8(128), [3584, 896], Fusion::NormAndSwiGlu),
+        (F16, [896, 4864], Fusion::None),
+    ];
+    let layers = [Layer::seven_to_one(2, 64), Layer::seven_to_one(4, 128)];
+
+    let rig = || Rig::new(seed);
+    let mut cases =
+        Vec::from(linears.map(|(format, shape, fusion)| matmul::linear(rig(), format, shape, fusion, REAL_ROWS)));
+    cases.extend(layers.map(|layer| attention::chunked(rig(), layer, REAL_ROWS.iter().rev().copied())));
+    cases.push(sample::sample(rig(), F16, 896, 9001));
+    cases
+}
+
+pub fn long(seed: u64) -> Vec<Case> {
+    vec![attention::far(Rig::new(seed), 3100, Layer::seven_to_one(2, 64))]
+}
+
+/// A page of these holds 2¹⁵ numbers, and sequences take pages from the end of the pool.
+pub fn far(seed: u64) -> Vec<Case> {
+    vec![attention::far(Rig::new(seed), 140_000, Layer::seven_to_one(4, 128))]
+}

@@ -1,0 +1,23 @@
+//! A step in the making.
+
+use super::vision::ImageSlice;
+use crate::step::Step;
+
+/// What the scheduler hands the engine to submit.
+#[derive(Default)]
+pub struct Batch {
+    /// Counts the model's steps from 0.
+    pub number: u64,
+    pub step: Step,
+    /// The rows of `step` that the vision encoder must feed.
+    pub image_slices: Vec<ImageSlice>,
+}
+
+/// What one sequence may add to a [`Batch`].
+#[derive(Clone, Copy)]
+pub struct Budget {
+    pub rows: usize,
+    pub output_rows: usize,
+    /// Of those rows, how many may be a draft's.
+    pub draft_rows: usize,
+}

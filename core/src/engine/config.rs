@@ -1,0 +1,19 @@
+//! What the engine needs to know of a compiled model.
+
+use crate::backend::Limits;
+use crate::graph::CachePool;
+
+/// A model's limits, and how it is to be run.
+#[derive(Clone, Debug)]
+pub struct EngineConfig {
+    /// The largest step, the pages in each pool, and how many steps may be in flight.
+    pub limits: Limits,
+    /// The graph's pools.
+    pub pools: Vec<CachePool>,
+    /// The most tokens in a prompt and its answer.
+    pub context: usize,
+    /// The number of logits.
+    pub vocabulary: usize,
+    /// Drafts fill steps up to this many rows. 0 switches speculation off.
+    pub speculation_budget: usize,
+}

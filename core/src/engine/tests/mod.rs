@@ -1,0 +1,4 @@
+mod overlap;
+mod scheduling;
+mod toy;
+mod windows;

@@ -1,0 +1,85 @@
+//! The layout of a step's buffer: fixed tables, and then the lists that they point into.
+
+use crate::graph::PoolId;
+
+/// Declares structs of numbers for kernels. `Pod` refuses hidden padding, so they have the layout that C gives them.
+#[macro_export]
+macro_rules! plain_structs {
+    ($($visibility:vis $name:ident { $($($field:ident),+: $type:ty);+ })*) => {$(
+        #[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
+        #[repr(C)]
+        $visibility struct $name { $($(pub $field: $type,)+)+ }
+    )*};
+}
+
+// Field for field as `shaders` declares and explains them.
+plain_structs! {
+    pub SamplingRow {
+        key: u64;
+        temperature, top_p, log_min_p: f32;
+        shortlist, mask, mask_words: u32;
+        repetition, presence, frequency: f32;
+        penalties, penalty_count, pending, pending_count, token_slot: u32
+    }
+    pub Place { token, position, output_source: u32 }
+    pub Task {
+        first_row, first_position, last_position, first_query, end_query, page_table, first_page, end_page, part, parts: u32
+    }
+    pub Split { row, first_part, parts: u32 }
+}
+
+/// No page, part, mask or token.
+pub const NONE: u32 = u32::MAX;
+/// Marks a [`Place::token`] that is a slot among the sampled tokens.
+pub const PENDING: u32 = 1 << 31;
+
+/// All that a step's launches depend on. Steps of equal shape can share a CUDA graph.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Shape {
+    /// Tokens.
+    pub rows: usize,
+    /// Rows that sample a token.
+    pub output_rows: usize,
+    /// The graph's pools. Each has a table with every row's page.
+    pub pools: usize,
+    /// The graph's distinct masks. Each has a table of tasks and one of splits.
+    pub plans: usize,
+    /// Pieces of attention for each KV head, in each plan.
+    pub tasks: usize,
+    /// Rows whose attention is split along the keys, in each plan.
+    pub splits: usize,
+    /// Whether a shortlist decides every output row, so that the head can be screened.
+    pub shortlisted: bool,
+}
+
+const fn words<T>() -> usize {
+    size_of::<T>() / size_of::<u32>()
+}
+
+/// Where each table starts, in words. Sampling's is at 0, because it alone needs 8-byte alignment.
+impl Shape {
+    /// Each row's token and position, and each output row's source.
+    pub fn places_offset(&self) -> usize {
+        self.output_rows * words::<SamplingRow>()
+    }
+
+    /// The page that each row writes in a pool.
+    pub fn pages_offset(&self, pool: PoolId) -> usize {
+        self.places_offset() + self.rows.max(self.output_rows) * words::<Place>() + pool.0 * self.rows
+    }
+
+    /// One plan's tasks.
+    pub fn tasks_offset(&self, plan: usize) -> usize {
+        self.pages_offset(PoolId(self.pools)) + plan * self.tasks * words::<Task>()
+    }
+
+    /// One plan's splits.
+    pub fn splits_offset(&self, plan: usize) -> usize {
+        self.tasks_offset(self.plans) + plan * self.splits * words::<Split>()
+    }
+
+    /// Page tables, penalties and masks.
+    pub(super) fn lists_offset(&self) -> usize {
+        self.splits_offset(self.plans)
+    }
+}
