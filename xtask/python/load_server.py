@@ -15,7 +15,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 RACE_CLIENTS, RACE_CHATS, RACE_TOKENS, RACE_WORDS = 16, 2, 64, 64
-SOAK_CLIENTS, SOAK_REQUESTS, SOAK_KINDS = 64, 10_000, 200
+SOAK_CLIENTS = 64
+SOAK_REQUESTS = 10_000
+SOAK_KINDS = 200
+SOAK_READINGS = 10
 HANG_SECONDS = 120
 WORDS = ["time", "river", "house", "green", "music", "story", "light", "water", "stone", "night", "north", "bread"]
 
@@ -94,16 +97,17 @@ def resident_bytes(process: int) -> int:
     return next(1024 * int(line.split()[1]) for line in status if line.startswith("VmRSS:"))
 
 
-async def soak(port: int, process: int) -> dict[str, float]:
+async def soak(port: int, process: int) -> dict[str, object]:
     chance = random.Random(0)
     kinds = [(prose(chance, chance.randint(1, 12)), chance.randint(12, 48)) for _ in range(SOAK_KINDS)]
     alone = [(await chat(port, *kind)).text for kind in kinds]
     found = {"finished": 0.0, "dropped": 0.0, "different": 0.0}
+    readings = list[int]()
 
     async def work(number: int) -> None:
         kind = chance.randrange(SOAK_KINDS)
-        if number == SOAK_REQUESTS // 5:
-            found["early_bytes"] = resident_bytes(process)
+        if number > 0 and number % (SOAK_REQUESTS // SOAK_READINGS) == 0:
+            readings.append(resident_bytes(process))
         if number % 5 == 0:
             await chat(port, kinds[kind][0], 400, chunks_before_leaving=chance.randint(1, 9))
             found["dropped"] += 1
@@ -113,9 +117,10 @@ async def soak(port: int, process: int) -> dict[str, float]:
             found["finished"] += 1
 
     await in_parallel(SOAK_CLIENTS, SOAK_REQUESTS, work)
-    found["late_bytes"] = resident_bytes(process)
+    readings.append(resident_bytes(process))
     await asyncio.sleep(0.1)
-    return found | {"held": metric(port, "kv_cache_used_tokens"), "preemptions": metric(port, "preemptions_total")}
+    held = metric(port, "kv_cache_used_tokens")
+    return {**found, "held": held, "preemptions": metric(port, "preemptions_total"), "resident_bytes": readings}
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 //! `cargo xtask bench`: halfbyte and llama.cpp take turns, so that a noisy machine slows both alike.
 
+mod baseline;
 mod browser;
 mod chart;
 mod compare;
 mod cpu;
+mod engine;
 mod growth;
 mod ours;
 mod peer;
@@ -13,8 +15,10 @@ mod server;
 mod webgpu;
 
 use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use clap::ValueEnum;
 
 use crate::shell::build_release;
 use peer::Peer;
@@ -31,11 +35,15 @@ pub struct Bench {
     /// Measure one part [default: all]
     #[arg(long)]
     only: Option<Part>,
+    /// Race this other halfbyte binary instead
+    #[arg(long, value_name = "BINARY", conflicts_with = "only")]
+    baseline: Option<PathBuf>,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
     Cpu,
+    Engine,
     Growth,
     Wgpu,
     Wasm,
@@ -45,40 +53,38 @@ enum Part {
     QuantizeMemory,
 }
 
+impl Part {
+    fn measure(self, binary: &Path, threads: usize, rounds: usize) -> Result<Vec<Row>> {
+        match self {
+            Self::Cpu => cpu::measure(binary, &Peer::download()?, threads, rounds),
+            Self::Engine => engine::measure(rounds),
+            Self::Growth => {
+                let model = Peer::download()?.awq_folder(cpu::SMALL.name)?;
+                growth::measure(&cpu::ours(binary, model, threads), rounds)
+            }
+            Self::Wgpu => webgpu::measure(binary, &Peer::download()?, rounds),
+            Self::Wasm => browser::measure(binary, &Peer::download()?, rounds),
+            Self::Server => server::race(binary, &Peer::download()?, threads, rounds),
+            Self::Soak => server::soak(binary),
+            Self::QuantizeQuality => quantizer::quality(binary),
+            Self::QuantizeMemory => quantizer::memory(binary),
+        }
+    }
+}
+
 impl Bench {
     pub fn run(&self) -> Result<()> {
         let threads = self.threads.map_or_else(std::thread::available_parallelism, Ok)?.get();
         let binary = build_release("halfbyte-cli")?.join("halfbyte");
-        let peer = Peer::download()?;
-        println!("{}, {threads} threads, median of {}", peer::processor("model name")?, self.rounds);
+        let rounds = self.rounds.get();
+        println!("{}, {threads} threads, median of {rounds}", peer::processor("model name")?);
         let mut rows = Vec::new();
-        let wanted = |part| self.only.is_none_or(|only| only == part);
-        if wanted(Part::Cpu) {
-            rows.extend(cpu::measure(&binary, &peer, threads, self.rounds.get())?);
-        }
-        if wanted(Part::Growth) {
-            rows.extend(growth::measure(
-                &cpu::ours(&binary, peer.awq_folder(cpu::SMALL.name)?, threads),
-                self.rounds.get(),
-            )?);
-        }
-        if wanted(Part::Wgpu) {
-            rows.extend(webgpu::measure(&binary, &peer, self.rounds.get())?);
-        }
-        if wanted(Part::Wasm) {
-            rows.extend(browser::measure(&binary, &peer, self.rounds.get())?);
-        }
-        if wanted(Part::Server) {
-            rows.extend(server::race(&binary, &peer, threads, self.rounds.get())?);
-        }
-        if wanted(Part::Soak) {
-            rows.extend(server::soak(&binary)?);
-        }
-        if wanted(Part::QuantizeQuality) {
-            rows.extend(quantizer::quality(&binary)?);
-        }
-        if wanted(Part::QuantizeMemory) {
-            rows.extend(quantizer::memory(&binary)?);
+        if let Some(baseline) = &self.baseline {
+            rows.extend(baseline::measure(&binary, baseline, threads, rounds)?);
+        } else {
+            for &part in Part::value_variants().iter().filter(|&&part| self.only.is_none_or(|only| only == part)) {
+                rows.extend(part.measure(&binary, threads, rounds)?);
+            }
         }
         println!("\n| Measure | halfbyte | Beside | Result |\n| --- | --- | --- | --- |");
         for Row { cells, met } in &rows {

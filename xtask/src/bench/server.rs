@@ -13,6 +13,8 @@ use crate::shell::{Checked, command};
 const MIN_RATIO: f64 = 1.3;
 /// What the allocator may still add after the first fifth of a soak. A leak of 300 bytes a request is more.
 const MAX_GROWTH_BYTES: f64 = 2e6;
+/// What it may add in the second half. Steady growth at the limit above would be more than twice this.
+const MAX_LATE_GROWTH_BYTES: f64 = 0.5e6;
 
 fn load(mode: &str, server: &Listening, argument: u32) -> Result<Value> {
     let mut script = command("python3", &format!("xtask/python/load_server.py {mode} {} {argument}", server.port));
@@ -61,8 +63,8 @@ pub fn soak(binary: &Path) -> Result<Vec<Row>> {
     let different = get("different")?;
     let held = get("held")?;
     let preemptions = get("preemptions")?;
-    let early = get("early_bytes")?;
-    let late = get("late_bytes")?;
+    let readings: Vec<f64> = serde_json::from_value(found["resident_bytes"].clone())?;
+    let growth_after = |part: usize| readings[readings.len() - 1] - readings[readings.len() / part - 1];
     let answers = [
         "Soak".into(),
         format!("{} finished, {} dropped, {preemptions} preemptions", get("finished")?, get("dropped")?),
@@ -71,12 +73,13 @@ pub fn soak(binary: &Path) -> Result<Vec<Row>> {
     ];
     let memory = [
         "Soak, memory".into(),
-        format!("{:.1} MB at the end", late / 1e6),
-        format!("{:.1} MB after a fifth", early / 1e6),
-        format!("{:+.1} MB", (late - early) / 1e6),
+        format!("{} MB", Vec::from_iter(readings.iter().map(|bytes| format!("{:.1}", bytes / 1e6))).join(", ")),
+        "after each tenth".into(),
+        format!("{:+.2} MB after a fifth, {:+.2} MB after half", growth_after(5) / 1e6, growth_after(2) / 1e6),
     ];
+    let levels_off = growth_after(5) <= MAX_GROWTH_BYTES && growth_after(2) <= MAX_LATE_GROWTH_BYTES;
     Ok(vec![
         Row { cells: answers, met: different == 0.0 && held == 0.0 && preemptions > 0.0 },
-        Row { cells: memory, met: late - early <= MAX_GROWTH_BYTES },
+        Row { cells: memory, met: levels_off },
     ])
 }
