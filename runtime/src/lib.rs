@@ -50,7 +50,9 @@ pub mod internal {
     pub use crate::feature::Feature;
     pub use crate::files::Files;
     pub use crate::folder::{Fetch, Folder, expand_home};
-    pub use crate::hub::{DatasetFile, fetch_media};
+    #[cfg(feature = "hub")]
+    pub use crate::hub::DatasetFile;
+    pub use crate::hub::fetch_media;
     pub use crate::loader::{compile, compile_on, free_memory, load_plan, shards};
     pub use halfbyte_core::load::{Compiled, Summary, Weights, Workload, readable_bytes};
     pub use halfbyte_shaders::wgsl::Variant as WgpuKernels;

@@ -1,7 +1,5 @@
-//! Takes the place of `hub/` in a build without the `hub` feature. Every download is refused, and the types have no
-//! values.
+//! Takes the place of `hub/` in a build without the `hub` feature. Every download is refused.
 
-use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
@@ -10,6 +8,7 @@ use halfbyte_core::{Error, Result};
 use crate::feature::Feature;
 use crate::report::Reporter;
 
+/// Has no values, since [`Self::find`] always fails.
 pub enum HubModel {}
 
 impl HubModel {
@@ -19,28 +18,6 @@ impl HubModel {
     }
 
     pub fn fetch(&self, _documents: &[&str], _weights: bool, _report: Reporter) -> Result<PathBuf> {
-        match *self {}
-    }
-}
-
-/// A remote file, which this build cannot open.
-pub enum DatasetFile {}
-
-impl DatasetFile {
-    /// Always fails.
-    pub fn new(_repository: &str, _path: &str) -> Result<Self> {
-        Err(Feature::Hub.missing())
-    }
-}
-
-impl Read for DatasetFile {
-    fn read(&mut self, _into: &mut [u8]) -> io::Result<usize> {
-        match *self {}
-    }
-}
-
-impl Seek for DatasetFile {
-    fn seek(&mut self, _to: SeekFrom) -> io::Result<u64> {
         match *self {}
     }
 }

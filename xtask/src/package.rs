@@ -13,7 +13,7 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 const FEATURES: [(&str, &[&str]); 3] = [
     ("cuda", &["halfbyte-cuda", "cudarc"]),
     ("wgpu", &["halfbyte-wgpu", "wgpu", "naga"]),
-    ("hub", &["ureq", "rustls"]),
+    ("hub", &["ureq", "rustls", "parquet", "ruzstd"]),
 ];
 
 pub fn check() -> Result<()> {

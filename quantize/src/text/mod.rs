@@ -3,8 +3,13 @@
 mod corpus;
 pub mod file;
 pub mod generated;
+#[cfg(feature = "hub")]
+mod hub;
+#[cfg(not(feature = "hub"))]
+#[path = "no_hub.rs"]
 mod hub;
 mod limits;
+#[cfg(feature = "hub")]
 mod parquet;
 mod pool;
 mod records;
