@@ -109,7 +109,7 @@ pub struct LoadFlags {
     /// Round a dense model as it loads
     #[arg(long, value_name = "TO", ignore_case = true)]
     quantize: Option<Rounding>,
-    /// Never guess ahead where an answer repeats earlier text; this changes only the speed
+    /// Never draft tokens where an answer repeats earlier text; this changes only the speed
     #[arg(long)]
     no_speculation: bool,
     /// Fail unless the tensors have this format; it is detected either way

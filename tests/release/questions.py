@@ -8,7 +8,7 @@ from observing import CHECKPOINTS, ON_WEBGPU, Json
 COMMANDS = ["run M P", "chat M", "serve M", "quantize M", "bench M", "eval M", "inspect M", "doctor"]
 # `--help` gives the other flags, and their lists of values.
 HIDDEN_FLAGS = {
-    "": "--version, -V, -h, help, completions bash, completions zsh, completions fish, completions powershell, "
+    "": "--version, -V, -h, completions bash, completions zsh, completions fish, completions powershell, "
     "completions elvish, serve api_server M, lite auto_awq M",
     "serve M": "--dtype auto, --trust-remote-code, --eager-mode, --enable-prefix-caching, --enable-metrics, "
     "--cache-block-seq-len 64, --vision-max-batch-size 1, --tool-call-parser qwen, --reasoning-parser qwen, "
@@ -48,6 +48,7 @@ RUNS = [
     f"inspect {TINY} --tp=2 --json",
     *(f"inspect {{checkpoints}}/qwen2-{name} --json" for name in ["f16", "f16 --quantize=int8", "gptq-int4", "w4a16"]),
     "doctor --json",
+    "help run",
     "quantize --model_dir {checkpoints}/qwen2-f16 --output_dir {scratch} --use_weight_only --per_channel --tp_size 2 "
     "--pp_size 2 --workers 1 --dtype float16 --load_model_on_cpu --threads=1 --json",
     "lite auto_awq {checkpoints}/qwen2-f16 --work-dir {scratch} --calib-samples 0 --search-scale --batch-size 1 "

@@ -122,20 +122,20 @@ class Checks:
 
 
 def pytorch() -> str:
-    """Each product is timed alone between two events, as `bench --profile` times ours, from a cold L2 cache."""
+    """Each matmul is timed alone between two events, as `bench --profile` times ours, from a cold L2 cache."""
     try:
         torch = importlib.import_module("torch")
     except ImportError:
         return "PyTorch is not installed."
     evict = torch.empty(128 << 20, dtype=torch.uint8, device="cuda")
 
-    def microseconds(product: Callable[[], object]) -> float:
+    def microseconds(matmul: Callable[[], object]) -> float:
         samples: list[float] = []
         for _ in range(11):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             evict.zero_()
             start.record()
-            product()
+            matmul()
             end.record()
             end.synchronize()
             samples.append(1e3 * start.elapsed_time(end))

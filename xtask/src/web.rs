@@ -25,7 +25,8 @@ const PUBLIC_MODULES: [&str; 5] = ["index", "cache", "errors", "load", "types"];
 
 /// One of the npm packages' programs, to run in `web`.
 pub fn tool(name: &str, words: &str) -> Result<Command> {
-    let (lock, stamp) = (fs::read("web/package-lock.json")?, "web/node_modules/.installed-from");
+    let lock = fs::read("web/package-lock.json")?;
+    let stamp = "web/node_modules/.installed-from";
     if !fs::read(stamp).is_ok_and(|installed| installed == lock) {
         command("npm", "ci --no-audit --no-fund --ignore-scripts --loglevel=error").current_dir("web").run()?;
         fs::write(stamp, lock)?;
@@ -82,11 +83,12 @@ pub fn site() -> Result<()> {
     let page = "demo/main.ts --bundle --splitting --format=esm --minify --outdir=site --alias:halfbyte=./dist/index.js";
     tool("esbuild", page)?.read()?;
 
-    let (mut names, mut version) = (Vec::new(), DefaultHasher::new());
+    let mut names = Vec::new();
     for file in fs::read_dir("web/site")? {
         names.push(file?.file_name().into_string().ok().context("a site file's name is not UTF-8")?);
     }
     names.sort();
+    let mut version = DefaultHasher::new();
     for name in &names {
         fs::read(Path::new("web/site").join(name))?.hash(&mut version);
     }
