@@ -50,7 +50,7 @@ type ScopeError = Pin<Box<dyn Future<Output = Option<wgpu::Error>>>>;
 
 /// The work submitted up to some point.
 struct Fence {
-    /// The last of it, where that is known.
+    /// The last of it. With none, a wait is for all work.
     submission: Option<u64>,
     /// Its errors since the fence before.
     errors: Vec<ScopeError>,
@@ -195,7 +195,8 @@ impl Gpu {
     async fn finish(&self) -> Result<()> {
         let (done, finished) = oneshot::channel();
         self.queue.on_submitted_work_done(move || _ = done.send(()));
-        self.wait(self.fence(), finished).await
+        // That call puts pending writes in a submission of its own, which is later than the last one known here.
+        self.wait(Fence { submission: None, ..self.fence() }, finished).await
     }
 
     /// Like [`Self::finish`], while a model loads. Some drivers meet one that is too big by dying.
