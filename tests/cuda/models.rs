@@ -1,7 +1,7 @@
 //! Whole models on CUDA give upstream's numbers.
 
 use halfbyte_test_kit::{
-    BASIC_SET, Expected, F32_TOLERANCE, INT8_TOLERANCE, OTHER_FAMILIES, OTHER_FORMATS, VISION_SET, checkpoint,
+    BASIC_SET, Expected, F32_TOLERANCE, FRANCE, INT8_TOLERANCE, OTHER_FAMILIES, OTHER_FORMATS, VISION_SET, checkpoint,
     compiled, every_checkpoint, halfbyte, worst_vision_error,
 };
 use serde_json::json;
@@ -29,11 +29,9 @@ fn run_gives_upstreams_answer_from_a_recorded_graph_on_old_and_new_cards() {
             .simulating("SM", card)
             .traced();
         assert_eq!([&answer["output_ids"], &answer["backend"]], [&json!(chat.output_ids), &json!("cuda")], "{name}");
-        assert_eq!(
-            trace.iter().filter(|event| event["call"] == "cuGraphLaunch").count(),
-            chat.output_ids.len(),
-            "{name}"
-        );
+        // One more step is already queued when the end token is read.
+        let launches = trace.iter().filter(|event| event["call"] == "cuGraphLaunch").count();
+        assert_eq!(launches, chat.output_ids.len() + 1, "{name}");
     }
 }
 
@@ -46,13 +44,13 @@ fn vision_towers_give_upstreams_features_and_answers() {
 }
 
 #[test]
-fn a_rejected_draft_is_checked_by_a_recorded_graph() {
-    let chat = &Expected::of("qwen2-awq").chats[0];
-    let (answer, trace) = halfbyte("run", checkpoint("qwen2-awq")).args(chat.arguments().unwrap()).traced();
-    let steps = trace.iter().filter(|event| event["kernel"] == "sample_token");
-    let recorded = Vec::from_iter(steps.map(|event| event["in_graph"] == true));
-    assert_eq!(answer["output_ids"], json!(chat.output_ids));
-    assert!(recorded[1..].iter().all(|&in_graph| in_graph), "{recorded:?}");
-    // "… capital of France" is followed by a question mark in the prompt, so prompt lookup drafts one.
-    assert!(trace.iter().any(|event| event["kernel"] == "sample_token" && event["blocks"] == 2));
+fn a_draft_is_verified_by_a_recorded_graph() {
+    // A negative penalty makes the answer repeat itself, with variations, so some drafts hold and some do not.
+    let flags = [FRANCE, "--frequency-penalty=-2", "--ignore-eos", "--max-tokens=40"];
+    let run = || halfbyte("run", checkpoint("qwen2-awq")).args(flags);
+    let (answer, trace) = run().args(["--backend=cuda"]).traced();
+    assert_eq!(answer["output_ids"], run().args(["--backend=reference", "--no-speculation"]).json()["output_ids"]);
+    let steps = Vec::from_iter(trace.iter().filter(|event| event["kernel"] == "sample_token"));
+    assert!(steps[1..].iter().all(|step| step["in_graph"] == true));
+    assert!(steps.iter().any(|step| step["blocks"] == 2));
 }

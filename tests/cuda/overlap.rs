@@ -35,7 +35,9 @@ fn steps(run: Halfbyte) -> Vec<Traced> {
 fn with_default_flags_only_a_step_with_a_draft_is_read_before_the_next_is_submitted() {
     let question = Expected::of("qwen2-awq").chats[0].arguments().unwrap();
     let qwen2_5 = json!({"do_sample": true, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1});
-    for defaults in [json!({}), qwen2_5] {
+    let repetitive = json!({"repetition_penalty": 0.5});
+    let mut drafts = 0;
+    for defaults in [json!({}), qwen2_5, repetitive] {
         let folder = Altered::of("qwen2-awq").json("generation_config.json", |settings| *settings = defaults);
         let steps =
             steps(halfbyte("run", &folder.path).args(&question).args(["--ignore-eos", "--max-tokens=40", "--seed=1"]));
@@ -43,5 +45,7 @@ fn with_default_flags_only_a_step_with_a_draft_is_read_before_the_next_is_submit
         assert_eq!(last.ahead, 0);
         assert!(others.iter().all(|step| step.ahead == usize::from(step.output_rows == 1)), "{steps:?}");
         assert!(others.iter().filter(|step| step.ahead == 1).count() >= 10, "{steps:?}");
+        drafts += others.iter().filter(|step| step.output_rows > 1).count();
     }
+    assert!(drafts > 0);
 }

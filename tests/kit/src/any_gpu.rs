@@ -4,12 +4,14 @@
 
 use halfbyte::Backend;
 use halfbyte::internal::Workload;
+use halfbyte_core::TokenId;
 use halfbyte_core::conformance::Verdict;
 use halfbyte_core::engine::{Request, RequestId};
+use halfbyte_core::sampling::SamplingParams;
 
 use crate::altered::Altered;
 use crate::any_backend::tokens_of;
-use crate::checkpoints::{FRANCE, PARIS, checkpoint, compiled, compiled_for};
+use crate::checkpoints::{FRANCE, PARIS, checkpoint, compiled_for};
 use crate::expected::Expected;
 use crate::program::halfbyte;
 
@@ -24,6 +26,7 @@ macro_rules! any_gpu_tests {
         $crate::any_gpu_tests! { $backend =>
             a_changing_batch_gives_every_request_its_own_answer
             accepted_drafts_save_steps
+            drafts_follow_pending_tokens
             every_depth_gives_the_same_tokens
             a_window_gives_upstreams_logits_in_chunks_and_after_a_prefix_hit
             a_seed_gives_the_references_tokens
@@ -71,18 +74,35 @@ pub fn a_changing_batch_gives_every_request_its_own_answer(backend: Backend) {
     assert!(engine.stats().reused_tokens > 0);
 }
 
-/// A tool call repeats words of the tool's description, so prompt lookup drafts them.
-pub fn accepted_drafts_save_steps(backend: Backend) {
-    let chat = Expected::of("qwen2-awq").chats.into_iter().find(|chat| chat.text.contains("<tool_call>")).unwrap();
-    let (mut engine, _) = compiled("qwen2-awq", backend, 1).into_engine();
-    let request = Request { prompt: chat.prompt_ids, max_tokens: chat.output_ids.len(), ..Request::default() };
+/// The tokens that each step gives a request that runs alone.
+fn tokens_by_step(backend: Backend, steps_in_flight: Option<usize>, request: Request) -> Vec<Vec<TokenId>> {
+    let workload = Workload { steps_in_flight, ..Workload::default() };
+    let (mut engine, _) = compiled_for("qwen2-awq", backend, 1, workload).into_engine();
     engine.add(RequestId(0), request).unwrap();
     let mut steps = Vec::new();
     while engine.stats().requests > 0 {
         let events = pollster::block_on(engine.step()).unwrap().into_iter();
         steps.push(tokens_of(events.map(|(_, event)| event)));
     }
+    steps
+}
+
+/// A tool call repeats a few words of the tool's description, which is enough for a draft when no token is pending.
+pub fn accepted_drafts_save_steps(backend: Backend) {
+    let chat = Expected::of("qwen2-awq").chats.into_iter().find(|chat| chat.text.contains("<tool_call>")).unwrap();
+    let request = Request { prompt: chat.prompt_ids, max_tokens: chat.output_ids.len(), ..Request::default() };
+    let steps = tokens_by_step(backend, Some(1), request);
     assert_eq!(steps.concat(), chat.output_ids);
+    assert!(steps.iter().any(|tokens| tokens.len() > 2), "{steps:?}");
+}
+
+/// A negative penalty makes the answer repeat itself, in passages that are longer than the backend's queue.
+pub fn drafts_follow_pending_tokens(backend: Backend) {
+    let sampling = SamplingParams { frequency_penalty: -2.0, ..SamplingParams::default() };
+    let prompt = Expected::of("qwen2-awq").chats.remove(0).prompt_ids;
+    let request = Request { prompt, max_tokens: 56, sampling, ..Request::default() };
+    let steps = tokens_by_step(backend, None, request.clone());
+    assert_eq!(steps.concat(), tokens_by_step(Backend::Reference, None, request).concat());
     assert!(steps.iter().any(|tokens| tokens.len() > 2), "{steps:?}");
 }
 
