@@ -1,6 +1,6 @@
 //! The CUDA backend, executed: the shipped PTX, launched by the shipped host code, on the simulator.
 //!
-//! `cargo xtask test` runs these with the stand-in driver on `LD_LIBRARY_PATH`, and two simulated cards.
+//! `cargo xtask test` runs these with the stand-in driver on `LD_LIBRARY_PATH`.
 
 mod counts;
 mod failures;

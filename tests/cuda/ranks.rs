@@ -1,7 +1,9 @@
 //! `--tp` on simulated cards, with a stand-in for NCCL that refuses any call out of order.
 
+use std::process::Command;
+
 use halfbyte_test_kit::{
-    Expected, F32_TOLERANCE, FRANCE, Halfbyte, PARIS, checkpoint, halfbyte, tensor_parallel_cases,
+    Expected, F32_TOLERANCE, FRANCE, Halfbyte, PARIS, any_backend, checkpoint, halfbyte, tensor_parallel_cases,
 };
 use serde_json::json;
 
@@ -15,6 +17,21 @@ fn ranks_give_upstreams_logits() {
         let error = Expected::of(name).worst_error_of(on_cards("eval", name, ranks).args(["--backend=cuda"]));
         assert!(error <= F32_TOLERANCE, "{name} on {ranks} ranks: {error}");
     }
+}
+
+/// Runs again in a process of its own. The simulator cannot block, so beside an unfinished all-reduce it would fail
+/// the calls of other tests that wait for the whole card.
+#[test]
+fn ranks_keep_a_window_in_chunks_and_after_a_prefix_hit() {
+    const CARDS: &str = "HALFBYTE_SIM_DEVICES";
+    if std::env::var_os(CARDS).is_some() {
+        return any_backend::assert_windowed_logits(halfbyte::Backend::Cuda, 2);
+    }
+    let mut this_test = Command::new(std::env::current_exe().unwrap());
+    this_test.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]).env(CARDS, "2");
+    let output = this_test.output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&output.stderr), "");
+    assert!(String::from_utf8_lossy(&output.stdout).contains("ok. 1 passed"));
 }
 
 #[test]

@@ -7,7 +7,9 @@ use serde_json::{Value, json};
 #[test]
 fn a_window_gives_upstreams_logits_in_chunks_and_after_a_prefix_hit() {
     for backend in [Backend::Reference, Backend::Cpu] {
-        any_backend::a_window_gives_upstreams_logits_in_chunks_and_after_a_prefix_hit(backend);
+        for ranks in [1, 2] {
+            any_backend::assert_windowed_logits(backend, ranks);
+        }
     }
 }
 

@@ -145,9 +145,7 @@ def test_draining_has_a_limit():
         connection.close()
 
 
-@pytest.mark.parametrize(
-    ("fault", "words"), [("FAIL", "CUDA_ERROR_ILLEGAL_ADDRESS"), ("HANG", "raise --step-timeout")]
-)
+@pytest.mark.parametrize(("fault", "words"), [("FAIL", "CUDA_ERROR_ILLEGAL_ADDRESS"), ("HANG", "raise --step-timeout")])
 def test_a_dead_or_hung_device_is_a_503_and_then_an_exit(fault, words):
     driver = {"LD_LIBRARY_PATH": os.environ["HALFBYTE_STAND_IN_DRIVER"], f"HALFBYTE_SIM_{fault}_LAUNCH": "3"}
     with Server("--cache-max-entry-count=16", "--step-timeout=3", backend="cuda", **driver) as server:

@@ -7,8 +7,8 @@ use halfbyte_core::reference::Reference;
 use halfbyte_core::sampling::RowSampling;
 use halfbyte_core::step::{Lease, OutputRow, PageId, RowOutput, Span, Step};
 use halfbyte_test_kit::{
-    BASIC_SET, Expected, F32_TOLERANCE, OTHER_FAMILIES, OTHER_FORMATS, VISION_SET, checkpoint, compiled, halfbyte,
-    tensor_parallel_cases, worst_vision_error,
+    BASIC_SET, Expected, F32_TOLERANCE, OTHER_FAMILIES, OTHER_FORMATS, VISION_SET, any_backend, checkpoint, compiled,
+    halfbyte, tensor_parallel_cases, worst_vision_error,
 };
 use halfbyte_wgpu::{Options, Variant};
 use serde_json::json;
@@ -108,6 +108,11 @@ fn vision_towers_give_upstreams_features_and_answers() {
         let error = worst_vision_error(name, compiled(name, halfbyte::Backend::Wgpu, 1));
         assert!(error <= F32_TOLERANCE, "{name}: {error}");
     }
+}
+
+#[test]
+fn ranks_keep_a_window_in_chunks_and_after_a_prefix_hit() {
+    any_backend::assert_windowed_logits(halfbyte::Backend::Wgpu, 2);
 }
 
 #[test]

@@ -41,8 +41,7 @@ impl Simulation {
     /// Runs `tests/cuda`, with any more arguments for the test harness.
     pub fn tests(&self, arguments: &str) -> Command {
         let mut tests = command("cargo", &format!("test --locked --workspace --test cuda -- {arguments}"));
-        // The second card is for the tests that run `--tp 2` in their own process.
-        tests.env("LD_LIBRARY_PATH", &self.drivers).env("HALFBYTE_SIM_DEVICES", "2");
+        tests.env("LD_LIBRARY_PATH", &self.drivers);
         tests
     }
 

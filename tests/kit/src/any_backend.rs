@@ -26,14 +26,19 @@ pub fn tokens_of(events: impl IntoIterator<Item = Event>) -> Vec<TokenId> {
     events.into_iter().filter_map(|event| if let Event::Token(token) = event { Some(token) } else { None }).collect()
 }
 
-/// The text is four windows long, and the pool holds less than two and a half, so pages must be given back.
+/// [`assert_windowed_logits`] on one rank.
 pub fn a_window_gives_upstreams_logits_in_chunks_and_after_a_prefix_hit(backend: Backend) {
+    assert_windowed_logits(backend, 1);
+}
+
+/// The text is four windows long, and the pool holds less than two and a half, so pages must be given back.
+pub fn assert_windowed_logits(backend: Backend, ranks: usize) {
     const HIT: usize = 128;
     let expected = Expected::of("mistral-window");
     let prompt = Vec::from_iter(expected.ids.iter().copied().map(TokenId));
     let upstream = &expected.tensors["logits"];
     let upstream_rows = upstream.floats();
-    for (ranks, rows) in [(1, 7), (1, 64), (2, 23)] {
+    for rows in [7, 23, 64] {
         let workload = Workload { rows: Some(rows), ..Workload::default() };
         let (mut engine, summary) = compiled_for("mistral-window", backend, ranks, workload).into_engine();
         assert_eq!((summary.context, summary.limits.kv_tokens()), (4096, 96));
