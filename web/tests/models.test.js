@@ -11,6 +11,7 @@ const ALL = readdirSync(CHECKPOINTS).filter((name) => !["expected", "images"].in
 const ON_WEBGPU = {
   "internvl2-awq": [2, 5],
   "llama3-bf16": [0],
+  "mistral-window": [0],
   "qwen2-awq": [0, 1],
   "qwen2-awq-odd": [0],
   "qwen2-awq-overflow": [0],
@@ -33,7 +34,7 @@ function withBlankSlots(name, ids) {
 
 for (const backend of ["webgpu", "cpu"]) {
   test(`the tiny checkpoints give upstream's tokens on ${backend}`, async () => {
-    assert.equal(ALL.length, 16);
+    assert.equal(ALL.length, 17);
     for (const name of backend === "cpu" ? ALL : Object.keys(ON_WEBGPU)) {
       const chats = expected(name).chats.filter((_, index) => backend === "cpu" || ON_WEBGPU[name].includes(index));
       const found = await page.evaluate(
