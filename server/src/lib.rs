@@ -9,6 +9,7 @@ mod error;
 mod format;
 mod grammar;
 mod http;
+mod light_pool;
 mod metrics;
 mod record;
 mod reply;
@@ -20,6 +21,7 @@ use std::sync::Arc;
 
 use halfbyte::{Error, Model, Result};
 
+use light_pool::LightPool;
 pub use settings::Settings;
 use state::{AppState, MAX_BLOCKING_THREADS};
 
@@ -39,7 +41,9 @@ pub fn serve(listener: TcpListener, model: Model, settings: Settings) -> Result<
         .enable_all()
         .build()
         .map_err(cannot)?;
-    let state = Arc::new(AppState::new(model, settings));
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let light_pool = LightPool::new(cores, STACK_BYTES).map_err(cannot)?;
+    let state = Arc::new(AppState::new(model, settings, light_pool));
     let outcome = runtime.block_on(http::run(listener, &state)).map_err(cannot);
     runtime.shutdown_background();
     // Dropping the model waits for its step, which may never end.

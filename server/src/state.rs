@@ -13,6 +13,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::error::{ApiError, ApiResult};
 use crate::format::Format;
 use crate::grammar::Grammars;
+use crate::light_pool::LightPool;
 use crate::metrics::Metrics;
 use crate::settings::Settings;
 
@@ -29,6 +30,7 @@ pub struct AppState {
     /// When the server started, in seconds since 1970.
     pub started: i64,
     pub draining: AtomicBool,
+    pub light_pool: LightPool,
     /// Permits to prepare a large request, which can take seconds and a hundred times its size in memory.
     pub heavy_work: Arc<Semaphore>,
     /// Permits to prepare a small request with images, whose thread may wait long for a host or for `decoding`.
@@ -46,12 +48,13 @@ pub struct AppState {
 }
 
 impl AppState {
-    pub fn new(model: Model, settings: Settings) -> Self {
+    pub fn new(model: Model, settings: Settings, light_pool: LightPool) -> Self {
         Self {
             format: Format::detect(model.prompter()),
             metrics: Metrics::new(),
             started: chrono::Utc::now().timestamp(),
             draining: AtomicBool::new(false),
+            light_pool,
             heavy_work: Arc::new(Semaphore::new(2)),
             image_work: Arc::new(Semaphore::new(MAX_BLOCKING_THREADS / 2)),
             huge_bodies: Arc::new(Semaphore::new(4)),

@@ -43,7 +43,6 @@ pub async fn prepare<T: Send + 'static>(
             return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body took over {client_timeout:?}")));
         }
     };
-    let state = Arc::clone(state);
     let work_permit = if bytes.len() > LIGHT_BYTES {
         Arc::clone(&state.heavy_work).acquire_owned().await.ok()
     } else if state.model.can_see() && bytes.windows(IMAGE_PART.len()).any(|word| word == IMAGE_PART) {
@@ -51,14 +50,16 @@ pub async fn prepare<T: Send + 'static>(
     } else {
         None
     };
-    let prepared = spawn_blocking(move || {
+    let is_light = work_permit.is_none();
+    let task_state = Arc::clone(state);
+    let task = move || {
         let _permits = (work_permit, body_permit);
         // serde_json refuses nesting beyond 128.
         match serde_json::from_slice(bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes)) {
-            Ok(Value::Object(fields)) => work(&state, Fields::top(fields)),
+            Ok(Value::Object(fields)) => work(&task_state, Fields::top(fields)),
             Ok(_) => Err(bad("the body must be a JSON object".into())),
             Err(cause) => Err(bad(format!("the body is not JSON, or is nested over 128 deep: {cause}"))),
         }
-    });
-    prepared.await?
+    };
+    if is_light { state.light_pool.run(task).await? } else { spawn_blocking(task).await? }
 }
