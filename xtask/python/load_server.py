@@ -1,7 +1,7 @@
 """Puts load on a server that speaks OpenAI's API, and prints what it found as JSON.
 
 load_server.py race PORT ROUND   16 clients, each with 2 chats of its own and 64 new tokens
-load_server.py soak PORT PID     10,000 requests from 64 clients, a fifth of them dropped
+load_server.py soak PORT PID     100,000 requests from 64 clients, a fifth of them dropped
 """
 
 import asyncio
@@ -16,9 +16,9 @@ from pathlib import Path
 
 RACE_CLIENTS, RACE_CHATS, RACE_TOKENS, RACE_WORDS = 16, 2, 64, 64
 SOAK_CLIENTS = 64
-SOAK_REQUESTS = 10_000
+SOAK_REQUESTS = 100_000
 SOAK_KINDS = 200
-SOAK_READINGS = 10
+REQUESTS_PER_READING = 2_000
 HANG_SECONDS = 120
 WORDS = ["time", "river", "house", "green", "music", "story", "light", "water", "stone", "night", "north", "bread"]
 
@@ -102,12 +102,12 @@ async def soak(port: int, process: int) -> dict[str, object]:
     kinds = [(prose(chance, chance.randint(1, 12)), chance.randint(12, 48)) for _ in range(SOAK_KINDS)]
     alone = [(await chat(port, *kind)).text for kind in kinds]
     found = {"finished": 0.0, "dropped": 0.0, "different": 0.0}
-    readings = list[int]()
+    readings = dict[int, int]()
 
     async def work(number: int) -> None:
         kind = chance.randrange(SOAK_KINDS)
-        if number > 0 and number % (SOAK_REQUESTS // SOAK_READINGS) == 0:
-            readings.append(resident_bytes(process))
+        if number > 0 and number % REQUESTS_PER_READING == 0:
+            readings[number] = resident_bytes(process)
         if number % 5 == 0:
             await chat(port, kinds[kind][0], 400, chunks_before_leaving=chance.randint(1, 9))
             found["dropped"] += 1
@@ -117,7 +117,7 @@ async def soak(port: int, process: int) -> dict[str, object]:
             found["finished"] += 1
 
     await in_parallel(SOAK_CLIENTS, SOAK_REQUESTS, work)
-    readings.append(resident_bytes(process))
+    readings[SOAK_REQUESTS] = resident_bytes(process)
     await asyncio.sleep(0.1)
     held = metric(port, "kv_cache_used_tokens")
     return {**found, "held": held, "preemptions": metric(port, "preemptions_total"), "resident_bytes": readings}

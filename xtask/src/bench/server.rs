@@ -1,5 +1,6 @@
 //! `halfbyte serve` beside `llama-server`, and a soak.
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::Result;
@@ -11,10 +12,17 @@ use crate::listening::Listening;
 use crate::shell::{Checked, command};
 
 const MIN_RATIO: f64 = 1.3;
-/// What the allocator may still add after the first fifth of a soak. A leak of 300 bytes a request is more.
-const MAX_GROWTH_BYTES: f64 = 2e6;
-/// What it may add in the second half. Steady growth at the limit above would be more than twice this.
-const MAX_LATE_GROWTH_BYTES: f64 = 0.5e6;
+
+/// What the allocator may add to resident memory between two requests of a soak.
+struct GrowthLimit {
+    from: u32,
+    to: u32,
+    bytes: f64,
+}
+
+/// A leak of 300 bytes a request is over the first, and one of 11 bytes is over the second.
+const GROWTH_LIMITS: [GrowthLimit; 2] =
+    [GrowthLimit { from: 2_000, to: 10_000, bytes: 2e6 }, GrowthLimit { from: 50_000, to: 100_000, bytes: 0.5e6 }];
 
 fn load(mode: &str, server: &Listening, argument: u32) -> Result<Value> {
     let mut script = command("python3", &format!("xtask/python/load_server.py {mode} {} {argument}", server.port));
@@ -63,23 +71,24 @@ pub fn soak(binary: &Path) -> Result<Vec<Row>> {
     let different = get("different")?;
     let held = get("held")?;
     let preemptions = get("preemptions")?;
-    let readings: Vec<f64> = serde_json::from_value(found["resident_bytes"].clone())?;
-    let growth_after = |part: usize| readings[readings.len() - 1] - readings[readings.len() / part - 1];
+    let resident_after: HashMap<u32, f64> = serde_json::from_value(found["resident_bytes"].clone())?;
     let answers = [
         "Soak".into(),
         format!("{} finished, {} dropped, {preemptions} preemptions", get("finished")?, get("dropped")?),
         "each request alone".into(),
         format!("{different} answers differ; {held} tokens of cache still held"),
     ];
-    let memory = [
-        "Soak, memory".into(),
-        format!("{} MB", Vec::from_iter(readings.iter().map(|bytes| format!("{:.1}", bytes / 1e6))).join(", ")),
-        "after each tenth".into(),
-        format!("{:+.2} MB after a fifth, {:+.2} MB after half", growth_after(5) / 1e6, growth_after(2) / 1e6),
-    ];
-    let levels_off = growth_after(5) <= MAX_GROWTH_BYTES && growth_after(2) <= MAX_LATE_GROWTH_BYTES;
-    Ok(vec![
-        Row { cells: answers, met: different == 0.0 && held == 0.0 && preemptions > 0.0 },
-        Row { cells: memory, met: levels_off },
-    ])
+    let mut rows = vec![Row { cells: answers, met: different == 0.0 && held == 0.0 && preemptions > 0.0 }];
+    for GrowthLimit { from, to, bytes } in GROWTH_LIMITS {
+        let before = resident_after[&from];
+        let after = resident_after[&to];
+        let cells = [
+            format!("Soak, memory from request {from} to {to}"),
+            format!("{:.1} to {:.1} MB", before / 1e6, after / 1e6),
+            format!("limit +{} MB", bytes / 1e6),
+            format!("{:+.2} MB", (after - before) / 1e6),
+        ];
+        rows.push(Row { cells, met: after - before <= bytes });
+    }
+    Ok(rows)
 }
