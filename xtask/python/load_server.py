@@ -18,7 +18,7 @@ RACE_CLIENTS, RACE_CHATS, RACE_TOKENS, RACE_WORDS = 16, 2, 64, 64
 SOAK_CLIENTS = 64
 SOAK_REQUESTS = 100_000
 SOAK_KINDS = 200
-REQUESTS_PER_READING = 2_000
+REQUESTS_PER_READING = 1_000
 HANG_SECONDS = 120
 WORDS = ["time", "river", "house", "green", "music", "story", "light", "water", "stone", "night", "north", "bread"]
 

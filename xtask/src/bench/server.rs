@@ -20,9 +20,12 @@ struct GrowthLimit {
     bytes: f64,
 }
 
-/// A leak of 300 bytes a request is over the first, and one of 11 bytes is over the second.
-const GROWTH_LIMITS: [GrowthLimit; 2] =
-    [GrowthLimit { from: 2_000, to: 10_000, bytes: 2e6 }, GrowthLimit { from: 50_000, to: 100_000, bytes: 0.5e6 }];
+/// A leak of 300 bytes a request is over the first, and one of 11 bytes is over the last.
+const GROWTH_LIMITS: [GrowthLimit; 3] = [
+    GrowthLimit { from: 2_000, to: 10_000, bytes: 2e6 },
+    GrowthLimit { from: 5_000, to: 10_000, bytes: 0.5e6 },
+    GrowthLimit { from: 50_000, to: 100_000, bytes: 0.5e6 },
+];
 
 fn load(mode: &str, server: &Listening, argument: u32) -> Result<Value> {
     let mut script = command("python3", &format!("xtask/python/load_server.py {mode} {} {argument}", server.port));
