@@ -8,6 +8,7 @@ use halfbyte_core::backend::{
 };
 use halfbyte_core::communicator::Communicator;
 use halfbyte_core::graph::{Graph, Op};
+use halfbyte_core::screen::HeadCounts;
 use halfbyte_core::step::{Output, Step};
 use halfbyte_core::weights::{Slab, WeightId, WeightSpec};
 use halfbyte_core::{Error, Pending, Result, ready};
@@ -63,6 +64,12 @@ impl<I: Isa> Cpu<I> {
     }
 
     fn build(&mut self, graph: &Graph, limits: Limits, communicator: Option<Communicator>) -> Result<backend::Program> {
+        for op in &graph.ops {
+            if let Op::Sample(sample) = op {
+                let head = self.weights.get_mut(&sample.head).ok_or_else(|| unallocated(sample.head))?;
+                head.add_screen(self.isa, &mut self.pool, &mut self.arena)?;
+            }
+        }
         let kernels = graph.ops.iter().map(|op| self.kernel(op)).collect::<Result<_>>()?;
         let id = ProgramId(self.programs.insert(Program::new(graph, limits.clone(), communicator)?));
         Ok(backend::Program { id, limits, kernels })
@@ -118,5 +125,9 @@ impl<I: Isa> Executor for Cpu<I> {
 
     fn read(&mut self, ticket: Ticket) -> Pending<'_, Output> {
         ready(self.outputs.remove(ticket.0))
+    }
+
+    fn take_head_counts(&mut self, program: ProgramId) -> Option<HeadCounts> {
+        self.programs.get_mut(program.0).ok().map(Program::take_head_counts)
     }
 }

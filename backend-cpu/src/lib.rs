@@ -1,6 +1,7 @@
 //! The CPU backend: one set of generic kernels, built for each instruction set and chosen at run time.
 
 mod backend;
+mod head;
 #[expect(unsafe_code, reason = "SIMD intrinsics")]
 mod isa;
 #[expect(unsafe_code, reason = "inner loops index raw pointers after one bounds check")]
@@ -10,6 +11,7 @@ mod memory;
 #[expect(unsafe_code, reason = "lends a borrowed kernel to long-lived threads")]
 mod pool;
 mod program;
+mod run;
 mod weight;
 
 use std::num::NonZeroUsize;

@@ -9,9 +9,9 @@ use std::io;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -117,6 +117,28 @@ impl Pool {
                 task(index, unsafe { items.part(index * length, length) });
             }
         });
+    }
+
+    /// [`Self::run_chunks`] for long tasks, with each one's result.
+    pub fn map_chunks<T: Send, R: Send + Sync>(
+        &mut self,
+        items: &mut [T],
+        length: usize,
+        task: impl Fn(usize, &mut [T]) -> R + Sync,
+    ) -> Vec<R> {
+        let results = Vec::from_iter((0..items.len() / length).map(|_| OnceLock::new()));
+        self.run_chunks(items, length, 1, |index, chunk| {
+            results[index].get_or_init(|| task(index, chunk));
+        });
+        results.into_iter().filter_map(OnceLock::into_inner).collect()
+    }
+
+    /// Calls `task` on disjoint slices, of about `grain` items, that together cover `items`.
+    pub fn run_slices<T: Send>(&mut self, items: &mut [T], grain: usize, task: impl Fn(&mut [T]) + Sync) {
+        let count = items.len();
+        let items = Disjoint::new(items);
+        // SAFETY: `run` hands out disjoint ranges.
+        self.run(count, grain, |range| task(unsafe { items.part(range.start, range.len()) }));
     }
 }
 

@@ -7,7 +7,7 @@ use halfbyte_core::{Error, Result};
 use crate::isa::Isa;
 use crate::kernels::dense::Dense;
 use crate::kernels::panels::{Layout, Panels};
-use crate::kernels::screen::{MAX_SHORTLIST, Screen};
+use crate::kernels::screen::Screen;
 use crate::memory::Arena;
 use crate::pool::Pool;
 
@@ -31,10 +31,7 @@ impl Weight {
     pub fn new<I: Isa>(arena: &mut Arena, spec: &WeightSpec) -> Result<Self> {
         Ok(match spec.format {
             _ if spec.role == Role::Vector => Self::Vector(vec![0.0; spec.outputs]),
-            Format::Dense(float) => Self::Dense(
-                Dense::new(arena, spec, float)?,
-                Screen::layout::<I>(spec).map(|layout| Screen::new(arena, spec, layout)).transpose()?,
-            ),
+            Format::Dense(float) => Self::Dense(Dense::new(arena, spec, float)?, None),
             Format::Quantized(grouping) => Self::Quantized(Panels::new(arena, spec, Layout::new::<I>(spec, grouping))?),
         })
     }
@@ -48,10 +45,7 @@ impl Weight {
                 if dense.spec.format == Format::Dense(source.float) =>
             {
                 dense.pack(slab, source);
-                // The screen is updated slab by slab, while the rows are still in the processor's cache.
-                if let Some(screen) = screen {
-                    screen.update(isa, pool, dense, slab.outputs.clone());
-                }
+                *screen = None;
             }
             (Self::Quantized(panels), SlabData::Quantized(source))
                 if panels.spec.format == Format::Quantized(source.grouping) =>
@@ -63,13 +57,23 @@ impl Weight {
         Ok(())
     }
 
+    /// Makes a head's screen, if it can have one. That needs all its slabs.
+    pub fn add_screen<I: Isa>(&mut self, isa: I, pool: &mut Pool, arena: &mut Arena) -> Result<()> {
+        if let Self::Dense(head, screen @ None) = self
+            && let Some(layout) = Screen::layout::<I>(&head.spec)
+        {
+            *screen = Some(Screen::new(isa, pool, arena, head, layout)?);
+        }
+        Ok(())
+    }
+
     /// Describes the matmul kernel that this weight runs on.
     pub fn kernel(&self) -> String {
         match self {
             Self::Vector(_) => "f32".into(),
             Self::Dense(dense, None) => format!("{} × f32", dense.spec.format),
             Self::Dense(dense, Some(_)) => {
-                format!("{} × f32, screened in int4 when greedy or top-k ≤ {MAX_SHORTLIST}", dense.spec.format)
+                format!("{} × f32, screened in int4 wherever that is faster", dense.spec.format)
             }
             Self::Quantized(panels) => format!("{} × int8", panels.spec.format),
         }

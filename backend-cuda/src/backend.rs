@@ -9,8 +9,9 @@ use halfbyte_core::backend::{
     Registry, Ticket, unallocated,
 };
 use halfbyte_core::communicator::Communicator;
-use halfbyte_core::gpu::{MAX_SHORTLIST, vocabulary};
+use halfbyte_core::gpu::vocabulary;
 use halfbyte_core::graph::{Graph, Op};
+use halfbyte_core::screen::MAX_SHORTLIST;
 use halfbyte_core::step::{Output, Step};
 use halfbyte_core::weights::{Slab, WeightId, WeightSpec};
 use halfbyte_core::{Pending, Result, ready};

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use half::f16;
 use halfbyte_core::Result;
 use halfbyte_core::backend::Footprint;
-use halfbyte_core::gpu::MAX_SHORTLIST;
+use halfbyte_core::screen::MAX_SHORTLIST;
 use halfbyte_core::weights::{Bits, Float, Format, Grouping, Role, Slab, SlabData, WeightSpec};
 use halfbyte_shaders::wgsl::Module;
 

@@ -178,20 +178,7 @@ pub fn load_engine(folder: &Folder, options: &LoadOptions, workload: Workload) -
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Answering")]
-pub struct AnswerFlags {
-    /// Continue the text as it is, with no chat template
-    #[arg(long)]
-    pub raw: bool,
-    /// A system message
-    #[arg(long, value_name = "TEXT", conflicts_with = "raw", allow_hyphen_values = true)]
-    pub system: Option<String>,
-    /// An image for a vision model; repeatable
-    #[arg(long, value_name = "FILE", conflicts_with = "raw")]
-    image: Vec<PathBuf>,
-    /// The most tokens in the answer [default: to the end of the context]
-    #[arg(long, value_name = "N")]
-    max_tokens: Option<usize>,
+pub struct SamplingFlags {
     /// 0 always takes the best token [default, as for the next four: the model's generation_config.json]
     #[arg(long, value_name = "T", allow_negative_numbers = true)]
     temperature: Option<f32>,
@@ -216,6 +203,41 @@ pub struct AnswerFlags {
     /// The same seed gives the same answer [default: a new one]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
+}
+
+impl SamplingFlags {
+    pub fn options(&self) -> Result<GenerateOptions> {
+        let mut options = GenerateOptions::default();
+        options.temperature = self.temperature;
+        options.top_k = self.top_k;
+        options.top_p = self.top_p;
+        options.min_p = self.min_p;
+        options.repetition_penalty = self.repetition_penalty;
+        options.presence_penalty = self.presence_penalty;
+        options.frequency_penalty = self.frequency_penalty;
+        options.seed = self.seed;
+        options.sampling(SamplingParams::default()).check().map_err(Usage)?;
+        Ok(options)
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Answering")]
+pub struct AnswerFlags {
+    /// Continue the text as it is, with no chat template
+    #[arg(long)]
+    pub raw: bool,
+    /// A system message
+    #[arg(long, value_name = "TEXT", conflicts_with = "raw", allow_hyphen_values = true)]
+    pub system: Option<String>,
+    /// An image for a vision model; repeatable
+    #[arg(long, value_name = "FILE", conflicts_with = "raw")]
+    image: Vec<PathBuf>,
+    /// The most tokens in the answer [default: to the end of the context]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+    #[command(flatten)]
+    sampling: SamplingFlags,
     /// End the answer before this text; repeatable
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
@@ -226,19 +248,10 @@ pub struct AnswerFlags {
 
 impl AnswerFlags {
     pub fn options(&self) -> Result<GenerateOptions> {
-        let mut options = GenerateOptions::default();
+        let mut options = self.sampling.options()?;
         options.max_tokens = self.max_tokens;
-        options.temperature = self.temperature;
-        options.top_k = self.top_k;
-        options.top_p = self.top_p;
-        options.min_p = self.min_p;
-        options.repetition_penalty = self.repetition_penalty;
-        options.presence_penalty = self.presence_penalty;
-        options.frequency_penalty = self.frequency_penalty;
-        options.seed = self.seed;
         options.stop.clone_from(&self.stop);
         options.ignore_eos = self.ignore_eos;
-        options.sampling(SamplingParams::default()).check().map_err(Usage)?;
         Ok(options)
     }
 

@@ -17,6 +17,7 @@ pub mod models;
 pub mod random;
 pub mod reference;
 pub mod sampling;
+pub mod screen;
 pub mod step;
 pub mod text;
 pub mod weights;

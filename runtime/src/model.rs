@@ -127,19 +127,7 @@ impl Model {
 
     /// A conversation in the model's chat format, ready for the assistant's turn.
     pub fn chat_prompt(&self, messages: &[Message]) -> Result<Prompt> {
-        let images = Vec::from_iter(messages.iter().flat_map(|message| &message.images));
-        check_count(images.len())?;
-        let tiles = images
-            .into_iter()
-            .map(|image| Ok(self.prompter.pictures()?.tiling.cut(image, None)))
-            .collect::<Result<_>>()?;
-        let messages = Vec::from_iter(messages.iter().map(|Message { role, content, images, .. }| {
-            let parts = Vec::from_iter(images.iter().map(|_| Content::Image).chain([Content::Text(content)]));
-            serde_json::json!({ "role": role, "content": self.prompter.content(&parts) })
-        }));
-        let now = chrono::Local::now().naive_local();
-        let text = self.prompter.render(&Chat { messages: &messages, tools: None, variables: None, now })?;
-        self.prompter.encode(&text, tiles).map(Prompt::new)
+        encode_chat(&self.prompter, messages).map(Prompt::new)
     }
 
     /// Text to continue, with no chat format.
@@ -152,4 +140,19 @@ impl Model {
         let (request, answer) = self.prompter.start(prompt.whole.clone(), options, &self.summary)?;
         Generation::start(&self.engine, request, answer)
     }
+}
+
+/// [`Model::chat_prompt`], for a caller that drives an engine itself.
+pub fn encode_chat(prompter: &Prompter, messages: &[Message]) -> Result<engine::Prompt> {
+    let images = Vec::from_iter(messages.iter().flat_map(|message| &message.images));
+    check_count(images.len())?;
+    let tiles =
+        images.into_iter().map(|image| Ok(prompter.pictures()?.tiling.cut(image, None))).collect::<Result<_>>()?;
+    let messages = Vec::from_iter(messages.iter().map(|Message { role, content, images, .. }| {
+        let parts = Vec::from_iter(images.iter().map(|_| Content::Image).chain([Content::Text(content)]));
+        serde_json::json!({ "role": role, "content": prompter.content(&parts) })
+    }));
+    let now = chrono::Local::now().naive_local();
+    let text = prompter.render(&Chat { messages: &messages, tools: None, variables: None, now })?;
+    prompter.encode(&text, tiles)
 }

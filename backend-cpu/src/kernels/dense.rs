@@ -5,6 +5,7 @@
 //! rows. Lanes are inputs: a tile is four outputs by up to six rows, each reduced across its lanes at the end.
 
 use halfbyte_core::Result;
+use halfbyte_core::sampling::Candidate;
 use halfbyte_core::weights::{Float, Floats, Slab, WeightSpec};
 
 use super::activations::FloatRows;
@@ -15,7 +16,14 @@ use crate::memory::{Arena, Buffer};
 use crate::pool::Pool;
 
 /// Outputs in a tile.
-pub const TILE_OUTPUTS: usize = 4;
+const TILE_OUTPUTS: usize = 4;
+
+/// Where the weights of the tile after this one are.
+#[derive(Clone, Copy)]
+enum NextTile {
+    Adjacent,
+    Scattered([usize; TILE_OUTPUTS]),
+}
 
 /// A float type, known at compile time.
 pub trait Element: Sync {
@@ -120,34 +128,54 @@ impl Dense {
         });
     }
 
-    /// Computes any four outputs for one padded row, bit-equal to what [`Self::matmul`] gives for them.
-    pub fn score<I: Isa>(&self, isa: I, outputs: [usize; TILE_OUTPUTS], row: &[f32]) -> [f32; TILE_OUTPUTS] {
+    /// Sets candidates' logits for one padded row, bit-equal to what [`Self::matmul`] gives for them.
+    pub fn rescore<I: Isa>(&self, isa: I, row: &[f32], candidates: &mut [Candidate]) {
+        let Some(last) = candidates.len().checked_sub(1) else { return };
+        let tile_from = |candidates: &[Candidate], first: usize| {
+            std::array::from_fn(|index| candidates[last.min(first + index)].token.index())
+        };
         with_element!(self.float, |E| isa.enter(
             #[inline(always)]
-            || self.dots::<I, E, 1>(isa, outputs, [row], false)[0]
-        ))
+            || {
+                for first in (0..=last).step_by(TILE_OUTPUTS) {
+                    let next = NextTile::Scattered(tile_from(candidates, first + TILE_OUTPUTS));
+                    let [logits] = self.dots::<I, E, 1>(isa, tile_from(candidates, first), [row], next);
+                    for (candidate, logit) in candidates[first..].iter_mut().zip(logits) {
+                        candidate.logit = logit;
+                    }
+                }
+            }
+        ));
     }
 
-    /// The dot product of each row with each output's weights. `streaming` says that the next tile follows in memory.
+    /// The dot product of each row with each output's weights.
     #[inline(always)]
     fn dots<I: Isa, E: Element, const R: usize>(
         &self,
         isa: I,
         outputs: [usize; TILE_OUTPUTS],
         rows: [&[f32]; R],
-        streaming: bool,
+        next: NextTile,
     ) -> [[f32; TILE_OUTPUTS]; R] {
         let length = self.spec.inputs.next_multiple_of(MAX_LANES);
         assert!(E::BYTES == self.float.bytes() && rows.iter().all(|row| row.len() == length));
         let weights = outputs.map(|output| self.row(output).as_ptr());
-        let next_tile = weights[0].wrapping_add(TILE_OUTPUTS * length * E::BYTES);
 
         let mut acc = [[isa.splat(0.0); TILE_OUTPUTS]; R];
         for at in (0..length / I::LANES).map(|vector| vector * I::LANES) {
-            // The next tile's weights are prefetched in address order, at the pace that this tile's are used.
-            let prefetch_lines = if streaming { (TILE_OUTPUTS * I::LANES * E::BYTES).div_ceil(64) } else { 0 };
-            for line in 0..prefetch_lines {
-                isa.prefetch(next_tile.wrapping_add(TILE_OUTPUTS * at * E::BYTES + 64 * line));
+            // The next tile's weights are prefetched at the pace that this tile's are used.
+            match next {
+                NextTile::Adjacent => {
+                    let ahead = weights[0].wrapping_add(TILE_OUTPUTS * (length + at) * E::BYTES);
+                    for line in 0..(TILE_OUTPUTS * I::LANES * E::BYTES).div_ceil(64) {
+                        isa.prefetch(ahead.wrapping_add(64 * line));
+                    }
+                }
+                NextTile::Scattered(outputs) => {
+                    for output in outputs {
+                        isa.prefetch(self.bytes.as_ptr().wrapping_add((output * length + at) * E::BYTES));
+                    }
+                }
             }
             let mut inputs = [isa.splat(0.0); R];
             for row in 0..R {
@@ -198,7 +226,7 @@ impl<I: Isa, E: Element> Matmul<I> for Operands<'_, E> {
             let mut lanes = [[0.0; MAX_LANES]; R];
             for lane in (0..outputs.len()).step_by(TILE_OUTPUTS) {
                 let tile_outputs = std::array::from_fn(|index| (outputs.start + lane + index).min(outputs.end - 1));
-                let dots = self.weights.dots::<I, E, R>(isa, tile_outputs, rows, true);
+                let dots = self.weights.dots::<I, E, R>(isa, tile_outputs, rows, NextTile::Adjacent);
                 for row in 0..R {
                     lanes[row][lane..][..TILE_OUTPUTS].copy_from_slice(&dots[row]);
                 }

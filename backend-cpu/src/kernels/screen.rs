@@ -1,31 +1,22 @@
-//! The screened output head. In a small model the 16-bit head is most of the bytes that a token reads, yet greedy and
-//! top-k sampling need only its few best logits.
-//!
-//! A 4-bit copy scores the whole vocabulary. Each score plus a margin for its rounding error is an upper bound on the
-//! true logit. Every token whose bound reaches the shortlist is rescored from the original weights, by the full head's
-//! own kernel, so sampling sees exactly the full head's numbers.
+//! The head's int4 copy, for [the screen](halfbyte_core::screen). It has the layout and the matmul of any int4 weight.
 
 use half::f16;
-use halfbyte_core::sampling::{self, Candidate, RowSampling};
+use halfbyte_core::Result;
+use halfbyte_core::screen::{Query, Standardizer};
 use halfbyte_core::weights::{Bits, Format, Grouping, Role, WeightSpec};
-use halfbyte_core::{Result, TokenId};
 
-use super::dense::{Dense, TILE_OUTPUTS};
-use super::math::{load_some, sum_of_squares};
-use super::panels::{Blocking, KBlock, Layout, MAX_K_BLOCK, Panels};
+use super::activations::ByteRows;
+use super::dense::Dense;
+use super::math::load_some;
+use super::matmul::Epilogue;
+use super::panels::{KBlock, Layout, MAX_K_BLOCK, Panels};
 use crate::isa::Isa;
 use crate::memory::Arena;
 use crate::pool::{Disjoint, Pool};
 
-/// The longest shortlist that is screened. Beyond it, rescoring eats the saving.
-pub const MAX_SHORTLIST: usize = 64;
-
-/// The margin, in standard deviations of a score's error. Rounding errors are spread evenly over a step, so their
-/// weighted sum has a deviation of at most `step × ‖row‖ / √12` and tails no heavier than a Gaussian's.
-const MARGIN_DEVIATIONS: f32 = 6.0;
-
 pub struct Screen {
-    pub copy: Panels,
+    standardizer: Standardizer,
+    copy: Panels,
     /// Each token's largest quantization step, padded to whole panels.
     steps: Vec<f32>,
 }
@@ -39,84 +30,51 @@ impl Screen {
         (is_dense_head && is_unpadded).then_some(layout)
     }
 
-    pub fn new(arena: &mut Arena, spec: &WeightSpec, layout: Layout) -> Result<Self> {
-        Ok(Self { copy: Panels::new(arena, spec, layout)?, steps: vec![0.0; layout.columns.panels() * layout.width] })
-    }
-
-    /// Quantizes the head's rows for `tokens` into the copy.
-    pub fn update<I: Isa>(&mut self, isa: I, pool: &mut Pool, head: &Dense, tokens: std::ops::Range<usize>) {
-        let layout = self.copy.layout;
-        let panels = layout.columns.panels_of(&tokens);
-        let steps = Disjoint::new(&mut self.steps);
-        let bytes = &mut self.copy.bytes[panels.start * layout.panel_bytes()..panels.end * layout.panel_bytes()];
-        pool.run_chunks(bytes, layout.panel_bytes(), 2, |index, panel| {
-            let first_token = (panels.start + index) * layout.width;
+    /// Quantizes a head that has all its weights.
+    pub fn new<I: Isa>(isa: I, pool: &mut Pool, arena: &mut Arena, head: &Dense, layout: Layout) -> Result<Self> {
+        let WeightSpec { outputs: vocabulary, inputs: width, .. } = head.spec;
+        let standardizer = Standardizer::fit(vocabulary, width, &|token, row| head.read_row(isa, token, row));
+        let mut copy = Panels::new(arena, &head.spec, layout)?;
+        let mut steps = vec![0f32; layout.columns.panels() * layout.width];
+        let shared_steps = Disjoint::new(&mut steps);
+        pool.run_chunks(&mut copy.bytes, layout.panel_bytes(), 2, |index, panel| {
+            let first_token = index * layout.width;
             // SAFETY: each panel's index comes up once.
-            let steps = unsafe { steps.part(first_token, layout.width) };
-            let mut row = vec![0.0; head.spec.inputs];
-            for (lane, step) in steps.iter_mut().enumerate() {
-                if !tokens.contains(&(first_token + lane)) {
-                    continue;
-                }
+            let steps = unsafe { shared_steps.part(first_token, layout.width) };
+            let mut row = vec![0.0; width];
+            for (lane, step) in steps.iter_mut().enumerate().take(vocabulary - first_token) {
                 head.read_row(isa, first_token + lane, &mut row);
                 isa.enter(
                     #[inline(always)]
                     || {
-                        let Blocking { length, .. } = layout.blocking;
-                        for (k_block, weights) in row.chunks_exact(length).enumerate() {
+                        standardizer.standardize(&mut row);
+                        for (k_block, weights) in row.chunks_exact(layout.blocking.length).enumerate() {
                             *step = step.max(quantize_k_block(isa, weights, layout.k_block(panel, k_block), lane));
                         }
                     },
                 );
             }
         });
+        Ok(Self { standardizer, copy, steps })
     }
 
-    /// Samples for one padded `row`, given the copy's `scores` for it, which it overwrites.
-    pub fn sample<I: Isa>(
-        &self,
-        isa: I,
-        head: &Dense,
-        row: &[f32],
-        scores: &mut [f32],
-        sampling: &RowSampling,
-    ) -> Option<TokenId> {
-        let finite = isa.enter(
-            #[inline(always)]
-            || {
-                let margin = MARGIN_DEVIATIONS * (sum_of_squares(isa, row) / 12.0).sqrt();
-                let mut finite = true;
-                for (score, step) in scores.iter_mut().zip(&self.steps) {
-                    *score += margin * step;
-                    finite &= score.is_finite();
-                }
-                finite
-            },
-        );
-        if !finite {
-            return None;
-        }
-        sampling.adjust(scores);
-        let rescore = |candidates: &mut [Candidate]| {
-            for tile in candidates.chunks_mut(TILE_OUTPUTS) {
-                let tokens = std::array::from_fn(|index| tile[index.min(tile.len() - 1)].token.index());
-                for (candidate, logit) in tile.iter_mut().zip(head.score(isa, tokens, row)) {
-                    candidate.logit = sampling.penalized(candidate.token, logit);
-                }
-            }
-        };
+    pub fn query(&self, hidden: &[f32]) -> Query {
+        self.standardizer.query(hidden)
+    }
 
-        // The highest bounds give a full shortlist of true logits. Only a bound above its worst can change it.
-        let mut shortlist = sampling::best(scores, sampling.shortlist()?);
-        rescore(&mut shortlist);
-        for candidate in &shortlist {
-            scores[candidate.token.index()] = f32::NEG_INFINITY;
-        }
-        let worst = shortlist.iter().map(|candidate| candidate.logit).reduce(f32::min)?;
-        let mut contenders: Vec<Candidate> = sampling::above(scores, worst).collect();
-        rescore(&mut contenders);
-        shortlist.append(&mut contenders);
-        sampling.sample_among(shortlist)
+    /// Scores the vocabulary for each query. `bytes` is scratch.
+    pub fn score<I: Isa>(&self, isa: I, pool: &mut Pool, bytes: &mut ByteRows, queries: &[Query], scores: &mut [f32]) {
+        let inputs = Vec::from_iter(queries.iter().map(|query| &query.input[..]));
+        bytes.fill(isa, pool, &inputs, self.copy.layout.blocking);
+        self.copy.matmul(isa, pool, bytes, Epilogue { bias: None, residual: false, output: scores });
+    }
+
+    /// Raises one query's scores to ceilings.
+    pub fn raise<I: Isa>(&self, isa: I, query: &Query, scores: &mut [f32]) {
+        isa.enter(
+            #[inline(always)]
+            || query.raise(scores, &self.steps),
+        );
     }
 }
 

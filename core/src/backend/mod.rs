@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use crate::communicator::Communicator;
 use crate::graph::{CacheShape, Graph};
+use crate::screen::HeadCounts;
 use crate::step::{Output, PAGE_TOKENS, Step};
 use crate::weights::{Slab, WeightId, WeightSpec};
 use crate::{Error, Pending, Result};
@@ -68,6 +69,11 @@ pub trait Executor {
     /// Switches the timing of single kernels on or off, and returns what was timed so far. Not every backend can.
     fn profile(&mut self, _on: bool) -> Profile {
         Profile::new()
+    }
+
+    /// How a program's output rows got their tokens since the last call. Not every backend counts them.
+    fn take_head_counts(&mut self, _program: ProgramId) -> Option<HeadCounts> {
+        None
     }
 }
 

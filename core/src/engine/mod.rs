@@ -22,6 +22,7 @@ use std::collections::VecDeque;
 
 use crate::backend::{Executor, Profile, ProgramId, Ticket};
 use crate::sampling::TokenMask;
+use crate::screen::HeadCounts;
 use crate::{Error, Result};
 use batch::Batch;
 use scheduler::Scheduler;
@@ -84,6 +85,11 @@ impl Engine {
     /// See [`Executor::profile`].
     pub fn profile(&mut self, on: bool) -> Profile {
         self.backend.profile(on)
+    }
+
+    /// See [`Executor::take_head_counts`].
+    pub fn take_head_counts(&mut self) -> Option<HeadCounts> {
+        self.backend.take_head_counts(self.program)
     }
 
     /// Whether [`Self::step`] last found nothing to do. That lasts until a request is added, guided or cancelled.

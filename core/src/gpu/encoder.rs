@@ -9,10 +9,8 @@ use super::attention::{Plan, Planner};
 use super::tables::{NONE, PENDING, Place, SamplingRow, Shape};
 use crate::backend::Limits;
 use crate::graph::{Attention, Graph, Mask, PoolId, intern};
+use crate::screen::MAX_SHORTLIST;
 use crate::step::{OutputRow, PendingToken, Step};
-
-/// The longest shortlist that is screened. Beyond it, rescoring eats the saving.
-pub const MAX_SHORTLIST: usize = 64;
 
 /// The batch size of the CUDA graph that serves `rows` decoded rows.
 pub fn bucket(rows: usize) -> usize {

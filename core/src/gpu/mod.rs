@@ -7,7 +7,7 @@ mod results;
 mod tables;
 
 pub use attention::first_heads;
-pub use encoder::{Inputs, MAX_SHORTLIST, StepEncoder, bucket};
+pub use encoder::{Inputs, StepEncoder, bucket};
 pub use operands::{MapOperands, vocabulary, window_operand};
 pub use results::ResultLayout;
 pub use tables::Shape;

@@ -1,16 +1,19 @@
 //! Samples a token from logits, in transformers' order: penalties, temperature, top-k, top-p, min-p, draw.
 
+pub(crate) mod candidates;
+pub(crate) mod gumbel;
 mod params;
 mod penalties;
 
+pub use candidates::{Candidate, all_finite, best};
 pub use params::SamplingParams;
 pub use penalties::{Penalties, Penalty};
 
-use std::cmp::Ordering;
 use std::sync::Arc;
 
 use crate::TokenId;
-use crate::random::draw;
+use candidates::{above, keep_best};
+use gumbel::GumbelMax;
 
 /// How one row samples its token. The default is greedy.
 #[derive(Clone, Debug)]
@@ -72,22 +75,6 @@ impl FromIterator<TokenId> for TokenMask {
     }
 }
 
-/// A token that is still in the running.
-#[derive(Clone, Copy, Debug)]
-pub struct Candidate {
-    /// Which token.
-    pub token: TokenId,
-    /// Its logit, after penalties.
-    pub logit: f32,
-}
-
-impl Candidate {
-    /// Best first. Equal logits go by token, so the order never depends on how candidates were found.
-    fn rank(&self, other: &Self) -> Ordering {
-        (other.logit + 0.0).total_cmp(&(self.logit + 0.0)).then(self.token.cmp(&other.token))
-    }
-}
-
 impl RowSampling {
     /// How many of the best tokens decide the result, if that is a fixed number.
     pub fn shortlist(&self) -> Option<usize> {
@@ -107,7 +94,7 @@ impl RowSampling {
     }
 
     /// Applies penalties, and sets the logits of tokens that are not allowed to minus infinity.
-    pub fn adjust(&self, logits: &mut [f32]) {
+    pub(crate) fn adjust(&self, logits: &mut [f32]) {
         self.penalties.apply_to_all(logits);
         let Some(TokenMask(words)) = &self.allowed else { return };
         let words = words.iter().copied().chain(std::iter::repeat(0));
@@ -119,12 +106,12 @@ impl RowSampling {
     }
 
     /// One allowed token's logit after penalties. A higher logit never gives a lower result.
-    pub fn penalized(&self, token: TokenId, logit: f32) -> f32 {
+    pub(crate) fn penalized(&self, token: TokenId, logit: f32) -> f32 {
         self.penalties.apply_to(token, logit)
     }
 
     /// Samples among penalized candidates. Any set that holds the whole [`Self::shortlist`] gives the same token.
-    pub fn sample_among(&self, mut candidates: Vec<Candidate>) -> Option<TokenId> {
+    pub(crate) fn sample_among(&self, mut candidates: Vec<Candidate>) -> Option<TokenId> {
         if let Some(count) = self.shortlist() {
             keep_best(&mut candidates, count);
             candidates.sort_unstable_by(Candidate::rank);
@@ -133,61 +120,26 @@ impl RowSampling {
         if candidates.len() == 1 {
             return Some(first.token);
         }
-        // Subtracting before dividing keeps a tiny temperature from overflowing.
-        let log_ratio = |candidate: &Candidate| (candidate.logit - first.logit) / self.temperature;
         if self.top_p < 1.0 {
-            keep_nucleus(&mut candidates, self.top_p, |candidate| f64::from(log_ratio(candidate).exp()));
+            keep_nucleus(&mut candidates, self.top_p, |candidate| self.mass(candidate.logit, first.logit));
         }
         let floor = self.min_p.ln();
-        let survivors = candidates.iter().map(|candidate| (candidate.token, log_ratio(candidate)));
-        Some(gumbel_max(self.key, first.token, survivors.filter(|(_, log_ratio)| *log_ratio >= floor)))
-    }
-}
-
-/// Whether no logit is NaN or infinite. It folds with no early exit, so that it vectorizes.
-pub fn all_finite(logits: &[f32]) -> bool {
-    logits.iter().fold(true, |all, logit| all & logit.is_finite())
-}
-
-/// The `count` best allowed tokens, in no order.
-pub fn best(logits: &[f32], count: usize) -> Vec<Candidate> {
-    let mut kept = Vec::new();
-    let mut floor = f32::MIN;
-    for (index, run) in logits.chunks(RUN).enumerate() {
-        if reaches(run, floor) {
-            kept.extend(run_above(index, run, floor));
-            if kept.len() / 2 >= count {
-                keep_best(&mut kept, count);
-                floor = kept.iter().map(|candidate| candidate.logit).fold(f32::MAX, f32::min);
-            }
+        let mut draw = GumbelMax::new(self, first);
+        for candidate in candidates.into_iter().filter(|each| self.log_ratio(each.logit, first.logit) >= floor) {
+            draw.offer(candidate);
         }
+        Some(draw.winner.token)
     }
-    keep_best(&mut kept, count);
-    kept
-}
 
-/// The tokens whose logit is at least `floor`.
-pub fn above(logits: &[f32], floor: f32) -> impl Iterator<Item = Candidate> {
-    let runs = logits.chunks(RUN).enumerate().filter(move |(_, run)| reaches(run, floor));
-    runs.flat_map(move |(index, run)| run_above(index, run, floor))
-}
+    /// The log of a token's probability over the best token's. Subtracting before dividing keeps a tiny temperature
+    /// from overflowing.
+    pub(crate) fn log_ratio(&self, logit: f32, best_logit: f32) -> f32 {
+        (logit - best_logit) / self.temperature
+    }
 
-/// Logits are scanned in runs of this length: most hold no candidate, and a few vector compares show it.
-const RUN: usize = 64;
-
-fn reaches(run: &[f32], floor: f32) -> bool {
-    run.iter().fold(false, |any, &logit| any | (logit >= floor))
-}
-
-fn run_above(index: usize, run: &[f32], floor: f32) -> impl Iterator<Item = Candidate> {
-    let tokens = ((index * RUN) as u32..).map(TokenId);
-    tokens.zip(run).filter(move |(_, logit)| **logit >= floor).map(|(token, &logit)| Candidate { token, logit })
-}
-
-fn keep_best(candidates: &mut Vec<Candidate>, count: usize) {
-    if count < candidates.len() {
-        candidates.select_nth_unstable_by(count, Candidate::rank);
-        candidates.truncate(count);
+    /// A token's probability over the best token's.
+    pub(crate) fn mass(&self, logit: f32, best_logit: f32) -> f64 {
+        self.log_ratio(logit, best_logit).exp().into()
     }
 }
 
@@ -204,25 +156,6 @@ fn keep_nucleus(candidates: &mut Vec<Candidate>, top_p: f32, probability: impl F
         sum >= total * f64::from(top_p)
     });
     candidates.truncate(last.map_or(usize::MAX, |last| last + 1));
-}
-
-/// Samples by adding noise keyed by token and taking the maximum. Unlike a walk along cumulative probabilities this
-/// needs no order, and a small error in one logit rarely changes the result, so backends agree.
-fn gumbel_max(key: u64, first: TokenId, candidates: impl Iterator<Item = (TokenId, f32)>) -> TokenId {
-    let bits_of = |token: TokenId| (draw(key, token.0.into()) >> 32) as u32;
-    let noise = |bits: u32| -(-((f64::from(bits) + 0.5) / 2f64.powi(32)).ln()).ln();
-    let mut winner = (noise(bits_of(first)), first);
-    for (token, log_ratio) in candidates {
-        let bits = bits_of(token);
-        // The noise is below -ln(1 - u), which the leading ones bound: most tokens lose without a logarithm.
-        if f64::from(log_ratio) + f64::from(bits.leading_ones() + 1) * std::f64::consts::LN_2 > winner.0 {
-            let score = f64::from(log_ratio) + noise(bits);
-            if score > winner.0 {
-                winner = (score, token);
-            }
-        }
-    }
-    winner.1
 }
 
 #[cfg(test)]

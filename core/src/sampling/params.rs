@@ -1,7 +1,7 @@
 //! A request's sampling settings.
 
 /// How a request samples its tokens. The default is greedy.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 pub struct SamplingParams {
     /// 0 always takes the best token.
     pub temperature: f32,

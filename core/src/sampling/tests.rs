@@ -1,5 +1,5 @@
 use super::*;
-use crate::random::Random;
+use crate::random::{Random, draw};
 
 const PROBABILITIES: [f32; 5] = [0.05, 0.4, 0.1, 0.3, 0.15];
 

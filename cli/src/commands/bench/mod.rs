@@ -1,23 +1,28 @@
-//! `halfbyte bench`: times the engine on random prompts, choosing tokens greedily as a real request would.
+//! `halfbyte bench`: times the engine on random prompts or a real one, sampling each token as a request would.
 
-use std::time::Instant;
+mod requests;
+mod timing;
 
 use anyhow::{Result, bail};
 use clap::value_parser;
 use halfbyte::internal::{Weights, Workload, check_built_in, open_backend, readable_bytes};
-use halfbyte_core::TokenId;
 use halfbyte_core::backend::Peaks;
-use halfbyte_core::engine::{Engine, Event, Request, RequestId};
-use halfbyte_core::random::Random;
+use halfbyte_core::sampling::SamplingParams;
+use halfbyte_core::screen::HeadCounts;
 use halfbyte_core::step::PAGE_TOKENS;
 use serde_json::json;
 
 use crate::console;
-use crate::flags::{LoadFlags, load_engine, open_folder};
+use crate::flags::{LoadFlags, SamplingFlags, load_engine, open_folder};
+use requests::{RealPrompt, Requests};
+use timing::{Samples, quantile};
 
 #[derive(clap::Args)]
 pub struct Bench {
-    /// Tokens in each prompt
+    /// Answer this message as `run` would, with the model's own sampling [default: random tokens, and greedy]
+    #[arg(long, value_name = "TEXT", conflicts_with = "prompt_tokens", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// Tokens in each random prompt
     #[arg(long, value_name = "N", default_value_t = 512, value_parser = value_parser!(u32).range(1..))]
     prompt_tokens: u32,
     /// Tokens to decode after each prompt has given its first
@@ -43,22 +48,23 @@ pub struct Bench {
     json: bool,
     #[command(flatten)]
     load: LoadFlags,
-}
-
-#[derive(Default)]
-struct Samples {
-    prefill_rates: Vec<f64>,
-    decode_rates: Vec<f64>,
-    step_milliseconds: Vec<f64>,
+    #[command(flatten, next_help_heading = "Sampling (greedy by default without --prompt)")]
+    sampling: SamplingFlags,
 }
 
 impl Bench {
     pub fn execute(self) -> Result<()> {
         let options = self.load.options();
+        let answer_options = self.sampling.options()?;
         check_built_in(&options)?;
         let batch = self.batch as usize;
         let weights = if self.random_weights { Weights::Random } else { Weights::Stored };
-        let length = self.prompt_tokens as usize + self.new_tokens as usize + 1;
+        // A real prompt needs the tokenizer, which comes with the stored weights.
+        let folder = open_folder(&self.load.model, if self.prompt.is_some() { Weights::Stored } else { weights })?;
+        let real_prompt = self.prompt.as_deref().map(|text| RealPrompt::new(&folder, text)).transpose()?;
+        let prompt_tokens = real_prompt.as_ref().map_or(self.prompt_tokens as usize, RealPrompt::tokens);
+        let new_tokens = self.new_tokens as usize;
+        let length = prompt_tokens + new_tokens + 1;
         let kv_tokens = batch * length.next_multiple_of(PAGE_TOKENS);
         // Random prompts get answers that repeat, which would flatter speculation.
         let workload = Workload {
@@ -68,7 +74,7 @@ impl Bench {
             output_rows: Some(batch),
             ..Workload::default()
         };
-        let (mut engine, summary) = load_engine(&open_folder(&self.load.model, weights)?, &options, workload)?;
+        let (mut engine, summary) = load_engine(&folder, &options, workload)?;
         if length > summary.context {
             bail!(
                 "the run needs {length} tokens, but the context holds {}; use fewer or raise --session-len",
@@ -76,23 +82,21 @@ impl Bench {
             );
         }
 
-        let mut random = Random::new(1);
-        let mut samples = Samples::default();
-        let mut prompts = |tokens: u32| -> Vec<Vec<TokenId>> {
-            (0..batch)
-                .map(|_| (0..tokens).map(|_| TokenId(random.below(summary.vocabulary) as u32)).collect())
-                .collect()
-        };
+        let mut requests = Requests::new(real_prompt, answer_options, batch, &summary)?;
+        let sampling = requests.sampling();
         // A warm-up run wakes the threads and sizes the buffers.
-        measure(&mut engine, prompts(self.prompt_tokens.min(32)), self.new_tokens.min(2), &mut Samples::default())?;
+        Samples::default().measure(&mut engine, requests.warm_up(prompt_tokens.min(32), new_tokens.min(2)))?;
+        engine.take_head_counts();
+        let mut samples = Samples::default();
         for _ in 0..self.runs {
-            measure(&mut engine, prompts(self.prompt_tokens), self.new_tokens, &mut samples)?;
+            samples.measure(&mut engine, requests.run(prompt_tokens, new_tokens))?;
         }
+        let head = engine.take_head_counts();
 
         let mut kernel_times = Vec::new();
         if self.profile {
             engine.profile(true);
-            measure(&mut engine, prompts(self.prompt_tokens), self.new_tokens.min(8), &mut Samples::default())?;
+            Samples::default().measure(&mut engine, requests.run(prompt_tokens, new_tokens.min(8)))?;
             for (kernel, seconds) in engine.profile(false) {
                 let median_us = quantile(&seconds, 0.5).unwrap_or(0.0) * 1e6;
                 kernel_times.push((kernel, seconds.len(), median_us));
@@ -116,6 +120,9 @@ impl Bench {
         }
         if self.json {
             return console::emit_json(&json!({
+                "prompt_tokens": prompt_tokens,
+                "sampling": sampling,
+                "head": head,
                 "prompt_tokens_per_s": prefill_rate,
                 "decode_tokens_per_s": decode_rate,
                 "latency_ms": { "mean": mean, "p50": p50, "p95": p95 },
@@ -134,6 +141,8 @@ impl Bench {
             ("prompt", format!("{} tokens/s", show(prefill_rate))),
             ("decode", format!("{} tokens/s", show(decode_rate))),
             ("between tokens", format!("{} ms mean, {} p50, {} p95", show(mean), show(p50), show(p95))),
+            ("sampling", describe_sampling(&sampling)),
+            ("head", head.map_or("not counted on this backend".into(), describe_head)),
             ("read per token", readable_bytes(summary.bytes_per_token)),
             ("peak memory", peak.map_or("unknown on this system".into(), readable_bytes)),
         ])?;
@@ -151,48 +160,25 @@ impl Bench {
     }
 }
 
-/// Prefill lasts until every sequence has its first token. Decode is all that follows.
-fn measure(engine: &mut Engine, prompts: Vec<Vec<TokenId>>, new_tokens: u32, samples: &mut Samples) -> Result<()> {
-    let last = RequestId(prompts.len() as u64 - 1);
-    let prompt_tokens: usize = prompts.iter().map(Vec::len).sum();
-    for (id, prompt) in (0..).zip(prompts) {
-        engine.add(RequestId(id), Request { prompt, max_tokens: new_tokens as usize + 1, ..Request::default() })?;
-    }
-    let start = Instant::now();
-    while !step(engine)?.contains(&last) {}
-    samples.prefill_rates.push(prompt_tokens as f64 / start.elapsed().as_secs_f64());
-
-    let start = Instant::now();
-    let mut decoded = 0;
-    while engine.stats().requests > 0 {
-        let step_start = Instant::now();
-        decoded += step(engine)?.len();
-        samples.step_milliseconds.push(step_start.elapsed().as_secs_f64() * 1e3);
-    }
-    if decoded > 0 {
-        samples.decode_rates.push(decoded as f64 / start.elapsed().as_secs_f64());
-    }
-    Ok(())
+/// The settings that change anything.
+fn describe_sampling(sampling: &SamplingParams) -> String {
+    let is_sampled = sampling.temperature > 0.0;
+    let settings = [
+        ("top-k", sampling.top_k as f32, is_sampled && sampling.top_k > 0),
+        ("top-p", sampling.top_p, is_sampled && sampling.top_p < 1.0),
+        ("min-p", sampling.min_p, is_sampled && sampling.min_p > 0.0),
+        ("repetition penalty", sampling.repetition_penalty, sampling.repetition_penalty != 1.0),
+        ("presence penalty", sampling.presence_penalty, sampling.presence_penalty != 0.0),
+        ("frequency penalty", sampling.frequency_penalty, sampling.frequency_penalty != 0.0),
+    ];
+    let kind = if is_sampled { format!("temperature {}", sampling.temperature) } else { "greedy".into() };
+    let in_effect = settings.iter().filter(|(_, _, is_in_effect)| *is_in_effect);
+    in_effect.fold(kind, |text, (name, value, _)| format!("{text}, {name} {value}"))
 }
 
-/// Runs a step, and returns the requests that got a token.
-fn step(engine: &mut Engine) -> Result<Vec<RequestId>> {
-    let events = pollster::block_on(engine.step())?.into_iter().filter_map(|(id, event)| match event {
-        Event::Token(_) => Some(Ok(id)),
-        Event::Failed(error) => Some(Err(error.into())),
-        Event::Reused(_) | Event::Logits(_) | Event::Logprobs(_) | Event::Finished(_) => None,
-    });
-    events.collect()
-}
-
-/// Interpolates between the two nearest samples.
-fn quantile(samples: &[f64], share: f64) -> Option<f64> {
-    let mut sorted = samples.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    let rank = share * sorted.len().checked_sub(1)? as f64;
-    let below = sorted[rank.floor() as usize];
-    let above = sorted[rank.ceil() as usize];
-    Some(below + (above - below) * rank.fract())
+fn describe_head(HeadCounts { screened, full, rescored }: HeadCounts) -> String {
+    let tokens = screened + full;
+    format!("{screened} of {tokens} tokens screened, {:.0} rows rescored for each", rescored as f64 / tokens as f64)
 }
 
 /// Linux's high-water mark of this process's resident memory.
