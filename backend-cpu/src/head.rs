@@ -11,6 +11,7 @@ use crate::kernels::activations::grown;
 use crate::kernels::dense::Dense;
 use crate::kernels::matmul::Epilogue;
 use crate::kernels::screen::Screen;
+use crate::pool::Pool;
 use crate::run::{Run, misused};
 use crate::weight::Weight;
 
@@ -78,19 +79,37 @@ impl Head {
         let scores = grown(&mut self.logits, rows.len() * head.spec.outputs);
         screen.score(isa, run.pool, run.bytes, &queries, scores);
 
-        let search = |row: usize, scores: &mut [f32], rescore: &mut dyn FnMut(&mut [Candidate])| {
+        let search = |row: usize, scores: &mut [f32], pool: Option<&mut Pool>| {
             screen.raise(isa, &queries[row], scores);
-            screen::sample(&rows[row].sampling, scores, rescore)
+            screen::sample(&rows[row].sampling, scores, Rescorer { isa, head, hidden: hidden.row(row), pool })
         };
-        // A lone row shares its rescoring among the threads. Several rows get a thread each.
-        if rows.len() == 1 {
-            return vec![search(0, scores, &mut |batch| {
-                run.pool.run_slices(batch, RESCORE_GRAIN, |batch| head.rescore(isa, hidden.row(0), batch));
-            })];
+        match rows.len() {
+            1 => vec![search(0, scores, Some(run.pool))],
+            _ => run.pool.map_chunks(scores, head.spec.outputs, |row, scores| search(row, scores, None)),
         }
-        run.pool.map_chunks(scores, head.spec.outputs, |row, scores| {
-            search(row, scores, &mut |batch| head.rescore(isa, hidden.row(row), batch))
-        })
+    }
+}
+
+struct Rescorer<'a, I> {
+    isa: I,
+    head: &'a Dense,
+    hidden: &'a [f32],
+    /// A lone row shares its rescoring among the threads. Several rows get a thread each.
+    pool: Option<&'a mut Pool>,
+}
+
+impl<I: Isa> screen::Rescorer for Rescorer<'_, I> {
+    fn rescore(&mut self, candidates: &mut [Candidate]) {
+        let rescore = |candidates: &mut [Candidate]| self.head.rescore(self.isa, self.hidden, candidates);
+        match &mut self.pool {
+            Some(pool) => pool.run_slices(candidates, RESCORE_GRAIN, rescore),
+            None => rescore(candidates),
+        }
+    }
+
+    #[inline(always)]
+    fn vectorized<R>(&self, pass: impl FnOnce() -> R) -> R {
+        self.isa.enter(pass)
     }
 }
 

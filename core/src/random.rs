@@ -3,6 +3,7 @@
 const GOLDEN_GAMMA: u64 = 0x9E37_79B9_7F4A_7C15;
 
 /// Number `counter` of the SplitMix64 sequence that starts from `key`.
+#[inline(always)]
 pub fn draw(key: u64, counter: u64) -> u64 {
     let mut bits = key.wrapping_add(counter.wrapping_add(1).wrapping_mul(GOLDEN_GAMMA));
     bits = (bits ^ (bits >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);

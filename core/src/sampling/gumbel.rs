@@ -1,7 +1,7 @@
 //! The draw: adds noise keyed by token to each log-probability, and takes the maximum. Unlike a walk along cumulative
 //! probabilities this needs no order, and a small error in one logit rarely changes the result, so backends agree.
 
-use std::f64::consts::LN_2;
+use std::f64::consts::{LN_2, LOG2_E};
 
 use super::RowSampling;
 use super::candidates::Candidate;
@@ -10,6 +10,8 @@ use crate::random::draw;
 
 /// How many values a token's random bits can take.
 const OUTCOMES: f64 = (1u64 << 32) as f64;
+/// Above the noise of the highest of them.
+const MAX_NOISE: f64 = 33.0 * LN_2;
 
 /// A draw in progress, among the candidates offered so far.
 pub struct GumbelMax<'a> {
@@ -37,13 +39,22 @@ impl<'a> GumbelMax<'a> {
         self.score_if_ahead(candidate).is_some()
     }
 
-    /// A quick test that every token passes which [`Self::would_lead`] with a logit of at most `logit`. `None` if no
-    /// noise is enough.
-    pub fn luck_needed(&self, logit: f32) -> Option<impl Fn(TokenId) -> bool> {
-        let shortfall = self.winning_score - f64::from(self.sampling.log_ratio(logit, self.best_logit));
+    /// A mask of the `count` tokens from `peak`'s on. It has each that [`Self::would_lead`] with `peak`'s logit or less.
+    #[inline(always)]
+    pub fn lucky_tokens(&self, peak: Candidate, count: usize) -> u64 {
+        let shortfall = self.winning_score - f64::from(self.sampling.log_ratio(peak.logit, self.best_logit));
+        if shortfall >= MAX_NOISE {
+            return 0;
+        }
         // The noise is below -ln(1 - u), so it makes up the shortfall only if 1 - u is below e^-shortfall.
-        let lucky_outcomes = OUTCOMES * (-shortfall).exp();
-        (lucky_outcomes >= 0.25).then_some(move |token| !bits(self.sampling, token) <= lucky_outcomes as u32)
+        let leading_ones_needed = (shortfall * LOG2_E) as u32;
+        let lucky_from = !u32::MAX.unbounded_shr(leading_ones_needed);
+        let mut mask = 0;
+        for bit in 0..count {
+            let bits = bits(self.sampling, TokenId(peak.token.0.wrapping_add(bit as u32)));
+            mask |= u64::from(bits >= lucky_from) << bit;
+        }
+        mask
     }
 
     fn score_if_ahead(&self, candidate: Candidate) -> Option<f64> {
@@ -55,6 +66,7 @@ impl<'a> GumbelMax<'a> {
     }
 }
 
+#[inline(always)]
 fn bits(sampling: &RowSampling, token: TokenId) -> u32 {
     (draw(sampling.key, token.0.into()) >> 32) as u32
 }

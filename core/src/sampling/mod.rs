@@ -12,7 +12,7 @@ pub use penalties::{Penalties, Penalty};
 use std::sync::Arc;
 
 use crate::TokenId;
-use candidates::{above, keep_best};
+use candidates::{allowed, keep_best};
 use gumbel::GumbelMax;
 
 /// How one row samples its token. The default is greedy.
@@ -89,7 +89,7 @@ impl RowSampling {
         self.adjust(logits);
         self.sample_among(match self.shortlist() {
             Some(count) => best(logits, count),
-            None => above(logits, f32::MIN).collect(),
+            None => allowed(logits),
         })
     }
 

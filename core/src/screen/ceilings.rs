@@ -1,84 +1,137 @@
-//! What the int4 copy holds, and how its scores become ceilings on the logits.
+//! The ceilings of the tokens that are not rescored yet.
 //!
-//! Rounding errors grow with the range of a token's weights and with the length of the hidden state. Real heads share a
-//! large mean row, and the hidden state's few huge channels meet columns that vary little. So the copy holds
-//! `z = (w - mean) / deviation`, column by column, and `w · h = z · (deviation × h) + mean · h`.
+//! A pass over the vocabulary costs as much as rescoring a hundred tokens or more. So each run of tokens keeps its
+//! highest ceiling, which lets most passes skip most runs, and what is left is written to vectorize.
 
-/// The margin, in standard deviations of a score's error. Rounding errors are spread evenly over a step, so their
-/// weighted sum has a deviation of at most `step × ‖input‖ / √12` and tails no heavier than a Gaussian's.
-const MARGIN_DEVIATIONS: f32 = 6.0;
-/// What f32 sums may lose of `mean · h`, as a share of its terms' magnitudes.
-const SUM_ERROR: f32 = 1.0 / 65_536.0;
-/// Columns are measured on this many rows at most. Any means and deviations give true ceilings; good ones give low ones.
-const FITTED_ROWS: usize = 2048;
-/// No column's deviation counts as less than this share of the average, since other rows may vary more.
-const MIN_DEVIATION_SHARE: f32 = 1.0 / 16.0;
+use std::f32::consts::LOG2_E;
 
-/// The mean and the standard deviation of each column of a head.
-pub struct Standardizer {
-    means: Vec<f32>,
-    deviations: Vec<f32>,
+use crate::TokenId;
+use crate::sampling::candidates::{RUN, best_in_runs, run_above};
+use crate::sampling::{Candidate, RowSampling, all_finite};
+
+/// Covers the rounding of the exponents in [`Ceilings::mass_above`].
+const MASS_SLACK: f64 = 1.001;
+
+pub struct Ceilings<'a> {
+    /// Penalized. Minus infinity for the tokens that are removed or not allowed.
+    values: &'a mut [f32],
+    /// The highest of each run.
+    peaks: Vec<f32>,
 }
 
-/// One hidden state, as the copy needs it.
-pub struct Query {
-    /// What the copy is multiplied by.
-    pub input: Vec<f32>,
-    /// The share of every logit that the copy lacks.
-    offset: f32,
-    /// A token's margin for each unit of its quantization step.
-    margin: f32,
-}
+impl<'a> Ceilings<'a> {
+    /// `None` if one is not finite.
+    #[inline(always)]
+    pub fn new(values: &'a mut [f32], sampling: &RowSampling) -> Option<Self> {
+        if !all_finite(values) {
+            return None;
+        }
+        sampling.adjust(values);
+        let mut peaks = vec![0.0; values.len().div_ceil(RUN)];
+        for (peak, run) in peaks.iter_mut().zip(values.chunks(RUN)) {
+            *peak = highest(run);
+        }
+        Some(Self { values, peaks })
+    }
 
-impl Standardizer {
-    /// Measures evenly spaced rows of a head. `read_row` widens one token's weights.
-    pub fn fit(vocabulary: usize, width: usize, read_row: &dyn Fn(usize, &mut [f32])) -> Self {
-        let tokens = (0..vocabulary).step_by(vocabulary.div_ceil(FITTED_ROWS));
-        let mut row = vec![0.0; width];
-        let mut means = vec![0.0; width];
-        let mut squares = vec![0.0; width];
-        // Welford's update, which loses nothing to a large mean.
-        for (seen, token) in tokens.clone().enumerate() {
-            read_row(token, &mut row);
-            for ((mean, squares), weight) in means.iter_mut().zip(&mut squares).zip(&row) {
-                let surprise = weight - *mean;
-                *mean += surprise / (seen + 1) as f32;
-                *squares += surprise * (weight - *mean);
+    pub fn vocabulary(&self) -> usize {
+        self.values.len()
+    }
+
+    pub fn runs(&self) -> usize {
+        self.peaks.len()
+    }
+
+    #[inline(always)]
+    pub fn run(&self, index: usize) -> &[f32] {
+        &self.values[index * RUN..self.values.len().min((index + 1) * RUN)]
+    }
+
+    /// A candidate that no token of the run ranks above.
+    pub fn peak(&self, index: usize) -> Candidate {
+        Candidate { token: TokenId((index * RUN) as u32), logit: self.peaks[index] }
+    }
+
+    pub fn highest(&self) -> f32 {
+        highest(&self.peaks)
+    }
+
+    /// The `count` highest of those that are at least `floor`, in no order.
+    #[inline(always)]
+    pub fn best(&self, count: usize, floor: f32) -> Vec<Candidate> {
+        best_in_runs(self.values, count, floor, |index, floor| self.peaks[index] >= floor)
+    }
+
+    #[inline(always)]
+    pub fn above(&self, floor: f32) -> Vec<Candidate> {
+        let mut found = Vec::new();
+        for index in self.runs_above(floor) {
+            found.extend(run_above(index, self.run(index), floor));
+        }
+        found
+    }
+
+    #[inline(always)]
+    pub fn count_above(&self, floor: f32) -> usize {
+        let mut count = 0;
+        for index in self.runs_above(floor) {
+            count += self.run(index).iter().map(|&ceiling| u32::from(ceiling >= floor)).sum::<u32>() as usize;
+        }
+        count
+    }
+
+    /// At least the summed [`RowSampling::mass`] of the tokens whose ceiling is at least `floor`. None may be above
+    /// `best_logit`.
+    #[inline(always)]
+    pub fn mass_above(&self, floor: f32, best_logit: f32, temperature: f32) -> f64 {
+        let scale = (LOG2_E / temperature).min(f32::MAX);
+        let mut sums = [0f32; RUN];
+        for index in self.runs_above(floor) {
+            for (sum, &ceiling) in sums.iter_mut().zip(self.run(index)) {
+                let mass = exp2_or_more((ceiling - best_logit) * scale);
+                *sum += if ceiling >= floor { mass } else { 0.0 };
             }
         }
-        let mut deviations = Vec::from_iter(squares.iter().map(|squares| (squares / tokens.len() as f32).sqrt()));
-        let average = deviations.iter().sum::<f32>() / width as f32;
-        let floor = if average > 0.0 { average * MIN_DEVIATION_SHARE } else { 1.0 };
-        for deviation in &mut deviations {
-            *deviation = deviation.max(floor);
-        }
-        Self { means, deviations }
+        let rounding = self.runs() as f64 * f64::from(f32::EPSILON);
+        (MASS_SLACK + rounding) * sums.into_iter().map(f64::from).sum::<f64>()
     }
 
-    /// Turns one token's weights into those that the copy rounds to nearest, with none clipped.
+    /// Takes these tokens out.
     #[inline(always)]
-    pub fn standardize(&self, weights: &mut [f32]) {
-        for ((weight, mean), deviation) in weights.iter_mut().zip(&self.means).zip(&self.deviations) {
-            *weight = (*weight - mean) / deviation;
+    pub fn remove(&mut self, batch: &[Candidate]) {
+        for same_run in batch.chunk_by(|a, b| a.token.index() / RUN == b.token.index() / RUN) {
+            for candidate in same_run {
+                self.values[candidate.token.index()] = f32::NEG_INFINITY;
+            }
+            let index = same_run[0].token.index() / RUN;
+            self.peaks[index] = highest(self.run(index));
         }
     }
 
-    /// `hidden` is the head's input, after the final norm.
-    pub fn query(&self, hidden: &[f32]) -> Query {
-        let input = Vec::from_iter(hidden.iter().zip(&self.deviations).map(|(number, deviation)| number * deviation));
-        let mean_terms = hidden.iter().zip(&self.means).map(|(number, mean)| number * mean);
-        let offset = mean_terms.map(|term| term + SUM_ERROR * term.abs()).sum();
-        let squared_length: f32 = input.iter().map(|number| number * number).sum();
-        Query { input, offset, margin: MARGIN_DEVIATIONS * (squared_length / 12.0).sqrt() }
+    #[inline(always)]
+    fn runs_above(&self, floor: f32) -> impl Iterator<Item = usize> {
+        (0..self.peaks.len()).filter(move |&index| self.peaks[index] >= floor)
     }
 }
 
-impl Query {
-    /// Raises the copy's scores to ceilings. `steps` has each token's largest quantization step.
-    #[inline(always)]
-    pub fn raise(&self, scores: &mut [f32], steps: &[f32]) {
-        for (score, step) in scores.iter_mut().zip(steps) {
-            *score += self.offset + self.margin * step;
-        }
+#[inline(always)]
+fn highest(numbers: &[f32]) -> f32 {
+    // Floats order as these integers do, and an integer maximum vectorizes.
+    let ordered = |bits: i32| bits ^ (bits >> 31 & i32::MAX);
+    let mut highest = ordered(f32::NEG_INFINITY.to_bits().cast_signed());
+    for number in numbers {
+        highest = highest.max(ordered(number.to_bits().cast_signed()));
     }
+    f32::from_bits(ordered(highest).cast_unsigned())
+}
+
+/// 2 to a power of at most 0, or up to 7% more, and never under 2⁻¹²⁶. Read as a float, `(power + 127) × 2²³` lies on the
+/// chord between two whole powers, which is above the curve.
+#[inline(always)]
+fn exp2_or_more(power: f32) -> f32 {
+    // In a sum from 256 to 511, the mantissa is `power + 127` in fixed point, with 15 bits of fraction.
+    const FIXED_POINT: f32 = 256.0 + 127.0;
+    const MANTISSA: u32 = (1 << 23) - 1;
+    let power = if power > -126.0 { power } else { -126.0 };
+    f32::from_bits(((power + FIXED_POINT).to_bits() & MANTISSA) << 8)
 }

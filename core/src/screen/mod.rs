@@ -9,13 +9,13 @@
 //! the result.
 
 mod ceilings;
+mod copy;
 mod ledger;
 mod search;
-mod tail;
 
-pub use ceilings::{Query, Standardizer};
+pub use copy::{Query, Standardizer};
 pub use ledger::{HeadCounts, Ledger};
-pub use search::{MAX_SHORTLIST, Outcome, sample};
+pub use search::{MAX_SHORTLIST, Outcome, Rescorer, sample};
 
 #[cfg(test)]
 mod tests;

@@ -5,11 +5,11 @@
 //! whose ceiling would win. Then more are rescored, from the top, until it is proven that top-k and top-p keep the
 //! winner or that they drop it. If they drop it, they drop all below it too, and the draw is repeated above it.
 
-use super::tail;
+use super::ceilings::Ceilings;
 use crate::TokenId;
-use crate::sampling::candidates::{RUN, above, best_above, keep_best, lowest_logit};
+use crate::sampling::candidates::{in_mask, keep_best, nth_best_logit};
 use crate::sampling::gumbel::GumbelMax;
-use crate::sampling::{Candidate, RowSampling, all_finite};
+use crate::sampling::{Candidate, RowSampling};
 
 /// The longest top-k that is made exact. Beyond it, proving one winner's rank is cheaper.
 pub const MAX_SHORTLIST: usize = 64;
@@ -23,6 +23,25 @@ const FREE_ROWS: usize = 256;
 /// Sums that are this close, relatively, might compare otherwise if added in another order.
 const SUM_SLACK: f64 = 1e-9;
 
+/// What a search needs of its backend.
+pub trait Rescorer {
+    /// Sets candidates' logits to the full head's.
+    fn rescore(&mut self, candidates: &mut [Candidate]);
+
+    /// Runs a pass over the vocabulary, with the processor's widest vectors if `pass` is inlined.
+    fn vectorized<R>(&self, pass: impl FnOnce() -> R) -> R;
+}
+
+/// [`Rescorer::vectorized`], with the inlining that it needs.
+macro_rules! vectorized {
+    ($rescorer:expr, $pass:expr) => {
+        $rescorer.vectorized(
+            #[inline(always)]
+            || $pass,
+        )
+    };
+}
+
 /// How a search ended.
 #[derive(Clone, Copy, Debug)]
 pub struct Outcome {
@@ -32,29 +51,26 @@ pub struct Outcome {
     pub rescored: usize,
 }
 
-/// Samples the token that [`RowSampling::sample`] would, given a ceiling on each logit. `rescore` sets candidates'
-/// logits to the full head's.
-pub fn sample(sampling: &RowSampling, ceilings: &mut [f32], rescore: &mut dyn FnMut(&mut [Candidate])) -> Outcome {
-    if !all_finite(ceilings) {
+/// Samples the token that [`RowSampling::sample`] would, given a ceiling on each logit. It overwrites them.
+pub fn sample(sampling: &RowSampling, ceilings: &mut [f32], rescorer: impl Rescorer) -> Outcome {
+    let Some(ceilings) = vectorized!(rescorer, Ceilings::new({ ceilings }, sampling)) else {
         return Outcome { token: None, rescored: 0 };
-    }
-    sampling.adjust(ceilings);
-    let mut search = Search { sampling, ceilings, exact: Vec::new(), rescore, rescored: 0 };
+    };
+    let mut search = Search { sampling, ceilings, exact: Vec::new(), rescorer, rescored: 0 };
     Outcome { token: search.run(), rescored: search.rescored }
 }
 
-/// Its methods return `None` when they give up. All logits and ceilings are penalized.
-struct Search<'a> {
+/// Its methods return `None` when they give up.
+struct Search<'a, R> {
     sampling: &'a RowSampling,
-    /// Minus infinity for the tokens that are rescored or not allowed.
-    ceilings: &'a mut [f32],
-    /// The rescored tokens, less any that are known to miss the top-k.
+    ceilings: Ceilings<'a>,
+    /// The rescored tokens, penalized, less any that are known to miss the top-k.
     exact: Vec<Candidate>,
-    rescore: &'a mut dyn FnMut(&mut [Candidate]),
+    rescorer: R,
     rescored: usize,
 }
 
-impl Search<'_> {
+impl<R: Rescorer> Search<'_, R> {
     fn run(&mut self) -> Option<TokenId> {
         if let Some(count) = self.sampling.shortlist().filter(|&count| count <= MAX_SHORTLIST) {
             self.find_best(count)?;
@@ -76,17 +92,12 @@ impl Search<'_> {
     fn find_best(&mut self, count: usize) -> Option<()> {
         let mut floor = f32::MIN;
         let mut batch_size = BATCH.max(2 * count);
-        loop {
-            let mut batch = best_above(self.ceilings, batch_size, floor);
-            let is_last = batch.len() < batch_size;
-            let highest_left = lowest_logit(&batch);
-            self.make_exact(&mut batch)?;
-            floor = self.nth_best_logit(count);
-            if is_last || highest_left < floor {
-                return Some(());
-            }
+        while self.ceilings.highest() >= floor {
+            self.make_exact(&vectorized!(self.rescorer, self.ceilings.best(batch_size, floor)))?;
+            floor = nth_best_logit(&mut self.exact, count);
             batch_size *= 4;
         }
+        Some(())
     }
 
     /// The winner among the tokens that min-p keeps and that rank above `dropped`.
@@ -98,25 +109,19 @@ impl Search<'_> {
                 && dropped.is_none_or(|dropped| candidate.rank(&dropped).is_lt())
         };
         let mut draw = GumbelMax::new(sampling, best);
-        self.exact.iter().copied().filter(is_running).for_each(|candidate| draw.offer(candidate));
+        self.exact.iter().copied().filter(is_running).for_each(|exact| draw.offer(exact));
 
-        let vocabulary = self.ceilings.len();
         let mut batch = Vec::new();
-        for start in (0..vocabulary).step_by(RUN) {
-            let end = vocabulary.min(start + RUN);
-            let run = &self.ceilings[start..end];
-            let run_best = Candidate { token: TokenId(start as u32), logit: tail::highest(run) };
-            if is_running(&run_best)
-                && let Some(is_lucky) = draw.luck_needed(run_best.logit)
-            {
-                let tokens = (run_best.token.0..).map(TokenId).zip(run);
-                let lucky = tokens.filter(|&(token, _)| is_lucky(token));
-                let candidates = lucky.map(|(token, &logit)| Candidate { token, logit });
-                batch.extend(candidates.filter(|candidate| is_running(candidate) && draw.would_lead(*candidate)));
+        for index in 0..self.ceilings.runs() {
+            let peak = self.ceilings.peak(index);
+            if is_running(&peak) {
+                let run = self.ceilings.run(index);
+                let lucky = in_mask(index, run, vectorized!(self.rescorer, draw.lucky_tokens(peak, run.len())));
+                batch.extend(lucky.filter(|candidate| is_running(candidate) && draw.would_lead(*candidate)));
             }
-            if batch.len() >= BATCH || end == vocabulary {
-                self.make_exact(&mut batch)?;
-                batch.drain(..).filter(is_running).for_each(|candidate| draw.offer(candidate));
+            if batch.len() >= BATCH || index + 1 == self.ceilings.runs() {
+                self.make_exact(&batch)?.iter().copied().filter(is_running).for_each(|exact| draw.offer(exact));
+                batch.clear();
             }
         }
         Some(draw.winner)
@@ -129,11 +134,11 @@ impl Search<'_> {
                 return Some(is_kept);
             }
             // Each round leaves only tokens that are e times less likely than the last round did.
-            let floor = tail::highest(self.ceilings) - self.sampling.temperature.min(1.0);
+            let floor = self.ceilings.highest() - self.sampling.temperature.min(1.0);
             if !floor.is_finite() {
                 return None;
             }
-            self.make_exact(&mut Vec::from_iter(above(self.ceilings, floor)))?;
+            self.make_exact(&vectorized!(self.rescorer, self.ceilings.above(floor)))?;
         }
     }
 
@@ -141,61 +146,65 @@ impl Search<'_> {
     fn verdict(&mut self, winner: Candidate, best: Candidate) -> Option<bool> {
         let sampling = self.sampling;
         let top_k = sampling.shortlist().unwrap_or(usize::MAX);
-        let top_k_floor = self.nth_best_logit(top_k);
+        let top_k_floor = nth_best_logit(&mut self.exact, top_k);
         keep_best(&mut self.exact, top_k);
 
-        let is_ahead = |candidate: &&Candidate| candidate.rank(&winner).is_lt();
-        let count_ahead = self.exact.iter().filter(is_ahead).count();
+        let is_ahead = |candidate: &Candidate| candidate.rank(&winner).is_lt();
+        let count_ahead = self.exact.iter().copied().filter(is_ahead).count();
         if count_ahead >= top_k {
             return Some(false);
         }
-        let is_in_top_k =
-            || top_k >= self.ceilings.len() || count_ahead + tail::count_above(self.ceilings, winner.logit) < top_k;
+        let is_in_top_k = top_k >= self.ceilings.vocabulary()
+            || count_ahead + vectorized!(self.rescorer, self.ceilings.count_above(winner.logit)) < top_k;
         if sampling.top_p >= 1.0 {
-            return is_in_top_k().then_some(true);
+            return is_in_top_k.then_some(true);
         }
 
         // Top-p keeps a token if those ahead of it have less than that share of the top-k's mass.
-        let mass = |candidate: &Candidate| sampling.mass(candidate.logit, best.logit);
-        let unknown_mass = |floor| tail::mass_above(self.ceilings, floor, best.logit, sampling.temperature);
         let top_p = f64::from(sampling.top_p);
-        let mass_ahead: f64 = self.exact.iter().filter(is_ahead).map(mass).sum();
-        let total: f64 = self.exact.iter().map(mass).sum();
+        let mut total = 0.0;
+        let mut mass_ahead = 0.0;
+        for candidate in &self.exact {
+            let mass = sampling.mass(candidate.logit, best.logit);
+            total += mass;
+            mass_ahead += if is_ahead(candidate) { mass } else { 0.0 };
+        }
         if mass_ahead < top_p * total {
-            let is_in_nucleus = mass_ahead + unknown_mass(winner.logit) < top_p * total * (1.0 - SUM_SLACK);
-            (is_in_nucleus && is_in_top_k()).then_some(true)
+            let room_ahead = top_p * total * (1.0 - SUM_SLACK) - mass_ahead;
+            (is_in_top_k && self.unknown_mass_is_below(room_ahead, winner.logit, best)).then_some(true)
         } else {
-            let is_outside = mass_ahead > top_p * (total + unknown_mass(top_k_floor)) * (1.0 + SUM_SLACK);
-            is_outside.then_some(false)
+            let room_behind = mass_ahead * (1.0 - SUM_SLACK) / top_p - total;
+            self.unknown_mass_is_below(room_behind, top_k_floor, best).then_some(false)
         }
     }
 
-    /// A logit that `count` tokens are known to reach, or the lowest there is.
-    fn nth_best_logit(&mut self, count: usize) -> f32 {
-        if self.exact.len() < count {
-            return f32::MIN;
-        }
-        self.exact.select_nth_unstable_by(count - 1, Candidate::rank).1.logit
+    /// Whether the tokens that have only a ceiling, of `floor` or more, must together have less mass than `limit`.
+    fn unknown_mass_is_below(&self, limit: f64, floor: f32, best: Candidate) -> bool {
+        let highest = self.ceilings.highest();
+        let one_is_too_much = highest >= floor && self.sampling.mass(highest, best.logit) >= limit;
+        let temperature = self.sampling.temperature;
+        !one_is_too_much && vectorized!(self.rescorer, self.ceilings.mass_above(floor, best.logit, temperature)) < limit
     }
 
-    /// Replaces the ceilings in `batch` with logits.
-    fn make_exact(&mut self, batch: &mut [Candidate]) -> Option<()> {
-        let budget = self.ceilings.len() / BUDGET_DIVISOR + FREE_ROWS;
+    /// Rescores a batch of ceilings, and returns their logits.
+    fn make_exact(&mut self, batch: &[Candidate]) -> Option<&[Candidate]> {
+        let budget = self.ceilings.vocabulary() / BUDGET_DIVISOR + FREE_ROWS;
         if self.rescored + batch.len() > budget {
             return None;
         }
         self.rescored += batch.len();
-        (self.rescore)(batch);
-        for candidate in &mut *batch {
-            let ceiling = std::mem::replace(&mut self.ceilings[candidate.token.index()], f32::NEG_INFINITY);
-            let penalized = self.sampling.penalized(candidate.token, candidate.logit);
+        vectorized!(self.rescorer, self.ceilings.remove(batch));
+        let first = self.exact.len();
+        self.exact.extend_from_slice(batch);
+        self.rescorer.rescore(&mut self.exact[first..]);
+        for (exact, ceiling) in self.exact[first..].iter_mut().zip(batch) {
+            let penalized = self.sampling.penalized(exact.token, exact.logit);
             // A ceiling that failed casts doubt on the others.
-            if !candidate.logit.is_finite() || penalized > ceiling {
+            if !exact.logit.is_finite() || penalized > ceiling.logit {
                 return None;
             }
-            candidate.logit = penalized;
+            exact.logit = penalized;
         }
-        self.exact.extend_from_slice(batch);
-        Some(())
+        Some(&self.exact[first..])
     }
 }
