@@ -5,7 +5,8 @@ use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 const START_TIMEOUT: Duration = Duration::from_secs(300);
 
@@ -26,6 +27,16 @@ impl Listening {
             std::thread::sleep(Duration::from_millis(100));
         }
         Ok(server)
+    }
+
+    /// The JSON that the server answers `request` with.
+    pub fn post(&self, path: &str, request: &Value) -> Result<Value> {
+        let body = request.to_string();
+        let headers = format!("Content-Type: application/json\r\nContent-Length: {}", body.len());
+        let mut stream = TcpStream::connect(("127.0.0.1", self.port))?;
+        stream.write_all(format!("POST {path} HTTP/1.0\r\n{headers}\r\n\r\n{body}").as_bytes())?;
+        let reply = std::io::read_to_string(stream)?;
+        Ok(serde_json::from_str(reply.split_once("\r\n\r\n").context("the reply has no body")?.1)?)
     }
 
     fn is_healthy(&self) -> std::io::Result<bool> {

@@ -53,7 +53,7 @@ pub struct Outcome {
 
 /// Samples the token that [`RowSampling::sample`] would, given a ceiling on each logit. It overwrites them.
 pub fn sample(sampling: &RowSampling, ceilings: &mut [f32], rescorer: impl Rescorer) -> Outcome {
-    let Some(ceilings) = vectorized!(rescorer, Ceilings::new({ ceilings }, sampling)) else {
+    let Some(ceilings) = vectorized!(rescorer, Ceilings::new(ceilings, sampling)) else {
         return Outcome { token: None, rescored: 0 };
     };
     let mut search = Search { sampling, ceilings, exact: Vec::new(), rescorer, rescored: 0 };

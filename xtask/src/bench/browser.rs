@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::peer::Peer;
+use super::peer::{Peer, SMOLLM2_135M};
 use super::report::{Row, number, speed_row};
 use crate::shell::{Checked, command};
 use crate::web;
@@ -20,7 +20,7 @@ pub fn measure(binary: &Path, peer: &Peer, rounds: usize) -> Result<Vec<Row>> {
     web::package()?;
     web::install_chromium()?;
     let mut race = command("node", &format!("web/bench/wllama.js {rounds} {PROMPT_TOKENS} {NEW_TOKENS}"));
-    let report: Value = serde_json::from_str(&race.args(peer.smollm2(binary)?).read()?)?;
+    let report: Value = serde_json::from_str(&race.args(peer.smollm2(binary, SMOLLM2_135M)?).read()?)?;
     println!("Browser: {}", report["browser"]);
     let rates = |program: &str, work: &str| -> Result<Vec<f64>> {
         report[program].as_array().context("no rounds")?.iter().map(|round| number(round, work)).collect()

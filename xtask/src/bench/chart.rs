@@ -1,7 +1,7 @@
 //! Draws ratios to llama.cpp as an SVG bar chart.
 
 const ROW: usize = 28;
-const LABELS: f64 = 270.0;
+const LABELS: f64 = 400.0;
 const BARS: f64 = 400.0;
 
 pub fn draw(bars: &[(String, f64)], machine: &str) -> String {
@@ -11,7 +11,7 @@ pub fn draw(bars: &[(String, f64)], machine: &str) -> String {
     let title = format!("Speed as a multiple of llama.cpp's: {machine}").replace('&', "&amp;").replace('<', "&lt;");
     let mut lines = vec![
         format!(
-            r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 740 {}" font-family="sans-serif" font-size="14">"#,
+            r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 870 {}" font-family="sans-serif" font-size="14">"#,
             bottom + ROW
         ),
         r#"<rect width="100%" height="100%" fill="white"/>"#.into(),

@@ -21,8 +21,8 @@ pub fn compare(
     let mut rows = Vec::new();
     for (work, prompt_tokens, new_tokens, field) in works {
         let flags = format!("--runs 1 --prompt-tokens {} --new-tokens {new_tokens}", prompt_tokens.max(1));
-        let ours = || number(&halfbyte.json("bench", &flags)?, field);
-        let [ours, theirs] = take_turns(rounds, ours, || peer(prompt_tokens, new_tokens))?;
+        let ours = |_| number(&halfbyte.json("bench", &flags)?, field);
+        let [ours, theirs] = take_turns(rounds, ours, |_| peer(prompt_tokens, new_tokens))?;
         rows.push(speed_row(format!("{subject}, {work}"), &ours, ("llama.cpp", &theirs), min_ratio));
     }
     Ok(rows)
@@ -31,15 +31,15 @@ pub fn compare(
 /// Our rates, and the peer's with flash attention off or on, whichever has the better median.
 pub fn take_turns(
     rounds: usize,
-    mut ours: impl FnMut() -> Result<f64>,
-    theirs: impl Fn() -> Result<[f64; 2]>,
+    mut ours: impl FnMut(usize) -> Result<f64>,
+    theirs: impl Fn(usize) -> Result<[f64; 2]>,
 ) -> Result<[Vec<f64>; 2]> {
     let mut rates = Vec::new();
     let mut plain = Vec::new();
     let mut flash = Vec::new();
-    for _ in 0..rounds {
-        rates.push(ours()?);
-        let [without, with] = theirs()?;
+    for round in 0..rounds {
+        rates.push(ours(round)?);
+        let [without, with] = theirs(round)?;
         plain.push(without);
         flash.push(with);
     }

@@ -1,15 +1,14 @@
 //! The CPU backend beside llama.cpp, and beside what the machine can do at best.
 
-use std::ffi::OsString;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use super::chart;
 use super::compare::take_turns;
 use super::ours::Ours;
-use super::peer::{self, Peer};
+use super::peer::{self, Peer, SMOLLM2_135M};
 use super::report::{Row, median, number, speed_row, spread};
+use super::{chart, real};
 use crate::shell::command;
 use crate::test::REAL_MODEL;
 
@@ -27,15 +26,19 @@ const WORKING_ALLOWANCE_BYTES: f64 = 200e6;
 pub struct Shapes {
     /// The model's name in `write_model.py`.
     pub name: &'static str,
+    /// Whether its weights are real or random.
+    weights: &'static str,
     /// The weights that every token is multiplied by.
     pub layer_weights: f64,
     pub head_weights: f64,
 }
 
 pub const SMALL: Shapes =
-    Shapes { name: "Qwen2.5-0.5B", layer_weights: 357_826_560.0, head_weights: 151_936.0 * 896.0 };
-const LARGE: Shapes = Shapes { name: "Qwen2.5-7B", layer_weights: 6_525_288_448.0, head_weights: 152_064.0 * 3584.0 };
-const REAL: Shapes = Shapes { name: "SmolLM2-135M", layer_weights: 106_168_320.0, head_weights: 49_152.0 * 576.0 };
+    Shapes { name: "Qwen2.5-0.5B", weights: "random", layer_weights: 357_826_560.0, head_weights: 151_936.0 * 896.0 };
+const LARGE: Shapes =
+    Shapes { name: "Qwen2.5-7B", weights: "random", layer_weights: 6_525_288_448.0, head_weights: 152_064.0 * 3584.0 };
+const REAL: Shapes =
+    Shapes { name: "SmolLM2-135M", weights: "real", layer_weights: 106_168_320.0, head_weights: 49_152.0 * 576.0 };
 
 #[derive(Clone, Copy)]
 enum Work {
@@ -44,15 +47,10 @@ enum Work {
     Batch { sequences: usize, tokens: usize },
 }
 
-pub fn ours(binary: &Path, model: impl Into<OsString>, threads: usize) -> Ours {
-    let flags = format!("--backend cpu --threads {threads}");
-    Ours { binary: binary.into(), model: model.into(), flags, environment: Vec::new() }
-}
-
 pub fn measure(binary: &Path, peer: &Peer, threads: usize, rounds: usize) -> Result<Vec<Row>> {
-    let small = ours(binary, peer.awq_folder(SMALL.name)?, threads);
-    let real = ours(binary, REAL_MODEL, threads);
-    let large = ours(binary, peer.awq_folder(LARGE.name)?, threads);
+    let small = Ours::on_cpu(binary, peer.awq_folder(SMALL.name)?, threads);
+    let real = Ours::on_cpu(binary, REAL_MODEL, threads);
+    let large = Ours::on_cpu(binary, peer.awq_folder(LARGE.name)?, threads);
     let kernels = small.json("bench", "--runs 1 --prompt-tokens 1 --new-tokens 0")?["kernels"].take();
     println!("CPU kernels: {kernels}");
     let compute_bound_ratio = if kernels.to_string().contains("avx512") { 2.0 } else { 1.5 };
@@ -65,7 +63,7 @@ pub fn measure(binary: &Path, peer: &Peer, threads: usize, rounds: usize) -> Res
         (Work::Prompt, compute_bound_ratio),
         (batch, compute_bound_ratio),
     ];
-    let [_, real_gguf] = peer.smollm2(binary)?;
+    let [_, real_gguf] = peer.smollm2(binary, SMOLLM2_135M)?;
     let subjects = [
         (SMALL, &small, peer.q4_0(SMALL.name)?, &on_small[..]),
         (
@@ -74,21 +72,21 @@ pub fn measure(binary: &Path, peer: &Peer, threads: usize, rounds: usize) -> Res
             peer.q4_0(LARGE.name)?,
             &[(Work::Decode { depth: 0, tokens: 24 }, 1.1), (Work::Prompt, compute_bound_ratio)],
         ),
-        (REAL, &real, real_gguf, &[(decode, 1.0), (Work::Prompt, 1.0)]),
+        (REAL, &real, real_gguf, &[(Work::Prompt, 1.0)]),
     ];
     let programs = [peer.native("llama-bench")?, peer.native("llama-batched-bench")?];
-    let mut rows = Vec::new();
-    let mut bars = Vec::new();
+    let mut races = real::race(binary, peer, threads, rounds)?;
     for (shapes, ours, gguf, works) in &subjects {
         let comparison =
             Comparison { shapes, ours, gguf, programs: programs.each_ref().map(|path| &**path), threads, rounds };
         for &(work, min_ratio) in *works {
             let (row, ratio) = comparison.run(work, min_ratio)?;
             eprintln!("{}", row.cells.join(" | "));
-            bars.push((row.cells[0].clone(), ratio));
-            rows.push(row);
+            races.push((row, ratio));
         }
     }
+    let bars = Vec::from_iter(races.iter().map(|(row, ratio)| (row.cells[0].clone(), *ratio)));
+    let mut rows = Vec::from_iter(races.into_iter().map(|(row, _)| row));
     std::fs::write(CHART, chart::draw(&bars, &format!("{}, {threads} threads", peer::processor("model name")?)))?;
     rows.extend([memory(&SMALL, &small)?, memory(&REAL, &real)?, time_to_first_token(&small, rounds)?]);
     rows.extend(speculation(&real, rounds)?);
@@ -121,7 +119,7 @@ impl Comparison<'_> {
         let mut shares = Vec::new();
         let mut peaks = Vec::new();
         let is_memory_bound = matches!(work, Work::Decode { .. });
-        let our_turn = || {
+        let our_turn = |_| {
             let found = self.ours.json("bench", &flags)?;
             let rate = number(&found, if new_tokens == 0 { "prompt_tokens_per_s" } else { "decode_tokens_per_s" })?;
             let need = match work {
@@ -135,8 +133,13 @@ impl Comparison<'_> {
             peaks.push(peak);
             Ok(rate)
         };
-        let [ours, theirs] = take_turns(self.rounds, our_turn, || self.theirs(work))?;
-        let mut row = speed_row(format!("{}, {name}", self.shapes.name), &ours, ("llama.cpp", &theirs), min_ratio);
+        let [ours, theirs] = take_turns(self.rounds, our_turn, |_| self.theirs(work))?;
+        let mut row = speed_row(
+            format!("{}, {}, {name}", self.shapes.name, self.shapes.weights),
+            &ours,
+            ("llama.cpp", &theirs),
+            min_ratio,
+        );
         let share = median(&shares);
         let unit = if is_memory_bound { "GB/s" } else { "G multiplies/s" };
         let min_share = if is_memory_bound { MIN_BANDWIDTH_SHARE } else { MIN_COMPUTE_SHARE };

@@ -10,8 +10,11 @@ mod growth;
 mod ours;
 mod peer;
 mod quantizer;
+mod real;
 mod report;
+mod sampling;
 mod server;
+mod story;
 mod webgpu;
 
 use std::num::NonZeroUsize;
@@ -21,6 +24,7 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
 use crate::shell::build_release;
+use ours::Ours;
 use peer::Peer;
 use report::Row;
 
@@ -43,6 +47,7 @@ pub struct Bench {
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
     Cpu,
+    Sampling,
     Engine,
     Growth,
     Wgpu,
@@ -57,10 +62,11 @@ impl Part {
     fn measure(self, binary: &Path, threads: usize, rounds: usize) -> Result<Vec<Row>> {
         match self {
             Self::Cpu => cpu::measure(binary, &Peer::download()?, threads, rounds),
+            Self::Sampling => sampling::measure(binary, &Peer::download()?, threads, rounds),
             Self::Engine => engine::measure(rounds),
             Self::Growth => {
                 let model = Peer::download()?.awq_folder(cpu::SMALL.name)?;
-                growth::measure(&cpu::ours(binary, model, threads), rounds)
+                growth::measure(&Ours::on_cpu(binary, model, threads), rounds)
             }
             Self::Wgpu => webgpu::measure(binary, &Peer::download()?, rounds),
             Self::Wasm => browser::measure(binary, &Peer::download()?, rounds),

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::io::Read;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
@@ -28,6 +28,11 @@ pub struct Answer {
 }
 
 impl Ours {
+    pub fn on_cpu(binary: &Path, model: impl Into<OsString>, threads: usize) -> Self {
+        let flags = format!("--backend cpu --threads {threads}");
+        Self { binary: binary.into(), model: model.into(), flags, environment: Vec::new() }
+    }
+
     fn command(&self, name: &str, flags: &str) -> Command {
         let mut command = command(&self.binary, name);
         command.arg(&self.model).args(self.flags.split_whitespace()).args(flags.split_whitespace());
@@ -37,6 +42,10 @@ impl Ours {
 
     pub fn json(&self, name: &str, flags: &str) -> Result<Value> {
         Ok(serde_json::from_str(&self.command(name, flags).arg("--json").read()?)?)
+    }
+
+    pub fn bench_prompt(&self, prompt: &str, flags: &str) -> Result<Value> {
+        Ok(serde_json::from_str(&self.command("bench", flags).args(["--json", "--prompt", prompt]).read()?)?)
     }
 
     /// Runs a real request, tokenizer and all.

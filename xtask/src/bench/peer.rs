@@ -15,7 +15,8 @@ const CMAKE_OPTIONS: &str = "-G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=O
     -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF";
 const MODEL_WRITER: &str = "xtask/python/write_model.py";
 const CONVERTER: &str = "xtask/python/convert_smollm2.py";
-pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+pub const SMOLLM2_135M: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+pub const SMOLLM2_360M: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 
 pub struct Peer {
     /// The `bin` folder of the Python tools.
@@ -78,14 +79,15 @@ impl Peer {
         Ok(folder.join("q4_0.gguf"))
     }
 
-    /// The real SmolLM2's own folder, which `halfbyte` downloads, and a Q4_0 file made from it.
-    pub fn smollm2(&self, halfbyte: &Path) -> Result<[PathBuf; 2]> {
+    /// A real SmolLM2's own folder, which `halfbyte` downloads, and a Q4_0 file made from it.
+    pub fn smollm2(&self, halfbyte: &Path, model: &str) -> Result<[PathBuf; 2]> {
+        let name = model.replace('/', "--");
         let snapshot = |cache: &Path| {
-            let snapshots = cache.join(format!("models--{}/snapshots", SMOLLM2.replace('/', "--")));
+            let snapshots = cache.join(format!("models--{name}/snapshots"));
             anyhow::Ok(fs::read_dir(snapshots)?.next().context("nothing was downloaded")??.path())
         };
-        let folder = cached("SmolLM2", &fs::read_to_string(CONVERTER)?, |folder| {
-            command(halfbyte, "run --max-tokens 1").args([SMOLLM2, "Hi"]).env("HF_HUB_CACHE", folder).read()?;
+        let folder = cached(&name, &fs::read_to_string(CONVERTER)?, |folder| {
+            command(halfbyte, "run --max-tokens 1").args([model, "Hi"]).env("HF_HUB_CACHE", folder).read()?;
             self.python(CONVERTER).arg(snapshot(folder)?).arg(folder.join("f16.gguf")).run()?;
             quantize(folder)
         })?;

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::Value;
 
-use super::peer::Peer;
+use super::peer::{Peer, SMOLLM2_135M};
 use super::report::{Row, median, number, speed_row, spread};
 use crate::listening::Listening;
 use crate::shell::{Checked, command};
@@ -33,7 +33,7 @@ fn load(mode: &str, server: &Listening, argument: u32) -> Result<Value> {
 }
 
 pub fn race(binary: &Path, peer: &Peer, threads: usize, rounds: usize) -> Result<Vec<Row>> {
-    let [folder, gguf] = peer.smollm2(binary)?;
+    let [folder, gguf] = peer.smollm2(binary, SMOLLM2_135M)?;
     let llama_server = peer.native("llama-server")?;
     let ours = format!("serve --backend cpu --quantize int4 --threads {threads}");
     let mut servers = vec![Listening::start(command(binary, &ours).arg(folder))?];
