@@ -46,7 +46,7 @@ fn the_default_threads_follow_the_cpu_allowance() {
 
 #[test]
 fn bad_usage_exits_2_and_what_this_build_lacks_exits_1() {
-    let cases: [(&str, &[&str], i32, &str); 13] = [
+    let cases: [(&str, &[&str], i32, &str); 16] = [
         ("run", &["hi", "--nonsense"], 2, "--nonsense"),
         ("run", &["hi", "--threads=0"], 2, "--threads"),
         ("run", &["hi", "--temperature", "-1"], 2, "temperature"),
@@ -55,6 +55,9 @@ fn bad_usage_exits_2_and_what_this_build_lacks_exits_1() {
         ("eval", &[], 2, "--text"),
         ("eval", &["--ids=1,2"], 2, "--save-logits"),
         ("bench", &["--batch=0"], 2, "--batch"),
+        ("bench", &["--top-p=2"], 2, "top_p"),
+        ("bench", &["--prompt=hi", "--prompt-tokens=5"], 2, "--prompt-tokens"),
+        ("bench", &["--prompt=hi", "--new-tokens=5000"], 1, "context holds 4096"),
         ("run", &["hi", "--backend=cuda"], 1, "cannot use CUDA: "),
         ("run", &["hi", "--tp=5"], 1, "--tp 5"),
         ("run", &["hi", "--image=a.png"], 1, "a.png"),
@@ -95,6 +98,30 @@ fn inspect_counts_the_bytes_that_the_file_holds_even_without_the_file() {
         // Keys and values, of 2 layers of 2 heads of 64, in f16.
         assert_eq!(json!(fields), json!(["Qwen2ForCausalLM", "awq", tensor_bytes, 2 * 2 * 2 * 64 * 2]));
     }
+}
+
+#[test]
+fn bench_takes_a_real_prompt_and_sampling_as_run_does() {
+    let model = Altered::of("qwen2-awq")
+        .json("generation_config.json", |all| *all = json!({ "do_sample": true, "top_p": 0.5 }));
+    let bench =
+        |flags: &[&str]| halfbyte("bench", &model.path).args(["--new-tokens=40", "--runs=2"]).args(flags).json();
+    let cases: [(&[&str], _); 4] = [
+        (&["--prompt-tokens=4"], json!([0.0, 0, 1.0])),
+        (&["--prompt-tokens=4", "--top-k=7"], json!([1.0, 7, 1.0])),
+        (&["--prompt=Hi"], json!([1.0, 50, 0.5])),
+        (&["--prompt=Hi", "--temperature=2", "--top-k=0"], json!([2.0, 0, 0.5])),
+    ];
+    for (flags, expected) in cases {
+        let sampling = &bench(flags)["sampling"];
+        assert_eq!(json!([sampling["temperature"], sampling["top_k"], sampling["top_p"]]), expected, "{flags:?}");
+    }
+
+    let found = bench(&["--prompt=Hi", "--batch=3", "--temperature=0", "--backend=cpu"]);
+    let answer = halfbyte("run", &model.path).args(["Hi", "--max-tokens=1"]).json();
+    assert_eq!(found["prompt_tokens"], answer["prompt_ids"].as_array().unwrap().len());
+    // No end token stops an answer.
+    assert_eq!([&found["head"]["screened"], &found["head"]["full"]], [2 * 3 * 41, 0]);
 }
 
 #[test]

@@ -21,11 +21,11 @@ fn requests(random: &mut Random) -> Vec<Request> {
     let request = |index: usize| {
         let mut prompt = prefix[..if index < 2 { 100 } else { random.below(100) }].to_vec();
         prompt.extend((0..1 + random.below(40)).map(|_| TokenId(random.below(480) as u32)));
-        let temperature = [0.0, 3.0, 3.0][index % 3];
-        let top_k = [0, 10, 0][index % 3];
+        let (temperature, top_k, top_p) = [(0.0, 0, 1.0), (3.0, 10, 1.0), (3.0, 0, 1.0), (2.0, 0, 0.9)][index % 4];
         let sampling = SamplingParams {
             temperature,
             top_k,
+            top_p,
             repetition_penalty: 1.2,
             seed: random.bits(),
             ..SamplingParams::default()
@@ -92,7 +92,7 @@ fn logits_are_bit_equal_alone_in_any_batch_under_any_chunking_and_after_a_prefix
                 assert!(serve(&mut engine, &requests, || 0) == alone, "{place}, again");
                 assert!(engine.stats().reused_tokens >= 96, "{place}: the prefix cache was not used");
 
-                // Without logits, greedy and top-k rows go through the screened head.
+                // Without logits, rows go through the screened head.
                 let screened: Vec<_> =
                     requests.iter().map(|request| Request { logits_from: None, ..request.clone() }).collect();
                 let answers = serve(&mut engine, &screened, || random.below(4));

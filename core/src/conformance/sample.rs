@@ -17,7 +17,7 @@ fn add_head(rig: &mut Rig, format: Format, hidden: usize, vocabulary: usize) {
     rig.test(Op::Sample(Sample { input, norm, head }));
 }
 
-/// Every way to sample, with those that can be screened first.
+/// Every way to sample, with those that a shortlist decides first.
 fn every_sampling(vocabulary: u32) -> [RowSampling; 8] {
     let even = Vec::from_iter((0..vocabulary).step_by(2).map(TokenId));
     let bias = Vec::from_iter(even.iter().map(|&token| (token, 2.0)));
@@ -50,7 +50,7 @@ pub fn sample(mut rig: Rig, format: Format, hidden: usize, vocabulary: usize) ->
         rig.step(&[0..15, 0..5]).output_rows = output_rows;
     }
     rig.step(&[0..15, 0..5]);
-    // Plain decoding, which a backend may replay. Alone, each of the first samplings can be screened.
+    // Plain decoding, which a backend may replay. Alone, no sampling is kept from the screen by another.
     for samplings in samplings.chunks(1).chain(samplings.chunks(3)) {
         let output_rows = samplings.iter().cloned().enumerate();
         rig.step(&[0..1, 0..1, 0..1][..samplings.len()]).output_rows =

@@ -2,14 +2,11 @@
 //!
 //! These need the hub, and a `shared` folder beside the repository with SmolLM2-135M-Instruct in AWQ and WikiText-2.
 
+mod screened_head;
+
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use halfbyte::LoadOptions;
-use halfbyte::internal::{Compiled, Fetch, Folder, Workload, compile};
-use halfbyte_core::random::draw;
-use halfbyte_core::sampling::RowSampling;
-use halfbyte_core::step::{OutputRow, Span, Step};
 use serde_json::{Value, json};
 
 const DENSE: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -101,40 +98,4 @@ fn the_dense_model_has_upstreams_perplexity_as_it_is_and_rounded() {
     assert_near(&eval(DENSE, &["--windows=8"])["perplexity"], 21.187, 0.005);
     assert_near(&eval(DENSE, &["--windows=8", "--quantize=int8"])["perplexity"], 21.201, 0.005);
     assert_near(&eval(DENSE, &["--windows=8", "--quantize=int4"])["perplexity"], 26.558, 0.01);
-}
-
-#[test]
-fn the_screened_head_chooses_the_full_heads_token_at_20480_positions() {
-    const WINDOW: usize = 512;
-    const CHUNK: usize = 32;
-    let folder = Folder::open(awq().as_ref(), Fetch::Everything, &mut |_| {}).unwrap();
-    let tokens = folder.tokenizer().unwrap().encode(&text()).unwrap();
-    let workload = Workload { output_rows: Some(3 * CHUNK), ..Workload::default() };
-    let Compiled { mut backend, program, summary, .. } = compile(&folder, &LoadOptions::default(), workload).unwrap();
-    assert!(summary.kernels.iter().any(|kernel| kernel.contains("screened")));
-
-    for (index, chunk) in tokens[..40 * WINDOW].chunks(CHUNK).enumerate() {
-        let start = index * CHUNK % WINDOW;
-        // So hot that the twentieth token is drawn about as often as the first.
-        let top_20 = |row| RowSampling {
-            temperature: 100.0,
-            top_k: 20,
-            key: draw(index as u64, row as u64),
-            ..RowSampling::default()
-        };
-        let output_rows = (0..CHUNK).flat_map(|row| {
-            [(RowSampling::default(), true), (RowSampling::default(), false), (top_20(row), false)]
-                .map(|(sampling, wants_logits)| OutputRow { sampling, wants_logits, ..OutputRow::greedy(row) })
-        });
-        let spans = vec![Span::alone(start..start + CHUNK)];
-        let step = Step { tokens: chunk.into(), spans, output_rows: output_rows.collect(), ..Step::default() };
-        let ticket = backend.submit(program.id, &step);
-        let row_outputs = pollster::block_on(backend.read(ticket.unwrap())).unwrap().row_outputs;
-        assert_eq!(row_outputs.len(), 3 * CHUNK);
-        for (row, [full, greedy, sampled]) in row_outputs.as_chunks().0.iter().enumerate() {
-            let position = index * CHUNK + row;
-            assert_eq!(greedy.token.unwrap(), full.token.unwrap(), "greedy at {position}");
-            assert_eq!(sampled.token, top_20(row).sample(&mut full.logits.clone().unwrap()), "top-k at {position}");
-        }
-    }
 }
