@@ -9,7 +9,7 @@ use super::attention::{Plan, Planner};
 use super::tables::{NONE, PENDING, Place, SamplingRow, Shape};
 use crate::backend::Limits;
 use crate::graph::{Attention, Graph, Mask, PoolId, intern};
-use crate::screen::MAX_SHORTLIST;
+use crate::screen::exact_shortlist;
 use crate::step::{OutputRow, PendingToken, Step};
 
 /// The batch size of the CUDA graph that serves `rows` decoded rows.
@@ -184,7 +184,7 @@ impl StepEncoder {
 }
 
 fn is_shortlisted(output_row: &OutputRow) -> bool {
-    !output_row.wants_logits && output_row.sampling.shortlist().is_some_and(|count| count <= MAX_SHORTLIST)
+    !output_row.wants_logits && exact_shortlist(&output_row.sampling).is_some()
 }
 
 fn put<T: bytemuck::Pod>(words: &mut [u32], offset: usize, table: &[T]) {

@@ -4,7 +4,7 @@
 //! keeps what the screen has saved lately, as a share of the full head's cost. In debt, rows take the full head, which
 //! slowly earns the screen another try.
 
-use super::search::Outcome;
+use super::search::{Outcome, exact_shortlist};
 use crate::step::OutputRow;
 
 /// The copy's cost, as a share of a 16-bit head's.
@@ -34,9 +34,10 @@ pub struct Ledger {
     counts: HeadCounts,
 }
 
-/// Top-p can cost far more than other rows, and should not put them in debt.
-fn account(row: &OutputRow) -> usize {
-    usize::from(row.sampling.temperature > 0.0 && row.sampling.top_p < 1.0)
+/// Proving that a winner survives the truncation can cost far more than other rows do, and must not put them in debt.
+fn account(OutputRow { sampling, .. }: &OutputRow) -> usize {
+    let is_truncated = sampling.top_k > 0 || sampling.top_p < 1.0;
+    usize::from(is_truncated && exact_shortlist(sampling).is_none())
 }
 
 /// What a head costs for `rows`, in readings of it.

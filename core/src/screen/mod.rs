@@ -15,7 +15,7 @@ mod search;
 
 pub use copy::{Query, Standardizer};
 pub use ledger::{HeadCounts, Ledger};
-pub use search::{MAX_SHORTLIST, Outcome, Rescorer, sample};
+pub use search::{MAX_SHORTLIST, Outcome, Rescorer, exact_shortlist, sample};
 
 #[cfg(test)]
 mod tests;

@@ -22,6 +22,13 @@ const BUDGET_DIVISOR: usize = 3;
 const FREE_ROWS: usize = 256;
 /// Sums that are this close, relatively, might compare otherwise if added in another order.
 const SUM_SLACK: f64 = 1e-9;
+/// The most rounds of a proof. By then the unknown mass is negligible, and only a tie at the cut is still open.
+const MAX_ROUNDS: usize = 32;
+
+/// How many of the best tokens a search makes exact, if they alone decide the row.
+pub fn exact_shortlist(sampling: &RowSampling) -> Option<usize> {
+    sampling.shortlist().filter(|&count| count <= MAX_SHORTLIST)
+}
 
 /// What a search needs of its backend.
 pub trait Rescorer {
@@ -60,7 +67,7 @@ pub fn sample(sampling: &RowSampling, ceilings: &mut [f32], rescorer: impl Resco
     Outcome { token: search.run(), rescored: search.rescored }
 }
 
-/// Its methods return `None` when they give up.
+/// One row's search. Its methods return `None` to give up.
 struct Search<'a, R> {
     sampling: &'a RowSampling,
     ceilings: Ceilings<'a>,
@@ -72,7 +79,7 @@ struct Search<'a, R> {
 
 impl<R: Rescorer> Search<'_, R> {
     fn run(&mut self) -> Option<TokenId> {
-        if let Some(count) = self.sampling.shortlist().filter(|&count| count <= MAX_SHORTLIST) {
+        if let Some(count) = exact_shortlist(self.sampling) {
             self.find_best(count)?;
             return self.sampling.sample_among(std::mem::take(&mut self.exact));
         }
@@ -129,17 +136,18 @@ impl<R: Rescorer> Search<'_, R> {
 
     /// Whether top-k and top-p keep `winner`.
     fn is_kept(&mut self, winner: Candidate, best: Candidate) -> Option<bool> {
-        loop {
+        for _ in 0..MAX_ROUNDS {
             if let Some(is_kept) = self.verdict(winner, best) {
                 return Some(is_kept);
             }
-            // Each round leaves only tokens that are e times less likely than the last round did.
+            // A round lowers the highest unknown mass by a factor of e, or by one logit if that is less.
             let floor = self.ceilings.highest() - self.sampling.temperature.min(1.0);
             if !floor.is_finite() {
                 return None;
             }
             self.make_exact(&vectorized!(self.rescorer, self.ceilings.above(floor)))?;
         }
+        None
     }
 
     /// [`Self::is_kept`], if the answer is the same for any logits below the ceilings.

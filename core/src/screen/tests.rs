@@ -4,6 +4,8 @@ use crate::random::Random;
 use crate::sampling::{Candidate, Penalties, RowSampling, SamplingParams};
 use crate::step::OutputRow;
 
+const VOCABULARY: usize = 50_000;
+
 struct Logits<'a>(&'a [f32]);
 
 impl Rescorer for Logits<'_> {
@@ -75,7 +77,6 @@ fn a_search_gives_the_full_heads_token_for_any_sampling_and_any_true_ceilings() 
 
 #[test]
 fn usual_sampling_rescores_under_a_fiftieth_of_the_vocabulary() {
-    const VOCABULARY: usize = 20_000;
     const ROWS: usize = 200;
     let mut random = Random::new(2);
     for (temperature, top_k, top_p) in [(0.0, 0, 1.0), (1.0, 50, 1.0), (1.0, 1000, 0.9), (1.0, 0, 0.9), (1.0, 0, 1.0)] {
@@ -103,6 +104,18 @@ fn a_failed_ceiling_or_a_number_that_is_not_finite_leaves_the_row_to_the_full_he
     for (logits, mut ceilings, token) in cases {
         assert_eq!(sample(&RowSampling::default(), &mut ceilings, Logits(&logits)).token, token, "{logits:?}");
     }
+}
+
+#[test]
+fn a_tie_at_the_edge_of_the_nucleus_is_given_up_early() {
+    let mut logits = Vec::from_iter((0..VOCABULARY).map(|token| -(token as f32)));
+    logits[1] = logits[0];
+    let outcomes = Vec::from_iter((0..20).map(|key| {
+        let sampling = RowSampling { temperature: 1e-8, top_p: 0.5, key, ..RowSampling::default() };
+        sample(&sampling, &mut logits.clone(), Logits(&logits))
+    }));
+    assert!(outcomes.iter().any(|outcome| outcome.token.is_none()));
+    assert!(outcomes.iter().all(|outcome| outcome.rescored < 100), "{outcomes:?}");
 }
 
 #[test]
@@ -145,7 +158,6 @@ fn standardizing_keeps_the_logits_even_where_columns_never_vary() {
     }
 }
 
-const VOCABULARY: usize = 50_000;
 const EASY: Outcome = Outcome { token: Some(TokenId(0)), rescored: 500 };
 
 fn top_p_row() -> OutputRow {
