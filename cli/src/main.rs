@@ -19,7 +19,7 @@ Examples:
   halfbyte chat ~/models/my-model --quantize int8
   halfbyte serve Qwen/Qwen2.5-0.5B-Instruct-AWQ --port 8000
   halfbyte quantize ./my-model -o ./my-model-awq
-  halfbyte bench ./my-model --prompt-tokens 512 --json";
+  halfbyte bench ./my-model --prompt \"Write a story.\" --json";
 
 /// Runs 4-bit language models straight from a Hugging Face folder.
 #[derive(Parser)]
