@@ -29,8 +29,9 @@ fn zipf_logits(random: &mut Random, vocabulary: usize, exponent: f32) -> Vec<f32
     (0..vocabulary).map(|_| -exponent * random.between(1e-6, 1.0).ln() - 5.0).collect()
 }
 
+/// Half the ceilings are tight, so that they tie with logits.
 fn search(random: &mut Random, sampling: &RowSampling, logits: &[f32], slack: f32) -> Outcome {
-    let mut ceilings = Vec::from_iter(logits.iter().map(|logit| logit + random.between(0.0, slack)));
+    let mut ceilings = Vec::from_iter(logits.iter().map(|logit| logit + random.between(-slack, slack).max(0.0)));
     sample(sampling, &mut ceilings, Logits(logits))
 }
 
