@@ -16,6 +16,7 @@ const CORE_ORDER: &[&str] = &[
     "communicator",
     "graph",
     "step",
+    "screen",
     "backend",
     "reference",
     "gpu",
