@@ -162,8 +162,9 @@ impl<R: Rescorer> Search<'_, R> {
         if count_ahead >= top_k {
             return Some(false);
         }
-        let is_in_top_k = top_k >= self.ceilings.vocabulary()
-            || count_ahead + vectorized!(self.rescorer, self.ceilings.count_above(winner.logit)) < top_k;
+        let has_top_k = top_k < self.ceilings.vocabulary();
+        let is_in_top_k =
+            !has_top_k || count_ahead + vectorized!(self.rescorer, self.ceilings.count_above(winner.logit)) < top_k;
         if sampling.top_p >= 1.0 {
             return is_in_top_k.then_some(true);
         }
@@ -178,7 +179,9 @@ impl<R: Rescorer> Search<'_, R> {
             mass_ahead += if is_ahead(candidate) { mass } else { 0.0 };
         }
         if mass_ahead < top_p * total {
-            let room_ahead = top_p * total * (1.0 - SUM_SLACK) - mass_ahead;
+            // Unknown mass ahead adds to the total too, unless it pushes known tokens out of the top-k.
+            let share = top_p * (1.0 - SUM_SLACK);
+            let room_ahead = (share * total - mass_ahead) / if has_top_k { 1.0 } else { 1.0 - share };
             (is_in_top_k && self.unknown_mass_is_below(room_ahead, winner.logit, best)).then_some(true)
         } else {
             let room_behind = mass_ahead * (1.0 - SUM_SLACK) / top_p - total;

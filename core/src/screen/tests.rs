@@ -108,6 +108,19 @@ fn a_failed_ceiling_or_a_number_that_is_not_finite_leaves_the_row_to_the_full_he
 }
 
 #[test]
+fn tokens_with_low_ceilings_can_push_a_winner_out_of_a_top_ks_nucleus() {
+    const TOP_K: usize = MAX_SHORTLIST + 1;
+    // The best token, a top-k's worth with loose ceilings, and a few better ones with tight ceilings.
+    let logits = [vec![0.5], vec![0.0; TOP_K], vec![0.1; 20]].concat();
+    let ceilings = [vec![0.5], vec![10.0; TOP_K], vec![0.1; 20]].concat();
+    for key in 0..200 {
+        let sampling = RowSampling { temperature: 1.0, top_k: TOP_K, top_p: 0.5, key, ..RowSampling::default() };
+        let outcome = sample(&sampling, &mut ceilings.clone(), Logits(&logits));
+        assert_eq!(outcome.token, sampling.sample(&mut logits.clone()), "key {key}");
+    }
+}
+
+#[test]
 fn a_tie_at_the_edge_of_the_nucleus_is_given_up_early() {
     let mut logits = Vec::from_iter((0..VOCABULARY).map(|token| -(token as f32)));
     logits[1] = logits[0];
