@@ -110,6 +110,7 @@ impl Program {
                         query_norm: run.weights.norm(op.query_norm)?,
                         key_norm: run.weights.norm(op.key_norm)?,
                     };
+                    caches[op.cache.0].commit_ahead(rope.slots, op.cache.0);
                     rope.run(isa, run.pool, &mut caches[op.cache.0], queries, width(op.queries));
                 }
                 Op::Attention(op) => {

@@ -18,13 +18,15 @@ use crate::pool::Disjoint;
 pub struct Cache {
     pub shape: CacheShape,
     pages: usize,
+    /// No token has been stored in this page or a later one.
+    first_unused: usize,
     memory: Buffer,
 }
 
 impl Cache {
     pub fn new(shape: CacheShape, pages: usize) -> Result<Self> {
         let memory = Buffer::sparse(shape.kv_heads * pages * page_length(shape) * size_of::<f16>())?;
-        Ok(Self { shape, pages, memory })
+        Ok(Self { shape, pages, first_unused: 0, memory })
     }
 
     /// One head's values, then its keys.
@@ -32,6 +34,21 @@ impl Cache {
     pub fn page(&self, kv_head: usize, page: PageId) -> &[u16] {
         let length = page_length(self.shape);
         &bytemuck::cast_slice(&self.memory)[(kv_head * self.pages + page.index()) * length..][..length]
+    }
+
+    /// Commits the memory of the pool's next page while its last one fills. It must see all `slots` that are written.
+    ///
+    /// Page faults in every layer at once would slow one token in 32 by a fifth, so each layer has a slot as its turn.
+    pub fn commit_ahead(&mut self, slots: &[(PageId, usize)], layer: usize) {
+        let next = slots.iter().map(|(page, _)| page.index() + 1).fold(self.first_unused, usize::max);
+        self.first_unused = next;
+        let has_turn = slots.iter().any(|&(page, slot)| page.index() + 1 == next && slot == layer % PAGE_TOKENS);
+        if has_turn && next < self.pages {
+            let page_bytes = page_length(self.shape) * size_of::<f16>();
+            for head in self.memory.chunks_exact_mut(self.pages * page_bytes) {
+                head[next * page_bytes..][..page_bytes].fill(0);
+            }
+        }
     }
 
     pub fn writer(&mut self) -> Writer<'_> {
@@ -70,6 +87,34 @@ impl Writer<'_> {
                 for (index, &number) in key.iter().enumerate() {
                     self.numbers.part(start + (head_dim + index) * PAGE_TOKENS + slot, 1)[0] = number;
                 }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use halfbyte_core::graph::PoolId;
+    use halfbyte_core::random::Random;
+
+    use super::*;
+
+    #[test]
+    fn committing_ahead_loses_no_token_in_whatever_order_pages_are_used() {
+        const PAGES: usize = 6;
+        let shape = CacheShape { pool: PoolId(0), kv_heads: 2, head_dim: 4 };
+        let mut random = Random::new(1);
+        for layer in 0..100 {
+            let [mut ahead, mut plain] = [(); 2].map(|()| Cache::new(shape, PAGES).unwrap());
+            for _ in 0..200 {
+                let page = PageId(random.below(PAGES) as u32);
+                let slot = random.below(PAGE_TOKENS);
+                ahead.commit_ahead(&[(page, slot)], layer);
+                for cache in [&mut ahead, &mut plain] {
+                    // SAFETY: there is one thread.
+                    unsafe { cache.writer().write(page, slot, &[f16::ONE; 8], &[f16::PI; 8]) };
+                }
+                assert!(*ahead.memory == *plain.memory, "layer {layer}");
             }
         }
     }
