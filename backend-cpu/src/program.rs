@@ -35,7 +35,8 @@ pub struct Program {
 
 impl Program {
     pub fn new(graph: &Graph, limits: Limits, communicator: Option<Communicator>) -> Result<Self> {
-        let caches = graph.caches.iter().map(|&shape| Cache::new(shape, limits.pages[shape.pool.0]));
+        let caches =
+            (0..).zip(&graph.caches).map(|(layer, &shape)| Cache::new(shape, limits.pages[shape.pool.0], layer));
         Ok(Self {
             graph: graph.clone(),
             caches: caches.collect::<Result<_>>()?,
@@ -110,7 +111,6 @@ impl Program {
                         query_norm: run.weights.norm(op.query_norm)?,
                         key_norm: run.weights.norm(op.key_norm)?,
                     };
-                    caches[op.cache.0].commit_ahead(rope.slots, op.cache.0);
                     rope.run(isa, run.pool, &mut caches[op.cache.0], queries, width(op.queries));
                 }
                 Op::Attention(op) => {

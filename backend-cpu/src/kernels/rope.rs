@@ -45,7 +45,7 @@ impl Rope<'_> {
     pub fn run<I: Isa>(&self, isa: I, pool: &mut Pool, cache: &mut Cache, queries: &mut [f32], query_width: usize) {
         let head_dim = cache.shape.head_dim;
         let kv_width = cache.shape.kv_heads * head_dim;
-        let cache = cache.writer();
+        let cache = cache.writer(self.slots);
         let queries = Disjoint::new(queries);
         pool.run(self.slots.len(), GRAIN_ROWS, |rows| {
             let mut keys = vec![0.0; kv_width];
@@ -67,9 +67,8 @@ impl Rope<'_> {
                 );
                 half_keys.convert_from_f32_slice(&keys);
                 half_values.convert_from_f32_slice(values);
-                let (page, slot) = self.slots[row];
                 // SAFETY: `Limits::check` has made sure that no two rows of a step share a slot.
-                unsafe { cache.write(page, slot, half_keys, half_values) };
+                unsafe { cache.write(row, half_keys, half_values) };
             }
         });
     }
