@@ -1,19 +1,36 @@
-//! Compresses the files of `ptx/`, and lists them for `src/ptx.rs`.
+//! Shrinks the kernels that the crate embeds: it strips the files of `wgsl/`, and compresses and lists those of `ptx/`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=build.rs");
+    let out = PathBuf::from(std::env::var("OUT_DIR")?);
+    strip_wgsl(&out)?;
     #[cfg(feature = "ptx")]
-    compress_ptx()?;
+    compress_ptx(&out)?;
+    Ok(())
+}
+
+/// Comments and indentation would be a third of what a browser downloads of them.
+fn strip_wgsl(out: &Path) -> std::io::Result<()> {
+    println!("cargo::rerun-if-changed=wgsl");
+    for entry in fs::read_dir("wgsl")?.chain(fs::read_dir("wgsl/variants")?) {
+        let entry = entry?;
+        if entry.file_type()?.is_file() {
+            let source = fs::read_to_string(entry.path())?;
+            let code = source.lines().flat_map(|line| [line.split("//").next().unwrap_or_default().trim(), "\n"]);
+            fs::write(out.join(entry.file_name()), String::from_iter(code))?;
+        }
+    }
     Ok(())
 }
 
 #[cfg(feature = "ptx")]
-fn compress_ptx() -> Result<(), Box<dyn std::error::Error>> {
+fn compress_ptx(out: &Path) -> Result<(), Box<dyn std::error::Error>> {
     use std::fmt::Write;
-    use std::fs;
 
     println!("cargo::rerun-if-changed=ptx");
-    let out = std::path::PathBuf::from(std::env::var("OUT_DIR")?);
     // The fastest level is for debug builds, which run this after every change to a kernel.
     let level = if std::env::var("PROFILE")? == "release" { 6 } else { 1 };
     let mut files: Vec<_> = fs::read_dir("ptx")?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<_>>()?;

@@ -2,6 +2,7 @@
 
 use halfbyte_core::Result;
 use halfbyte_core::backend::{Limits, MemoryNeeds, PoolNeeds};
+use halfbyte_core::gpu::stored_values;
 use halfbyte_core::gpu::{bucket, vocabulary};
 use halfbyte_core::graph::{Graph, Op, Rows};
 use halfbyte_core::step::PAGE_TOKENS;
@@ -11,7 +12,7 @@ use crate::driver::{Gpu, MAPPING_BYTES, mapped_bytes};
 use crate::kv_cache::kv_bytes_per_token;
 use crate::lower::{attention, matmul, sample};
 use crate::parameters::K_BLOCK;
-use crate::values::{half_values, stored_values};
+use crate::values::half_values;
 use crate::weight::Weight;
 use crate::workspace::{self, Scratch};
 use crate::{replay, transfer};

@@ -1,5 +1,6 @@
-//! What a graph's values need on the card: which are f16, which have no memory, and which may share it.
+//! What a graph's values need on the card: which are f16, and which may share memory.
 
+use halfbyte_core::gpu::values_of;
 use halfbyte_core::graph::{Function, Graph, Op, ValueId};
 use halfbyte_core::step::Step;
 
@@ -22,22 +23,6 @@ pub fn half_values(graph: &Graph) -> Vec<bool> {
         }
     }
     is_half
-}
-
-/// Rotated queries go from rope to attention in a form of their own, so a value that no other op names needs no memory.
-pub fn stored_values(graph: &Graph) -> Vec<bool> {
-    let mut is_stored = vec![false; graph.values.len()];
-    for op in &graph.ops {
-        let named = match op {
-            Op::Rope(op) => [op.qkv; 2],
-            Op::Attention(op) => [op.output; 2],
-            _ => values_of(op),
-        };
-        for value in named {
-            is_stored[value.0] = true;
-        }
-    }
-    is_stored
 }
 
 /// Whether each row is the output row of the same number.
@@ -69,18 +54,6 @@ pub fn aliases(graph: &Graph, is_half: &[bool]) -> Vec<ValueId> {
 
 fn uses(op: &Op, value: ValueId) -> bool {
     values_of(op).contains(&value)
-}
-
-fn values_of(op: &Op) -> [ValueId; 2] {
-    match *op {
-        Op::Embed { output, .. } | Op::Feed { output, .. } | Op::AllReduce(output) | Op::Tap(output) => [output; 2],
-        Op::Linear(ref op) => [op.input, op.output],
-        Op::Map(ref op) => [op.input, op.output],
-        Op::Rope(ref op) => [op.qkv, op.queries],
-        Op::Attention(ref op) => [op.queries, op.output],
-        Op::Gather { input, output } => [input, output],
-        Op::Sample(ref op) => [op.input; 2],
-    }
 }
 
 #[cfg(test)]

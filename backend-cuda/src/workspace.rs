@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use halfbyte_core::Result;
 use halfbyte_core::backend::Limits;
+use halfbyte_core::gpu::stored_values;
 use halfbyte_core::gpu::{self};
 use halfbyte_core::graph::{CacheShape, Graph, ValueId};
 use halfbyte_core::step::PAGE_TOKENS;
@@ -12,7 +13,7 @@ use halfbyte_core::step::PAGE_TOKENS;
 use crate::driver::{Buffer, Gpu, mapped_bytes};
 use crate::encoder::StepEncoder;
 use crate::kv_cache::kv_bytes_per_token;
-use crate::values::{aliases, half_values, stored_values};
+use crate::values::{aliases, half_values};
 
 /// Every buffer but the caches: first as sizes, so that they can be added up before any is taken, then as memory.
 pub struct Scratch<T> {

@@ -3,35 +3,62 @@
 use std::rc::Rc;
 
 use halfbyte_core::{Error, Result};
-use halfbyte_shaders::wgsl::{Module, Variant};
+use halfbyte_shaders::wgsl::{Module, Shader, Variant};
 use wgpu::{DeviceType, Features};
 
 use crate::backend::WebGpu;
 use crate::gpu::{Gpu, Usage};
-use crate::kernels::{Kernel, Kernels, Launch};
+use crate::kernels::{Kernel, Kernels, Launch, Target};
 
 /// The largest buffer to ask for. Kernels index with 32 bits, and a larger one would gain nothing.
 const MAX_BINDING_BYTES: u64 = 1 << 30;
 
+/// The PCI id, and the name in a browser, of each maker whose current GPUs have an int8 dot product. WGSL offers
+/// `dot4I8Packed` on any GPU, and where it is emulated, as on Apple's, floats are faster.
+const DOT4_VENDORS: [(u32, &str); 5] =
+    [(NVIDIA, "nvidia"), (0x1002, "amd"), (0x8086, "intel"), (0x13B5, "arm"), (0x5143, "qualcomm")];
+const NVIDIA: u32 = 0x10DE;
+
 /// How to open an adapter.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub struct Options {
     /// The kernels to use. By default, the fastest that the adapter can run.
     pub variant: Option<Variant>,
     /// Lowers the largest buffer, which is the only limit taken above WebGPU's defaults.
     pub binding_bytes: Option<u64>,
+    /// The workgroups that fill a GPU, from 1 up. WebGPU does not say how large one is.
+    pub enough_tiles: usize,
+    /// The decode steps that one wait serves, from 1 to 5.
+    pub steps_per_wait: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let steps_per_wait = if cfg!(target_arch = "wasm32") { Self::BROWSER_STEPS_PER_WAIT } else { 1 };
+        Self { variant: None, binding_bytes: None, enough_tiles: 56, steps_per_wait }
+    }
 }
 
 impl Options {
+    /// In a browser a wait crosses processes, and can take as long as several steps. Natively it costs nothing.
+    pub const BROWSER_STEPS_PER_WAIT: usize = 4;
+
     /// This variant, within WebGPU's default limits.
     pub fn strict(variant: Variant) -> Self {
-        Self { variant: Some(variant), binding_bytes: Some(wgpu::Limits::defaults().max_storage_buffer_binding_size) }
+        let binding_bytes = Some(wgpu::Limits::defaults().max_storage_buffer_binding_size);
+        Self { variant: Some(variant), binding_bytes, ..Self::default() }
     }
 }
 
 /// A GPU, or a driver that imitates one.
 #[derive(Clone, Debug)]
-pub struct Adapter(wgpu::Adapter);
+pub struct Adapter {
+    raw: wgpu::Adapter,
+    /// Its maker's PCI id, or 0.
+    vendor: u32,
+    /// Whether its WGSL has `dot4I8Packed`.
+    has_dot4: bool,
+}
 
 /// Every adapter, the most promising first. A browser offers one at most.
 pub async fn adapters() -> Vec<Adapter> {
@@ -55,7 +82,8 @@ pub async fn adapters_within(percent: u8) -> Vec<Adapter> {
         instance.enumerate_adapters(wgpu::Backends::PRIMARY).await
     };
     found.sort_by_key(|adapter| kind(adapter.get_info().device_type));
-    found.into_iter().map(Adapter).collect()
+    let has_dot4 = instance.wgsl_language_features().contains(wgpu::WgslLanguageFeatures::Packed4x8IntegerDotProduct);
+    found.into_iter().map(|raw| Adapter { vendor: raw.get_info().vendor, has_dot4, raw }).collect()
 }
 
 /// A device type's rank, lowest first, and its name.
@@ -91,7 +119,7 @@ pub async fn choose(wanted: Option<&str>) -> Result<Adapter> {
 
 impl std::fmt::Display for Adapter {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let info = self.0.get_info();
+        let info = self.raw.get_info();
         let name = if info.name.is_empty() { "the browser's adapter" } else { &info.name };
         write!(out, "{name} ({}, {})", kind(info.device_type).1, info.backend)
     }
@@ -107,36 +135,51 @@ fn features(variant: Variant) -> Features {
 impl Adapter {
     /// Whether it runs on the processor, where the CPU backend is far faster.
     pub fn is_software(&self) -> bool {
-        self.0.get_info().device_type == DeviceType::Cpu
+        self.raw.get_info().device_type == DeviceType::Cpu
     }
 
     /// Whether NVIDIA made it.
     pub fn is_nvidia(&self) -> bool {
-        self.0.get_info().vendor == 0x10DE
+        self.vendor == NVIDIA
+    }
+
+    /// Takes its maker from `GPUAdapterInfo.vendor`, which wgpu does not pass on.
+    pub fn made_by(self, name: &str) -> Self {
+        let known = DOT4_VENDORS.into_iter().find(|&(_, known)| known == name);
+        Self { vendor: known.map_or(self.vendor, |(id, _)| id), ..self }
+    }
+
+    fn offers(&self, variant: Variant) -> bool {
+        self.raw.features().contains(features(variant)) && (self.has_dot4 || !variant.dot4)
     }
 
     /// The variants whose features it offers, slowest first.
     pub fn variants(&self) -> impl DoubleEndedIterator<Item = Variant> {
-        Variant::ALL.into_iter().filter(|&variant| self.0.features().contains(features(variant)))
+        Variant::ALL.into_iter().filter(|&variant| self.offers(variant))
+    }
+
+    /// The variant that suits it best, and why that lacks any feature.
+    pub fn fastest(&self) -> (Variant, Vec<&'static str>) {
+        let offered = self.variants().next_back().unwrap_or_default();
+        let is_dot4_fast = DOT4_VENDORS.iter().any(|&(id, _)| id == self.vendor)
+            && self.raw.get_info().backend != wgpu::Backend::Metal;
+        let variant = Variant { dot4: offered.dot4 && is_dot4_fast, ..offered };
+        let lacks = [
+            (variant.f16, "it has no shader-f16"),
+            (variant.subgroups, "it has no subgroups"),
+            (variant.dot4, "it is not known to have an int8 dot product"),
+        ];
+        (variant, lacks.into_iter().filter(|(has, _)| !has).map(|(_, reason)| reason).collect())
     }
 
     /// Starts a backend on it.
     pub async fn open(&self, options: Options) -> Result<WebGpu> {
-        let mut variant = options.variant.or(self.variants().next_back()).unwrap_or_default();
-        if !self.0.features().contains(features(variant)) {
+        let (mut variant, mut reasons) = options.variant.map_or_else(|| self.fastest(), |named| (named, Vec::new()));
+        if !self.offers(variant) {
             let offered = Vec::from_iter(self.variants().map(Variant::name)).join(", ");
             return Err(Error::Request(format!("{self} cannot run the {} kernels, only: {offered}", variant.name())));
         }
         let gpu = self.request(variant, options.binding_bytes).await?;
-        let mut reasons = Vec::new();
-        if options.variant.is_none() {
-            if !variant.f16 {
-                reasons.push("it has no shader-f16");
-            }
-            if !variant.subgroups {
-                reasons.push("it has no subgroups");
-            }
-        }
         if variant.subgroups && !subgroups_work(&gpu).await {
             if options.variant.is_some() {
                 return Err(Error::Backend(format!("the subgroups of {self} fail a check; use other kernels")));
@@ -145,17 +188,18 @@ impl Adapter {
             reasons.push("its subgroups fail a check");
         }
         let reasons = if reasons.is_empty() { String::new() } else { format!(" ({})", reasons.join(", and ")) };
-        Ok(WebGpu::new(gpu, variant, format!("{self}, {} kernels{reasons}", variant.name())))
+        let target = Target { variant, enough_tiles: options.enough_tiles };
+        Ok(WebGpu::new(gpu, target, options.steps_per_wait, format!("{self}, {} kernels{reasons}", variant.name())))
     }
 
     async fn request(&self, variant: Variant, binding_bytes: Option<u64>) -> Result<Rc<Gpu>> {
-        let offered = self.0.limits();
+        let offered = self.raw.limits();
         let defaults = wgpu::Limits::defaults();
         let binding_bytes = (offered.max_storage_buffer_binding_size.min(offered.max_buffer_size))
             .min(binding_bytes.unwrap_or(u64::MAX))
             .min(MAX_BINDING_BYTES);
         let settings = wgpu::DeviceDescriptor {
-            required_features: features(variant) | (self.0.features() & Features::TIMESTAMP_QUERY),
+            required_features: features(variant) | (self.raw.features() & Features::TIMESTAMP_QUERY),
             required_limits: wgpu::Limits {
                 max_storage_buffer_binding_size: binding_bytes,
                 max_buffer_size: binding_bytes.max(defaults.max_buffer_size),
@@ -165,7 +209,7 @@ impl Adapter {
             memory_hints: wgpu::MemoryHints::Manual { suballocated_device_memory_block_size: 8 << 20..16 << 20 },
             ..Default::default()
         };
-        let opened = self.0.request_device(&settings).await;
+        let opened = self.raw.request_device(&settings).await;
         let (device, queue) = opened.map_err(|cause| Error::Backend(format!("{self} cannot be opened: {cause}")))?;
         Ok(Gpu::new(device, queue, binding_bytes))
     }
@@ -177,8 +221,10 @@ async fn subgroups_work(gpu: &Rc<Gpu>) -> bool {
     let probe = async || {
         let passed = gpu.buffer(Usage::Storage, 4 * THREADS)?;
         let results = gpu.buffer(Usage::Readback, 4 * THREADS)?;
-        let launch = Launch::new(Kernel::new(Module::Probe, "probe"), &0u32).writes(&passed);
-        Kernels::new(gpu, Variant { f16: false, subgroups: true }).run_once(&launch, [1, 1])?;
+        let variant = Variant { subgroups: true, ..Variant::default() };
+        let launch =
+            Launch::new(Kernel::new(Shader::new(Module::Probe).in_variant(variant), "probe"), &0u32).writes(&passed);
+        Kernels::new(gpu, Target { variant, enough_tiles: 1 }).run_once(&launch, [1, 1])?;
         gpu.copy(&passed, &results);
         gpu.read(&results, THREADS).await
     };

@@ -16,14 +16,19 @@ use halfbyte_core::weights::{Slab, WeightId, WeightSpec};
 use halfbyte_core::{Pending, Result};
 use halfbyte_shaders::wgsl::Variant;
 
+use crate::flights::Flights;
 use crate::gpu::{Buffer, Gpu};
-use crate::kernels::Kernels;
-use crate::program::{Launches, Program, Receipt};
+use crate::kernels::{Kernels, Target};
+use crate::program::{Launches, Program};
 use crate::weight::Weight;
 use crate::workspace::{self, Workspace};
 
 /// Loading waits after sending this much. Until then the driver holds a copy of it.
 const MAX_UPLOAD_BYTES: usize = 16 << 20;
+/// It also waits after so many submits. iOS kills a tab that has hundreds in flight.
+const MAX_UPLOAD_SUBMITS: u64 = 32;
+/// In flight beyond those of one wait, to keep the GPU busy until the host has submitted more.
+const SPARE_STEPS: usize = 3;
 
 /// The backend.
 pub struct WebGpu {
@@ -35,12 +40,19 @@ pub struct WebGpu {
     staging: Option<Buffer>,
     upload_bytes: usize,
     programs: Registry<Program>,
-    in_flight: Registry<(ProgramId, Receipt)>,
+    flights: Flights,
+    steps_per_wait: usize,
     profile: Option<Profile>,
 }
 
 impl WebGpu {
-    pub(crate) fn new(gpu: Rc<Gpu>, variant: Variant, description: String) -> Self {
+    pub(crate) fn new(gpu: Rc<Gpu>, target: Target, steps_per_wait: usize, description: String) -> Self {
+        let activations = match target.variant {
+            Variant { f16: false, dot4: false, .. } => Precision::F32,
+            Variant { f16: true, dot4: false, .. } => Precision::F16,
+            Variant { f16: false, dot4: true, .. } => Precision::Int8,
+            Variant { f16: true, dot4: true, .. } => Precision::F16OrInt8,
+        };
         Self {
             // WebGPU does not say how much memory is free. Running out is an error when it happens.
             device: Device {
@@ -48,20 +60,20 @@ impl WebGpu {
                 description,
                 notices: Vec::new(),
                 free_bytes: None,
-                activations: if variant.f16 { Precision::F16 } else { Precision::F32 },
+                activations,
                 step_rows: 256,
                 step_output_rows: 16,
                 speculation_budget: 4,
-                // In a browser a readback crosses processes, and can take as long as several decode steps.
-                steps_in_flight: 4,
+                steps_in_flight: steps_per_wait + SPARE_STEPS,
             },
-            kernels: Kernels::new(&gpu, variant),
+            kernels: Kernels::new(&gpu, target),
             specs: HashMap::new(),
             weights: HashMap::new(),
             staging: None,
             upload_bytes: 0,
             programs: Registry::default(),
-            in_flight: Registry::default(),
+            flights: Flights::default(),
+            steps_per_wait,
             profile: None,
             gpu,
         }
@@ -74,12 +86,12 @@ impl WebGpu {
 
     /// The kernels that it runs.
     pub fn variant(&self) -> Variant {
-        self.kernels.variant
+        self.kernels.target.variant
     }
 
     fn kernel(&self, graph: &Graph, op: &Op) -> Result<String> {
         let weight = |id: WeightId| self.weights.get(&id).ok_or_else(|| unallocated(id));
-        let variant = self.kernels.variant.name();
+        let variant = self.kernels.target.variant.name();
         Ok(match op {
             Op::Embed { .. } => "wgsl embed".into(),
             Op::Linear(op) => format!("wgsl {variant} linear {}", weight(op.weight)?),
@@ -90,6 +102,16 @@ impl WebGpu {
             Op::Feed { .. } | Op::Gather { .. } | Op::Tap(_) => "wgsl copy".into(),
             Op::Sample(op) => format!("wgsl {variant} head {}", weight(op.head)?),
         })
+    }
+
+    /// Makes a program's buffers and pipelines, and keeps only the pipelines.
+    async fn try_out(&mut self, graph: Graph, limits: Limits) -> Result<()> {
+        let workspace = Workspace::new(&self.gpu, &graph, &limits, vocabulary(&graph, self.specs.values()))?;
+        for weight in self.weights.values() {
+            weight.compile_loaders(&mut self.kernels, &workspace.nothing);
+        }
+        let _launches = Launches::new(&mut self.kernels, &graph, &limits, &self.weights, &workspace)?;
+        self.gpu.finish_loading().await
     }
 
     async fn build(
@@ -136,11 +158,19 @@ impl Backend for WebGpu {
         Ok(())
     }
 
+    fn preflight(&mut self, graph: &Graph, limits: &Limits) -> Pending<'_, ()> {
+        Box::pin(self.try_out(graph.clone(), limits.clone()))
+    }
+
+    fn embeds_levels(&self) -> bool {
+        true
+    }
+
     fn upload(&mut self, id: WeightId, slab: Slab) -> Pending<'_, ()> {
         Box::pin(async move {
             let weight = self.weights.get(&id).ok_or_else(|| unallocated(id))?;
             self.upload_bytes += weight.upload(&self.gpu, &mut self.kernels, &mut self.staging, slab)?;
-            if self.upload_bytes >= MAX_UPLOAD_BYTES {
+            if self.upload_bytes >= MAX_UPLOAD_BYTES || self.gpu.counts().unawaited_submits >= MAX_UPLOAD_SUBMITS {
                 self.upload_bytes = 0;
                 self.gpu.finish_loading().await?;
             }
@@ -171,13 +201,19 @@ impl Executor for WebGpu {
     fn submit(&mut self, program: ProgramId, step: &Step) -> Result<Ticket> {
         let receipt =
             self.programs.get_mut(program.0)?.queue(&mut self.kernels, &self.weights, step, self.profile.is_some())?;
-        Ok(Ticket(self.in_flight.insert((program, receipt))))
+        Ok(self.flights.add(program, step, receipt))
     }
 
     fn read(&mut self, ticket: Ticket) -> Pending<'_, Output> {
         Box::pin(async move {
-            let (program, receipt) = self.in_flight.remove(ticket.0)?;
-            self.programs.get_mut(program.0)?.collect(receipt, self.profile.as_mut()).await
+            if !self.flights.has_landed(&ticket) {
+                self.gpu.count(|counts| counts.waits += 1);
+                let collect = async |program: ProgramId, receipt| {
+                    self.programs.get_mut(program.0)?.collect(receipt, self.profile.as_mut()).await
+                };
+                self.flights.land(&ticket, self.steps_per_wait, collect).await;
+            }
+            self.flights.take(ticket)
         })
     }
 

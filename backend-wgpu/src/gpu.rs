@@ -1,6 +1,7 @@
 //! The device. Everything that is made on it or sent to it passes here, to be counted, and its errors surface here.
 
 use std::cell::{Cell, RefCell};
+use std::mem::take;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::{Arc, OnceLock};
@@ -25,7 +26,13 @@ pub struct Counts {
     pub dispatches: u64,
     /// Command buffers sent.
     pub submits: u64,
-    /// Mapped buffers waited for and read.
+    /// Those sent since the host last waited for all work.
+    pub unawaited_submits: u64,
+    /// The most of those that loading has left in flight.
+    pub most_loading_submits: u64,
+    /// Times that the host waited for steps. One wait may bring several readbacks.
+    pub waits: u64,
+    /// Mapped buffers read.
     pub readbacks: u64,
     /// The bytes in those mappings.
     pub bytes_read: u64,
@@ -176,7 +183,10 @@ impl Gpu {
     }
 
     pub(crate) fn submit(&self, encoder: wgpu::CommandEncoder) {
-        self.count(|counts| counts.submits += 1);
+        self.count(|counts| {
+            counts.submits += 1;
+            counts.unawaited_submits += 1;
+        });
         self.last_submission.set(platform::submit(&self.queue, encoder.finish()));
     }
 
@@ -193,6 +203,9 @@ impl Gpu {
 
     /// Waits for all submitted work, and reports any error since the last wait.
     async fn finish(&self) -> Result<()> {
+        self.count(|counts| {
+            counts.most_loading_submits = counts.most_loading_submits.max(take(&mut counts.unawaited_submits))
+        });
         let (done, finished) = oneshot::channel();
         self.queue.on_submitted_work_done(move || _ = done.send(()));
         // That call puts pending writes in a submission of its own, which is later than the last one known here.

@@ -4,41 +4,33 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use halfbyte_core::Result;
-use halfbyte_shaders::wgsl::{Module, Variant};
+use halfbyte_shaders::wgsl::{Shader, Variant};
 
 use crate::gpu::{Buffer, Gpu, Usage};
 
 /// Each launch's parameters take this much of a uniform buffer: WebGPU's default alignment.
 const PARAMETER_BYTES: usize = 256;
 
-/// An entry point, with values for its override constants.
+/// An entry point of a shader.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Kernel {
-    module: Module,
+    shader: Shader,
     pub entry: &'static str,
-    constants: Vec<(&'static str, u32)>,
 }
 
 impl Kernel {
-    pub fn new(module: Module, entry: &'static str) -> Self {
-        Self { module, entry, constants: Vec::new() }
-    }
-
-    pub fn with(mut self, name: &'static str, value: impl Into<u32>) -> Self {
-        self.constants.push((name, value.into()));
-        self
+    pub fn new(shader: Shader, entry: &'static str) -> Self {
+        Self { shader, entry }
     }
 }
 
 /// A kernel and its arguments. Binding 0 is the parameters, and storage buffers follow in order.
-#[derive(Clone)]
 pub struct Launch {
     pub kernel: Kernel,
     parameters: Vec<u8>,
     buffers: Vec<Storage>,
 }
 
-#[derive(Clone)]
 struct Storage {
     buffer: wgpu::Buffer,
     read_only: bool,
@@ -60,11 +52,6 @@ impl Launch {
         self.buffers.push(Storage { buffer: buffer.raw.clone(), read_only: false });
         self
     }
-
-    /// The same arguments, for another kernel that takes them.
-    pub fn of(&self, kernel: Kernel) -> Self {
-        Self { kernel, ..self.clone() }
-    }
 }
 
 /// A launch with its pipeline and bind group made, ready to dispatch.
@@ -82,17 +69,25 @@ impl Bound {
     }
 }
 
+/// What decides the kernels.
+#[derive(Clone, Copy)]
+pub struct Target {
+    pub variant: Variant,
+    /// A matmul takes `gemm`'s large tiles only once they make this many workgroups.
+    pub enough_tiles: usize,
+}
+
 /// A cache of shader modules and pipelines.
 pub struct Kernels {
     gpu: Rc<Gpu>,
-    pub variant: Variant,
-    modules: HashMap<Module, wgpu::ShaderModule>,
+    pub target: Target,
+    modules: HashMap<Shader, wgpu::ShaderModule>,
     pipelines: HashMap<Kernel, Pipeline>,
 }
 
 impl Kernels {
-    pub fn new(gpu: &Rc<Gpu>, variant: Variant) -> Self {
-        Self { gpu: Rc::clone(gpu), variant, modules: HashMap::new(), pipelines: HashMap::new() }
+    pub fn new(gpu: &Rc<Gpu>, target: Target) -> Self {
+        Self { gpu: Rc::clone(gpu), target, modules: HashMap::new(), pipelines: HashMap::new() }
     }
 
     /// Binds each launch. The returned buffer holds their parameters, and must outlive them.
@@ -127,11 +122,16 @@ impl Kernels {
         Ok(())
     }
 
+    /// Compiles a launch's kernel ahead of its use.
+    pub fn compile(&mut self, launch: &Launch) {
+        self.pipeline(launch);
+    }
+
     fn pipeline(&mut self, launch: &Launch) -> Pipeline {
-        let Kernel { module, entry, .. } = launch.kernel;
+        let Kernel { shader, entry } = &launch.kernel;
         let pipeline = self.pipelines.entry(launch.kernel.clone()).or_insert_with(|| {
-            let module = self.modules.entry(module).or_insert_with(|| {
-                let source = wgpu::ShaderSource::Wgsl(module.source(self.variant).into());
+            let module = self.modules.entry(shader.clone()).or_insert_with(|| {
+                let source = wgpu::ShaderSource::Wgsl(shader.source().into());
                 let settings = wgpu::ShaderModuleDescriptor { label: Some(entry), source };
                 self.gpu.make(|device| device.create_shader_module(settings))
             });
@@ -149,7 +149,7 @@ struct Pipeline {
 
 impl Pipeline {
     fn new(device: &wgpu::Device, module: &wgpu::ShaderModule, launch: &Launch) -> Self {
-        let Kernel { entry, constants, .. } = &launch.kernel;
+        let entry = launch.kernel.entry;
         let layout = bind_group_layout(device, launch);
         let pipeline_layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
             bind_group_layouts: &[Some(&layout)],
@@ -161,7 +161,7 @@ impl Pipeline {
             module,
             entry_point: Some(entry),
             compilation_options: wgpu::PipelineCompilationOptions {
-                constants: &Vec::from_iter(constants.iter().map(|&(name, value)| (name, value.into()))),
+                constants: &[],
                 // No kernel reads workgroup memory that it has not written.
                 zero_initialize_workgroup_memory: false,
             },

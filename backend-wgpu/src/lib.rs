@@ -2,10 +2,12 @@
 
 mod adapter;
 mod backend;
-mod commands;
+mod flights;
 mod gpu;
 mod kernels;
+mod lower;
 mod program;
+mod schedule;
 mod timer;
 mod weight;
 mod workspace;

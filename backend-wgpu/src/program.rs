@@ -12,9 +12,10 @@ use halfbyte_core::graph::{Graph, PoolId, Value};
 use halfbyte_core::step::{Output, Step};
 use halfbyte_core::weights::WeightId;
 
-use crate::commands::{Command, lower};
 use crate::gpu::{Buffer, Gpu, Readback, Usage};
 use crate::kernels::{Bound, Kernels};
+use crate::lower::{Command, lower};
+use crate::schedule::Extent;
 use crate::timer::{Timer, WORDS_PER_LAUNCH};
 use crate::weight::Weight;
 use crate::workspace::{Workspace, row_bytes};
@@ -46,7 +47,7 @@ impl Launches {
         weights: &Weights,
         workspace: &Workspace,
     ) -> Result<Self> {
-        let commands = lower(graph, limits, weights, workspace)?;
+        let commands = lower(graph, limits, weights, workspace, kernels.target)?;
         let (_parameters, bound) = kernels.bind(&Vec::from_iter(commands.iter().filter_map(Command::launch)))?;
         Ok(Self { commands, bound, _parameters })
     }
@@ -164,14 +165,14 @@ impl Program {
 
     fn plan(&self, step: &Step, &Inputs { shape, first_token_slot, .. }: &Inputs) -> (Vec<Action<'_>>, ResultLayout) {
         let mut layout = ResultLayout::new(if self.graph.samples() { shape.output_rows } else { 0 });
-        let keys = step.places().map(|(_, position)| position as u64 + 1).sum();
+        let extent = Extent::of(step, shape);
         let mut actions = Vec::new();
         let mut bound = self.launches.bound.iter();
         let mut work_so_far = 0;
         for command in &self.launches.commands {
             match *command {
                 Command::Launch(ref launch, ref schedule) => {
-                    let Some((bound, (grid, work))) = bound.next().zip(schedule.plan(shape, keys)) else { continue };
+                    let Some((bound, (grid, work))) = bound.next().zip(schedule.plan(extent)) else { continue };
                     if shape.rows > 1 && work_so_far > 0 && work_so_far + work > SUBMIT_WORK {
                         actions.push(Action::Submit);
                         work_so_far = 0;

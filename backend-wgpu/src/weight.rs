@@ -8,19 +8,17 @@ use halfbyte_core::Result;
 use halfbyte_core::backend::Footprint;
 use halfbyte_core::screen::MAX_SHORTLIST;
 use halfbyte_core::weights::{Bits, Float, Format, Grouping, Role, Slab, SlabData, WeightSpec};
-use halfbyte_shaders::wgsl::Module;
+use halfbyte_shaders::wgsl::{K_BLOCK, Module, Shader, level_offset};
 
 use crate::gpu::{Buffer, Gpu, Usage};
 use crate::kernels::{Kernel, Kernels, Launch};
 
-/// Inputs in a k-block. Rows and matrices are padded to whole k-blocks.
-pub const K_BLOCK: usize = 32;
 const N_TILE_OUTPUTS: usize = 16;
 const VECTOR_BYTES: usize = 16;
 const SCREEN_FORMAT: Format = Format::Quantized(Grouping { bits: Bits::Four, group: 128 });
 
 halfbyte_core::plain_structs! {
-    pub Layout { first_n_tile, n_tiles, n_tile_vectors, k_blocks, group_k_blocks, inputs, width, gated: u32 }
+    pub Layout { first_n_tile, n_tiles, n_tile_vectors, k_blocks, inputs, width, gated, unused: u32 }
     Packing { matrix: Layout; first_output, outputs, first_input, inputs, groups: u32 }
 }
 
@@ -29,18 +27,17 @@ impl Layout {
         let k_blocks = spec.inputs.div_ceil(K_BLOCK);
         let width = spec.written_width();
         let gated = spec.role == Role::Gated;
-        let group_k_blocks = if let Format::Quantized(grouping) = format { grouping.group / K_BLOCK } else { 0 };
-        let groups = if group_k_blocks == 0 { 0 } else { k_blocks.div_ceil(group_k_blocks) };
+        let groups = group(format).map_or(0, |group| spec.inputs.div_ceil(group));
         let n_tile_width = if gated { N_TILE_OUTPUTS / 2 } else { N_TILE_OUTPUTS };
         Self {
             first_n_tile: 0,
             n_tiles: width.div_ceil(n_tile_width) as u32,
-            n_tile_vectors: 4 * (bits(format) * k_blocks as u32 + groups as u32),
+            n_tile_vectors: 4 * (bits(format) * k_blocks + groups) as u32,
             k_blocks: k_blocks as u32,
-            group_k_blocks: group_k_blocks as u32,
             inputs: spec.inputs as u32,
             width: width as u32,
             gated: gated.into(),
+            unused: 0,
         }
     }
 
@@ -59,11 +56,15 @@ impl Layout {
     }
 }
 
-fn bits(format: Format) -> u32 {
+fn bits(format: Format) -> usize {
     match format {
-        Format::Dense(float) => 8 * float.bytes() as u32,
-        Format::Quantized(grouping) => grouping.bits.count() as u32,
+        Format::Dense(float) => 8 * float.bytes(),
+        Format::Quantized(grouping) => grouping.bits.count(),
     }
+}
+
+fn group(format: Format) -> Option<usize> {
+    if let Format::Quantized(grouping) = format { Some(grouping.group) } else { None }
 }
 
 /// Groups that are not whole k-blocks have no kernel, and f32 holds their weights exactly.
@@ -102,11 +103,23 @@ impl Matrix {
         Ok(Self { format, pieces: pieces.collect::<Result<_>>()? })
     }
 
-    /// An entry point, specialised for this matrix's format.
-    pub fn kernel(&self, module: Module, entry: &'static str) -> Kernel {
-        Kernel::new(module, entry)
-            .with("BITS", bits(self.format))
-            .with("BF16", self.format == Format::Dense(Float::Bf16))
+    /// A module, specialised for this matrix's format.
+    pub fn shader(&self, module: Module) -> Shader {
+        Shader::new(module).for_weights(
+            bits(self.format),
+            self.format == Format::Dense(Float::Bf16),
+            group(self.format),
+        )
+    }
+
+    fn packing(&self, parameters: &Packing, slab: &Buffer, packed: &Buffer) -> Launch {
+        Launch::new(Kernel::new(self.shader(Module::Pack), "pack"), parameters).reads(slab).writes(packed)
+    }
+
+    /// `unused` fills a binding that the kernel ignores.
+    fn screening(&self, layouts: [Layout; 2], unused: &Buffer, [head, copy, steps]: [&Buffer; 3]) -> Launch {
+        let launch = Launch::new(Kernel::new(self.shader(Module::Screen), "screen"), &layouts);
+        launch.reads(unused).reads(head).writes(copy).writes(steps)
     }
 
     fn pack(&self, gpu: &Rc<Gpu>, kernels: &mut Kernels, staging: &mut Option<Buffer>, slab: &Slab) -> Result<usize> {
@@ -116,7 +129,9 @@ impl Matrix {
             SlabData::Dense(floats) => numbers = &floats.bytes,
             SlabData::Quantized(levels) => {
                 numbers = bytemuck::cast_slice(&levels.words);
-                groups = levels.scales.iter().zip(&levels.zeros).map(|(&scale, &zero)| [scale, zero.into()]).collect();
+                let offset = level_offset(bits(self.format)) as f32;
+                let zeros = levels.zeros.iter().map(|&zero| f16::from_f32(offset + f32::from(zero)));
+                groups = levels.scales.iter().zip(zeros).map(|(&scale, zero)| [scale, zero]).collect();
             }
         }
         // Buffer writes are whole words, so an odd last f16 is padded and goes where a dense slab has no groups.
@@ -136,7 +151,7 @@ impl Matrix {
 
         let outputs = slab.outputs.len();
         let inputs = slab.inputs.len();
-        let grid = [outputs.div_ceil(16), (inputs * bits(self.format) as usize).div_ceil(32 * 8)];
+        let grid = [outputs.div_ceil(16), (inputs * bits(self.format)).div_ceil(32 * 8)];
         for (matrix, packed) in self.pieces.iter().filter(|(layout, _)| layout.overlaps(&slab.outputs)) {
             let parameters = Packing {
                 matrix: *matrix,
@@ -146,8 +161,7 @@ impl Matrix {
                 inputs: inputs as u32,
                 groups: (numbers.len() / 4) as u32,
             };
-            let launch = Launch::new(self.kernel(Module::Pack, "pack"), &parameters).reads(buffer).writes(packed);
-            kernels.run_once(&launch, grid)?;
+            kernels.run_once(&self.packing(&parameters, buffer, packed), grid)?;
         }
         Ok(bytes)
     }
@@ -185,6 +199,15 @@ impl Weight {
         Ok(Self::Matrix { stored: spec.format, matrix: Matrix::new(gpu, spec, running_format(spec))?, screen })
     }
 
+    /// Compiles the kernels that [`Self::upload`] and [`Self::finish`] will run. `any` stands in for their buffers.
+    pub fn compile_loaders(&self, kernels: &mut Kernels, any: &Buffer) {
+        let Self::Matrix { matrix, screen, .. } = self else { return };
+        kernels.compile(&matrix.packing(&Packing::default(), any, any));
+        if screen.is_some() {
+            kernels.compile(&matrix.screening(Default::default(), any, [any; 3]));
+        }
+    }
+
     /// Uploads one slab, and returns the bytes sent. `staging` is reused from slab to slab, and grows when it has to.
     pub fn upload(
         &self,
@@ -209,8 +232,7 @@ impl Weight {
         };
         for (head, weights) in &matrix.pieces {
             for (copy, levels) in screen.copy.pieces.iter().filter(|(copy, _)| copy.overlaps(&head.slots())) {
-                let launch = Launch::new(matrix.kernel(Module::Screen, "screen"), &[*head, *copy]);
-                let launch = launch.reads(unused).reads(weights).writes(levels).writes(&screen.steps);
+                let launch = matrix.screening([*head, *copy], unused, [weights, levels, &screen.steps]);
                 kernels.run_once(&launch, [head.slots().len().div_ceil(64), 1])?;
             }
         }

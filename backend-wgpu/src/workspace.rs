@@ -9,11 +9,15 @@ use halfbyte_core::graph::{CacheShape, Graph, PoolId, Rows};
 use halfbyte_core::kv::KvFormat;
 use halfbyte_core::step::{PAGE_TOKENS, Step};
 use halfbyte_core::{Error, Result};
+use halfbyte_shaders::wgsl::K_BLOCK;
 
 use crate::gpu::{Buffer, Gpu, Usage};
-use crate::weight::K_BLOCK;
 
-const MAX_HEAD_DIM: usize = 128;
+const MAX_HEAD_DIM: usize = 256;
+/// The words before an output row's list of tokens, as `sampling.wgsl` has them.
+const LIST_HEADER_WORDS: usize = 1 + MAX_SLICES + 256;
+/// The most workgroups that share a row of logits.
+pub const MAX_SLICES: usize = 64;
 /// Heads in the cache are padded to whole vectors of this size.
 const VECTOR_BITS: usize = 128;
 /// Attention's workgroups, when decoding has pages enough. WebGPU does not say how large a GPU is.
@@ -70,7 +74,7 @@ impl Sizes {
             values: graph.values.iter().map(|value| height(value.rows) * row_bytes(value.width)).collect(),
             attention_parts: max_parts * heads * (head_dim + 2) * size_of::<f32>(),
             logits: limits.output_rows * row_bytes(vocabulary),
-            lists: limits.output_rows * (row_bytes(vocabulary) + 2 * size_of::<u32>()),
+            lists: limits.output_rows * (row_bytes(vocabulary) + LIST_HEADER_WORDS * size_of::<u32>()),
         })
     }
 }
@@ -158,10 +162,13 @@ impl Workspace {
         let pages = (pages + spare).min(limits.pages[pool.0]).max(1);
         for (cache, shape) in self.caches.iter_mut().zip(&graph.caches).filter(|(_, shape)| shape.pool == pool) {
             let larger = self.gpu.buffer(Usage::Storage, pages * page_bytes(shape))?;
-            self.gpu.copy(cache, &larger);
-            *cache = larger;
-            // Waiting frees the old buffer, so only one layer is ever in memory twice.
-            self.gpu.block()?;
+            let smaller = std::mem::replace(cache, larger);
+            if self.pages[pool.0] > 0 {
+                self.gpu.copy(&smaller, cache);
+                drop(smaller);
+                // Waiting frees the old buffer, so only one layer is ever in memory twice.
+                self.gpu.block()?;
+            }
         }
         self.pages[pool.0] = pages;
         Ok(())

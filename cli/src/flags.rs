@@ -115,6 +115,9 @@ pub struct LoadFlags {
     /// Round a dense model as it loads
     #[arg(long, value_name = "TO", ignore_case = true)]
     quantize: Option<Rounding>,
+    /// On WebGPU, round the embedding and the head as they load, to save memory
+    #[arg(long, value_name = "TO", value_parser = ["int8"], ignore_case = true)]
+    embedding: Option<String>,
     /// How keys and values are kept; int8 fits nearly twice the tokens [default: f16]
     #[arg(long, value_name = "FORMAT", ignore_case = true)]
     kv_cache: Option<KvCacheName>,
@@ -157,6 +160,7 @@ impl LoadFlags {
             Rounding::Int4 => Quantize::Int4,
             Rounding::Int8 => Quantize::Int8,
         });
+        options.int8_embedding = self.embedding.is_some();
         options.kv_cache = self.kv_cache()?;
         options.model_format.clone_from(&self.model_format);
         options.no_speculation = self.no_speculation;

@@ -338,6 +338,13 @@ pub struct Rope {
     pub queries: ValueId,
 }
 
+impl Rope {
+    /// Whether `attention` reads what this writes.
+    pub fn feeds(&self, attention: &Attention) -> bool {
+        self.cache == attention.cache && self.queries == attention.queries
+    }
+}
+
 /// Grouped-query attention over a paged cache.
 #[derive(Clone, Debug)]
 pub struct Attention {

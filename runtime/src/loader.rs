@@ -85,9 +85,12 @@ fn compile_shard(
     shard: &Shard,
     open: impl FnOnce() -> Result<(Box<dyn Backend>, Host)>,
 ) -> Result<Compiled> {
-    let plan = load_plan(folder, options, workload.weights, shard)?.ok_or_else(|| no_weights(folder.source()))?;
+    let mut plan = load_plan(folder, options, workload.weights, shard)?.ok_or_else(|| no_weights(folder.source()))?;
     let workload = Workload { no_speculation: workload.no_speculation || options.no_speculation, ..workload };
     let (backend, host) = open()?;
+    if options.int8_embedding {
+        plan.round_embedding(&*backend);
+    }
     block_on(plan.compile(backend, workload, Host { context: options.session_len.map(usize::from), ..host }))
 }
 

@@ -20,6 +20,9 @@ pub struct LoadOptions {
     pub session_len: Option<NonZeroUsize>,
     /// Rounds a dense model's layers as they load.
     pub quantize: Option<Quantize>,
+    /// Rounds the embedding and the head to int8 as they load. Only WebGPU does; other backends give a notice.
+    #[doc(hidden)]
+    pub int8_embedding: bool,
     /// How keys and values are kept.
     pub kv_cache: KvCache,
     /// Switches off prompt-lookup speculation, which changes only the speed.

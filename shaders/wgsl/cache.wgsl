@@ -3,11 +3,12 @@
 // For each page and KV head there are keys as `[vector][slot]`, for threads that take a key each, and then values as
 // `[slot][vector]`, for threads that take a few numbers of every value. Levels are followed by the grid of each key, and
 // then of each value: a word with its scale and its center in f16.
+//
+// The host defines HEAD_DIM and KV_BITS.
 
-override HEAD_DIM: u32;
-override KV_BITS: u32;
-override PER_VECTOR = 128 / KV_BITS;
-override HEAD_VECTORS = (HEAD_DIM + PER_VECTOR - 1) / PER_VECTOR;
+const PER_VECTOR = 128 / KV_BITS;
+const HEAD_VECTORS = (HEAD_DIM + PER_VECTOR - 1) / PER_VECTOR;
+const PADDED_DIM = PER_VECTOR * HEAD_VECTORS;
 
 fn keys_at(page: u32, kv_heads: u32, kv_head: u32) -> u32 {
     let grid_vectors = select(0, PAGE_TOKENS / 4, KV_BITS == 8);

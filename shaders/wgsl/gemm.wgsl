@@ -6,6 +6,9 @@
 
 const TILE = 64u;
 
+@group(0) @binding(3) var<storage> input: array<vec4f>;
+@group(0) @binding(4) var<storage> gains: array<vec4f>;
+
 // `[input][n-tile's first or second pair of quads][n-tile][quad of the pair]`.
 var<workgroup> weight_tile: array<Staged, TILE_K * TILE / 4>;
 // `[input / 4][row % 4][row / 4]`: swizzled, so that neither writing nor reading has bank conflicts.
@@ -27,11 +30,10 @@ fn factor_at(place: u32) -> f32 {
 // Dequantizes four inputs of a quad into the tile.
 fn dequant_four(at: u32, levels: mat4x4f, group: Group) {
     let offsets = -group.zeros * group.scales;
-    let unshift = unshift_factors();
-    weight_tile[at] = Staged(fma(levels[0], group.scales * unshift.x, offsets));
-    weight_tile[at + 16] = Staged(fma(levels[1], group.scales * unshift.y, offsets));
-    weight_tile[at + 32] = Staged(fma(levels[2], group.scales * unshift.z, offsets));
-    weight_tile[at + 48] = Staged(fma(levels[3], group.scales * unshift.w, offsets));
+    weight_tile[at] = Staged(fma(levels[0], group.scales, offsets));
+    weight_tile[at + 16] = Staged(fma(levels[1], group.scales, offsets));
+    weight_tile[at + 32] = Staged(fma(levels[2], group.scales, offsets));
+    weight_tile[at + 48] = Staged(fma(levels[3], group.scales, offsets));
 }
 
 fn stage_weights(thread: u32, first_n_tile: u32, first_input: u32) {
@@ -39,7 +41,7 @@ fn stage_weights(thread: u32, first_n_tile: u32, first_input: u32) {
     let quad = 4 * min(first_n_tile + column % 8 / 2, op.matrix.n_tiles - 1) + column / 8 * 2 + column % 2;
     let eighth = first_input / 8 + thread / 16;
     var group = Group(vec4f(1), vec4f());
-    if is_quantized() { group = group_of(op.matrix, quad, eighth / 4); }
+    if IS_QUANTIZED { group = group_of(op.matrix, quad, eighth / 4); }
     let levels = load_eight(op.matrix, quad, eighth / 4, eighth % 4);
     dequant_four(thread / 16 * 128 + column, levels.low, group);
     dequant_four(thread / 16 * 128 + 64 + column, levels.high, group);
@@ -55,15 +57,6 @@ fn staged_inputs(at: u32) -> mat4x4f {
         vec4f(input_tile[at]), vec4f(input_tile[at + 16]), vec4f(input_tile[at + 32]), vec4f(input_tile[at + 48]));
 }
 
-// sum + w · x, column by column, so that every term is a fused multiply-add onto the sum.
-fn fma_row(sum: vec4f, w: mat4x4f, x: vec4f) -> vec4f {
-    return fma(w[3], vec4f(x.w), fma(w[2], vec4f(x.z), fma(w[1], vec4f(x.y), fma(w[0], vec4f(x.x), sum))));
-}
-
-fn fma_tile(acc: mat4x4f, w: mat4x4f, x: mat4x4f) -> mat4x4f {
-    return mat4x4f(fma_row(acc[0], w, x[0]), fma_row(acc[1], w, x[1]), fma_row(acc[2], w, x[2]), fma_row(acc[3], w, x[3]));
-}
-
 // Undoes the staging factor, unless it is the norm's own, and runs the epilogue on one of the thread's rows.
 fn row_epilogue(id: vec3u, thread: u32, index: u32, first: vec4f, second: vec4f) {
     let row = thread / 8 * 4 + index;
@@ -75,7 +68,7 @@ fn row_epilogue(id: vec3u, thread: u32, index: u32, first: vec4f, second: vec4f)
 fn gemm(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id: vec3u) {
     // Two threads stage each row.
     let place = thread % TILE;
-    let start = row_start(TILE * id.x + place % 16 * 4 + place / 16);
+    let start = 8 * first_k_block_of(TILE * id.x + place % 16 * 4 + place / 16);
     let half = thread / TILE;
     if rescales() {
         var squares = vec4f();

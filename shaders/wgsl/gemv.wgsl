@@ -1,90 +1,102 @@
-// gemv: the matmul for decode, one or four rows to a workgroup. Bound by reading the weights, which have the layout of
-// `matrix.wgsl`.
+// gemv: the matmul for decode, and for prompts too short to fill a GPU with `gemm`'s tiles. With one row it is bound by
+// reading the weights, which have the layout of `matrix.wgsl`.
 //
-// A workgroup owns one n-tile, and its threads split K. A thread owns one quad and every 32nd k-block, so each activation
-// that it loads serves four outputs, and each weight all rows. Dequant is factored out of the inner loop: scales and zero
-// points apply once a k-block, from the sum of its activations, and the norm's factor once at the end. Each `mat4x4f` has
-// a column for each row; with one row, the compiler drops the other three.
+// A workgroup owns two n-tiles of ROWS rows, which the host defines as 1 or 4, and its threads split K. A thread owns
+// two quads and every 32nd k-block, so each activation serves eight outputs, and each weight all rows. Dequant is factored
+// out: scales and zero points apply once a k-block, from the sum of its activations, and the norm's factor once at the
+// end. `accumulate` is in `variants/`.
+//
+// A `mat4x4f` of sums has a column for each row. With one row, the compiler drops the other three.
 
-// `[row][thread]` accumulators, then each thread's sums of squares.
-override PARTIAL_SUMS = (ROWS + 1) * THREADS;
-var<workgroup> partial_sums: array<vec4f, PARTIAL_SUMS>;
+// Threads that share a k-block.
+const ACROSS = 4u;
+const K_LANES = THREADS / ACROSS;
 
-// A thread's sums within one k-block. The squares carry on from one k-block to the next.
-struct Sums {
-    dots: mat4x4f,
-    // These two have a component for each row.
-    inputs: vec4f,
-    squares: vec4f,
-}
+// Sixteen numbers to a load, so that a browser checks few indices.
+@group(0) @binding(3) var<storage> input: array<mat4x4f>;
+@group(0) @binding(4) var<storage> gains: array<mat4x4f>;
 
-fn add_four(sums: ptr<function, Sums>, levels: mat4x4f, starts: vec4u, at: u32) {
-    var x = mat4x4f(input[starts.x + at], vec4f(), vec4f(), vec4f());
-    if ROWS > 1 { x = mat4x4f(x[0], input[starts.y + at], input[starts.z + at], input[starts.w + at]); }
-    if NORMED {
-        (*sums).squares += vec4f(dot(x[0], x[0]), dot(x[1], x[1]), dot(x[2], x[2]), dot(x[3], x[3]));
-        x = scale_columns(x, gains[at]);
-    }
-    (*sums).inputs += vec4f(1) * x;
-    (*sums).dots += levels * scale_columns(x, unshift_factors());
-}
+// A thread's share. `squares` has a component for each row, and all threads' add up to the rows' sums of squares.
+struct Sums { first: mat4x4f, second: mat4x4f, squares: vec4f }
+
+// `[column][thread]`.
+var<workgroup> partial_sums: array<vec4f, 4 * THREADS>;
 
 fn scale_columns(x: mat4x4f, factors: vec4f) -> mat4x4f {
     return mat4x4f(x[0] * factors, x[1] * factors, x[2] * factors, x[3] * factors);
 }
 
-fn add_eight(sums: ptr<function, Sums>, levels: Eight, starts: vec4u, at: u32) {
-    add_four(sums, levels.low, starts, at);
-    add_four(sums, levels.high, starts, at + 1);
+fn multiply_columns(x: mat4x4f, y: mat4x4f) -> mat4x4f { return mat4x4f(x[0] * y[0], x[1] * y[1], x[2] * y[2], x[3] * y[3]); }
+
+fn add_squares(sum: vec4f, x: mat4x4f) -> vec4f {
+    return fma(x[3], x[3], fma(x[2], x[2], fma(x[1], x[1], fma(x[0], x[0], sum))));
 }
+
+// acc + scales × (dots − zeros × Σ x), with a component of `input_sums` for each row.
+fn add_group(acc: mat4x4f, dots: mat4x4f, input_sums: vec4f, group: Group) -> mat4x4f {
+    return mat4x4f(
+        fma(group.scales, fma(group.zeros, vec4f(-input_sums.x), dots[0]), acc[0]),
+        fma(group.scales, fma(group.zeros, vec4f(-input_sums.y), dots[1]), acc[1]),
+        fma(group.scales, fma(group.zeros, vec4f(-input_sums.z), dots[2]), acc[2]),
+        fma(group.scales, fma(group.zeros, vec4f(-input_sums.w), dots[3]), acc[3]));
+}
+
+// Sums up to four columns over the threads that have the same quads. Thread ACROSS × c + a gets column c of threads a.
+fn sum_over_k(lane: Lane, x: mat4x4f, columns: u32) -> vec4f {
+    let thread = thread_of(lane);
+    partial_sums[thread] = subgroup_sum(lane, x[0]);
+    if columns > 1 { partial_sums[THREADS + thread] = subgroup_sum(lane, x[1]); }
+    if columns > 2 { partial_sums[2 * THREADS + thread] = subgroup_sum(lane, x[2]); }
+    if columns > 3 { partial_sums[3 * THREADS + thread] = subgroup_sum(lane, x[3]); }
+    workgroupBarrier();
+    var sum = vec4f();
+    if thread < ACROSS * columns {
+        for (var other = thread % ACROSS; other < THREADS; other += subgroup_sum_width(lane)) {
+            sum += partial_sums[thread / ACROSS * THREADS + other];
+        }
+    }
+    return sum;
+}
+
+// Hands what `sum_over_k` returns to the threads that run the epilogue.
+var<workgroup> totals: array<vec4f, 3 * ACROSS>;
 
 @compute @workgroup_size(THREADS)
 fn gemv(lane: Lane, @builtin(workgroup_id) id: vec3u) {
     let thread = thread_of(lane);
-    let quad = 4 * id.y + thread % 4;
+    let n_tile = 2 * id.y + thread % ACROSS / 2;
+    let half = thread % 2;
     let first_row = ROWS * id.x;
-    let starts =
-        vec4u(row_start(first_row), row_start(first_row + 1), row_start(first_row + 2), row_start(first_row + 3));
+    let sums = accumulate(thread, 4 * min(n_tile, op.matrix.n_tiles - 1) + half, first_row);
 
-    var acc = mat4x4f();
-    var squares = vec4f();
-    for (var k_block = thread / 4; k_block < op.matrix.k_blocks; k_block += THREADS / 4) {
-        var sums = Sums(mat4x4f(), vec4f(), squares);
-        add_eight(&sums, load_eight(op.matrix, quad, k_block, 0u), starts, 8 * k_block);
-        add_eight(&sums, load_eight(op.matrix, quad, k_block, 1u), starts, 8 * k_block + 2);
-        add_eight(&sums, load_eight(op.matrix, quad, k_block, 2u), starts, 8 * k_block + 4);
-        add_eight(&sums, load_eight(op.matrix, quad, k_block, 3u), starts, 8 * k_block + 6);
-        if is_quantized() {
-            let group = group_of(op.matrix, quad, k_block);
-            let x = sums.inputs;
-            let offsets = mat4x4f(group.zeros * x.x, group.zeros * x.y, group.zeros * x.z, group.zeros * x.w);
-            sums.dots = scale_columns(sums.dots - offsets, group.scales);
+    var first: vec4f;
+    var second: vec4f;
+    var squares_at = 0u;
+    if ROWS == 1 {
+        let sum = sum_over_k(lane, mat4x4f(sums.first[0], sums.second[0], sums.squares, vec4f()), 2 + u32(NORMED));
+        if thread < 3 * ACROSS { totals[thread] = sum; }
+        workgroupBarrier();
+        first = sum;
+        second = totals[ACROSS + thread % ACROSS];
+        squares_at = 2 * ACROSS;
+    } else {
+        first = sum_over_k(lane, sums.first, 4u);
+        workgroupBarrier();
+        second = sum_over_k(lane, sums.second, 4u);
+        if NORMED {
+            workgroupBarrier();
+            let sum = sum_over_k(lane, mat4x4f(sums.squares, vec4f(), vec4f(), vec4f()), 1u);
+            if thread < ACROSS { totals[thread] = sum; }
+            workgroupBarrier();
         }
-        acc += sums.dots;
-        squares = sums.squares;
     }
 
-    partial_sums[thread] = subgroup_sum(lane, acc[0]);
-    if ROWS > 1 {
-        partial_sums[THREADS + thread] = subgroup_sum(lane, acc[1]);
-        partial_sums[2 * THREADS + thread] = subgroup_sum(lane, acc[2]);
-        partial_sums[3 * THREADS + thread] = subgroup_sum(lane, acc[3]);
-    }
-    if NORMED { partial_sums[ROWS * THREADS + thread] = subgroup_sum(lane, squares); }
-    workgroupBarrier();
-
-    // Two threads for each row finish the reduction over K, with two quads each.
-    if thread >= 2 * ROWS { return; }
-    let row = thread / 2;
-    var first = vec4f();
-    var second = vec4f();
-    var all_squares = 0f;
-    for (var other = thread % 2; other < THREADS; other += subgroup_sum_width(lane)) {
-        first += partial_sums[row * THREADS + other];
-        second += partial_sums[row * THREADS + other + 2];
-        if NORMED { all_squares += partial_sums[ROWS * THREADS + other][row]; }
-    }
+    if thread >= ACROSS * ROWS { return; }
+    let row = thread / ACROSS;
     var factor = 1f;
-    if NORMED { factor = norm_factor(all_squares, op.matrix.inputs, op.epsilon); }
-    epilogue(first_row + row, id.y, thread % 2, first * factor, second * factor);
+    if NORMED {
+        let squares = totals[squares_at] + totals[squares_at + 1] + totals[squares_at + 2] + totals[squares_at + 3];
+        factor = norm_factor(squares[row], op.matrix.inputs, op.epsilon);
+    }
+    epilogue(first_row + row, n_tile, half, first * factor, second * factor);
 }

@@ -1,9 +1,7 @@
 // What `gemv.wgsl` and `gemm.wgsl` share: the bindings, and the epilogue of bias, SwiGLU and residual add. Both fuse the
 // RMS norm before the matmul. Accumulators are f32, and are reduced in a fixed order.
-
-override NORMED: bool;
-// The rows that a workgroup of `gemv` takes: 1 or 4.
-override ROWS: u32;
+//
+// The host defines NORMED.
 
 const THREADS = 128u;
 
@@ -17,15 +15,23 @@ struct Linear {
 }
 
 @group(0) @binding(0) var<uniform> op: Linear;
-@group(0) @binding(3) var<storage> input: array<vec4f>;
-@group(0) @binding(4) var<storage> gains: array<vec4f>;
 @group(0) @binding(5) var<storage> bias: array<f32>;
 @group(0) @binding(6) var<storage, read_write> output: array<vec4f>;
 
 fn height() -> u32 { return inputs.heights[op.height]; }
 
-// Where a row starts in `input`. Rows past the end are clamped to the last, and the epilogue drops their results.
-fn row_start(row: u32) -> u32 { return min(row, height() - 1) * op.matrix.k_blocks * 8; }
+// A row's first k-block in the input. Rows past the end are clamped to the last, and the epilogue drops their results.
+fn first_k_block_of(row: u32) -> u32 { return min(row, height() - 1) * op.matrix.k_blocks; }
+
+// sum + w · x, column by column, so that every term is a fused multiply-add onto the sum.
+fn fma_row(sum: vec4f, w: mat4x4f, x: vec4f) -> vec4f {
+    return fma(w[3], vec4f(x.w), fma(w[2], vec4f(x.z), fma(w[1], vec4f(x.y), fma(w[0], vec4f(x.x), sum))));
+}
+
+// The same for four rows.
+fn fma_tile(acc: mat4x4f, w: mat4x4f, x: mat4x4f) -> mat4x4f {
+    return mat4x4f(fma_row(acc[0], w, x[0]), fma_row(acc[1], w, x[1]), fma_row(acc[2], w, x[2]), fma_row(acc[3], w, x[3]));
+}
 
 fn with_bias(acc: vec4f, first: u32) -> vec4f {
     if op.biased == 0 { return acc; }

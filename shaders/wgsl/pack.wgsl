@@ -29,16 +29,16 @@ fn pack(@builtin(global_invocation_id) id: vec3u) {
     if output >= op.outputs || input >= op.inputs || !holds(op.matrix, slot) { return; }
     let k_block = (op.first_input + input) / 32;
     let word = (op.first_input + input) % 32 * BITS / 32;
-    if !is_quantized() {
+    if !IS_QUANTIZED {
         let at = 4 * vector_at(op.matrix, slot / 4, word / 4 * 4 + slot % 4, k_block) + word % 4;
         if BITS == 32 { packed[at] = slab[output * op.inputs + input]; }
         if BITS == 16 { packed[at] = half_at(output, input) | (half_at(output, input + 1) << 16); }
         return;
     }
     packed[4 * vector_at(op.matrix, slot / 4, word, k_block) + slot % 4] = slab[id.y * op.outputs + output];
-    let starts_group = word == 0 && k_block % op.matrix.group_k_blocks == 0;
+    let starts_group = word == 0 && k_block % GROUP_K_BLOCKS == 0;
     if starts_group {
-        let at = 4 * vector_at(op.matrix, slot / 4, BITS, k_block / op.matrix.group_k_blocks) + slot % 4;
-        packed[at] = slab[op.groups + input / 32 / op.matrix.group_k_blocks * op.outputs + output];
+        let at = 4 * vector_at(op.matrix, slot / 4, BITS, k_block / GROUP_K_BLOCKS) + slot % 4;
+        packed[at] = slab[op.groups + input / 32 / GROUP_K_BLOCKS * op.outputs + output];
     }
 }

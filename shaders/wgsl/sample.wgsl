@@ -2,14 +2,11 @@
 // order varies from run to run, so every sum over it is of integers.
 
 // A candidate is a 64-bit key, high word first, that sorts by logit and then lowest token first.
-fn candidate(logit: f32, token: u32) -> vec2u {
-    let bits = select(bitcast<u32>(logit), 0u, logit == 0);
-    return vec2u(select(bits | 0x80000000, ~bits, bits >= 0x80000000), ~token << 8);
-}
+fn candidate(logit: f32, token: u32) -> vec2u { return vec2u(ordered(logit), ~token << 8); }
 
 fn token_of(key: vec2u) -> u32 { return ~key.y >> 8; }
 
-fn logit_of(key: vec2u) -> f32 { return bitcast<f32>(select(~key.x, key.x & 0x7FFFFFFF, key.x >= 0x80000000)); }
+fn logit_of(key: vec2u) -> f32 { return from_ordered(key.x); }
 
 fn reaches(key: vec2u, lowest: vec2u) -> bool { return key.x > lowest.x || (key.x == lowest.x && key.y >= lowest.y); }
 
@@ -49,6 +46,12 @@ fn total_weight(thread: u32, count: u32, scales: Scales) -> u32 {
     atomicAdd(&bins[0], own);
     workgroupBarrier();
     return atomicLoad(&bins[0]);
+}
+
+fn mass_of_all() -> f32 {
+    var mass = 0f;
+    for (var slice = 0u; slice < op.slices; slice++) { mass += bitcast<f32>(lists[header + MASSES + slice]); }
+    return mass;
 }
 
 // Top-k and top-p by radix select: the highest cut that leaves at least `wanted` of weight at or above it.
@@ -105,6 +108,7 @@ fn noise(token: u32) -> f32 {
 @compute @workgroup_size(THREADS)
 fn sample_token(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id: vec3u) {
     take_row(id.x);
+    lists[header + BESTS + thread] = 0;
     // A browser takes all private variables to differ between threads, so barriers depend on this copy.
     let uniform_sampling = sampling_of(id.x);
     let count = list_length(thread);
@@ -128,7 +132,7 @@ fn sample_token(@builtin(local_invocation_index) thread: u32, @builtin(workgroup
             scales.scale *= total / f32(total_weight(thread, count, scales) + count);
             total = f32(total_weight(thread, count, scales));
         } else {
-            scales.scale = total / bitcast<f32>(lists[list - 1]);
+            scales.scale = total / mass_of_all();
         }
         let nucleus = cut(thread, count, max(u32(ceil(total * sampling.top_p)), 1), scales);
         if reaches(nucleus, scales.lowest) { scales.lowest = nucleus; }

@@ -1,6 +1,9 @@
 // Quantizes a dense head into its int4 copy, by round to nearest, for the tokens that a buffer of the head and a buffer of
 // the copy share. Both have the layout of `matrix.wgsl`. Runs only while loading. A thread owns a token.
 
+const COPY_GROUP_K_BLOCKS = 4u;
+const COPY_LEVEL_OFFSET = 64f;
+
 struct Screening { head: Matrix, copy: Matrix }
 
 @group(0) @binding(0) var<uniform> op: Screening;
@@ -22,8 +25,8 @@ fn screen(@builtin(global_invocation_id) id: vec3u) {
     let slot = slot_of(op.copy, token);
     if !holds(op.head, id.x) || !holds(op.copy, slot) { return; }
     var max_step = 0f;
-    for (var first = 0u; first < op.head.k_blocks; first += op.copy.group_k_blocks) {
-        let end = 4 * min(first + op.copy.group_k_blocks, op.head.k_blocks);
+    for (var first = 0u; first < op.head.k_blocks; first += COPY_GROUP_K_BLOCKS) {
+        let end = 4 * min(first + COPY_GROUP_K_BLOCKS, op.head.k_blocks);
         var lows = vec4f();
         var highs = vec4f();
         for (var eighth = 4 * first; eighth < end; eighth++) {
@@ -35,9 +38,9 @@ fn screen(@builtin(global_invocation_id) id: vec3u) {
         let high = max(max(highs.x, highs.y), max(highs.z, highs.w));
         // The scale is at least the smallest normal f16, because a GPU may flush subnormals to zero.
         let scale = unpack2x16float(pack2x16float(vec2f(clamp((high - low) / 15, 0x1p-14f, 65504), 0))).x;
-        let group = pack2x16float(vec2f(scale, min(-low / scale, 15)));
-        let zero = unpack2x16float(group).y;
-        copy[copy_at(slot, 4u, first / op.copy.group_k_blocks)] = group;
+        let group = pack2x16float(vec2f(scale, COPY_LEVEL_OFFSET + min(-low / scale, 15)));
+        let zero = unpack2x16float(group).y - COPY_LEVEL_OFFSET;
+        copy[copy_at(slot, 4u, first / COPY_GROUP_K_BLOCKS)] = group;
         for (var eighth = 4 * first; eighth < end; eighth++) {
             let x = dense_eight(op.head, id.x, eighth / 4, eighth % 4);
             copy[copy_at(slot, eighth % 4, eighth / 4)] =

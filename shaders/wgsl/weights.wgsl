@@ -15,32 +15,46 @@ fn dense_eight(matrix: Matrix, slot: u32, k_block: u32, eighth: u32) -> mat2x4f 
     return mat2x4f(bitcast<vec4f>(first), bitcast<vec4f>(weights[vector_at(matrix, slot / 4, plane + 4, k_block)]));
 }
 
-// Dequant masks levels where they lie in their word, which saves a shift for each. These factors stand for the shifts.
-fn unshift_factors() -> vec4f {
-    if BITS == 4 { return 1 / vec4f(1, 0x10, 0x100, 0x1000); }
-    if BITS == 8 { return 1 / vec4f(1, 0x100, 1, 0x100); }
-    return vec4f(1);
+// A level is set into the mantissa of an f16 LEVEL_OFFSET, two at a time. That needs no conversion from an integer, which
+// is slow on many GPUs, and several of them widen an f16 for free.
+fn offset_levels(words: vec4u) -> mat2x4f {
+    var halves = (words & vec4u(0x00F000F0)) | vec4u(0x54005400);
+    if BITS == 8 { halves = (words & vec4u(0x00FF00FF)) | vec4u(0x64006400); }
+    return unpack_pairs(halves);
 }
 
-fn masked(words: vec4u, mask: u32) -> vec4f { return vec4f(vec4i(words & vec4u(mask))); }
+// The low halves, and the high ones.
+fn unpack_pairs(words: vec4u) -> mat2x4f {
+    return transpose(mat4x2f(
+        unpack2x16float(words.x), unpack2x16float(words.y), unpack2x16float(words.z), unpack2x16float(words.w)));
+}
 
-fn nibbles(words: vec4u) -> mat4x4f {
-    return mat4x4f(masked(words, 0xFu), masked(words, 0xF0u), masked(words, 0xF00u), masked(words, 0xF000u));
+// A quad's weights, or its levels plus LEVEL_OFFSET, with a column for each input.
+struct Eight { low: mat4x4f, high: mat4x4f }
+
+fn nibbles(words: vec4u) -> Eight {
+    let a = offset_levels(words << vec4u(4));
+    let b = offset_levels(words);
+    let c = offset_levels(words >> vec4u(4));
+    let d = offset_levels(words >> vec4u(8));
+    return Eight(mat4x4f(a[0], b[0], c[0], d[0]), mat4x4f(a[1], b[1], c[1], d[1]));
 }
 
 fn bytes(words: vec4u) -> mat4x4f {
-    let high = words >> vec4u(16);
-    return mat4x4f(masked(words, 0xFFu), masked(words, 0xFF00u), masked(high, 0xFFu), masked(high, 0xFF00u));
+    let even = offset_levels(words);
+    let odd = offset_levels(words >> vec4u(8));
+    return mat4x4f(even[0], odd[0], even[1], odd[1]);
 }
 
-// A quad's weights or shifted levels, with a column for each input.
-struct Eight { low: mat4x4f, high: mat4x4f }
+fn load_plane(matrix: Matrix, quad: u32, plane: u32, k_block: u32) -> vec4u {
+    return weights[vector_at(matrix, quad, plane, k_block)];
+}
 
 fn load_eight(matrix: Matrix, quad: u32, k_block: u32, eighth: u32) -> Eight {
-    if is_quantized() {
-        let words = weights[vector_at(matrix, quad, BITS / 4 * eighth, k_block)];
-        if BITS == 4 { return Eight(nibbles(words), nibbles(words >> vec4u(16))); }
-        return Eight(bytes(words), bytes(weights[vector_at(matrix, quad, 2 * eighth + 1, k_block)]));
+    if IS_QUANTIZED {
+        let words = load_plane(matrix, quad, BITS / 4 * eighth, k_block);
+        if BITS == 4 { return nibbles(words); }
+        return Eight(bytes(words), bytes(load_plane(matrix, quad, 2 * eighth + 1, k_block)));
     }
     let a = dense_eight(matrix, 4 * quad, k_block, eighth);
     let b = dense_eight(matrix, 4 * quad + 1, k_block, eighth);
@@ -49,11 +63,10 @@ fn load_eight(matrix: Matrix, quad: u32, k_block: u32, eighth: u32) -> Eight {
     return Eight(transpose(mat4x4f(a[0], b[0], c[0], d[0])), transpose(mat4x4f(a[1], b[1], c[1], d[1])));
 }
 
+// Zero points include LEVEL_OFFSET.
 struct Group { scales: vec4f, zeros: vec4f }
 
 fn group_of(matrix: Matrix, quad: u32, k_block: u32) -> Group {
-    let words = weights[vector_at(matrix, quad, BITS, k_block / matrix.group_k_blocks)];
-    let pairs = transpose(mat4x2f(
-        unpack2x16float(words.x), unpack2x16float(words.y), unpack2x16float(words.z), unpack2x16float(words.w)));
+    let pairs = unpack_pairs(load_plane(matrix, quad, BITS, k_block / GROUP_K_BLOCKS));
     return Group(pairs[0], pairs[1]);
 }

@@ -58,10 +58,10 @@ fn a_context_beyond_the_largest_buffer_is_refused_before_loading() {
 
 #[test]
 fn a_head_size_without_kernels_is_refused_by_name() {
-    let altered = Altered::of("qwen2-awq").config(|config| config["head_dim"] = json!(256));
+    let altered = Altered::of("qwen2-awq").config(|config| config["head_dim"] = json!(288));
     halfbyte("bench", &altered.path)
         .args(["--random-weights", "--backend=wgpu"])
-        .fails(1, &["not 256", "--backend cpu"]);
+        .fails(1, &["not 288", "--backend cpu"]);
 }
 
 /// Lavapipe never refuses memory, but it reports the system's as its own, so wgpu can hold it to a budget.
@@ -79,8 +79,11 @@ fn running_out_of_gpu_memory_says_how_much_was_asked_for() {
     }
     taken.push(vec![1; 1 << 30]);
     let config = synthetic::qwen2(1, [1024, 128, 40_000], [8, 1]);
-    let message = synthetic::try_load(backend, &config, Workload::default()).err().unwrap().to_string();
-    assert!(message.starts_with("the GPU ran out of memory with 10"), "{message}");
+    let gpu = backend.gpu();
+    let message =
+        synthetic::try_load(backend, &config, &Default::default(), Workload::default()).err().unwrap().to_string();
+    assert!(message.starts_with("the GPU ran out of memory with 1"), "{message}");
+    assert_eq!(gpu.counts().dispatches, 0, "it is found before any weight is read");
 }
 
 #[test]

@@ -7,8 +7,8 @@ use halfbyte_core::reference::Reference;
 use halfbyte_core::sampling::RowSampling;
 use halfbyte_core::step::{Lease, OutputRow, PageId, RowOutput, Span, Step};
 use halfbyte_test_kit::{
-    BASIC_SET, Expected, F32_TOLERANCE, OTHER_FAMILIES, OTHER_FORMATS, VISION_SET, any_backend, checkpoint, compiled,
-    halfbyte, int8_cache, tensor_parallel_cases, worst_vision_error,
+    BASIC_SET, Expected, F32_TOLERANCE, INT8_TOLERANCE, OTHER_FAMILIES, OTHER_FORMATS, VISION_SET, any_backend,
+    checkpoint, compiled, halfbyte, int8_cache, tensor_parallel_cases, worst_vision_error,
 };
 use halfbyte_wgpu::{Options, Variant};
 use serde_json::json;
@@ -30,8 +30,26 @@ fn every_variant_gives_upstreams_logits_and_answers() {
     for (name, variant) in on_all.chain(in_turn) {
         let error = Expected::of(name).worst_error(&checkpoint(name), &["--wgpu-kernels", variant.name()]);
         println!("{name}, {}: {error:.4}", variant.name());
-        assert!(error <= F32_TOLERANCE, "{name}, {variant:?}: {error}");
+        // As on the CPU, whose activations are int8 too.
+        let tolerance = if variant.dot4 { INT8_TOLERANCE } else { F32_TOLERANCE };
+        assert!(error <= tolerance, "{name}, {variant:?}: {error}");
         assert_answers(name, variant, "256");
+    }
+}
+
+/// The first checkpoint's head is its embedding, and the second's is not.
+#[test]
+fn an_int8_embedding_and_head_keep_the_answers_and_other_backends_say_that_they_ignore_it() {
+    for name in ["qwen2-awq", "internlm2-awq"] {
+        let expected = Expected::of(name);
+        let error = expected.worst_error(&checkpoint(name), &["--backend=wgpu", "--embedding=int8"]);
+        assert!(F32_TOLERANCE < error && error <= INT8_TOLERANCE, "{name}: {error}");
+        let chat = &expected.chats[0];
+        let run = || halfbyte("run", checkpoint(name)).args(chat.arguments().unwrap()).args(["--embedding=int8"]);
+        let answer = run().args(["--backend=wgpu"]).json();
+        assert_eq!(answer["output_ids"], json!(chat.output_ids), "{name}");
+        assert!(answer["kernels"].to_string().contains("head int8"), "{answer}");
+        assert!(run().args(["--backend=cpu"]).succeeds().stderr.contains("changes nothing on the cpu backend"));
     }
 }
 
@@ -39,7 +57,7 @@ fn every_variant_gives_upstreams_logits_and_answers() {
 #[test]
 fn subgroups_of_4_and_16_give_the_same_answer_as_those_of_8() {
     for vector_bits in ["128", "512"] {
-        assert_answers("qwen2-awq", Variant { f16: false, subgroups: true }, vector_bits);
+        assert_answers("qwen2-awq", Variant { subgroups: true, ..Variant::default() }, vector_bits);
     }
 }
 
@@ -77,7 +95,7 @@ fn matrices_split_over_buffers_and_a_cache_that_grows_change_nothing() {
     let config = synthetic::qwen2(4, [256, 36_864, 40_009], [2, 1]);
     let binding_bytes = Some(5 << 20);
     let workload = Workload { rows: Some(32), output_rows: Some(2), kv_tokens: Some(300 * 32), ..Workload::default() };
-    let backend = lavapipe::open(Options { variant: Some(Variant::default()), binding_bytes });
+    let backend = lavapipe::open(Options { variant: Some(Variant::default()), binding_bytes, ..Options::default() });
     let gpu = backend.gpu();
     let model = synthetic::load(backend, &config, workload);
     assert!(model.summary.notices[0].contains("shortened from 32768 to 10240"), "{:?}", model.summary.notices);
@@ -94,9 +112,9 @@ fn matrices_split_over_buffers_and_a_cache_that_grows_change_nothing() {
 
 #[test]
 fn a_profile_names_each_kernel() {
-    let flags = ["--backend=wgpu", "--profile", "--prompt-tokens=40", "--new-tokens=1", "--runs=1"];
+    let flags = ["--backend=wgpu", "--profile", "--prompt-tokens=200", "--new-tokens=1", "--runs=1"];
     let profile = halfbyte("bench", checkpoint("qwen2-awq")).args(flags).json()["profile"].take();
-    for kernel in ["gemv", "gemm", "attention", "combine", "rescore", "sample_token"] {
+    for kernel in ["gemv", "gemm", "attention", "attention with rope", "combine", "scan", "rescore", "sample_token"] {
         let row = profile.as_array().unwrap().iter().find(|row| row["kernel"].as_str().unwrap().starts_with(kernel));
         assert!(row.is_some_and(|row| row["median_us"].as_f64().unwrap() > 0.0), "{kernel}: {profile}");
     }

@@ -6,31 +6,39 @@ use halfbyte_wgpu::{Options, Variant};
 
 use crate::lavapipe;
 
-fn assert_conforms(suite: Suite) {
-    for variant in Variant::ALL {
-        let verdicts = pollster::block_on(check(&mut lavapipe::open(Options::strict(variant)), suite, 0)).unwrap();
-        assert_all_passed(&format!("{suite:?}, {}", variant.name()), verdicts);
-    }
+fn assert_conforms(suite: Suite, options: Options) {
+    let verdicts = pollster::block_on(check(&mut lavapipe::open(options), suite, 0)).unwrap();
+    assert_all_passed(&format!("{suite:?}, {options:?}"), verdicts);
 }
 
 #[test]
 fn kernels_agree_with_the_reference_at_awkward_shapes() {
-    assert_conforms(Suite::Awkward);
+    for variant in Variant::ALL {
+        assert_conforms(Suite::Awkward, Options::strict(variant));
+    }
 }
 
+/// With its default, the backend leaves most of these small matrices to `gemv`.
+#[test]
+fn the_gemm_agrees_with_the_reference_at_awkward_shapes() {
+    for f16 in [false, true] {
+        let options = Options::strict(Variant { f16, ..Variant::default() });
+        assert_conforms(Suite::Awkward, Options { enough_tiles: 1, ..options });
+    }
+}
+
+/// `f16` changes only `gemm`, and the other features only `gemv`, so these variants have every kernel between them.
 #[test]
 fn kernels_agree_with_the_reference_at_real_shapes() {
-    assert_conforms(Suite::RealShapes);
+    for variant in Variant::ALL.into_iter().filter(|variant| variant.f16 == variant.subgroups) {
+        assert_conforms(Suite::RealShapes, Options::strict(variant));
+    }
 }
 
 /// Variants differ only in their matmuls.
 #[test]
-fn attention_over_an_int8_cache_agrees_with_the_reference() {
-    let mut backend = lavapipe::open(Options::strict(Variant::default()));
-    assert_all_passed("Int8Cache", pollster::block_on(check(&mut backend, Suite::Int8Cache, 0)).unwrap());
-}
-
-#[test]
-fn attention_agrees_with_the_reference_past_position_32000() {
-    assert_conforms(Suite::Long);
+fn attention_agrees_with_the_reference_in_an_int8_cache_with_wide_heads_and_past_position_32000() {
+    for suite in [Suite::Int8Cache, Suite::WideHeads, Suite::Long] {
+        assert_conforms(suite, Options::strict(Variant::default()));
+    }
 }

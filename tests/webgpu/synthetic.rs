@@ -22,11 +22,16 @@ fn folder(config: &Value) -> TempDir {
 }
 
 pub fn load(backend: impl Backend + 'static, config: &Value, workload: Workload) -> Compiled {
-    try_load(backend, config, workload).unwrap()
+    try_load(backend, config, &LoadOptions::default(), workload).unwrap()
 }
 
-pub fn try_load(backend: impl Backend + 'static, config: &Value, workload: Workload) -> halfbyte::Result<Compiled> {
+pub fn try_load(
+    backend: impl Backend + 'static,
+    config: &Value,
+    options: &LoadOptions,
+    workload: Workload,
+) -> halfbyte::Result<Compiled> {
     let folder = Folder::open(folder(config).path(), Fetch::Settings, &mut |_| {}).unwrap();
     let workload = Workload { weights: Weights::Random, ..workload };
-    compile_on(|| Ok((Box::new(backend), Vec::new())), &folder, &LoadOptions::default(), workload)
+    compile_on(|| Ok((Box::new(backend), Vec::new())), &folder, options, workload)
 }

@@ -107,16 +107,12 @@ impl Module {
     }
 }
 
-fn are_paired(rope: &graph::Rope, op: &graph::Attention) -> bool {
-    rope.cache == op.cache && rope.queries == op.queries
-}
-
 impl Lowering<'_> {
     /// The launches for the graph's op number `index`, which is a `Rope` or an `Attention`.
     pub(super) fn attention(&self, index: usize) -> Result<Vec<Command>> {
         match self.graph.ops.split_at(index) {
-            (_, [Op::Rope(rope), Op::Attention(op), ..]) if are_paired(rope, op) => self.rope_and_attention(rope, op),
-            ([.., Op::Rope(rope)], [Op::Attention(op), ..]) if are_paired(rope, op) => Ok(Vec::new()),
+            (_, [Op::Rope(rope), Op::Attention(op), ..]) if rope.feeds(op) => self.rope_and_attention(rope, op),
+            ([.., Op::Rope(rope)], [Op::Attention(op), ..]) if rope.feeds(op) => Ok(Vec::new()),
             _ => Err(Error::Backend(
                 "the CUDA kernels need each rope op right before the attention op that it feeds".into(),
             )),

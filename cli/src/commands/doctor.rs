@@ -88,7 +88,7 @@ impl Checkup {
             // The fastest variant is left to the backend, so that its description gives the reason for that choice.
             let mut variants = vec![None];
             if self.flags.thorough {
-                variants.extend(adapter.variants().rev().skip(1).map(Some));
+                variants.extend(adapter.variants().rev().filter(|&variant| variant != adapter.fastest().0).map(Some));
             }
             for variant in variants {
                 match block_on(adapter.open(halfbyte_wgpu::Options { variant, ..Default::default() })) {
@@ -133,21 +133,19 @@ impl Checkup {
         if self.flags.json { Ok(()) } else { console::emit(format_args!("{line}\n")) }
     }
 
-    fn suites(&self, backend: &str) -> Vec<Suite> {
-        let mut suites = vec![Suite::Awkward, Suite::Int8Cache];
+    fn suites(&self) -> &'static [Suite] {
         if self.flags.thorough {
-            let takes_wide_heads = backend != "wgpu";
-            suites.push(Suite::RealShapes);
-            suites.extend(takes_wide_heads.then_some(Suite::WideHeads));
+            &[Suite::Awkward, Suite::Int8Cache, Suite::RealShapes, Suite::WideHeads]
+        } else {
+            &[Suite::Awkward, Suite::Int8Cache]
         }
-        suites
     }
 
     /// Runs the op suite on one backend, and returns its report.
     fn examine(&self, mut backend: Box<dyn Backend>, kernels: &str) -> Result<Value> {
         let mut checks = 0;
         let mut failures = Vec::new();
-        for suite in self.suites(backend.device().backend) {
+        for &suite in self.suites() {
             match block_on(conformance::check(&mut *backend, suite, 0)) {
                 Ok(verdicts) => {
                     checks += verdicts.len();

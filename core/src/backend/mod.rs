@@ -40,6 +40,16 @@ pub trait Backend: Executor {
     /// Reserves room for a weight, replacing any that has the same id.
     fn allocate(&mut self, id: WeightId, spec: &WeightSpec) -> Result<()>;
 
+    /// Finds what would stop [`Self::compile`], where that can be known while the weights are allocated but not read.
+    fn preflight(&mut self, _graph: &Graph, _limits: &Limits) -> Pending<'_, ()> {
+        crate::ready(Ok(()))
+    }
+
+    /// Whether `Embed` takes a quantized table.
+    fn embeds_levels(&self) -> bool {
+        false
+    }
+
     /// Repacks one slab into the kernels' layout. The caller covers the whole weight before compiling with it.
     fn upload(&mut self, id: WeightId, slab: Slab) -> Pending<'_, ()>;
 
@@ -121,6 +131,8 @@ pub enum Precision {
     F16,
     /// For quantized weights, with a scale for each block.
     Int8,
+    /// One or the other, by the height of the step.
+    F16OrInt8,
 }
 
 impl Device {

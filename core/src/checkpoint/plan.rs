@@ -6,7 +6,7 @@ use super::act_order::ActOrder;
 use super::packed::Packed;
 use super::slice::{OutputRun, SortedInputs, Stored, TensorSlice, bounding_range};
 use super::{Method, Part, QuantizationConfig, Recipe, Source, Tensor, Tensors};
-use crate::graph::{Function, Graph, Map, Op};
+use crate::graph::{Function, Graph, Map, Op, Sample};
 use crate::weights::{Bits, Float, Floats, Format, Grouping, Role, Slab, SlabData, WeightId, WeightSpec};
 use crate::{Error, Result};
 
@@ -181,6 +181,21 @@ impl WeightPlan {
         }
         self.widened = 0;
         Ok(())
+    }
+
+    /// Rounds the dense tables and heads of `graph` to int8 as they load. False if no group size divides their inputs.
+    pub fn round_embedding(&mut self, graph: &Graph) -> bool {
+        for op in &graph.ops {
+            let (Op::Embed { table: id, .. } | Op::Sample(Sample { head: id, .. })) = op else { continue };
+            let spec = &mut self.weights[id.0].spec;
+            let Some(group) = [128, 64, 32].into_iter().find(|&group| spec.inputs.is_multiple_of(group)) else {
+                return false;
+            };
+            if matches!(spec.format, Format::Dense(_)) {
+                spec.format = Format::Quantized(Grouping { bits: Bits::Eight, group });
+            }
+        }
+        true
     }
 
     /// How the quantized layers are stored, if there are any.

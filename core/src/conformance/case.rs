@@ -43,6 +43,7 @@ impl Tolerance {
             Precision::F32 => self.f32,
             Precision::F16 => self.f16,
             Precision::Int8 => self.int8,
+            Precision::F16OrInt8 => self.f16.max(self.int8),
         }
     }
 }

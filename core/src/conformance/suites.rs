@@ -53,6 +53,9 @@ pub fn awkward(seed: u64) -> Vec<Case> {
         );
     }
     cases.extend([int4(128), int8(32)].map(|format| matmul::rounded_linear(rig(), format)));
+    // WebGPU keeps a matrix this narrow from its GEMM for all but the tallest steps.
+    let tall = [(int4(64), Fusion::NormAndSwiGlu), (F16, Fusion::BiasAndResidual)];
+    cases.extend(tall.map(|(format, fusion)| matmul::linear(rig(), format, [192, 70], fusion, &[197])));
     cases.push(matmul::mlp_chain(rig()));
     cases.extend(layers.map(|layer| attention::ragged(rig(), layer)));
     cases.extend([attention::bidirectional(rig()), attention::hybrid(rig())]);

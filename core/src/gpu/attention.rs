@@ -7,12 +7,20 @@ use super::tables::{NONE, Split, Task};
 use crate::graph::{Graph, Mask, PoolId};
 use crate::step::{Span, pages_of};
 
-/// Queries in a task.
-const TASK_QUERIES: usize = 16;
 /// The most parts that one row's pages are split into.
 const MAX_PARTS: usize = 64;
 /// The longest span that is split: a decoded token with its draft.
 const MAX_SPLIT_ROWS: usize = 16;
+
+/// Whether a span is a decoded token or a draft, and no prefill chunk.
+pub fn is_short(span: &Span) -> bool {
+    span.positions.len() <= MAX_SPLIT_ROWS
+}
+
+/// The queries in a task: as many as the default limit on workgroup memory has room for.
+pub fn task_queries(graph: &Graph) -> usize {
+    if graph.caches.iter().all(|shape| shape.head_dim <= 128) { 16 } else { 8 }
+}
 
 /// Each KV head's first query head, then the number of query heads.
 pub fn first_heads(kv_head_of: &[usize]) -> Vec<u32> {
@@ -33,6 +41,7 @@ pub struct Planner {
     pub group: usize,
     /// The tasks for each KV head that keep the device busy.
     enough_tasks: usize,
+    task_queries: usize,
 }
 
 /// One step's attention, for all layers that have the same pool and mask.
@@ -48,7 +57,7 @@ impl Planner {
     /// For a device that `tasks` keep busy, over all KV heads.
     pub fn new(graph: &Graph, tasks: usize) -> Self {
         let kv_heads = graph.caches.iter().map(|shape| shape.kv_heads).max().unwrap_or(1);
-        Self { group: largest_group(graph), enough_tasks: tasks.div_ceil(kv_heads) }
+        Self { group: largest_group(graph), enough_tasks: tasks.div_ceil(kv_heads), task_queries: task_queries(graph) }
     }
 
     /// The most partial results that a step can have for each query head.
@@ -59,7 +68,6 @@ impl Planner {
 
     /// The rows of short spans share `enough_tasks` between them, by their number of pages.
     pub fn plan(&self, spans: &[Span], pool: PoolId, mask: Mask) -> Plan {
-        let is_short = |span: &Span| span.positions.len() <= MAX_SPLIT_ROWS;
         let page_reads = |span: &Span| span.positions.len() * visible_pages(mask, span, span.positions.clone()).len();
         let short_reads: usize = spans.iter().filter(|span| is_short(span)).map(page_reads).sum();
         let pages_in_part = short_reads.div_ceil(self.enough_tasks);
@@ -83,14 +91,15 @@ impl Planner {
         let first_part = plan.splits.last().map_or(0, |split| split.first_part + split.parts);
         let queries = span.positions.len() * self.group;
         // The last queries see the most pages, so they start first.
-        for first_query in (0..queries).step_by(TASK_QUERIES).rev() {
-            let end_query = queries.min(first_query + TASK_QUERIES);
+        for first_query in (0..queries).step_by(self.task_queries).rev() {
+            let end_query = queries.min(first_query + self.task_queries);
             let positions = start + first_query / self.group..start + end_query.div_ceil(self.group);
             // Every part of a split row must be written, so its tasks cover pages that only its neighbours see.
             let pages = if parts > 1 { span_pages.clone() } else { visible_pages(mask, span, positions) };
             let boundary = |part: usize| pages.start + pages.len() * part / parts;
             plan.tasks.extend((0..parts).map(|part| Task {
                 first_row: first_row as u32,
+                rows: span.positions.len() as u32,
                 // Kernels cap a row's position at the last, so starting there lets every row see the whole span.
                 first_position: if mask == Mask::Full { end - 1 } else { start } as u32,
                 last_position: (end - 1) as u32,
@@ -128,7 +137,11 @@ mod tests {
     fn tasks_cover_each_querys_pages_once_and_fit_their_buffers() {
         let mut random = Random::new(2);
         for round in 0..300 {
-            let planner = Planner { group: 1 + random.below(20), enough_tasks: 1 + random.below(300) };
+            let planner = Planner {
+                group: 1 + random.below(20),
+                enough_tasks: 1 + random.below(300),
+                task_queries: 8 << (round % 2),
+            };
             let mask = [Mask::Causal, Mask::Full, Mask::Window(1 + random.below(300))][round % 3];
             let latest_start = 1 << random.below(16);
             let longest = [1, 5, 40][random.below(3)];

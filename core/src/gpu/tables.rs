@@ -23,7 +23,8 @@ plain_structs! {
     }
     pub Place { token, position, output_source: u32 }
     pub Task {
-        first_row, first_position, last_position, first_query, end_query, page_table, first_page, end_page, part, parts: u32
+        first_row, rows, first_position, last_position, first_query, end_query: u32;
+        page_table, first_page, end_page, part, parts: u32
     }
     pub Split { row, first_part, parts: u32 }
 }

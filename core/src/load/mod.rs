@@ -202,6 +202,16 @@ impl<'a> LoadPlan<'a> {
         self.plan.round_to(bits)
     }
 
+    /// Rounds the embedding and the head to int8 as they load, if `backend` can embed from that.
+    pub fn round_embedding(&mut self, backend: &dyn Backend) {
+        let name = backend.device().backend;
+        if !backend.embeds_levels() {
+            self.notices.push(format!("--embedding int8 changes nothing on the {name} backend; it is for WebGPU"));
+        } else if !self.plan.round_embedding(&self.blueprint.graph) {
+            self.notices.push("--embedding int8 changes nothing, because the hidden size is no multiple of 32".into());
+        }
+    }
+
     /// Has the language model keep its keys and values in `format`. A vision tower holds only one tile's, and keeps f16.
     pub fn set_kv_format(&mut self, format: KvFormat) {
         self.kv_format = format;
@@ -231,8 +241,13 @@ impl<'a> LoadPlan<'a> {
             (None, None) => budget.pages(context, 0),
         };
 
-        upload(&self.plan, self.source, &mut *backend).await?;
         self.blueprint.set_context(config, context);
+        allocate(&self.plan, &mut *backend)?;
+        backend.preflight(&self.blueprint.graph, &limits).await?;
+        if let Some(tower) = &self.blueprint.tower {
+            backend.preflight(&tower.graph, &VisionEncoder::limits(tower)).await?;
+        }
+        fill(&self.plan, self.source, &mut *backend).await?;
         let program = backend.compile(&self.blueprint.graph, limits.clone(), host.communicator).await?;
         let mut kernels = program.kernels.clone();
         let mut vision_encoder = None;
@@ -380,12 +395,17 @@ impl<'a> LoadPlan<'a> {
 
 /// Streams every weight into `backend`.
 pub async fn upload(plan: &WeightPlan, source: &dyn Source, backend: &mut dyn Backend) -> Result<()> {
-    let weights = || (0..).map(WeightId).zip(plan.specs());
-    // All are allocated first, so that a model which does not fit fails before most of it is downloaded.
-    for (id, spec) in weights() {
-        backend.allocate(id, spec)?;
-    }
-    for (id, _) in weights() {
+    allocate(plan, backend)?;
+    fill(plan, source, backend).await
+}
+
+/// All weights are allocated before any is read, so that a model which does not fit fails before it is downloaded.
+fn allocate(plan: &WeightPlan, backend: &mut dyn Backend) -> Result<()> {
+    (0..).map(WeightId).zip(plan.specs()).try_for_each(|(id, spec)| backend.allocate(id, spec))
+}
+
+async fn fill(plan: &WeightPlan, source: &dyn Source, backend: &mut dyn Backend) -> Result<()> {
+    for id in (0..plan.specs().count()).map(WeightId) {
         plan.read(id, source, async |slab| backend.upload(id, slab).await).await?;
     }
     Ok(())

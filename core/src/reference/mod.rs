@@ -57,6 +57,10 @@ impl Backend for Reference {
         Ok(())
     }
 
+    fn embeds_levels(&self) -> bool {
+        true
+    }
+
     fn upload(&mut self, id: WeightId, slab: Slab) -> Pending<'_, ()> {
         let Some(matrix) = self.weights.get_mut(&id) else {
             return ready(Err(unallocated(id)));

@@ -1,4 +1,4 @@
-// With subgroups, `gemv`'s threads that hold the same quad reduce by shuffles first. Any subgroup size from 4 to 128 works.
+// With subgroups, `gemv`'s threads that hold the same quads reduce by shuffles first. Any subgroup size from 4 to 128 works.
 
 struct Lane {
     @builtin(subgroup_id) subgroup: u32,

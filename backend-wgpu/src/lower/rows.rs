@@ -1,0 +1,55 @@
+//! Launches of the kernels whose workgroups take a row each.
+
+use halfbyte_core::Result;
+use halfbyte_core::gpu::MapOperands;
+use halfbyte_core::graph::{self, Rows, ValueId};
+use halfbyte_core::weights::WeightId;
+use halfbyte_shaders::wgsl::{Module, Shader};
+
+use super::Lowering;
+use crate::kernels::Kernel;
+use crate::schedule::Grid;
+
+halfbyte_core::plain_structs! {
+    Map { function, input_width, output_width, gathers, skip, column: u32; epsilon: f32 }
+}
+
+impl Lowering<'_> {
+    pub(super) fn embed(&mut self, table: WeightId, output: ValueId) -> Result<()> {
+        let (table, _) = self.matrix(table)?;
+        for (layout, weights) in &table.pieces {
+            let launch = self.launch(Kernel::new(table.shader(Module::Embed), "embed"), layout).reads(weights);
+            self.push(launch.reads(&self.workspace.tokens).writes(self.value(output)), Grid::per_row(Rows::Tokens, 1));
+        }
+        Ok(())
+    }
+
+    pub(super) fn gather(&mut self, input: ValueId, output: ValueId) {
+        let launch =
+            self.launch(Kernel::new(Shader::new(Module::Gather), "gather"), &(self.graph.values[input.0].width as u32));
+        self.push(launch.reads(self.value(input)).writes(self.value(output)), Grid::per_row(Rows::Outputs, 1));
+    }
+
+    pub(super) fn map(&mut self, op: &graph::Map) -> Result<()> {
+        let MapOperands { function, vectors: [gains, bias], epsilon, skip, column } = op.function.into();
+        let input = self.graph.values[op.input.0];
+        let output = self.graph.values[op.output.0];
+        let parameters = Map {
+            function,
+            input_width: input.width as u32,
+            output_width: output.width as u32,
+            gathers: (input.rows != output.rows).into(),
+            skip,
+            column,
+            epsilon,
+        };
+        let launch = self
+            .launch(Kernel::new(Shader::new(Module::Map), "map"), &parameters)
+            .reads(self.value(op.input))
+            .reads(self.vector(gains)?)
+            .reads(self.vector(bias)?)
+            .writes(self.value(op.output));
+        self.push(launch, Grid::per_row(output.rows, 1));
+        Ok(())
+    }
+}

@@ -1,0 +1,83 @@
+//! Says which of a program's launches run in a step, and how wide.
+
+use std::ops::RangeInclusive;
+
+use halfbyte_core::gpu::{Shape, is_short};
+use halfbyte_core::graph::Rows;
+use halfbyte_core::step::Step;
+
+/// All that a step's launches depend on.
+#[derive(Clone, Copy)]
+pub struct Extent {
+    pub shape: Shape,
+    /// The most keys that its rows see between them.
+    keys: u64,
+    has_prefill: bool,
+}
+
+impl Extent {
+    pub fn of(step: &Step, shape: Shape) -> Self {
+        let keys = step.places().map(|(_, position)| position as u64 + 1).sum();
+        Self { shape, keys, has_prefill: !step.spans.iter().all(is_short) }
+    }
+}
+
+/// The steps that a launch runs in.
+#[derive(Clone, Copy)]
+pub enum When {
+    Always,
+    /// Those whose head is screened, or the others.
+    Screened(bool),
+    /// Those with a prefill chunk, or the others.
+    Prefill(bool),
+}
+
+/// What the first dimension counts, and the size of the second.
+pub enum Grid {
+    /// A workgroup for `each` rows, in steps of these `heights`.
+    Rows {
+        rows: Rows,
+        each: usize,
+        heights: RangeInclusive<usize>,
+        across: usize,
+    },
+    Tasks(usize),
+    Splits(usize),
+}
+
+impl Grid {
+    pub fn per_row(rows: Rows, across: usize) -> Self {
+        Self::Rows { rows, each: 1, heights: 1..=usize::MAX, across }
+    }
+}
+
+/// When a launch runs, and what it costs.
+pub struct Schedule {
+    pub grid: Grid,
+    pub when: When,
+    /// Multiply-adds for each row, or in attention for each row and key.
+    pub work: u64,
+    /// What it works on, for profiles.
+    pub subject: String,
+}
+
+impl Schedule {
+    /// The grid and its multiply-adds, if it runs in the step.
+    pub fn plan(&self, Extent { shape, keys, has_prefill }: Extent) -> Option<([usize; 2], u64)> {
+        let (grid, units) = match self.grid {
+            Grid::Rows { rows, each, ref heights, across } => {
+                let height = if rows == Rows::Tokens { shape.rows } else { shape.output_rows };
+                let workgroups = if heights.contains(&height) { height.div_ceil(each) } else { 0 };
+                ([workgroups, across], height as u64)
+            }
+            Grid::Tasks(across) => ([shape.tasks, across], keys),
+            Grid::Splits(across) => ([shape.splits, across], 0),
+        };
+        let is_due = match self.when {
+            When::Always => true,
+            When::Screened(screened) => screened == shape.shortlisted,
+            When::Prefill(prefill) => prefill == has_prefill,
+        };
+        (grid[0] > 0 && is_due).then_some((grid, units * self.work))
+    }
+}
