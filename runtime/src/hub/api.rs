@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::io::Read;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use halfbyte_core::{Error, Result};
 use serde::Deserialize;
@@ -11,7 +11,7 @@ use super::failure::Failure;
 use super::http::{Client, Reply, Request};
 use super::id::ModelId;
 use super::names::{Commit, Etag, FileName};
-use super::retry::Backoff;
+use super::retry::{Backoff, requested_wait};
 use super::settings::Settings;
 use super::url::Url;
 use crate::report::Reporter;
@@ -71,15 +71,15 @@ impl<'a> Api<'a> {
     }
 
     pub(super) fn backoff(&self) -> Backoff {
-        Backoff::new(self.settings.backoff)
+        Backoff::new(self.settings)
     }
 
-    /// Waits for a busy hub, but not for one that cannot be reached at all: that is nearly always a missing network.
+    /// Waits for a busy hub, but not for one that was never reached: that is nearly always a missing network.
     pub(super) fn listing(&self, report: Reporter) -> Result<Listing, Failure> {
         let mut backoff = self.backoff();
         loop {
             match self.list(&Request::Get) {
-                Err(failure @ Failure::Transient { .. }) => backoff.wait(failure, report)?,
+                Err(failure @ (Failure::Transient { .. } | Failure::Outage(_))) => backoff.wait(failure, report)?,
                 outcome => return outcome,
             }
         }
@@ -175,7 +175,8 @@ impl<'a> Api<'a> {
         let cause = format!("{} answered {}", reply.url, reply.response.status());
         match status {
             200 => Ok(reply),
-            408 | 429 | 500..=599 => Err(Failure::Transient { cause, wait: requested_wait(&reply) }),
+            408 | 429 | 500..=599 => Err(Failure::Transient { cause, wait_seconds: requested_wait(&reply) }),
+            _ if reply.may_be_expired_link(&self.settings.endpoint) => Err(Failure::expired_link(&cause)),
             _ => Err(Failure::fatal(format!("{}: {cause}; {}", self.subject(file), self.advice(&reply, file)))),
         }
     }
@@ -211,15 +212,4 @@ impl<'a> Api<'a> {
     fn subject(&self, file: Option<&FileName>) -> String {
         file.map_or_else(|| self.id.to_string(), |file| format!("{file} of {}", self.id))
     }
-}
-
-/// `Retry-After` in seconds, or else the time left in the hub's `RateLimit: "api";r=0;t=55`.
-pub(super) fn requested_wait(reply: &Reply) -> Option<Duration> {
-    let window = || {
-        if reply.status() != 429 {
-            return None;
-        }
-        reply.header("ratelimit")?.split(';').find_map(|field| field.trim().strip_prefix("t="))
-    };
-    reply.header("retry-after").or_else(window)?.trim().parse().ok().map(Duration::from_secs)
 }

@@ -5,10 +5,9 @@ use std::io::{self, Read, Seek, SeekFrom};
 use halfbyte_core::{Error, Result};
 use ureq::BodyReader;
 
-use super::api::requested_wait;
 use super::failure::Failure;
 use super::http::{Client, Reply, Request};
-use super::retry::Backoff;
+use super::retry::{Backoff, requested_wait};
 use super::settings::Settings;
 use super::url::Url;
 
@@ -24,7 +23,10 @@ pub struct DatasetFile {
 impl DatasetFile {
     /// The file at `path` on the main branch of `repository`. Makes no request.
     pub fn new(repository: &str, path: &str) -> Result<Self> {
-        let settings = Settings::from_env()?;
+        Self::with_settings(Settings::from_env()?, repository, path)
+    }
+
+    pub(super) fn with_settings(settings: Settings, repository: &str, path: &str) -> Result<Self> {
         if settings.offline {
             return Err(Error::Download("HF_HUB_OFFLINE is set, and data sets are not cached".into()));
         }
@@ -39,7 +41,8 @@ impl DatasetFile {
         let cause = format!("{} answered {}", reply.url, reply.response.status());
         match reply.status() {
             200 | 206 | 416 => Ok(reply),
-            408 | 429 | 500..=599 => Err(Failure::Transient { cause, wait: requested_wait(&reply) }),
+            408 | 429 | 500..=599 => Err(Failure::Transient { cause, wait_seconds: requested_wait(&reply) }),
+            _ if reply.may_be_expired_link(&self.settings.endpoint) => Err(Failure::expired_link(&cause)),
             _ => Err(Failure::fatal(format!("{cause}; check HF_ENDPOINT and HF_TOKEN"))),
         }
     }
@@ -69,15 +72,19 @@ impl DatasetFile {
         Ok(count)
     }
 
-    /// Waits for a busy hub, but not for one that cannot be reached at all.
+    /// Waits for a busy hub, but not for one that was never reached. A reader can give no notice, so an outage gets only
+    /// the usual few retries.
     fn with_retries<T>(&mut self, mut attempt: impl FnMut(&mut Self) -> Result<T, Failure>) -> io::Result<T> {
-        let mut backoff = Backoff::new(self.settings.backoff);
+        let mut backoff = Backoff::new(&self.settings);
         let give_up = |failure: Failure| io::Error::other(failure.with_advice());
         loop {
-            match attempt(self) {
-                Err(failure @ Failure::Transient { .. }) => backoff.wait(failure, &mut |_| {}).map_err(give_up)?,
+            let failure = match attempt(self) {
+                Err(failure @ Failure::Transient { .. }) => failure,
+                Err(Failure::Outage(cause)) => Failure::transient(cause),
+                Err(failure @ Failure::Unreachable(_)) if self.position > 0 => failure,
                 outcome => return outcome.map_err(give_up),
-            }
+            };
+            backoff.wait(failure, &mut |_| {}).map_err(give_up)?;
         }
     }
 }

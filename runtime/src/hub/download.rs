@@ -107,7 +107,8 @@ impl<'a> Transfer<'a> {
         let mut buffer = vec![0; BUFFER_BYTES];
         loop {
             report(Report::Progress { file: self.file.as_str(), done: self.done.min(total), total });
-            let count = body.read(&mut buffer).map_err(|error| Failure::network(&reply.url, error.into()))?;
+            let count =
+                body.read(&mut buffer).map_err(|error| Failure::network(&reply.url, error.into()).into_outage())?;
             if count == 0 {
                 return Ok(());
             }

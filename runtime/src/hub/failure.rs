@@ -1,6 +1,5 @@
 //! Why an attempt failed, sorted by what can be done about it.
 
-use std::time::Duration;
 use std::{fmt, io};
 
 use halfbyte_core::Error;
@@ -13,15 +12,23 @@ pub(super) enum Failure {
     Unreachable(String),
     /// The server's certificate was refused, which no retry will change.
     Untrusted(String),
-    /// The server is busy or the transfer broke. `wait` is the pause that the server asked for.
-    Transient { cause: String, wait: Option<Duration> },
+    /// A host that had answered no longer does, which is nearly always a network that will come back.
+    Outage(String),
+    /// The server is busy or the transfer broke. `wait_seconds` is the pause that the server asked for.
+    Transient { cause: String, wait_seconds: Option<u32> },
     /// The same request would fail the same way, and the cache is no substitute.
     Fatal(Error),
 }
 
 impl Failure {
     pub(super) fn transient(cause: String) -> Self {
-        Self::Transient { cause, wait: None }
+        Self::Transient { cause, wait_seconds: None }
+    }
+
+    pub(super) fn expired_link(cause: &str) -> Self {
+        Self::transient(format!(
+            "{cause}, so the hub's link to it has expired, or a firewall or proxy blocks that host"
+        ))
     }
 
     pub(super) fn fatal(message: String) -> Self {
@@ -51,12 +58,24 @@ impl Failure {
         }
     }
 
+    /// What a failure of the network means when its host is known to work.
+    pub(super) fn into_outage(self) -> Self {
+        match self {
+            Self::Unreachable(cause) | Self::Transient { cause, .. } => Self::Outage(cause),
+            other => other,
+        }
+    }
+
     /// The cause and the fix, for when no further attempt will be made.
     pub(super) fn with_advice(&self) -> String {
         match self {
             Self::Unreachable(cause) => format!("{cause}; check the network, HTTPS_PROXY and HF_ENDPOINT"),
             Self::Untrusted(cause) => {
                 format!("{cause}; add its authority to the system's certificates or name it in SSL_CERT_FILE")
+            }
+            Self::Outage(cause) => format!("{cause}; check the network and try again, and the download will resume"),
+            Self::Transient { cause, wait_seconds: Some(seconds) } => {
+                format!("{cause}; try again in {seconds} s, as it asks, and the download will resume")
             }
             Self::Transient { cause, .. } => format!("{cause}; try again later, and the download will resume"),
             Self::Fatal(error) => error.to_string(),
@@ -73,7 +92,9 @@ impl From<Error> for Failure {
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Unreachable(cause) | Self::Untrusted(cause) | Self::Transient { cause, .. } => f.write_str(cause),
+            Self::Unreachable(cause) | Self::Untrusted(cause) | Self::Outage(cause) | Self::Transient { cause, .. } => {
+                f.write_str(cause)
+            }
             Self::Fatal(error) => error.fmt(f),
         }
     }

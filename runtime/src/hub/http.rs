@@ -2,7 +2,7 @@
 //! and the proxy, and its headers can be read.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::path::Path;
 use std::sync::Arc;
@@ -45,6 +45,11 @@ impl Reply {
         self.response.headers().get(name)?.to_str().ok()
     }
 
+    /// The hub redirects to signed links, and each attempt gets a new one. Its own refusals carry an error code.
+    pub(super) fn may_be_expired_link(&self, hub: &Url) -> bool {
+        self.status() == 403 && !self.url.belongs_to(hub) && self.header("x-error-code").is_none()
+    }
+
     pub(super) fn is_redirect(&self) -> bool {
         matches!(self.status(), 301..=303 | 307 | 308)
     }
@@ -55,6 +60,8 @@ pub(super) struct Client<'a> {
     tls: TlsConfig,
     /// One pool of connections for each proxy, and one for direct connections.
     agents: RefCell<HashMap<Option<Proxy>, Agent>>,
+    /// The host and port of each server that has answered.
+    reached: RefCell<HashSet<(String, u16)>>,
 }
 
 impl<'a> Client<'a> {
@@ -63,7 +70,7 @@ impl<'a> Client<'a> {
             .unversioned_rustls_crypto_provider(crypto())
             .root_certs(settings.certificates.as_deref().map_or(Ok(RootCerts::PlatformVerifier), read_roots)?)
             .build();
-        Ok(Self { settings, tls, agents: RefCell::default() })
+        Ok(Self { settings, tls, agents: RefCell::default(), reached: RefCell::default() })
     }
 
     /// Returns the first reply that is not a redirect, or for which `follow`, shown each redirect, says no.
@@ -103,7 +110,13 @@ impl<'a> Client<'a> {
         }
         // Sizes and ranges must count the file's own bytes, not compressed ones.
         let response = builder.header("accept-encoding", "identity").call();
-        Ok(Reply { response: response.map_err(|error| Failure::network(&url, error))?, url })
+        let server = (url.host().to_owned(), url.port());
+        let response = response.map_err(|error| {
+            let failure = Failure::network(&url, error);
+            if self.reached.borrow().contains(&server) { failure.into_outage() } else { failure }
+        })?;
+        self.reached.borrow_mut().insert(server);
+        Ok(Reply { response, url })
     }
 
     fn agent(&self, proxy: Option<Proxy>) -> Agent {

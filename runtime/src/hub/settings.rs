@@ -26,6 +26,8 @@ pub(super) struct Settings {
     pub probe_timeout: Duration,
     /// The first wait before a retry, and the unit of all later ones.
     pub backoff: Duration,
+    /// How long a download keeps trying without progress. It covers two of the hub's five-minute rate-limit windows.
+    pub patience: Duration,
 }
 
 impl Settings {
@@ -62,6 +64,7 @@ impl Settings {
                 .ok_or_else(|| invalid("HF_HUB_DOWNLOAD_TIMEOUT must be a whole number of seconds, 1 or more"))?,
             probe_timeout: Duration::from_secs(5),
             backoff: Duration::from_secs(1),
+            patience: Duration::from_secs(600),
         })
     }
 }

@@ -42,6 +42,7 @@ pub struct Fixture {
     /// Environment variables beyond, or in place of, the usual ones.
     pub variables: Vec<(&'static str, String)>,
     pub timeout: Duration,
+    pub patience: Duration,
     repo: Arc<Mutex<Repo>>,
     notices: Mutex<Vec<String>>,
 }
@@ -66,8 +67,8 @@ impl Fixture {
             ("HF_HOME", home.path().display().to_string()),
             ("HF_TOKEN", TOKEN.to_owned()),
         ];
-        let fixture =
-            Self { server, home, variables, timeout: Duration::from_secs(20), repo, notices: Mutex::default() };
+        let timeout = Duration::from_secs(20);
+        let fixture = Self { server, home, variables, timeout, patience: timeout, repo, notices: Mutex::default() };
         fixture.push(FIRST, &[(CONFIG, "{}"), (WEIGHTS, CONTENT)]);
         fixture
     }
@@ -99,6 +100,7 @@ impl Fixture {
             id: ModelId::parse(id).unwrap(),
             settings: Settings {
                 backoff: Duration::from_millis(1),
+                patience: self.patience,
                 stall_timeout: self.timeout,
                 probe_timeout: self.timeout,
                 ..settings

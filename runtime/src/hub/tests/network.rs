@@ -1,13 +1,17 @@
 //! Redirects, retries, refusals, proxies and certificates.
 
 use std::fs;
+use std::io::read_to_string;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use rustls::ServerConfig;
 use rustls::pki_types::PrivateKeyDer;
 
 use super::fixture::*;
 use super::server::{Response, Server};
+use crate::hub::DatasetFile;
 use crate::hub::http::crypto;
 
 /// A hub behind TLS, and the certificate that a client has to trust.
@@ -33,6 +37,15 @@ fn redirect_weights(hub: &Fixture, cdn: &Server) {
     });
 }
 
+/// It cuts each reply after 20 bytes, and refuses the first request for the rest.
+fn cdn_whose_link_expires() -> Server {
+    let has_expired = AtomicBool::new(false);
+    Server::start(None, move |request| {
+        let expires_now = request.header("range") == Some("bytes=20-") && !has_expired.swap(true, Ordering::Relaxed);
+        if expires_now { Response::new(403, "") } else { content(request, CONTENT).cut(20) }
+    })
+}
+
 #[test]
 fn redirect_to_another_host_keeps_the_range_and_drops_the_token() {
     let hub = Fixture::new();
@@ -51,6 +64,66 @@ fn refusal_by_another_host_names_it_without_the_signed_address() {
     let cdn = Server::start(None, |_| Response::new(403, ""));
     redirect_weights(&hub, &cdn);
     hub.assert_fails(&[&cdn.address.to_string(), "firewall"]);
+}
+
+#[test]
+fn expired_link_is_resolved_again_and_keeps_its_place() {
+    let hub = Fixture::new();
+    let cdn = cdn_whose_link_expires();
+    redirect_weights(&hub, &cdn);
+    hub.assert_fetches();
+    assert_eq!(hub.ranges(), ["all", "bytes=20-", "bytes=20-"]);
+}
+
+#[test]
+fn expired_link_of_a_data_set_is_resolved_again() {
+    let hub = Fixture::new();
+    let location = format!("http://{}/blob", cdn_whose_link_expires().address);
+    hub.intercept(move |_, _| Response::new(302, "").with("location", &location));
+    let file = DatasetFile::with_settings(hub.model("owner/name").settings, "owner/texts", "train.json").unwrap();
+    assert_eq!(read_to_string(file).unwrap(), CONTENT);
+    assert_eq!(hub.server.take().len(), 3);
+}
+
+#[test]
+fn gated_model_behind_a_mirror_is_not_retried() {
+    let hub = Fixture::new();
+    let upstream = Server::start(None, |_| Response::new(403, "").with("x-error-code", "GatedRepo"));
+    redirect_weights(&hub, &upstream);
+    hub.assert_fails(&["403"]);
+    assert_eq!(upstream.take().len(), 1);
+}
+
+#[test]
+fn outage_is_waited_out_with_one_notice_and_the_download_resumes() {
+    let hub = Fixture::new();
+    let mut hang_ups = 0..20;
+    hub.intercept_weights(move |response| match response.status {
+        200 => response.cut(10),
+        _ if hang_ups.next().is_some() => Response::default(),
+        _ => response,
+    });
+    hub.assert_fetches();
+    assert_eq!(hub.ranges()[1..], ["bytes=10-"; 21]);
+    assert!(hub.notices().ends_with("trying again for up to 20s"), "{}", hub.notices());
+    assert_eq!(hub.notices().lines().count(), 1);
+}
+
+#[test]
+fn outage_is_given_up_on_when_the_patience_is_spent() {
+    let mut hub = Fixture::new();
+    hub.patience = Duration::from_millis(100);
+    hub.intercept_weights(|_| Response::default());
+    hub.assert_fails(&[WEIGHTS, "check the network", "resume"]);
+}
+
+#[test]
+fn host_that_never_answered_gets_only_five_retries() {
+    let hub = Fixture::new();
+    let cdn = Server::start(None, |_| Response::default());
+    redirect_weights(&hub, &cdn);
+    hub.assert_fails(&[&cdn.address.to_string()]);
+    assert_eq!(cdn.take().len(), 1 + 5);
 }
 
 #[test]
@@ -93,14 +166,21 @@ fn busy_hub_is_retried_at_every_step() {
 
 #[test]
 fn waits_double_or_follow_the_server_and_are_bounded() {
-    for (name, value, waits) in [
-        ("retry-after", "soon", ["1ms", "2ms", "4ms", "8ms", "16ms"]),
-        ("retry-after", "86400", ["60ms"; 5]),
-        ("ratelimit", "\"api\";r=0;t=55", ["60ms"; 5]),
+    let doubling = ["1ms", "2ms", "4ms", "8ms", "16ms"];
+    for (rate_limit, retry_after, waits, advice) in [
+        ("", "soon", &doubling[..], "try again later"),
+        ("", "Wed, 21 Oct 2015 07:28:00 GMT", &doubling, "try again later"),
+        ("", "70", &["70ms"; 5], "try again in 70 s"),
+        ("\"api\";r=0;t=55", "20", &["56ms"; 5], "try again in 56 s"),
+        ("\"api\"; r=7; t=55", "20", &["20ms"; 5], "try again in 20 s"),
+        ("", "86400", &[], "try again in 86400 s"),
+        ("", "Fri, 01 Jan 2100 00:00:00 GMT", &[], "as it asks"),
     ] {
         let hub = Fixture::new();
-        hub.intercept(move |_, _| Response::new(429, "").with(name, value));
-        hub.assert_fails(&["429", "try again later"]);
+        hub.intercept(move |_, _| {
+            Response::new(429, "").with("ratelimit", rate_limit).with("retry-after", retry_after)
+        });
+        hub.assert_fails(&["429", advice]);
         assert_eq!(hub.notices().lines().filter_map(|line| line.rsplit(' ').next()).collect::<Vec<_>>(), waits);
     }
 }
