@@ -170,15 +170,51 @@ test("a download that is cut or aborted keeps only whole slabs, and the next loa
     return globalThis.halfbyte.load(url, options).catch((reason) => reason);
   }, url);
   assert.equal(aborted, "enough");
-  assert.match(
-    (await page.evaluate(tryModel, [url])).error,
-    /^network: .*model.safetensors: .*load again, which resumes/,
-  );
+  const notice = await page.evaluate((url) => {
+    const control = new AbortController();
+    const options = { backend: "cpu", signal: control.signal, onNotice: (notice) => control.abort(notice) };
+    return globalThis.halfbyte.load(url, options).catch((reason) => reason);
+  }, url);
+  assert.match(notice, /model.safetensors: cannot be downloaded .*; trying again/);
 
   host.intercept = allowAnyOrigin;
   const { error, loaded, downloaded } = await page.evaluate(tryModel, [url]);
   assert.deepEqual([error, loaded], [undefined, medium.neededBytes]);
   assert.ok(downloaded >= SLAB && downloaded <= 3 * SLAB, `${downloaded}`);
+});
+
+test("a download outlasts an outage of nine seconds, with a notice, and repeats only the slab that was cut", async (t) => {
+  const starts = [];
+  let cuts = 0;
+  const { page, url } = await visit(t, medium.folder, (request, response) => {
+    if (request.method !== "GET" || firstByte(request) < SLAB) return false;
+    const isCut = Math.floor(firstByte(request) / SLAB) === 3 && cuts < 4;
+    if (!isCut) return void starts.push(firstByte(request));
+    cuts++;
+    response.writeHead(206, { "Content-Length": SLAB }).write("cut", () => request.destroy());
+    return true;
+  });
+  const { error, loaded, notices } = await page.evaluate(tryModel, [url]);
+  assert.deepEqual([error, loaded, cuts, notices.length], [undefined, medium.neededBytes, 4, 1]);
+  assert.deepEqual(starts, [...new Set(starts)]);
+});
+
+test("in a page, a rate limit is obeyed and an expired link is resolved again", async (t) => {
+  const { page } = await visit(t);
+  const { site, cdn } = await hub(t);
+  const failOnce = (server, status, headers) => {
+    const usual = server.intercept;
+    server.intercept = (request, response) => {
+      if (request.method !== "GET" || firstByte(request) <= 8) return usual(request, response);
+      server.intercept = usual;
+      return allowAnyOrigin(request, response) || response.writeHead(status, headers).end();
+    };
+  };
+  failOnce(site, 429, { RateLimit: '"resolvers";r=0;t=0', "Access-Control-Expose-Headers": "RateLimit" });
+  failOnce(cdn, 403);
+  const { text, notices } = await ask(page, "acme/tiny", { endpoint: site.url, token: "secret" });
+  assert.deepEqual([text, notices.length, cdn.intercept], [PARIS, 1, allowAnyOrigin]);
+  assert.match(notices[0], /answered 429\); trying again in 1 s, as it asks$/);
 });
 
 test("weights that changed or were damaged are downloaded again, and the old ones go", async (t) => {

@@ -1,12 +1,10 @@
-// Requests that retry, never hang, and say why they failed.
+// Single attempts at a request, which never hang.
 
 import { HalfbyteError } from "../errors.js";
 import { inNode } from "../node.js";
 import type { Bytes } from "../store/store.js";
 
 const MAX_BODY_BYTES = 256 << 20;
-const PAUSES_MS = [250, 1000, 3000];
-const MAX_PAUSE_MS = 60_000;
 /** How long a server may send nothing. */
 const STALL_MS = 30_000;
 const HURRIED_STALL_MS = 5000;
@@ -24,28 +22,20 @@ export interface Request {
 }
 
 export interface Reply {
+  /** Who answered, after any redirects. The rest of that address may be a secret. */
+  origin: string;
   status: number;
   headers: Headers;
   /** Empty unless the status is the one that the request asks for. */
   body: Bytes;
 }
 
-/** A reply of any status that trying again would not change, except a refusal. */
-export async function send(request: Request): Promise<Reply> {
-  for (let attempt = 0; ; attempt++) {
-    const reply = await once(request).catch((cause: unknown) => {
-      if (cause instanceof HalfbyteError) throw cause;
-      return reason(cause);
-    });
-    if (typeof reply !== "string" && reply.status < 500 && ![408, 429].includes(reply.status)) {
-      if ([401, 403].includes(reply.status)) throw refusal(request, reply);
-      return reply;
-    }
-    const pause = request.hurried ? undefined : PAUSES_MS[attempt];
-    if (pause === undefined) throw await giveUp(request, reply);
-    const asked = typeof reply === "string" ? 0 : 1000 * Number(reply.headers.get("Retry-After"));
-    await new Promise((resolve) => setTimeout(resolve, asked > pause ? Math.min(asked, MAX_PAUSE_MS) : pause));
-  }
+/** The reply, or the reason that there was none. */
+export function attempt(request: Request): Promise<Reply | string> {
+  return download(request).catch((cause: unknown) => {
+    if (cause instanceof HalfbyteError) throw cause;
+    return reason(cause);
+  });
 }
 
 /** A status that no caller can use. */
@@ -53,8 +43,9 @@ export function unexpected(url: string, { status }: Reply): HalfbyteError {
   return new HalfbyteError(status === 404 ? "not-found" : "network", `${url}: the server answered ${status}`);
 }
 
-async function once({ url, token, method, range, hurried, onBytes }: Request): Promise<Reply> {
-  const [control, patience] = [new AbortController(), hurried ? HURRIED_STALL_MS : STALL_MS];
+async function download({ url, token, method, range, hurried, onBytes }: Request): Promise<Reply> {
+  const control = new AbortController();
+  const patience = hurried ? HURRIED_STALL_MS : STALL_MS;
   let timer: ReturnType<typeof setTimeout> | undefined;
   const rewind = (): void => {
     clearTimeout(timer);
@@ -83,7 +74,9 @@ async function once({ url, token, method, range, hurried, onBytes }: Request): P
       }
       onBytes?.(received);
     }
-    return { status: response.status, headers: response.headers, body: join(pieces, received) };
+    // A reply that a service worker made up has no address.
+    const { origin } = new URL(response.url || url);
+    return { origin, status: response.status, headers: response.headers, body: join(pieces, received) };
   } finally {
     clearTimeout(timer);
     control.abort();
@@ -106,32 +99,17 @@ function reason(error: unknown): string {
   return error.cause instanceof Error ? error.cause.message : error.message;
 }
 
-function refusal({ url, token }: Request, { status, headers }: Reply): HalfbyteError {
-  const fix = token ? "check that your `token` may read it" : "pass a hub `token` that may read it";
-  const problem =
-    headers.get("X-Error-Code") === "GatedRepo"
-      ? `the model is gated; accept its terms on its hub page, and ${fix}`
-      : // The hub does not tell a stranger whether a repository is private or missing.
-        `the server answered ${status}; check the name for a typo, and if the model is private or gated, ${fix}`;
-  return new HalfbyteError("unauthorized", `${url}: ${problem}`);
-}
-
-async function giveUp({ url, hurried }: Request, reply: Reply | string): Promise<HalfbyteError> {
-  if (typeof reply === "string" && !hurried && (await onlyCorsFails(url))) {
-    const fix = `it must send \`Access-Control-Allow-Origin: ${location.origin}\` and allow the \`Range\` header`;
-    return new HalfbyteError("cors", `${url}: the server does not let this page read it (CORS); ${fix}`);
-  }
-  const cause = typeof reply === "string" ? reply : `the server answered ${reply.status}`;
-  const fix = "check the connection and load again, which resumes";
-  return new HalfbyteError("network", `${url}: cannot be downloaded (${cause}); ${fix}`);
+/** Whether the server gives any reply at all. */
+export async function answers(url: string, token: string | undefined): Promise<boolean> {
+  return typeof (await attempt({ url, token, method: "HEAD", hurried: true })) !== "string";
 }
 
 /** A browser reports CORS and a dead network alike, but only the first lets a blind request through. */
-async function onlyCorsFails(url: string): Promise<boolean> {
-  const answers = (init: RequestInit): Promise<boolean> =>
+export async function onlyCorsFails(url: string): Promise<boolean> {
+  const passes = (init: RequestInit): Promise<boolean> =>
     fetch(url, { method: "HEAD", cache: "no-store", signal: AbortSignal.timeout(HURRIED_STALL_MS), ...init }).then(
       () => true,
       () => false,
     );
-  return !inNode() && (await answers({ mode: "no-cors" })) && !(await answers({ headers: { Range: "bytes=0-0" } }));
+  return !inNode() && (await passes({ mode: "no-cors" })) && !(await passes({ headers: { Range: "bytes=0-0" } }));
 }

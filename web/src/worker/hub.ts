@@ -3,16 +3,18 @@
 import { isRecord } from "../arguments.js";
 import { HalfbyteError } from "../errors.js";
 import type { Place } from "../protocol.js";
-import { send, unexpected } from "./http.js";
+import type { Client } from "./client.js";
+import { unexpected } from "./http.js";
 import type { Keeper } from "./keeper.js";
 import type { Site } from "./remote.js";
 
 type Repository = Extract<Place, { kind: "hub" }>;
 
-export async function pin({ name, repository, revision, endpoint, token }: Repository, keeper: Keeper): Promise<Site> {
+export async function pin(place: Repository, client: Client, keeper: Keeper): Promise<Site> {
+  const { name, repository, revision, endpoint, token } = place;
   const url = `${endpoint}/api/models/${repository}/revision/${encodeURIComponent(revision)}`;
   const json = await keeper.current(url, isCommit(revision), async (hurried) => {
-    const reply = await send({ url, token, hurried });
+    const reply = await client.send({ url, token, hurried });
     if (reply.status === 404) {
       throw new HalfbyteError("not-found", `${name}: ${endpoint} has no such model or revision; check the name`);
     }
@@ -22,7 +24,7 @@ export async function pin({ name, repository, revision, endpoint, token }: Repos
     return reply.body;
   });
   const { commit, files } = parse(url, json);
-  return { base: `${endpoint}/${repository}/resolve/${commit}`, token, files };
+  return { client, base: `${endpoint}/${repository}/resolve/${commit}`, token, files };
 }
 
 function isCommit(revision: unknown): revision is string {

@@ -2,6 +2,7 @@
 
 import { HalfbyteError } from "../errors.js";
 import type { LoadSettings, Place } from "../protocol.js";
+import { Client } from "./client.js";
 import type { Listener } from "./folder.js";
 import { pin } from "./hub.js";
 import { Keeper } from "./keeper.js";
@@ -15,7 +16,8 @@ export async function open(place: Place, settings: LoadSettings, listener: Liste
     return Session.load(new LocalFolder(place.name, files, listener), options(settings));
   }
   const keeper = new Keeper(place.name, settings.cache !== false, listener);
-  const site = place.kind === "hub" ? await pin(place, keeper) : { base: place.name };
+  const client = new Client(listener);
+  const site = place.kind === "hub" ? await pin(place, client, keeper) : { client, base: place.name };
   const folder = new RemoteFolder(place.name, site, keeper, listener);
   try {
     const session = await Session.load(folder, options(settings));

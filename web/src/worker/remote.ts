@@ -2,12 +2,14 @@
 
 import { HalfbyteError } from "../errors.js";
 import type { Bytes } from "../store/store.js";
+import type { Client } from "./client.js";
 import type { Extent, Folder, Listener } from "./folder.js";
-import { send, unexpected, type Reply } from "./http.js";
+import { unexpected, type Reply } from "./http.js";
 import type { Keeper } from "./keeper.js";
 import { Slabs } from "./slabs.js";
 
 export interface Site {
+  client: Client;
   base: string;
   token?: string | undefined;
   /** Known only for a hub commit, whose files never change. */
@@ -90,7 +92,7 @@ export class RemoteFolder implements Folder {
   }
 
   private async document(file: string, hurried: boolean): Promise<Bytes | undefined> {
-    const reply = await send({ url: this.url(file), token: this.site.token, hurried });
+    const reply = await this.site.client.send({ url: this.url(file), token: this.site.token, hurried });
     if (this.isMissing(file, reply)) return undefined;
     if (reply.status !== 200) throw unexpected(this.url(file), reply);
     return reply.body;
@@ -99,13 +101,15 @@ export class RemoteFolder implements Folder {
   /** The JSON of a file's `Weights`. */
   private async measure(file: string, hurried: boolean): Promise<Bytes | undefined> {
     const request = { url: this.url(file), token: this.site.token, hurried };
-    const reply = await send({ ...request, range: [0, 1] });
+    const reply = await this.site.client.send({ ...request, range: [0, 1] });
     if (this.isMissing(file, reply)) return undefined;
     // That is the answer for an empty file.
     if (reply.status !== 416) this.requirePartial(file, reply);
     // Across origins, a page sees this header only if the server exposes it.
     const total = reply.headers.get("Content-Range")?.split("/")[1];
-    const size = Number(total ?? (await send({ ...request, method: "HEAD" })).headers.get("Content-Length") ?? NaN);
+    const size = Number(
+      total ?? (await this.site.client.send({ ...request, method: "HEAD" })).headers.get("Content-Length") ?? NaN,
+    );
     if (!Number.isSafeInteger(size)) {
       const fix = "it must send `Access-Control-Expose-Headers: Content-Range`";
       throw new HalfbyteError("cors", `${request.url}: the server does not let this page see its size; ${fix}`);
@@ -119,7 +123,7 @@ export class RemoteFolder implements Folder {
     const key = `${url} ${size} ${version} ${start}-${end}`;
     const cached = await this.keeper.get(key);
     if (cached?.length === end - start) return cached;
-    const reply = await send({ url, token: this.site.token, range: [start, end], onBytes });
+    const reply = await this.site.client.send({ url, token: this.site.token, range: [start, end], onBytes });
     this.requirePartial(file, reply);
     if (this.version(reply) !== version) {
       throw new HalfbyteError("network", `${url}: changed on the server during the download; load again`);
