@@ -1,5 +1,6 @@
 // The page's side of a loaded model: sends questions, and hands each update to its answer.
 
+import { Pacer } from "./pacer.js";
 import type { Failure, Report, SentImage, Update } from "./protocol.js";
 import type { Thread } from "./thread.js";
 
@@ -7,8 +8,13 @@ import type { Thread } from "./thread.js";
 const PATIENCE_MS = 2000;
 const DISPOSED: Failure = { code: "disposed", message: "the model was disposed of; load it again" };
 
+interface Reader {
+  listener: (update: Update) => void;
+  pacer: Pacer<Update>;
+}
+
 export class Engine {
-  private readonly listeners = new Map<number, (update: Update) => void>();
+  private readonly readers = new Map<number, Reader>();
   private nextId = 0;
   private failure: Failure | undefined;
   private onEnded: (() => void) | undefined;
@@ -24,7 +30,7 @@ export class Engine {
     if (this.failure) {
       listener({ id, error: this.failure });
     } else {
-      this.listeners.set(id, listener);
+      this.readers.set(id, { listener, pacer: new Pacer(listener) });
       this.thread.keepAlive(true);
       this.thread.send({ kind: "ask", id, question, images });
     }
@@ -48,6 +54,7 @@ export class Engine {
         clearTimeout(timer);
         resolve();
       };
+      for (const { pacer } of this.readers.values()) pacer.drop();
       this.fail(DISPOSED);
       this.thread.send({ kind: "dispose" });
     }).then(() => {
@@ -58,19 +65,27 @@ export class Engine {
 
   private fail(failure: Failure): void {
     const error = (this.failure ??= failure);
-    this.deliver([...this.listeners.keys()].map((id) => ({ id, error })));
+    this.deliver([...this.readers.keys()].map((id) => ({ id, error })));
   }
 
   private deliver(updates: Update[]): void {
     for (const update of updates) {
-      this.listeners.get(update.id)?.(update);
-      if ("error" in update || ("finishReason" in update && update.finishReason)) this.forget(update.id);
+      const reader = this.readers.get(update.id);
+      if ("text" in update && !update.finishReason) {
+        reader?.pacer.push(update);
+        continue;
+      }
+      reader?.pacer.flush();
+      reader?.listener(update);
+      const isLast = !("promptIds" in update);
+      if (isLast) this.forget(update.id);
     }
   }
 
   private forget(id: number): boolean {
-    const known = this.listeners.delete(id);
-    this.thread.keepAlive(this.listeners.size > 0);
+    this.readers.get(id)?.pacer.drop();
+    const known = this.readers.delete(id);
+    this.thread.keepAlive(this.readers.size > 0);
     return known;
   }
 }
