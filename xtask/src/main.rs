@@ -1,6 +1,7 @@
 //! The project's chores. Each installs what it needs, outside the repository's tracked files.
 
 mod bench;
+mod browsers;
 mod counts;
 mod cross;
 mod cuda;

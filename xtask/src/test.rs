@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use crate::cuda::{self, Simulation};
 use crate::shell::{Checked, command, python_tools};
-use crate::{counts, lavapipe, web};
+use crate::{browsers, counts, lavapipe, web};
 
 pub const REAL_MODEL: &str = "../shared/models/smollm2-135m-awq";
 
@@ -35,8 +35,10 @@ pub fn run_all() -> Result<()> {
         command(python.join("mypy"), "--strict --cache-dir target/mypy xtask/python").run()?;
         cuda::ptx("check")?;
         lint_web()?;
-        web::install_chromium()?;
-        Ok((python, lavapipe::environment()?))
+        browsers::install_chromium()?;
+        let mut environment = lavapipe::environment()?;
+        environment.push(browsers::install_firefox()?);
+        Ok((python, environment))
     })?;
 
     environment.push(("HALFBYTE_BINARY", simulation.binary.clone().into()));

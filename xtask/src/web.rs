@@ -1,4 +1,4 @@
-//! Builds the npm package and the demo site, and installs what tests them.
+//! Builds the npm package and the demo site.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -145,19 +145,6 @@ pub fn demo(port: u16) -> Result<()> {
     package()?;
     site()?;
     tool("esbuild", &format!("--servedir=site --serve=127.0.0.1:{port} --watch=forever"))?.run()
-}
-
-/// Debian's Chromium where that can be installed, and else Playwright's own.
-pub fn install_chromium() -> Result<()> {
-    let is_root = command("id", "-u").read()?.trim() == "0";
-    if command("chromium", "--version").read().is_ok() {
-        Ok(())
-    } else if is_root && Path::new("/etc/debian_version").exists() {
-        command("apt-get", "update -qq").run()?;
-        command("apt-get", "install -qq --yes --no-install-recommends chromium").read().map(drop)
-    } else {
-        tool("playwright-core", "install --no-shell chromium")?.run()
-    }
 }
 
 fn empty(folder: &str) -> Result<()> {

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::peer::{Peer, SMOLLM2_135M};
 use super::report::{Row, number, speed_row};
 use crate::shell::{Checked, command};
-use crate::web;
+use crate::{browsers, web};
 
 /// Few tokens, because wllama takes a tenth of a second over each.
 const PROMPT_TOKENS: usize = 32;
@@ -18,7 +18,7 @@ const MIN_PROMPT_RATIO: f64 = 1.0;
 
 pub fn measure(binary: &Path, peer: &Peer, rounds: usize) -> Result<Vec<Row>> {
     web::package()?;
-    web::install_chromium()?;
+    browsers::install_chromium()?;
     let mut race = command("node", &format!("web/bench/wllama.js {rounds} {PROMPT_TOKENS} {NEW_TOKENS}"));
     let report: Value = serde_json::from_str(&race.args(peer.smollm2(binary, SMOLLM2_135M)?).read()?)?;
     println!("Browser: {}", report["browser"]);
