@@ -11,6 +11,12 @@ use anyhow::{Context, Result, ensure};
 pub fn command(program: impl AsRef<OsStr>, words: &str) -> Command {
     let mut command = Command::new(program);
     command.args(words.split_whitespace());
+    // `cargo run` describes this package in variables that some build scripts watch. Passing those on would rebuild
+    // the dependencies each time that a chore follows a plain `cargo` command.
+    let describes_package = |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(describes_package)) {
+        command.env_remove(name);
+    }
     command
 }
 

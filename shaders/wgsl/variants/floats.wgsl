@@ -29,6 +29,14 @@ fn add_sixteen(dots: Dots, quad: u32, k_block: u32, part: u32, starts: vec4u) ->
     return add_eight(halfway, quad, k_block, 2 * part + 1, mat4x4f(a[2], b[2], c[2], d[2]), mat4x4f(a[3], b[3], c[3], d[3]));
 }
 
+fn k_block_dots(quad: u32, k_block: u32, starts: vec4u) -> Dots {
+    if ROWS == 1 { return add_sixteen(add_sixteen(Dots(), quad, k_block, 0u, starts), quad, k_block, 1u, starts); }
+    // Four rows of a whole k-block would take 128 registers. No compiler unrolls a loop whose length it cannot see.
+    var dots = Dots();
+    for (var part = 0u; part < min(2, 2 * op.matrix.k_blocks); part++) { dots = add_sixteen(dots, quad, k_block, part, starts); }
+    return dots;
+}
+
 fn squares_at(at: u32) -> f32 { return dot(add_squares(vec4f(), input[at]), vec4f(1)); }
 
 // The thread's sums for `quad` and the quad two further on.
@@ -37,7 +45,7 @@ fn accumulate(thread: u32, quad: u32, first_row: u32) -> Sums {
         first_k_block_of(first_row + 2), first_k_block_of(first_row + 3));
     var sums = Sums();
     for (var k_block = thread / ACROSS; k_block < op.matrix.k_blocks; k_block += K_LANES) {
-        let dots = add_sixteen(add_sixteen(Dots(), quad, k_block, 0u, starts), quad, k_block, 1u, starts);
+        let dots = k_block_dots(quad, k_block, starts);
         if IS_QUANTIZED {
             let input_sums = vec4f(1) * dots.inputs;
             sums.first = add_group(sums.first, dots.first, input_sums, group_of(op.matrix, quad, k_block));

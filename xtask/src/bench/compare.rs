@@ -5,10 +5,10 @@ use anyhow::Result;
 use super::ours::Ours;
 use super::report::{Row, median, number, speed_row};
 
-/// Rows for decode and prefill, with the two programs taking turns.
+/// Rows for decode and prefill, with the programs taking turns. halfbyte must be no slower than its `baseline`, if any.
 pub fn compare(
     subject: &str,
-    halfbyte: &Ours,
+    (halfbyte, baseline): (&Ours, Option<&Ours>),
     peer: impl Fn(usize, usize) -> Result<[f64; 2]>,
     [prompt_tokens, new_tokens]: [usize; 2],
     rounds: usize,
@@ -21,9 +21,17 @@ pub fn compare(
     let mut rows = Vec::new();
     for (work, prompt_tokens, new_tokens, field) in works {
         let flags = format!("--runs 1 --prompt-tokens {} --new-tokens {new_tokens}", prompt_tokens.max(1));
-        let ours = |_| number(&halfbyte.json("bench", &flags)?, field);
+        let rate = |program: &Ours| number(&program.json("bench", &flags)?, field);
+        let mut earlier = Vec::new();
+        let ours = |_| {
+            earlier.extend(baseline.map(rate).transpose()?);
+            rate(halfbyte)
+        };
         let [ours, theirs] = take_turns(rounds, ours, |_| peer(prompt_tokens, new_tokens))?;
         rows.push(speed_row(format!("{subject}, {work}"), &ours, ("llama.cpp", &theirs), min_ratio));
+        if baseline.is_some() {
+            rows.push(speed_row(format!("{subject}, {work}"), &ours, ("baseline", &earlier), 1.0));
+        }
     }
     Ok(rows)
 }

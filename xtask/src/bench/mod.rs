@@ -20,7 +20,7 @@ mod webgpu;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 
 use crate::shell::build_release;
@@ -39,8 +39,8 @@ pub struct Bench {
     /// Measure one part [default: all]
     #[arg(long)]
     only: Option<Part>,
-    /// Race this other halfbyte binary instead
-    #[arg(long, value_name = "BINARY", conflicts_with = "only")]
+    /// Race this other halfbyte binary instead, on the CPU; with `--only wgpu`, race it too
+    #[arg(long, value_name = "BINARY")]
     baseline: Option<PathBuf>,
 }
 
@@ -68,7 +68,7 @@ impl Part {
                 let model = Peer::download()?.awq_folder(cpu::SMALL.name)?;
                 growth::measure(&Ours::on_cpu(binary, model, threads), rounds)
             }
-            Self::Wgpu => webgpu::measure(binary, &Peer::download()?, rounds),
+            Self::Wgpu => webgpu::measure(binary, None, &Peer::download()?, rounds),
             Self::Wasm => browser::measure(binary, &Peer::download()?, rounds),
             Self::Server => server::race(binary, &Peer::download()?, threads, rounds),
             Self::Soak => server::soak(binary),
@@ -86,7 +86,11 @@ impl Bench {
         println!("{}, {threads} threads, median of {rounds}", peer::processor("model name")?);
         let mut rows = Vec::new();
         if let Some(baseline) = &self.baseline {
-            rows.extend(baseline::measure(&binary, baseline, threads, rounds)?);
+            rows.extend(match self.only {
+                None => baseline::measure(&binary, baseline, threads, rounds)?,
+                Some(Part::Wgpu) => webgpu::measure(&binary, Some(baseline), &Peer::download()?, rounds)?,
+                Some(_) => bail!("--baseline goes with no --only, or with --only wgpu"),
+            });
         } else {
             for &part in Part::value_variants().iter().filter(|&&part| self.only.is_none_or(|only| only == part)) {
                 rows.extend(part.measure(&binary, threads, rounds)?);

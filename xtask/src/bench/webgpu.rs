@@ -16,10 +16,11 @@ use crate::shell::{Checked, command};
 
 const SHAPES: &str = "Qwen2.5-0.5B";
 const MIN_RATIO_ON_HARDWARE: f64 = 1.0;
-/// On lavapipe the peer takes seconds over a token, and many minutes over a prompt of 64.
-const SOFTWARE_TOKENS: [usize; 2] = [8, 2];
+/// On lavapipe each program takes about a second over a token.
+const SOFTWARE_TOKENS: [usize; 2] = [16, 16];
 
-pub fn measure(binary: &Path, peer: &Peer, rounds: usize) -> Result<Vec<Row>> {
+/// With a `baseline` binary, that takes its turn in each round too.
+pub fn measure(binary: &Path, baseline: Option<&Path>, peer: &Peer, rounds: usize) -> Result<Vec<Row>> {
     let llama_bench = peer::packaged("llama-bench")?;
     let report: Value = serde_json::from_str(&command(binary, "doctor --json").read()?)?;
     let mut devices = report["devices"].as_array().context("doctor listed no devices")?.iter();
@@ -31,7 +32,7 @@ pub fn measure(binary: &Path, peer: &Peer, rounds: usize) -> Result<Vec<Row>> {
     }
 
     let gguf = peer.q4_0(SHAPES)?;
-    let model = peer.awq_folder(SHAPES)?.into();
+    let model = peer.awq_folder(SHAPES)?;
     let theirs = || {
         let mut command = command(&llama_bench, "-ngl 99 -dev Vulkan0");
         command.envs(environment.clone());
@@ -41,15 +42,35 @@ pub fn measure(binary: &Path, peer: &Peer, rounds: usize) -> Result<Vec<Row>> {
     println!("WebGPU adapter: {adapter}");
     // Flags are split at spaces, so the adapter is named by its longest word.
     let word = adapter.split(' ').max_by_key(|word| word.len()).unwrap_or_default();
-    let ours =
-        Ours { binary: binary.into(), model, flags: format!("--device {word}"), environment: environment.clone() };
+    let on_adapter = |binary: &Path| Ours {
+        binary: binary.into(),
+        model: model.clone().into(),
+        flags: format!("--device {word}"),
+        environment: environment.clone(),
+    };
+    let ours = on_adapter(binary);
+    let baseline = baseline.map(on_adapter);
 
     let their_rates = |prompt, new| peer::rates(&mut theirs(), &gguf, prompt, new);
     if on_hardware {
         let tokens = [PROMPT_TOKENS, NEW_TOKENS];
-        compare(&format!("{SHAPES} on WebGPU"), &ours, their_rates, tokens, rounds, MIN_RATIO_ON_HARDWARE)
+        compare(
+            &format!("{SHAPES} on WebGPU"),
+            (&ours, baseline.as_ref()),
+            their_rates,
+            tokens,
+            rounds,
+            MIN_RATIO_ON_HARDWARE,
+        )
     } else {
-        compare(&format!("{SHAPES} on a software adapter"), &ours, their_rates, SOFTWARE_TOKENS, rounds, 0.0)
+        compare(
+            &format!("{SHAPES} on a software adapter"),
+            (&ours, baseline.as_ref()),
+            their_rates,
+            SOFTWARE_TOKENS,
+            rounds,
+            0.0,
+        )
     }
 }
 

@@ -1,9 +1,11 @@
-//! `cargo xtask counts`: what can be known of the CUDA kernels' speed without a card. None of it is a timing.
+//! `cargo xtask counts`: what can be known of the GPU kernels' speed without a card. None of it is a timing.
 
 mod assembler;
 mod inspect;
 mod library;
 mod occupancy;
+mod radv;
+mod rdna;
 mod sass;
 mod shapes;
 mod table;
@@ -24,6 +26,9 @@ use occupancy::{CARDS, Card};
 pub struct Counts {
     /// Inspect one module, such as gemv_int4_g128, or one PTX file [default: check every target]
     module: Option<String>,
+    /// Check only the WGSL kernels' targets
+    #[arg(long, conflicts_with = "module")]
+    wgsl: bool,
     /// Only this kernel of the module
     kernel: Option<String>,
     /// Only this card: 80, 89 or 90
@@ -39,6 +44,9 @@ pub struct Counts {
 
 impl Counts {
     pub fn run(&self, callers_folder: &Path) -> Result<()> {
+        if self.wgsl {
+            return targets::check_wgsl(&Simulation::build()?);
+        }
         let Some(module) = &self.module else { return check(&Simulation::build()?) };
         let assembler = Assembler::install()?;
         for card in self.sm.map_or(CARDS.to_vec(), |card| vec![card]) {

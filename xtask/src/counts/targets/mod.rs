@@ -6,6 +6,7 @@ mod gemm;
 mod gemv;
 mod launches;
 mod sample;
+mod wgsl;
 
 use std::rc::Rc;
 
@@ -14,6 +15,7 @@ use anyhow::{Context, Result};
 use super::assembler::{Assembler, Kernel};
 use super::library::Library;
 use super::occupancy::{CARDS, Card};
+use super::radv::Radv;
 use super::sass::{MainLoop, RoundTrips};
 use super::shapes::{Format, INT4, Model, QWEN_0_5B, QWEN_7B};
 use super::table::{Table, Target};
@@ -48,6 +50,14 @@ pub fn check(simulation: &Simulation) -> Result<()> {
         });
     }
     gemm::count(&mut lab, &mut table);
+    wgsl::count(&Radv::install(&simulation.binary)?, &mut table);
+    table.finish()
+}
+
+/// Only WGSL's targets.
+pub fn check_wgsl(simulation: &Simulation) -> Result<()> {
+    let mut table = Table::default();
+    wgsl::count(&Radv::install(&simulation.binary)?, &mut table);
     table.finish()
 }
 
