@@ -199,6 +199,8 @@ impl Adapter {
             .min(binding_bytes.unwrap_or(u64::MAX))
             .min(MAX_BINDING_BYTES);
         let settings = wgpu::DeviceDescriptor {
+            // By this label the npm package knows the request, and drops the limits that are not raised.
+            label: Some("halfbyte"),
             required_features: features(variant) | (self.raw.features() & Features::TIMESTAMP_QUERY),
             required_limits: wgpu::Limits {
                 max_storage_buffer_binding_size: binding_bytes,

@@ -15,7 +15,7 @@ use wgpu::{BufferUsages, ErrorFilter};
 /// A lack of memory causes validation errors too, so it comes last here and is reported first.
 const FILTERS: [ErrorFilter; 3] = [ErrorFilter::Validation, ErrorFilter::Internal, ErrorFilter::OutOfMemory];
 
-const LESS_MEMORY: &str = "use a smaller model, a shorter context, or the CPU backend";
+const LESS_MEMORY: &str = "use --embedding int8, a smaller model, a shorter context, or the CPU backend";
 
 /// What a device has been asked to do since it was opened.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

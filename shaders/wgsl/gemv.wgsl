@@ -22,12 +22,6 @@ struct Sums { first: mat4x4f, second: mat4x4f, squares: vec4f }
 // `[column][thread]`.
 var<workgroup> partial_sums: array<vec4f, 4 * THREADS>;
 
-fn scale_columns(x: mat4x4f, factors: vec4f) -> mat4x4f {
-    return mat4x4f(x[0] * factors, x[1] * factors, x[2] * factors, x[3] * factors);
-}
-
-fn multiply_columns(x: mat4x4f, y: mat4x4f) -> mat4x4f { return mat4x4f(x[0] * y[0], x[1] * y[1], x[2] * y[2], x[3] * y[3]); }
-
 fn add_squares(sum: vec4f, x: mat4x4f) -> vec4f {
     return fma(x[3], x[3], fma(x[2], x[2], fma(x[1], x[1], fma(x[0], x[0], sum))));
 }

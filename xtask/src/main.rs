@@ -49,6 +49,8 @@ enum Task {
         #[arg(long)]
         simulate: bool,
     },
+    /// Score the real SmolLM2 in every WebGPU variant on lavapipe, beside the reference
+    WebgpuVariants,
     /// Score a small task with lm-eval through the server, and compare with `halfbyte eval`
     LmEval,
     /// Build the npm package in web/dist, the demo site in web/site, and the server's page
@@ -81,6 +83,7 @@ fn main() -> anyhow::Result<ExitCode> {
         Task::Simulate { arguments } => return cuda::Simulation::build()?.run(&callers_folder, &arguments),
         Task::GpuCheck { simulate: false } => gpu_check::build()?,
         Task::GpuCheck { simulate: true } => gpu_check::rehearse()?,
+        Task::WebgpuVariants => test::run_webgpu_variants()?,
         Task::LmEval => lm_eval::check()?,
         Task::Web => web::build_all()?,
         Task::Arm => cross::test_arm()?,

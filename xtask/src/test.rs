@@ -76,6 +76,11 @@ pub fn run_all() -> Result<()> {
     }
 }
 
+pub fn run_webgpu_variants() -> Result<()> {
+    let test = "test --locked --workspace --test real_models -- --ignored --nocapture every_webgpu_variant";
+    command("cargo", test).envs(lavapipe::environment()?).run()
+}
+
 fn check_format() -> Result<()> {
     command("cargo", "fmt --all --check").run()
 }

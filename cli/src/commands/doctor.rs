@@ -56,7 +56,7 @@ impl Checkup {
     #[cfg(feature = "cuda")]
     fn cuda(&mut self) -> Result<()> {
         let mut report = match halfbyte_cuda::open() {
-            Ok(backend) => self.examine(backend, "ptx")?,
+            Ok(backend) => self.examine(backend, "ptx", self.suites())?,
             Err(reason) => return self.note_unavailable("cuda", &reason),
         };
         let rated = halfbyte_cuda::rated_bandwidth()?;
@@ -94,7 +94,9 @@ impl Checkup {
                 match block_on(adapter.open(halfbyte_wgpu::Options { variant, ..Default::default() })) {
                     Ok(backend) => {
                         let kernels = backend.variant().name();
-                        let mut report = self.examine(Box::new(backend), kernels)?;
+                        // Variants differ only in their matmuls, which this one suite covers.
+                        let suites = if variant.is_some() { &[Suite::Awkward] } else { self.suites() };
+                        let mut report = self.examine(Box::new(backend), kernels, suites)?;
                         report["device"] = number.into();
                         report["software"] = adapter.is_software().into();
                         self.devices.push(report);
@@ -118,7 +120,7 @@ impl Checkup {
         for (index, kernels) in Kernels::available().enumerate() {
             // The first family is left to the backend, so that its description gives the reason for that choice.
             let backend = halfbyte_cpu::open((index > 0).then_some(kernels), thread_allowance())?;
-            let report = self.examine(backend, kernels.name())?;
+            let report = self.examine(backend, kernels.name(), self.suites())?;
             self.devices.push(report);
         }
         Ok(())
@@ -142,10 +144,10 @@ impl Checkup {
     }
 
     /// Runs the op suite on one backend, and returns its report.
-    fn examine(&self, mut backend: Box<dyn Backend>, kernels: &str) -> Result<Value> {
+    fn examine(&self, mut backend: Box<dyn Backend>, kernels: &str, suites: &[Suite]) -> Result<Value> {
         let mut checks = 0;
         let mut failures = Vec::new();
-        for &suite in self.suites() {
+        for &suite in suites {
             match block_on(conformance::check(&mut *backend, suite, 0)) {
                 Ok(verdicts) => {
                     checks += verdicts.len();

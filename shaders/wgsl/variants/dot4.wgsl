@@ -27,6 +27,8 @@ fn to_levels(x: mat4x4f, inverse_scale: f32) -> vec4u {
         to_bytes(y[2], inverse_scale), to_bytes(y[3], inverse_scale));
 }
 
+fn multiply_columns(x: mat4x4f, y: mat4x4f) -> mat4x4f { return mat4x4f(x[0] * y[0], x[1] * y[1], x[2] * y[2], x[3] * y[3]); }
+
 // As bits, which order as the magnitudes do, with a NaN on top.
 fn peak_bits(x: mat4x4f) -> vec4u {
     let mask = vec4u(0x7FFFFFFF);

@@ -1,39 +1,44 @@
 // `gemv` multiplies in f32, and each thread loads its own activations.
 
-// One k-block's sums.
-struct Dots { first: mat4x4f, second: mat4x4f, inputs: mat4x4f }
+// One k-block's sums. `inputs` has a component for each row.
+struct Dots { first: mat4x4f, second: mat4x4f, inputs: vec4f }
 
-fn gained(start: u32, at: u32) -> mat4x4f {
-    if NORMED { return multiply_columns(input[start + at], gains[at]); }
-    return input[start + at];
+// Eight activations of one row, with the gains. `start` is the row's first sixteen.
+fn gained(start: u32, k_block: u32, eighth: u32) -> mat2x4f {
+    let at = 2 * k_block + eighth / 2;
+    let low = eighth % 2 * 2;
+    let x = mat2x4f(input[start + at][low], input[start + at][low + 1]);
+    if NORMED { return mat2x4f(x[0] * gains[at][low], x[1] * gains[at][low + 1]); }
+    return x;
 }
 
-fn add_eight(dots: Dots, quad: u32, k_block: u32, eighth: u32, low: mat4x4f, high: mat4x4f) -> Dots {
+fn add_eight(dots: Dots, quad: u32, k_block: u32, eighth: u32, starts: vec4u) -> Dots {
+    let a = gained(starts.x, k_block, eighth);
+    let b = gained(starts.y, k_block, eighth);
+    let c = gained(starts.z, k_block, eighth);
+    let d = gained(starts.w, k_block, eighth);
+    let low = mat4x4f(a[0], b[0], c[0], d[0]);
+    let high = mat4x4f(a[1], b[1], c[1], d[1]);
     let first = load_eight(op.matrix, quad, k_block, eighth);
     let second = load_eight(op.matrix, quad + 2, k_block, eighth);
     return Dots(
         fma_tile(fma_tile(dots.first, first.low, low), first.high, high),
         fma_tile(fma_tile(dots.second, second.low, low), second.high, high),
-        dots.inputs + low + high);
-}
-
-// `part` is 0 or 1, for the k-block's first or last sixteen inputs.
-fn add_sixteen(dots: Dots, quad: u32, k_block: u32, part: u32, starts: vec4u) -> Dots {
-    let at = 2 * k_block + part;
-    let a = gained(starts.x, at);
-    let b = gained(starts.y, at);
-    let c = gained(starts.z, at);
-    let d = gained(starts.w, at);
-    let halfway =
-        add_eight(dots, quad, k_block, 2 * part, mat4x4f(a[0], b[0], c[0], d[0]), mat4x4f(a[1], b[1], c[1], d[1]));
-    return add_eight(halfway, quad, k_block, 2 * part + 1, mat4x4f(a[2], b[2], c[2], d[2]), mat4x4f(a[3], b[3], c[3], d[3]));
+        dots.inputs + vec4f(1) * (low + high));
 }
 
 fn k_block_dots(quad: u32, k_block: u32, starts: vec4u) -> Dots {
-    if ROWS == 1 { return add_sixteen(add_sixteen(Dots(), quad, k_block, 0u, starts), quad, k_block, 1u, starts); }
-    // Four rows of a whole k-block would take 128 registers. No compiler unrolls a loop whose length it cannot see.
     var dots = Dots();
-    for (var part = 0u; part < min(2, 2 * op.matrix.k_blocks); part++) { dots = add_sixteen(dots, quad, k_block, part, starts); }
+    if ROWS == 1 {
+        dots = add_eight(dots, quad, k_block, 0u, starts);
+        dots = add_eight(dots, quad, k_block, 1u, starts);
+        dots = add_eight(dots, quad, k_block, 2u, starts);
+        return add_eight(dots, quad, k_block, 3u, starts);
+    }
+    // Unrolled, four rows would hold 128 activations in registers. So the compiler is not shown that the bound is 4.
+    for (var eighth = 0u; eighth < min(4, 4 * op.matrix.k_blocks); eighth++) {
+        dots = add_eight(dots, quad, k_block, eighth, starts);
+    }
     return dots;
 }
 
@@ -47,9 +52,8 @@ fn accumulate(thread: u32, quad: u32, first_row: u32) -> Sums {
     for (var k_block = thread / ACROSS; k_block < op.matrix.k_blocks; k_block += K_LANES) {
         let dots = k_block_dots(quad, k_block, starts);
         if IS_QUANTIZED {
-            let input_sums = vec4f(1) * dots.inputs;
-            sums.first = add_group(sums.first, dots.first, input_sums, group_of(op.matrix, quad, k_block));
-            sums.second = add_group(sums.second, dots.second, input_sums, group_of(op.matrix, quad + 2, k_block));
+            sums.first = add_group(sums.first, dots.first, dots.inputs, group_of(op.matrix, quad, k_block));
+            sums.second = add_group(sums.second, dots.second, dots.inputs, group_of(op.matrix, quad + 2, k_block));
         } else {
             sums.first += dots.first;
             sums.second += dots.second;

@@ -14,6 +14,12 @@ from card.machine import FOLDER, Machine
 from card.report import Failure, Report
 
 TOLERANCE = 0.004
+# For int8 activations, as on the CPU.
+INT8_TOLERANCE = 0.06
+
+
+def tolerance(machine: Machine, backend: str) -> float:
+    return INT8_TOLERANCE if "dot4" in machine.devices.get(backend, {}).get("kernels", "") else TOLERANCE
 
 
 def doctor(machine: Machine, report: Report) -> None:
@@ -47,7 +53,7 @@ def verdict(device: dict[str, Any]) -> list[str]:
 
 def checkpoints(backend: str, machine: Machine, report: Report) -> None:
     report.paragraph(f"## Tiny checkpoints on {backend}")
-    report.table("Checkpoint", f"Worst row of logits, up to {TOLERANCE}", "Answer")
+    report.table("Checkpoint", f"Worst row of logits, up to {tolerance(machine, backend)}", "Answer")
     for expected_file in sorted(FOLDER.glob("checkpoints/expected/*.json")):
         report.row([expected_file.stem], partial(checkpoint, machine, backend, expected_file))
 
@@ -64,7 +70,7 @@ def checkpoint(machine: Machine, backend: str, expected_file: Path) -> list[str]
     chat = expected["chats"][0]
     answer = machine.halfbyte("run", *model, chat["messages"][0]["content"], "--max-tokens=100")
     cells = [f"{max(errors):.4f}", repr(answer["text"])]
-    if not all(error <= TOLERANCE for error in errors) or answer["output_ids"] != chat["output_ids"]:
+    if not all(error <= tolerance(machine, backend) for error in errors) or answer["output_ids"] != chat["output_ids"]:
         raise Failure(", ".join(cells))
     return cells
 
