@@ -83,7 +83,7 @@ fn running_out_of_gpu_memory_says_how_much_was_asked_for() {
     let message =
         synthetic::try_load(backend, &config, &Default::default(), Workload::default()).err().unwrap().to_string();
     assert!(message.starts_with("the GPU ran out of memory with 1"), "{message}");
-    assert_eq!(gpu.counts().dispatches, 0, "it is found before any weight is read");
+    assert_eq!(gpu.counts().dispatches, at_start, "it is found before any weight is read");
 }
 
 #[test]
