@@ -91,12 +91,18 @@ fn with_an_int8_embedding_it_takes_under_420_mb() {
     assert!((330_000_000..420_000_000).contains(&reserved));
 }
 
-/// The model is one layer of it, and part of its vocabulary: the waits depend on neither.
 #[test]
 fn a_browser_waits_for_the_first_token_alone_and_then_16_times_for_64() {
-    let options = Options { steps_per_wait: Options::BROWSER_STEPS_PER_WAIT, ..strict() };
-    let (mut engine, gpu) =
-        load(options, [1, 4096], &LoadOptions::default(), Workload { no_speculation: true, ..Workload::default() });
+    let options = Options {
+        steps_per_wait: Options::BROWSER_STEPS_PER_WAIT,
+        ..Options::strict(Variant { dot4: true, ..Variant::default() })
+    };
+    let (mut engine, gpu) = load(
+        options,
+        [LAYERS as usize, VOCABULARY],
+        &LoadOptions::default(),
+        Workload { no_speculation: true, ..Workload::default() },
+    );
     ask(&mut engine, 5, 1 + 64);
     pollster::block_on(engine.step()).unwrap();
     let first = gpu.counts();

@@ -80,6 +80,7 @@ fn running_out_of_gpu_memory_says_how_much_was_asked_for() {
     taken.push(vec![1; 1 << 30]);
     let config = synthetic::qwen2(1, [1024, 128, 40_000], [8, 1]);
     let gpu = backend.gpu();
+    let at_start = gpu.counts().dispatches;
     let message =
         synthetic::try_load(backend, &config, &Default::default(), Workload::default()).err().unwrap().to_string();
     assert!(message.starts_with("the GPU ran out of memory with 1"), "{message}");

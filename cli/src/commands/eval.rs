@@ -78,6 +78,7 @@ impl Eval {
                 folder.checkpoint.config.vocabulary == model.vocabulary && folder.tokenizer()?.encode(&text)? == tokens;
             ensure!(comparable, "{}: has another vocabulary; compare two versions of one model", against.display());
             options.quantize = None;
+            options.int8_embedding = false;
             options.kv_cache = KvCache::F16;
             options.model_format = None;
             other = Some(Scorer::load(&folder, &options, window)?);
