@@ -3,6 +3,7 @@
 //! These need the hub, and a `shared` folder beside the repository with SmolLM2-135M-Instruct in AWQ and WikiText-2.
 
 mod screened_head;
+mod webgpu_variants;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -92,21 +93,6 @@ fn webgpu_gives_the_awq_models_answer_and_perplexity() {
     ]);
     assert_eq!([&answer["text"], &answer["backend"]], ["The capital of France is Paris.", "wgpu"]);
     assert_near(&eval(&awq(), &["--windows=2", "--backend=wgpu"])["perplexity"], 17.216, 0.005);
-}
-
-/// Each takes a minute or more on lavapipe, so `cargo xtask webgpu-variants` runs this.
-#[test]
-#[ignore = "slow"]
-fn every_webgpu_variant_gives_the_references_perplexity() {
-    let reference = eval(&awq(), &["--windows=1", "--backend=reference"])["perplexity"].as_f64().unwrap();
-    for variant in halfbyte::internal::WgpuKernels::ALL {
-        let found = eval(&awq(), &["--windows=1", "--wgpu-kernels", variant.name()]);
-        println!("{}: {}, beside {reference}", variant.name(), found["perplexity"]);
-        assert_near(&found["perplexity"], reference, 0.005);
-    }
-    let found = eval(&awq(), &["--windows=1", "--backend=wgpu", "--embedding=int8"]);
-    println!("int8 embedding: {}", found["perplexity"]);
-    assert_near(&found["perplexity"], reference, 0.005);
 }
 
 #[test]

@@ -77,7 +77,7 @@ pub fn run_all() -> Result<()> {
 }
 
 pub fn run_webgpu_variants() -> Result<()> {
-    let test = "test --locked --workspace --test real_models -- --ignored --nocapture every_webgpu_variant";
+    let test = "test --locked --workspace --test real_models -- --ignored --nocapture webgpu_variants";
     command("cargo", test).envs(lavapipe::environment()?).run()
 }
 
