@@ -20,6 +20,8 @@ use halfbyte_core::backend::Backend;
 use halfbyte_core::{Error, Result};
 
 use backend::Cpu;
+#[cfg(target_arch = "wasm32")]
+pub use pool::join_pool;
 
 /// A family of kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,10 +97,13 @@ pub fn open(kernels: Option<Kernels>, threads: NonZeroUsize) -> Result<Box<dyn B
     })?
 }
 
-/// Starts a backend with WebAssembly's SIMD, on the caller's thread.
+/// Starts a backend with WebAssembly's SIMD. Its threads are the caller's and those that call [`join_pool`].
 #[cfg(target_arch = "wasm32")]
-pub fn open_wasm() -> Result<Box<dyn Backend>> {
-    Cpu::start(isa::Simd128, NonZeroUsize::MIN, "WebAssembly's 128-bit vectors")
+pub fn open_wasm(relaxed_simd: bool, threads: NonZeroUsize, reason: &str) -> Result<Box<dyn Backend>> {
+    match relaxed_simd {
+        true => Cpu::start(isa::Simd128::<true>, threads, reason),
+        false => Cpu::start(isa::Simd128::<false>, threads, reason),
+    }
 }
 
 #[cfg(test)]

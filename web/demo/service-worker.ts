@@ -1,7 +1,9 @@
 // Keeps the site's own files, so that a second visit works offline. Models are the package's business.
 
-/** Both are defined by the build. */
+/** All three are defined by the build. */
 declare const SITE_FILES: string[];
+/** The package's parts that load on first use, and are kept from then on. */
+declare const OPTIONAL_FILES: string[];
 declare const SITE_VERSION: string;
 
 // TypeScript's worker library cannot share a program with the DOM's, so the little that is needed is declared here.
@@ -24,7 +26,9 @@ const { scope } = self.registration;
 /** Caches belong to the origin, which may hold several copies of the site. */
 const PREFIX = `halfbyte-site ${scope} `;
 const CACHE = PREFIX + SITE_VERSION;
-const FILES = new Set(SITE_FILES.map((name) => new URL(name, scope).href));
+const addresses = (names: string[]): Set<string> => new Set(names.map((name) => new URL(name, scope).href));
+const FILES = addresses(SITE_FILES);
+const OPTIONAL = addresses(OPTIONAL_FILES);
 
 self.addEventListener("install", (event) => {
   event.waitUntil(precache());
@@ -38,7 +42,9 @@ self.addEventListener("fetch", (event) => {
   const url = new URL(event.request.url);
   const path = url.origin + url.pathname;
   const file = path === scope ? `${scope}index.html` : path;
-  if (event.request.method === "GET" && FILES.has(file)) event.respondWith(respond(event.request, file));
+  if (event.request.method !== "GET") return;
+  if (FILES.has(file)) event.respondWith(respond(event.request, file));
+  if (OPTIONAL.has(file)) event.respondWith(respondAndKeep(event.request, file));
 });
 
 async function precache(): Promise<void> {
@@ -60,6 +66,13 @@ async function respond(request: Request, file: string): Promise<Response> {
   const cached = await caches.match(file, { cacheName: CACHE, ignoreVary: true });
   // A copy, because some hosts redirect index.html, and a navigation refuses a response that was redirected.
   return cached ? new Response(cached.body, cached) : response;
+}
+
+async function respondAndKeep(request: Request, file: string): Promise<Response> {
+  const response = await respond(request, file);
+  // Storage that is full must not cost the page its file.
+  if (response.ok) await (await caches.open(CACHE)).put(file, response.clone()).catch(() => undefined);
+  return response;
 }
 
 export {};

@@ -5,6 +5,7 @@ import type { DeviceOptions, GenerateOptions, LoadOptions } from "./types.js";
 
 const MAX_COUNT = 2 ** 31;
 const MAX_STOP_STRINGS = 64;
+const MAX_THREADS = 64;
 
 export function refuse(message: string): never {
   throw new HalfbyteError("request", message);
@@ -18,9 +19,9 @@ export function isRecord(value: unknown): value is Record<string, unknown> {
 }
 
 const isText = (value: unknown): boolean => typeof value === "string";
-const count = (least: number): Rule => [
-  `a whole number from ${least} to ${MAX_COUNT}`,
-  (value) => Number.isInteger(value) && Number(value) >= least && Number(value) <= MAX_COUNT,
+const count = (least: number, most = MAX_COUNT): Rule => [
+  `a whole number from ${least} to ${most}`,
+  (value) => Number.isInteger(value) && Number(value) >= least && Number(value) <= most,
 ];
 export const oneOf = (...choices: unknown[]): Rule => [
   choices.map((choice) => JSON.stringify(choice)).join(" or "),
@@ -36,6 +37,7 @@ const SIGNAL: Rule = ["an AbortSignal", (value) => isRecord(value) && "aborted" 
 export const DEVICE_RULES: Record<keyof DeviceOptions, Rule> = {
   backend: oneOf("auto", "webgpu", "cpu"),
   webgpuKernels: oneOf("baseline", "f16", "subgroups", "f16-subgroups"),
+  threads: count(1, MAX_THREADS),
   signal: SIGNAL,
 };
 

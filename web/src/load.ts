@@ -1,91 +1,19 @@
-// Starts a worker and waits for its first result.
+// The main entry's `load` and `doctor`: each starts a worker, and imports its code on first use.
 
-import { DEVICE_RULES, LOAD_RULES, checked } from "./arguments.js";
-import { Engine } from "./engine.js";
-import { HalfbyteError } from "./errors.js";
-import { Answer } from "./generation.js";
-import { completions } from "./openai.js";
-import { locate } from "./place.js";
-import type { Command, Report } from "./protocol.js";
-import { spawn, type Thread } from "./thread.js";
+import { diagnoseWith, loadWith, type Launcher } from "./launch.js";
+import { spawnTeam, whyNoHelpers } from "./team.js";
 import type { DeviceOptions, Diagnosis, LoadOptions, Model, Source } from "./types.js";
 
 /** Loads a model from a Hugging Face folder as it is, in a worker of its own. */
-export async function load(source: Source, options: LoadOptions = {}): Promise<Model> {
-  const { signal, onProgress, onNotice = warn, token, endpoint, ...settings } = checked(options, LOAD_RULES);
-  const place = await locate(source, { token, endpoint });
-  let engine: Engine | undefined;
-  return run<Model>(
-    (wasm) => ({ kind: "load", wasm, place, settings }),
-    signal,
-    (report, thread) => {
-      engine?.hear(report);
-      if (report.kind === "progress") onProgress?.(report.progress);
-      if (report.kind === "notice") onNotice(report.notice);
-      if (report.kind !== "loaded") return undefined;
-      const loaded = (engine = new Engine(thread));
-      return {
-        info: report.info,
-        generate: (prompt, options = {}) => new Answer(loaded, prompt, options),
-        chat: { completions: completions(loaded, report.info.name) },
-        dispose: () => loaded.dispose(),
-      };
-    },
-  );
+export function load(source: Source, options: LoadOptions = {}): Promise<Model> {
+  return loadWith(async () => inWorker(await import("./payload-engine.js")), source, options);
 }
 
 /** Runs every kernel of the backend that `load` would pick, and compares each with a reference. */
-export async function doctor(options: DeviceOptions = {}): Promise<Diagnosis> {
-  const { signal, ...settings } = checked(options, DEVICE_RULES);
-  return run(
-    (wasm) => ({ kind: "doctor", wasm, settings }),
-    signal,
-    (report, thread) => {
-      if (report.kind !== "diagnosis") return undefined;
-      thread.terminate();
-      return report.diagnosis;
-    },
-  );
+export function doctor(options: DeviceOptions = {}): Promise<Diagnosis> {
+  return diagnoseWith(async () => inWorker(await import("./payload-doctor.js")), options);
 }
 
-function warn(notice: string): void {
-  console.warn(`halfbyte: ${notice}`);
-}
-
-/** Resolves with the first result that `hear` makes of a report. If anything fails before that, the worker ends. */
-async function run<Result>(
-  command: (wasm: string) => Command,
-  signal: AbortSignal | undefined,
-  hear: (report: Report, thread: Thread) => Result | undefined,
-): Promise<Result> {
-  const { script, wasm } = await import("./payload.js");
-  signal?.throwIfAborted();
-  return new Promise((resolve, reject) => {
-    const fail = (reason: unknown): void => {
-      signal?.removeEventListener("abort", abort);
-      thread.terminate();
-      // eslint-disable-next-line @typescript-eslint/prefer-promise-reject-errors -- a signal's reason can be anything
-      reject(reason);
-    };
-    const abort = (): void => {
-      fail(signal?.reason);
-    };
-    const thread = spawn(script, (report) => {
-      try {
-        const result = hear(report, thread);
-        if (report.kind === "ended") fail(new HalfbyteError(report.error.code, report.error.message));
-        if (result === undefined) return;
-        signal?.removeEventListener("abort", abort);
-        resolve(result);
-      } catch (thrownByCallback) {
-        fail(thrownByCallback);
-      }
-    });
-    signal?.addEventListener("abort", abort);
-    try {
-      thread.send(command(wasm));
-    } catch (cause) {
-      fail(new HalfbyteError("request", `the source cannot be passed to a worker: ${String(cause)}`));
-    }
-  });
+function inWorker({ script, wasm }: typeof import("./payload-engine.js")): Launcher {
+  return { wasm, whyOneThread: whyNoHelpers(), start: (hear) => spawnTeam(script, hear) };
 }

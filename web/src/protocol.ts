@@ -22,10 +22,59 @@ export interface SentImage {
   lowDetail: boolean;
 }
 
-/** `wasm` is the engine, gzipped and in base 64. */
+/** The same `bytes` to write at each of `offsets`. */
+export interface Patch {
+  bytes: number[];
+  offsets: number[];
+}
+
+/** A wasm module as the package ships it. */
+export interface Wasm {
+  /** In base 64. */
+  gzipped: string;
+  /** The size that its memory starts at. */
+  pages: number;
+  /** Makes it import memory that is not shared. */
+  unshare: Patch;
+  /** Turns its relaxed SIMD instructions into traps. */
+  unrelax: Patch;
+}
+
+/** What every thread of an engine instantiates. */
+export interface Compiled {
+  module: WebAssembly.Module;
+  memory: WebAssembly.Memory;
+}
+
+/** The CPU backend's threads, the engine's own included. */
+export interface Threads {
+  count: number;
+  reason: string;
+  fewerThanAsked?: boolean;
+}
+
+/** What a worker's first command has. */
+export interface Start {
+  wasm: Wasm;
+  settings: DeviceSettings;
+  threads: Threads;
+}
+
+/** What a worker asks of the page. */
+export type Need = { kind: "need-images" } | ({ kind: "need-helpers"; count: number } & Compiled);
+
+/** The answer to a `Need`. */
+export interface Supply {
+  kind: "supply";
+  wasm?: Wasm;
+  problem?: string;
+}
+
 export type Command =
-  | { kind: "load"; wasm: string; place: Place; settings: LoadSettings }
-  | { kind: "doctor"; wasm: string; settings: DeviceSettings }
+  | ({ kind: "load"; place: Place; settings: LoadSettings } & Start)
+  | ({ kind: "doctor" } & Start)
+  | ({ kind: "help" } & Compiled)
+  | Supply
   | { kind: "ask"; id: number; question: string; images: SentImage[] }
   | { kind: "cancel"; id: number }
   | { kind: "dispose" };
@@ -43,6 +92,9 @@ export type Update = { id: number } & (
 );
 
 export type Report =
+  | Need
+  /** A helper is about to join the pool. */
+  | { kind: "ready" }
   | { kind: "progress"; progress: Progress }
   | { kind: "notice"; notice: string }
   | { kind: "loaded"; info: ModelInfo }

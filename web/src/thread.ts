@@ -5,10 +5,10 @@ import { builtin, inNode } from "./node.js";
 import type { Command, Report } from "./protocol.js";
 
 export interface Thread {
-  send(command: Command): void;
+  send: (command: Command) => void;
   /** Whether the worker keeps a Node process running. */
-  keepAlive(alive: boolean): void;
-  terminate(): void;
+  keepAlive: (alive: boolean) => void;
+  terminate: () => void;
 }
 
 export function spawn(script: string, hear: (report: Report) => void): Thread {
@@ -48,6 +48,10 @@ function inNodeWorker(script: string, hear: (report: Report) => void, crash: (me
   worker.on("message", hear).on("error", (error) => {
     crash(error.message);
   });
+  const onExit = (): void => {
+    crash("the worker was ended from outside");
+  };
+  worker.on("exit", onExit);
   return {
     send: (command) => {
       worker.postMessage(command);
@@ -56,6 +60,6 @@ function inNodeWorker(script: string, hear: (report: Report) => void, crash: (me
       if (alive) worker.ref();
       else worker.unref();
     },
-    terminate: () => void worker.terminate(),
+    terminate: () => void worker.off("exit", onExit).terminate(),
   };
 }

@@ -14,6 +14,11 @@ export interface DeviceOptions {
   backend?: "auto" | "webgpu" | "cpu";
   /** Forces these kernels, within WebGPU's default limits. By default the fastest that the adapter can run. */
   webgpuKernels?: WebGpuKernels;
+  /**
+   * The CPU backend's threads, from 1 to 64. By default one for each core, up to 8. More than one needs Node or a page
+   * that is cross-origin isolated. `info.device` says how many run, and why.
+   */
+  threads?: number;
   /** Stops the work and rejects with the signal's reason. What was downloaded stays in the cache. */
   signal?: AbortSignal;
 }

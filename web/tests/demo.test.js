@@ -98,7 +98,7 @@ test("on WebGPU", async (t) => {
   await t.test("a link fills the form in but downloads nothing", async () => {
     await page.evaluate(async () => void (await navigator.serviceWorker.ready));
     assert.equal(await page.getByLabel("Hub id or URL").inputValue(), `${server.url}/tiny/qwen2-awq`);
-    assert.doesNotMatch(JSON.stringify(server.requests), /\/tiny\//);
+    assert.doesNotMatch(JSON.stringify(server.requests), /\/tiny\/|payload-images/);
   });
 
   await t.test("loads, says what it runs on, and answers", async () => {
@@ -298,7 +298,7 @@ test("folders", async (t) => {
 });
 
 test("images", async (t) => {
-  const { page } = await visit(t, { model: "/tiny/internvl2-awq" });
+  const { page, server } = await visit(t, { model: "/tiny/internvl2-awq" });
   const [, , , TALL, SMALL, BOTH] = expected("internvl2-awq").chats;
   const names = (within) => page.locator(`${within} img`).evaluateAll((images) => images.map(({ alt }) => alt));
   const attach = (files) => page.locator("#attach-files").setInputFiles(files);
@@ -348,6 +348,17 @@ test("images", async (t) => {
     assert.equal(await page.evaluate(() => document.documentElement.scrollWidth - innerWidth), 0);
     await ask(page, "What is this?");
     assert.match((await lastReply(page).locator(".notice, .error").allTextContents()).join(), /turns? \w+ dropped\.$/);
+  });
+
+  await t.test("once they have been used, they work with the server down", async () => {
+    await server.close();
+    await (await page.context().newCDPSession(page)).send("Network.clearBrowserCache");
+    await page.reload();
+    await page.getByRole("button", { name: /^Load .*internvl2-awq/ }).click();
+    await loaded(page);
+    await attach(imagePath("small"));
+    await button(page, "Remove small.png").waitFor();
+    assert.equal(await ask(page, "What is this?"), SMALL.text);
   });
 });
 

@@ -98,7 +98,7 @@ test("a colour profile is applied, and a browser's JPEG and WebP are read", asyn
 
 test("the wasm SIMD kernels agree with the reference", async () => {
   const { ok, failures, device, checks } = await page.evaluate(() => globalThis.halfbyte.doctor({ backend: "cpu" }));
-  assert.deepEqual([ok, failures, checks > 50, device.includes("wasm-simd kernels")], [true, [], true, true]);
+  assert.deepEqual([ok, failures, checks > 50, device.includes("wasm-simd-relaxed kernels")], [true, [], true, true]);
 });
 
 test("Qwen2.5-0.5B's shapes load under default limits, in few requests and a small heap", async (t) => {

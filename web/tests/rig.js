@@ -92,6 +92,13 @@ export function allowAnyOrigin(request, response) {
   return request.method === "OPTIONS" && response.writeHead(204).end();
 }
 
+/** An `intercept` that makes pages cross-origin isolated. */
+export function isolate(request, response) {
+  response.setHeader("Cross-Origin-Opener-Policy", "same-origin");
+  response.setHeader("Cross-Origin-Embedder-Policy", "require-corp");
+  return false;
+}
+
 const QUIET = ["background-networking", "component-update", "sync", "quic"].map((name) => `--disable-${name}`);
 
 export function browserPath() {
@@ -106,6 +113,15 @@ export function browserPath() {
 export function launch({ webgpu = true, ...options } = {}) {
   const args = [...QUIET, ...(webgpu ? ["--enable-unsafe-webgpu"] : [])];
   return chromium.launch({ executablePath: browserPath(), args, ...options });
+}
+
+/** A browser context with the unpacked extension in `folder`, and a software adapter. */
+export function launchExtension(folder) {
+  return chromium.launchPersistentContext(scratch(), {
+    executablePath: browserPath(),
+    args: [...QUIET, "--enable-unsafe-webgpu", `--load-extension=${folder}`],
+    ignoreDefaultArgs: ["--disable-extensions"],
+  });
 }
 
 /** A blank page of `site` in a context of its own, where `halfbyte` is the package that `site` has under `/dist/`. */

@@ -3,12 +3,26 @@
 import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
 import { cpSync, readFileSync, readdirSync, writeFileSync } from "node:fs";
-import { join } from "node:path";
+import { basename, join } from "node:path";
 import { after, test } from "node:test";
 import { gzipSync } from "node:zlib";
 import * as vite from "vite";
-import { CHECKPOINTS, FRANCE, PARIS, WEB, allowAnyOrigin, launch, scratch, serve } from "./rig.js";
+import {
+  CHECKPOINTS,
+  FRANCE,
+  PARIS,
+  WEB,
+  allowAnyOrigin,
+  expected,
+  isolate,
+  launch,
+  packagePage,
+  scratch,
+  serve,
+} from "./rig.js";
 
+/** A question with an image, so that each way of packaging must also find a part that loads on first use. */
+const PICTURE = expected("internvl2-awq").chats[2];
 const app = scratch();
 const installed = join(app, "node_modules/halfbyte");
 const run = (program, args, cwd = app) => execFileSync(program, args, { cwd, encoding: "utf8", timeout: 60_000 });
@@ -16,7 +30,7 @@ const write = (file, text) => writeFileSync(join(app, file), text);
 const ask = (from, source, options) => `
   import { load } from "${from}";
   const model = await load("${source}", ${JSON.stringify(options)});
-  const answer = model.info.backend + ": " + (await model.generate(${JSON.stringify(FRANCE)}).text());
+  const answer = model.info.backend + ": " + (await model.generate(${JSON.stringify(PICTURE.messages)}).text());
   globalThis.document ? (document.title = answer) : console.log(answer);`;
 const pageThatAsks = (from) => `<!doctype html><script type="module">${ask(from, "/model", {})}</script>`;
 
@@ -24,7 +38,7 @@ const pageThatAsks = (from) => `<!doctype html><script type="module">${ask(from,
 const [{ filename }] = JSON.parse(run("npm", ["pack", "--json", "--ignore-scripts", "--pack-destination", app], WEB));
 write("package.json", `{ "type": "module" }`);
 run("npm", ["install", "--offline", "--no-audit", filename]);
-cpSync(join(CHECKPOINTS, "qwen2-awq"), join(app, "public/model"), { recursive: true });
+cpSync(join(CHECKPOINTS, "internvl2-awq"), join(app, "public/model"), { recursive: true });
 write("index.html", pageThatAsks("halfbyte"));
 const browser = await launch();
 after(() => browser.close());
@@ -34,19 +48,66 @@ async function assertAnswers(url) {
   const failed = new Promise((_, reject) => page.on("pageerror", reject));
   await page.goto(url);
   await Promise.race([failed, page.waitForFunction(() => document.title, null, { timeout: 120_000 })]);
-  assert.equal(await page.title(), `cpu: ${PARIS}`);
+  assert.equal(await page.title(), `cpu: ${PICTURE.text}`);
   await page.close();
 }
 
-test("it has no dependencies, and its code and wasm are under 1.5 MB gzipped", (t) => {
+test("it has no dependencies", () => {
   assert.deepEqual(
     readdirSync(join(app, "node_modules")).filter((name) => !name.startsWith(".")),
     ["halfbyte"],
   );
-  const code = readdirSync(join(installed, "dist")).filter((file) => file.endsWith(".js"));
-  const bytes = code.reduce((sum, file) => sum + gzipSync(readFileSync(join(installed, "dist", file))).length, 0);
-  t.diagnostic(`${bytes} bytes gzipped`);
-  assert.ok(bytes < 1_500_000);
+});
+
+/** A page of its own site, and what that has fetched of the package so far. */
+async function visit(t, intercept) {
+  const site = await serve({ "/": installed, "/models/": CHECKPOINTS }, intercept);
+  const page = await packagePage(browser, site);
+  t.after(() => page.close().then(site.close));
+  const fetched = () => site.requests.filter(({ url }) => url.startsWith("/dist/")).map(({ url }) => basename(url));
+  return { page, site, fetched };
+}
+
+const gzippedBytes = (file) => gzipSync(readFileSync(join(installed, "dist", file))).length;
+
+/** Runs in the page. */
+async function chat([name, options, messages]) {
+  const model = await globalThis.halfbyte.load(`/models/${name}`, options);
+  const text = model.generate(messages).text();
+  return text.catch(({ code, message }) => `${code}: ${message}`).finally(() => model.dispose());
+}
+
+for (const [where, options, intercept] of [
+  ["WebGPU", { backend: "webgpu" }],
+  ["the CPU", { backend: "auto" }],
+  ["two threads", { backend: "auto", threads: 2 }, isolate],
+]) {
+  test(`a plain chat on ${where} downloads under 1.5 MB of it, gzipped`, async (t) => {
+    const { page, fetched } = await visit(t, intercept);
+    assert.equal(await page.evaluate(chat, ["qwen2-awq", options, FRANCE]), PARIS);
+    const bytes = fetched().reduce((sum, file) => sum + gzippedBytes(file), 0);
+    t.diagnostic(`${bytes} bytes gzipped`);
+    assert.deepEqual(fetched(), ["index.js", "payload-engine.js"]);
+    assert.ok(bytes < 1_500_000);
+  });
+}
+
+test("the op suite and the image decoders load on first use", async (t) => {
+  const { page, fetched } = await visit(t);
+  assert.ok(await page.evaluate(async () => (await globalThis.halfbyte.doctor({ backend: "cpu" })).ok));
+  assert.deepEqual(fetched(), ["index.js", "payload-doctor.js"]);
+  assert.equal(await page.evaluate(chat, ["internvl2-awq", {}, PICTURE.messages]), PICTURE.text);
+  assert.deepEqual(fetched().slice(2), ["payload-engine.js", "payload-images.js"]);
+  for (const file of fetched()) t.diagnostic(`${file}: ${gzippedBytes(file)} bytes gzipped`);
+});
+
+test("an image is refused by its place if the decoders cannot be downloaded", async (t) => {
+  const { page } = await visit(
+    t,
+    ({ url }, response) => url.includes("payload-images") && response.writeHead(503).end(),
+  );
+  const failure = await page.evaluate(chat, ["internvl2-awq", {}, PICTURE.messages]);
+  assert.match(failure, /^request: `messages\[0].content\[0].*the image decoders cannot be downloaded/);
 });
 
 test("it runs under vite dev, and is harmless in server rendering", async (t) => {
@@ -61,6 +122,7 @@ test("it runs under vite dev, and is harmless in server rendering", async (t) =>
 test("importing it starts nothing and touches no global", () => {
   const state = "[Object.getOwnPropertyNames(globalThis), process.getActiveResourcesInfo()].join()";
   const probe = `await new Promise(setImmediate); const before = ${state}; await import("halfbyte");
+    await import("halfbyte/in-worker");
     await new Promise((resolve) => setTimeout(resolve, 50)); await new Promise(setImmediate);
     const after = ${state}; console.log(before === after || after);`;
   assert.equal(run("node", ["--input-type=module", "--eval", probe]), "true\n");
@@ -94,7 +156,9 @@ test("it runs with no bundler, from the page's origin and from another", async (
 
 test("it runs in Node, which exits even without dispose", () => {
   write("node.js", ask("halfbyte", "./public/model", { backend: "cpu" }));
-  assert.equal(run("node", ["node.js"]), `cpu: ${PARIS}\n`);
+  assert.equal(run("node", ["node.js"]), `cpu: ${PICTURE.text}\n`);
+  write("node.js", ask("halfbyte/in-worker", "./public/model", { backend: "cpu" }));
+  assert.equal(run("node", ["node.js"]), `cpu: ${PICTURE.text}\n`);
 });
 
 test("tsc --strict accepts the examples in the READMEs", () => {

@@ -1,14 +1,15 @@
 //! WebAssembly's 128-bit SIMD, two registers to a vector so that each broadcast input feeds sixteen outputs.
 //!
-//! It has no byte products and no fused multiply-add. Relaxed SIMD has both, but a module that uses it does not load at
-//! all in a browser that lacks it. So even and odd bytes are widened in place and meet in 16-bit dot products.
+//! Plain SIMD has no byte products and no fused multiply-add, so even and odd bytes are widened in place and meet in
+//! 16-bit dot products. Relaxed SIMD has both. A module that uses it does not load in an engine that lacks it, so there
+//! the npm package overwrites those instructions with traps, and runs only `Simd128<false>`.
 
 use std::arch::wasm32::*;
 
 use super::ops::Isa;
 
 #[derive(Clone, Copy)]
-pub struct Simd128;
+pub struct Simd128<const RELAXED: bool>;
 
 type Pair = [v128; 2];
 
@@ -31,6 +32,11 @@ macro_rules! loads {
             unsafe { [{ let $half = 0; $body }, { let $half = 1; $body }] }
         }
     )*};
+}
+
+#[target_feature(enable = "relaxed-simd")]
+fn with_relaxed_simd<R>(kernel: impl FnOnce() -> R) -> R {
+    kernel()
 }
 
 /// Widens sign-extended f16. Moved into an f32's fields, each is 2¹¹² too small, subnormals included.
@@ -56,8 +62,8 @@ fn reduce(values: Pair, join: impl Fn(v128, v128) -> v128) -> f32 {
     f32x4_extract_lane::<0>(join(two, i32x4_shuffle::<1, 1, 1, 1>(two, two)))
 }
 
-impl Isa for Simd128 {
-    const NAME: &str = "wasm-simd";
+impl<const RELAXED: bool> Isa for Simd128<RELAXED> {
+    const NAME: &str = if RELAXED { "wasm-simd-relaxed" } else { "wasm-simd" };
     const LANES: usize = 8;
     const QUANTIZED_ROWS: usize = 2;
     const DENSE_ROWS: usize = 2;
@@ -68,7 +74,7 @@ impl Isa for Simd128 {
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
-        kernel()
+        if RELAXED { with_relaxed_simd(kernel) } else { kernel() }
     }
 
     #[inline(always)]
@@ -104,7 +110,7 @@ impl Isa for Simd128 {
         fn add(a, b) = f32x4_add(a, b);
         fn mul(a, b) = f32x4_mul(a, b);
         fn div(a, b) = f32x4_div(a, b);
-        fn mul_add(a, b, c) = f32x4_add(f32x4_mul(a, b), c);
+        fn mul_add(a, b, c) = if RELAXED { f32x4_relaxed_madd(a, b, c) } else { f32x4_add(f32x4_mul(a, b), c) };
         fn max(a, b) = f32x4_pmax(b, a);
         fn min(a, b) = f32x4_pmin(b, a);
 
@@ -115,7 +121,9 @@ impl Isa for Simd128 {
         fn mul_shorts(a, b) = i32x4_dot_i16x8(a, b);
 
         fn begin_run(acc) = acc;
-        fn dot_nibbles(run, levels, inputs) = dot(run, levels, inputs);
+        // The relaxed product is defined only if its second operand has seven bits, which nibbles do and bytes do not.
+        fn dot_nibbles(run, levels, inputs) =
+            if RELAXED { i32x4_relaxed_dot_i8x16_i7x16_add(inputs, levels, run) } else { dot(run, levels, inputs) };
         fn dot_bytes(acc, levels, inputs) = dot(acc, levels, inputs);
     }
 

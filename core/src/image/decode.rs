@@ -58,6 +58,19 @@ impl Image {
         Ok(Self(Arc::new(upright.into_rgb8())))
     }
 
+    /// The width, and the pixels row by row at three bytes each.
+    #[doc(hidden)]
+    pub fn as_rgb(&self) -> (u32, &[u8]) {
+        (self.0.width(), self.0.as_raw())
+    }
+
+    /// The inverse of [`Self::as_rgb`].
+    #[doc(hidden)]
+    pub fn from_rgb(width: u32, rgb: Vec<u8>) -> Option<Self> {
+        let height = (rgb.len() / 3).checked_div(width as usize)?;
+        RgbImage::from_raw(width, height.try_into().ok()?, rgb).map(|image| Self(Arc::new(image)))
+    }
+
     /// Decodes a `data:` URL in base 64, whatever type it claims.
     #[doc(hidden)]
     pub fn from_data_url(url: &str) -> Result<Self> {

@@ -1,30 +1,34 @@
 // From a place to a loaded model.
 
+import type { Session } from "../../build/engine_bindings.js";
 import { HalfbyteError } from "../errors.js";
 import type { LoadSettings, Place } from "../protocol.js";
-import type { Listener } from "./folder.js";
+import { failure } from "./failure.js";
+import type { Folder, Listener } from "./folder.js";
 import { pin } from "./hub.js";
 import { Keeper } from "./keeper.js";
 import { LocalFolder, filesOnDisk, pickedFiles } from "./local.js";
 import { RemoteFolder } from "./remote.js";
-import { Session, failure, options } from "./wasm.js";
 
-export async function open(place: Place, settings: LoadSettings, listener: Listener): Promise<Session> {
+/** Each attempt at a load makes a folder of its own, because a folder's weights can be read only once. */
+type Load = (newFolder: () => Folder) => Promise<Session>;
+
+export async function open(place: Place, settings: LoadSettings, listener: Listener, load: Load): Promise<Session> {
   if (place.kind === "files" || place.kind === "path") {
     const files = place.kind === "files" ? pickedFiles(place.files) : filesOnDisk(place.name);
-    return Session.load(new LocalFolder(place.name, files, listener), options(settings));
+    return load(() => new LocalFolder(place.name, files, listener));
   }
   const keeper = new Keeper(place.name, settings.cache !== false, listener);
   const site = place.kind === "hub" ? await pin(place, keeper) : { base: place.name };
-  const folder = new RemoteFolder(place.name, site, keeper, listener);
+  let folder: RemoteFolder | undefined;
   try {
-    const session = await Session.load(folder, options(settings));
+    const session = await load(() => (folder = new RemoteFolder(place.name, site, keeper, listener)));
     await keeper.dropUnused();
     return session;
   } catch (thrown) {
     const { code, message } = failure(thrown);
     // Where the advice is to download a file again, the next load must do so.
     if (code === "file" && /download .*again/.test(message)) await keeper.dropAll();
-    throw new HalfbyteError(code, code === "file" ? folder.explain(message) : message);
+    throw new HalfbyteError(code, code === "file" && folder ? folder.explain(message) : message);
   }
 }

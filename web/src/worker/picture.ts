@@ -2,6 +2,8 @@
 
 import type { Failure, SentImage } from "../protocol.js";
 import type { Bytes } from "../store/store.js";
+import { decode, type Pixels } from "./decoder.js";
+import type { Port } from "./port.js";
 
 /** What PNG, WebP and JPEG call a colour profile. Finding one that is not there costs only time. */
 const PROFILE = /iCCP|cICP|ICCP|ICC_PROFILE/;
@@ -14,14 +16,24 @@ export class Picture {
   readonly lowDetail: boolean;
   readonly bytes: Bytes;
 
-  constructor({ file, place, lowDetail }: SentImage) {
+  constructor(
+    { file, place, lowDetail }: SentImage,
+    private readonly port: Port,
+  ) {
     this.place = place;
     this.lowDetail = lowDetail;
     this.bytes = typeof file === "string" ? fromDataUrl(file, place) : file;
   }
 
+  /** The wasm decodes first, so that the browser never decodes an image that is over the limits. */
+  async decode(): Promise<Pixels> {
+    const pixels = await decode(this.bytes, this.port);
+    const redrawn = await this.inSrgb();
+    return redrawn ? decode(redrawn, this.port).catch(() => pixels) : pixels;
+  }
+
   /** A PNG of it in sRGB, if it has a colour profile and there is a browser to apply that. */
-  async inSrgb(): Promise<Bytes | undefined> {
+  private async inSrgb(): Promise<Bytes | undefined> {
     if (typeof OffscreenCanvas !== "function") return undefined;
     if (!PROFILE.test(new TextDecoder("latin1").decode(this.bytes.subarray(0, HEADER_BYTES)))) return undefined;
     // Where the browser fails, slightly wrong colours are better than no answer.

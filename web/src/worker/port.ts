@@ -1,46 +1,69 @@
-// The worker's end of its channel, in a browser or in Node.
+// The engine's end of its channel to the caller.
 
-import { builtin, inNode } from "../node.js";
-import type { Command, Report } from "../protocol.js";
+import { inNode } from "../node.js";
+import type { Command, Need, Report, Supply } from "../protocol.js";
+import { failure } from "./failure.js";
 
-const parent = "importScripts" in globalThis || !inNode() ? undefined : builtin("node:worker_threads").parentPort;
-const turn = new MessageChannel();
-let inbox: Command[] = [];
-let wake: (() => void) | undefined;
+export class Port {
+  /** Whether the caller has left. Only a port on the caller's own thread lives to see that. */
+  closed = false;
+  private inbox: Command[] = [];
+  private wake: (() => void) | undefined;
+  private onSupply: ((supply: Supply) => void) | undefined;
+  private turn: MessageChannel | undefined;
 
-function receive(command: Command): void {
-  inbox.push(command);
-  wake?.();
-}
+  constructor(readonly report: (report: Report) => void) {}
 
-if (parent) parent.on("message", receive);
-else {
-  addEventListener("message", ({ data }: MessageEvent<Command>) => {
-    receive(data);
-  });
-}
-
-export function report(message: Report): void {
-  if (parent) parent.postMessage(message);
-  else postMessage(message);
-}
-
-/** The commands since the last call. With `wait`, at least one. */
-export async function commands(wait: boolean): Promise<Command[]> {
-  if (wait && inbox.length === 0) await new Promise<void>((resolve) => (wake = resolve));
-  const arrived = inbox;
-  inbox = [];
-  return arrived;
-}
-
-/** Lets messages in. A timer would be throttled. */
-export function breathe(): Promise<unknown> {
-  return new Promise((resolve) => {
-    if (parent) {
-      setImmediate(resolve);
+  readonly receive = (command: Command): void => {
+    if (command.kind === "supply") {
+      this.onSupply?.(command);
     } else {
-      turn.port1.onmessage = resolve;
-      turn.port2.postMessage(null);
+      this.inbox.push(command);
+      this.wake?.();
     }
-  });
+  };
+
+  readonly end = (thrown: unknown): void => {
+    this.report({ kind: "ended", error: failure(thrown) });
+  };
+
+  readonly close = (): void => {
+    this.closed = true;
+    this.receive({ kind: "dispose" });
+  };
+
+  /** The commands since the last call. With `wait`, at least one. */
+  async commands(wait: boolean): Promise<Command[]> {
+    if (wait) await this.arrival();
+    return this.inbox.splice(0);
+  }
+
+  /** The next command, which stays in the inbox. */
+  async arrival(): Promise<Command | undefined> {
+    if (this.inbox.length === 0) await new Promise<void>((resolve) => (this.wake = resolve));
+    return this.inbox[0];
+  }
+
+  /** Asks the caller for one thing at a time. */
+  async request(need: Need): Promise<Supply> {
+    const supply = await new Promise<Supply>((resolve) => {
+      this.onSupply = resolve;
+      this.report(need);
+    });
+    if (supply.problem !== undefined) throw new Error(supply.problem);
+    return supply;
+  }
+
+  /** Lets messages in. A timer would be throttled. */
+  breathe(): Promise<unknown> {
+    return new Promise((resolve) => {
+      if (inNode()) {
+        setImmediate(resolve);
+      } else {
+        this.turn ??= new MessageChannel();
+        this.turn.port1.onmessage = resolve;
+        this.turn.port2.postMessage(null);
+      }
+    });
+  }
 }

@@ -3,7 +3,7 @@
 use halfbyte_core::{Error, Result};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use wasm_bindgen::JsValue;
+use wasm_bindgen::prelude::*;
 
 /// The package's option for each flag, since the core gives advice in the command line's words.
 const OPTION_OF_FLAG: [(&str, &str); 4] = [
@@ -34,4 +34,10 @@ pub fn describe(error: &Error) -> Value {
 /// What a failed call throws.
 pub fn thrown(error: Error) -> JsValue {
     js_sys::JSON::parse(&describe(&error).to_string()).unwrap_or_else(|cause| cause)
+}
+
+/// A panic is a bug, but wasm would report it only as "unreachable".
+#[wasm_bindgen(start)]
+fn explain_panics() {
+    std::panic::set_hook(Box::new(|panic| wasm_bindgen::throw_str(&format!("halfbyte has a bug: {panic}"))));
 }

@@ -1,58 +1,46 @@
-//! Picks and starts a backend, and checks one.
+//! Starts the backend that `src/worker/device.ts` has picked.
+
+use std::num::NonZeroUsize;
 
 use halfbyte_core::backend::Backend;
-use halfbyte_core::conformance::{Suite, check};
 use halfbyte_core::{Error, Result};
 use halfbyte_wgpu::{Options, Variant};
 use serde::Deserialize;
-use serde_json::json;
 use wasm_bindgen::prelude::*;
 
-use crate::boundary::{parse, thrown};
-
-#[derive(Clone, Copy, Default, Deserialize, PartialEq)]
-#[serde(rename_all = "lowercase")]
-enum Wanted {
-    #[default]
-    Auto,
-    WebGpu,
-    Cpu,
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DeviceOptions {
+    /// Without it, the backend is WebGPU.
+    cpu: Option<CpuOptions>,
+    webgpu_kernels: Option<String>,
+    /// Whether a software adapter will do.
+    #[serde(default)]
+    even_in_software: bool,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct DeviceOptions {
-    backend: Wanted,
-    webgpu_kernels: Option<String>,
-    /// Why there is no WebGPU, if there is none.
-    no_webgpu: Option<String>,
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct CpuOptions {
+    /// The caller's, and one for each call of [`join_pool`].
+    threads: NonZeroUsize,
+    relaxed_simd: bool,
+    /// Why it is these threads and these kernels.
+    reason: String,
+    why_not_webgpu: Option<String>,
 }
 
 impl DeviceOptions {
-    /// Starts the backend. Under `auto`, it also says why it passed over WebGPU.
+    /// Starts the backend. It also says why WebGPU was passed over, if it was.
     pub async fn open(&self) -> Result<(Box<dyn Backend>, Vec<String>)> {
-        let asked_for = self.backend == Wanted::WebGpu || self.webgpu_kernels.is_some();
-        if self.backend == Wanted::Cpu {
-            return Ok((halfbyte_cpu::open_wasm()?, Vec::new()));
-        }
-        match self.webgpu(asked_for).await {
-            Ok(backend) => Ok((backend, Vec::new())),
-            Err(Error::Backend(reason)) if asked_for => {
-                Err(Error::Backend(format!("cannot use WebGPU: {reason}; or use --backend cpu")))
-            }
-            Err(Error::Backend(reason)) => {
-                Ok((halfbyte_cpu::open_wasm()?, vec![format!("not WebGPU, because {reason}")]))
-            }
-            Err(mistake) => Err(mistake),
-        }
+        let Some(cpu) = &self.cpu else { return Ok((self.webgpu().await?, Vec::new())) };
+        let reasons = cpu.why_not_webgpu.iter().map(|reason| format!("not WebGPU, because {reason}"));
+        Ok((halfbyte_cpu::open_wasm(cpu.relaxed_simd, cpu.threads, &cpu.reason)?, reasons.collect()))
     }
 
-    async fn webgpu(&self, even_in_software: bool) -> Result<Box<dyn Backend>> {
-        if let Some(reason) = &self.no_webgpu {
-            return Err(Error::Backend(reason.clone()));
-        }
+    async fn webgpu(&self) -> Result<Box<dyn Backend>> {
         let adapter = halfbyte_wgpu::choose(None).await?;
-        if adapter.is_software() && !even_in_software {
+        if adapter.is_software() && !self.even_in_software {
             return Err(Error::Backend(format!("{adapter} is no real GPU")));
         }
         let named = Variant::ALL.into_iter().find(|variant| Some(variant.name()) == self.webgpu_kernels.as_deref());
@@ -65,21 +53,8 @@ pub fn public_name(backend: &str) -> &str {
     if backend == "wgpu" { "webgpu" } else { backend }
 }
 
-/// Runs the op suite.
-#[wasm_bindgen]
-pub async fn doctor(options: String) -> Result<String, JsValue> {
-    let examine = async {
-        let (mut backend, reasons) = parse::<DeviceOptions>(&options)?.open().await?;
-        let verdicts = check(&mut *backend, Suite::Awkward, 0).await?;
-        let failures = Vec::from_iter(verdicts.iter().filter(|verdict| !verdict.passed()).map(ToString::to_string));
-        let device = backend.device();
-        Ok(json!({
-            "ok": failures.is_empty(),
-            "backend": public_name(device.backend),
-            "device": Vec::from_iter([device.description.clone()].into_iter().chain(reasons)).join("; "),
-            "checks": verdicts.len(),
-            "failures": failures,
-        }))
-    };
-    examine.await.map(|report| report.to_string()).map_err(thrown)
+/// Gives the calling thread to the CPU backend. It may call nothing else: wasm-bindgen's own state has no locks.
+#[wasm_bindgen(js_name = joinPool)]
+pub fn join_pool() {
+    halfbyte_cpu::join_pool();
 }

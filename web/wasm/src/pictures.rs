@@ -5,7 +5,6 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use halfbyte_core::image::{Image, Tile, Tiling};
 use halfbyte_core::{Error, Result};
-use js_sys::Uint8Array;
 use wasm_bindgen::prelude::*;
 
 #[wasm_bindgen]
@@ -22,8 +21,18 @@ extern "C" {
     #[wasm_bindgen(method, getter)]
     fn bytes(this: &Picture) -> Vec<u8>;
 
-    #[wasm_bindgen(method, js_name = inSrgb)]
-    async fn in_srgb(this: &Picture) -> JsValue;
+    /// Gives `Pixels`, or throws an `Error` that says why not.
+    #[wasm_bindgen(method, catch)]
+    async fn decode(this: &Picture) -> Result<JsValue, JsValue>;
+
+    /// `Pixels` in `src/worker/decoder.ts`.
+    type Pixels;
+
+    #[wasm_bindgen(method, getter)]
+    fn width(this: &Pixels) -> u32;
+
+    #[wasm_bindgen(method, getter)]
+    fn rgb(this: &Pixels) -> Vec<u8>;
 }
 
 /// The tiles of the last images, by a hash of their files. Every turn sends them again, and a photo is slow to decode.
@@ -35,12 +44,11 @@ impl TileCache {
         let earlier = std::mem::take(&mut self.0);
         let mut all = Vec::new();
         for picture in pictures {
-            let bytes = picture.bytes();
             let max_tiles = picture.low_detail().then_some(1);
-            let key = BuildHasherDefault::<DefaultHasher>::new().hash_one((&bytes, max_tiles));
+            let key = BuildHasherDefault::<DefaultHasher>::new().hash_one((picture.bytes(), max_tiles));
             let tiles = match earlier.get(&key) {
                 Some(tiles) => tiles.clone(),
-                None => tiling.cut(&decode(picture, &bytes).await?, max_tiles),
+                None => tiling.cut(&decode(picture).await?, max_tiles),
             };
             self.0.insert(key, tiles.clone());
             all.push(tiles);
@@ -49,9 +57,10 @@ impl TileCache {
     }
 }
 
-/// The core decodes first, so that the browser never decodes an image that is over the limits.
-async fn decode(picture: &Picture, bytes: &[u8]) -> Result<Image> {
-    let image = Image::decode(bytes).map_err(|error| Error::Request(format!("`{}`: {error}", picture.place())))?;
-    let redrawn = picture.in_srgb().await.dyn_into::<Uint8Array>().ok();
-    Ok(redrawn.and_then(|png| Image::decode(&png.to_vec()).ok()).unwrap_or(image))
+async fn decode(picture: &Picture) -> Result<Image> {
+    let refuse = |problem: &str| Error::Request(format!("`{}`: {problem}", picture.place()));
+    let explain = |thrown: JsValue| refuse(&String::from(thrown.unchecked_into::<js_sys::Error>().message()));
+    let decoded = picture.decode().await.map_err(explain)?;
+    let pixels: Pixels = decoded.unchecked_into();
+    Image::from_rgb(pixels.width(), pixels.rgb()).ok_or_else(|| refuse("the image has no pixels"))
 }

@@ -24,7 +24,7 @@ use crate::pictures::{Picture, TileCache};
 const CPU_FREE_BYTES: u64 = 4_000_000_000;
 /// A wasm instance reserves its whole KV cache at once, and a phone refuses a large one.
 const CPU_CONTEXT: usize = 4096;
-/// A step cannot be interrupted, so on one slow thread it is kept to a fraction of a second.
+/// A step cannot be interrupted, so even on one slow thread it is kept to a fraction of a second.
 const CPU_ROWS: usize = 32;
 const CPU_OUTPUT_ROWS: usize = 16;
 
@@ -191,8 +191,9 @@ impl Session {
     async fn open(files: &Files, options: &str) -> Result<Self> {
         let device: DeviceOptions = parse(options)?;
         let options: LoadOptions = parse(options)?;
-        let checkpoint = Checkpoint::open(files).await?;
+        // The backend comes first, so that a load that moves on to the CPU has read nothing twice.
         let (backend, reasons) = device.open().await?;
+        let checkpoint = Checkpoint::open(files).await?;
         let mut load_plan =
             LoadPlan::new(files, &checkpoint, Weights::Stored).await?.ok_or_else(|| no_weights(files))?;
         if let Some(format) = options.quantize {

@@ -1,27 +1,34 @@
 //! Builds the npm package and the demo site, and installs what tests them.
 
+mod payload;
+
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use base64::Engine;
-use flate2::Compression;
-use flate2::write::GzEncoder;
 use serde_json::json;
 
-use crate::shell::{Checked, add_target, command, conda, target_folder};
+use crate::shell::{Checked, command, conda, target_folder};
 
 const WASM: &str = "wasm32-unknown-unknown";
 const SERVER_SCRIPT: &str = "server/page.js";
 const DEMO_STATIC: &str = "web/demo/static";
 /// A committed copy of [`DEMO_STATIC`], because a crate's package holds only what is in its own folder.
 const SERVER_STATIC: &str = "server/static";
-const PUBLIC_MODULES: [&str; 5] = ["index", "cache", "errors", "load", "types"];
+const PUBLIC_MODULES: [&str; 6] = ["index", "in-worker", "cache", "errors", "load", "types"];
+const THREADS_CONFIG: &str = ".cargo/wasm-threads.toml";
+/// The package's wasm modules: each one's name, its file as Cargo builds it, and whether it has a worker of its own.
+const MODULES: [(&str, &str, bool); 3] = [
+    ("engine", "halfbyte_wasm.wasm", true),
+    ("doctor", "examples/halfbyte_doctor.wasm", true),
+    ("images", "examples/halfbyte_images.wasm", false),
+];
+/// How the site's files that load on first use begin.
+const OPTIONAL_FILES: [&str; 2] = ["payload-doctor", "payload-images"];
 
 /// One of the npm packages' programs, to run in `web`.
 pub fn tool(name: &str, words: &str) -> Result<Command> {
@@ -36,12 +43,13 @@ pub fn tool(name: &str, words: &str) -> Result<Command> {
     Ok(tool)
 }
 
-/// A cargo command for the engine's wasm.
+/// A cargo command for the package's wasm.
 pub fn cargo(verb: &str) -> Result<Command> {
     let mut cargo = command("cargo", &format!("{verb} --locked --package halfbyte-wasm --target {WASM}"));
-    if add_target(WASM).is_err() {
-        // A standard library works only with the compiler that built it, so conda-forge supplies both.
-        let programs = conda("wasm", &format!("rust=1.96 rust-std-{WASM}=1.96"))?.join("bin");
+    cargo.args(["--lib", "--examples", "--config", THREADS_CONFIG]).env("RUSTC_BOOTSTRAP", "1");
+    if add_std_source().is_err() {
+        // A standard library builds only with its own compiler, so conda-forge supplies both.
+        let programs = conda("wasm", &format!("rust=1.96 rust-src=1.96 rust-std-{WASM}=1.96"))?.join("bin");
         let others = std::env::var_os("PATH").unwrap_or_default();
         let path = std::env::join_paths([programs].into_iter().chain(std::env::split_paths(&others)))?;
         cargo.env("PATH", path).env_remove("RUSTC").env_remove("CARGO");
@@ -49,26 +57,31 @@ pub fn cargo(verb: &str) -> Result<Command> {
     Ok(cargo)
 }
 
+/// Installs the standard library's source, unless it is there.
+fn add_std_source() -> Result<()> {
+    let source = Path::new(command("rustc", "--print sysroot").read()?.trim()).join("lib/rustlib/src/rust/library");
+    if source.exists() { Ok(()) } else { command("rustup", "component add rust-src").run() }
+}
+
 /// Fills `web/dist`.
 pub fn package() -> Result<()> {
     cargo("build")?.args(["--profile", "wasm"]).run()?;
-    wasm_bindgen_cli_support::Bindgen::new()
-        .input_path(target_folder()?.join(WASM).join("wasm/halfbyte_wasm.wasm"))
-        .web(true)?
-        .typescript(true)
-        .remove_name_section(true)
-        .remove_producers_section(true)
-        .omit_default_module_path(true)
-        .generate("web/build")?;
-    let mut gzip = GzEncoder::new(Vec::new(), Compression::best());
-    gzip.write_all(&fs::read("web/build/halfbyte_wasm_bg.wasm")?)?;
-    let wasm = json!(base64::prelude::BASE64_STANDARD.encode(gzip.finish()?));
-    let script = json!(tool("esbuild", "src/worker/main.ts --bundle --minify --target=es2022")?.read()?);
+    let compiled = target_folder()?.join(WASM).join("wasm");
+    empty("web/build")?;
+    let wasms = MODULES.map(|(name, file, _)| payload::prepare(name, &compiled.join(file)));
 
     empty("web/dist")?;
-    fs::write("web/dist/payload.js", format!("export const script = {script};\nexport const wasm = {wasm};\n"))?;
-    let entry = "src/index.ts --bundle --format=esm --target=es2022 --external:./payload.js --outdir=dist";
-    tool("esbuild", entry)?.read()?;
+    for ((name, _, has_worker), wasm) in MODULES.into_iter().zip(wasms) {
+        let mut payload = format!("export const wasm = {};\n", wasm?);
+        if has_worker {
+            let script =
+                tool("esbuild", &format!("src/worker/{name}-main.ts --bundle --minify --target=es2022"))?.read()?;
+            payload += &format!("export const script = {};\n", json!(script));
+        }
+        fs::write(format!("web/dist/payload-{name}.js"), payload)?;
+    }
+    let entries = "src/index.ts src/in-worker.ts --bundle --format=esm --target=es2022 --outdir=dist";
+    tool("esbuild", entries)?.args(MODULES.map(|(name, ..)| format!("--external:./payload-{name}.js"))).read()?;
     tool("tsc", "--project tsconfig.types.json")?.run()?;
     for module in PUBLIC_MODULES {
         fs::copy(format!("web/build/types/{module}.d.ts"), format!("web/dist/{module}.d.ts"))?;
@@ -92,8 +105,11 @@ pub fn site() -> Result<()> {
     for name in &names {
         fs::read(Path::new("web/site").join(name))?.hash(&mut version);
     }
+    let is_optional = |name: &&String| OPTIONAL_FILES.iter().any(|start| name.starts_with(start));
+    let (optional, needed): (Vec<_>, Vec<_>) = names.iter().partition(is_optional);
     tool("esbuild", "demo/service-worker.ts --bundle --minify --outdir=site")?
-        .arg(format!("--define:SITE_FILES={}", json!(names)))
+        .arg(format!("--define:SITE_FILES={}", json!(needed)))
+        .arg(format!("--define:OPTIONAL_FILES={}", json!(optional)))
         .arg(format!("--define:SITE_VERSION=\"{:x}\"", version.finish()))
         .read()
         .map(drop)

@@ -4,6 +4,10 @@
 //! Each thread starts on its own contiguous partition of a job, which keeps its memory stream sequential, then steals
 //! from the others. The caller waits only for threads that joined, so one that the system has paused delays nothing.
 
+#[cfg_attr(not(target_arch = "wasm32"), path = "system.rs")]
+#[cfg_attr(target_arch = "wasm32", path = "wasm.rs")]
+mod worker;
+
 use std::cell::UnsafeCell;
 use std::io;
 use std::num::NonZeroUsize;
@@ -12,11 +16,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::thread;
 
-/// How long an idle worker spins before it sleeps. Longer than the gap between two steps.
-const SPIN_TIME: Duration = Duration::from_millis(1);
+#[cfg(target_arch = "wasm32")]
+pub use self::worker::join_pool;
+use self::worker::{Idleness, Worker};
+
 /// Spins between looks at the clock, or between yields to a thread that shares the core.
 const SPIN_BURST: u32 = 256;
 
@@ -52,7 +57,7 @@ unsafe impl Sync for Shared {}
 
 pub struct Pool {
     shared: Arc<Shared>,
-    workers: Vec<JoinHandle<()>>,
+    workers: Vec<Worker>,
 }
 
 impl Pool {
@@ -67,8 +72,7 @@ impl Pool {
         let mut pool = Self { shared, workers: Vec::new() };
         for index in 1..threads.get() {
             let shared = Arc::clone(&pool.shared);
-            pool.workers
-                .push(thread::Builder::new().name("halfbyte-cpu".into()).spawn(move || shared.worker_loop(index))?);
+            pool.workers.push(Worker::start(move || shared.worker_loop(index))?);
         }
         Ok(pool)
     }
@@ -90,7 +94,7 @@ impl Pool {
         shared.state.0.fetch_add(NEXT_JOB | OPEN, Release);
         // `unpark` makes no system call unless the worker really sleeps.
         for worker in &self.workers {
-            worker.thread().unpark();
+            worker.unpark();
         }
 
         shared.work(job, 0);
@@ -146,8 +150,8 @@ impl Drop for Pool {
     fn drop(&mut self) {
         self.shared.stopping.store(true, Relaxed);
         for worker in self.workers.drain(..) {
-            worker.thread().unpark();
-            worker.join().ok();
+            worker.unpark();
+            worker.join();
         }
     }
 }
@@ -155,7 +159,7 @@ impl Drop for Pool {
 impl Shared {
     fn worker_loop(&self, index: usize) {
         let mut last_job = 0;
-        let mut idle_since = None;
+        let mut idleness = Idleness::default();
         while !self.stopping.load(Relaxed) {
             let has_new_job = |state| state & OPEN != 0 && state / NEXT_JOB != last_job;
             let join = |state| has_new_job(state).then_some(state + 1);
@@ -171,12 +175,12 @@ impl Shared {
                 }
                 self.state.0.fetch_sub(1, Release);
                 last_job = state / NEXT_JOB;
-                idle_since = None;
-            } else if idle_since.get_or_insert_with(Instant::now).elapsed() < SPIN_TIME {
-                thread::yield_now();
-            } else {
+                idleness = Idleness::default();
+            } else if idleness.should_sleep() {
                 thread::park();
-                idle_since = None;
+                idleness = Idleness::default();
+            } else {
+                thread::yield_now();
             }
         }
     }
@@ -248,7 +252,7 @@ mod tests {
             pool.run_chunks(&mut visits, 1, round % 5, |index, visit| visit[0] += index + 1);
             assert!(visits.into_iter().eq(1..=round % 97));
             if round % 1000 == 0 {
-                thread::sleep(3 * SPIN_TIME);
+                thread::sleep(3 * worker::SPIN_TIME);
             }
         }
     }

@@ -1,0 +1,30 @@
+// Decodes image files, with a wasm module that the page supplies on first use.
+
+import bind from "../../build/images.js";
+import type { Bytes } from "../store/store.js";
+import { failure } from "./failure.js";
+import { compile, instantiate } from "./instance.js";
+import type { Port } from "./port.js";
+
+export interface Pixels {
+  width: number;
+  /** Three bytes to a pixel, row by row. */
+  rgb: Uint8Array;
+}
+
+/** Each file gets a new instance, because wasm memory never shrinks and a photo takes a lot. */
+export async function decode(file: Bytes, port: Port): Promise<Pixels> {
+  const { wasm } = await port.request({ kind: "need-images" }).catch((cause: unknown) => {
+    throw new Error(`the image decoders cannot be downloaded (${failure(cause).message}); reload when online`);
+  });
+  if (!wasm) throw new Error("the page sent no image decoders");
+  try {
+    const { Decoded } = await instantiate(bind, await compile(wasm, { shared: false }));
+    const decoded = new Decoded(file);
+    return { width: decoded.width(), rgb: decoded.rgb() };
+  } catch (cause) {
+    // The decoders refuse with a string. Anything else is a trap, which ends only this instance.
+    const message = typeof cause === "string" ? cause : `the image cannot be decoded (${String(cause)}); scale it down`;
+    throw new Error(message, { cause });
+  }
+}

@@ -1,0 +1,62 @@
+// Makes instances of the package's wasm modules. Each is built once, with shared memory and relaxed SIMD, and is patched
+// here to do without either.
+
+import type { Compiled, Patch, Wasm } from "../protocol.js";
+
+/** wasm32's 4 GiB. */
+const MAX_PAGES = 65_536;
+/** A module whose one function is a relaxed dot product. */
+const RELAXED_PROBE = [
+  [0x00, 0x61, 0x73, 0x6d, 1, 0, 0, 0],
+  [1, 8, 1, 0x60, 3, 0x7b, 0x7b, 0x7b, 1, 0x7b],
+  [3, 2, 1, 0],
+  [10, 13, 1, 11, 0, 0x20, 0, 0x20, 1, 0x20, 2, 0xfd, 0x93, 0x02, 0x0b],
+];
+
+export interface Bindings {
+  default(options: { module_or_path: WebAssembly.Module; memory: WebAssembly.Memory }): Promise<unknown>;
+}
+
+/** Makes wasm-bindgen's bindings for one instance, which use `globals` in place of the real ones. */
+export type Bind<Made extends Bindings> = (globals: object) => Made;
+
+export function hasRelaxedSimd(): boolean {
+  return WebAssembly.validate(new Uint8Array(RELAXED_PROBE.flat()));
+}
+
+/** Memory is shared only for threads: it reserves all its address space at once, and WebGPU may refuse views of it. */
+export async function compile(wasm: Wasm, { shared }: { shared: boolean }): Promise<Compiled> {
+  const text = atob(wasm.gzipped);
+  const gzipped = new Uint8Array(text.length).map((_, index) => text.charCodeAt(index));
+  const stream = new Blob([gzipped]).stream().pipeThrough(new DecompressionStream("gzip"));
+  const code = new Uint8Array(await new Response(stream).arrayBuffer());
+  if (!shared) apply(wasm.unshare, code);
+  if (!hasRelaxedSimd()) apply(wasm.unrelax, code);
+  const memory = new WebAssembly.Memory({ initial: wasm.pages, ...(shared && { shared, maximum: MAX_PAGES }) });
+  return { module: await WebAssembly.compile(code), memory };
+}
+
+function apply({ bytes, offsets }: Patch, code: Uint8Array): void {
+  for (const offset of offsets) code.set(bytes, offset);
+}
+
+/** `onTrap` hears of a trap inside one of the module's futures, which rejects no promise. */
+export async function instantiate<Made extends Bindings>(
+  bind: Bind<Made>,
+  { module, memory }: Compiled,
+  onTrap?: (thrown: unknown) => void,
+): Promise<Made> {
+  const bindings = bind({
+    queueMicrotask(poll: () => void) {
+      void Promise.resolve().then(poll).catch(onTrap);
+    },
+    crypto: {
+      // The real one refuses a view of shared memory.
+      getRandomValues(into: Uint8Array) {
+        into.set(crypto.getRandomValues(new Uint8Array(into.length)));
+      },
+    },
+  });
+  await bindings.default({ module_or_path: module, memory });
+  return bindings;
+}

@@ -1,0 +1,85 @@
+// Loads one model, and then steps its engine while there is work.
+
+import bind from "../../build/engine.js";
+import type { Session } from "../../build/engine_bindings.js";
+import { HalfbyteError } from "../errors.js";
+import type { Command, Update } from "../protocol.js";
+import type { ModelInfo } from "../types.js";
+import { onDevice } from "./device.js";
+import { failure } from "./failure.js";
+import type { Folder, Listener } from "./folder.js";
+import { open } from "./open.js";
+import { Picture } from "./picture.js";
+import type { Port } from "./port.js";
+
+const PROGRESS_INTERVAL_MS = 50;
+
+export async function runModel(port: Port): Promise<void> {
+  const [first] = await port.commands(true);
+  if (first?.kind !== "load") return;
+  const listener = listenerOn(port);
+  const session = await open(first.place, first.settings, listener, (newFolder) =>
+    onDevice(bind, first, port, ({ Session }, options) => Session.load(untilClosed(port, newFolder()), options)),
+  );
+  const { notices, ...info } = JSON.parse(session.info()) as Omit<ModelInfo, "name"> & { notices: string[] };
+  if (info.backend === "cpu" && first.settings.backend !== "cpu") notices.push(`running on the CPU: ${info.device}`);
+  for (const notice of notices) listener.notice(notice);
+  port.report({ kind: "loaded", info: { name: first.place.name, ...info } });
+  await serve(session, port, info.backend === "cpu");
+  session.free();
+  port.report({ kind: "ended", error: { code: "disposed", message: "the model was disposed of" } });
+}
+
+function listenerOn(port: Port): Listener {
+  let reported = { at: -Infinity, loaded: -1 };
+  return {
+    progress(progress) {
+      const due = progress.loaded === progress.total || performance.now() - reported.at >= PROGRESS_INTERVAL_MS;
+      if (!due || progress.loaded === reported.loaded) return;
+      reported = { at: performance.now(), loaded: progress.loaded };
+      port.report({ kind: "progress", progress });
+    },
+    notice(notice) {
+      port.report({ kind: "notice", notice });
+    },
+  };
+}
+
+/** A load on the caller's own thread has no worker to terminate, so it ends at its next read. */
+function untilClosed(port: Port, folder: Folder): Folder {
+  return {
+    name: folder.name,
+    size: folder.size.bind(folder),
+    expect: folder.expect.bind(folder),
+    async read(file, start, end) {
+      if (port.closed) throw new HalfbyteError("disposed", "the load was stopped");
+      return folder.read(file, start, end);
+    },
+  };
+}
+
+/** Commands wait for the end of a step, because the engine is borrowed until then. */
+async function serve(session: Session, port: Port, stepsBlock: boolean): Promise<void> {
+  for (;;) {
+    for (const command of await port.commands(!session.busy())) {
+      if (command.kind === "ask") port.report({ kind: "updates", updates: [await ask(session, port, command)] });
+      if (command.kind === "cancel") session.cancel(command.id);
+      if (command.kind === "dispose") return;
+    }
+    if (!session.busy()) continue;
+    port.report({ kind: "updates", updates: JSON.parse(await session.step()) as Update[] });
+    if (stepsBlock) await port.breathe();
+  }
+}
+
+async function ask(session: Session, port: Port, command: Extract<Command, { kind: "ask" }>): Promise<Update> {
+  const { id, question, images } = command;
+  try {
+    const pictures = images.map((image) => new Picture(image, port));
+    return { id, promptIds: [...(await session.ask(id, question, pictures))] };
+  } catch (thrown) {
+    // The engine refuses with a plain object. An `Error` is a trap, which it does not survive.
+    if (thrown instanceof Error) throw thrown;
+    return { id, error: failure(thrown) };
+  }
+}
