@@ -154,7 +154,10 @@ impl Attention<'_> {
         let mut row_sums = [0.0; R];
         for row in 0..R {
             let scores = &mut scores[row * score_width..][..score_width];
-            row_sums[row] = exponentiate(isa, scores, visible[row].clone(), self.op.scale);
+            row_sums[row] = match cfg!(target_arch = "wasm32") {
+                true => exponentiate_outlined(isa, scores, visible[row].clone(), self.op.scale),
+                false => exponentiate(isa, scores, visible[row].clone(), self.op.scale),
+            };
         }
 
         acc.fill(0.0);
@@ -282,9 +285,7 @@ fn apply_value_grids<I: Isa, const R: usize>(
 }
 
 /// Turns the visible scores into unnormalised softmax probs and the rest into zeros. Returns their sum.
-// WebAssembly's vectors need no `Isa::enter`, and a copy for each row of each tile would add kilobytes to the download.
-#[cfg_attr(target_arch = "wasm32", inline(never))]
-#[cfg_attr(not(target_arch = "wasm32"), inline(always))]
+#[inline(always)]
 fn exponentiate<I: Isa>(isa: I, scores: &mut [f32], visible: Range<usize>, scale: f32) -> f32 {
     scores[..visible.start].fill(f32::NEG_INFINITY);
     scores[visible.end..].fill(f32::NEG_INFINITY);
@@ -300,6 +301,15 @@ fn exponentiate<I: Isa>(isa: I, scores: &mut [f32], visible: Range<usize>, scale
         store_some(isa, scores, probs);
     }
     isa.reduce_sum(row_sum)
+}
+
+/// [`exponentiate`] as one function for wasm, where a copy for each row of each tile would add kilobytes to the download.
+#[inline(never)]
+fn exponentiate_outlined<I: Isa>(isa: I, scores: &mut [f32], visible: Range<usize>, scale: f32) -> f32 {
+    isa.enter(
+        #[inline(always)]
+        || exponentiate(isa, scores, visible, scale),
+    )
 }
 
 #[inline(always)]
