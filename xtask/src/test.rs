@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use crate::cuda::{self, Simulation};
 use crate::shell::{Checked, command, python_tools};
-use crate::{counts, lavapipe, web};
+use crate::{browsers, counts, lavapipe, web};
 
 pub const REAL_MODEL: &str = "../shared/models/smollm2-135m-awq";
 
@@ -35,8 +35,10 @@ pub fn run_all() -> Result<()> {
         command(python.join("mypy"), "--strict --cache-dir target/mypy xtask/python").run()?;
         cuda::ptx("check")?;
         lint_web()?;
-        web::install_chromium()?;
-        Ok((python, lavapipe::environment()?))
+        browsers::install_chromium()?;
+        let mut environment = lavapipe::environment()?;
+        environment.push(browsers::install_firefox()?);
+        Ok((python, environment))
     })?;
 
     environment.push(("HALFBYTE_BINARY", simulation.binary.clone().into()));
@@ -72,6 +74,11 @@ pub fn run_all() -> Result<()> {
         eprintln!("note: the real-model tests did not run, because there is no {REAL_MODEL}");
         Ok(())
     }
+}
+
+pub fn run_webgpu_variants() -> Result<()> {
+    let test = "test --locked --workspace --test real_models -- --ignored --nocapture every_webgpu_variant";
+    command("cargo", test).envs(lavapipe::environment()?).run()
 }
 
 fn check_format() -> Result<()> {

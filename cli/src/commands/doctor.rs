@@ -56,7 +56,7 @@ impl Checkup {
     #[cfg(feature = "cuda")]
     fn cuda(&mut self) -> Result<()> {
         let mut report = match halfbyte_cuda::open() {
-            Ok(backend) => self.examine(backend, "ptx")?,
+            Ok(backend) => self.examine(backend, "ptx", self.suites())?,
             Err(reason) => return self.note_unavailable("cuda", &reason),
         };
         let rated = halfbyte_cuda::rated_bandwidth()?;
@@ -88,13 +88,15 @@ impl Checkup {
             // The fastest variant is left to the backend, so that its description gives the reason for that choice.
             let mut variants = vec![None];
             if self.flags.thorough {
-                variants.extend(adapter.variants().rev().skip(1).map(Some));
+                variants.extend(adapter.variants().rev().filter(|&variant| variant != adapter.fastest().0).map(Some));
             }
             for variant in variants {
                 match block_on(adapter.open(halfbyte_wgpu::Options { variant, ..Default::default() })) {
                     Ok(backend) => {
                         let kernels = backend.variant().name();
-                        let mut report = self.examine(Box::new(backend), kernels)?;
+                        // Variants differ only in their matmuls, which this one suite covers.
+                        let suites = if variant.is_some() { &[Suite::Awkward] } else { self.suites() };
+                        let mut report = self.examine(Box::new(backend), kernels, suites)?;
                         report["device"] = number.into();
                         report["software"] = adapter.is_software().into();
                         self.devices.push(report);
@@ -118,7 +120,7 @@ impl Checkup {
         for (index, kernels) in Kernels::available().enumerate() {
             // The first family is left to the backend, so that its description gives the reason for that choice.
             let backend = halfbyte_cpu::open((index > 0).then_some(kernels), thread_allowance())?;
-            let report = self.examine(backend, kernels.name())?;
+            let report = self.examine(backend, kernels.name(), self.suites())?;
             self.devices.push(report);
         }
         Ok(())
@@ -133,21 +135,19 @@ impl Checkup {
         if self.flags.json { Ok(()) } else { console::emit(format_args!("{line}\n")) }
     }
 
-    fn suites(&self, backend: &str) -> Vec<Suite> {
-        let mut suites = vec![Suite::Awkward, Suite::Int8Cache];
+    fn suites(&self) -> &'static [Suite] {
         if self.flags.thorough {
-            let takes_wide_heads = backend != "wgpu";
-            suites.push(Suite::RealShapes);
-            suites.extend(takes_wide_heads.then_some(Suite::WideHeads));
+            &[Suite::Awkward, Suite::Int8Cache, Suite::RealShapes, Suite::WideHeads]
+        } else {
+            &[Suite::Awkward, Suite::Int8Cache]
         }
-        suites
     }
 
     /// Runs the op suite on one backend, and returns its report.
-    fn examine(&self, mut backend: Box<dyn Backend>, kernels: &str) -> Result<Value> {
+    fn examine(&self, mut backend: Box<dyn Backend>, kernels: &str, suites: &[Suite]) -> Result<Value> {
         let mut checks = 0;
         let mut failures = Vec::new();
-        for suite in self.suites(backend.device().backend) {
+        for &suite in suites {
             match block_on(conformance::check(&mut *backend, suite, 0)) {
                 Ok(verdicts) => {
                     checks += verdicts.len();

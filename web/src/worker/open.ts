@@ -3,6 +3,7 @@
 import type { Session } from "../../build/engine_bindings.js";
 import { HalfbyteError } from "../errors.js";
 import type { LoadSettings, Place } from "../protocol.js";
+import { Client } from "./client.js";
 import { failure } from "./failure.js";
 import type { Folder, Listener } from "./folder.js";
 import { pin } from "./hub.js";
@@ -19,7 +20,8 @@ export async function open(place: Place, settings: LoadSettings, listener: Liste
     return load(() => new LocalFolder(place.name, files, listener));
   }
   const keeper = new Keeper(place.name, settings.cache !== false, listener);
-  const site = place.kind === "hub" ? await pin(place, keeper) : { base: place.name };
+  const client = new Client(listener);
+  const site = place.kind === "hub" ? await pin(place, client, keeper) : { client, base: place.name };
   let folder: RemoteFolder | undefined;
   try {
     const session = await load(() => (folder = new RemoteFolder(place.name, site, keeper, listener)));

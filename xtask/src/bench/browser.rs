@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::peer::{Peer, SMOLLM2_135M};
 use super::report::{Row, number, speed_row};
 use crate::shell::{Checked, cached, command};
-use crate::web;
+use crate::{browsers, web};
 
 const RELEASE: &str = "900f554";
 const PROMPT_TOKENS: usize = 32;
@@ -21,7 +21,7 @@ const MIN_PROMPT_RATIO: f64 = 1.0;
 
 pub fn measure(binary: &Path, peer: &Peer, rounds: usize) -> Result<Vec<Row>> {
     web::package()?;
-    web::install_chromium()?;
+    browsers::install_chromium()?;
     let mut race = command("node", &format!("web/bench/race.js {rounds} {PROMPT_TOKENS} {NEW_TOKENS}"));
     let report: Value =
         serde_json::from_str(&race.args(peer.smollm2(binary, SMOLLM2_135M)?).arg(release_package()?).read()?)?;
