@@ -89,3 +89,16 @@ test("an aborted load stops downloading", async () => {
   assert.equal(reason, "enough");
   assert.ok(slabs() < large.neededBytes / 2 ** 23 / 2, `${slabs()} requests`);
 });
+
+test("an aborted load stops waiting for a busy server", async (t) => {
+  const busy = await serve({}, (_, response) => response.writeHead(429, { "Retry-After": "1" }).end());
+  t.after(() => busy.close());
+  const reason = await worker.evaluate((source) => {
+    const control = new AbortController();
+    const options = { backend: "cpu", signal: control.signal, onNotice: () => control.abort("enough") };
+    return globalThis.halfbyte.load(source, options).catch((reason) => reason);
+  }, busy.url);
+  const requests = busy.requests.length;
+  await new Promise((resolve) => setTimeout(resolve, 4000));
+  assert.deepEqual([reason, busy.requests.length], ["enough", requests]);
+});

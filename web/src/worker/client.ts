@@ -28,7 +28,7 @@ export class Client {
   private readonly waiting = new Set<Request>();
 
   constructor(
-    private readonly listener: Pick<Listener, "notice">,
+    private readonly listener: Pick<Listener, "notice" | "throwIfStopped">,
     private readonly clock = REAL_CLOCK,
   ) {}
 
@@ -46,6 +46,7 @@ export class Client {
         if (pause === undefined) throw await giveUp(request, outcome, setback);
         if (setback.kind !== "fault" && pause >= NOTICED_PAUSE_MS) this.announce(request, outcome, setback);
         await this.clock.sleep(pause);
+        this.listener.throwIfStopped?.();
       }
     } finally {
       this.waiting.delete(request);

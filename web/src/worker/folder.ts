@@ -18,4 +18,6 @@ export interface Folder {
 export interface Listener {
   progress(progress: Progress): void;
   notice(notice: string): void;
+  /** Throws once the caller has left. A load on the caller's own thread has no worker to terminate. */
+  throwIfStopped?(): void;
 }

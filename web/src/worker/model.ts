@@ -19,7 +19,7 @@ export async function runModel(port: Port): Promise<void> {
   if (first?.kind !== "load") return;
   const listener = listenerOn(port);
   const session = await open(first.place, first.settings, listener, (newFolder) =>
-    onDevice(bind, first, port, ({ Session }, options) => Session.load(untilClosed(port, newFolder()), options)),
+    onDevice(bind, first, port, ({ Session }, options) => Session.load(untilStopped(listener, newFolder()), options)),
   );
   const { notices, ...info } = JSON.parse(session.info()) as Omit<ModelInfo, "name"> & { notices: string[] };
   if (info.backend === "cpu" && first.settings.backend !== "cpu") notices.push(`running on the CPU: ${info.device}`);
@@ -42,17 +42,19 @@ function listenerOn(port: Port): Listener {
     notice(notice) {
       port.report({ kind: "notice", notice });
     },
+    throwIfStopped() {
+      if (port.closed) throw new HalfbyteError("disposed", "the load was stopped");
+    },
   };
 }
 
-/** A load on the caller's own thread has no worker to terminate, so it ends at its next read. */
-function untilClosed(port: Port, folder: Folder): Folder {
+function untilStopped(listener: Listener, folder: Folder): Folder {
   return {
     name: folder.name,
     size: folder.size.bind(folder),
     expect: folder.expect.bind(folder),
     async read(file, start, end) {
-      if (port.closed) throw new HalfbyteError("disposed", "the load was stopped");
+      listener.throwIfStopped?.();
       return folder.read(file, start, end);
     },
   };
