@@ -36,7 +36,16 @@ const SIGNAL: Rule = ["an AbortSignal", (value) => isRecord(value) && "aborted" 
 
 export const DEVICE_RULES: Record<keyof DeviceOptions, Rule> = {
   backend: oneOf("auto", "webgpu", "cpu"),
-  webgpuKernels: oneOf("baseline", "f16", "subgroups", "f16-subgroups"),
+  webgpuKernels: oneOf(
+    "baseline",
+    "f16",
+    "subgroups",
+    "f16-subgroups",
+    "dot4",
+    "f16-dot4",
+    "subgroups-dot4",
+    "f16-subgroups-dot4",
+  ),
   threads: count(1, MAX_THREADS),
   signal: SIGNAL,
 };
@@ -45,6 +54,7 @@ export const LOAD_RULES: Record<keyof LoadOptions, Rule> = {
   ...DEVICE_RULES,
   contextLength: count(1),
   quantize: oneOf("int4", "int8"),
+  embedding: oneOf("int8"),
   cache: FLAG,
   token: ["an access token", (value) => typeof value === "string" && /^[!-~]+$/.test(value)],
   endpoint: TEXT,

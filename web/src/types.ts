@@ -12,8 +12,11 @@ export type WebGpuKernels = "baseline" | "f16" | "subgroups" | "f16-subgroups";
 export interface DeviceOptions {
   /** `auto`, the default, takes WebGPU if there is a real GPU, and else the CPU. `info.device` says why. */
   backend?: "auto" | "webgpu" | "cpu";
-  /** Forces these kernels, within WebGPU's default limits. By default the fastest that the adapter can run. */
-  webgpuKernels?: WebGpuKernels;
+  /**
+   * Forces these kernels, within WebGPU's default limits. Those with `dot4` round activations to int8. By default the
+   * fastest that the adapter can run.
+   */
+  webgpuKernels?: WebGpuKernels | "dot4" | "f16-dot4" | "subgroups-dot4" | "f16-subgroups-dot4";
   /**
    * The CPU backend's threads, from 1 to 64. By default one for each core, up to 8. More than one needs Node or a page
    * that is cross-origin isolated. `info.device` says how many run, and why.
@@ -28,6 +31,8 @@ export interface LoadOptions extends DeviceOptions {
   contextLength?: number;
   /** Rounds a dense model's layers as they load. A quantized model needs none. */
   quantize?: "int4" | "int8";
+  /** On WebGPU, rounds the embedding and the head as they load. For phones: a 0.5B model needs a third less memory. */
+  embedding?: "int8";
   /** Whether downloads are kept for the next load. By default they are. */
   cache?: boolean;
   /** A Hugging Face access token, for a gated or private repository. It is sent only to the hub. */

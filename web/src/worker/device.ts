@@ -7,6 +7,7 @@ import type { Start, Threads } from "../protocol.js";
 import { failure } from "./failure.js";
 import { compile, hasRelaxedSimd, instantiate, type Bind, type Bindings } from "./instance.js";
 import type { Port } from "./port.js";
+import { prepareWebGpu } from "./webgpu.js";
 
 export interface DeviceBindings extends Bindings {
   joinPool: () => void;
@@ -35,10 +36,11 @@ export async function onDevice<Made extends DeviceBindings, Result>(
   if (whyNot === undefined) {
     const bindings = await alone(bind, start, port);
     try {
-      return await work(bindings, JSON.stringify({ ...settings, evenInSoftware: askedFor }));
+      const vendor = await prepareWebGpu();
+      return await work(bindings, JSON.stringify({ ...settings, vendor, evenInSoftware: askedFor }));
     } catch (thrown) {
       const { code, message } = failure(thrown);
-      // A failure of any other kind would come again on the CPU.
+      // Any other failure would come again on the CPU. So would a lack of memory, since a phone has one pool of it.
       if (code !== "backend") throw thrown;
       whyNot = message;
     }

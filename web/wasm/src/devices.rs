@@ -14,6 +14,9 @@ pub struct DeviceOptions {
     /// Without it, the backend is WebGPU.
     cpu: Option<CpuOptions>,
     webgpu_kernels: Option<String>,
+    /// The adapter's, by the browser's name for it.
+    #[serde(default)]
+    vendor: String,
     /// Whether a software adapter will do.
     #[serde(default)]
     even_in_software: bool,
@@ -39,7 +42,7 @@ impl DeviceOptions {
     }
 
     async fn webgpu(&self) -> Result<Box<dyn Backend>> {
-        let adapter = halfbyte_wgpu::choose(None).await?;
+        let adapter = halfbyte_wgpu::choose(None).await?.made_by(&self.vendor);
         if adapter.is_software() && !self.even_in_software {
             return Err(Error::Backend(format!("{adapter} is no real GPU")));
         }

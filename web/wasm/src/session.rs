@@ -33,6 +33,7 @@ const CPU_OUTPUT_ROWS: usize = 16;
 struct LoadOptions {
     context_length: Option<usize>,
     quantize: Option<String>,
+    embedding: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -198,6 +199,9 @@ impl Session {
             LoadPlan::new(files, &checkpoint, Weights::Stored).await?.ok_or_else(|| no_weights(files))?;
         if let Some(format) = options.quantize {
             load_plan.round_to(if format == "int4" { Bits::Four } else { Bits::Eight })?;
+        }
+        if options.embedding.is_some() {
+            load_plan.round_embedding(&*backend);
         }
         // The tokenizer is read first, so that one which cannot be used is refused before the weights are downloaded.
         let prompter = Prompter::new(read_documents(files, text::FILES).await?, &checkpoint, None)?;
