@@ -2,7 +2,7 @@
 // the copy share. Both have the layout of `matrix.wgsl`. Runs only while loading. A thread owns a token.
 
 const COPY_GROUP_K_BLOCKS = 4u;
-const COPY_LEVEL_OFFSET = 64f;
+const COPY_LEVEL_OFFSET = 16f;
 
 struct Screening { head: Matrix, copy: Matrix }
 

@@ -16,10 +16,11 @@ fn dense_eight(matrix: Matrix, slot: u32, k_block: u32, eighth: u32) -> mat2x4f 
 }
 
 // A level is set into the mantissa of an f16 LEVEL_OFFSET, two at a time. That needs no conversion from an integer, which
-// is slow on many GPUs, and several of them widen an f16 for free.
+// is slow on many GPUs, and several of them widen an f16 for free. Levels take the mantissa's top bits, which gives the
+// smallest offset: a sum's rounding error grows with it.
 fn offset_levels(words: vec4u) -> mat2x4f {
-    var halves = (words & vec4u(0x00F000F0)) | vec4u(0x54005400);
-    if BITS == 8 { halves = (words & vec4u(0x00FF00FF)) | vec4u(0x64006400); }
+    var halves = (words & vec4u(0x03C003C0)) | vec4u(0x4C004C00);
+    if BITS == 8 { halves = (words & vec4u(0x03FC03FC)) | vec4u(0x5C005C00); }
     return unpack_pairs(halves);
 }
 
@@ -33,16 +34,16 @@ fn unpack_pairs(words: vec4u) -> mat2x4f {
 struct Eight { low: mat4x4f, high: mat4x4f }
 
 fn nibbles(words: vec4u) -> Eight {
-    let a = offset_levels(words << vec4u(4));
-    let b = offset_levels(words);
-    let c = offset_levels(words >> vec4u(4));
-    let d = offset_levels(words >> vec4u(8));
+    let a = offset_levels(words << vec4u(6));
+    let b = offset_levels(words << vec4u(2));
+    let c = offset_levels(words >> vec4u(2));
+    let d = offset_levels(words >> vec4u(6));
     return Eight(mat4x4f(a[0], b[0], c[0], d[0]), mat4x4f(a[1], b[1], c[1], d[1]));
 }
 
 fn bytes(words: vec4u) -> mat4x4f {
-    let even = offset_levels(words);
-    let odd = offset_levels(words >> vec4u(8));
+    let even = offset_levels(words << vec4u(2));
+    let odd = offset_levels(words >> vec4u(6));
     return mat4x4f(even[0], odd[0], even[1], odd[1]);
 }
 

@@ -137,7 +137,7 @@ pub const K_BLOCK: usize = 32;
 
 /// What kernels add to a level of so many bits as they unpack it, and so what a stored zero point must include.
 pub fn level_offset(bits: usize) -> usize {
-    if bits == 4 { 64 } else { 1024 }
+    if bits == 4 { 16 } else { 256 }
 }
 
 #[test]
