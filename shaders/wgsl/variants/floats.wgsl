@@ -12,8 +12,8 @@ fn gained(start: u32, k_block: u32, eighth: u32) -> mat2x4f {
     return x;
 }
 
-// One row of int4 is short of instructions, so the second level of each four is not shifted. Where it lies, its offset is
-// 64, and the sums start from what cancels the excess.
+// One row of int4 has no instruction to spare, so the second level of each four is not shifted. Where it lies, its offset
+// is 64, and the sums start from what cancels the excess.
 const SKIPS_A_SHIFT = ROWS == 1 && BITS == 4;
 const UNSHIFTED_EXCESS = 64 - f32(LEVEL_OFFSET);
 
