@@ -184,3 +184,8 @@ fn doctor_passes_every_kernel_family_of_this_machine() {
         (&json!(true), HostBackend::cpu().count())
     );
 }
+
+#[test]
+fn doctor_fails_if_the_one_backend_that_it_is_to_check_has_no_device() {
+    halfbyte("doctor", "--backend=cuda").env("CUDA_VISIBLE_DEVICES", "").fails(1, &["nothing was checked"]);
+}

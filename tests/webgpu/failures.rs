@@ -43,8 +43,9 @@ fn a_device_is_picked_by_number_or_name_and_a_wrong_one_lists_the_choices() {
 
 #[test]
 fn doctor_lists_and_checks_the_adapter() {
-    let text = halfbyte("doctor", "--json").succeeds().stdout;
+    let text = halfbyte("doctor", "--json").args(["--backend=wgpu"]).succeeds().stdout;
     let report: serde_json::Value = serde_json::from_str(&text).unwrap();
+    assert_eq!(report["devices"].as_array().unwrap().len(), 1);
     let found = ["backend", "device", "software", "kernels", "ok"].map(|field| &report["devices"][0][field]);
     assert_eq!(json!(found), json!(["wgpu", 0, true, "f16-subgroups", true]));
 }

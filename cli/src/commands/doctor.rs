@@ -16,25 +16,41 @@ pub struct Doctor {
     /// Also check at real models' shapes and in every WebGPU variant, and measure a GPU's memory bandwidth
     #[arg(long)]
     thorough: bool,
+    /// Check only this backend
+    #[arg(long, ignore_case = true)]
+    backend: Option<Checked>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Checked {
+    Cuda,
+    Wgpu,
+    Cpu,
+}
+
 impl Doctor {
     pub fn execute(self) -> Result<()> {
         let mut checkup = Checkup { flags: self, devices: Vec::new(), unavailable: json!({}) };
-        checkup.cuda()?;
-        checkup.wgpu()?;
-        checkup.cpu()?;
+        for backend in checkup.flags.backend.map_or(vec![Checked::Cuda, Checked::Wgpu, Checked::Cpu], |only| vec![only])
+        {
+            match backend {
+                Checked::Cuda => checkup.cuda()?,
+                Checked::Wgpu => checkup.wgpu()?,
+                Checked::Cpu => checkup.cpu()?,
+            }
+        }
         if !Feature::Hub.is_built_in() {
             checkup.note_unavailable("hub", &Feature::Hub.missing())?;
         }
         let Checkup { flags, devices, unavailable } = checkup;
-        let ok = devices.iter().all(|device| device["ok"] == true);
+        let ok = !devices.is_empty() && devices.iter().all(|device| device["ok"] == true);
         if flags.json {
             console::emit_json(&json!({ "devices": devices, "unavailable": unavailable, "ok": ok }))?;
         }
+        ensure!(!devices.is_empty(), "that backend has no device here, so nothing was checked");
         ensure!(
             ok,
             "some kernels give wrong results here; pick ones that pass with --backend, --cpu-kernels or --wgpu-kernels"

@@ -6,6 +6,7 @@ import json
 import math
 import struct
 from array import array
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,11 +26,18 @@ def tolerance(machine: Machine, backend: str) -> float:
 def doctor(machine: Machine, report: Report) -> None:
     findings: dict[str, Any] = {"devices": [], "unavailable": {}}
 
-    def examine() -> list[str]:
+    def run_on(backend: str) -> Any:
         # The simulator takes minutes over the real shapes.
-        findings.update(machine.halfbyte("doctor", *([] if machine.plan.simulated else ["--thorough"])))
+        return machine.halfbyte("doctor", f"--backend={backend}", *([] if machine.plan.simulated else ["--thorough"]))
+
+    def examine() -> list[str]:
+        # Each spends most of its time in the reference, on one core.
+        with ThreadPoolExecutor() as pool:
+            for found in pool.map(run_on, ("cuda", "wgpu")):
+                findings["devices"] += found["devices"]
+                findings["unavailable"] |= found["unavailable"]
         usable = [device for device in findings["devices"] if machine.plan.simulated or not device.get("software")]
-        machine.devices = {device["backend"]: device for device in reversed(usable) if device["backend"] != "cpu"}
+        machine.devices = {device["backend"]: device for device in reversed(usable)}
         if not machine.devices:
             raise Failure("there is no GPU")
         return [" and ".join(sorted(machine.devices))]
