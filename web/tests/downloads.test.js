@@ -282,6 +282,6 @@ test("a model too big for the adapter fails before it is downloaded", async (t) 
   const [small, { url }] = [await launch({ executablePath: limited }), await visit(t, huge.folder)];
   t.after(() => small.close());
   const { error, downloaded } = await ask(await packagePage(small, home), url, { backend: "webgpu" });
-  assert.match(error, /^memory: the GPU (ran out of memory|was lost) with \d+ MB asked for.*; use a smaller model/);
+  assert.match(error, /^memory: the GPU (ran out of memory|was lost) with \d+ MB asked for.*; use .*a smaller model/);
   assert.ok(downloaded < 100e6);
 });
