@@ -3,7 +3,8 @@
 // A workgroup owns one task: queries that share a KV head, over a range of pages, with an online softmax. Each team of
 // `heads.wgsl` takes four queries, which share every load. For a page, a thread first scores one key, and then accumulates
 // up to eight numbers of every value. In decode a row's pages are split over many tasks (split-KV), which `combine` merges.
-// Scores are in powers of two.
+// Scores are in powers of two. Loops take four or eight steps at a time: compilers do not unroll them, and each turn waits
+// for its loads.
 //
 // The host defines FUSES_ROPE. With it a task rotates its own queries, and first appends the span's new keys and values
 // that lie in its pages. Tasks that share such a page write the same bits there.
@@ -72,6 +73,18 @@ fn vector_scores(at: u32, stored: Words, grid: vec2f) -> vec4f {
         + four_scores(at + 8, from_levels(key.z, grid)) + four_scores(at + 12, from_levels(key.w, grid));
 }
 
+// A key's share of the scores, from four of its vectors. `key` is where the cache has its first.
+fn four_vector_scores(queries: u32, key: u32, first: u32, grid: vec2f) -> vec4f {
+    let vectors = min(first + vec4u(0, 1, 2, 3), vec4u(HEAD_VECTORS - 1));
+    let at = queries + PER_VECTOR * vectors;
+    let stored = key + PAGE_TOKENS * vectors;
+    let scores = mat4x4f(vector_scores(at.x, cache[stored.x], grid), vector_scores(at.y, cache[stored.y], grid),
+        vector_scores(at.z, cache[stored.z], grid), vector_scores(at.w, cache[stored.w], grid));
+    return scores * select(vec4f(), vec4f(1), vectors == first + vec4u(0, 1, 2, 3));
+}
+
+fn max_of_four(at: u32) -> vec4f { return max(max(exchanged[at], exchanged[at + 1]), max(exchanged[at + 2], exchanged[at + 3])); }
+
 // `acc` has a column for each of a pair of numbers, and a component for each query.
 fn add_value(acc: mat2x4f, prob: vec4f, values: u32, grid: vec2f, pair: u32) -> mat2x4f {
     let bit = 2 * KV_BITS * pair;
@@ -79,6 +92,30 @@ fn add_value(acc: mat2x4f, prob: vec4f, values: u32, grid: vec2f, pair: u32) -> 
     let value = select(from_levels(packed_pair, grid).xy, unpack2x16float(packed_pair), KV_BITS == 16);
     return mat2x4f(fma(prob, vec4f(value.x), acc[0]), fma(prob, vec4f(value.y), acc[1]));
 }
+
+// For each 64 numbers of the head.
+alias Accumulators = array<mat2x4f, 4>;
+
+// Slots from `slots` on hold anything, NaN included. They have no weight, and the last good value stands in for theirs.
+fn add_slot(before: Accumulators, thread: u32, keys: u32, slot: u32, slots: u32) -> Accumulators {
+    let lane = thread % TEAM;
+    let prob = probs[thread - lane + slot];
+    let values = values_after(keys) + min(slot, slots - 1) * HEAD_VECTORS;
+    let grid = grid_of(keys, PAGE_TOKENS + min(slot, slots - 1));
+    var acc = before;
+    acc[0] = add_value(acc[0], prob, values, grid, lane);
+    if HEAD_DIM > 64 { acc[1] = add_value(acc[1], prob, values, grid, lane + TEAM); }
+    if HEAD_DIM > 128 { acc[2] = add_value(acc[2], prob, values, grid, lane + 2 * TEAM); }
+    if HEAD_DIM > 192 { acc[3] = add_value(acc[3], prob, values, grid, lane + 3 * TEAM); }
+    return acc;
+}
+
+fn add_four_slots(before: Accumulators, thread: u32, keys: u32, first: u32, slots: u32) -> Accumulators {
+    let halfway = add_slot(add_slot(before, thread, keys, first, slots), thread, keys, first + 1, slots);
+    return add_slot(add_slot(halfway, thread, keys, first + 2, slots), thread, keys, first + 3, slots);
+}
+
+fn sum_of_four(at: u32) -> vec4f { return probs[at] + probs[at + 1] + probs[at + 2] + probs[at + 3]; }
 
 fn scaled(acc: mat2x4f, factors: vec4f) -> mat2x4f { return mat2x4f(acc[0] * factors, acc[1] * factors); }
 
@@ -150,18 +187,15 @@ fn attention(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id
 
     var row_max = vec4f(NO_SCORE);
     var row_sum = vec4f();
-    // For each 64 numbers of the head.
-    var acc = array<mat2x4f, 4>();
+    var acc = Accumulators();
     for (var page = task.first_page; page < task.end_page; page++) {
         let keys = keys_at(word(task.page_table + page - task.first_page), op.kv_heads, id.y);
-        // Slots past the last query hold anything, NaN included, so they are skipped and not just given no weight.
         let slots = select(0, min(PAGE_TOKENS, max(positions.w + 1, page * PAGE_TOKENS) - page * PAGE_TOKENS), is_busy);
         var score = vec4f();
         if lane < slots {
             let grid = grid_of(keys, lane);
-            for (var vector = 0u; vector < HEAD_VECTORS; vector++) {
-                let key = cache[keys + vector * PAGE_TOKENS + lane];
-                score += vector_scores(first_staged(thread) + PER_VECTOR * vector, key, grid);
+            for (var vector = 0u; vector < HEAD_VECTORS; vector += 4) {
+                score += four_vector_scores(first_staged(thread), keys + lane, vector, grid);
             }
         }
         let are_visible = (positions - (page * PAGE_TOKENS + lane)) < vec4u(op.window);
@@ -170,22 +204,16 @@ fn attention(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id
         workgroupBarrier();
 
         let old_max = row_max;
-        for (var slot = 0u; slot < slots; slot++) { row_max = max(row_max, exchanged[first_of_team + slot]); }
+        for (var slot = 0u; slot < slots; slot += 4) { row_max = max(row_max, max_of_four(first_of_team + slot)); }
         probs[thread] = safe_exp2(score - row_max);
         workgroupBarrier();
 
         let rescale = safe_exp2(old_max - row_max);
         row_sum *= rescale;
         acc = array(scaled(acc[0], rescale), scaled(acc[1], rescale), scaled(acc[2], rescale), scaled(acc[3], rescale));
-        for (var slot = 0u; slot < slots; slot++) {
-            let prob = probs[first_of_team + slot];
-            let values = values_after(keys) + slot * HEAD_VECTORS;
-            let grid = grid_of(keys, PAGE_TOKENS + slot);
-            row_sum += prob;
-            acc[0] = add_value(acc[0], prob, values, grid, lane);
-            if HEAD_DIM > 64 { acc[1] = add_value(acc[1], prob, values, grid, lane + TEAM); }
-            if HEAD_DIM > 128 { acc[2] = add_value(acc[2], prob, values, grid, lane + 2 * TEAM); }
-            if HEAD_DIM > 192 { acc[3] = add_value(acc[3], prob, values, grid, lane + 3 * TEAM); }
+        for (var slot = 0u; slot < slots; slot += 8) {
+            row_sum += sum_of_four(first_of_team + slot) + sum_of_four(first_of_team + slot + 4);
+            acc = add_four_slots(add_four_slots(acc, thread, keys, slot, slots), thread, keys, slot + 4, slots);
         }
     }
 
@@ -196,21 +224,33 @@ fn attention(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id
     if HEAD_DIM > 192 { write(task, queries, lane + 3 * TEAM, acc[3]); }
 }
 
+// Two numbers of acc, row_sum and row_max. A part past the last has seen no key.
+fn load_part(part: u32, end: u32, head: u32, pair: u32) -> vec4f {
+    let at = part_at(min(part, end - 1), head);
+    return select(vec4f(0, 0, 0, NO_SCORE), vec4f(parts[at + pair], parts[at + HEAD_DIM / 2].yx), part < end);
+}
+
+fn merge(a: vec4f, b: vec4f) -> vec4f {
+    let row_max = max(a.w, b.w);
+    let factors = safe_exp2(vec4f(a.w, b.w, row_max, row_max) - row_max);
+    return vec4f(a.xyz * factors.x + b.xyz * factors.y, row_max);
+}
+
+fn four_parts(first: u32, end: u32, head: u32, pair: u32) -> vec4f {
+    return merge(merge(load_part(first, end, head, pair), load_part(first + 1, end, head, pair)),
+        merge(load_part(first + 2, end, head, pair), load_part(first + 3, end, head, pair)));
+}
+
 // A workgroup owns one head of one split row, and a thread two of its numbers.
 @compute @workgroup_size(HEAD_DIM / 2)
 fn combine(@builtin(local_invocation_index) pair: u32, @builtin(workgroup_id) id: vec3u) {
     // A split is its row, its first part and its number of parts. No parts is no row.
     let split = inputs.splits + 3 * (op.plan * inputs.split_count + id.x);
+    let end = word(split + 1) + word(split + 2);
     if word(split + 2) == 0 { return; }
-    var row_max = NO_SCORE;
-    // Two numbers of acc, and row_sum.
-    var sums = vec3f();
-    for (var part = word(split + 1); part < word(split + 1) + word(split + 2); part++) {
-        let summary = parts[part_at(part, id.y) + HEAD_DIM / 2];
-        let new_max = max(row_max, summary.x);
-        let factors = safe_exp2(vec4f(row_max, summary.x, new_max, new_max) - new_max);
-        sums = sums * factors.x + vec3f(parts[part_at(part, id.y) + pair], summary.y) * factors.y;
-        row_max = new_max;
+    var merged = vec4f(0, 0, 0, NO_SCORE);
+    for (var part = word(split + 1); part < end; part += 8) {
+        merged = merge(merged, merge(four_parts(part, end, id.y, pair), four_parts(part + 4, end, id.y, pair)));
     }
-    output[head_at(word(split), id.y) / 2 + pair] = sums.xy / sums.z;
+    output[head_at(word(split), id.y) / 2 + pair] = merged.xy / merged.z;
 }
