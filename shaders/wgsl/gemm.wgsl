@@ -72,8 +72,9 @@ fn gemm(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
     let half = thread / TILE;
     if rescales() {
         var squares = vec4f();
-        for (var at = half * 4 * op.matrix.k_blocks; at < (half + 1) * 4 * op.matrix.k_blocks; at++) {
-            squares = fma(input[start + at], input[start + at], squares);
+        for (var index = 0u; index < op.matrix.k_blocks; index++) {
+            let at = start + 4 * (half * op.matrix.k_blocks + index);
+            squares = add_squares(squares, mat4x4f(input[at], input[at + 1], input[at + 2], input[at + 3]));
         }
         half_row_squares[thread] = dot(squares, vec4f(1));
         workgroupBarrier();

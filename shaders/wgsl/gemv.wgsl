@@ -22,19 +22,6 @@ struct Sums { first: mat4x4f, second: mat4x4f, squares: vec4f }
 // `[column][thread]`.
 var<workgroup> partial_sums: array<vec4f, 4 * THREADS>;
 
-fn add_squares(sum: vec4f, x: mat4x4f) -> vec4f {
-    return fma(x[3], x[3], fma(x[2], x[2], fma(x[1], x[1], fma(x[0], x[0], sum))));
-}
-
-// acc + scales × (dots − zeros × Σ x), with a component of `input_sums` for each row.
-fn add_group(acc: mat4x4f, dots: mat4x4f, input_sums: vec4f, group: Group) -> mat4x4f {
-    return mat4x4f(
-        fma(group.scales, fma(group.zeros, vec4f(-input_sums.x), dots[0]), acc[0]),
-        fma(group.scales, fma(group.zeros, vec4f(-input_sums.y), dots[1]), acc[1]),
-        fma(group.scales, fma(group.zeros, vec4f(-input_sums.z), dots[2]), acc[2]),
-        fma(group.scales, fma(group.zeros, vec4f(-input_sums.w), dots[3]), acc[3]));
-}
-
 // Sums up to four columns over the threads that have the same quads. Thread ACROSS × c + a gets column c of threads a.
 fn sum_over_k(lane: Lane, x: mat4x4f, columns: u32) -> vec4f {
     let thread = thread_of(lane);

@@ -33,6 +33,19 @@ fn fma_tile(acc: mat4x4f, w: mat4x4f, x: mat4x4f) -> mat4x4f {
     return mat4x4f(fma_row(acc[0], w, x[0]), fma_row(acc[1], w, x[1]), fma_row(acc[2], w, x[2]), fma_row(acc[3], w, x[3]));
 }
 
+fn add_squares(sum: vec4f, x: mat4x4f) -> vec4f {
+    return fma(x[3], x[3], fma(x[2], x[2], fma(x[1], x[1], fma(x[0], x[0], sum))));
+}
+
+// acc + scales × (dots − zeros × Σ x), with a component of `input_sums` for each row.
+fn add_group(acc: mat4x4f, dots: mat4x4f, input_sums: vec4f, group: Group) -> mat4x4f {
+    return mat4x4f(
+        fma(group.scales, fma(group.zeros, vec4f(-input_sums.x), dots[0]), acc[0]),
+        fma(group.scales, fma(group.zeros, vec4f(-input_sums.y), dots[1]), acc[1]),
+        fma(group.scales, fma(group.zeros, vec4f(-input_sums.z), dots[2]), acc[2]),
+        fma(group.scales, fma(group.zeros, vec4f(-input_sums.w), dots[3]), acc[3]));
+}
+
 fn with_bias(acc: vec4f, first: u32) -> vec4f {
     if op.biased == 0 { return acc; }
     return acc + vec4f(bias[first], bias[first + 1], bias[first + 2], bias[first + 3]);

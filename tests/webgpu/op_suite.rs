@@ -21,13 +21,13 @@ fn kernels_agree_with_the_reference_at_awkward_shapes() {
 /// With its default, the backend leaves most of these small matrices to `gemv`.
 #[test]
 fn the_gemm_agrees_with_the_reference_at_awkward_shapes() {
-    for f16 in [false, true] {
-        let options = Options::strict(Variant { f16, ..Variant::default() });
+    for (f16, dot4) in [(false, false), (true, false), (false, true)] {
+        let options = Options::strict(Variant { f16, dot4, subgroups: false });
         assert_conforms(Suite::Awkward, Options { enough_tiles: 1, ..options });
     }
 }
 
-/// `f16` changes only `gemm`, and the other features only `gemv`, so these variants have every kernel between them.
+/// `f16` changes only `gemm`, and `subgroups` only `gemv`, so these variants have every kernel between them.
 #[test]
 fn kernels_agree_with_the_reference_at_real_shapes() {
     for variant in Variant::ALL.into_iter().filter(|variant| variant.f16 == variant.subgroups) {

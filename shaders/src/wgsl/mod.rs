@@ -98,7 +98,7 @@ impl Shader {
         let (enable_lanes, lanes) =
             if subgroups { (ENABLE_SUBGROUPS, wgsl!("subgroups")) } else { ("", wgsl!("shared_memory")) };
         let (enable_tiles, tiles) = if f16 { ("enable f16;\n", wgsl!("f16")) } else { ("", wgsl!("f32")) };
-        let products = if dot4 { wgsl!("dot4") } else { wgsl!("floats") };
+        let [rounding, products] = if dot4 { [wgsl!("dot4"), wgsl!("dot4_gemv")] } else { ["", wgsl!("floats")] };
         let step = wgsl!("step");
         let matrix = wgsl!("matrix");
         let weights = wgsl!("weights");
@@ -111,7 +111,8 @@ impl Shader {
             Module::Attention => vec![step, cache, heads, wgsl!("attention")],
             Module::Embed => vec![step, matrix, weights, wgsl!("embed")],
             Module::Gather => vec![step, wgsl!("gather")],
-            Module::Gemv => vec![enable_lanes, lanes, step, matrix, weights, matmul, products, wgsl!("gemv")],
+            Module::Gemv => vec![enable_lanes, lanes, step, matrix, weights, matmul, rounding, products, wgsl!("gemv")],
+            Module::Gemm if dot4 => vec![step, matrix, weights, matmul, rounding, wgsl!("dot4_gemm")],
             Module::Gemm => vec![enable_tiles, tiles, step, matrix, weights, matmul, wgsl!("gemm")],
             Module::Map => vec![step, reduce, wgsl!("map")],
             Module::Pack => vec![matrix, wgsl!("pack")],

@@ -3,11 +3,11 @@
 /// The optional features that kernels use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Variant {
-    /// `gemm` stages its tiles as f16.
+    /// `gemm` stages its tiles as f16, unless it multiplies with `dot4`.
     pub f16: bool,
     /// `gemv` reduces by subgroup shuffles.
     pub subgroups: bool,
-    /// `gemv` rounds activations to int8, and multiplies quantized weights with `dot4I8Packed`.
+    /// Matmuls round activations to int8, and multiply quantized weights with `dot4I8Packed`.
     pub dot4: bool,
 }
 

@@ -1,5 +1,6 @@
-// `gemv` rounds activations to int8, with a scale for each k-block, and multiplies four at a time with `dot4I8Packed`.
-// Each thread rounds one k-block of one row into workgroup memory, for all to share. Only for quantized weights.
+// What both matmuls share when they round activations to int8, with a scale for each k-block, and multiply four at a time
+// with `dot4I8Packed`. Each thread rounds one k-block of one row into workgroup memory, for all to share. Only for
+// quantized weights.
 
 const STAGED_K_BLOCKS = THREADS / ROWS;
 // What a level as `dot4I8Packed` reads it lacks of that level plus LEVEL_OFFSET. A byte is made signed by taking off 128.
@@ -101,24 +102,4 @@ fn add_quad(acc: mat4x4f, quad: u32, k_block: u32, slots: vec4u) -> mat4x4f {
         vec4f(staged_scales[slots.x].y, staged_scales[slots.y].y, staged_scales[slots.z].y, staged_scales[slots.w].y);
     let group = group_of(op.matrix, quad, k_block);
     return add_group(acc, dots, input_sums, Group(group.scales, group.zeros - MISSING_OFFSET));
-}
-
-// The thread's sums for `quad` and the quad two further on.
-fn accumulate(thread: u32, quad: u32, first_row: u32) -> Sums {
-    let staged_row = thread / STAGED_K_BLOCKS;
-    var sums = Sums();
-    var squares = 0f;
-    for (var first = 0u; first < op.matrix.k_blocks; first += STAGED_K_BLOCKS) {
-        if first > 0 { workgroupBarrier(); }
-        let staged_k_block = first + thread % STAGED_K_BLOCKS;
-        if staged_k_block < op.matrix.k_blocks { squares += stage(thread, first_row + staged_row, staged_k_block); }
-        workgroupBarrier();
-        for (var slot = thread / ACROSS; slot < min(op.matrix.k_blocks - first, STAGED_K_BLOCKS); slot += K_LANES) {
-            let slots = slot + vec4u(0, 1, 2, 3) % ROWS * STAGED_K_BLOCKS;
-            sums.first = add_quad(sums.first, quad, first + slot, slots);
-            sums.second = add_quad(sums.second, quad + 2, first + slot, slots);
-        }
-    }
-    sums.squares = select(vec4f(), vec4f(squares), vec4u(staged_row) == vec4u(0, 1, 2, 3));
-    return sums;
 }

@@ -55,8 +55,8 @@ fn gemv(radv: &Radv, table: &mut Table, products: &Products) -> Result<()> {
 }
 
 fn others(radv: &Radv, table: &mut Table) -> Result<()> {
-    let gemm = |f16| radv.compile(&matmul(Module::Gemm, Variant { f16, ..Variant::default() }, true), "gemm");
-    resources(table, "`gemm` in f32 and f16", &[gemm(false)?, gemm(true)?])?;
+    let gemm = |f16, dot4| radv.compile(&matmul(Module::Gemm, Variant { f16, dot4, subgroups: false }, true), "gemm");
+    resources(table, "`gemm` in f32, f16 and int8", &[gemm(false, false)?, gemm(true, false)?, gemm(false, true)?])?;
     let attention = |head_dim: usize, teams: usize| {
         let shader = Shader::new(Module::Attention).with("HEAD_DIM", head_dim).with("KV_BITS", 16).with("TEAMS", teams);
         radv.compile(&shader.with("NORMED", true).with("FUSES_ROPE", true), "attention")
