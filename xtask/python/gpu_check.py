@@ -52,7 +52,7 @@ def main() -> int:
             section(machine, report)
         report.paragraph(f"{report.failures} rows failed, and {report.not_run} were not run.")
     # A rehearsal proves the script only if all of it ran.
-    return 1 if report.failures or (arguments.simulated and report.not_run) else 0
+    return 1 if report.failures or not machine.devices or (arguments.simulated and report.not_run) else 0
 
 
 if __name__ == "__main__":

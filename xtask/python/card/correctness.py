@@ -6,49 +6,41 @@ import json
 import math
 import struct
 from array import array
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from card.machine import FOLDER, Machine
-from card.report import Failure, Report
+from card.report import Failure, NotRun, Report
 
 TOLERANCE = 0.004
 # For int8 activations, as on the CPU.
 INT8_TOLERANCE = 0.06
 
 
-def tolerance(machine: Machine, backend: str) -> float:
-    return INT8_TOLERANCE if "dot4" in machine.devices.get(backend, {}).get("kernels", "") else TOLERANCE
-
-
 def doctor(machine: Machine, report: Report) -> None:
-    findings: dict[str, Any] = {"devices": [], "unavailable": {}}
-
-    def run_on(backend: str) -> Any:
-        # The simulator takes minutes over the real shapes.
-        return machine.halfbyte("doctor", f"--backend={backend}", *([] if machine.plan.simulated else ["--thorough"]))
-
-    def examine() -> list[str]:
-        # Each spends most of its time in the reference, on one core.
-        with ThreadPoolExecutor() as pool:
-            for found in pool.map(run_on, ("cuda", "wgpu")):
-                findings["devices"] += found["devices"]
-                findings["unavailable"] |= found["unavailable"]
-        usable = [device for device in findings["devices"] if machine.plan.simulated or not device.get("software")]
-        machine.devices = {device["backend"]: device for device in reversed(usable)}
-        if not machine.devices:
-            raise Failure("there is no GPU")
-        return [" and ".join(sorted(machine.devices))]
-
+    # The simulator takes minutes over the real shapes.
+    flags = [] if machine.plan.simulated else ["--thorough"]
     report.paragraph("## Kernels against the reference")
     report.table("Device", "Result")
-    report.row(["GPU backends"], examine)
-    for device in findings["devices"]:
-        report.row([f"{device['backend']}, {device['description']}"], partial(verdict, device))
-    for name, reason in findings["unavailable"].items():
-        report.cells(name, f"Unavailable: {reason}")
+    # Both run at once, since they spend most of their time compiling kernels and in the reference.
+    with ThreadPoolExecutor() as pool:
+        runs = {name: pool.submit(machine.halfbyte, "doctor", f"--backend={name}", *flags) for name in machine.devices}
+    for backend, run in runs.items():
+        report.row([backend], partial(choose_device, machine, backend, run))
+        for device in [] if run.exception() else run.result()["devices"]:
+            report.row([f"{backend}, {device['description']}"], partial(verdict, device))
+
+
+def choose_device(machine: Machine, backend: str, run: Future[Any]) -> list[str]:
+    findings = run.result()
+    usable = [device for device in findings["devices"] if machine.plan.simulated or not device.get("software")]
+    if not usable:
+        del machine.devices[backend]
+        raise NotRun("; ".join(["there is no GPU", *findings["unavailable"].values()]))
+    machine.devices[backend] = usable[0]
+    return [usable[0]["description"]]
 
 
 def verdict(device: dict[str, Any]) -> list[str]:
@@ -61,7 +53,7 @@ def verdict(device: dict[str, Any]) -> list[str]:
 
 def checkpoints(backend: str, machine: Machine, report: Report) -> None:
     report.paragraph(f"## Tiny checkpoints on {backend}")
-    report.table("Checkpoint", f"Worst row of logits, up to {tolerance(machine, backend)}", "Answer")
+    report.table("Checkpoint", "Worst row of logits", "Limit", "Answer")
     for expected_file in sorted(FOLDER.glob("checkpoints/expected/*.json")):
         report.row([expected_file.stem], partial(checkpoint, machine, backend, expected_file))
 
@@ -77,8 +69,10 @@ def checkpoint(machine: Machine, backend: str, expected_file: Path) -> list[str]
     errors = [math.dist(ours[row], theirs[at]) / math.hypot(*theirs[at]) for at, row in enumerate(expected["rows"])]
     chat = expected["chats"][0]
     answer = machine.halfbyte("run", *model, chat["messages"][0]["content"], "--max-tokens=100")
-    cells = [f"{max(errors):.4f}", repr(answer["text"])]
-    if not all(error <= tolerance(machine, backend) for error in errors) or answer["output_ids"] != chat["output_ids"]:
+    rounds_to_int8 = any("dot4 linear int" in kernel for kernel in answer["kernels"])
+    limit = INT8_TOLERANCE if rounds_to_int8 else TOLERANCE
+    cells = [f"{max(errors):.4f}", str(limit), repr(answer["text"])]
+    if not all(error <= limit for error in errors) or answer["output_ids"] != chat["output_ids"]:
         raise Failure(", ".join(cells))
     return cells
 
