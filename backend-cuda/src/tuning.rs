@@ -1,4 +1,4 @@
-//! The choices that are guesses until a card has timed them. `gpu_check.py` tries the others.
+//! The choices that depend on the card. The defaults suit an H200, and `gpu_check.py` tries the others.
 
 use halfbyte_core::{Error, Result};
 
