@@ -3,8 +3,8 @@
 // A workgroup owns one task: queries that share a KV head, over a range of pages, with an online softmax. Each team of
 // `heads.wgsl` takes four queries, which share every load. For a page, a thread first scores one key, and then accumulates
 // up to eight numbers of every value. In decode a row's pages are split over many tasks (split-KV), which `combine` merges.
-// Scores are in powers of two. Loops take four or eight steps at a time: compilers do not unroll them, and each turn waits
-// for its loads.
+// Scores are in powers of two. Loops take four or eight steps at a time: a turn waits for its loads, and a compiler may not
+// unroll them.
 //
 // The host defines FUSES_ROPE. With it a task rotates its own queries, and first appends the span's new keys and values
 // that lie in its pages. Tasks that share such a page write the same bits there.

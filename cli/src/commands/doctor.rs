@@ -33,9 +33,9 @@ enum Checked {
 
 impl Doctor {
     pub fn execute(self) -> Result<()> {
+        let backends = self.backend.map_or(vec![Checked::Cuda, Checked::Wgpu, Checked::Cpu], |only| vec![only]);
         let mut checkup = Checkup { flags: self, devices: Vec::new(), unavailable: json!({}) };
-        for backend in checkup.flags.backend.map_or(vec![Checked::Cuda, Checked::Wgpu, Checked::Cpu], |only| vec![only])
-        {
+        for backend in backends {
             match backend {
                 Checked::Cuda => checkup.cuda()?,
                 Checked::Wgpu => checkup.wgpu()?,
