@@ -187,5 +187,7 @@ fn doctor_passes_every_kernel_family_of_this_machine() {
 
 #[test]
 fn doctor_fails_if_the_one_backend_that_it_is_to_check_has_no_device() {
-    halfbyte("doctor", "--backend=cuda").env("CUDA_VISIBLE_DEVICES", "").fails(1, &["nothing was checked"]);
+    let outcome = halfbyte("doctor", "--backend=cuda").outcome();
+    assert_eq!(outcome.code, Some(1));
+    assert!(outcome.stdout.starts_with("cuda is unavailable") && outcome.stderr.contains("nothing was checked"));
 }

@@ -279,9 +279,11 @@ test("a model too big for the adapter fails before it is downloaded", async (t) 
   const limited = join(scratch(), "chromium");
   writeFileSync(limited, `#!/bin/sh\nulimit -d 2500000\nexec '${browserPath()}' "$@"\n`, { mode: 0o755 });
   const huge = madeUp({ ...QWEN_05B, layers: 28, hidden: 3584, intermediate: 18_944, heads: 28 });
-  const [small, { url }] = [await launch({ executablePath: limited }), await visit(t, huge.folder)];
+  const [small, { host, url }] = [await launch({ executablePath: limited }), await visit(t, huge.folder)];
   t.after(() => small.close());
-  const { error, downloaded } = await ask(await packagePage(small, home), url, { backend: "webgpu" });
+  const { error } = await ask(await packagePage(small, home), url, { backend: "webgpu" });
   assert.match(error, /^memory: the GPU (ran out of memory|was lost) with \d+ MB asked for.*; use .*a smaller model/);
-  assert.ok(downloaded < 100e6);
+  const ranges = host.requests.filter(({ range }) => range).map(({ range }) => range.match(/\d+/g).map(Number));
+  const requested = ranges.reduce((bytes, [first, last]) => bytes + last + 1 - first, 0);
+  assert.ok(requested > 0 && requested < 100e6, `${requested} bytes`);
 });
