@@ -118,7 +118,8 @@ impl Matrix {
 
     /// `unused` fills a binding that the kernel ignores.
     fn screening(&self, layouts: [Layout; 2], unused: &Buffer, [head, copy, steps]: [&Buffer; 3]) -> Launch {
-        let launch = Launch::new(Kernel::new(self.shader(Module::Screen), "screen"), &layouts);
+        let shader = self.shader(Module::Screen).with("COPY_LEVEL_OFFSET", level_offset(4));
+        let launch = Launch::new(Kernel::new(shader, "screen"), &layouts);
         launch.reads(unused).reads(head).writes(copy).writes(steps)
     }
 

@@ -1,8 +1,9 @@
 // Quantizes a dense head into its int4 copy, by round to nearest, for the tokens that a buffer of the head and a buffer of
 // the copy share. Both have the layout of `matrix.wgsl`. Runs only while loading. A thread owns a token.
+//
+// The host defines COPY_LEVEL_OFFSET.
 
 const COPY_GROUP_K_BLOCKS = 4u;
-const COPY_LEVEL_OFFSET = 16f;
 
 struct Screening { head: Matrix, copy: Matrix }
 
@@ -38,8 +39,8 @@ fn screen(@builtin(global_invocation_id) id: vec3u) {
         let high = max(max(highs.x, highs.y), max(highs.z, highs.w));
         // The scale is at least the smallest normal f16, because a GPU may flush subnormals to zero.
         let scale = unpack2x16float(pack2x16float(vec2f(clamp((high - low) / 15, 0x1p-14f, 65504), 0))).x;
-        let group = pack2x16float(vec2f(scale, COPY_LEVEL_OFFSET + min(-low / scale, 15)));
-        let zero = unpack2x16float(group).y - COPY_LEVEL_OFFSET;
+        let group = pack2x16float(vec2f(scale, f32(COPY_LEVEL_OFFSET) + min(-low / scale, 15)));
+        let zero = unpack2x16float(group).y - f32(COPY_LEVEL_OFFSET);
         copy[copy_at(slot, 4u, first / COPY_GROUP_K_BLOCKS)] = group;
         for (var eighth = 4 * first; eighth < end; eighth++) {
             let x = dense_eight(op.head, id.x, eighth / 4, eighth % 4);
