@@ -45,6 +45,7 @@ const ask = (page, source, options) => page.evaluate(tryModel, [source, options,
 const listCache = (page) => page.evaluate(() => globalThis.halfbyte.listCache());
 const isWeights = (request) => request.url.endsWith(".safetensors");
 const firstByte = (request) => Number(request.headers.range?.match(/\d+/)[0] ?? 0);
+const rangeBytes = ({ range }) => Number(range.split("-")[1]) + 1 - firstByte({ headers: { range } });
 const PAGE = (response) => response.writeHead(200, { "Content-Type": "text/html" }).end("<!DOCTYPE html><title>App");
 
 /** The hub's two routes, with weights behind a redirect to another origin. */
@@ -147,7 +148,7 @@ test("`.bin` shards come by range, a slab for many tensors, and only where there
   assert.equal((await ask(page, url)).text, PARIS);
   const lengths = shardRanges()
     .filter((request) => request.url.includes("-of-"))
-    .map((request) => Number(request.range.split("-")[1]) + 1 - firstByte({ headers: request }));
+    .map(rangeBytes);
   // The other reads are of headers, and of the end of each archive.
   assert.ok(lengths.filter((length) => length > 8000).length <= 4, lengths.join());
 
@@ -282,8 +283,10 @@ test("a model too big for the adapter fails before it is downloaded", async (t) 
   const [small, { host, url }] = [await launch({ executablePath: limited }), await visit(t, huge.folder)];
   t.after(() => small.close());
   const { error } = await ask(await packagePage(small, home), url, { backend: "webgpu" });
-  assert.match(error, /^memory: the GPU (ran out of memory|was lost) with \d+ MB asked for.*; use .*a smaller model/);
-  const ranges = host.requests.filter(({ range }) => range).map(({ range }) => range.match(/\d+/g).map(Number));
-  const requested = ranges.reduce((bytes, [first, last]) => bytes + last + 1 - first, 0);
+  assert.match(
+    error,
+    /^memory: the GPU (ran out of memory|was lost) with \d+ MB asked for.*; use `embedding: "int8"`, a smaller model/,
+  );
+  const requested = host.requests.filter(({ range }) => range).reduce((sum, request) => sum + rangeBytes(request), 0);
   assert.ok(requested > 0 && requested < 100e6, `${requested} bytes`);
 });
