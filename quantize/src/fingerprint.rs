@@ -70,8 +70,7 @@ fn settings_text(job: &Job, scheme: &Scheme) -> Result<String> {
 /// Format 1 hashed `Debug` text, with a flat `Config` for a model whose layers were all alike. `tests/release` fails if
 /// a change to any type that is printed here strands such a conversion.
 fn version_1_text(job: &Job, scheme: &Scheme) -> String {
-    let config @ Config { architecture, names, vocabulary, hidden, epsilon, tied, float, chat, vision, .. } =
-        job.config();
+    let config @ Config { architecture, names, vocabulary, hidden, epsilon, float, chat, vision, .. } = job.config();
     let attention = config.layers[0].attention();
     let DenseMlp { intermediate, bias: mlp_bias } = config.layers[0].dense_mlp();
     let flat = std::fmt::from_fn(|out| {
@@ -86,7 +85,7 @@ fn version_1_text(job: &Job, scheme: &Scheme) -> String {
             .field("kv_heads", &attention.kv_heads)
             .field("head_dim", &attention.head_dim)
             .field("epsilon", epsilon)
-            .field("tied", tied)
+            .field("tied", &job.folder.checkpoint.config.tied)
             .field("qkv_bias", &attention.qkv_bias)
             .field("output_bias", &attention.output_bias)
             .field("mlp_bias", mlp_bias)

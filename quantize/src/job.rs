@@ -4,14 +4,16 @@ use halfbyte::internal::{Folder, thread_allowance};
 use halfbyte_core::checkpoint::{Recipe, Tensors, WeightPlan};
 use halfbyte_core::graph::Op;
 use halfbyte_core::load::no_weights;
-use halfbyte_core::models::{Blueprint, Config};
+use halfbyte_core::models::{Blueprint, Comparison, Config, Saved};
 use halfbyte_core::{Error, Result};
 use pollster::block_on;
 
-use crate::settings::{Listener, Settings, context};
+use crate::settings::{Listener, Progress, Settings, context};
 
 pub struct Job<'a> {
     pub folder: &'a Folder,
+    /// The config as the tensors have it.
+    config: Config,
     pub tensors: Tensors,
     pub blueprint: Blueprint,
     pub settings: Settings,
@@ -21,24 +23,27 @@ pub struct Job<'a> {
 impl<'a> Job<'a> {
     pub fn new(folder: &'a Folder, settings: Settings, listener: Listener) -> Result<Self> {
         let source = folder.source();
-        let config = &folder.checkpoint.config;
-        let tensors = block_on(Tensors::open(source))?.ok_or_else(|| no_weights(source))?;
-        let blueprint = Blueprint::new(config, context(config));
+        let found = block_on(folder.checkpoint.tensors(source, Comparison::Whole))?;
+        let (tensors, Saved { config, notices }) = found.ok_or_else(|| no_weights(source))?;
+        let blueprint = Blueprint::new(&config, context(&config));
         if let Some(method) = block_on(WeightPlan::new(&blueprint.recipes, None, &tensors, source))?.method() {
             let problem = format!("is already quantized, as {method}; give the model's dense folder");
             return Err(Error::file(source.name(), problem));
+        }
+        for notice in &notices {
+            listener(Progress::Notice(notice));
         }
         let count = settings.load.threads.unwrap_or_else(thread_allowance).get();
         let threads = rayon::ThreadPoolBuilder::new()
             .num_threads(count)
             .build()
             .map_err(|cause| Error::Backend(format!("cannot start {count} threads: {cause}; lower --threads")))?;
-        let settings = Settings { scheme: settings.scheme.resolve(config, listener)?, ..settings };
-        Ok(Self { folder, tensors, blueprint, settings, threads })
+        let settings = Settings { scheme: settings.scheme.resolve(&config, listener)?, ..settings };
+        Ok(Self { folder, config, tensors, blueprint, settings, threads })
     }
 
-    pub fn config(&self) -> &'a Config {
-        &self.folder.checkpoint.config
+    pub fn config(&self) -> &Config {
+        &self.config
     }
 
     pub fn embedding(&self) -> Result<&Recipe> {

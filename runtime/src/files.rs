@@ -59,6 +59,17 @@ impl Source for Files {
         ready(self.read_all(file, [range.start].into_iter(), range.end - range.start))
     }
 
+    fn list(&self) -> Pending<'_, Vec<String>> {
+        let names = fs::read_dir(&self.path).and_then(|entries| {
+            entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect::<io::Result<_>>()
+        });
+        ready(names.map_err(|cause| Error::file(&self.name, format!("cannot be listed: {cause}"))))
+    }
+
+    fn seeks_cheaply(&self) -> bool {
+        true
+    }
+
     fn read_strided<'a>(&'a self, file: &'a str, first: Range<u64>, stride: u64, count: u64) -> Pending<'a, Vec<u8>> {
         let starts = (0..count as usize).map(|index| first.start + index as u64 * stride);
         ready(self.read_all(file, starts, first.end - first.start))

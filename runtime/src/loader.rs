@@ -16,7 +16,7 @@ use crate::{LoadOptions, Quantize, ranks};
 /// Each rank's part of the model.
 pub fn shards(folder: &Folder, options: &LoadOptions) -> Result<Vec<Shard>> {
     let Checkpoint { config, declared, .. } = &folder.checkpoint;
-    Shard::split(config, declared.as_ref().and_then(|declared| declared.group), options.ranks())
+    Shard::split(config, declared.as_ref().and_then(|declared| declared.group()), options.ranks())
 }
 
 /// Finds and checks every tensor without reading any. `None` if stored weights are wanted and the folder has none.

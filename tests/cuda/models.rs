@@ -54,3 +54,8 @@ fn a_draft_is_verified_by_a_recorded_graph() {
     assert!(steps[1..].iter().all(|step| step["in_graph"] == true));
     assert!(steps.iter().any(|step| step["blocks"] == 2));
 }
+
+#[test]
+fn a_quantized_embedding_short_groups_and_mixed_orders_run() {
+    halfbyte_test_kit::formats::unusual_weights_run_on("cuda");
+}

@@ -88,22 +88,6 @@ fn groups_of_any_size_load() {
 }
 
 #[test]
-fn each_kind_of_tie_uses_the_right_head() {
-    let with_head = |tied: bool, sign: f32| {
-        Altered::of("qwen2-f16").config(|config| config["tie_word_embeddings"] = json!(tied)).tensors(|tensors| {
-            let table = &tensors["model.embed_tokens.weight"];
-            let head = Tensor::f32(&table.shape, &Vec::from_iter(table.floats().iter().map(|weight| sign * weight)));
-            tensors.insert("lm_head.weight".into(), head);
-        })
-    };
-    assert!(reference_error("qwen2-f16", &with_head(false, 1.0)) <= F32_TOLERANCE);
-    assert!(reference_error("qwen2-f16", &with_head(false, -1.0)) > 1.9, "an untied model reads its own head");
-    assert!(reference_error("qwen2-f16", &with_head(true, -1.0)) <= F32_TOLERANCE, "a tied model ignores a saved head");
-    let headless = Altered::of("qwen2-f16").config(|config| config["tie_word_embeddings"] = json!(false));
-    ask(&headless.path).fails(1, &["model.safetensors", "lm_head.weight"]);
-}
-
-#[test]
 fn layers_left_dense_in_a_quantized_folder_load_dense() {
     for (module, widened) in
         [(DOWN, false), ("model.layers.0.self_attn.k_proj", true), ("model.layers.0.mlp.up_proj", true)]
@@ -156,7 +140,7 @@ fn damaged_weights_are_refused_with_the_file_and_the_tensor() {
     };
     let remove = |name: &str| awq().tensors(|tensors| drop(tensors.remove(name).unwrap()));
     let pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n";
-    let cases: [(Altered, &[&str]); 16] = [
+    let cases: [(Altered, &[&str]); 15] = [
         (Altered::of("qwen2-awq-odd").without(SHARD), &[SHARD, "is missing, and holds `"]),
         (awq().without(FILE), &["has no model.safetensors"]),
         (remove("model.norm.weight"), &[FILE, "no tensor `model.norm.weight`"]),
@@ -170,10 +154,6 @@ fn damaged_weights_are_refused_with_the_file_and_the_tensor() {
         (
             awq().config(|config| config["intermediate_size"] = json!(384)),
             &[FILE, "gate_proj.qweight", "[256, 64]", "[256, 48]"],
-        ),
-        (
-            awq().config(|config| config["quantization_config"]["group_size"] = json!(64)),
-            &[FILE, "groups of 128", "say 64"],
         ),
         (edit("scales", |scales| scales.bytes[6..8].fill(0xFF)), &[FILE, "down_proj.scales", "NaN"]),
         (awq().numbers("model.embed_tokens.weight", |all| all[9] = f32::INFINITY), &[FILE, "embed_tokens", "infinity"]),

@@ -1,8 +1,10 @@
 //! Tests that cross crates. They use the binary and the Rust API as a user would, on the tiny checkpoints.
 
+mod agreement;
 mod api;
 mod chat;
 mod command_line;
+mod formats;
 mod int8_cache;
 mod invariance;
 mod loading;

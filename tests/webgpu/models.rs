@@ -145,3 +145,8 @@ fn ranks_give_upstreams_logits() {
         worst_vision_error("internvl2-awq", compiled("internvl2-awq", halfbyte::Backend::Wgpu, 2)) <= F32_TOLERANCE
     );
 }
+
+#[test]
+fn a_quantized_embedding_short_groups_and_mixed_orders_run() {
+    halfbyte_test_kit::formats::unusual_weights_run_on("wgpu");
+}

@@ -26,8 +26,7 @@ impl Inspect {
     pub fn execute(self) -> Result<()> {
         let options = self.load.options()?;
         let folder = open_folder(&self.load.model, Weights::Random)?;
-        let config = &folder.checkpoint.config;
-        let everything = Shard::whole(config);
+        let everything = Shard::whole(&folder.checkpoint.config);
         let stored = load_plan(&folder, &options, Weights::Stored, &everything)?;
         let weights = if stored.is_some() {
             Weights::Stored
@@ -38,13 +37,14 @@ impl Inspect {
         let load_plan =
             |shard: &Shard| load_plan(&folder, &options, weights, shard)?.context("config.json describes no weights");
         let whole = stored.map_or_else(|| load_plan(&everything), Ok)?;
+        whole.notices().iter().for_each(console::notice);
+        let LoadPlan { config, blueprint, plan, .. } = &whole;
         let layer = &config.layers[0];
         let rank = |shard: Shard| match shard.ranks {
             1 => Ok(Rank::new(&whole, shard, layer)),
             _ => Ok(Rank::new(&load_plan(&shard)?, shard, layer)),
         };
         let ranks = shards(&folder, &options)?.into_iter().map(rank).collect::<Result<Vec<_>>>()?;
-        let LoadPlan { blueprint, plan, .. } = whole;
         let layers = plan.specs().filter(|spec| spec.role.is_projection());
         let formats: Vec<Format> = layers.map(|spec| spec.format).collect();
         let quantization = match (plan.method(), formats.iter().any(|format| matches!(format, Format::Quantized(_)))) {

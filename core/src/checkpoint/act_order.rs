@@ -4,13 +4,15 @@
 use std::ops::Range;
 
 use super::Source;
-use super::matrix::take_rows;
+use super::matrix::{gcd, take_rows};
 use super::packed::Packed;
 use crate::Result;
 use crate::weights::{Grouping, Quantized};
 
 /// Where only some of a group's inputs are taken, they are padded to groups of this size, which every kernel has.
 const PADDED_GROUP: usize = 32;
+/// compressed-tensors fills a `g_idx` with -1 until it sorts the inputs.
+const NEVER_SET: u32 = u32::MAX;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct ActOrder {
@@ -20,51 +22,44 @@ pub(super) struct ActOrder {
     groups: Vec<usize>,
     /// The size of the new groups.
     pub group: usize,
-    pub stored_groups: usize,
+}
+
+/// Each input's group, if the layer stores that. The groups are all of one size, but for a short last one.
+pub(super) async fn read_g_idx(layer: &Packed, source: &dyn Source) -> Result<Option<Vec<u32>>> {
+    let Some(tensor) = &layer.g_idx else { return Ok(None) };
+    let g_idx = tensor.read_words(source, 0..layer.inputs, 0..1).await?;
+    if g_idx.iter().all(|&group| group == NEVER_SET) {
+        return Ok(None);
+    }
+    let mut sorted = g_idx.clone();
+    sorted.sort_unstable();
+    let size = sorted.partition_point(|&group| group == 0).max(1);
+    if !layer.allows_group(size) || sorted.iter().enumerate().any(|(input, &group)| group as usize != input / size) {
+        return Err(tensor.error(format!("does not make {} equal groups; quantize the model again", layer.groups)));
+    }
+    Ok(Some(g_idx))
 }
 
 impl ActOrder {
     /// The order for the `taken` inputs of a layer, or `None` if they can be read as they are stored.
-    pub async fn read(
-        layer: &Packed,
-        source: &dyn Source,
-        stored_inputs: usize,
-        taken: &Range<usize>,
-    ) -> Result<Option<Self>> {
-        let stored_group = layer.grouping.group;
-        let stored_groups = stored_inputs / layer.grouping.group;
-        let starts_on_a_word = taken.start.is_multiple_of(layer.grouping.bits.per_word());
-        if layer.g_idx.is_none() && starts_on_a_word {
-            return Ok(None);
+    pub fn new(layer: &Packed, g_idx: Option<&[u32]>, taken: &Range<usize>) -> Option<Self> {
+        let Grouping { bits, group: stored_group } = layer.grouping;
+        if g_idx.is_none() && taken.start.is_multiple_of(bits.per_word()) {
+            return None;
         }
-        let sequential = Vec::from_iter((0..stored_inputs).map(|input| (input / stored_group) as u32));
-        let g_idx = match &layer.g_idx {
-            Some(tensor) => tensor.read_words(source, 0..stored_inputs, 0..1).await?,
-            None => sequential.clone(),
-        };
-        if g_idx == sequential && starts_on_a_word {
-            return Ok(None);
-        }
-        let mut sorted = g_idx.clone();
-        sorted.sort_unstable();
-        if sorted != sequential {
-            return Err(layer.error(format!(
-                "has a `g_idx` that does not make groups of {stored_group}; download the model again"
-            )));
-        }
-
-        let mut members = vec![Vec::new(); stored_groups];
+        let mut members = vec![Vec::new(); layer.groups];
         for input in taken.clone() {
-            members[g_idx[input] as usize].push(Some(input as u32));
+            members[g_idx.map_or(input / stored_group, |g_idx| g_idx[input] as usize)].push(Some(input as u32));
         }
-        let group = if taken.len() == stored_inputs { stored_group } else { PADDED_GROUP };
-        let mut order = Self { inputs: Vec::new(), groups: Vec::new(), group, stored_groups };
+        // A whole layer may come after a norm, which padding would change. So a short last group cuts all the others.
+        let group = if taken.len() == layer.inputs { gcd(stored_group, layer.inputs) } else { PADDED_GROUP };
+        let mut order = Self { inputs: Vec::new(), groups: Vec::new(), group };
         for (stored, mut members) in members.into_iter().enumerate() {
             members.resize(members.len().next_multiple_of(group), None);
             order.groups.extend(std::iter::repeat_n(stored, members.len() / group));
             order.inputs.extend(members);
         }
-        Ok(Some(order))
+        Some(order)
     }
 
     pub fn len(&self) -> usize {

@@ -33,6 +33,11 @@ impl Document {
         }
     }
 
+    /// The file's name, without its folder.
+    pub(super) fn name(&self) -> &str {
+        self.path.rsplit('/').next().unwrap_or_default()
+    }
+
     /// The file's content.
     pub fn text(&self) -> &str {
         &self.text

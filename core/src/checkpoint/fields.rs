@@ -25,6 +25,23 @@ impl<'a> Fields<'a> {
         self.error(format!("{what} is not supported; halfbyte runs {supported}"))
     }
 
+    /// The name of the file, without its folder.
+    pub fn file(&self) -> &str {
+        self.document.name()
+    }
+
+    /// A field and its value, for a message.
+    pub fn quote(&self, name: &str) -> String {
+        match self.object.get(name).unwrap_or(&Value::Null) {
+            Value::String(word) => format!("`{name}` `{word}`"),
+            value => format!("`{name}` {value}"),
+        }
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.object.keys().map(String::as_str)
+    }
+
     /// Whether the field is written at all, even as `null`.
     pub fn mentions(&self, name: &str) -> bool {
         self.object.contains_key(name)
@@ -82,6 +99,15 @@ impl<'a> Fields<'a> {
             }
             None => Ok(()),
         }
+    }
+
+    /// Refuses a feature that is given and is not empty or false.
+    pub fn expect_unused(&self, name: &str, supported: &str) -> Result<()> {
+        let is_used = |value: Value| value != false && value.as_object().is_none_or(|settings| !settings.is_empty());
+        if self.optional(name)?.is_some_and(is_used) {
+            return Err(self.unsupported(format_args!("quantization with `{name}`"), supported));
+        }
+        Ok(())
     }
 
     pub fn positive(&self, name: &str) -> Result<Option<f64>> {

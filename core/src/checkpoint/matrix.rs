@@ -11,3 +11,7 @@ pub fn transposed<T: Copy>(matrix: &[T], width: usize) -> Vec<T> {
 pub fn take_rows<T: Copy>(matrix: &[T], width: usize, rows: &[usize]) -> Vec<T> {
     Vec::from_iter(rows.iter().map(|row| &matrix[row * width..][..width])).concat()
 }
+
+pub fn gcd(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { gcd(b, a % b) }
+}

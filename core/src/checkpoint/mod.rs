@@ -1,6 +1,7 @@
 //! Reads a Hugging Face folder as it is.
 
 mod act_order;
+mod agreement;
 mod declared;
 mod document;
 mod fields;
@@ -18,6 +19,8 @@ mod tensors;
 #[cfg(test)]
 mod tests;
 mod torch;
+mod weight_files;
+mod zero_points;
 
 pub use declared::QuantizationConfig;
 pub(crate) use document::refuse_lfs_pointer;
@@ -25,10 +28,14 @@ pub use document::{Document, Documents};
 pub(crate) use fields::Fields;
 pub use generation::GenerationDefaults;
 pub use packed::Method;
+pub(crate) use packed::SUFFIXES;
 pub use packed::awq::OUTPUT_OF_NIBBLE;
 pub use plan::WeightPlan;
 pub use recipe::{Part, Recipe};
 pub(crate) use rope::MAX_POSITIONS;
 pub use rope::RopeConfig;
 pub use source::{Source, read_documents};
-pub use tensors::{Tensor, Tensors, WEIGHT_FILES};
+pub(crate) use source::{add_documents, unless_unreachable};
+pub use tensors::{Tensor, Tensors};
+pub(crate) use weight_files::named_weight_files;
+pub use weight_files::{WEIGHT_FILES, unnamed_weight_files};

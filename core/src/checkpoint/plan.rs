@@ -3,12 +3,16 @@
 use std::ops::Range;
 
 use super::act_order::ActOrder;
-use super::packed::Packed;
-use super::slice::{OutputRun, SortedInputs, Stored, TensorSlice, bounding_range};
+use super::agreement::Agreement;
+use super::packed::Module;
+use super::slice::{DEQUANTIZED, OutputRun, SortedInputs, Stored, TensorSlice, bounding_range};
 use super::{Method, Part, QuantizationConfig, Recipe, Source, Tensor, Tensors};
 use crate::graph::{Function, Graph, Map, Op, Sample};
 use crate::weights::{Bits, Float, Floats, Format, Grouping, Role, Slab, SlabData, WeightId, WeightSpec};
 use crate::{Error, Result};
+
+/// The group size of settings that give none.
+const USUAL_GROUP: usize = 128;
 
 /// Every weight of a model, found and checked but not yet read.
 #[derive(Debug, Default)]
@@ -19,6 +23,7 @@ pub struct WeightPlan {
     widened: usize,
     /// Fused weights that are several times as wide because their parts' inputs are sorted differently.
     mixed_orders: usize,
+    notices: Vec<String>,
 }
 
 #[derive(Debug)]
@@ -26,13 +31,14 @@ struct Weight {
     spec: WeightSpec,
     slices: Vec<TensorSlice>,
     stays_dense: bool,
+    is_table: bool,
     /// The act-order permutation. For a matrix, the activation that each input takes. For a vector, the stored number
     /// at each position; a vector with no slices holds these indices themselves.
     order: Option<Vec<usize>>,
 }
 
 impl WeightPlan {
-    /// Finds each recipe's tensors. Whether a layer is quantized is read from them; the settings only confirm it.
+    /// Finds each recipe's tensors, and holds them against what is `declared`.
     pub async fn new(
         recipes: &[Recipe],
         declared: Option<&QuantizationConfig>,
@@ -40,54 +46,51 @@ impl WeightPlan {
         source: &dyn Source,
     ) -> Result<Self> {
         let mut plan = Self::default();
+        let mut agreement = Agreement::new(declared, tensors, source);
         for recipe in recipes {
-            let mut slices = slices_of(recipe, |part| find_stored(recipe, part, tensors))?;
-            for slice in &mut slices {
-                let Stored::Packed(layer) = &mut slice.stored else { continue };
-                if let Some(declared) = declared {
-                    declared.confirm(layer, recipe.stored_inputs)?;
-                    if declared.has_exact_zeros {
-                        layer.zero_offset = 0;
-                    }
-                }
-                let order = ActOrder::read(layer, source, recipe.stored_inputs, &recipe.inputs).await?;
-                slice.sorted = order.map(|order| SortedInputs { order, first_input: 0 });
-                plan.method = Some(layer.method);
+            let mut found = Vec::new();
+            for parts in by_tensor(recipe) {
+                found.push(find_stored(recipe, &parts[0], tensors, &mut agreement).await?);
             }
-            plan.add(recipe, slices)?;
+            plan.add(recipe, slices_of(recipe, found));
+        }
+        let zero_formats;
+        (zero_formats, plan.notices) = agreement.finish().await?;
+        let slices = plan.weights.iter_mut().flat_map(|weight| &mut weight.slices);
+        for layer in slices.filter_map(|slice| slice.stored.layer_mut()) {
+            layer.zero_format = zero_formats.of(layer);
+            plan.method = Some(layer.layout.method());
         }
         Ok(plan)
     }
 
     /// Makes up weights of the shapes and formats that the settings describe, for benchmarks.
     pub fn random(recipes: &[Recipe], declared: Option<&QuantizationConfig>, float: Float) -> Result<Self> {
+        if declared.is_some_and(|declared| declared.method().is_none()) {
+            return Err(Error::file("config.json", "names no `quant_method`, and there are no tensors to show one"));
+        }
         let mut plan = Self::default();
         let mut seed = 0;
         for recipe in recipes {
-            let slices = slices_of(recipe, |Part { name, .. }| {
+            let found = Vec::from_iter(by_tensor(recipe).map(|parts| {
                 seed += 1;
-                let is_dense = |declared: &QuantizationConfig| {
-                    recipe.stays_dense || declared.dense_modules.iter().any(|module| name.contains(module))
-                };
-                let Some(declared) = declared.filter(|declared| !is_dense(declared)) else {
-                    return Ok(Stored::Random(Format::Dense(float), seed));
-                };
-                let inputs = recipe.stored_inputs;
-                let group = declared.group.unwrap_or(recipe.stored_inputs);
-                if !inputs.is_multiple_of(group) {
-                    let problem = format!("groups of {group} do not divide the {inputs} inputs of `{name}`");
-                    return Err(Error::file("config.json", problem));
-                }
-                plan.method = Some(declared.method);
-                Ok(Stored::Random(Format::Quantized(Grouping { bits: declared.bits, group }), seed))
-            })?;
-            plan.add(recipe, slices)?;
+                let module = parts[0].name.trim_end_matches(".weight");
+                let scheme =
+                    declared.filter(|_| !recipe.stays_dense).and_then(|declared| declared.scheme_of(module, false));
+                let format = scheme.map_or(Format::Dense(float), |scheme| {
+                    plan.method = declared.and_then(QuantizationConfig::method);
+                    let group = scheme.group.unwrap_or(USUAL_GROUP).min(recipe.stored_inputs);
+                    Format::Quantized(Grouping { bits: scheme.bits.unwrap_or(Bits::Four), group })
+                });
+                (Stored::Random(format, seed), None)
+            }));
+            plan.add(recipe, slices_of(recipe, found));
         }
         Ok(plan)
     }
 
-    fn add(&mut self, recipe: &Recipe, mut slices: Vec<TensorSlice>) -> Result<()> {
-        let order = self.join_orders(recipe, &mut slices)?;
+    fn add(&mut self, recipe: &Recipe, mut slices: Vec<TensorSlice>) {
+        let order = self.join_orders(recipe, &mut slices);
         let format = match &Vec::from_iter(slices.iter().map(TensorSlice::format))[..] {
             [first, rest @ ..] if rest.iter().all(|format| format == first) => *first,
             _ => {
@@ -97,8 +100,7 @@ impl WeightPlan {
         };
         let inputs = order.as_ref().map_or(recipe.inputs.len(), Vec::len);
         let spec = WeightSpec { role: recipe.role, format, outputs: recipe.outputs(), inputs };
-        self.weights.push(Weight { spec, slices, stays_dense: recipe.stays_dense, order });
-        Ok(())
+        self.weights.push(Weight { spec, slices, stays_dense: recipe.stays_dense, is_table: recipe.is_table, order });
     }
 
     /// The activation that each of a fused weight's inputs takes, if they are sorted.
@@ -106,9 +108,12 @@ impl WeightPlan {
     /// Tools sort the parts of a fused weight alike, since they share their input. Where they did not, each order gets
     /// inputs of its own, at which the other parts' weights are zero. A norm over such copies gives what it would over
     /// one.
-    fn join_orders(&mut self, recipe: &Recipe, slices: &mut [TensorSlice]) -> Result<Option<Vec<usize>>> {
+    fn join_orders(&mut self, recipe: &Recipe, slices: &mut [TensorSlice]) -> Option<Vec<usize>> {
         let mut distinct: Vec<SortedInputs> = Vec::new();
-        let mut permutation = Vec::new();
+        let has_unsorted = slices.iter().any(|slice| slice.sorted.is_none());
+        slices.iter().find(|slice| slice.sorted.is_some())?;
+        // Parts that are not sorted keep their place at the start.
+        let mut permutation = Vec::from_iter(0..if has_unsorted { recipe.inputs.len() } else { 0 });
         for sorted in slices.iter_mut().filter_map(|slice| slice.sorted.as_mut()) {
             if let Some(known) = distinct.iter().find(|known| known.order == sorted.order) {
                 sorted.first_input = known.first_input;
@@ -118,18 +123,8 @@ impl WeightPlan {
                 distinct.push(sorted.clone());
             }
         }
-        if distinct.is_empty() {
-            return Ok(None);
-        }
-        if let Some(unsorted) = slices.iter().find(|slice| slice.sorted.is_none())
-            && let Some(tensor) = unsorted.tensors().last()
-        {
-            return Err(
-                tensor.error("has its inputs in order, but its neighbours use act-order, which is not supported")
-            );
-        }
-        self.mixed_orders += usize::from(distinct.len() > 1);
-        Ok(Some(permutation))
+        self.mixed_orders += usize::from(distinct.len() + usize::from(has_unsorted) > 1);
+        Some(permutation)
     }
 
     /// Puts a `Permute` before each op whose weight has its inputs sorted, and sorts that op's norm too.
@@ -159,7 +154,13 @@ impl WeightPlan {
                     .entry((rows, order.len(), norm.is_some()))
                     .or_insert_with(|| graph.value(rows, order.len()));
                 let function = Function::Permute { order: WeightId(self.weights.len()) };
-                self.weights.push(Weight { spec, slices: Vec::new(), stays_dense: true, order: Some(order) });
+                self.weights.push(Weight {
+                    spec,
+                    slices: Vec::new(),
+                    stays_dense: true,
+                    is_table: false,
+                    order: Some(order),
+                });
                 graph.ops.push(Op::Map(Map { input: std::mem::replace(input, output), function, output }));
             }
             graph.ops.push(op);
@@ -198,21 +199,31 @@ impl WeightPlan {
         true
     }
 
+    /// Has quantized tables expanded as they load, for a backend that embeds only from dense ones.
+    pub fn dequantize_tables(&mut self) {
+        for Weight { spec, .. } in self.weights.iter_mut().filter(|weight| weight.is_table) {
+            if let Format::Quantized(_) = spec.format {
+                self.notices
+                    .push(format!("the embedding is stored as {}, and is expanded to {DEQUANTIZED}", spec.format));
+                spec.format = Format::Dense(DEQUANTIZED);
+            }
+        }
+    }
+
     /// How the quantized layers are stored, if there are any.
     pub fn method(&self) -> Option<Method> {
         self.method
     }
 
-    /// What makes this model slower than its format should be.
+    /// Where the tensors overrule the settings, and what makes this model slower than its format should be.
     pub fn notices(&self) -> impl Iterator<Item = String> {
         let causes = [
             (self.widened, "of different formats, so they run slowly, in f32"),
             (self.mixed_orders, "in different act-orders, so they take up to three times the memory and time"),
         ];
-        causes
-            .into_iter()
-            .filter(|(count, _)| *count > 0)
-            .map(|(count, cause)| format!("{count} fused layers join tensors {cause}"))
+        let slowdowns = causes.into_iter().filter(|(count, _)| *count > 0);
+        let slowdowns = slowdowns.map(|(count, cause)| format!("{count} fused layers join tensors {cause}"));
+        self.notices.iter().cloned().chain(slowdowns)
     }
 
     /// The weights as a backend will get them.
@@ -268,12 +279,18 @@ impl WeightPlan {
     }
 }
 
-/// The slices that make up a weight. `find` says how each tensor is stored.
-fn slices_of(recipe: &Recipe, mut find: impl FnMut(&Part) -> Result<Stored>) -> Result<Vec<TensorSlice>> {
+/// How a tensor is stored, and the order of the inputs that are taken from it.
+type Found = (Stored, Option<ActOrder>);
+
+fn by_tensor(recipe: &Recipe) -> impl Iterator<Item = &[Part]> {
+    recipe.parts.chunk_by(|one, next| one.name == next.name)
+}
+
+/// The slices that make up a weight, from what was `found` of each of its tensors.
+fn slices_of(recipe: &Recipe, found: Vec<Found>) -> Vec<TensorSlice> {
     let mut slices = Vec::new();
     let mut next_output = 0;
-    for parts in recipe.parts.chunk_by(|one, next| one.name == next.name) {
-        let stored = find(&parts[0])?;
+    for (parts, (stored, order)) in by_tensor(recipe).zip(found) {
         let stored_outputs = parts[0].stored_outputs;
         let first_output = next_output;
         let mut runs = Vec::new();
@@ -288,28 +305,38 @@ fn slices_of(recipe: &Recipe, mut find: impl FnMut(&Part) -> Result<Stored>) -> 
             stored_outputs,
             runs: runs.to_vec(),
             inputs: recipe.inputs.clone(),
-            sorted: None,
+            sorted: order.clone().map(|order| SortedInputs { order, first_input: 0 }),
         }));
     }
-    Ok(slices)
+    slices
 }
 
-fn find_stored(recipe: &Recipe, part: &Part, tensors: &Tensors) -> Result<Stored> {
-    let name = &part.name;
+async fn find_stored(recipe: &Recipe, part: &Part, tensors: &Tensors, agreement: &mut Agreement<'_>) -> Result<Found> {
     let outputs = part.stored_outputs;
     let inputs = recipe.stored_inputs;
-    let may_be_packed = !matches!(recipe.role, Role::Vector | Role::Table) && !tensors.has(name);
-    if may_be_packed
-        && let Some(module) = name.strip_suffix(".weight")
-        && let Some(layer) = Packed::find(tensors, module, outputs, inputs)?
-    {
-        return Ok(Stored::Packed(Box::new(layer)));
+    if let Some(name) = part.name.strip_suffix(".weight").filter(|_| recipe.role != Role::Vector) {
+        let module = Module { tensors, name, outputs, inputs };
+        let transposed = module.transposed().filter(|_| recipe.is_table);
+        if let Some((layer, g_idx)) = agreement.find(recipe, transposed.unwrap_or(module)).await? {
+            if recipe.is_table && g_idx.is_some() {
+                return Err(
+                    layer.error("is an embedding in act-order, which is not supported; leave the embedding dense")
+                );
+            }
+            let order = ActOrder::new(&layer, g_idx.as_deref(), &recipe.inputs);
+            let layer = Box::new(layer);
+            return Ok((
+                if transposed.is_some() { Stored::PackedTransposed(layer) } else { Stored::Packed(layer) },
+                order,
+            ));
+        }
     }
-    let tensor = tensors.get(name)?.as_matrix();
+    let tensor = tensors.get(&part.name)?.as_matrix();
     let float = tensor.float()?;
-    match (recipe.role, recipe.is_transposed) {
+    let stored = match (recipe.role, recipe.is_transposed) {
         (Role::Vector, _) => tensor.expect_shape(&[outputs]).map(|()| Stored::Dense(tensor, float)),
         (_, false) => tensor.expect_shape(&[outputs, inputs]).map(|()| Stored::Dense(tensor, float)),
         (_, true) => tensor.expect_shape(&[inputs, outputs]).map(|()| Stored::Transposed(tensor, float)),
-    }
+    };
+    Ok((stored?, None))
 }

@@ -19,6 +19,8 @@ pub struct Recipe {
     pub blank_outputs: usize,
     /// Whether quantizing on load leaves the weight alone.
     pub stays_dense: bool,
+    /// Whether tokens are looked up in it.
+    pub is_table: bool,
     /// Whether its tensor is `[input][output]`.
     pub is_transposed: bool,
 }
@@ -44,6 +46,7 @@ impl Recipe {
             parts,
             blank_outputs: 0,
             stays_dense: !role.is_projection(),
+            is_table: false,
             is_transposed: false,
         }
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::act_order::ActOrder;
-use super::matrix::transposed;
+use super::matrix::{gcd, transposed};
 use super::packed::{OUTPUT_ALIGNMENT, Packed};
 use super::{Source, Tensor};
 use crate::Result;
@@ -13,21 +13,31 @@ use crate::weights::{Float, Floats, Format, Grouping, Quantized, Slab, SlabData}
 /// Weights in a slab, unless one row or one row of groups is larger. Small enough to stay in a CPU's cache.
 const SLAB_WEIGHTS: usize = 1 << 20;
 
+/// What a quantized table is expanded to, as it is by the tools that write one.
+pub(super) const DEQUANTIZED: Float = Float::F16;
+
 #[derive(Clone, Debug)]
 pub(super) enum Stored {
     Dense(Tensor, Float),
     /// Stored `[input][output]`.
     Transposed(Tensor, Float),
     Packed(Box<Packed>),
+    /// Packed in groups of outputs, which no kernel reads, so it is dequantized.
+    PackedTransposed(Box<Packed>),
     /// Random weights from this seed.
     Random(Format, u64),
 }
 
 impl Stored {
+    pub fn layer_mut(&mut self) -> Option<&mut Packed> {
+        if let Self::Packed(layer) | Self::PackedTransposed(layer) = self { Some(layer) } else { None }
+    }
+
     pub fn format(&self) -> Format {
         match self {
             Self::Dense(_, float) | Self::Transposed(_, float) => Format::Dense(*float),
             Self::Packed(layer) => Format::Quantized(layer.grouping),
+            Self::PackedTransposed(_) => Format::Dense(DEQUANTIZED),
             Self::Random(format, _) => *format,
         }
     }
@@ -73,7 +83,7 @@ impl TensorSlice {
     pub fn tensors(&self) -> Vec<&Tensor> {
         match &self.stored {
             Stored::Dense(tensor, _) | Stored::Transposed(tensor, _) => vec![tensor],
-            Stored::Packed(layer) => layer.tensors().collect(),
+            Stored::Packed(layer) | Stored::PackedTransposed(layer) => layer.tensors().collect(),
             Stored::Random(..) => Vec::new(),
         }
     }
@@ -99,6 +109,12 @@ impl TensorSlice {
                 (Stored::Packed(layer), Format::Quantized(Grouping { group, .. })) => {
                     SlabData::Quantized(layer.read(source, outputs.clone(), inputs.clone(), group).await?)
                 }
+                (Stored::PackedTransposed(layer), _) => {
+                    let data = layer.read(source, inputs.clone(), outputs.clone(), layer.grouping.group).await?;
+                    let stored =
+                        Slab { outputs: inputs.clone(), inputs: outputs.clone(), data: SlabData::Quantized(data) };
+                    SlabData::Dense(Floats::from_f32(DEQUANTIZED, &transposed(&stored.to_f32(), outputs.len())))
+                }
                 (_, format) => self.random_data(format, outputs.len(), inputs.len(), &mut random),
             };
             let slab = Slab { outputs, inputs: inputs.start - self.inputs.start..inputs.end - self.inputs.start, data };
@@ -117,7 +133,7 @@ impl TensorSlice {
     ) -> Result<()> {
         let outputs = self.outputs();
         let first = self.inputs.start / 8 * 8;
-        let stored = layer.read_unordered(source, outputs.clone(), first..self.inputs.end, order.stored_groups).await?;
+        let stored = layer.read_unordered(source, outputs.clone(), first..self.inputs.end).await?;
         for positions in split_into_slabs(0..order.len(), word_aligned_inputs(order.group), outputs.len()) {
             let inputs = first_input + positions.start..first_input + positions.end;
             let data = SlabData::Quantized(order.apply(&stored, first, positions));
@@ -134,14 +150,19 @@ impl TensorSlice {
     }
 
     fn output_alignment(&self) -> usize {
-        if matches!(self.stored, Stored::Packed(_)) { OUTPUT_ALIGNMENT } else { 1 }
+        match &self.stored {
+            Stored::Packed(_) => OUTPUT_ALIGNMENT,
+            Stored::PackedTransposed(layer) => word_aligned_inputs(layer.grouping.group),
+            _ => 1,
+        }
     }
 
     /// Each slab's outputs and inputs. The slice is cut so that a slab is contiguous in the file.
     fn slab_bounds(&self) -> Vec<(Range<usize>, Range<usize>)> {
         let outputs = self.outputs();
         let is_output_major = matches!(&self.stored, Stored::Packed(layer) if layer.is_output_major());
-        match self.format() {
+        // In whole stored groups, so that no scale is read twice.
+        match self.stored.format() {
             Format::Quantized(grouping) if !is_output_major => {
                 let inputs = split_into_slabs(self.inputs.clone(), word_aligned_inputs(grouping.group), outputs.len());
                 inputs.map(|inputs| (outputs.clone(), inputs)).collect()
@@ -194,10 +215,6 @@ fn split_into_slabs(whole: Range<usize>, unit: usize, across: usize) -> impl Ite
     let stride = (SLAB_WEIGHTS / across / unit).max(1) * unit;
     let end = whole.end;
     whole.step_by(stride).map(move |start| start..end.min(start + stride))
-}
-
-fn gcd(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { gcd(b, a % b) }
 }
 
 /// The fewest whole groups that fill whole words, in inputs.

@@ -1,6 +1,6 @@
 //! The table of contents of a folder's weight files. Only headers are read, and each is checked against its file.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -8,18 +8,15 @@ use safetensors::Dtype;
 
 use super::document::refuse_lfs_pointer;
 use super::listing::{ListedTensor, damaged};
+use super::weight_files::{is_beside, unnamed_weight_files};
 use super::{Document, Source, read_documents};
 use crate::weights::{Float, Floats};
 use crate::{Error, Result};
 
-/// The files that a folder's weights start from, best first. One that ends in `.json` is an index of shards.
-pub const WEIGHT_FILES: [&str; 4] =
-    ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
-
 /// Where each tensor of a folder is.
 #[derive(Debug)]
 pub struct Tensors {
-    by_name: HashMap<String, Tensor>,
+    by_name: BTreeMap<String, Tensor>,
     /// The file that should list every tensor, for errors.
     listing: String,
     /// The shard that the index gives each tensor, for errors.
@@ -46,29 +43,47 @@ struct Index {
 }
 
 impl Tensors {
-    /// Reads the headers of a single or sharded checkpoint, or gives `None` if the folder has neither.
-    pub async fn open(source: &dyn Source) -> Result<Option<Self>> {
-        for file in WEIGHT_FILES {
-            if file.ends_with(".json") {
-                if let Some(index) = read_documents(source, &[file]).await?.get(file) {
-                    return Self::of_shards(source, file, index).await.map(Some);
-                }
-            } else if let Some(size) = source.size(file).await? {
-                return Self::of_file(source, file, size).await.map(Some);
+    /// Reads the headers of a single or sharded checkpoint, or gives `None` if the folder has neither. It starts from
+    /// the first of `names` that exists, or else from the only weights that the folder lists.
+    pub async fn open(source: &dyn Source, names: &[impl AsRef<str>]) -> Result<Option<Self>> {
+        for file in names {
+            if let Some(tensors) = Self::starting_from(source, file.as_ref()).await? {
+                return Ok(Some(tensors));
             }
         }
-        Ok(None)
+        let listing = source.list().await?;
+        let mut all: Option<Self> = None;
+        for file in unnamed_weight_files(&listing).map_err(|problem| Error::file(source.name(), problem))? {
+            match (&mut all, Self::starting_from(source, file).await?) {
+                (Some(all), Some(shard)) => {
+                    all.by_name.extend(shard.by_name);
+                    all.listing = source.name().into();
+                }
+                (_, first) => all = all.or(first),
+            }
+        }
+        Ok(all)
+    }
+
+    async fn starting_from(source: &dyn Source, file: &str) -> Result<Option<Self>> {
+        if file.to_lowercase().ends_with(".json") {
+            let documents = read_documents(source, &[file]).await?;
+            let Some(index) = documents.get(file) else { return Ok(None) };
+            return Self::of_shards(source, file, index).await.map(Some);
+        }
+        let Some(size) = source.size(file).await? else { return Ok(None) };
+        Self::of_file(source, file, size).await.map(Some)
     }
 
     async fn of_shards(source: &dyn Source, file: &str, index: &Document) -> Result<Self> {
         let Index { weight_map } = index.json()?;
-        let mut by_name = HashMap::new();
+        let mut by_name = BTreeMap::new();
         let mut seen = BTreeSet::new();
         for (name, shard) in &weight_map {
             if !seen.insert(shard) {
                 continue;
             }
-            if shard.contains(['/', '\\', ':']) {
+            if !is_beside(shard) {
                 return Err(index.error(format!("puts `{name}` in `{shard}`; shards must lie beside the index")));
             }
             let missing = || damaged(source, shard, format_args!("is missing, and holds `{name}`"));
@@ -88,30 +103,45 @@ impl Tensors {
 
     /// Every tensor, by name.
     pub fn sorted(&self) -> Vec<&Tensor> {
-        let mut all = Vec::from_iter(self.by_name.values());
-        all.sort_by_key(|tensor| &tensor.name);
-        all
+        self.by_name.values().collect()
     }
 
-    pub(super) fn has(&self, name: &str) -> bool {
+    pub(crate) fn has(&self, name: &str) -> bool {
         self.by_name.contains_key(name)
+    }
+
+    pub(crate) fn starting_with<'a>(&'a self, start: &'a str) -> impl Iterator<Item = &'a Tensor> {
+        let from_start = self.by_name.range(start.to_owned()..).map(|(_, tensor)| tensor);
+        from_start.take_while(move |tensor| tensor.name.starts_with(start))
+    }
+
+    /// The last part of each tensor's name.
+    pub(super) fn suffixes(&self) -> BTreeSet<&str> {
+        self.by_name.keys().filter_map(|name| name.rsplit('.').next()).collect()
     }
 
     /// The tensor that a model needs.
     pub fn get(&self, name: &str) -> Result<&Tensor> {
-        self.by_name.get(name).ok_or_else(|| {
-            let problem =
-                format!("has no tensor `{name}`, which config.json implies; check that both are of one model");
-            Error::file(self.shard_of.get(name).unwrap_or(&self.listing), problem)
-        })
+        let cause = "which config.json implies; check that both are of one model";
+        self.by_name.get(name).ok_or_else(|| self.missing(name, cause))
+    }
+
+    pub(super) fn missing(&self, name: &str, cause: &str) -> Error {
+        Error::file(self.shard_of.get(name).unwrap_or(&self.listing), format!("has no tensor `{name}`, {cause}"))
     }
 }
 
-async fn read_contents(source: &dyn Source, file: &str, size: u64) -> Result<HashMap<String, Tensor>> {
+/// A file's first bytes say what it is. Its name only decides how one that is neither is refused.
+fn is_torch(file: &str, start: &[u8]) -> bool {
+    let starts_as_safetensors = start.get(8) == Some(&b'{');
+    start.starts_with(b"PK\x03\x04") || !(starts_as_safetensors || file.to_lowercase().ends_with(".safetensors"))
+}
+
+async fn read_contents(source: &dyn Source, file: &str, size: u64) -> Result<BTreeMap<String, Tensor>> {
     let path = source.path(file);
     let start = source.read(file, 0..size.min(64)).await?;
     refuse_lfs_pointer(&path, &start)?;
-    let listed = match file.ends_with(".bin") {
+    let listed = match is_torch(file, &start) {
         true => super::torch::list(source, file, size, &start).await?,
         false => super::safetensors::list(source, file, size, &start).await?,
     };
@@ -151,9 +181,19 @@ impl Tensor {
         }
     }
 
+    /// A scalar or a vector as one column.
+    pub(super) fn with_two_dimensions(mut self) -> Self {
+        self.shape.resize(self.shape.len().max(2), 1);
+        self
+    }
+
     pub(super) fn expect_words(&self, shape: &[usize]) -> Result<()> {
-        if self.dtype != Dtype::I32 {
-            return Err(self.error(format!("has type {}, but packed weights must be I32", self.dtype)));
+        self.expect(Dtype::I32, shape)
+    }
+
+    pub(super) fn expect(&self, dtype: Dtype, shape: &[usize]) -> Result<()> {
+        if self.dtype != dtype {
+            return Err(self.error(format!("has type {}, but halfbyte reads its layout only as {dtype}", self.dtype)));
         }
         self.expect_shape(shape)
     }
@@ -186,14 +226,19 @@ impl Tensor {
         source.read_strided(&self.file, first, width as u64 * element_bytes, rows.len() as u64).await
     }
 
-    /// A rectangle of 32-bit words.
+    /// A rectangle of words. Narrower ones are widened with zeros.
     pub(super) async fn read_words(
         &self,
         source: &dyn Source,
         rows: Range<usize>,
         columns: Range<usize>,
     ) -> Result<Vec<u32>> {
-        Ok(bytemuck::pod_collect_to_vec(&self.read(source, rows, columns).await?))
+        let bytes = self.read(source, rows, columns).await?;
+        Ok(match self.dtype {
+            Dtype::I8 => bytes.into_iter().map(u32::from).collect(),
+            Dtype::I16 => bytes.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair).into()).collect(),
+            _ => bytemuck::pod_collect_to_vec(&bytes),
+        })
     }
 
     /// A rectangle of floats, which must be finite.

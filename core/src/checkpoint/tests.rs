@@ -35,7 +35,7 @@ fn no_damage_to_a_torch_file_panics_or_points_outside_it() {
         }
         bytes.truncate(if round % 50 == 0 { random.below(intact.len()) } else { intact.len() });
         let source = Memory(bytes);
-        if let Ok(tensors) = pollster::block_on(Tensors::open(&source)) {
+        if let Ok(tensors) = pollster::block_on(Tensors::open(&source, &["pytorch_model.bin"])) {
             assert!(tensors.unwrap().sorted().iter().all(|tensor| tensor.extent().1.end <= source.0.len() as u64));
             opened += 1;
         }

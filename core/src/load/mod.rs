@@ -8,12 +8,12 @@ pub use memory::{CacheSize, readable_bytes};
 use std::time::Duration;
 
 use crate::backend::{Backend, Device, Executor, Limits, MemoryNeeds, Program};
-use crate::checkpoint::{QuantizationConfig, Source, Tensors, WeightPlan};
+use crate::checkpoint::{QuantizationConfig, Source, WeightPlan};
 use crate::communicator::Communicator;
 use crate::engine::{Engine, EngineConfig, VisionEncoder};
 use crate::graph::CachePool;
 use crate::kv::KvFormat;
-use crate::models::{Blueprint, Checkpoint, Shard, Tower, Vision};
+use crate::models::{Blueprint, Checkpoint, Comparison, Config, Saved, Shard, Tower, Vision};
 use crate::weights::{Bits, Format, WeightId, WeightSpec};
 use crate::{Error, Result};
 use memory::{FreeMemory, KvBudget};
@@ -107,7 +107,8 @@ impl Compiled {
 /// A model whose tensors are all found and checked, and none read.
 pub struct LoadPlan<'a> {
     source: &'a dyn Source,
-    checkpoint: &'a Checkpoint,
+    /// The model's config, as its tensors have it.
+    pub config: Config,
     /// The graph, at the model's own context.
     pub blueprint: Blueprint,
     /// The weights.
@@ -142,8 +143,7 @@ impl Host {
 
 /// The error for a folder whose [`LoadPlan`] is `None`.
 pub fn no_weights(source: &dyn Source) -> Error {
-    let problem =
-        "has no model.safetensors or pytorch_model.bin, whole or in shards; other weight formats are not read";
+    let problem = "has no model.safetensors, other safetensors or pytorch_model.bin, whole or in shards; other formats are not read";
     Error::file(source.name(), problem)
 }
 
@@ -160,30 +160,34 @@ impl<'a> LoadPlan<'a> {
         weights: Weights,
         shard: &Shard,
     ) -> Result<Option<Self>> {
-        let mut blueprint = Blueprint::of_rank(&checkpoint.config, checkpoint.config.own_context(), shard);
-        let recipes = &blueprint.recipes;
-        let for_host = blueprint.tower.as_ref().map_or(&[][..], |tower| &tower.constants);
-        let (mut plan, constants) = match weights {
-            Weights::Random => {
-                let plan = |recipes| WeightPlan::random(recipes, checkpoint.declared.as_ref(), checkpoint.config.float);
-                (plan(recipes)?, plan(for_host)?)
-            }
-            Weights::Stored => {
-                let Some(tensors) = Tensors::open(source).await? else { return Ok(None) };
-                let plan =
-                    async |recipes| WeightPlan::new(recipes, checkpoint.declared.as_ref(), &tensors, source).await;
-                (plan(recipes).await?, plan(for_host).await?)
-            }
+        let (tensors, Saved { config, mut notices }) = match weights {
+            Weights::Random => (None, Saved { config: checkpoint.config.clone(), notices: Vec::new() }),
+            Weights::Stored => match checkpoint.tensors(source, Comparison::Samples).await? {
+                Some((tensors, saved)) => (Some(tensors), saved),
+                None => return Ok(None),
+            },
         };
+        let declared = checkpoint.declared.as_ref();
+        let plan_of = async |recipes: &[_]| match &tensors {
+            Some(tensors) => WeightPlan::new(recipes, declared, tensors, source).await,
+            None => WeightPlan::random(recipes, declared, config.float),
+        };
+        let mut blueprint = Blueprint::of_rank(&config, config.own_context(), shard);
+        let mut plan = plan_of(&blueprint.recipes).await?;
+        let constants = plan_of(blueprint.tower.as_ref().map_or(&[], |tower| &tower.constants)).await?;
         plan.adapt(&mut blueprint.graph);
         if let Some(tower) = &mut blueprint.tower {
             plan.adapt(&mut tower.graph);
         }
-        let mut notices = Vec::new();
-        if let (Some(QuantizationConfig { method, .. }), None) = (&checkpoint.declared, plan.method()) {
+        if let (Some(method), None) = (declared.and_then(QuantizationConfig::method), plan.method()) {
             notices.push(format!("the settings say {method}, but every tensor is dense; loading them as dense"));
         }
-        Ok(Some(Self { source, checkpoint, blueprint, plan, constants, kv_format: KvFormat::F16, notices }))
+        Ok(Some(Self { source, config, blueprint, plan, constants, kv_format: KvFormat::F16, notices }))
+    }
+
+    /// Where the tensors overrule the settings, and the other choices made so far.
+    pub fn notices(&self) -> Vec<String> {
+        self.notices.iter().cloned().chain(self.plan.notices()).collect()
     }
 
     /// The tensors that [`Self::compile`] reads, by file, in the order that it starts on them.
@@ -220,8 +224,10 @@ impl<'a> LoadPlan<'a> {
 
     /// Plans the memory, and then streams the weights onto `backend`.
     pub async fn compile(mut self, mut backend: Box<dyn Backend>, workload: Workload, host: Host) -> Result<Compiled> {
-        let config = &self.checkpoint.config;
-        self.notices.extend(self.plan.notices());
+        if !backend.embeds_levels() {
+            self.plan.dequantize_tables();
+        }
+        self.notices = self.notices();
         self.check_sizes()?;
         let device = backend.device().clone();
         self.notices.extend(device.notices.iter().cloned());
@@ -241,6 +247,7 @@ impl<'a> LoadPlan<'a> {
             (None, None) => budget.pages(context, 0),
         };
 
+        let config = &self.config;
         self.blueprint.set_context(config, context);
         allocate(&self.plan, &mut *backend)?;
         backend.preflight(&self.blueprint.graph, &limits).await?;
@@ -360,7 +367,7 @@ impl<'a> LoadPlan<'a> {
 
     /// The context that was asked for, or else as much of the model's own as fits.
     fn context(&mut self, budget: &KvBudget, host: &Host) -> Result<usize> {
-        let config = &self.checkpoint.config;
+        let config = &self.config;
         let wanted = host.context.unwrap_or(config.own_context().min(host.usual_context.unwrap_or(usize::MAX)));
         let context = host.least_of_ranks(wanted.min(budget.max_context()))?;
         if context < wanted {

@@ -2,11 +2,18 @@
 
 use super::config::Config;
 use super::families;
+use super::saved::{Comparison, Saved};
 use crate::Result;
-use crate::checkpoint::{Documents, Fields, GenerationDefaults, QuantizationConfig, Source, read_documents};
+use crate::checkpoint::{
+    Documents, Fields, GenerationDefaults, QuantizationConfig, Source, Tensors, add_documents, named_weight_files,
+    read_documents, unless_unreachable,
+};
 
 /// Every settings file that [`Checkpoint::open`] may read.
-pub const FILES: &[&str] = &["config.json", "generation_config.json", "quant_config.json", "quantize_config.json"];
+pub const FILES: &[&str] =
+    &["config.json", "generation_config.json", "quant_config.json", "quantize_config.json", "quantization_config.json"];
+/// How many of those a browser's cache has held since its first version.
+const ALWAYS_CACHED: usize = 4;
 
 /// What a folder's settings files say, checked and typed.
 #[derive(Clone, Debug)]
@@ -17,12 +24,24 @@ pub struct Checkpoint {
     pub declared: Option<QuantizationConfig>,
     /// How the model's makers want it sampled.
     pub generation: GenerationDefaults,
+    /// The files that the weights may start from, best first.
+    pub weight_files: Vec<String>,
 }
 
 impl Checkpoint {
     /// Reads the settings files and no weights.
     pub async fn open(source: &dyn Source) -> Result<Self> {
-        Self::parse(&read_documents(source, FILES).await?)
+        let (cached, newer) = FILES.split_at(ALWAYS_CACHED);
+        let mut documents = read_documents(source, cached).await?;
+        unless_unreachable(source, add_documents(&mut documents, source, newer).await)?;
+        Self::parse(&documents)
+    }
+
+    /// Reads the weights' headers, and corrects the config by them. `None` if the folder has no weights.
+    pub async fn tensors(&self, source: &dyn Source, comparison: Comparison) -> Result<Option<(Tensors, Saved)>> {
+        let Some(tensors) = Tensors::open(source, &self.weight_files).await? else { return Ok(None) };
+        let saved = Saved::find(&self.config, &self.generation.end_tokens, &tensors, source, comparison).await?;
+        Ok(Some((tensors, saved)))
     }
 
     pub(super) fn parse(documents: &Documents) -> Result<Self> {
@@ -33,6 +52,7 @@ impl Checkpoint {
             config: families::parse(&config)?,
             declared: QuantizationConfig::find(&config, documents)?,
             generation: GenerationDefaults::parse(&config, documents)?,
+            weight_files: named_weight_files(&config, documents)?,
         })
     }
 }

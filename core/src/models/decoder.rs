@@ -107,6 +107,7 @@ impl<'a> Decoder<'a> {
     fn embedding(&mut self) -> WeightId {
         let role = if self.config.tied { self.head_role() } else { Role::Table };
         let table = self.vocabulary(role, self.config.names.embedding, self.is_sharded());
+        self.model.recipes[table.0].is_table = true;
         self.push(Op::Embed { table, output: self.residual });
         self.all_reduce();
         if self.config.vision.is_some() {

@@ -15,6 +15,7 @@ mod qwen2;
 mod qwen3;
 mod qwen_vl;
 mod recipes;
+mod saved;
 mod shard;
 mod sizes;
 mod vit;
@@ -24,6 +25,7 @@ pub use config::{ChatMl, Config};
 pub use decoder::Blueprint;
 pub use layer::{AttentionConfig, DenseMlp, Layer, Mixer, Mlp};
 pub use names::Names;
+pub use saved::{Comparison, Saved};
 pub use shard::Shard;
 pub use vit::{Tower, Vision};
 

@@ -34,6 +34,15 @@ impl Names {
         mlp_norm: "post_attention_layernorm",
         mlp: ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"],
     };
+
+    /// A layer's linear modules, in the sets that have a bias together or not at all.
+    pub(super) fn linear_modules(&self) -> [&[&'static str]; 3] {
+        let qkv = match &self.qkv {
+            Qkv::Apart(modules) => &modules[..],
+            Qkv::Stacked(module) | Qkv::Interleaved(module) => std::slice::from_ref(module),
+        };
+        [qkv, std::slice::from_ref(&self.output), &self.mlp]
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -41,9 +41,9 @@ fn awq_is_detected_wherever_and_however_it_is_written() {
     ];
     for checkpoint in cases {
         let declared = checkpoint.unwrap().declared.unwrap();
-        assert_eq!((declared.method, declared.group), (Method::Awq, Some(64)));
+        assert_eq!((declared.method(), declared.group()), (Some(Method::Awq), Some(64)));
     }
-    assert_eq!(parse(json!({}), &[]).unwrap().declared, None);
+    assert!(parse(json!({}), &[]).unwrap().declared.is_none());
 }
 
 #[test]

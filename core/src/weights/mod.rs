@@ -17,7 +17,7 @@ pub struct WeightId(pub usize);
 pub enum Role {
     /// A bias or a norm's gains: dense, with one input.
     Vector,
-    /// An embedding table: dense, read a row at a time.
+    /// An embedding table, read a row at a time.
     Table,
     /// The matrix of a `Linear`.
     Projection,

@@ -32,6 +32,11 @@ impl Bits {
         (1 << self.count()) - 1
     }
 
+    /// The zero point of a symmetric group.
+    pub const fn middle_level(self) -> u8 {
+        1 << (self.count() - 1)
+    }
+
     /// Level number `index` of an array, from the word that holds it. The first is in the lowest bits.
     pub const fn level_in(self, word: u32, index: usize) -> u32 {
         (word >> (index % self.per_word() * self.count())) & self.max_level()

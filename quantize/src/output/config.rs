@@ -24,6 +24,9 @@ pub fn quantized_config(job: &Job, dense_tensors: &[&Tensor]) -> Result<Value> {
     for pointer in ["", "/llm_config"] {
         let Some(fields) = config.pointer_mut(pointer).and_then(Value::as_object_mut) else { continue };
         fields.insert("quantization_config".into(), quantization.clone());
+        if job.folder.checkpoint.config.tied && !job.config().tied {
+            fields.insert("tie_word_embeddings".into(), false.into());
+        }
         if matches!(job.settings.scheme, Scheme::Awq { .. }) {
             declare_f16(fields);
         }

@@ -70,8 +70,9 @@ fn outside_layers<'a>(job: &'a Job) -> Vec<&'a Tensor> {
     let config = job.config();
     let recipes = (0..config.layers.len()).flat_map(|layer| Blueprint::layer(config, context(config), layer).recipes);
     let in_layers: HashSet<String> = recipes.flat_map(|recipe| recipe.parts).map(|part| part.name).collect();
-    let is_unused =
-        |name: &str| name.ends_with("rotary_emb.inv_freq") || (config.tied && name.ends_with("lm_head.weight"));
+    let is_table = |name: &str| job.embedding().is_ok_and(|table| table.parts[0].name == name);
+    let is_duplicate = |name: &str| config.tied && name.ends_with("lm_head.weight") && !is_table(name);
+    let is_unused = |name: &str| name.ends_with("rotary_emb.inv_freq") || is_duplicate(name);
     let mut tensors = job.tensors.sorted();
     tensors.retain(|tensor| !in_layers.contains(&tensor.name) && !is_unused(&tensor.name));
     tensors

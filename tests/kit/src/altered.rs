@@ -1,7 +1,7 @@
 //! Copies of the tiny checkpoints for a test to change or damage.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -20,10 +20,19 @@ pub struct Altered {
 impl Altered {
     /// Copies the checkpoint `name`.
     pub fn of(name: &str) -> Self {
+        Self::copy_of(&checkpoint(name))
+    }
+
+    /// Copies this copy.
+    pub fn copy(&self) -> Self {
+        Self::copy_of(&self.path)
+    }
+
+    fn copy_of(folder: &Path) -> Self {
         let home = TempDir::new().unwrap();
         let path = home.path().join("my model");
         fs::create_dir(&path).unwrap();
-        for file in fs::read_dir(checkpoint(name)).unwrap().map(Result::unwrap) {
+        for file in fs::read_dir(folder).unwrap().map(Result::unwrap) {
             fs::write(path.join(file.file_name()), fs::read(file.path()).unwrap()).unwrap();
         }
         Self { home, path }

@@ -9,8 +9,8 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::checkpoints::checkpoint;
-use crate::program::{Halfbyte, halfbyte};
-use crate::tensors::{Tensors, read_tensors};
+use crate::program::{Halfbyte, Outcome, halfbyte};
+use crate::tensors::{Tensor, Tensors, read_tensors};
 
 /// Upstream's results for one checkpoint.
 #[derive(serde::Deserialize)]
@@ -78,6 +78,12 @@ impl Expected {
         Self { tensors, ..serde_json::from_slice(&fs::read(file.with_extension("json")).unwrap()).unwrap() }
     }
 
+    /// The logits that an `eval` command gives for `ids`, for a model that upstream has no results for.
+    pub fn computed_by(eval: Halfbyte, ids: Vec<u32>) -> Self {
+        let tensors = Tensors::from([("logits".into(), logits(eval, &ids).unwrap().0)]);
+        Self { flags: Vec::new(), rows: (0..ids.len()).collect(), ids, chats: Vec::new(), tensors }
+    }
+
     /// The worst error in a row of logits when the binary runs `ids` through the model in `folder`.
     pub fn worst_error(&self, folder: &Path, flags: &[&str]) -> f64 {
         self.worst_error_of(halfbyte("eval", folder).args(flags))
@@ -85,18 +91,31 @@ impl Expected {
 
     /// [`Self::worst_error`] for an `eval` command that the caller has set up.
     pub fn worst_error_of(&self, eval: Halfbyte) -> f64 {
-        let scratch = TempDir::new().unwrap();
-        let file = scratch.path().join("logits");
-        let ids = Vec::from_iter(self.ids.iter().map(u32::to_string)).join(",");
-        eval.args(&self.flags).args(["--ids", &ids, "--save-logits"]).args([&file]).succeeds();
+        self.try_worst_error_of(eval).unwrap_or_else(|error| panic!("{error}")).0
+    }
 
-        let ours = &read_tensors(&file)["logits"];
+    /// [`Self::worst_error_of`] with the command's log, or the error that it exits with.
+    pub fn try_worst_error_of(&self, eval: Halfbyte) -> Result<(f64, String), String> {
+        let (ours, log) = logits(eval.args(&self.flags), &self.ids)?;
         let theirs = &self.tensors["logits"];
         let vocabulary = theirs.shape[1];
         assert_eq!(ours.shape, [self.ids.len(), vocabulary]);
         let ours = ours.floats();
         let theirs = theirs.floats();
         let rows = self.rows.iter().zip(theirs.chunks(vocabulary));
-        rows.map(|(row, theirs)| row_error(&ours[row * vocabulary..][..vocabulary], theirs)).reduce(f64::max).unwrap()
+        let errors = rows.map(|(row, theirs)| row_error(&ours[row * vocabulary..][..vocabulary], theirs));
+        Ok((errors.reduce(f64::max).unwrap(), log))
+    }
+}
+
+fn logits(eval: Halfbyte, ids: &[u32]) -> Result<(Tensor, String), String> {
+    let scratch = TempDir::new().unwrap();
+    let file = scratch.path().join("logits");
+    let ids = Vec::from_iter(ids.iter().map(u32::to_string)).join(",");
+    let Outcome { code, stderr, .. } = eval.args(["--ids", &ids, "--save-logits"]).args([&file]).outcome();
+    match code {
+        Some(0) => Ok((read_tensors(&file).remove("logits").unwrap(), stderr)),
+        Some(1) => Err(stderr),
+        _ => panic!("{code:?}: {stderr}"),
     }
 }

@@ -7,6 +7,7 @@ pub mod any_gpu;
 mod chats;
 mod checkpoints;
 mod expected;
+pub mod formats;
 mod host_backend;
 pub mod int8_cache;
 mod program;

@@ -10,6 +10,8 @@ export interface Folder {
   readonly name: string;
   /** `undefined` if there is no such file. */
   size(file: string): Promise<number | undefined>;
+  /** The names of the files, as the JSON of a list. It is empty where a server cannot list them. */
+  list(): Promise<string>;
   read(file: string, start: number, end: number): Promise<Bytes>;
   /** Announces all the reads that are left, as the JSON of a list of extents in the order that they start. */
   expect(extents: string): void;

@@ -5,7 +5,10 @@ import { store } from "../store/index.js";
 import type { Bytes, Shelf } from "../store/store.js";
 import type { Listener } from "./folder.js";
 
-/** Downloads a file, or gives `undefined` if there is none. `hurried` says that a cached answer is at hand. */
+/**
+ * Downloads a file, or gives `undefined` if there is none. `hurried` says that a cached answer is at hand, or that the
+ * server is known to be gone.
+ */
 type Download = (hurried: boolean) => Promise<Bytes | undefined>;
 
 export class Keeper {
@@ -21,6 +24,11 @@ export class Keeper {
   ) {
     const open = (): Promise<Shelf | undefined> => store().open(name).catch(this.giveUp.bind(this));
     this.shelf = wanted ? open() : Promise.resolve(undefined);
+  }
+
+  /** Whether the server has failed to answer in this load, so that cached copies stand in for it. */
+  get isOffline(): boolean {
+    return this.offline;
   }
 
   async get(key: string): Promise<Bytes | undefined> {
@@ -41,7 +49,7 @@ export class Keeper {
     const known = cached !== undefined || (await this.get(missing)) !== undefined;
     if (known && (unchanging || this.offline)) return cached;
     try {
-      const bytes = await download(known);
+      const bytes = await download(known || this.offline);
       if (!bytes) this.used.delete(key);
       await this.put(bytes ? key : missing, bytes ?? new Uint8Array());
       return bytes;

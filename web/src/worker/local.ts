@@ -5,10 +5,11 @@ import { builtin } from "../node.js";
 import type { Bytes } from "../store/store.js";
 import type { Extent, Folder, Listener } from "./folder.js";
 
-type Files = Pick<Folder, "size" | "read">;
+type Files = Pick<Folder, "size" | "read"> & { names(): Promise<string[]> };
 
 export function pickedFiles(files: Map<string, Blob>): Files {
   return {
+    names: () => Promise.resolve([...files.keys()]),
     size: (file) => Promise.resolve(files.get(file)?.size),
     read: async (file, start, end) => new Uint8Array((await files.get(file)?.slice(start, end).arrayBuffer()) ?? []),
   };
@@ -17,6 +18,7 @@ export function pickedFiles(files: Map<string, Blob>): Files {
 export function filesOnDisk(folder: string): Files {
   const fs = builtin("node:fs/promises");
   return {
+    names: () => fs.readdir(folder),
     async size(file) {
       if (!(await fs.lstat(`${folder}/${file}`).catch(() => undefined))) return undefined;
       const found = await fs.stat(`${folder}/${file}`);
@@ -42,6 +44,10 @@ export class LocalFolder implements Folder {
 
   size(file: string): Promise<number | undefined> {
     return this.files.size(file).catch((cause: unknown) => this.fail(file, cause));
+  }
+
+  async list(): Promise<string> {
+    return JSON.stringify(await this.files.names().catch((cause: unknown) => this.fail("", cause)));
   }
 
   async read(file: string, start: number, end: number): Promise<Bytes> {

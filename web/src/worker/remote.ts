@@ -41,6 +41,10 @@ export class RemoteFolder implements Folder {
     return found instanceof Uint8Array ? found.length : found?.size;
   }
 
+  list(): Promise<string> {
+    return Promise.resolve(JSON.stringify([...(this.site.files ?? [])].filter((file) => typeof file === "string")));
+  }
+
   async read(...extent: Extent): Promise<Bytes> {
     const [file, start, end] = extent;
     const found = this.found.get(file);
@@ -84,7 +88,7 @@ export class RemoteFolder implements Folder {
   private async find(file: string): Promise<Bytes | Weights | undefined> {
     const { files } = this.site;
     if (files && !files.has(file)) return undefined;
-    const isWeights = /\.(safetensors|bin)$/.test(file);
+    const isWeights = /\.(safetensors|bin|pt)$/i.test(file);
     const download = (hurried: boolean): Promise<Bytes | undefined> =>
       isWeights ? this.measure(file, hurried) : this.document(file, hurried);
     const bytes = await this.keeper.current(this.url(file), files !== undefined, download);
@@ -123,7 +127,9 @@ export class RemoteFolder implements Folder {
     const key = `${url} ${size} ${version} ${start}-${end}`;
     const cached = await this.keeper.get(key);
     if (cached?.length === end - start) return cached;
-    const reply = await this.site.client.send({ url, token: this.site.token, range: [start, end], onBytes });
+    // A check that an older cache lacks the bytes for must not hold up a load that is already offline.
+    const hurried = this.keeper.isOffline && !this.slabs;
+    const reply = await this.site.client.send({ url, token: this.site.token, range: [start, end], onBytes, hurried });
     this.requirePartial(file, reply);
     if (this.version(reply) !== version) {
       throw new HalfbyteError("network", `${url}: changed on the server during the download; load again`);

@@ -6,8 +6,10 @@ use std::ops::Range;
 use halfbyte_core::checkpoint::Source;
 use halfbyte_core::load::LoadPlan;
 use halfbyte_core::{Error, Pending, Result};
-use js_sys::Uint8Array;
+use js_sys::{Reflect, Uint8Array};
 use wasm_bindgen::prelude::*;
+
+use crate::boundary::parse;
 
 #[wasm_bindgen]
 extern "C" {
@@ -19,6 +21,9 @@ extern "C" {
 
     #[wasm_bindgen(method, catch)]
     async fn size(this: &Folder, file: &str) -> Result<JsValue, JsValue>;
+
+    #[wasm_bindgen(method, catch)]
+    async fn list(this: &Folder) -> Result<JsValue, JsValue>;
 
     #[wasm_bindgen(method, catch)]
     async fn read(this: &Folder, file: &str, start: f64, end: f64) -> Result<JsValue, JsValue>;
@@ -61,6 +66,18 @@ impl Source for Files {
             let size = self.folder.size(file).await.map_err(|thrown| self.fail(file, thrown))?;
             Ok(size.as_f64().map(|size| size as u64))
         })
+    }
+
+    fn list(&self) -> Pending<'_, Vec<String>> {
+        Box::pin(async move {
+            let names = self.folder.list().await.map_err(|thrown| self.fail("", thrown))?;
+            parse(&names.as_string().unwrap_or_default())
+        })
+    }
+
+    fn forget_outage(&self) -> bool {
+        let is_outage = |thrown: &mut JsValue| Reflect::get(thrown, &"code".into()).is_ok_and(|code| code == "network");
+        self.failure.borrow_mut().take_if(is_outage).is_some()
     }
 
     fn read<'a>(&'a self, file: &'a str, range: Range<u64>) -> Pending<'a, Vec<u8>> {

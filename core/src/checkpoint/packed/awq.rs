@@ -3,47 +3,49 @@
 
 use std::ops::Range;
 
-use super::layer::{Groups, Packed, words_of};
-use super::method::Method;
+use super::layer::{Packed, words_of};
+use super::layout::Layout;
 use super::module::Module;
 use crate::Result;
-use crate::checkpoint::Source;
-use crate::weights::{Bits, Grouping};
+use crate::checkpoint::{Source, Tensor};
+use crate::weights::Bits;
 
 /// Which of its eight outputs each nibble of a word belongs to, from the low end.
 pub const OUTPUT_OF_NIBBLE: [usize; 8] = [0, 2, 4, 6, 1, 3, 5, 7];
 
-pub(super) fn find(module: &Module) -> Result<Packed> {
+pub(super) fn fits(module: &Module, levels: &Tensor, scales: &Tensor) -> bool {
+    levels.shape == [module.inputs, module.outputs / 8] && scales.shape.get(1) == Some(&module.outputs)
+}
+
+pub(super) fn find(module: &Module, levels: Tensor, scales: Tensor) -> Result<Packed> {
     let Module { outputs, inputs, .. } = *module;
-    let levels = module.get("qweight")?;
-    let zeros = module.get("qzeros")?;
-    let scales = module.get("scales")?;
     if !outputs.is_multiple_of(8) {
-        return Err(levels.error(format!("cannot hold {outputs} outputs: AWQ packs them in eights")));
+        return Err(levels.error(format!("cannot hold {outputs} outputs in words of eight")));
     }
     levels.expect_words(&[inputs, outputs / 8])?;
     let groups = module.groups(&scales, 0)?;
     scales.expect_shape(&[groups, outputs])?;
-    zeros.expect_words(&[groups, outputs / 8])?;
-    let grouping = Grouping { bits: Bits::Four, group: inputs / groups };
-    Ok(Packed { method: Method::Awq, grouping, levels, scales, zeros: Some(zeros), zero_offset: 0, g_idx: None })
+    let layer = module.layer(Layout::AwqGemm, Bits::Four, groups, levels, scales)?;
+    if let Some(zeros) = &layer.zeros {
+        zeros.expect_words(&[groups, outputs / 8])?;
+    }
+    Ok(layer)
 }
 
-pub(super) async fn read_groups(
-    layer: &Packed,
+pub(super) async fn read_zeros(
+    tensor: &Tensor,
     source: &dyn Source,
     outputs: Range<usize>,
     groups: Range<usize>,
-) -> Result<Groups> {
-    let scales = layer.read_scales(source, groups.clone(), outputs.clone()).await?;
-    let words = layer.read_zeros(source, groups, words_of(Bits::Four, outputs)).await?;
-    let mut zeros = vec![0; scales.len()];
+) -> Result<Vec<u8>> {
+    let words = tensor.read_words(source, groups, words_of(Bits::Four, outputs)).await?;
+    let mut zeros = vec![0; 8 * words.len()];
     for (word, zeros) in words.into_iter().zip(zeros.as_chunks_mut::<8>().0) {
         for (nibble, output) in OUTPUT_OF_NIBBLE.into_iter().enumerate() {
             zeros[output] = (word >> (4 * nibble)) as u8 & 15;
         }
     }
-    Ok((scales, zeros))
+    Ok(zeros)
 }
 
 pub(super) async fn read_levels(

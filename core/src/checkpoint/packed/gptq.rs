@@ -1,58 +1,80 @@
-//! GPTQ's layout: `qweight` i32 `[in / per word, out]`, `qzeros` i32 `[groups, out / per word]`, `scales`
-//! `[groups, out]`, and each input's group in `g_idx`. The first number of a word is in its lowest bits.
+//! GPTQ's layout: `qweight` `[in / per word, out]`, `qzeros` `[groups, out / per word]`, `scales` `[groups, out]`, and
+//! each input's group in `g_idx`. The first number of a word is in its lowest bits. Words are i32, unless GPTQModel's
+//! `pack_dtype` made them i16 or i8.
 
 use std::ops::Range;
 
-use super::layer::{Groups, Packed, words_of};
-use super::method::Method;
+use safetensors::Dtype;
+
+use super::layer::{Packed, ZeroFormat, words_of};
+use super::layout::Layout;
 use super::module::Module;
 use crate::Result;
-use crate::checkpoint::Source;
-use crate::weights::{Bits, Grouping};
+use crate::checkpoint::{Source, Tensor};
 
-/// Whether `qweight` packs inputs. AWQ's tensors have the same names, but pack outputs.
-pub(super) fn matches(module: &Module) -> bool {
-    module
-        .get("qweight")
-        .is_ok_and(|levels| levels.shape.get(1) == Some(&module.outputs) && levels.shape[0] < module.inputs)
+pub(super) fn fits(module: &Module, levels: &Tensor, scales: &Tensor) -> bool {
+    [levels, scales].iter().all(|tensor| tensor.shape.len() == 2 && tensor.shape[1] == module.outputs)
 }
 
-pub(super) fn find(module: &Module) -> Result<Packed> {
+pub(super) fn find(module: &Module, levels: Tensor, scales: Tensor) -> Result<Packed> {
     let Module { outputs, inputs, .. } = *module;
-    let levels = module.get("qweight")?;
-    let zeros = module.get("qzeros")?;
-    let scales = module.get("scales")?;
-    let Some(bits) = [Bits::Four, Bits::Eight].into_iter().find(|bits| levels.shape[0] * bits.per_word() == inputs)
-    else {
-        return Err(levels
-            .error(format!("has shape {:?}, which is neither 4- nor 8-bit GPTQ of {inputs} inputs", levels.shape)));
-    };
-    levels.expect_words(&[inputs / bits.per_word(), outputs])?;
+    let word = if matches!(levels.dtype, Dtype::I8 | Dtype::I16) { levels.dtype } else { Dtype::I32 };
+    let bits = module.bits(&levels, 0, word)?;
+    let per_word = word.bitsize() / bits.count();
+    levels.expect(word, &[inputs.div_ceil(per_word), outputs])?;
     let groups = module.groups(&scales, 0)?;
     scales.expect_shape(&[groups, outputs])?;
-    zeros.expect_words(&[groups, outputs.div_ceil(bits.per_word())]).map_err(|error| match module.has("g_idx") {
-        true => error,
-        false => levels.error("is packed as GPTQ, but its `qzeros` are not; download the model again"),
-    })?;
-    let grouping = Grouping { bits, group: inputs / groups };
-    let g_idx = module.g_idx("g_idx")?;
-    Ok(Packed { method: Method::Gptq, grouping, levels, scales, zeros: Some(zeros), zero_offset: 1, g_idx })
+    let layer = module.layer(Layout::Gptq, bits, groups, levels, scales)?;
+    if let Some(zeros) = &layer.zeros {
+        zeros.expect(word, &[groups, outputs.div_ceil(per_word)])?;
+    }
+    Ok(layer)
 }
 
-pub(super) async fn read_groups(
+pub(super) async fn read_zeros(
     layer: &Packed,
+    tensor: &Tensor,
     source: &dyn Source,
     outputs: Range<usize>,
     groups: Range<usize>,
-) -> Result<Groups> {
+) -> Result<Vec<u8>> {
     let bits = layer.grouping.bits;
-    let columns = words_of(layer.grouping.bits, outputs.clone());
-    let scales = layer.read_scales(source, groups.clone(), outputs.clone()).await?;
-    let words = layer.read_zeros(source, groups, columns.clone()).await?;
+    let per_word = tensor.dtype.bitsize() / bits.count();
+    let columns = outputs.start / per_word..outputs.end.div_ceil(per_word);
+    let words = tensor.read_words(source, groups, columns.clone()).await?;
+    let one_in_each_level = u32::MAX / bits.max_level();
     let zero = |row: &[u32], output: usize| {
-        (bits.level_in(row[output / bits.per_word()], output) + layer.zero_offset) & bits.max_level()
+        let word = row[output / per_word];
+        let index = output % per_word;
+        let level = match layer.zero_format {
+            ZeroFormat::LessOne => (bits.level_in(word, index) + 1) & bits.max_level(),
+            ZeroFormat::LessOneWithBorrow => bits.level_in(word.wrapping_add(one_in_each_level), index),
+            ZeroFormat::Exact | ZeroFormat::Middle => bits.level_in(word, index),
+        };
+        level as u8
     };
-    let zeros =
-        words.chunks(columns.len()).flat_map(|row| (0..outputs.len()).map(move |output| zero(row, output) as u8));
-    Ok((scales, zeros.collect()))
+    Ok(words.chunks(columns.len()).flat_map(|row| (0..outputs.len()).map(move |output| zero(row, output))).collect())
+}
+
+pub(super) async fn read_levels(
+    layer: &Packed,
+    source: &dyn Source,
+    outputs: Range<usize>,
+    inputs: Range<usize>,
+) -> Result<Vec<u32>> {
+    let word_bits = layer.levels.dtype.bitsize();
+    let parts = 32 / word_bits;
+    let words = words_of(layer.grouping.bits, inputs);
+    let rows = words.start * parts..layer.levels.shape[0].min(words.end * parts);
+    let stored = layer.levels.read_words(source, rows, outputs.clone()).await?;
+    if parts == 1 {
+        return Ok(stored);
+    }
+    let mut joined = vec![0; words.len() * outputs.len()];
+    for (index, row) in stored.chunks(outputs.len()).enumerate() {
+        for (word, part) in joined[index / parts * outputs.len()..].iter_mut().zip(row) {
+            *word |= part << (index % parts * word_bits);
+        }
+    }
+    Ok(joined)
 }

@@ -1,32 +1,46 @@
-//! The tensors of one quantized layer, and the reads that every format shares.
+//! The tensors of one quantized layer.
 
 use std::ops::Range;
 
 use half::f16;
-use half::vec::HalfFloatVecExt;
 
-use super::method::Method;
-use crate::checkpoint::{Source, Tensor};
+use super::layout::{Layout, Method};
+use crate::Error;
+use crate::checkpoint::Tensor;
 use crate::weights::{Bits, Grouping};
-use crate::{Error, Result};
 
 /// The tensors of one quantized layer, with their types and shapes checked.
 #[derive(Clone, Debug)]
 pub struct Packed {
-    pub method: Method,
+    pub layout: Layout,
+    /// Shapes give only the number of groups. Their size is the least that it can be, until the settings are consulted.
     pub grouping: Grouping,
-    pub(super) levels: Tensor,
-    pub(super) scales: Tensor,
+    /// The last may be short.
+    pub groups: usize,
+    pub outputs: usize,
+    pub inputs: usize,
+    pub levels: Tensor,
+    pub scales: Tensor,
     /// Without this tensor, every zero point is the middle level.
-    pub(super) zeros: Option<Tensor>,
-    /// Added to each stored zero point, because the first GPTQ format stores them less one.
-    pub zero_offset: u32,
+    pub zeros: Option<Tensor>,
+    pub zero_format: ZeroFormat,
     /// Each input's group, if that is stored.
     pub g_idx: Option<Tensor>,
+    /// The scale and the zero point of a layer whose outputs all share them.
+    pub only_group: Option<(f16, u8)>,
 }
 
-/// The scales and the zero points of a rectangle, as `[group][output]`.
-pub(super) type Groups = (Vec<f16>, Vec<u8>);
+/// What a stored zero point means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ZeroFormat {
+    Exact,
+    /// GPTQ's first format, where each wraps around alone.
+    LessOne,
+    /// The same from GPTQModel, which subtracts from whole words.
+    LessOneWithBorrow,
+    /// A symmetric layer's, which is stored as the middle level or as one less.
+    Middle,
+}
 
 impl Packed {
     pub fn error(&self, problem: impl std::fmt::Display) -> Error {
@@ -35,36 +49,18 @@ impl Packed {
 
     /// The layer's tensors, in the order that they are read.
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
-        [&self.scales].into_iter().chain(&self.zeros).chain([&self.levels])
+        let of_groups = [&self.scales].into_iter().chain(&self.zeros).filter(|_| self.only_group.is_none());
+        of_groups.chain([&self.levels])
     }
 
     /// Whether one output's levels lie together in the file, rather than one input's.
     pub fn is_output_major(&self) -> bool {
-        self.method == Method::CompressedTensors
+        self.layout == Layout::AwqGemv || self.layout.method() == Method::CompressedTensors
     }
 
-    pub(super) async fn read_scales(
-        &self,
-        source: &dyn Source,
-        rows: Range<usize>,
-        columns: Range<usize>,
-    ) -> Result<Vec<f16>> {
-        let scales = Vec::<f16>::from_f32_slice(&self.scales.read_floats(source, rows, columns).await?.to_f32());
-        if scales.iter().all(|scale| scale.is_finite()) { Ok(scales) } else { Err(self.scales.not_finite()) }
-    }
-
-    /// The words of zero points in a rectangle of their tensor.
-    pub(super) async fn read_zeros(
-        &self,
-        source: &dyn Source,
-        rows: Range<usize>,
-        columns: Range<usize>,
-    ) -> Result<Vec<u32>> {
-        let middles = if self.grouping.bits == Bits::Four { 0x8888_8888 } else { 0x8080_8080 };
-        match &self.zeros {
-            Some(zeros) => zeros.read_words(source, rows, columns).await,
-            None => Ok(vec![middles; rows.len() * columns.len()]),
-        }
+    /// Whether groups of this size would be as many as the layer has.
+    pub fn allows_group(&self, size: usize) -> bool {
+        self.inputs.div_ceil(size) == self.groups
     }
 }
 

@@ -1,39 +1,33 @@
-//! Quantized layers as files hold them. Each format is a way to find three arrays: levels, scales and zero points.
+//! Quantized layers as files hold them. Each layout is a way to find three arrays: levels, scales and zero points.
 
 pub mod awq;
+mod awq_gemv;
 mod compressed;
 mod gptq;
 mod layer;
-mod method;
+mod layout;
 mod module;
 
 use std::ops::Range;
 
-pub(super) use self::layer::Packed;
-use self::layer::{Groups, words_of};
-pub use self::method::Method;
-use self::module::Module;
-use super::matrix::take_rows;
-use super::{Source, Tensors};
+use half::f16;
+use half::vec::HalfFloatVecExt;
+
+use self::layer::words_of;
+pub(super) use self::layer::{Packed, ZeroFormat};
+pub(super) use self::layout::Layout;
+pub use self::layout::Method;
+pub(super) use self::module::Module;
+pub(crate) use self::module::SUFFIXES;
+use super::Source;
+use super::matrix::{take_rows, transposed};
 use crate::Result;
 use crate::weights::{Grouping, Quantized};
 
-/// Every format can be read from any multiple of this many outputs.
+/// Every layout can be read from any multiple of this many outputs.
 pub(super) const OUTPUT_ALIGNMENT: usize = 8;
 
 impl Packed {
-    /// Checks a module's tensors, or gives `None` if it has none of any quantized format.
-    pub fn find(tensors: &Tensors, module: &str, outputs: usize, inputs: usize) -> Result<Option<Self>> {
-        let module = Module { tensors, name: module, outputs, inputs };
-        if module.has("qweight") || module.has("qzeros") {
-            if gptq::matches(&module) { gptq::find(&module) } else { awq::find(&module) }.map(Some)
-        } else if module.has("weight_packed") {
-            compressed::find(&module).map(Some)
-        } else {
-            Ok(None)
-        }
-    }
-
     /// Decodes a rectangle that starts on a word, in groups of `group`. A stored group that this cuts repeats its scale
     /// and its zero point.
     pub async fn read(
@@ -61,26 +55,79 @@ impl Packed {
         source: &dyn Source,
         outputs: Range<usize>,
         inputs: Range<usize>,
-        groups: usize,
     ) -> Result<Quantized> {
-        let (scales, zeros) = self.read_groups(source, outputs.clone(), 0..groups).await?;
+        let (scales, zeros) = self.read_groups(source, outputs.clone(), 0..self.groups).await?;
         let words = self.read_levels(source, outputs.clone(), inputs).await?;
         Ok(Quantized { grouping: self.grouping, outputs: outputs.len(), words, scales, zeros })
     }
 
-    async fn read_levels(&self, source: &dyn Source, outputs: Range<usize>, inputs: Range<usize>) -> Result<Vec<u32>> {
-        match self.method {
-            Method::Awq => awq::read_levels(self, source, outputs, inputs).await,
-            Method::Gptq => self.levels.read_words(source, words_of(self.grouping.bits, inputs), outputs).await,
-            Method::CompressedTensors => compressed::read_levels(self, source, outputs, inputs).await,
+    /// A rectangle's levels, as [`Quantized::words`].
+    pub async fn read_levels(
+        &self,
+        source: &dyn Source,
+        outputs: Range<usize>,
+        inputs: Range<usize>,
+    ) -> Result<Vec<u32>> {
+        match self.layout {
+            Layout::AwqGemm => awq::read_levels(self, source, outputs, inputs).await,
+            Layout::Gptq => gptq::read_levels(self, source, outputs, inputs).await,
+            Layout::IntQuantized => compressed::read_unpacked_levels(self, source, outputs, inputs).await,
+            Layout::AwqGemv | Layout::PackQuantized => {
+                let columns = words_of(self.grouping.bits, inputs);
+                Ok(transposed(&self.levels.read_words(source, outputs, columns.clone()).await?, columns.len()))
+            }
         }
     }
 
-    async fn read_groups(&self, source: &dyn Source, outputs: Range<usize>, groups: Range<usize>) -> Result<Groups> {
-        match self.method {
-            Method::Awq => awq::read_groups(self, source, outputs, groups).await,
-            Method::Gptq => gptq::read_groups(self, source, outputs, groups).await,
-            Method::CompressedTensors => compressed::read_groups(self, source, outputs, groups).await,
+    /// A rectangle's scales and zero points, as `[group][output]`.
+    async fn read_groups(
+        &self,
+        source: &dyn Source,
+        outputs: Range<usize>,
+        groups: Range<usize>,
+    ) -> Result<(Vec<f16>, Vec<u8>)> {
+        if let Some((scale, zero)) = self.only_group {
+            return Ok((vec![scale; outputs.len()], vec![zero; outputs.len()]));
         }
+        let scales = if self.is_output_major() {
+            transposed(&self.scales.read_floats(source, outputs.clone(), groups.clone()).await?.to_f32(), groups.len())
+        } else {
+            self.scales.read_floats(source, groups.clone(), outputs.clone()).await?.to_f32()
+        };
+        let scales = Vec::<f16>::from_f32_slice(&scales);
+        if !scales.iter().all(|scale| scale.is_finite()) {
+            return Err(self.scales.error("holds a scale of over 65504, which f16 cannot; quantize the model again"));
+        }
+        Ok((scales, self.read_zeros(source, outputs, groups).await?))
+    }
+
+    /// A rectangle's zero points, as `[group][output]`.
+    pub async fn read_zeros(
+        &self,
+        source: &dyn Source,
+        outputs: Range<usize>,
+        groups: Range<usize>,
+    ) -> Result<Vec<u8>> {
+        let bits = self.grouping.bits;
+        let middles = vec![bits.middle_level(); groups.len() * outputs.len()];
+        let Some(tensor) = &self.zeros else { return Ok(middles) };
+        let zeros = match self.layout {
+            Layout::AwqGemm => awq::read_zeros(tensor, source, outputs, groups).await?,
+            Layout::AwqGemv => awq_gemv::read_zeros(tensor, source, outputs, groups).await?,
+            Layout::Gptq => gptq::read_zeros(self, tensor, source, outputs, groups).await?,
+            Layout::PackQuantized | Layout::IntQuantized => {
+                compressed::read_zeros(bits, tensor, source, outputs, groups).await?
+            }
+        };
+        if self.zero_format != ZeroFormat::Middle {
+            return Ok(zeros);
+        }
+        if zeros == middles || zeros.iter().all(|&zero| zero == bits.middle_level() - 1) {
+            return Ok(middles);
+        }
+        Err(tensor.error(format!(
+            "holds other zero points than {}, but the settings say that it is symmetric; quantize the model again",
+            bits.middle_level()
+        )))
     }
 }
