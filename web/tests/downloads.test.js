@@ -1,7 +1,7 @@
 // Downloads and the cache, against servers that misbehave.
 
 import assert from "node:assert/strict";
-import { cpSync, readFileSync, utimesSync, writeFileSync } from "node:fs";
+import { cpSync, readFileSync, renameSync, utimesSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { after, test } from "node:test";
 import * as inNode from "halfbyte";
@@ -238,6 +238,58 @@ test("weights that changed or were damaged are downloaded again, and the old one
   save(good, new Date(2021, 1, 1));
   const { downloaded, total } = await ask(page, url);
   assert.deepEqual([downloaded, await listCache(page)], [total, before]);
+});
+
+test("a tied model's saved head is used if it differs, and a copy of the embedding is only sampled", async (t) => {
+  const folder = scratch();
+  cpSync(join(CHECKPOINTS, "llama3-bf16"), folder, { recursive: true });
+  const config = JSON.parse(readFileSync(join(folder, "config.json"), "utf8"));
+  writeFileSync(join(folder, "config.json"), JSON.stringify({ ...config, tie_word_embeddings: true }));
+  const differs = await visit(t, folder);
+  const { text, notices } = await ask(differs.page, differs.url);
+  assert.deepEqual([text, /`lm_head` differs/.test(notices.join())], [PARIS, true]);
+
+  const { host, page, url } = await visit(t, medium.folder);
+  assert.deepEqual((await page.evaluate(tryModel, [url])).notices, []);
+  const [start, end] = medium.head;
+  const ofHead = host.requests.filter(({ range }) => {
+    const first = firstByte({ headers: { range } });
+    return start <= first && first < end;
+  });
+  const sampled = ofHead.reduce((sum, request) => sum + rangeBytes(request), 0);
+  assert.ok(sampled > 0 && sampled <= 20 * QWEN_05B.hidden * 2, `${sampled}`);
+});
+
+test("a cache from before the head was sampled still opens offline", async (t) => {
+  const { host, page, url } = await visit(t, medium.folder);
+  await page.evaluate(tryModel, [url]);
+  const dropped = await page.evaluate(
+    async ([url, sampleBytes]) => {
+      const cache = await caches.open(`halfbyte:1:${url}`);
+      const isNew = (key) => {
+        const [, start, end] = key.match(/(\d+)-(\d+)$/) ?? [];
+        return end - start === sampleBytes || key.includes("quantization_config.json");
+      };
+      const keys = (await cache.keys()).filter((request) => isNew(decodeURIComponent(request.url)));
+      await Promise.all(keys.map((key) => cache.delete(key)));
+      return keys.length;
+    },
+    [url, 4 * QWEN_05B.hidden * 2],
+  );
+  await host.close();
+  const { error, downloaded, notices } = await page.evaluate(tryModel, [url]);
+  assert.deepEqual([dropped > 8, error, downloaded], [true, undefined, 0]);
+  assert.match(notices.join(), /cannot be checked offline/);
+});
+
+test("weights under another name are found by the settings over HTTP, and by the listing on a disk", async (t) => {
+  const folder = scratch();
+  cpSync(join(CHECKPOINTS, "qwen2-gptq-int4"), folder, { recursive: true });
+  renameSync(join(folder, "model.safetensors"), join(folder, "gptq_model-4bit-32g.safetensors"));
+  const { page, url } = await visit(t, folder);
+  assert.equal((await ask(page, url)).text, PARIS);
+  renameSync(join(folder, "gptq_model-4bit-32g.safetensors"), join(folder, "mine.safetensors"));
+  assert.equal((await tryModel([folder, {}, FRANCE], inNode)).text, PARIS);
 });
 
 test("the cache's names and keys are those that earlier releases stored", async (t) => {

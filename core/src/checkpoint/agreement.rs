@@ -79,7 +79,8 @@ impl<'a> Agreement<'a> {
         if self.witnesses.is_empty() {
             return Ok((formats, notices));
         }
-        notices.extend(self.declared.iter().flat_map(|declared| declared.conflicts.clone()));
+        let conflicts = self.declared.iter().flat_map(|declared| &declared.conflicts);
+        notices.extend(conflicts.map(|conflict| format!("{conflict}; following the tensors")));
         notices.extend(self.differences.into_iter().map(|((said, found), modules)| {
             let others = if modules.len() > 1 { format!(" and {} more", modules.len() - 1) } else { String::new() };
             format!("the settings say {said}, but the tensors of `{}`{others} say {found}; following them", modules[0])

@@ -5,7 +5,7 @@
 
 use super::packed::{Layout, Packed, ZeroFormat};
 use super::source::unless_unreachable;
-use super::{QuantizationConfig, Source};
+use super::{QuantizationConfig, Source, Tensor};
 use crate::Result;
 use crate::weights::Bits;
 
@@ -27,8 +27,11 @@ pub(super) struct Witness {
 }
 
 /// What one layer's zero points show.
-#[derive(Clone, Copy)]
-struct Evidence {
+struct Sample<'a> {
+    zeros: &'a Tensor,
+    is_gptq: bool,
+    /// Whether the settings say so.
+    is_symmetric: bool,
     is_uniform: bool,
     is_less_one: Option<bool>,
 }
@@ -61,12 +64,13 @@ impl Witness {
         self.layer.zero_format == ZeroFormat::Middle
     }
 
-    async fn evidence(&self, source: &dyn Source) -> Result<Evidence> {
+    async fn sample<'a>(&self, tensor: &'a Tensor, source: &dyn Source) -> Result<Sample<'a>> {
         let layer = Packed { zero_format: ZeroFormat::Exact, ..self.layer.clone() };
         let bits = layer.grouping.bits;
         let zeros = layer.read_zeros(source, 0..layer.outputs, 0..layer.groups).await?;
         let is_uniform = zeros.iter().all(|&zero| zero == zeros[0]);
-        let is_less_one = if layer.layout != Layout::Gptq {
+        let is_gptq = layer.layout == Layout::Gptq;
+        let is_less_one = if !is_gptq {
             None
         } else if is_uniform {
             as_less_one(f64::from(bits.middle_level()) - f64::from(zeros[0]))
@@ -82,7 +86,7 @@ impl Witness {
             // One level in 256 is less than a layer's own mean may be.
             None
         };
-        Ok(Evidence { is_uniform, is_less_one })
+        Ok(Sample { zeros: tensor, is_gptq, is_symmetric: self.is_symmetric(), is_uniform, is_less_one })
     }
 }
 
@@ -104,18 +108,17 @@ fn as_less_one(offset: f64) -> Option<bool> {
     [false, true].into_iter().find(|&is_less_one| (offset - f64::from(u8::from(is_less_one))).abs() < MAX_MEAN_LEVELS)
 }
 
-/// The evidence of the first, the middle and the last of each kind of layer whose zero points are in question.
-async fn sample<'a>(witnesses: &'a [Witness], source: &dyn Source) -> Result<Vec<(&'a Witness, Evidence)>> {
+/// Samples the first, the middle and the last of the symmetric layers, and of GPTQ's others.
+async fn sample<'a>(witnesses: &'a [Witness], source: &dyn Source) -> Result<Vec<Sample<'a>>> {
+    let with_zeros = witnesses.iter().filter(|witness| witness.layer.only_group.is_none());
+    let with_zeros = with_zeros.filter_map(|witness| Some((witness, witness.layer.zeros.as_ref()?)));
+    let (symmetric, mut others): (Vec<_>, Vec<_>) = with_zeros.partition(|(witness, _)| witness.is_symmetric());
+    others.retain(|(witness, _)| witness.layer.layout == Layout::Gptq);
     let mut samples = Vec::new();
-    for is_symmetric in [true, false] {
-        let is_in_question = |witness: &&Witness| {
-            let has_rows = witness.layer.zeros.is_some() && witness.layer.only_group.is_none();
-            has_rows && witness.is_symmetric() == is_symmetric && (is_symmetric || witness.layer.layout == Layout::Gptq)
-        };
-        let kind = Vec::from_iter(witnesses.iter().filter(is_in_question));
+    for kind in [symmetric, others] {
         let count = kind.len().min(SAMPLED_LAYERS);
-        for witness in (0..count).map(|index| kind[index * (kind.len() - 1) / (count - 1).max(1)]) {
-            samples.push((witness, witness.evidence(source).await?));
+        for (witness, zeros) in (0..count).map(|index| kind[index * (kind.len() - 1) / (count - 1).max(1)]) {
+            samples.push(witness.sample(zeros, source).await?);
         }
     }
     Ok(samples)
@@ -128,48 +131,55 @@ pub(super) async fn decide(
     notices: &mut Vec<String>,
 ) -> Result<ZeroFormats> {
     let samples = unless_unreachable(source, sample(witnesses, source).await)?.unwrap_or_default();
-    let name = |witness: &Witness| witness.layer.zeros.as_ref().map(|zeros| zeros.name.clone()).unwrap_or_default();
-
-    let trusts_symmetry = samples.iter().any(|(witness, evidence)| witness.is_symmetric() && evidence.is_uniform);
-    if let Some((witness, _)) = samples.iter().find(|(witness, _)| witness.is_symmetric() && !trusts_symmetry) {
-        notices.push(format!("the settings say symmetric, but `{}` holds zero points; following it", name(witness)));
+    let trusts_symmetry = samples.iter().any(|sample| sample.is_symmetric && sample.is_uniform);
+    if let Some(Sample { zeros, .. }) = samples.iter().find(|sample| sample.is_symmetric && !trusts_symmetry) {
+        notices.push(format!("the settings say symmetric, but `{}` holds zero points; following it", zeros.name));
     }
-
-    let said = declared.and_then(|declared| declared.has_zeros_less_one);
-    let votes =
-        Vec::from_iter(samples.iter().filter_map(|(witness, evidence)| Some((*witness, evidence.is_less_one?))));
-    let shown = votes.first().filter(|(_, first)| votes.iter().all(|(_, vote)| vote == first));
-    let in_need = samples
-        .iter()
-        .map(|(witness, _)| witness)
-        .find(|witness| witness.layer.layout == Layout::Gptq && !(trusts_symmetry && witness.is_symmetric()));
-    let wording = |is_less_one| if is_less_one { "less one" } else { "as they are" };
-    let is_unlabelled = declared.is_none_or(|declared| declared.layout.is_none());
-    match (shown, said, in_need) {
-        (Some(&(witness, shown)), Some(said), _) if shown != said => notices.push(format!(
-            "the settings say that zero points are stored {}, but `{}` has them {}; following it",
-            wording(said),
-            name(witness),
-            wording(shown)
-        )),
-        (None, None, Some(_)) if is_unlabelled && votes.is_empty() => {
-            notices
-                .push("no settings give the `checkpoint_format`; reading zero points as AutoGPTQ writes them".into());
-        }
-        (None, _, Some(witness)) if said.is_none() || !votes.is_empty() => {
-            return Err(witness.layer.zeros.as_ref().unwrap_or(&witness.layer.levels).error(
-                "may hold its zero points as they are or less one, and nothing decides; give one `quant_method` and \
-                 one `checkpoint_format` or `packing_format` in all the settings",
-            ));
-        }
-        _ => {}
-    }
-
-    let is_less_one = shown.map(|(_, shown)| *shown).or(said).unwrap_or(true);
+    let is_less_one = is_less_one(&samples, trusts_symmetry, declared, notices)?;
     let of_gptq = match (is_less_one, declared.is_some_and(|declared| declared.has_borrowing_zeros)) {
         (false, _) => ZeroFormat::Exact,
         (true, false) => ZeroFormat::LessOne,
         (true, true) => ZeroFormat::LessOneWithBorrow,
     };
     Ok(ZeroFormats { trusts_symmetry, of_gptq })
+}
+
+/// Whether GPTQ's zero points are stored less one: as the samples show, or else as the settings say.
+fn is_less_one(
+    samples: &[Sample],
+    trusts_symmetry: bool,
+    declared: Option<&QuantizationConfig>,
+    notices: &mut Vec<String>,
+) -> Result<bool> {
+    let said = declared.and_then(|declared| declared.has_zeros_less_one);
+    let votes = Vec::from_iter(samples.iter().filter_map(|sample| Some((sample.zeros, sample.is_less_one?))));
+    if let Some(&(zeros, shown)) = votes.first().filter(|(_, first)| votes.iter().all(|(_, vote)| vote == first)) {
+        if said == Some(!shown) {
+            let [said, shown] = [!shown, shown].map(|is_less_one| if is_less_one { "less one" } else { "as they are" });
+            let name = &zeros.name;
+            notices.push(format!(
+                "the settings say that zero points are stored {said}, but `{name}` has them {shown}; following it"
+            ));
+        }
+        return Ok(shown);
+    }
+    let depends_on_it = |sample: &&Sample| sample.is_gptq && !(trusts_symmetry && sample.is_symmetric);
+    let Some(dependent) = samples.iter().find(depends_on_it) else { return Ok(said.unwrap_or(true)) };
+    match (said, declared.filter(|declared| declared.layout.is_some())) {
+        (Some(said), _) if votes.is_empty() => Ok(said),
+        (_, None) if votes.is_empty() => {
+            notices
+                .push("no settings give the `checkpoint_format`; reading zero points as AutoGPTQ writes them".into());
+            Ok(true)
+        }
+        (_, labelled) => {
+            let conflicts = String::from_iter(
+                labelled.iter().flat_map(|declared| &declared.conflicts).map(|conflict| format!("{conflict}; ")),
+            );
+            Err(dependent.zeros.error(format!(
+                "may hold its zero points as they are or less one, and nothing decides; {conflicts}give the right \
+                 `quant_method` and `checkpoint_format` in all the settings"
+            )))
+        }
+    }
 }

@@ -67,7 +67,7 @@ impl<'a> Settings<'a> {
         };
         let [first, other] =
             [first, other].map(|(fields, name)| format!("{} in {}", fields.quote(name), fields.file()));
-        self.conflicts.push(format!("the settings have both {first} and {other}; following the tensors"));
+        self.conflicts.push(format!("the settings have both {first} and {other}"));
         Ok(None)
     }
 
