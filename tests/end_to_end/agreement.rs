@@ -50,6 +50,7 @@ fn tensors_overrule_a_wrong_label() {
         ("qwen2-w4a16", "/ignore", json!(["re:.*down_proj"]), &["say dense", "down_proj` and 1 more"]),
         ("qwen2-gptq-int4", "/quant_method", json!("gptq_marlin"), &[]),
         ("qwen2-awq", "", json!({"bits": 4, "group_size": 128}), &[]),
+        ("qwen2-awq", "", json!({"quant_method": "awq", "zero_point": true, "sym": true}), &[]),
     ];
     for (name, pointer, value, words) in wrong {
         let folder =

@@ -71,13 +71,12 @@ impl<'a> Agreement<'a> {
         Ok(Some((layer, g_idx)))
     }
 
-    /// How to read the zero points, and the notices.
-    pub async fn finish(self) -> Result<(ZeroFormats, Vec<String>)> {
+    /// Says how to read the zero points, and where the tensors were followed.
+    pub async fn finish(self, notices: &mut Vec<String>) -> Result<ZeroFormats> {
         self.expect_certain_groups()?;
-        let mut notices = Vec::new();
-        let formats = zero_points::decide(&self.witnesses, self.declared, self.source, &mut notices).await?;
+        let formats = zero_points::decide(&self.witnesses, self.declared, self.source, notices).await?;
         if self.witnesses.is_empty() {
-            return Ok((formats, notices));
+            return Ok(formats);
         }
         let conflicts = self.declared.iter().flat_map(|declared| &declared.conflicts);
         notices.extend(conflicts.map(|conflict| format!("{conflict}; following the tensors")));
@@ -85,7 +84,7 @@ impl<'a> Agreement<'a> {
             let others = if modules.len() > 1 { format!(" and {} more", modules.len() - 1) } else { String::new() };
             format!("the settings say {said}, but the tensors of `{}`{others} say {found}; following them", modules[0])
         }));
-        Ok((formats, notices))
+        Ok(formats)
     }
 
     fn differ(&mut self, module: &str, said: String, found: String) {

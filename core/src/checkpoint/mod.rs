@@ -7,6 +7,7 @@ mod document;
 mod fields;
 mod generation;
 mod listing;
+mod lookup;
 mod matrix;
 mod packed;
 mod plan;

@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use super::act_order::ActOrder;
 use super::agreement::Agreement;
-use super::packed::Module;
-use super::slice::{DEQUANTIZED, OutputRun, SortedInputs, Stored, TensorSlice, bounding_range};
-use super::{Method, Part, QuantizationConfig, Recipe, Source, Tensor, Tensors};
+use super::lookup::{by_tensor, find_stored, slices_of};
+use super::slice::{DEQUANTIZED, SortedInputs, Stored, TensorSlice};
+use super::{Method, QuantizationConfig, Recipe, Source, Tensor, Tensors};
 use crate::graph::{Function, Graph, Map, Op, Sample};
 use crate::weights::{Bits, Float, Floats, Format, Grouping, Role, Slab, SlabData, WeightId, WeightSpec};
 use crate::{Error, Result};
@@ -54,8 +53,7 @@ impl WeightPlan {
             }
             plan.add(recipe, slices_of(recipe, found));
         }
-        let zero_formats;
-        (zero_formats, plan.notices) = agreement.finish().await?;
+        let zero_formats = agreement.finish(&mut plan.notices).await?;
         let slices = plan.weights.iter_mut().flat_map(|weight| &mut weight.slices);
         for layer in slices.filter_map(|slice| slice.stored.layer_mut()) {
             layer.zero_format = zero_formats.of(layer);
@@ -109,9 +107,11 @@ impl WeightPlan {
     /// inputs of its own, at which the other parts' weights are zero. A norm over such copies gives what it would over
     /// one.
     fn join_orders(&mut self, recipe: &Recipe, slices: &mut [TensorSlice]) -> Option<Vec<usize>> {
+        if slices.iter().all(|slice| slice.sorted.is_none()) {
+            return None;
+        }
         let mut distinct: Vec<SortedInputs> = Vec::new();
         let has_unsorted = slices.iter().any(|slice| slice.sorted.is_none());
-        slices.iter().find(|slice| slice.sorted.is_some())?;
         // Parts that are not sorted keep their place at the start.
         let mut permutation = Vec::from_iter(0..if has_unsorted { recipe.inputs.len() } else { 0 });
         for sorted in slices.iter_mut().filter_map(|slice| slice.sorted.as_mut()) {
@@ -277,66 +277,4 @@ impl WeightPlan {
         }
         Ok(numbers)
     }
-}
-
-/// How a tensor is stored, and the order of the inputs that are taken from it.
-type Found = (Stored, Option<ActOrder>);
-
-fn by_tensor(recipe: &Recipe) -> impl Iterator<Item = &[Part]> {
-    recipe.parts.chunk_by(|one, next| one.name == next.name)
-}
-
-/// The slices that make up a weight, from what was `found` of each of its tensors.
-fn slices_of(recipe: &Recipe, found: Vec<Found>) -> Vec<TensorSlice> {
-    let mut slices = Vec::new();
-    let mut next_output = 0;
-    for (parts, (stored, order)) in by_tensor(recipe).zip(found) {
-        let stored_outputs = parts[0].stored_outputs;
-        let first_output = next_output;
-        let mut runs = Vec::new();
-        for part in parts {
-            runs.push(OutputRun { stored: part.outputs.clone(), first_output: next_output });
-            next_output += part.outputs.len();
-        }
-        // Parts with nothing between them are read together.
-        let is_contiguous = bounding_range(parts.iter().map(|part| &part.outputs)).len() == next_output - first_output;
-        slices.extend(runs.chunks(if is_contiguous { runs.len() } else { 1 }).map(|runs| TensorSlice {
-            stored: stored.clone(),
-            stored_outputs,
-            runs: runs.to_vec(),
-            inputs: recipe.inputs.clone(),
-            sorted: order.clone().map(|order| SortedInputs { order, first_input: 0 }),
-        }));
-    }
-    slices
-}
-
-async fn find_stored(recipe: &Recipe, part: &Part, tensors: &Tensors, agreement: &mut Agreement<'_>) -> Result<Found> {
-    let outputs = part.stored_outputs;
-    let inputs = recipe.stored_inputs;
-    if let Some(name) = part.name.strip_suffix(".weight").filter(|_| recipe.role != Role::Vector) {
-        let module = Module { tensors, name, outputs, inputs };
-        let transposed = module.transposed().filter(|_| recipe.is_table);
-        if let Some((layer, g_idx)) = agreement.find(recipe, transposed.unwrap_or(module)).await? {
-            if recipe.is_table && g_idx.is_some() {
-                return Err(
-                    layer.error("is an embedding in act-order, which is not supported; leave the embedding dense")
-                );
-            }
-            let order = ActOrder::new(&layer, g_idx.as_deref(), &recipe.inputs);
-            let layer = Box::new(layer);
-            return Ok((
-                if transposed.is_some() { Stored::PackedTransposed(layer) } else { Stored::Packed(layer) },
-                order,
-            ));
-        }
-    }
-    let tensor = tensors.get(&part.name)?.as_matrix();
-    let float = tensor.float()?;
-    let stored = match (recipe.role, recipe.is_transposed) {
-        (Role::Vector, _) => tensor.expect_shape(&[outputs]).map(|()| Stored::Dense(tensor, float)),
-        (_, false) => tensor.expect_shape(&[outputs, inputs]).map(|()| Stored::Dense(tensor, float)),
-        (_, true) => tensor.expect_shape(&[inputs, outputs]).map(|()| Stored::Transposed(tensor, float)),
-    };
-    Ok((stored?, None))
 }

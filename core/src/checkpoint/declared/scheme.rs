@@ -34,10 +34,12 @@ impl Scheme {
     pub(super) fn parse(settings: &mut Settings) -> Result<Self> {
         let has_static_groups = settings.first_value(&["static_groups"])? == Some(true);
         let desc_act = settings.agreed(&["desc_act"], |fields, name| fields.optional::<bool>(name))?;
+        // transformers 5 leaves GPTQ's default `sym` in AWQ's settings, where it means nothing.
+        let symmetry = if settings.first(&["zero_point"]).is_some() { "zero_point" } else { "sym" };
         Ok(Self {
             bits: settings.agreed(&BITS, bits)?,
             group: settings.agreed(&GROUP, group)?,
-            is_symmetric: settings.agreed(&["sym", "zero_point"], is_symmetric)?,
+            is_symmetric: settings.agreed(&[symmetry], is_symmetric)?,
             // Static groups are fixed before the inputs are sorted, so they stay in order.
             has_act_order: desc_act.map(|desc_act| desc_act && !has_static_groups),
         })
