@@ -122,6 +122,19 @@ fn newer_spellings_of_the_config_give_the_same_logits() {
 }
 
 #[test]
+fn pythons_nan_and_infinity_are_an_error_only_in_a_setting_that_is_read() {
+    let with = |fields: &str| {
+        Altered::of("qwen2-w4a16").bytes("config.json", |bytes| {
+            *bytes =
+                format!("{},{fields}}}", str::from_utf8(bytes).unwrap().trim_end().strip_suffix('}').unwrap()).into()
+        })
+    };
+    let unread = with(r#""ratio": NaN, "limits": [-Infinity, Infinity], "note": "a \"NaN\"""#);
+    assert!(reference_error("qwen2-w4a16", &unread) <= F32_TOLERANCE);
+    ask(&with(r#""rope_theta": NaN"#).path).fails(1, &["config.json", "`rope_theta`", "NaN"]);
+}
+
+#[test]
 fn an_end_token_in_either_file_ends_the_answer() {
     let first = Expected::of("qwen2-awq").chats[0].output_ids[0];
     for (file, ids) in [("config.json", json!(first)), ("generation_config.json", json!([first, 482]))] {

@@ -1,5 +1,6 @@
 //! Typed access to a JSON object, with errors that name the file and the field.
 
+use fancy_regex::Regex;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -14,7 +15,9 @@ pub struct Fields<'a> {
 
 impl<'a> Fields<'a> {
     pub fn of(documents: &'a Documents, name: &str) -> Result<Option<Self>> {
-        documents.get(name).map(|document| Ok(Self { document, object: document.json()? })).transpose()
+        let Some(document) = documents.get(name) else { return Ok(None) };
+        let object = document.json().or_else(|error| with_python_floats(document.text()).ok_or(error))?;
+        Ok(Some(Self { document, object }))
     }
 
     pub fn error(&self, problem: impl ToString) -> Error {
@@ -130,4 +133,10 @@ impl<'a> Fields<'a> {
     pub fn with_nested(&self) -> Result<Vec<Self>> {
         Ok([Some(self.clone()), self.child("llm_config")?, self.child("text_config")?].into_iter().flatten().collect())
     }
+}
+
+/// Python writes `NaN` and `Infinity`, which JSON lacks. As strings they are an error only in a number that is read.
+fn with_python_floats(text: &str) -> Option<Map<String, Value>> {
+    let string_or_float = Regex::new(r#""((?:[^"\\]|\\.)*)"|(-?Infinity|NaN)"#).ok()?;
+    serde_json::from_str(&string_or_float.try_replacen(text, 0, r#""${1}${2}""#).ok()?).ok()
 }

@@ -66,8 +66,10 @@ pub fn bits(fields: &Fields, name: &str) -> Result<Option<Bits>> {
 }
 
 pub fn group(fields: &Fields, name: &str) -> Result<Option<usize>> {
-    let size = |size: i64| usize::try_from(size).ok().filter(|&size| size > 0).unwrap_or(Scheme::WHOLE_ROW);
-    Ok(fields.optional(name)?.map(size))
+    if fields.optional::<f64>(name)?.is_some_and(|size| size <= 0.0) {
+        return Ok(Some(Scheme::WHOLE_ROW));
+    }
+    fields.count(name, u32::MAX as usize)
 }
 
 fn is_symmetric(fields: &Fields, name: &str) -> Result<Option<bool>> {
