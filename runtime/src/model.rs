@@ -29,6 +29,8 @@ pub struct Model {
 pub struct Prompt {
     ids: Vec<u32>,
     whole: engine::Prompt,
+    /// Whether the answer continues its text, and is not a turn of a chat.
+    is_raw: bool,
 }
 
 impl Prompt {
@@ -37,8 +39,8 @@ impl Prompt {
         &self.ids
     }
 
-    fn new(whole: engine::Prompt) -> Self {
-        Self { ids: whole.tokens.iter().map(|token| token.0).collect(), whole }
+    fn new(whole: engine::Prompt, is_raw: bool) -> Self {
+        Self { ids: whole.tokens.iter().map(|token| token.0).collect(), whole, is_raw }
     }
 }
 
@@ -127,17 +129,20 @@ impl Model {
 
     /// A conversation in the model's chat format, ready for the assistant's turn.
     pub fn chat_prompt(&self, messages: &[Message]) -> Result<Prompt> {
-        encode_chat(&self.prompter, messages).map(Prompt::new)
+        encode_chat(&self.prompter, messages).map(|whole| Prompt::new(whole, false))
     }
 
-    /// Text to continue, with no chat format.
+    /// Text to continue, with no chat format. The answer goes on from its last character, so it may start with a space.
     pub fn raw_prompt(&self, text: &str) -> Result<Prompt> {
-        self.prompter.tokenizer().encode_raw_prompt(text).map(|tokens| Prompt::new(tokens.into()))
+        self.prompter.tokenizer().encode_raw_prompt(text).map(|tokens| Prompt::new(tokens.into(), true))
     }
 
     /// Starts an answer. A prompt that does not fit the context, or an option out of range, is refused here.
     pub fn generate(&self, prompt: &Prompt, options: &GenerateOptions) -> Result<Generation> {
-        let (request, answer) = self.prompter.start(prompt.whole.clone(), options, &self.summary)?;
+        let (request, mut answer) = self.prompter.start(prompt.whole.clone(), options, &self.summary)?;
+        if prompt.is_raw {
+            answer.continue_from(&request.prompt);
+        }
         Generation::start(&self.engine, request, answer)
     }
 }

@@ -91,3 +91,12 @@ fn the_context_bounds_prompt_and_answer() {
     let answer = run(FRANCE).args([format!("--session-len={}", length + 2)]).json();
     assert_eq!((answer["output_ids"].as_array().unwrap().len(), &answer["finish_reason"]), (2, &json!("length")));
 }
+
+#[test]
+fn a_raw_prompt_is_continued_with_its_space_and_a_chat_is_answered_without() {
+    let run = |arguments: &[&str]| halfbyte("run", checkpoint("mistral-window")).args(arguments).json();
+    let chat = run(&[FRANCE]);
+    let raw = run(&[&format!("[INST] {FRANCE} [/INST]"), "--raw"]);
+    assert_eq!((&raw["prompt_ids"], &raw["output_ids"]), (&chat["prompt_ids"], &chat["output_ids"]));
+    assert_eq!((&chat["text"], &raw["text"]), (&json!(PARIS), &json!(format!(" {PARIS}"))));
+}

@@ -1,8 +1,8 @@
 //! One answer, built up from the engine's events.
 
-use crate::Result;
 use crate::engine::{Event, FinishReason};
 use crate::text::TextStream;
+use crate::{Result, TokenId};
 
 /// An answer in progress. A stop string ends it without the engine's knowledge, so its owner cancels the request then.
 pub struct Answer {
@@ -18,6 +18,11 @@ pub struct Answer {
 impl Answer {
     pub(super) fn new(text: TextStream) -> Self {
         Self { text, token_ids: Vec::new(), cached_tokens: 0, finish_reason: None }
+    }
+
+    /// Makes this the completion of a raw prompt, before any event. A chat's answer is a text of its own.
+    pub fn continue_from(&mut self, prompt: &[TokenId]) {
+        self.text.continue_from(prompt);
     }
 
     /// Takes one event, and returns the text that it releases.

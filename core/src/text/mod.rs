@@ -2,6 +2,7 @@
 
 mod message;
 mod newlines;
+mod offsets;
 mod settings;
 mod stop;
 mod stream;
@@ -10,6 +11,7 @@ mod tokenizer;
 
 pub use message::Message;
 pub use newlines::with_plain_newlines;
+pub use offsets::TextOffsets;
 pub use stream::TextStream;
 pub use template::{Chat, ChatTemplate};
 pub use tokenizer::Tokenizer;

@@ -33,6 +33,12 @@ impl TextStream {
         self
     }
 
+    /// Makes the text go on from [`Tokenizer::decode_prompt`] of `prompt`, so that it keeps its first space. Stop strings
+    /// are not sought in the prompt.
+    pub fn continue_from(&mut self, prompt: &[TokenId]) {
+        self.decode_state = self.tokenizer.state_after(prompt);
+    }
+
     /// Takes the next token and returns the text that is now safe to show, which may be none.
     pub fn push(&mut self, token: TokenId) -> Result<String> {
         let mut text = String::new();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use halfbyte_core::TokenId;
-use halfbyte_core::text::{TextStream, Tokenizer};
+use halfbyte_core::text::{TextOffsets, TextStream, Tokenizer};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -126,5 +126,47 @@ fn stream_is_the_text_cut_before_the_earliest_stop_string() {
             assert_eq!(pieces.concat(), text[..cut.unwrap_or(text.len())]);
             assert_eq!(stopped, cut.is_some());
         });
+    }
+}
+
+#[test]
+fn completion_continues_its_prompt_wherever_the_ids_are_cut() {
+    let metaspace = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"});
+    for (base, decoder) in [("qwen2-awq", None), ("pieces", None), ("pieces", Some(metaspace))] {
+        let mut file = tokenizer_json(base);
+        file["decoder"] = decoder.unwrap_or(file["decoder"].take());
+        let ours = Arc::new(Tokenizer::new(&folder(&json!({"files": {"tokenizer.json": file}}))).unwrap());
+        let theirs: tokenizers::Tokenizer = file.to_string().parse().unwrap();
+        let parts = ["the", " the", " a", " ", "é", "你", "🌍", "<s>", "<|im_end|>"];
+        for_all(vec(select(parts.to_vec()), 0..8), |parts| {
+            let tokens = ours.encode(&parts.concat()).unwrap();
+            let whole = theirs.decode(&Vec::from_iter(tokens.iter().map(|token| token.0)), true).unwrap();
+            for cut in 0..=tokens.len() {
+                let (prompt, completion) = tokens.split_at(cut);
+                let mut stream = TextStream::new(ours.clone(), &[]);
+                stream.continue_from(prompt);
+                let mut text = ours.decode_prompt(prompt);
+                text.extend(completion.iter().map(|&token| stream.push(token).unwrap()));
+                assert_eq!(text + &stream.finish().unwrap(), whole, "cut at {cut}");
+            }
+        });
+    }
+}
+
+#[test]
+fn offsets_in_an_echoed_text_are_those_of_the_tokenizers_crate() {
+    let ours = tokenizer("pieces");
+    let theirs: tokenizers::Tokenizer = tokenizer_json("pieces").to_string().parse().unwrap();
+    for text in ["the end", "hall, é a", "the</s>hall a", "<s>the the"] {
+        let encoding = theirs.encode_char_offsets(text, false).unwrap();
+        // The BOS that a raw prompt gets is not in its text.
+        let tokens = Vec::from_iter([&[1], encoding.get_ids()].concat().into_iter().map(TokenId));
+        let skipped = usize::from(text.starts_with("<s>"));
+        let tokens = &tokens[skipped..];
+        let mut offsets = TextOffsets::new(&ours, tokens, Some(text), false);
+        let found = Vec::from_iter(tokens.iter().map(|&token| offsets.next(&ours, token)));
+        let starts = [0].into_iter().chain(encoding.get_offsets().iter().map(|(start, _)| *start));
+        assert_eq!(found, Vec::from_iter(starts.skip(skipped)), "{text}");
+        assert_eq!(offsets.next(&ours, tokens[1]), text.chars().count());
     }
 }

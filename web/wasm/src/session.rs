@@ -143,7 +143,11 @@ impl Session {
         let start = async {
             let question: Question = parse(&question)?;
             let prompt = question.prompt(&self.prompter, &mut self.tile_cache, &pictures).await?;
-            let (request, answer) = self.prompter.start(prompt, &question.options(), &self.summary)?;
+            let is_raw = question.text.is_some();
+            let (request, mut answer) = self.prompter.start(prompt, &question.options(), &self.summary)?;
+            if is_raw {
+                answer.continue_from(&request.prompt);
+            }
             let prompt_ids = request.prompt.iter().map(|token| token.0).collect();
             self.engine.add(RequestId(id.into()), request)?;
             self.answers.insert(id.into(), answer);

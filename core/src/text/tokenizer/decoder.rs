@@ -38,13 +38,29 @@ enum Spelling {
 }
 
 /// The progress of decoding one sequence.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(in crate::text) struct DecodeState {
     /// The first bytes of an unfinished character.
     pending: Vec<u8>,
     seen_piece: bool,
     seen_text: bool,
     stripped: u64,
+}
+
+impl DecodeState {
+    /// Whether the text has begun. From then on, only the last three bytes bear on what follows.
+    pub fn is_past_start(&self) -> bool {
+        self.seen_text
+    }
+
+    pub fn is_inside_character(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    /// Passes over a part of the text.
+    pub fn skip(&mut self) {
+        self.pending.clear();
+    }
 }
 
 impl Decoder {
@@ -156,6 +172,17 @@ pub(super) fn byte_of_character(character: char) -> Option<u8> {
         _ => return None,
     };
     Some(byte as u8)
+}
+
+/// The inverse of [`byte_of_character`].
+pub(super) fn character_of_byte(byte: u8) -> char {
+    let code = match u32::from(byte) {
+        code @ 0..=0x20 => code + 0x100,
+        code @ 0x7F..=0xA0 => code - 0x7F + 0x121,
+        0xAD => 0x143,
+        code => code,
+    };
+    char::from_u32(code).expect("the alphabet ends far below the surrogates")
 }
 
 fn byte_of_piece(piece: &str) -> Option<u8> {

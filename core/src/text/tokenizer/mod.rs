@@ -4,8 +4,14 @@ mod added;
 mod bpe;
 mod decoder;
 mod encoder;
+mod matcher;
+mod merging;
+mod normalizer;
 mod parts;
+mod pattern;
+mod pipeline;
 mod post_processor;
+mod pre_tokenizer;
 mod sentencepiece;
 mod tiktoken;
 mod tokenizer_json;
@@ -15,6 +21,7 @@ pub(super) use self::decoder::DecodeState;
 use self::decoder::Decoder;
 use self::encoder::Encoder;
 use self::parts::Parts;
+use self::pipeline::Pipeline;
 use self::post_processor::PostProcessor;
 use super::settings::{Class, Settings};
 use crate::checkpoint::Documents;
@@ -23,6 +30,8 @@ use crate::{Error, Result, TokenId};
 /// A model's tokenizer. It gives the same ids as transformers.
 pub struct Tokenizer {
     encoder: Encoder,
+    /// `None` if the encoder has a step that only the crate can run.
+    pipeline: Option<Pipeline>,
     post_processor: PostProcessor,
     decoder: Decoder,
     vocabulary: usize,
@@ -41,32 +50,50 @@ impl Tokenizer {
         let vocabulary = added_ids.copied().fold(highest_id, u32::max) as usize + 1;
         let post_processor = PostProcessor::choose(post_processor, &encoder, &settings, documents)?;
         let end_token = settings.end_token.and_then(|text| encoder.token_to_id(&text)).map(TokenId);
-        Ok(Self { encoder, post_processor, decoder, vocabulary, end_token })
+        let pipeline = Pipeline::new(&encoder).map_err(|cause| {
+            documents.error(format!("has a tokenizer that cannot be used: {cause}; download tokenizer.json again"))
+        })?;
+        Ok(Self { encoder, pipeline, post_processor, decoder, vocabulary, end_token })
     }
 
     /// The ids of `text` with nothing added, as a rendered chat needs. Special tokens in the text are recognised.
     pub fn encode(&self, text: &str) -> Result<Vec<TokenId>> {
-        match self.encoder.encode_fast(text, false) {
-            Ok(encoding) => Ok(encoding.get_ids().iter().copied().map(TokenId).collect()),
-            Err(cause) => Err(Error::Request(format!("the model's tokenizer cannot encode this text: {cause}"))),
-        }
+        self.encode_until(text, usize::MAX)
+    }
+
+    /// Whether `text` has more than `limit` tokens. It is read only as far as the word that shows it.
+    pub fn has_more_tokens(&self, text: &str, limit: usize) -> Result<bool> {
+        Ok(self.encode_until(text, limit)?.len() > limit)
+    }
+
+    /// The ids of `text`, or more than `limit` of its first ones.
+    fn encode_until(&self, text: &str, limit: usize) -> Result<Vec<TokenId>> {
+        let ids = match &self.pipeline {
+            Some(pipeline) => pipeline.encode(self.encoder.get_model(), text, limit),
+            None => {
+                self.encoder.encode_fast(text, false).map(|all| all.get_ids().iter().copied().map(TokenId).collect())
+            }
+        };
+        ids.map_err(|cause| Error::Request(format!("the model's tokenizer cannot encode this text: {cause}")))
     }
 
     /// The ids of a prompt that no template wrote, with what the model expects around it, such as BOS. A text that
     /// starts with BOS does not get another.
     pub fn encode_raw_prompt(&self, text: &str) -> Result<Vec<TokenId>> {
-        Ok(self.post_processor.wrap(&self.encode(text)?))
+        Ok(self.post_processor.wrap(self.encode(text)?))
     }
 
     /// The text of `tokens`, without special tokens and ids that the vocabulary lacks.
     pub fn decode(&self, tokens: &[TokenId]) -> Result<String> {
         let mut decode_state = DecodeState::default();
-        let mut text = String::new();
-        for &token in tokens {
-            self.decode_next(&mut decode_state, token, false, &mut text);
-        }
+        let mut text = self.decode_all(&mut decode_state, tokens);
         self.decode_end(&mut decode_state, &mut text);
         Ok(text)
+    }
+
+    /// The text of a prompt that a completion continues. An unfinished last character is left to the completion.
+    pub fn decode_prompt(&self, tokens: &[TokenId]) -> String {
+        self.decode_all(&mut DecodeState::default(), tokens)
     }
 
     /// One more than the highest id. A model's head may have more rows.
@@ -97,6 +124,33 @@ impl Tokenizer {
         };
         let special = added.is_special_token(&piece);
         Some((piece, special))
+    }
+
+    fn decode_all(&self, decode_state: &mut DecodeState, tokens: &[TokenId]) -> String {
+        let mut text = String::new();
+        for &token in tokens {
+            self.decode_next(decode_state, token, false, &mut text);
+        }
+        text
+    }
+
+    /// The state that decoding `prompt` ends in. Only its two ends are read, as each of a request's choices needs this.
+    pub(super) fn state_after(&self, prompt: &[TokenId]) -> DecodeState {
+        const MAX_PENDING_BYTES: usize = 3;
+        let mut decode_state = DecodeState::default();
+        let mut rest = prompt;
+        while !decode_state.is_past_start()
+            && let Some(&first) = rest.split_off_first()
+        {
+            self.decode_all(&mut decode_state, &[first]);
+        }
+        let has_bytes = |token| self.token_bytes(token).is_some_and(|(bytes, special)| !special && !bytes.is_empty());
+        if let Some(tail) = (0..rest.len()).rev().filter(|&at| has_bytes(rest[at])).nth(MAX_PENDING_BYTES - 1) {
+            decode_state.skip();
+            rest = &rest[tail..];
+        }
+        self.decode_all(&mut decode_state, rest);
+        decode_state
     }
 
     /// Appends to `text` the characters that `token` completes.

@@ -78,8 +78,10 @@ impl PostProcessor {
     }
 
     /// Wraps `ids`, leaving out the opening tokens that the text already spells.
-    pub fn wrap(&self, ids: &[TokenId]) -> Vec<TokenId> {
-        let spelled = self.before.iter().zip(ids).take_while(|(opening, id)| opening == id).count();
-        [&self.before, &ids[spelled..], &self.after].concat()
+    pub fn wrap(&self, mut ids: Vec<TokenId>) -> Vec<TokenId> {
+        let spelled = self.before.iter().zip(&ids).take_while(|(opening, id)| opening == id).count();
+        ids.splice(..spelled, self.before.iter().copied());
+        ids.extend(&self.after);
+        ids
     }
 }
