@@ -4,4 +4,5 @@ mod folders;
 mod pipeline;
 mod stream;
 mod template;
+mod template_limits;
 mod tokenizer;

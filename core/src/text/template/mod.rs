@@ -1,17 +1,29 @@
 //! Renders a chat with the model's own Jinja template, to the same text as transformers.
 
+mod appending;
 mod arguments;
 mod environment;
+mod fuel;
+mod guards;
+mod ledger;
+mod library;
 mod methods;
 mod print;
 mod source;
+mod syntax;
+mod values;
+
+use std::collections::BTreeMap;
 
 use chrono::NaiveDateTime;
-use minijinja::value::Serde;
-use minijinja::{Environment, ErrorKind, Value};
+use minijinja::machinery;
+use minijinja::{AutoEscape, Environment, ErrorKind, Value};
 
-use self::environment::{FUEL, Refusal};
+use self::environment::Refusal;
+use self::fuel::FUEL;
+use self::ledger::OutOfRoom;
 use self::source::{DEFAULT, TOOL_USE};
+use self::values::{Extent, Measured};
 use super::settings::Settings;
 use crate::checkpoint::Documents;
 use crate::{Error, Result};
@@ -38,14 +50,12 @@ impl ChatTemplate {
     /// Compiles the folder's template. A base model has none.
     pub fn new(documents: &Documents) -> Result<Option<Self>> {
         let Some((file, templates)) = source::find(documents)? else { return Ok(None) };
-        let mut environment = environment::new().map_err(|cause| file.error(cause))?;
-        for (name, text) in templates {
-            environment.add_template_owned(name, source::prepare(&text)).map_err(|cause| {
-                file.error(format!(
-                    "has a chat template that cannot be read: {cause}; put a corrected one in chat_template.jinja"
-                ))
-            })?;
-        }
+        let prepared = templates.into_iter().map(|(name, text)| (name, source::prepare(&text)));
+        let mut environment = environment::new(prepared).map_err(|cause| {
+            file.error(format!(
+                "has a chat template that cannot be read: {cause}; put a corrected one in chat_template.jinja"
+            ))
+        })?;
         let settings = Settings::new(documents)?;
         for (role, token) in settings.roles {
             environment.add_global(role, token.content);
@@ -70,9 +80,21 @@ impl ChatTemplate {
             ("documents", Value::from(())),
             ("strftime_now", environment::strftime_now(chat.now)),
         ];
-        let variables = chat.variables.into_iter().flatten().map(|(name, value)| (name.as_str(), Serde(value).into()));
-        let fixed = [("messages", Serde(chat.messages).into()), ("tools", Serde(chat.tools).into())];
-        template.render(Value::from_pairs(defaults.into_iter().chain(variables).chain(fixed))).map_err(explain)
+        let variables = chat.variables.into_iter().flatten();
+        let variables = variables.map(|(name, value)| (name.as_str(), Measured::from_json(value)));
+        let fixed = [
+            ("messages", Measured::from_json_items(chat.messages)),
+            ("tools", chat.tools.map_or(Value::from(()), Measured::from_json_items)),
+        ];
+        let context = Vec::from_iter(defaults.into_iter().chain(variables).chain(fixed));
+        let chat_bytes = context.iter().map(|(_, value)| Extent::of(value).bytes).sum();
+        let program = guards::insert(&machinery::get_compiled_template(&template).instructions, chat_bytes);
+        let mut text = String::new();
+        let mut output = machinery::make_string_output(&mut text);
+        let context = Value::from_pairs(context);
+        machinery::eval(&self.environment, &program, context, &BTreeMap::new(), &mut output, AutoEscape::None)
+            .map_err(explain)?;
+        Ok(text)
     }
 }
 
@@ -82,6 +104,8 @@ fn explain(error: minijinja::Error) -> Error {
     let out_of_fuel = |cause: &minijinja::Error| cause.kind() == ErrorKind::OutOfFuel;
     Error::Request(if let Some(Refusal(message)) = causes().find_map(|cause| cause.downcast_ref()) {
         message.clone()
+    } else if let Some(problem) = causes().find_map(|cause| cause.downcast_ref::<OutOfRoom>()) {
+        format!("the chat template {problem}; shorten the chat or fix the template")
     } else if causes().filter_map(|cause| cause.downcast_ref()).any(out_of_fuel) {
         format!("the chat template did not finish in {FUEL} steps; shorten the chat or fix the template")
     } else {

@@ -4,9 +4,9 @@ use minijinja::value::{Rest, ValueKind, ValueOrKwargs};
 use minijinja::{Error, State, Value};
 
 use super::arguments::{bind, invalid};
-
-/// Deeper than any parsed JSON. A template can build a value that contains itself.
-const MAX_DEPTH: usize = 160;
+use super::fuel::{BYTES_IN_A_STEP, pay_for_bytes};
+use super::ledger::MAX_DEPTH;
+use super::values::Handle;
 
 /// Python's `str`.
 pub(super) fn string(state: &State, value: &Value) -> Result<String, Error> {
@@ -43,6 +43,8 @@ pub(super) fn tojson(state: &State, value: &Value, arguments: Rest<ValueOrKwargs
 struct Printer<'a, 'template, 'env> {
     state: &'a State<'template, 'env>,
     text: String,
+    /// The bytes written that fuel has not yet paid for.
+    unpaid: usize,
     /// JSON, or else Python's `repr`.
     json: bool,
     ascii: bool,
@@ -57,6 +59,7 @@ impl<'a, 'template, 'env> Printer<'a, 'template, 'env> {
         Self {
             state,
             text: String::new(),
+            unpaid: 0,
             json,
             ascii: false,
             sorted: false,
@@ -73,15 +76,20 @@ impl<'a, 'template, 'env> Printer<'a, 'template, 'env> {
 
     /// Consumes fuel as it writes, because a small value that shares its parts can print as a huge text.
     fn write(&mut self, text: &str) -> Result<(), Error> {
-        self.state.consume_fuel(1 + text.len() as u64 / 64)?;
+        self.unpaid += text.len();
+        pay_for_bytes(self.state, self.unpaid)?;
+        self.unpaid %= BYTES_IN_A_STEP;
         self.text.push_str(text);
         Ok(())
     }
 
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
+        // A namespace can contain itself.
         if depth > MAX_DEPTH {
             return Err(invalid(format!("cannot print a value nested more than {MAX_DEPTH} deep")));
         }
+        self.state.consume_fuel(1)?;
+        let value = &Handle::open(value);
         match value.kind() {
             ValueKind::Map => {
                 let mut keys: Vec<Value> = value.try_iter()?.collect();
