@@ -1,8 +1,10 @@
 """Text completions, log-probabilities and `/v1/encode`."""
 
 import json
+from itertools import pairwise
 
 import numpy as np
+import pytest
 from running import CHECKPOINTS, PARIS, Server, expected
 from safetensors.numpy import load_file
 
@@ -60,3 +62,52 @@ def test_encode_has_lmdeploys_shape():
         assert encode(input=question, do_preprocess=True) == {"input_ids": ids, "length": len(ids)}
         assert encode(input=[chat["prompt"], ""], add_bos=False) == {"input_ids": [ids, []], "length": [len(ids), 0]}
         assert encode(input="")["input_ids"] == ids[:1]
+
+
+@pytest.fixture(scope="module")
+def mistral():
+    """Its tokenizer is SentencePiece-style: decoding drops the first space of a text."""
+    with Server(model="mistral-window") as server:
+        yield server
+
+
+ASKED = expected("mistral-window")["chats"][0]
+# transformers decodes the prompt's and the answer's ids together to these two joined.
+QUESTION, CONTINUATION = "[INST] What is the capital of France? [/INST]", " " + PARIS
+
+
+@pytest.mark.parametrize("prompt", [QUESTION, ASKED["prompt_ids"]], ids=["text", "ids"])
+def test_a_completion_keeps_its_first_space(mistral, prompt):
+    for echo, text in [(False, CONTINUATION), (True, QUESTION + CONTINUATION)]:
+        assert [choice.text for choice in mistral.complete(prompt, echo=echo, n=2).choices] == [text, text]
+        assert "".join(chunk.choices[0].text for chunk in mistral.complete(prompt, echo=echo, stream=True)) == text
+    assert mistral.complete(prompt, stop=" The").choices[0].text == ""
+    assert mistral.complete(prompt, stop=["] The", " is"]).choices[0].text == " The capital of France"
+
+
+def test_a_chats_answer_has_no_first_space(mistral):
+    assert mistral.answer() == ASKED["text"]
+
+
+@pytest.mark.parametrize("prompt", [QUESTION, ASKED["prompt_ids"]], ids=["text", "ids"])
+def test_offsets_skip_what_the_text_leaves_out(mistral, prompt):
+    # The prompt starts with BOS and a space, and neither is in its text.
+    for echo, hidden in [(False, []), (True, ["<s>", " "])]:
+        [choice] = mistral.complete(prompt, echo=echo, logprobs=0).choices
+        tokens, offsets = choice.logprobs.tokens, choice.logprobs.text_offset
+        shown = [choice.text[start:end] for start, end in pairwise([*offsets, None])]
+        assert tokens == hidden + shown[len(hidden) :] and offsets[len(hidden)] == 0
+        chunks = mistral.complete(prompt, echo=echo, logprobs=0, stream=True)
+        assert [offset for chunk in chunks for offset in chunk.choices[0].logprobs.text_offset] == offsets
+
+
+def test_a_completion_finishes_its_prompts_last_character(mistral):
+    # The tokens of bytes follow three special ones.
+    *begun, last = (3 + byte for byte in "a你".encode())
+
+    def complete(**fields):
+        return mistral.complete(begun, logit_bias={last: 100}, logprobs=0, **{"max_tokens": 1} | fields).choices[0]
+
+    assert (complete().text, complete().logprobs.text_offset) == ("你", [0])
+    assert complete(echo=True).text == "a你"
+    assert complete(echo=True, max_tokens=0).text == "a\ufffd\ufffd"

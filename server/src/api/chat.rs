@@ -3,6 +3,7 @@
 use halfbyte_core::TokenId;
 use halfbyte_core::engine::{FinishReason, Logprobs};
 use halfbyte_core::text;
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -10,7 +11,7 @@ use super::fields::Fields;
 use super::generate::Endpoint;
 use super::options::{Delivery, IGNORED_FIELDS, MAX_TOP_LOGPROBS, Options};
 use super::tools::Constraints;
-use super::vocabulary::token_text;
+use super::vocabulary::{Rendered, refuse_overlong, token_text};
 use super::{images, messages};
 use crate::choices::{Job, SequenceOutput};
 use crate::error::{ApiError, ApiResult};
@@ -48,6 +49,10 @@ impl Endpoint for Chat {
         fields.only("verbosity", &json!("medium"))?;
         fields.finish(IGNORED_FIELDS)?;
 
+        // An image's placeholder may have more tokens than the image.
+        if images.is_empty() {
+            refuse_overlong(state, "messages", &prompt)?;
+        }
         let thinking = state.format.thinking_after(&prompt);
         options.grammar = constraints.grammar(state, thinking)?;
         let (tiles, _tile_permits) = images::load(state, images)?;
@@ -60,9 +65,9 @@ impl Endpoint for Chat {
         Ok((chat, jobs, options.delivery))
     }
 
-    fn render(state: &AppState, mut fields: Fields) -> ApiResult<Value> {
+    fn render(state: &AppState, mut fields: Fields) -> ApiResult<impl Serialize> {
         let (prompt, ..) = prompt(state, &mut fields)?;
-        Ok(json!({ "token_ids": state.tokenizer().encode(&prompt).map_err(about_messages)? }))
+        Ok(Rendered { token_ids: state.tokenizer().encode(&prompt).map_err(about_messages)? })
     }
 
     fn deltas(&mut self, state: &AppState, output: SequenceOutput) -> Vec<Value> {

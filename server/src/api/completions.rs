@@ -2,14 +2,15 @@
 
 use halfbyte_core::TokenId;
 use halfbyte_core::engine::Logprobs;
-use serde::Deserialize;
+use halfbyte_core::text::TextOffsets;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::fields::Fields;
 use super::generate::Endpoint;
 use super::options::{Delivery, IGNORED_FIELDS, MAX_SEQUENCES, MAX_TOP_LOGPROBS, Options};
 use super::tools::Constraints;
-use super::vocabulary::token_text;
+use super::vocabulary::{Rendered, refuse_overlong, token_text};
 use crate::choices::{Job, SequenceOutput};
 use crate::error::{ApiError, ApiResult};
 use crate::format::Thinking;
@@ -47,8 +48,7 @@ pub struct Completions {
 struct ChoiceState {
     /// The prompt's text and its tokens, until they have been sent.
     echo: Option<(String, Vec<TokenId>)>,
-    /// Where the next token starts in the text, in characters.
-    offset: usize,
+    offsets: TextOffsets,
 }
 
 impl Endpoint for Completions {
@@ -77,6 +77,9 @@ impl Endpoint for Completions {
         let mut progress = Vec::new();
         let mut entries = 0;
         for prompt in prompts {
+            if let Prompt::Text(text) = &prompt {
+                refuse_overlong(state, "prompt", text)?;
+            }
             let (text, tokens) = prompt.read(state)?;
             if options.prompt_logprobs {
                 let entries_per_token = 2 + top_logprobs.unwrap_or(0);
@@ -88,14 +91,19 @@ impl Endpoint for Completions {
                     format_args!("would list over {MAX_PROMPT_ENTRIES} entries"),
                 ));
             }
-            jobs.extend(options.jobs(state, "prompt", &tokens.clone().into())?);
-            progress.extend(vec![ChoiceState { echo: echo.then_some((text, tokens)), offset: 0 }; options.n]);
+            let mut choices = options.jobs(state, "prompt", &tokens.clone().into())?;
+            choices.iter_mut().for_each(|job| job.answer.continue_from(&tokens));
+            jobs.extend(choices);
+            let echoed = options.prompt_logprobs.then_some(text.as_str());
+            let offsets = TextOffsets::new(state.tokenizer(), &tokens, echoed, options.generate.show_special_tokens);
+            progress.extend(vec![ChoiceState { echo: echo.then_some((text, tokens)), offsets }; options.n]);
         }
         Ok((Self { progress, with_logprobs: top_logprobs.is_some(), best_of: options.n, n }, jobs, options.delivery))
     }
 
-    fn render(state: &AppState, mut fields: Fields) -> ApiResult<Value> {
-        prompts(&mut fields, 1)?.into_iter().map(|prompt| Ok(json!({ "token_ids": prompt.read(state)?.1 }))).collect()
+    fn render(state: &AppState, mut fields: Fields) -> ApiResult<impl Serialize> {
+        let render = |prompt: Prompt| Ok(Rendered { token_ids: prompt.read(state)?.1 });
+        prompts(&mut fields, 1)?.into_iter().map(render).collect::<ApiResult<Vec<_>>>()
     }
 
     fn deltas(&mut self, state: &AppState, output: SequenceOutput) -> Vec<Value> {
@@ -144,7 +152,7 @@ impl Prompt {
             }
             // A prompt that is too long is refused next, so it need not be decoded.
             Self::Tokens(tokens) if tokens.len() > state.model.session_len() => Ok((String::new(), tokens)),
-            Self::Tokens(tokens) => Ok((state.tokenizer().decode(&tokens)?, tokens)),
+            Self::Tokens(tokens) => Ok((state.tokenizer().decode_prompt(&tokens), tokens)),
         }
     }
 }
@@ -166,7 +174,7 @@ impl Completions {
         // Nothing comes before the first token, so it has no logprobs.
         let scored = tokens.first().map(|&first| (first, None)).into_iter();
         let scored = scored.chain(output.scored.iter().map(|(token, logprobs)| (*token, Some(logprobs))));
-        let logprobs = self.with_logprobs.then(|| logprobs_json(state, scored, &mut progress.offset));
+        let logprobs = self.with_logprobs.then(|| logprobs_json(state, scored, &mut progress.offsets));
         let text = prompt + &output.text;
         json!({ "index": index, "text": text, "logprobs": logprobs, "finish_reason": output.finish_reason })
     }
@@ -175,18 +183,15 @@ impl Completions {
 fn logprobs_json<'a>(
     state: &AppState,
     scored: impl Iterator<Item = (TokenId, Option<&'a Logprobs>)>,
-    offset: &mut usize,
+    text_offsets: &mut TextOffsets,
 ) -> Value {
     let mut texts = Vec::new();
     let mut token_logprobs = Vec::new();
     let mut top_logprobs = Vec::new();
     let mut offsets = Vec::new();
     for (token, logprobs) in scored {
-        let (text, bytes) = token_text(state, token);
-        offsets.push(*offset);
-        // Every character has one byte that is not a continuation.
-        *offset += bytes.iter().filter(|&&byte| byte & 0xC0 != 0x80).count();
-        texts.push(text);
+        offsets.push(text_offsets.next(state.tokenizer(), token));
+        texts.push(token_text(state, token).0);
         token_logprobs.push(logprobs.map(|logprobs| logprobs.actual));
         // As OpenAI's does, the list always has the actual token.
         let listed = logprobs.map(|logprobs| logprobs.top.iter().copied().chain([(token, logprobs.actual)]));

@@ -10,6 +10,7 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use futures_util::StreamExt;
 use futures_util::stream::{iter, unfold};
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::body::prepare;
@@ -29,7 +30,7 @@ pub trait Endpoint: Sized + Send + 'static {
     fn prepare(state: &AppState, fields: Fields) -> ApiResult<(Self, Vec<Job>, Delivery)>;
 
     /// The answer to the same request at `…/render`.
-    fn render(state: &AppState, fields: Fields) -> ApiResult<Value>;
+    fn render(state: &AppState, fields: Fields) -> ApiResult<impl Serialize>;
 
     /// The streamed choices that new output makes, one for each chunk.
     fn deltas(&mut self, state: &AppState, output: SequenceOutput) -> Vec<Value>;

@@ -7,16 +7,28 @@ use axum::body::Body;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use halfbyte::Message;
+use halfbyte::internal::encode_chat;
 use halfbyte_core::TokenId;
-use serde_json::json;
+use serde::Serialize;
 
 use super::body::prepare;
 use super::fields::Fields;
 use super::options::Texts;
-use crate::error::ApiResult;
+use crate::error::{ApiError, ApiResult};
 use crate::state::AppState;
 
 const MAX_TEXTS: usize = 1024;
+/// A prompt up to this size is tokenized whole, so that its refusal can give the exact count.
+const MAX_UNCHECKED_BYTES: usize = 64 << 10;
+/// Few texts average more bytes to a token, so a prompt that fits is seldom tokenized twice.
+const MAX_USUAL_TOKEN_BYTES: usize = 6;
+
+/// It is written straight from the ids, because a tree of JSON values takes 72 bytes for each.
+#[derive(Serialize)]
+struct Encoded<Ids, Length> {
+    input_ids: Ids,
+    length: Length,
+}
 
 pub async fn encode(State(state): State<Arc<AppState>>, body: Body) -> ApiResult<Response> {
     let _permit = state.admit(1)?;
@@ -32,20 +44,37 @@ fn encode_all(state: &AppState, mut fields: Fields) -> ApiResult<Response> {
     }
     fields.finish(&["model"])?;
     let encode = |text: String| match (as_chat, add_bos) {
-        (true, _) => {
-            Ok(state.model.chat_prompt(&[Message::user(text)])?.token_ids().iter().copied().map(TokenId).collect())
-        }
+        (true, _) => encode_chat(state.model.prompter(), &[Message::user(text)]).map(|prompt| prompt.tokens),
         (false, true) => state.tokenizer().encode_raw_prompt(&text),
         (false, false) => state.tokenizer().encode(&text),
     };
-    let answer = match input {
-        Texts::One(text) => encode(text).map(|ids| json!({ "input_ids": ids, "length": ids.len() }))?,
-        Texts::Many(texts) => {
-            let all = texts.into_iter().map(encode).collect::<Result<Vec<_>, _>>()?;
-            json!({ "input_ids": all, "length": Vec::from_iter(all.iter().map(Vec::len)) })
+    Ok(match input {
+        Texts::One(text) => {
+            let input_ids = encode(text)?;
+            Json(Encoded { length: input_ids.len(), input_ids }).into_response()
         }
-    };
-    Ok(Json(answer).into_response())
+        Texts::Many(texts) => {
+            let input_ids = texts.into_iter().map(encode).collect::<Result<Vec<_>, _>>()?;
+            Json(Encoded { length: Vec::from_iter(input_ids.iter().map(Vec::len)), input_ids }).into_response()
+        }
+    })
+}
+
+/// The answer of a `…/render` route, written straight from the ids as [`Encoded`] is.
+#[derive(Serialize)]
+pub struct Rendered {
+    pub token_ids: Vec<TokenId>,
+}
+
+/// Refuses a prompt that is far past the context, after tokenizing only as much of it as would fit.
+pub fn refuse_overlong(state: &AppState, field: &str, text: &str) -> ApiResult<()> {
+    let context = state.model.session_len();
+    let is_suspect = text.len() > MAX_UNCHECKED_BYTES.max(context * MAX_USUAL_TOKEN_BYTES);
+    if is_suspect && state.tokenizer().has_more_tokens(text, context)? {
+        let problem = format!("the prompt has over {context} tokens, which is all that the context holds; shorten it");
+        return Err(ApiError::too_long(field, problem));
+    }
+    Ok(())
 }
 
 /// A token's text and bytes. As in OpenAI's API, part of a character is `bytes:` and escapes, so no two share a text.
