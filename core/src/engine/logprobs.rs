@@ -21,7 +21,8 @@ impl Logprobs {
         top.sort_unstable_by(|a, b| b.logit.total_cmp(&a.logit).then(a.token.cmp(&b.token)));
         Self {
             actual: logprob(logits[actual.index()]),
-            top: top.into_iter().map(|candidate| (candidate.token, logprob(candidate.logit))).collect(),
+            // `into_iter` would keep the spare capacity of the search, for as long as the answer is held.
+            top: top.iter().map(|candidate| (candidate.token, logprob(candidate.logit))).collect(),
         }
     }
 }

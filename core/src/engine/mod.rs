@@ -9,12 +9,13 @@ mod request;
 mod sampler;
 mod scheduler;
 mod sequence;
+mod shares;
 mod vision;
 
 pub use config::EngineConfig;
 pub use logprobs::Logprobs;
 pub use memory::page_quota;
-pub use request::{Event, FinishReason, Prompt, Request, RequestId};
+pub use request::{Event, FinishReason, GroupId, Prompt, Request, RequestId};
 pub use scheduler::EngineStats;
 pub use vision::VisionEncoder;
 

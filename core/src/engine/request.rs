@@ -9,6 +9,10 @@ use crate::{Error, TokenId};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RequestId(pub u64);
 
+/// Names the requests that one caller made together, which share the batch as one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct GroupId(pub u64);
+
 /// What a model reads.
 #[derive(Clone, Debug, Default)]
 pub struct Prompt {
@@ -49,6 +53,8 @@ pub struct Request {
     pub min_tokens: usize,
     /// Each token waits for a mask from [`super::Engine::guide`]. Other requests run meanwhile.
     pub guided: bool,
+    /// `None` for a request that came alone.
+    pub group: Option<GroupId>,
 }
 
 impl Request {

@@ -3,6 +3,8 @@
 //! Requests run in order of arrival. Older ones are mostly decoding, so a long prefill only gets the rows that they
 //! leave, and it shares those with short requests that came after it.
 //! When pages run out the youngest is preempted; the oldest always fits, so work always advances.
+//!
+//! The sequences of a group count as one arrival: its second is younger than every caller's first, and so on.
 
 use std::collections::VecDeque;
 
@@ -11,6 +13,7 @@ use super::config::EngineConfig;
 use super::memory::{SequenceMemory, longest_sequence};
 use super::request::{Event, Request, RequestId};
 use super::sequence::Sequence;
+use super::shares::Shares;
 use crate::sampling::TokenMask;
 use crate::step::RowOutput;
 use crate::{Error, Result};
@@ -22,7 +25,7 @@ pub struct Scheduler {
     config: EngineConfig,
     memory: SequenceMemory,
     waiting: VecDeque<Sequence>,
-    /// The oldest first.
+    /// The oldest first, as [`Self::rank_running`] counts age.
     running: Vec<Sequence>,
     steps_scheduled: u64,
     steps_read: u64,
@@ -43,7 +46,7 @@ pub struct EngineStats {
     pub held_pages: usize,
     /// Tokens that the prefix cache has saved from being computed, since the start.
     pub reused_tokens: u64,
-    /// How often a request has gone back to the queue for lack of pages.
+    /// How often a request has gone back to the queue for lack of pages, or to give another caller a place.
     pub preemptions: u64,
     /// Tiles of images that have gone through the vision tower, since the start.
     pub encoded_tiles: u64,
@@ -105,6 +108,7 @@ impl Scheduler {
         if steps_in_flight >= self.config.limits.steps_in_flight || self.running.iter().any(Sequence::awaits_result) {
             return None;
         }
+        self.share_batch();
         let mut batch = Batch { number: self.steps_scheduled, ..Batch::default() };
         self.fill(&mut batch);
         if batch.step.tokens.is_empty() {
@@ -116,6 +120,31 @@ impl Scheduler {
         }
         self.steps_scheduled += 1;
         Some(batch)
+    }
+
+    /// Gives the callers who wait their share, out of the largest group's. A sequence that makes way loses its results
+    /// in flight, since it would never be without any, and samples the same tokens again when it resumes.
+    fn share_batch(&mut self) {
+        loop {
+            let shares = self.rank_running();
+            let admits_long = !self.running.iter().any(|sequence| self.is_long(sequence));
+            let next = self.next_in_line(&shares, admits_long);
+            let Some(place) = next.filter(|&place| shares.is_owed_a_place(self.waiting[place].group)) else { return };
+            let has_started = self.has_free_row() && self.start(place);
+            if !has_started && let Some(youngest) = self.running.pop() {
+                self.preempt(youngest);
+            }
+        }
+    }
+
+    /// Puts every caller's first sequence before any second one, and so on, so that the last is of the largest group.
+    fn rank_running(&mut self) -> Shares {
+        let mut shares = Shares::default();
+        for sequence in &mut self.running {
+            sequence.rank = shares.add(sequence.group);
+        }
+        self.running.sort_by_key(|sequence| sequence.rank);
+        shares
     }
 
     fn fill(&mut self, batch: &mut Batch) {
@@ -157,25 +186,46 @@ impl Scheduler {
 
     /// Sends the youngest back to the queue, but only once its results are in, so that no work is lost.
     fn preempt_youngest(&mut self) -> bool {
-        let Some(mut youngest) = self.running.pop_if(|youngest| !youngest.has_spans_in_flight()) else { return false };
-        youngest.release(&mut self.memory);
-        self.waiting.push_front(youngest);
-        self.preemptions += 1;
+        let Some(youngest) = self.running.pop_if(|youngest| !youngest.has_spans_in_flight()) else { return false };
+        self.preempt(youngest);
         true
     }
 
-    /// The place in the queue of the request to start next, if it could have an output row in every step.
-    fn next_waiting(&self, admits_long: bool) -> Option<usize> {
-        if self.running.len() >= self.config.limits.output_rows {
-            return None;
-        }
-        self.waiting.iter().position(|sequence| admits_long || !self.is_long(sequence))
+    fn preempt(&mut self, mut sequence: Sequence) {
+        sequence.release(&mut self.memory);
+        self.waiting.push_front(sequence);
+        self.preemptions += 1;
     }
 
-    /// Starts the next request, if there are pages for its prompt.
+    /// Whether one more request could have an output row in every step.
+    fn has_free_row(&self) -> bool {
+        self.running.len() < self.config.limits.output_rows
+    }
+
+    /// The place in the queue of the request to start next, if the batch has room.
+    fn next_waiting(&self, admits_long: bool) -> Option<usize> {
+        if !self.has_free_row() {
+            return None;
+        }
+        self.next_in_line(&self.running.iter().map(|sequence| sequence.group).collect(), admits_long)
+    }
+
+    /// The place of the first request among those whose callers run the fewest.
+    fn next_in_line(&self, shares: &Shares, admits_long: bool) -> Option<usize> {
+        let eligible = self.waiting.iter().enumerate().filter(|(_, sequence)| admits_long || !self.is_long(sequence));
+        let places = eligible.map(|(place, sequence)| (shares.of(sequence.group), place));
+        // The search for a caller who runs nothing mostly ends at once, however long the queue is.
+        places.clone().find(|&(share, _)| share == 0).or_else(|| places.min()).map(|(_, place)| place)
+    }
+
     fn admit(&mut self, admits_long: bool) -> bool {
-        let Some(place) = self.next_waiting(admits_long) else { return false };
+        self.next_waiting(admits_long).is_some_and(|place| self.start(place))
+    }
+
+    /// Starts a waiting request, if there are pages for its prompt. The rest of its group goes to the back of the queue.
+    fn start(&mut self, place: usize) -> bool {
         let sequence = &mut self.waiting[place];
+        let group = sequence.group;
         let reused = sequence.resume(&mut self.memory);
         if !sequence.reserve(&mut self.memory) {
             sequence.release(&mut self.memory);
@@ -183,6 +233,9 @@ impl Scheduler {
         }
         self.reused_tokens += reused as u64;
         self.running.extend(self.waiting.remove(place));
+        if group.is_some() {
+            self.waiting.make_contiguous().sort_by_key(|sequence| sequence.group == group);
+        }
         true
     }
 

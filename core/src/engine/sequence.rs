@@ -7,7 +7,7 @@ use super::batch::{Batch, Budget};
 use super::draft::PromptLookup;
 use super::logprobs::Logprobs;
 use super::memory::{Allocation, SequenceMemory};
-use super::request::{Event, FinishReason, Prompt, Request, RequestId};
+use super::request::{Event, FinishReason, GroupId, Prompt, Request, RequestId};
 use super::sampler::Sampler;
 use super::vision::ImageSlice;
 use crate::step::{OutputRow, PendingToken, RowOutput, Span};
@@ -27,6 +27,9 @@ struct ScheduledSpan {
 
 pub struct Sequence {
     pub id: RequestId,
+    pub group: Option<GroupId>,
+    /// How many older sequences of its group run.
+    pub rank: usize,
     pub sampler: Sampler,
     /// The prompt, and then every token of the answer that the host has read.
     content: Prompt,
@@ -49,6 +52,8 @@ impl Sequence {
     pub fn new(id: RequestId, request: Request, context: usize) -> Self {
         Self {
             id,
+            group: request.group,
+            rank: 0,
             sampler: Sampler::new(&request),
             max_length: request.prompt.len().saturating_add(request.max_tokens).min(context),
             content: Prompt { tokens: request.prompt, tiles: request.tiles },

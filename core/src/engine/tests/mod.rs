@@ -1,4 +1,5 @@
 mod overlap;
 mod scheduling;
+mod sharing;
 mod toy;
 mod windows;

@@ -2,7 +2,7 @@
 
 use super::toy::{Key, POISON, Toy, VOCABULARY, config, request};
 use crate::TokenId;
-use crate::engine::{Event, FinishReason, Request, RequestId, page_quota};
+use crate::engine::{Event, FinishReason, GroupId, Request, RequestId, page_quota};
 use crate::graph::CachePool;
 use crate::random::Random;
 use crate::step::MAX_STEPS_IN_FLIGHT;
@@ -35,13 +35,15 @@ fn expected(request: &Request) -> (Vec<TokenId>, Option<FinishReason>) {
     }
 }
 
-/// Prompts share prefixes. Some requests stop early, some have penalties, some want logits, and some fail.
+/// Prompts share prefixes. Some requests stop early, some have penalties, some want logits, and some fail. Half
+/// are in one of two groups.
 fn random_request(random: &mut Random) -> Request {
     let mut request = request(1 + random.below(110), random.below(50));
     let length = request.prompt.len();
     request.prompt[random.below(length)] = TokenId(random.below(VOCABULARY) as u32);
     request.end_tokens = (0..random.below(8)).map(|_| TokenId(7 + random.below(VOCABULARY - 7) as u32)).collect();
     request.sampling.frequency_penalty = random.below(2) as f32;
+    request.group = [None, None, Some(GroupId(0)), Some(GroupId(1))][random.below(4)];
     match random.below(8) {
         0 | 1 => request.logits_from = Some(random.below(length)),
         2 => request.prompt[length - 1] = POISON,
