@@ -6,7 +6,7 @@ use std::sync::Arc;
 use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, RgbImage};
+use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, RgbImage};
 
 use crate::{Error, Result};
 
@@ -14,6 +14,10 @@ use crate::{Error, Result};
 pub const MAX_IMAGE_BYTES: usize = 32 << 20;
 const MAX_PIXELS: u64 = 64 << 20;
 const MAX_SIDE: u32 = 1 << 16;
+/// What a PNG may keep beside its pixels. Its colour profile is compressed, and can grow a thousand times.
+const MAX_PNG_METADATA_BYTES: u64 = 3 * MAX_IMAGE_BYTES as u64;
+/// A GIF's frame has a size of its own, which the check of the image's size does not see.
+const MAX_FRAME_BYTES: u64 = 4 * MAX_PIXELS;
 const FORMATS: [ImageFormat; 4] = [ImageFormat::Png, ImageFormat::Jpeg, ImageFormat::WebP, ImageFormat::Gif];
 
 /// A picture for a vision model. Clones share its pixels.
@@ -37,7 +41,11 @@ impl Image {
         let damaged = |cause: image::ImageError| {
             refuse(&format!("cannot be decoded: {}; save it again", cause.to_string().trim_end()))
         };
-        let mut decoder = ImageReader::with_format(Cursor::new(bytes), format).into_decoder().map_err(damaged)?;
+        let mut limits = Limits::default();
+        limits.max_alloc = Some(if format == ImageFormat::Png { MAX_PNG_METADATA_BYTES } else { MAX_FRAME_BYTES });
+        let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
+        reader.limits(limits);
+        let mut decoder = reader.into_decoder().map_err(damaged)?;
         let (width, height) = decoder.dimensions();
         let pixels = u64::from(width) * u64::from(height);
         if !(1..=MAX_PIXELS).contains(&pixels) || width.max(height) > MAX_SIDE {
@@ -106,16 +114,26 @@ fn has_end_marker(mut jpeg: &[u8]) -> bool {
     jpeg.windows(2).any(|bytes| bytes == [0xFF, 0xD9])
 }
 
-/// Converts to sRGB, and composites on white.
+/// Converts to sRGB, and composites on white. A copy of the pixels can be a quarter of a gigabyte, so it makes few.
 fn flatten(decoded: DynamicImage, profile: Option<Vec<u8>>) -> RgbImage {
+    if profile.is_none() && !decoded.color().has_alpha() {
+        return decoded.into_rgb8();
+    }
     let mut rgba = decoded.into_rgba8();
     if let Some(profile) = profile {
         to_srgb(&mut rgba, &profile);
     }
-    RgbImage::from_fn(rgba.width(), rgba.height(), |x, y| {
-        let [red, green, blue, alpha] = rgba.get_pixel(x, y).0.map(u32::from);
-        image::Rgb([red, green, blue].map(|level| ((level * alpha + 255 * (255 - alpha) + 127) / 255) as u8))
-    })
+    let (width, height) = rgba.dimensions();
+    let mut levels = rgba.into_raw();
+    let pixels = levels.len() / 4;
+    for pixel in 0..pixels {
+        let [red, green, blue, alpha] = levels.as_chunks::<4>().0[pixel].map(u32::from);
+        let on_white = [red, green, blue].map(|level| ((level * alpha + 255 * (255 - alpha) + 127) / 255) as u8);
+        levels.as_chunks_mut().0[pixel] = on_white;
+    }
+    levels.truncate(3 * pixels);
+    levels.shrink_to_fit();
+    RgbImage::from_raw(width, height, levels).expect("every pixel has three levels")
 }
 
 /// Applies an ICC profile. Phones save in Display P3, whose numbers look washed out if they are taken for sRGB.
