@@ -44,6 +44,9 @@ enum Command {
     /// Print a completion script for a shell
     #[command(hide = true)]
     Completions { shell: Shell },
+    /// Measure what a grammar costs to compile, for `serve`
+    #[command(hide = true, name = halfbyte_server::TRIAL_COMMAND)]
+    Trial { budget: usize },
 }
 
 fn main() -> ExitCode {
@@ -59,6 +62,7 @@ fn main() -> ExitCode {
         Command::Inspect(command) => command.execute(),
         Command::Doctor(command) => command.execute(),
         Command::Completions { shell } => completions(shell).and_then(console::emit),
+        Command::Trial { budget } => halfbyte_server::run_trial(budget).map_err(Into::into).and_then(console::emit),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

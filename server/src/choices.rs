@@ -6,25 +6,23 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use axum::http::StatusCode;
 use halfbyte::internal::{RequestHandle, stopped};
 use halfbyte_core::TokenId;
 use halfbyte_core::chat::Answer;
 use halfbyte_core::engine::{Event, FinishReason, Logprobs, Request};
-use halfbyte_core::sampling::TokenMask;
-use llguidance::Matcher;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
-use tokio::sync::{OwnedSemaphorePermit, watch};
-use tokio::task::{JoinSet, spawn_blocking};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
 
-use crate::error::{ApiError, ApiResult};
+use crate::backlog::Backlog;
+use crate::error::ApiResult;
+use crate::grammar::Guide;
 use crate::record::Record;
 
 /// One sequence, checked and ready.
 pub struct Job {
     pub request: Request,
     pub answer: Answer,
-    pub grammar: Option<Matcher>,
     /// Whether it has the prompt of the job before it.
     pub repeats_prompt: bool,
 }
@@ -41,35 +39,47 @@ pub struct SequenceOutput {
 pub struct Choices {
     outputs: UnboundedReceiver<ApiResult<SequenceOutput>>,
     unfinished: usize,
+    pub backlog: Arc<Backlog>,
     _tasks: JoinSet<()>,
-    _permits: OwnedSemaphorePermit,
 }
 
 impl Choices {
-    pub fn start(record: &Arc<Record>, jobs: Vec<Job>, permits: OwnedSemaphorePermit) -> Self {
+    /// `guides` has one for each job, or none.
+    pub fn start(record: &Arc<Record>, jobs: Vec<Job>, guides: Vec<Guide>) -> Self {
         let (sender, outputs) = unbounded_channel();
         let mut tasks = JoinSet::new();
         let unfinished = jobs.len();
         let mut prefill_done = watch::channel(()).1;
-        for (index, job) in jobs.into_iter().enumerate() {
+        let backlog = Arc::new(Backlog::default());
+        let group = (jobs.len() > 1).then(|| record.state.new_group());
+        let mut guides = guides.into_iter();
+        for (index, mut job) in jobs.into_iter().enumerate() {
+            job.request.group = group;
+            let guide = guides.next();
             let prefilling = (!job.repeats_prompt).then(|| watch::Sender::new(()));
             if let Some(prefilling) = &prefilling {
                 prefill_done = prefilling.subscribe();
             }
             let mut prefill_done = prefill_done.clone();
             let sender = sender.clone();
-            let task = Task { record: Arc::clone(record), index, prefilling, outputs: sender.clone() };
+            let task = Task {
+                record: Arc::clone(record),
+                index,
+                prefilling,
+                outputs: sender.clone(),
+                backlog: Arc::clone(&backlog),
+            };
             tasks.spawn(async move {
                 // A repeat waits for the first sequence's prefill, to find the prompt in the prefix cache.
                 if job.repeats_prompt {
                     prefill_done.changed().await.ok();
                 }
-                if let Err(error) = task.run(job).await {
+                if let Err(error) = task.run(job, guide).await {
                     sender.send(Err(error)).ok();
                 }
             });
         }
-        Self { outputs, unfinished, _tasks: tasks, _permits: permits }
+        Self { outputs, unfinished, backlog, _tasks: tasks }
     }
 
     /// `None` once every sequence has finished.
@@ -89,6 +99,7 @@ struct Task {
     /// Held by the first sequence of a prompt until its prefill is done.
     prefilling: Option<watch::Sender<()>>,
     outputs: UnboundedSender<ApiResult<SequenceOutput>>,
+    backlog: Arc<Backlog>,
 }
 
 struct CancelOnDrop(RequestHandle);
@@ -100,7 +111,7 @@ impl Drop for CancelOnDrop {
 }
 
 impl Task {
-    async fn run(mut self, Job { request, mut answer, mut grammar, .. }: Job) -> ApiResult<()> {
+    async fn run(mut self, Job { request, mut answer, .. }: Job, mut guide: Option<Guide>) -> ApiResult<()> {
         let state = Arc::clone(&self.record.state);
         let prompt_tokens = request.prompt.len();
         // A position's logprobs are those of the token after it.
@@ -111,11 +122,12 @@ impl Task {
         let mut last_token_at = None;
         let (listener, mut events) = unbounded_channel();
         let handle = CancelOnDrop(state.model.engine().submit(request, move |event| drop(listener.send(event)))?);
-        grammar = guide(grammar, None, &handle.0).await?;
+        guide = send_mask(guide, None, &handle.0).await?;
 
         while answer.finish_reason.is_none() {
             let event = events.recv().await.flatten().ok_or_else(stopped)?;
             if let Event::Logprobs(logprobs) = event {
+                self.backlog.add(&logprobs)?;
                 match unscored.pop_front() {
                     Some(token) => scored.push((token, logprobs)),
                     None => next_logprobs = Some(logprobs),
@@ -137,11 +149,12 @@ impl Task {
                 state.metrics.output_tokens.inc();
                 scored.extend(token.zip(next_logprobs.take()));
             }
+            scored.shrink_to_fit();
             let finish_reason = answer.finish_reason;
             let output = SequenceOutput { index: self.index, text, scored: std::mem::take(&mut scored), finish_reason };
             self.outputs.send(Ok(output)).ok();
             if finish_reason.is_none() {
-                grammar = guide(grammar, token, &handle.0).await?;
+                guide = send_mask(guide, token, &handle.0).await?;
             }
         }
         Ok(())
@@ -165,23 +178,9 @@ impl Task {
     }
 }
 
-/// Moves a grammar past `token` and sends the engine its next mask. That can take milliseconds, so it has a thread.
-async fn guide(grammar: Option<Matcher>, token: Option<TokenId>, handle: &RequestHandle) -> ApiResult<Option<Matcher>> {
-    let Some(mut grammar) = grammar else { return Ok(None) };
+/// Moves a grammar past `token` and sends the engine its next mask.
+async fn send_mask(guide: Option<Guide>, token: Option<TokenId>, handle: &RequestHandle) -> ApiResult<Option<Guide>> {
+    let Some(guide) = guide else { return Ok(None) };
     let handle = handle.clone();
-    let advanced = spawn_blocking(move || {
-        if let Some(token) = token {
-            grammar.consume_token(token.0)?;
-        }
-        grammar.compute_mask_or_eos().map(|mask| {
-            handle.guide(TokenMask::from_words(mask.as_slice()));
-            Some(grammar)
-        })
-    });
-    advanced.await?.map_err(|cause| {
-        ApiError::new(
-            StatusCode::BAD_REQUEST,
-            format_args!("the schema is too complex to enforce ({cause}); simplify it"),
-        )
-    })
+    guide.advance(token, move |mask| handle.guide(mask)).await.map(Some)
 }

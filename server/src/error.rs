@@ -13,7 +13,7 @@ const MAX_CHARACTERS: usize = 600;
 
 pub type ApiResult<T> = Result<T, ApiError>;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct ApiError {
     pub status: StatusCode,
     message: String,

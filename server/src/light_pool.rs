@@ -9,10 +9,12 @@ use std::time::Duration;
 
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Semaphore;
-use tokio::task::{JoinError, spawn_blocking};
+use tokio::task::JoinError;
 use tokio::time::timeout;
 
-/// Work that has waited this long moves to tokio's pool, so that a few slow schemas cannot hold up other requests.
+use crate::threads;
+
+/// Work that has waited this long moves to tokio's pool, so that a few slow templates cannot hold up other requests.
 const MAX_WAIT: Duration = Duration::from_millis(100);
 
 pub struct LightPool {
@@ -30,7 +32,7 @@ impl LightPool {
 
     pub async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> Result<T, JoinError> {
         let Ok(permit) = timeout(MAX_WAIT, Arc::clone(&self.idle_threads).acquire_owned()).await else {
-            return spawn_blocking(work).await;
+            return threads::run(work).await;
         };
         let task = self.runtime.spawn_blocking(move || {
             let _permit = permit;

@@ -49,7 +49,7 @@ impl Metrics {
             ("prompt_tokens", "Tokens in prompts", &self.prompt_tokens),
             ("prefix_cache_hit_tokens", "Those of them that the prefix cache had", &self.cached_tokens),
             ("output_tokens", "Tokens generated", &self.output_tokens),
-            ("preemptions", "Times that a sequence went back to the queue for lack of cache", &preemptions),
+            ("preemptions", "Times that a sequence went back to the queue to make room", &preemptions),
             ("image_tiles_encoded", "Tiles that went through the vision tower", &encoded_tiles),
         ];
         let gauges = [

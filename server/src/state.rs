@@ -1,14 +1,15 @@
 //! What all requests share.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use axum::http::StatusCode;
 use halfbyte::{Error, Model};
 use halfbyte_core::TokenId;
+use halfbyte_core::engine::GroupId;
 use halfbyte_core::image::{MAX_IMAGES, MAX_TILES};
 use halfbyte_core::text::Tokenizer;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce};
 
 use crate::error::{ApiError, ApiResult};
 use crate::format::Format;
@@ -16,9 +17,10 @@ use crate::grammar::Grammars;
 use crate::light_pool::LightPool;
 use crate::metrics::Metrics;
 use crate::settings::Settings;
+use crate::threads::{self, MAX_BLOCKING_THREADS};
 
-/// The size of tokio's pool for blocking work.
-pub const MAX_BLOCKING_THREADS: usize = 32;
+/// Work on more bytes needs a permit, so that it cannot hold up small requests.
+const LIGHT_BYTES: usize = 64 << 10;
 /// As many tiles as one request can have: 1.3 GB, at 448 pixels a side.
 const MAX_QUEUED_TILES: usize = MAX_IMAGES * (MAX_TILES + 1);
 
@@ -30,19 +32,22 @@ pub struct AppState {
     /// When the server started, in seconds since 1970.
     pub started: i64,
     pub draining: AtomicBool,
-    pub light_pool: LightPool,
+    /// Once set, the error that ends every request in flight.
+    pub cut_off: SetOnce<ApiError>,
+    light_pool: LightPool,
     /// Permits to prepare a large request, which can take seconds and a hundred times its size in memory.
-    pub heavy_work: Arc<Semaphore>,
-    /// Permits to prepare a small request with images, whose thread may wait long for a host or for `decoding`.
-    pub image_work: Arc<Semaphore>,
+    heavy_work: Arc<Semaphore>,
+    /// Permits to fetch an image, whose thread may wait long for its host.
+    pub downloads: Arc<Semaphore>,
     /// Permits to receive a body that is larger than any text.
     pub huge_bodies: Arc<Semaphore>,
-    /// Held while an image is decoded.
-    pub decoding: Mutex<()>,
+    /// The one permit to decode an image, since a few kilobytes can decode to half a gigabyte.
+    pub decoding: Arc<Semaphore>,
     /// One permit for each tile of the requests that have not ended.
     pub tiles: Arc<Semaphore>,
     /// One permit for each sequence that runs or waits.
     sequences: Arc<Semaphore>,
+    groups: AtomicU64,
     grammars: OnceLock<Result<Grammars, String>>,
     longest_token: OnceLock<usize>,
 }
@@ -54,13 +59,15 @@ impl AppState {
             metrics: Metrics::new(),
             started: chrono::Utc::now().timestamp(),
             draining: AtomicBool::new(false),
+            cut_off: SetOnce::new(),
             light_pool,
             heavy_work: Arc::new(Semaphore::new(2)),
-            image_work: Arc::new(Semaphore::new(MAX_BLOCKING_THREADS / 2)),
+            downloads: Arc::new(Semaphore::new(MAX_BLOCKING_THREADS / 2)),
             huge_bodies: Arc::new(Semaphore::new(4)),
-            decoding: Mutex::new(()),
+            decoding: Arc::new(Semaphore::new(1)),
             tiles: Arc::new(Semaphore::new(MAX_QUEUED_TILES)),
             sequences: Arc::new(Semaphore::new(settings.max_sequences)),
+            groups: AtomicU64::new(0),
             grammars: OnceLock::new(),
             longest_token: OnceLock::new(),
             model,
@@ -70,6 +77,25 @@ impl AppState {
 
     pub fn tokenizer(&self) -> &Tokenizer {
         self.model.prompter().tokenizer()
+    }
+
+    /// Does `work` on a text of `bytes`, away from the threads that move bytes. A panic in it is this request's error.
+    pub async fn compute<T: Send + 'static>(
+        self: &Arc<Self>,
+        bytes: usize,
+        work: impl FnOnce(&Self) -> ApiResult<T> + Send + 'static,
+    ) -> ApiResult<T> {
+        let state = Arc::clone(self);
+        let task = move || work(&state);
+        if bytes > LIGHT_BYTES {
+            threads::run_in_turn(&self.heavy_work, task).await?
+        } else {
+            self.light_pool.run(task).await?
+        }
+    }
+
+    pub fn new_group(&self) -> GroupId {
+        GroupId(self.groups.fetch_add(1, Ordering::Relaxed))
     }
 
     /// The grammar compiler. It is built on first use, which for a large vocabulary takes a fraction of a second.
@@ -109,9 +135,14 @@ impl AppState {
         let status = self.model.engine().status();
         let limit = self.settings.step_timeout;
         let is_hung = status.stepping_since.is_some_and(|since| since.elapsed() > limit);
-        let problem =
-            || format!("a step has taken over {limit:?}; if the device is just that slow, raise --step-timeout");
-        status.failure.or_else(|| is_hung.then(|| Error::Backend(problem())))
+        status.failure.or_else(|| is_hung.then(|| self.hung()))
+    }
+
+    pub fn hung(&self) -> Error {
+        let limit = self.settings.step_timeout;
+        Error::Backend(format!(
+            "a step has taken over {limit:?}; if the device is just that slow, raise --step-timeout"
+        ))
     }
 
     pub fn check_health(&self) -> ApiResult<()> {

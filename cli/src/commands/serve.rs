@@ -89,6 +89,7 @@ pub struct Serve {
 
 impl Serve {
     pub fn execute(self) -> Result<()> {
+        halfbyte_server::limit_arenas();
         self.foreign.check()?;
         let mut options = self.load.options()?;
         options.eager = self.eager_mode;

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use axum::body::{Body, HttpBody};
+use axum::body::{Body, Bytes, HttpBody};
 use axum::http::StatusCode;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde_json::Value;
-use tokio::task::spawn_blocking;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
 use super::fields::Fields;
@@ -16,50 +16,104 @@ use crate::state::AppState;
 const MAX_BYTES: usize = 8 << 20;
 /// The limit for a vision model, if the request states its length.
 const MAX_BYTES_WITH_IMAGES: usize = 64 << 20;
-/// Larger requests need a permit, so that they cannot hold up small ones.
-const LIGHT_BYTES: usize = 64 << 10;
-const IMAGE_PART: &[u8] = br#""image_url""#;
-const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
 
+/// [`receive`] and then [`parse`].
 pub async fn prepare<T: Send + 'static>(
     state: &Arc<AppState>,
     body: Body,
     work: impl FnOnce(&AppState, Fields) -> ApiResult<T> + Send + 'static,
 ) -> ApiResult<T> {
+    let (bytes, _permit) = receive(state, body).await?;
+    parse(state, bytes, work).await
+}
+
+/// The body, and for a huge one the permit to hold what it says.
+pub async fn receive(state: &AppState, body: Body) -> ApiResult<(Bytes, Option<OwnedSemaphorePermit>)> {
     let is_huge = state.model.can_see() && body.size_hint().lower() > MAX_BYTES as u64;
     let max_bytes = if is_huge { MAX_BYTES_WITH_IMAGES } else { MAX_BYTES };
     let too_large = || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {max_bytes} bytes"));
-    let bad = |problem: String| ApiError::new(StatusCode::BAD_REQUEST, problem);
     if body.size_hint().lower() > max_bytes as u64 {
         return Err(too_large());
     }
-    let body_permit = if is_huge { Arc::clone(&state.huge_bodies).acquire_owned().await.ok() } else { None };
+    let permit = if is_huge { Arc::clone(&state.huge_bodies).acquire_owned().await.ok() } else { None };
     let client_timeout = state.settings.client_timeout;
-    let bytes = match timeout(client_timeout, Limited::new(body, max_bytes).collect()).await {
-        Ok(Ok(whole)) => whole.to_bytes(),
-        Ok(Err(cause)) if cause.is::<LengthLimitError>() => return Err(too_large()),
-        Ok(Err(cause)) => return Err(bad(format!("the body cannot be read: {cause}"))),
-        Err(_) => {
-            return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body took over {client_timeout:?}")));
+    match timeout(client_timeout, Limited::new(body, max_bytes).collect()).await {
+        Ok(Ok(whole)) => Ok((whole.to_bytes(), permit)),
+        Ok(Err(cause)) if cause.is::<LengthLimitError>() => Err(too_large()),
+        Ok(Err(cause)) => Err(bad(format!("the body cannot be read: {cause}"))),
+        Err(_) => Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body took over {client_timeout:?}"))),
+    }
+}
+
+/// Does `work` on the fields of a body.
+pub async fn parse<T: Send + 'static>(
+    state: &Arc<AppState>,
+    bytes: Bytes,
+    work: impl FnOnce(&AppState, Fields) -> ApiResult<T> + Send + 'static,
+) -> ApiResult<T> {
+    state.compute(bytes.len(), move |state| work(state, fields(bytes)?)).await
+}
+
+fn fields(bytes: Bytes) -> ApiResult<Fields> {
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if is_malformed {
+        return Err(bad(format!("the body is not valid {}; send JSON in UTF-8", encoding.name())));
+    }
+    // serde_json refuses nesting beyond 128.
+    match serde_json::from_str(&text) {
+        Ok(Value::Object(fields)) => Ok(Fields::top(fields)),
+        Ok(_) => Err(bad("the body must be a JSON object".into())),
+        Err(cause) => Err(bad(format!("the body is not JSON, or is nested over 128 deep: {cause}"))),
+    }
+}
+
+fn bad(problem: String) -> ApiError {
+    ApiError::new(StatusCode::BAD_REQUEST, problem)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use halfbyte::{Backend, LoadOptions, Model};
+
+    use super::*;
+    use crate::light_pool::LightPool;
+    use crate::settings::Settings;
+    use crate::threads::STACK_BYTES;
+
+    fn state() -> Arc<AppState> {
+        let mut options = LoadOptions::default();
+        options.backend = Backend::Cpu;
+        let model = Model::load(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/checkpoints/qwen2-awq"), &options);
+        let patience = Duration::from_secs(60);
+        let settings = Settings {
+            name: "tiny".into(),
+            api_keys: Vec::new(),
+            origins: Vec::new(),
+            media_hosts: Vec::new(),
+            max_sequences: 1,
+            client_timeout: patience,
+            step_timeout: patience,
+            drain_timeout: patience,
+            logs_routine: false,
+            log: |_| {},
+        };
+        Arc::new(AppState::new(model.unwrap(), settings, LightPool::new(1, STACK_BYTES).unwrap()))
+    }
+
+    #[test]
+    fn a_panic_in_preparing_fails_that_request_alone() {
+        let state = state();
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+        // There are more panics of each size than threads or permits, so one that kept its place would show.
+        for padding in [0, 1 << 17].repeat(3) {
+            let body = || Body::from(format!(r#"{{"n": 7}}{}"#, " ".repeat(padding)));
+            let failed = runtime.block_on(prepare::<()>(&state, body(), |_, _| panic!("a bug")));
+            assert_eq!(failed.unwrap_err().status, 500);
+            let next = runtime.block_on(prepare(&state, body(), |_, mut fields| fields.require::<u8>("n")));
+            assert_eq!(next.unwrap(), 7);
         }
-    };
-    let work_permit = if bytes.len() > LIGHT_BYTES {
-        Arc::clone(&state.heavy_work).acquire_owned().await.ok()
-    } else if state.model.can_see() && bytes.windows(IMAGE_PART.len()).any(|word| word == IMAGE_PART) {
-        Arc::clone(&state.image_work).acquire_owned().await.ok()
-    } else {
-        None
-    };
-    let is_light = work_permit.is_none();
-    let task_state = Arc::clone(state);
-    let task = move || {
-        let _permits = (work_permit, body_permit);
-        // serde_json refuses nesting beyond 128.
-        match serde_json::from_slice(bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes)) {
-            Ok(Value::Object(fields)) => work(&task_state, Fields::top(fields)),
-            Ok(_) => Err(bad("the body must be a JSON object".into())),
-            Err(cause) => Err(bad(format!("the body is not JSON, or is nested over 128 deep: {cause}"))),
-        }
-    };
-    if is_light { state.light_pool.run(task).await? } else { spawn_blocking(task).await? }
+        assert!(state.check_health().is_ok());
+    }
 }

@@ -1,19 +1,24 @@
 //! `/v1/chat/completions`.
 
+use std::sync::Arc;
+
+use axum::body::Body;
 use halfbyte_core::TokenId;
 use halfbyte_core::engine::{FinishReason, Logprobs};
 use halfbyte_core::text;
 use serde_json::{Map, Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::endpoint::{Endpoint, Prepared};
 use super::fields::Fields;
-use super::generate::Endpoint;
-use super::options::{Delivery, IGNORED_FIELDS, MAX_TOP_LOGPROBS, Options};
+use super::lazy_json::LazyJson;
+use super::options::{IGNORED_FIELDS, MAX_TOP_LOGPROBS, Options};
 use super::tools::Constraints;
 use super::vocabulary::token_text;
-use super::{images, messages};
-use crate::choices::{Job, SequenceOutput};
+use super::{body, images, messages};
+use crate::choices::SequenceOutput;
 use crate::error::{ApiError, ApiResult};
+use crate::presence::Presence;
 use crate::record::random_id;
 use crate::reply::{Part, ReplyParser};
 use crate::state::AppState;
@@ -37,35 +42,27 @@ impl Endpoint for Chat {
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
 
-    fn prepare(state: &AppState, mut fields: Fields) -> ApiResult<(Self, Vec<Job>, Delivery)> {
-        let mut options = Options::take(state, &mut fields)?;
-        options.top_logprobs = match (fields.flag("logprobs")?, fields.within("top_logprobs", 0..=MAX_TOP_LOGPROBS)?) {
-            (false, Some(1..)) => return Err(fields.invalid("top_logprobs", "needs `logprobs` to be true")),
-            (wanted, count) => wanted.then_some(count.unwrap_or(0)),
+    async fn prepare(state: &Arc<AppState>, body: Body, presence: Presence) -> ApiResult<Prepared<Self>> {
+        let (bytes, _body_permit) = body::receive(state, body).await?;
+        let Reading { options, prompt, images, reply } = body::parse(state, bytes, read).await?;
+        let (tiles, _tile_permits) = images::load(state, images, &presence).await?;
+        let prompt_bytes = prompt.len();
+        let tokenize = move |state: &AppState| {
+            let prompt = state.model.prompter().encode(&prompt, tiles).map_err(about_messages)?;
+            let jobs = options.jobs(state, "messages", &prompt)?;
+            let progress = vec![ChoiceState { reply, calls: 0, sent_role: false }; jobs.len()];
+            let endpoint = Self { progress, with_logprobs: options.top_logprobs.is_some(), _tile_permits };
+            Ok(Prepared { endpoint, jobs, options })
         };
-        let (prompt, images, constraints) = prompt(state, &mut fields)?;
-        fields.only("modalities", &json!(["text"]))?;
-        fields.only("verbosity", &json!("medium"))?;
-        fields.finish(IGNORED_FIELDS)?;
-
-        let thinking = state.format.thinking_after(&prompt);
-        options.grammar = constraints.grammar(state, thinking)?;
-        let (tiles, _tile_permits) = images::load(state, images)?;
-        let prompt = state.model.prompter().encode(&prompt, tiles).map_err(about_messages)?;
-        let jobs = options.jobs(state, "messages", &prompt)?;
-        let progress =
-            ChoiceState { reply: ReplyParser::new(thinking, constraints.has_tools()), calls: 0, sent_role: false };
-        let chat =
-            Self { progress: vec![progress; jobs.len()], with_logprobs: options.top_logprobs.is_some(), _tile_permits };
-        Ok((chat, jobs, options.delivery))
+        state.compute(prompt_bytes, tokenize).await
     }
 
-    fn render(state: &AppState, mut fields: Fields) -> ApiResult<Value> {
+    fn render(state: &AppState, mut fields: Fields, _: &Presence) -> ApiResult<Value> {
         let (prompt, ..) = prompt(state, &mut fields)?;
         Ok(json!({ "token_ids": state.tokenizer().encode(&prompt).map_err(about_messages)? }))
     }
 
-    fn deltas(&mut self, state: &AppState, output: SequenceOutput) -> Vec<Value> {
+    fn deltas(&mut self, state: &Arc<AppState>, output: SequenceOutput) -> Vec<LazyJson> {
         let progress = &mut self.progress[output.index];
         let mut deltas = Vec::new();
         if !progress.sent_role {
@@ -88,18 +85,14 @@ impl Endpoint for Chat {
         if output.finish_reason.is_some() || has_only_logprobs {
             deltas.push(json!({}));
         }
-        let choice = |delta| json!({ "index": output.index, "delta": delta, "logprobs": null, "finish_reason": null });
-        let mut choices = Vec::from_iter(deltas.into_iter().map(choice));
-        if let Some(last) = choices.last_mut() {
-            last["finish_reason"] = progress.finish_reason(output.finish_reason);
-            if !output.scored.is_empty() {
-                last["logprobs"] = logprobs_json(state, &output.scored);
-            }
-        }
-        choices
+        let Some(last_delta) = deltas.pop() else { return Vec::new() };
+        let logprobs = (!output.scored.is_empty()).then(|| logprobs_json(state, output.scored));
+        let last = choice(output.index, ("delta", last_delta), logprobs, progress.finish_reason(output.finish_reason));
+        let earlier = deltas.into_iter().map(|delta| choice(output.index, ("delta", delta), None, Value::Null));
+        earlier.chain([last]).collect()
     }
 
-    fn choices(self, state: &AppState, outputs: Vec<SequenceOutput>) -> Vec<Value> {
+    fn choices(self, state: &Arc<AppState>, outputs: Vec<SequenceOutput>) -> Vec<LazyJson> {
         let choices = self.progress.into_iter().zip(outputs).map(|(mut progress, output)| {
             let mut reasoning = String::new();
             let mut content = String::new();
@@ -119,12 +112,8 @@ impl Endpoint for Chat {
             if !calls.is_empty() {
                 message["tool_calls"] = calls.into();
             }
-            json!({
-                "index": output.index,
-                "message": message,
-                "logprobs": self.with_logprobs.then(|| logprobs_json(state, &output.scored)),
-                "finish_reason": progress.finish_reason(output.finish_reason),
-            })
+            let logprobs = self.with_logprobs.then(|| logprobs_json(state, output.scored));
+            choice(output.index, ("message", message), logprobs, progress.finish_reason(output.finish_reason))
         });
         choices.collect()
     }
@@ -140,6 +129,30 @@ impl ChoiceState {
     fn finish_reason(&self, reason: Option<FinishReason>) -> Value {
         if reason == Some(FinishReason::Stop) && self.calls > 0 { "tool_calls".into() } else { json!(reason) }
     }
+}
+
+/// A request whose fields are checked, before its images are loaded and its prompt is tokenized.
+struct Reading {
+    options: Options,
+    prompt: String,
+    images: Vec<images::ImageSource>,
+    reply: ReplyParser,
+}
+
+fn read(state: &AppState, mut fields: Fields) -> ApiResult<Reading> {
+    let mut options = Options::take(state, &mut fields)?;
+    options.top_logprobs = match (fields.flag("logprobs")?, fields.within("top_logprobs", 0..=MAX_TOP_LOGPROBS)?) {
+        (false, Some(1..)) => return Err(fields.invalid("top_logprobs", "needs `logprobs` to be true")),
+        (wanted, count) => wanted.then_some(count.unwrap_or(0)),
+    };
+    let (prompt, images, constraints) = prompt(state, &mut fields)?;
+    fields.only("modalities", &json!(["text"]))?;
+    fields.only("verbosity", &json!("medium"))?;
+    fields.finish(IGNORED_FIELDS)?;
+
+    let thinking = state.format.thinking_after(&prompt);
+    options.grammar = constraints.grammar(state, thinking)?;
+    Ok(Reading { options, prompt, images, reply: ReplyParser::new(thinking, constraints.has_tools()) })
 }
 
 /// The chat in the model's format, the images that it marks, and what the answer must be like.
@@ -173,15 +186,26 @@ fn variables(fields: &mut Fields) -> ApiResult<Map<String, Value>> {
     Ok(variables)
 }
 
-fn logprobs_json(state: &AppState, scored: &[(TokenId, Logprobs)]) -> Value {
-    let entry = |token: TokenId, logprob: f32| {
-        let (text, bytes) = token_text(state, token);
-        json!({ "token": text, "logprob": logprob, "bytes": bytes })
-    };
-    let content = scored.iter().map(|(token, logprobs)| {
-        let mut chosen = entry(*token, logprobs.actual);
+/// `words` is a message or a delta, with its field's name.
+fn choice(index: usize, words: (&'static str, Value), logprobs: Option<LazyJson>, finish_reason: Value) -> LazyJson {
+    LazyJson::object([
+        ("index", json!(index).into()),
+        (words.0, words.1.into()),
+        ("logprobs", logprobs.unwrap_or_default()),
+        ("finish_reason", finish_reason.into()),
+    ])
+}
+
+fn logprobs_json(state: &Arc<AppState>, scored: Vec<(TokenId, Logprobs)>) -> LazyJson {
+    let state = Arc::clone(state);
+    let content = scored.into_iter().map(move |(token, logprobs)| {
+        let entry = |token: TokenId, logprob: f32| {
+            let (text, bytes) = token_text(&state, token);
+            json!({ "token": text, "logprob": logprob, "bytes": bytes })
+        };
+        let mut chosen = entry(token, logprobs.actual);
         chosen["top_logprobs"] = logprobs.top.iter().map(|&(token, logprob)| entry(token, logprob)).collect();
         chosen
     });
-    json!({ "content": Value::from_iter(content), "refusal": null })
+    LazyJson::object([("content", LazyJson::list(content)), ("refusal", Value::Null.into())])
 }

@@ -1,23 +1,29 @@
 //! `/v1/completions`.
 
+use std::sync::Arc;
+
+use axum::body::Body;
 use halfbyte_core::TokenId;
 use halfbyte_core::engine::Logprobs;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use super::body::prepare;
+use super::endpoint::{Endpoint, Prepared};
 use super::fields::Fields;
-use super::generate::Endpoint;
+use super::lazy_json::LazyJson;
 use super::options::{Delivery, IGNORED_FIELDS, MAX_SEQUENCES, MAX_TOP_LOGPROBS, Options};
 use super::tools::Constraints;
 use super::vocabulary::token_text;
-use crate::choices::{Job, SequenceOutput};
+use crate::choices::SequenceOutput;
 use crate::error::{ApiError, ApiResult};
 use crate::format::Thinking;
+use crate::presence::Presence;
 use crate::state::AppState;
 
 /// OpenAI's default.
 const DEFAULT_MAX_TOKENS: usize = 16;
-/// Each entry of a top list takes about 100 bytes until the answer is sent.
+/// The prefix cache cannot serve a prompt that is scored, so each of its `n` sequences computes all of it.
 const MAX_PROMPT_ENTRIES: usize = 4 << 20;
 
 #[derive(Deserialize)]
@@ -51,12 +57,8 @@ struct ChoiceState {
     offset: usize,
 }
 
-impl Endpoint for Completions {
-    const ID_PREFIX: &str = "cmpl";
-    const OBJECT: &str = "text_completion";
-    const CHUNK_OBJECT: &str = Self::OBJECT;
-
-    fn prepare(state: &AppState, mut fields: Fields) -> ApiResult<(Self, Vec<Job>, Delivery)> {
+impl Completions {
+    fn read(state: &AppState, mut fields: Fields, presence: &Presence) -> ApiResult<Prepared<Self>> {
         let mut options = Options::take(state, &mut fields)?;
         options.generate.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
         let n = options.n;
@@ -77,6 +79,7 @@ impl Endpoint for Completions {
         let mut progress = Vec::new();
         let mut entries = 0;
         for prompt in prompts {
+            presence.check()?;
             let (text, tokens) = prompt.read(state)?;
             if options.prompt_logprobs {
                 let entries_per_token = 2 + top_logprobs.unwrap_or(0);
@@ -91,14 +94,29 @@ impl Endpoint for Completions {
             jobs.extend(options.jobs(state, "prompt", &tokens.clone().into())?);
             progress.extend(vec![ChoiceState { echo: echo.then_some((text, tokens)), offset: 0 }; options.n]);
         }
-        Ok((Self { progress, with_logprobs: top_logprobs.is_some(), best_of: options.n, n }, jobs, options.delivery))
+        let endpoint = Self { progress, with_logprobs: top_logprobs.is_some(), best_of: options.n, n };
+        Ok(Prepared { endpoint, jobs, options })
+    }
+}
+
+impl Endpoint for Completions {
+    const ID_PREFIX: &str = "cmpl";
+    const OBJECT: &str = "text_completion";
+    const CHUNK_OBJECT: &str = Self::OBJECT;
+
+    async fn prepare(state: &Arc<AppState>, body: Body, presence: Presence) -> ApiResult<Prepared<Self>> {
+        prepare(state, body, move |state, fields| Self::read(state, fields, &presence)).await
     }
 
-    fn render(state: &AppState, mut fields: Fields) -> ApiResult<Value> {
-        prompts(&mut fields, 1)?.into_iter().map(|prompt| Ok(json!({ "token_ids": prompt.read(state)?.1 }))).collect()
+    fn render(state: &AppState, mut fields: Fields, presence: &Presence) -> ApiResult<Value> {
+        let render = |prompt: Prompt| {
+            presence.check()?;
+            Ok(json!({ "token_ids": prompt.read(state)?.1 }))
+        };
+        prompts(&mut fields, 1)?.into_iter().map(render).collect()
     }
 
-    fn deltas(&mut self, state: &AppState, output: SequenceOutput) -> Vec<Value> {
+    fn deltas(&mut self, state: &Arc<AppState>, output: SequenceOutput) -> Vec<LazyJson> {
         let index = output.index;
         let echoes = self.progress[index].echo.is_some();
         let says_something =
@@ -106,7 +124,7 @@ impl Endpoint for Completions {
         Vec::from_iter(says_something.then(|| self.choice(state, output, index)))
     }
 
-    fn choices(mut self, state: &AppState, mut outputs: Vec<SequenceOutput>) -> Vec<Value> {
+    fn choices(mut self, state: &Arc<AppState>, mut outputs: Vec<SequenceOutput>) -> Vec<LazyJson> {
         if self.best_of > self.n {
             for candidates in outputs.chunks_mut(self.best_of) {
                 candidates.sort_by(|a, b| self.mean_logprob(b).total_cmp(&self.mean_logprob(a)));
@@ -160,39 +178,47 @@ impl Completions {
         answer.iter().map(|(_, logprobs)| logprobs.actual).sum::<f32>() / answer.len().max(1) as f32
     }
 
-    fn choice(&mut self, state: &AppState, output: SequenceOutput, index: usize) -> Value {
+    fn choice(&mut self, state: &Arc<AppState>, output: SequenceOutput, index: usize) -> LazyJson {
         let progress = &mut self.progress[output.index];
         let (prompt, tokens) = progress.echo.take().unwrap_or_default();
         // Nothing comes before the first token, so it has no logprobs.
         let scored = tokens.first().map(|&first| (first, None)).into_iter();
-        let scored = scored.chain(output.scored.iter().map(|(token, logprobs)| (*token, Some(logprobs))));
-        let logprobs = self.with_logprobs.then(|| logprobs_json(state, scored, &mut progress.offset));
+        let scored = scored.chain(output.scored.into_iter().map(|(token, logprobs)| (token, Some(logprobs))));
+        let logprobs = self.with_logprobs.then(|| logprobs_json(state, scored.collect(), &mut progress.offset));
         let text = prompt + &output.text;
-        json!({ "index": index, "text": text, "logprobs": logprobs, "finish_reason": output.finish_reason })
+        LazyJson::object([
+            ("index", json!(index).into()),
+            ("text", Value::from(text).into()),
+            ("logprobs", logprobs.unwrap_or_default()),
+            ("finish_reason", json!(output.finish_reason).into()),
+        ])
     }
 }
 
-fn logprobs_json<'a>(
-    state: &AppState,
-    scored: impl Iterator<Item = (TokenId, Option<&'a Logprobs>)>,
-    offset: &mut usize,
-) -> Value {
-    let mut texts = Vec::new();
+fn logprobs_json(state: &Arc<AppState>, scored: Vec<(TokenId, Option<Logprobs>)>, offset: &mut usize) -> LazyJson {
+    let mut tokens = Vec::new();
     let mut token_logprobs = Vec::new();
-    let mut top_logprobs = Vec::new();
     let mut offsets = Vec::new();
-    for (token, logprobs) in scored {
-        let (text, bytes) = token_text(state, token);
+    for (token, logprobs) in &scored {
+        let (_, bytes) = token_text(state, *token);
         offsets.push(*offset);
         // Every character has one byte that is not a continuation.
         *offset += bytes.iter().filter(|&&byte| byte & 0xC0 != 0x80).count();
-        texts.push(text);
-        token_logprobs.push(logprobs.map(|logprobs| logprobs.actual));
-        // As OpenAI's does, the list always has the actual token.
-        let listed = logprobs.map(|logprobs| logprobs.top.iter().copied().chain([(token, logprobs.actual)]));
-        top_logprobs.push(
-            listed.map(|all| Map::from_iter(all.map(|(token, logprob)| (token_text(state, token).0, logprob.into())))),
-        );
+        tokens.push(*token);
+        token_logprobs.push(logprobs.as_ref().map(|logprobs| logprobs.actual));
     }
-    json!({ "tokens": texts, "token_logprobs": token_logprobs, "top_logprobs": top_logprobs, "text_offset": offsets })
+    let state = Arc::clone(state);
+    let text = move |token| token_text(&state, token).0;
+    let texts = tokens.into_iter().map(text.clone());
+    let top_logprobs = scored.into_iter().map(move |(token, logprobs)| {
+        // As OpenAI's does, the list always has the actual token.
+        let listed = logprobs.map(|Logprobs { actual, top }| top.into_iter().chain([(token, actual)]));
+        Value::from(listed.map(|all| Map::from_iter(all.map(|(token, logprob)| (text(token), logprob.into())))))
+    });
+    LazyJson::object([
+        ("tokens", LazyJson::list(texts.map(Value::from))),
+        ("token_logprobs", LazyJson::list(token_logprobs.into_iter().map(Value::from))),
+        ("top_logprobs", LazyJson::list(top_logprobs)),
+        ("text_offset", LazyJson::list(offsets.into_iter().map(Value::from))),
+    ])
 }

@@ -1,62 +1,78 @@
 //! The course of a completion of either kind: prepare, run, and answer whole or as server-sent events.
 
-use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
+use axum::Extension;
 use axum::body::Body;
 use axum::http::StatusCode;
-use axum::response::sse::{Event, KeepAlive, Sse};
-use axum::response::{IntoResponse, Response};
-use axum::{Extension, Json};
-use futures_util::StreamExt;
-use futures_util::stream::{iter, unfold};
+use axum::response::Response;
+use futures_util::stream::unfold;
 use serde_json::{Value, json};
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::sleep;
 
-use super::body::prepare;
-use super::fields::Fields;
+use super::delivery::{self, Events, event};
+use super::endpoint::{Endpoint, Prepared};
+use super::lazy_json::LazyJson;
 use super::options::Delivery;
-use crate::choices::{Choices, Job, SequenceOutput};
+use crate::choices::{Choices, SequenceOutput};
 use crate::error::ApiResult;
+use crate::presence::Presence;
 use crate::record::Record;
-use crate::state::AppState;
+use crate::threads;
 
-/// What differs between the kinds. A value writes one request's answer.
-pub trait Endpoint: Sized + Send + 'static {
-    const ID_PREFIX: &str;
-    const OBJECT: &str;
-    const CHUNK_OBJECT: &str;
+/// How long a stream may be silent.
+const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
-    fn prepare(state: &AppState, fields: Fields) -> ApiResult<(Self, Vec<Job>, Delivery)>;
-
-    /// The answer to the same request at `…/render`.
-    fn render(state: &AppState, fields: Fields) -> ApiResult<Value>;
-
-    /// The streamed choices that new output makes, one for each chunk.
-    fn deltas(&mut self, state: &AppState, output: SequenceOutput) -> Vec<Value>;
-
-    /// The choices of a whole answer, from each sequence's outputs joined.
-    fn choices(self, state: &AppState, outputs: Vec<SequenceOutput>) -> Vec<Value>;
-}
-
-pub async fn generate<E: Endpoint>(Extension(record): Extension<Arc<Record>>, body: Body) -> ApiResult<Response> {
+pub async fn generate<E: Endpoint>(
+    Extension(record): Extension<Arc<Record>>,
+    Extension(presence): Extension<Presence>,
+    body: Body,
+) -> ApiResult<Response> {
     let state = &record.state;
     state.check_health()?;
     // The first permit is taken before any work, so that a full server refuses at once.
     let mut permits = state.admit(1)?;
-    let (endpoint, jobs, delivery) = prepare(state, body, E::prepare).await?;
-    permits.merge(state.admit(jobs.len().min(state.settings.max_sequences) - 1)?);
+    let Prepared { endpoint, jobs, options } = E::prepare(state, body, presence).await?;
     let count = jobs.len();
-    let choices = Choices::start(&record, jobs, permits);
-    let envelope = json!({
-        "id": format!("{}-{}", E::ID_PREFIX, record.id),
-        "object": if delivery == Delivery::Whole { E::OBJECT } else { E::CHUNK_OBJECT },
-        "created": chrono::Utc::now().timestamp(),
-        "model": state.settings.name,
-    });
-    let run = Run { record, endpoint, choices, envelope };
-    match delivery {
+    permits.merge(state.admit(count.min(state.settings.max_sequences) - 1)?);
+    let guides = match options.grammar {
+        Some(grammar) => state.grammars()?.compile(grammar, count).await?,
+        None => Vec::new(),
+    };
+    let choices = Choices::start(&record, jobs, guides);
+    let envelope = Envelope {
+        id: format!("{}-{}", E::ID_PREFIX, record.id),
+        object: if options.delivery == Delivery::Whole { E::OBJECT } else { E::CHUNK_OBJECT },
+        created: chrono::Utc::now().timestamp(),
+        model: state.settings.name.clone(),
+    };
+    let run = Run { record, endpoint, choices, envelope, permits };
+    match options.delivery {
         Delivery::Whole => run.whole(count).await,
         Delivery::Stream { with_usage } => Ok(run.stream(with_usage)),
+    }
+}
+
+/// The fields around the choices of an answer or a chunk.
+struct Envelope {
+    id: String,
+    object: &'static str,
+    created: i64,
+    model: String,
+}
+
+impl Envelope {
+    fn around(&self, choices: Vec<LazyJson>, usage: Option<Value>) -> LazyJson {
+        let fields = [
+            ("id", json!(self.id).into()),
+            ("object", json!(self.object).into()),
+            ("created", json!(self.created).into()),
+            ("model", json!(self.model).into()),
+            ("choices", LazyJson::list(choices)),
+        ];
+        LazyJson::object(fields.into_iter().chain(usage.map(|usage| ("usage", usage.into()))))
     }
 }
 
@@ -64,7 +80,9 @@ struct Run<E> {
     record: Arc<Record>,
     endpoint: E,
     choices: Choices,
-    envelope: Value,
+    envelope: Envelope,
+    /// They are held until the answer is written, so that they bound the answers that wait for slow readers too.
+    permits: OwnedSemaphorePermit,
 }
 
 impl<E: Endpoint> Run<E> {
@@ -77,48 +95,46 @@ impl<E: Endpoint> Run<E> {
             whole.scored.extend(output.scored);
             whole.finish_reason = output.finish_reason;
         }
-        let Self { record, endpoint, mut envelope, .. } = self;
-        // With log-probabilities, this can be megabytes of JSON.
-        let written = tokio::task::spawn_blocking(move || {
-            envelope["choices"] = endpoint.choices(&record.state, outputs).into();
-            envelope["usage"] = record.usage();
-            Json(envelope).into_response()
-        });
-        Ok(written.await?)
+        let Self { record, endpoint, envelope, permits, .. } = self;
+        let write = move || {
+            let choices = endpoint.choices(&record.state, outputs);
+            delivery::whole(envelope.around(choices, Some(record.usage())), permits)
+        };
+        Ok(threads::run(write).await?)
     }
 
     fn stream(self, with_usage: bool) -> Response {
-        let batches = unfold(Some(self), move |run| async move {
+        delivery::stream(unfold(Some(self), move |run| async move {
             let mut run = run?;
             let (events, status) = run.next_events(with_usage).await;
             run.record.stats().status = status.map(|status| status.as_u16());
-            Some((iter(events), status.is_none().then_some(run)))
-        });
-        let events = batches.flatten().map(|data| Ok::<_, Infallible>(Event::default().data(data)));
-        // Comments keep a queued request's connection open, and the header keeps nginx from collecting events.
-        ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::default())).into_response()
+            Some((events, status.is_none().then_some(run)))
+        }))
     }
 
-    /// The next events' data, with the request's status if they are the last.
-    async fn next_events(&mut self, with_usage: bool) -> (Vec<String>, Option<StatusCode>) {
-        let next = self.choices.next().await;
-        let mut chunk = |choices: Vec<Value>, usage: Value| {
-            self.envelope["choices"] = choices.into();
-            if with_usage {
-                self.envelope["usage"] = usage;
-            }
-            self.envelope.to_string()
+    /// The next events, with the request's status if they are the last.
+    async fn next_events(&mut self, with_usage: bool) -> (Events, Option<StatusCode>) {
+        let state = &self.record.state;
+        let next = tokio::select! {
+            // The error overtakes what a slow reader has yet to read, for which there is no time.
+            biased;
+            error = state.cut_off.wait() => Err(error.clone()),
+            next = self.choices.next() => next,
+            () = sleep(KEEP_ALIVE) => return (delivery::keep_alive(), None),
         };
         match next {
             Ok(Some(output)) => {
-                let deltas = self.endpoint.deltas(&self.record.state, output);
-                (deltas.into_iter().map(|delta| chunk(vec![delta], Value::Null)).collect(), None)
+                self.choices.backlog.remove(&output.scored);
+                let chunk = |delta| self.envelope.around(vec![delta], with_usage.then_some(Value::Null));
+                let chunks = Vec::from_iter(self.endpoint.deltas(state, output).into_iter().map(chunk));
+                (Box::new(chunks.into_iter().flat_map(event)), None)
             }
             Ok(None) => {
-                let usage = with_usage.then(|| chunk(Vec::new(), self.record.usage()));
-                (usage.into_iter().chain(["[DONE]".into()]).collect(), Some(StatusCode::OK))
+                let usage = with_usage.then(|| self.envelope.around(Vec::new(), Some(self.record.usage())));
+                let done = event(["[DONE]".to_owned()]);
+                (Box::new(usage.into_iter().flat_map(event).chain(done)), Some(StatusCode::OK))
             }
-            Err(error) => (vec![error.body().to_string()], Some(error.status)),
+            Err(error) => (Box::new(event([error.body().to_string()])), Some(error.status)),
         }
     }
 }

@@ -1,7 +1,9 @@
 //! The images of a request: from data or an allowed host, decoded one at a time, and held within a limit.
+//!
+//! Each download and each decoding is a turn of its own, so requests alternate, and one whose client left takes no more.
 
-use std::sync::{Arc, PoisonError};
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
 use halfbyte::Image;
@@ -11,7 +13,9 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::fields::Fields;
 use crate::error::{ApiError, ApiResult};
+use crate::presence::Presence;
 use crate::state::AppState;
+use crate::threads;
 
 /// An image that a message names.
 pub struct ImageSource {
@@ -37,14 +41,19 @@ impl ImageSource {
 }
 
 /// Each image's tiles, and the permits to hold them.
-pub fn load(state: &AppState, images: Vec<ImageSource>) -> ApiResult<(Vec<Vec<Tile>>, Vec<OwnedSemaphorePermit>)> {
+pub async fn load(
+    state: &AppState,
+    images: Vec<ImageSource>,
+    presence: &Presence,
+) -> ApiResult<(Vec<Vec<Tile>>, Vec<OwnedSemaphorePermit>)> {
     check_count(images.len()).map_err(|error| ApiError::from(error).about("messages"))?;
-    let deadline = Instant::now() + state.settings.client_timeout;
+    let mut download_time = state.settings.client_timeout;
     let mut all = Vec::new();
     let mut permits = Vec::new();
     let mut tokens = 0;
-    for image in images {
-        let tiles = cut(state, &image, deadline).map_err(|error| ApiError::from(error).about(&image.field))?;
+    for ImageSource { field, url, max_tiles } in images {
+        let file = fetch(state, url, &mut download_time).await.map_err(|error| error.about(&field))?;
+        let tiles = cut(state, file, max_tiles, presence.clone()).await.map_err(|error| error.about(&field))?;
         tokens += tiles.iter().map(|tile| tile.tokens).sum::<usize>();
         let context = state.model.session_len();
         if tokens > context {
@@ -61,19 +70,39 @@ pub fn load(state: &AppState, images: Vec<ImageSource>) -> ApiResult<(Vec<Vec<Ti
     Ok((all, permits))
 }
 
-fn cut(
-    state: &AppState,
-    ImageSource { url, max_tiles, .. }: &ImageSource,
-    deadline: Instant,
-) -> halfbyte::Result<Vec<Tile>> {
+enum ImageFile {
+    DataUrl(String),
+    /// It keeps the permit to download, which bounds how many files wait for the decoder.
+    Fetched(Vec<u8>, OwnedSemaphorePermit),
+}
+
+/// A download takes its time out of `time_left`.
+async fn fetch(state: &AppState, url: String, time_left: &mut Duration) -> ApiResult<ImageFile> {
     let is_data = url.get(..5).is_some_and(|scheme| scheme.eq_ignore_ascii_case("data:"));
-    let fetched =
-        (!is_data).then(|| fetch_media(url, &state.settings.media_hosts, MAX_IMAGE_BYTES, deadline)).transpose()?;
-    // Images are decoded one at a time, because a few kilobytes can decode to half a gigabyte.
-    let _guard = state.decoding.lock().unwrap_or_else(PoisonError::into_inner);
-    let image = fetched.map_or_else(|| Image::from_data_url(url), |bytes| Image::decode(&bytes))?;
+    if is_data {
+        return Ok(ImageFile::DataUrl(url));
+    }
+    let hosts = state.settings.media_hosts.clone();
+    let permit = threads::turn(&state.downloads).await;
+    let deadline = Instant::now() + *time_left;
+    let download =
+        move || fetch_media(&url, &hosts, MAX_IMAGE_BYTES, deadline).map(|bytes| ImageFile::Fetched(bytes, permit));
+    let file = threads::run(download).await??;
+    *time_left = deadline.saturating_duration_since(Instant::now());
+    Ok(file)
+}
+
+async fn cut(state: &AppState, file: ImageFile, max_tiles: Option<usize>, presence: Presence) -> ApiResult<Vec<Tile>> {
     let tiling = state.model.prompter().pictures()?.tiling;
     // A model that does not tile has nothing to choose.
     let can_tile = tiling.tiles.1 > 1;
-    Ok(tiling.cut(&image, if can_tile { *max_tiles } else { None }))
+    let decode_and_cut = move || {
+        let image = match file {
+            ImageFile::DataUrl(url) => Image::from_data_url(&url)?,
+            ImageFile::Fetched(bytes, _permit) => Image::decode(&bytes)?,
+        };
+        presence.check()?;
+        Ok(tiling.cut(&image, max_tiles.filter(|_| can_tile)))
+    };
+    threads::run_in_turn(&state.decoding, decode_and_cut).await?
 }

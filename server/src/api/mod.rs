@@ -3,9 +3,12 @@
 mod body;
 mod chat;
 mod completions;
+mod delivery;
+mod endpoint;
 mod fields;
 mod generate;
 mod images;
+mod lazy_json;
 mod messages;
 mod models;
 mod options;

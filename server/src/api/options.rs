@@ -6,7 +6,6 @@ use halfbyte::GenerateOptions;
 use halfbyte_core::TokenId;
 use halfbyte_core::engine::Prompt;
 use halfbyte_core::random::draw;
-use llguidance::Matcher;
 use serde::Deserialize;
 use serde_json::{Number, Value};
 
@@ -14,6 +13,7 @@ use super::fields::Fields;
 use super::models::check_name;
 use crate::choices::Job;
 use crate::error::{ApiError, ApiResult};
+use crate::grammar::Grammar;
 use crate::state::AppState;
 
 /// The most sequences in one request.
@@ -76,7 +76,7 @@ pub struct Options {
     /// How many of the likeliest tokens to report, if log-probabilities are wanted.
     pub top_logprobs: Option<usize>,
     pub prompt_logprobs: bool,
-    pub grammar: Option<Matcher>,
+    pub grammar: Option<Grammar>,
     bias: Vec<(TokenId, f32)>,
     min_tokens: usize,
 }
@@ -145,12 +145,7 @@ impl Options {
             request.guided = self.grammar.is_some();
             request.logits_from =
                 self.top_logprobs.map(|_| if self.prompt_logprobs { 0 } else { prompt.tokens.len() - 1 });
-            Ok(Job {
-                request,
-                answer,
-                grammar: self.grammar.as_ref().map(Matcher::deep_clone),
-                repeats_prompt: choice > 0,
-            })
+            Ok(Job { request, answer, repeats_prompt: choice > 0 })
         };
         (0..self.n).map(job).collect()
     }

@@ -5,17 +5,22 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 
 use super::body::prepare;
-use super::generate::Endpoint;
+use super::endpoint::Endpoint;
 use crate::error::ApiResult;
+use crate::presence::Presence;
 use crate::state::AppState;
 
-pub async fn render<E: Endpoint>(State(state): State<Arc<AppState>>, body: Body) -> ApiResult<Response> {
+pub async fn render<E: Endpoint>(
+    State(state): State<Arc<AppState>>,
+    Extension(presence): Extension<Presence>,
+    body: Body,
+) -> ApiResult<Response> {
     let _permit = state.admit(1)?;
-    prepare(&state, body, |state, fields| Ok(Json(E::render(state, fields)?).into_response())).await
+    prepare(&state, body, move |state, fields| Ok(Json(E::render(state, fields, &presence)?).into_response())).await
 }

@@ -1,18 +1,16 @@
 //! `tools`, `tool_choice` and `response_format`, and the grammar that they call for.
 
-use llguidance::Matcher;
 use serde_json::{Map, Value, json};
 
 use super::fields::Fields;
 use crate::error::{ApiError, ApiResult};
 use crate::format::Thinking;
-use crate::grammar::{GrammarSpec, Schema};
+use crate::grammar::{Grammar, GrammarSpec, Schema};
 use crate::state::AppState;
 
 const MAX_TOOLS: usize = 128;
 const MAX_NAME_BYTES: usize = 128;
 const MAX_SCHEMA_DEPTH: usize = 48;
-/// Compiling recurses along `$ref`s and along properties, so this bounds its stack.
 const MAX_SCHEMA_VALUES: usize = 10_000;
 /// The most properties in one object. Compiling takes time by their square.
 const MAX_PROPERTIES: usize = 256;
@@ -97,7 +95,7 @@ impl Constraints {
     }
 
     /// `None` if the model is free to say anything.
-    pub fn grammar(&self, state: &AppState, thinking: Thinking) -> ApiResult<Option<Matcher>> {
+    pub fn grammar(&self, state: &AppState, thinking: Thinking) -> ApiResult<Option<Grammar>> {
         let Self { callable: tools, must_call, parallel_calls, content, .. } = self;
         let restricted = *must_call || !parallel_calls || tools.len() < self.offered.len();
         let constrains_calls = self.has_tools() && (restricted || tools.iter().any(|(_, schema)| schema.strict));
@@ -111,10 +109,9 @@ impl Constraints {
             must_call: *must_call,
             parallel_calls: *parallel_calls,
         };
-        state.grammars()?.compile(&spec).map(Some).map_err(|cause| {
-            let field = if content.is_some() { "response_format" } else { "tools" };
-            ApiError::invalid(field, format_args!("has a schema that cannot be enforced: {cause}"))
-        })
+        // The compiler is built here, on a thread that may take its time.
+        state.grammars()?;
+        Ok(Some(Grammar::new(&spec)))
     }
 }
 

@@ -1,15 +1,16 @@
-//! What every request passes: its record, the check of its origin, and the check of its key.
+//! What every request passes: its record, the watch on its end, the check of its origin, and the check of its key.
 
 use std::sync::Arc;
 
 use axum::extract::{MatchedPath, Request, State};
 use axum::http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use subtle::ConstantTimeEq;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use crate::error::{ApiError, ApiResult};
+use crate::presence::Presence;
 use crate::record::Record;
 use crate::state::AppState;
 
@@ -26,6 +27,17 @@ pub async fn record(State(state): State<Arc<AppState>>, mut request: Request, ne
     }
     response.headers_mut().extend(HeaderValue::from_str(&record.id).map(|id| (REQUEST_ID, id)));
     response
+}
+
+/// Tells a request's work when its client has left, and ends the request with an error if the server cannot wait for it.
+pub async fn attend(State(state): State<Arc<AppState>>, mut request: Request, next: Next) -> Response {
+    let (_while_waiting, presence) = Presence::new();
+    request.extensions_mut().insert(presence);
+    tokio::select! {
+        biased;
+        response = next.run(request) => response,
+        error = state.cut_off.wait() => error.clone().into_response(),
+    }
 }
 
 fn is_listed(origins: &[String], origin: &HeaderValue) -> bool {

@@ -5,74 +5,72 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use axum::http::StatusCode;
 use halfbyte::{Error, Result};
-use hyper::server::conn::http1;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::server::graceful::GracefulShutdown;
-use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
-use tokio::time::sleep;
-use tokio_io_timeout::TimeoutStream;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
 
+use super::connection;
 use super::routes::router;
+use crate::error::ApiError;
 use crate::state::AppState;
 
-const MAX_HEADER_BYTES: usize = 64 << 10;
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How long a server whose engine has failed goes on saying so, for probes and for the requests in flight.
 const LINGER: Duration = Duration::from_secs(2);
+/// How long the clients whose requests are cut off get to read their error.
+const LAST_WORDS: Duration = Duration::from_secs(1);
 
 /// The outer error is the system's, and the inner one the engine's.
 pub async fn run(listener: std::net::TcpListener, state: &Arc<AppState>) -> io::Result<Result<()>> {
     listener.set_nonblocking(true)?;
     let listener = TcpListener::from_std(listener)?;
-    let connections = GracefulShutdown::new();
+    // Each connection holds a receiver until it has closed.
+    let closing = watch::Sender::new(());
     let mut signals = Signals::new()?;
     let log = state.settings.log;
     log(&format!("serving {} at http://{}", state.settings.name, listener.local_addr()?));
     tokio::select! {
-        () = accept(listener, state, &connections) => {}
+        () = accept(listener, state, &closing) => {}
         failure = failed(state) => return Ok(Err(failure)),
         () = signals.next() => {}
     }
 
     state.draining.store(true, Ordering::Relaxed);
+    closing.send_replace(());
     let limit = state.settings.drain_timeout;
     log(&format!("finishing the requests in flight, for at most {limit:?}; a second signal stops at once"));
     tokio::select! {
-        () = connections.shutdown() => {}
+        () = closing.closed() => return Ok(Ok(())),
         failure = failed(state) => return Ok(Err(failure)),
         () = signals.next() => log("stopped with requests in flight"),
         () = sleep(limit) => log("stopped with requests in flight, after --drain-timeout"),
     }
+    let problem = "the server shut down before the answer was whole; send the request again";
+    state.cut_off.set(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, problem)).ok();
+    timeout(LAST_WORDS, closing.closed()).await.ok();
     Ok(Ok(()))
 }
 
-async fn accept(listener: TcpListener, state: &Arc<AppState>, connections: &GracefulShutdown) {
+async fn accept(listener: TcpListener, state: &Arc<AppState>, closing: &watch::Sender<()>) {
     let router = router(state);
-    let client_timeout = state.settings.client_timeout;
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             // The process is most likely out of file descriptors, until some connection ends.
             sleep(POLL_INTERVAL).await;
             continue;
         };
-        stream.set_nodelay(true).ok();
-        let mut stream = TimeoutStream::new(stream);
-        stream.set_write_timeout(Some(client_timeout));
-        let connection = http1::Builder::new()
-            .timer(TokioTimer::new())
-            .header_read_timeout(client_timeout)
-            .max_buf_size(MAX_HEADER_BYTES)
-            .serve_connection(TokioIo::new(Box::pin(stream)), TowerToHyperService::new(router.clone()));
-        tokio::spawn(connections.watch(connection));
+        tokio::spawn(connection::serve(stream, router.clone(), state.settings.client_timeout, closing.subscribe()));
     }
 }
 
-/// Waits until the engine has failed or hung.
+/// Waits until the engine has failed or hung, and the server has said so.
 async fn failed(state: &AppState) -> Error {
     loop {
         if let Some(failure) = state.failure() {
+            // A hung engine tells its requests nothing, and no engine knows of those that are being prepared.
+            state.cut_off.set(failure.clone().into()).ok();
             sleep(LINGER).await;
             return failure;
         }

@@ -1,5 +1,6 @@
 //! Connections and routes.
 
+mod connection;
 mod guard;
 mod lifetime;
 mod page;

@@ -28,6 +28,7 @@ pub fn router(state: &Arc<AppState>) -> Router {
         .route("/v1/encode", post(api::encode))
         .route("/v1/models", get(api::models))
         .route("/v1/models/{*id}", get(api::model))
+        .route_layer(middleware::from_fn_with_state(Arc::clone(state), guard::attend))
         .route_layer(middleware::from_fn_with_state(Arc::clone(state), guard::authorize))
         .route("/health", get(async |State(state): Shared| state.check_health()))
         .route("/metrics", get(metrics))

@@ -1,0 +1,122 @@
+//! Finds out what a grammar costs by compiling it in a child process, which can be stopped where a thread cannot.
+//!
+//! llguidance limits the grammar that it makes, and not the work of making it. References with keywords beside them,
+//! products of `anyOf`, patterns and property counts each let kilobytes of schema take gigabytes or hours.
+
+use std::io;
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::thread;
+use std::time::Duration;
+
+use halfbyte_core::TokenId;
+use llguidance::toktrie::ApproximateTokEnv;
+use serde::{Deserialize, Serialize};
+use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
+use tokio::io::AsyncWriteExt;
+use tokio::process::Command;
+
+use super::lark::tag_rules;
+use super::parser;
+use crate::format::Format;
+
+/// The subcommand by which a server runs its own program for a trial. It takes a number for [`run_trial`].
+pub const TRIAL_COMMAND: &str = "try-grammar";
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+/// More than a stack can grow between two polls.
+const STACK_MARGIN_BYTES: usize = 256 << 20;
+
+/// What compiling may cost.
+pub struct Budget {
+    /// Resident memory, which counts the stack too.
+    pub bytes: usize,
+    pub cpu_time: Duration,
+    /// How many grammars may be compiled at once.
+    pub places: usize,
+}
+
+/// A grammar is tried within each in turn, so that an ordinary one never waits for a costly one to end.
+pub const BUDGETS: [Budget; 2] = [
+    Budget { bytes: 48 << 20, cpu_time: Duration::from_millis(250), places: 4 },
+    Budget { bytes: 384 << 20, cpu_time: Duration::from_secs(10), places: 1 },
+];
+
+#[derive(Serialize, Deserialize)]
+pub enum Verdict {
+    Compiles,
+    Faulty(String),
+    OverBudget,
+}
+
+/// Tries `lark` within one of [`BUDGETS`]. Dropping this kills the child.
+pub async fn verdict(lark: &str, budget: usize) -> io::Result<Verdict> {
+    let mut command = Command::new(own_program()?);
+    command.args([TRIAL_COMMAND, &budget.to_string()]).kill_on_drop(true);
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    // Ctrl-C reaches a whole process group, and must let requests finish.
+    #[cfg(unix)]
+    command.process_group(0);
+    let mut child = command.spawn()?;
+    if let Some(mut input) = child.stdin.take() {
+        // A child that stops reading says why as it ends.
+        input.write_all(lark.as_bytes()).await.ok();
+    }
+    let output = child.wait_with_output().await?;
+    match output.status.code() {
+        Some(0) => Ok(serde_json::from_slice(&output.stdout)?),
+        Some(_) => Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim_end())),
+        // A failed allocation ends a process by a signal, and so does the kernel when memory runs out.
+        None => Ok(Verdict::OverBudget),
+    }
+}
+
+fn own_program() -> io::Result<PathBuf> {
+    // This link outlasts an upgrade that replaces the file.
+    if cfg!(target_os = "linux") { Ok("/proc/self/exe".into()) } else { std::env::current_exe() }
+}
+
+/// The child's side of a trial: it reads a grammar from stdin, and returns what to print. The process must then exit,
+/// since the compiler may still be running.
+pub fn run_trial(budget: usize) -> io::Result<String> {
+    let budget = BUDGETS.get(budget).ok_or_else(|| io::Error::other("there is no such budget"))?;
+    let lark = io::read_to_string(io::stdin())?;
+    let (report, outcome) = channel();
+    thread::Builder::new().stack_size(budget.bytes + STACK_MARGIN_BYTES).spawn(move || {
+        report.send(compile(lark)).ok();
+        // The stack stays resident, and so is measured, for as long as its thread lives.
+        loop {
+            thread::park();
+        }
+    })?;
+    let mut system = System::new().map_err(io::Error::other)?;
+    let verdict = loop {
+        let outcome = outcome.recv_timeout(POLL_INTERVAL);
+        let (bytes, cpu_time) = usage(&mut system)?;
+        match outcome {
+            _ if bytes > budget.bytes as u64 || cpu_time > budget.cpu_time => break Verdict::OverBudget,
+            Ok(Ok(())) => break Verdict::Compiles,
+            Ok(Err(fault)) => break Verdict::Faulty(fault),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return Err(io::Error::other("the compiler has a bug")),
+        }
+    };
+    Ok(serde_json::to_string(&verdict)?)
+}
+
+/// The work that depends on the vocabulary has llguidance's own limits, so single bytes stand in for the model's tokens.
+fn compile(lark: String) -> Result<(), String> {
+    let special_tokens = |first| Some([TokenId(first), TokenId(first + 1)]);
+    let tags = tag_rules(&Format { think: special_tokens(256), call: special_tokens(258) });
+    let factory = parser::factory(&ApproximateTokEnv::single_byte_env(), &[])?;
+    parser::create(&factory, lark + &tags).map(std::mem::forget)
+}
+
+/// This process's resident bytes and CPU time.
+fn usage(system: &mut System) -> io::Result<(u64, Duration)> {
+    let pid = Pid::from_u32(std::process::id());
+    let wanted = ProcessRefreshKind::nothing().without_tasks().with_memory().with_cpu();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, wanted);
+    let process = system.process(pid).ok_or_else(|| io::Error::other("the system does not say what a process uses"))?;
+    Ok((process.memory(), Duration::from_millis(process.accumulated_cpu_time())))
+}
