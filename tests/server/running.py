@@ -25,6 +25,16 @@ def expected(name="qwen2-awq"):
     return json.loads((CHECKPOINTS / f"expected/{name}.json").read_text(encoding="utf-8"))
 
 
+def schema(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
+
+
+def chain(length, wrap=lambda link: link, last=None):
+    """A schema whose every definition wraps a reference to the next."""
+    links = {f"d{at}": wrap({"$ref": f"#/$defs/d{at + 1}"}) for at in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": {**links, f"d{length}": last or {"type": "null"}}}
+
+
 def eventually(condition):
     deadline = time.monotonic() + 60
     while not condition():
@@ -61,10 +71,12 @@ class Client:
 
 
 class Server(Client):
-    def __init__(self, *flags, model="qwen2-awq", backend="cpu", name="tiny", plain=False, **env):
+    def __init__(self, *flags, model="qwen2-awq", backend="cpu", name="tiny", plain=False, ulimit=None, **env):
         """A `plain` one gets none of the flags that tests share, but for the port."""
         shared = [] if plain else ["--backend", backend, "--threads=1", *(["--model-name", name] if name else [])]
         command = [BINARY, "serve", "api_server", CHECKPOINTS / model, "--server-port", "0", *shared, *flags]
+        if ulimit:
+            command = ["sh", "-c", f'ulimit {ulimit} && exec "$@"', "sh", *command]
         self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | env)
         self.log = []
         for line in self.process.stderr:
@@ -87,6 +99,14 @@ class Server(Client):
 
     def socket(self):
         return socket.create_connection(("127.0.0.1", self.port), timeout=30)
+
+    def peak_megabytes(self):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) >> 10
+
+    def cpu_ticks(self):
+        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
+        return int(fields[11]) + int(fields[12])
 
     def metric(self, name):
         lines = self.call("/metrics").text.splitlines()

@@ -212,6 +212,44 @@ def test_a_stalled_host_holds_up_no_text():
         assert [connection.getresponse().status for connection in waiting] == [200] * 40
 
 
+def test_images_take_turns_and_those_of_a_client_that_left_are_dropped():
+    large = [saved(Image.new("1", (800, 800)))] * 30
+    with Host() as host, Server("--allowed-media-domains", host.name, model="internvl2-awq", no_proxy="*") as server:
+        # The host sees when the first image is reached, and when the last is.
+        messages = about(f"{host.url}/first", *large, f"{host.url}/last", detail="low")
+        leaving = server.send(CHAT, {"messages": messages})
+        eventually(lambda: host.asked)
+        assert server.answer(about(PATH.read_bytes())) == ELLIPSE
+        leaving.close()
+        # Taking turns with this one, the other request would come to its end.
+        server.chat(about(*large, detail="low"), max_tokens=1)
+        assert [request.path for request in host.asked] == ["/first"]
+
+
+def test_stalled_hosts_hold_up_no_large_request():
+    with Host() as host, Server("--allowed-media-domains", host.name, model="internvl2-awq", no_proxy="*") as server:
+        padding = {"user": "a" * 100_000}
+        waiting = [server.send(CHAT, {"messages": about(f"{host.url}/stalled"), **padding}) for _ in range(4)]
+        eventually(lambda: len(host.asked) == 4)
+        assert server.answer(about(PATH.read_bytes()), **padding) == ELLIPSE
+        host.released.set()
+        assert [connection.getresponse().status for connection in waiting] == [200] * 4
+
+
+def test_what_hides_beside_the_pixels_is_bounded_too():
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    png, gif = PATH.read_bytes(), saved(Image.new("P", (1, 1)), "GIF")
+    swollen_profile = png[:33] + chunk(b"iCCP", b"a\0\0" + zlib.compress(bytes(300 << 20), 1)) + png[33:]
+    frame = b"," + struct.pack("<4H", 0, 0, 1, 1)
+    large_frame = gif.replace(frame, b"," + struct.pack("<4H", 0, 0, 11_000, 11_000))
+    with Server(model="internvl2-awq") as server:
+        assert server.answer(about(swollen_profile)) == ELLIPSE
+        assert "Memory limit" in refusal(server, about(large_frame))
+        assert server.peak_megabytes() < 250
+
+
 def claiming(width, height):
     """A PNG whose header has another size than its pixels, so that decoding it would fail."""
     file = PATH.read_bytes()

@@ -110,6 +110,21 @@ def test_a_long_prompt_holds_up_no_short_request():
         connection.close()
 
 
+@pytest.mark.parametrize("scarce", ["--max-batch-size=4", "--cache-max-entry-count=8"])
+def test_many_sequences_of_one_request_keep_no_other_out_and_keep_their_answers(scarce):
+    with Server(scarce) as server:
+        many = {"max_tokens": 200, "temperature": 2, "seed": 1, "extra_body": {"ignore_eos": True}}
+        alone = server.answer(**many)
+        stream = server.chat(n=128, stream=True, **many)
+        chunks = [next(stream).choices[0]]
+        eventually(lambda: server.metric("sequences_waiting") > 100)
+        assert server.answer() == PARIS
+        assert server.metric("sequences_waiting") > 64 and server.metric("preemptions_total") > 0
+        while not (chunks[-1].index == 0 and chunks[-1].finish_reason):
+            chunks.append(next(stream).choices[0])
+        assert "".join(chunk.delta.content or "" for chunk in chunks if chunk.index == 0) == alone
+
+
 def test_slow_clients_are_cut_off():
     with Server(ROOMY, "--client-timeout=0.5") as server:
         head = f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: "
@@ -136,13 +151,21 @@ def test_sigterm_finishes_what_is_in_flight_and_takes_no_more():
         assert server.process.wait(30) == 0
 
 
-def test_draining_has_a_limit():
-    with Server(ROOMY, "--drain-timeout=0.2") as server:
-        connection = server.send(CHAT, ENDLESS)
-        server.await_metric("sequences_running", 1)
-        server.process.send_signal(signal.SIGTERM)
+@pytest.mark.parametrize(("drain_timeout", "signals"), [(0.2, 1), (1000, 2)])
+def test_requests_that_outlast_the_drain_end_with_an_error(drain_timeout, signals):
+    with Server(ROOMY, f"--drain-timeout={drain_timeout}") as server:
+        sending = server.send(CHAT, b"{", Content_Length="99")
+        whole = server.send(CHAT, ENDLESS)
+        stream = server.chat(stream=True, extra_body={"ignore_eos": True})
+        server.await_metric("sequences_running", 2)
+        for _ in range(signals):
+            server.process.send_signal(signal.SIGTERM)
+            eventually(lambda: "in flight" in "".join(server.log))
+        with pytest.raises(openai.APIError, match="shut down before the answer was whole"):
+            list(stream)
+        for response in [whole.getresponse(), sending.getresponse()]:
+            assert (response.status, json.load(response)["error"]["type"]) == (503, "server_error")
         assert server.process.wait(30) == 0
-        connection.close()
 
 
 @pytest.mark.parametrize(("fault", "words"), [("FAIL", "CUDA_ERROR_ILLEGAL_ADDRESS"), ("HANG", "raise --step-timeout")])
@@ -152,6 +175,6 @@ def test_a_dead_or_hung_device_is_a_503_and_then_an_exit(fault, words):
         assert server.call("/health").status == 200
         connection = server.send(CHAT, ENDLESS)
         eventually(lambda: server.call("/health").status == 503)
-        assert fault == "HANG" or words in connection.getresponse().read().decode()
+        assert words in connection.getresponse().read().decode()
         assert server.process.wait(30) == 1
     assert words in server.log[-1]

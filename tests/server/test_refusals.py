@@ -6,22 +6,27 @@ import subprocess
 
 import openai
 import pytest
-from running import BINARY, CHAT, CHECKPOINTS, FRANCE, PARIS, TEXT, Server, expected
+from running import (
+    BINARY,
+    CHAT,
+    CHECKPOINTS,
+    ENDLESS,
+    FRANCE,
+    PARIS,
+    ROOMY,
+    TEXT,
+    Server,
+    chain,
+    eventually,
+    expected,
+    schema,
+)
 
 TOOLS = expected()["chats"][5]["tools"]
 
 
-def schema(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
-
-
 def nested(depth):
     return {"type": "array", "items": nested(depth - 1)} if depth else {}
-
-
-def chain(length, wrap=lambda link: link):
-    links = {f"d{at}": wrap({"$ref": f"#/$defs/d{at + 1}"}) for at in range(length)}
-    return {"$ref": "#/$defs/d0", "$defs": {**links, f"d{length}": {"type": "null"}}}
 
 
 BAD_CHATS = [
@@ -90,28 +95,6 @@ def test_a_bad_field_is_a_400_that_names_it(tiny, stream):
     assert tiny.answer() == PARIS
 
 
-DEEP_SCHEMAS = [
-    chain(4990),
-    chain(3300, lambda link: {"items": link}),
-    chain(2490, lambda link: {"anyOf": [link]}),
-    chain(2490, lambda link: {"allOf": [link]}),
-    {"properties": dict.fromkeys(map(str, range(256)), True)},
-    {"required": list(map(str, range(9990)))},
-    {"prefixItems": [True] * 9990},
-    {"type": "array", "minItems": 10**9},
-    {"type": "string", "pattern": "(" * 20_000 + ")" * 20_000},
-    {"type": "string", "pattern": "a?" * 20_000},
-]
-
-
-@pytest.mark.parametrize("deep", DEEP_SCHEMAS, ids=range(len(DEEP_SCHEMAS)))
-def test_no_schema_within_the_limits_overflows_the_stack(deep):
-    with Server() as server:
-        response = server.call(CHAT, {"messages": FRANCE, "max_tokens": 3, **schema(deep)})
-        assert response.status in [200, 400] and "10000 values" not in response.text
-        assert server.answer() == PARIS
-
-
 def test_a_bad_body_route_or_model_has_its_status(tiny):
     for body in [b"", b"{", b"[]", b'{"messages": "\xff"}', b'{"a":' + b"[" * 100_000]:
         assert error_of(tiny.call(CHAT, body)) == (400, None)
@@ -119,12 +102,49 @@ def test_a_bad_body_route_or_model_has_its_status(tiny):
     assert error_of(tiny.call("/v1/embeddings", {}))[0] == 404
     assert error_of(tiny.call(CHAT))[0] == 405
     assert error_of(tiny.call("/v1/models/%ff")) == (404, "model")
-    assert PARIS in tiny.call(CHAT, b"\xef\xbb\xbf" + json.dumps({"messages": FRANCE}).encode()).text
     with pytest.raises(openai.NotFoundError, match="only the model `tiny`"):
         tiny.client.chat.completions.create(model="gpt-4", messages=FRANCE)
     with pytest.raises(openai.BadRequestError) as refusal:
         tiny.chat("word " * 5000)
     assert refusal.value.code == "context_length_exceeded"
+
+
+def test_a_byte_order_mark_names_the_encoding_and_damaged_text_is_refused(tiny):
+    body = json.dumps({"prompt": "Zürich 🙂", "echo": True, "max_tokens": 0}, ensure_ascii=False)
+    for encoding in ["utf-8", "utf-16-le", "utf-16-be"]:
+        assert json.loads(tiny.call(TEXT, f"\ufeff{body}".encode(encoding)).text)["choices"][0]["text"] == "Zürich 🙂"
+    for damaged, words in [(body.encode("cp1252", "replace"), "UTF-8;"), (body.encode("utf-16") + b" ", "UTF-16LE;")]:
+        response = tiny.call(TEXT, damaged)
+        assert error_of(response) == (400, None) and f"not valid {words}" in response.text
+
+
+def test_every_refusal_reaches_a_client_that_sends_before_it_reads():
+    # No socket's buffers hold this much, so the client is still sending when it is refused.
+    large, key = bytes(32 << 20), {"Authorization": "Bearer key"}
+    with Server(ROOMY, "--max-concurrent-requests=1", "--api-keys=key") as server:
+        for status, request, headers in [
+            (401, (CHAT, large), {}),
+            (403, (CHAT, large), {**key, "Origin": "https://app.example"}),
+            (404, ("/v1/embeddings", large), key),
+            (405, (CHAT, large, "PUT"), key),
+            (413, (CHAT, large), key),
+            (413, (CHAT, iter([large])), key),
+        ]:
+            response = server.call(*request, **headers)
+            assert (error_of(response)[0], response.headers["connection"]) == (status, "close")
+        assert server.call(CHAT, large, Cookie="a" * 200_000).status == 431
+        running = server.send(CHAT, ENDLESS, **key)
+        server.await_metric("sequences_running", 1)
+        assert error_of(server.call(CHAT, large, **key))[0] == 429
+        running.close()
+
+
+def test_a_refused_client_cannot_send_for_ever():
+    with Server("--client-timeout=0.5") as server, server.socket() as client:
+        client.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {10**15}\r\n\r\n".encode())
+        assert client.recv(99).startswith(b"HTTP/1.1 413")
+        with pytest.raises(ConnectionError):
+            eventually(lambda: client.sendall(bytes(1000)))
 
 
 def test_no_mix_of_fields_and_values_is_a_server_error(tiny):

@@ -31,8 +31,8 @@ pub struct Guide {
     parser: TokenParser,
     /// The size of its lexer after the last mask. It is locked for as long as the lexer is in use.
     lexer_bytes: Arc<Mutex<usize>>,
-    /// The request's growth so far.
-    growth_bytes: Arc<AtomicUsize>,
+    /// How much more the request's grammars may grow.
+    spare_bytes: Arc<AtomicUsize>,
 }
 
 impl Guide {
@@ -44,12 +44,11 @@ impl Guide {
         let mut parsers = Vec::from_iter((1..lexers).map(|_| parser.deep_clone()));
         parsers.push(parser);
         let parsers = Vec::from_iter(parsers.into_iter().map(|parser| (parser, Arc::new(Mutex::new(bytes)))));
-        let growth_bytes = Arc::default();
+        let spare_bytes = Arc::new(AtomicUsize::new(MAX_GROWTH_BYTES));
         // A plain clone of a parser shares its lexer.
         let clones = parsers.iter().cycle().take(count).cloned();
-        Ok(clones
-            .map(|(parser, lexer_bytes)| Self { parser, lexer_bytes, growth_bytes: Arc::clone(&growth_bytes) })
-            .collect())
+        let guide = |(parser, lexer_bytes)| Self { parser, lexer_bytes, spare_bytes: Arc::clone(&spare_bytes) };
+        Ok(clones.map(guide).collect())
     }
 
     /// Moves past `token`, and gives `deliver` the next mask. That can take milliseconds, so it has a thread.
@@ -63,7 +62,8 @@ impl Guide {
             let (mask, kept_items) = next_mask(&mut self.parser, token)?;
             let before = std::mem::replace(&mut *lexer_bytes, self.parser.parser.lexer_stats().num_bytes);
             let growth = lexer_bytes.saturating_sub(before) + kept_items * ITEM_BYTES;
-            if self.growth_bytes.fetch_add(growth, Ordering::Relaxed) > MAX_GROWTH_BYTES {
+            let spend = |spare: usize| spare.checked_sub(growth);
+            if self.spare_bytes.try_update(Ordering::Relaxed, Ordering::Relaxed, spend).is_err() {
                 return Err(format!("following it takes over {} MiB", MAX_GROWTH_BYTES >> 20));
             }
             deliver(mask);
@@ -90,4 +90,47 @@ fn next_mask(parser: &mut TokenParser, token: Option<TokenId>) -> Result<(TokenM
         Ok((TokenMask::from_words(mask.as_slice()), kept_items))
     };
     catch_unwind(AssertUnwindSafe(step)).map_err(first_line)
+}
+
+#[cfg(test)]
+mod tests {
+    use halfbyte_core::random::Random;
+    use llguidance::toktrie::ApproximateTokEnv;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::grammar::parser;
+
+    /// Gives `text` to a guide a byte at a time, with a quarter of a mebibyte to grow by.
+    fn follow(schema: &Value, text: &str) -> ApiResult<()> {
+        let factory = parser::factory(&ApproximateTokEnv::single_byte_env(), &[]).unwrap();
+        let parser = parser::create(&factory, format!("start: %json {schema}")).unwrap();
+        let mut guide = Guide::many(parser, 1).unwrap().remove(0);
+        guide.spare_bytes.store(256 << 10, Ordering::Relaxed);
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        for byte in text.bytes() {
+            guide = runtime.block_on(guide.advance(Some(TokenId(byte.into())), drop))?;
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn a_grammar_that_grows_with_every_token_is_stopped() {
+        let mut random = Random::new(0);
+        let letters = String::from_iter(["\""].into_iter().chain((0..2000).map(|_| ["a", "b"][random.below(2)])));
+        let lists = format!("[{}", "[1],".repeat(300));
+        let ones = json!({ "type": "array", "items": { "const": 1 } });
+        // The lexer of this pattern has a state for every 40 letters that can end the text.
+        let forgetful = json!({ "type": "string", "pattern": "^[ab]*a[ab]{40}$" });
+        let ambiguous = json!({ "type": "array", "items": { "anyOf": vec![&ones; 100] } });
+        let cases = [
+            (&letters, json!({ "type": "string", "pattern": "^[ab]*$" }), forgetful),
+            (&lists, json!({ "type": "array", "items": ones }), ambiguous),
+        ];
+        for (text, plain, growing) in cases {
+            follow(&plain, text).unwrap();
+            let error = follow(&growing, text).unwrap_err().body().to_string();
+            assert!(error.contains("following it takes over"), "{error}");
+        }
+    }
 }
