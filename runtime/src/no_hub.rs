@@ -23,6 +23,12 @@ impl HubModel {
 }
 
 /// Always fails.
-pub fn fetch_media(_address: &str, _hosts: &[String], _max_bytes: usize, _deadline: Instant) -> Result<Vec<u8>> {
+pub fn fetch_media(
+    _address: &str,
+    _hosts: &[String],
+    _max_bytes: usize,
+    _deadline: Instant,
+    _is_wanted: impl Fn() -> bool,
+) -> Result<Vec<u8>> {
     Err(Error::Request(format!("the image cannot be fetched: {}; send a data: URL", Feature::Hub.missing())))
 }

@@ -11,10 +11,18 @@ use super::settings::Settings;
 use super::url::Url;
 
 const MAX_REDIRECTS: usize = 5;
+/// How much is read before asking again whether the file is wanted.
+const PIECE_BYTES: u64 = 16 << 10;
 
 /// Every address on the way must have one of `hosts`, each `name` or `name:port`. At most `max_bytes + 1` bytes
-/// are read.
-pub fn fetch_media(address: &str, hosts: &[String], max_bytes: usize, deadline: Instant) -> Result<Vec<u8>> {
+/// are read, and only while `is_wanted`.
+pub fn fetch_media(
+    address: &str,
+    hosts: &[String],
+    max_bytes: usize,
+    deadline: Instant,
+    is_wanted: impl Fn() -> bool,
+) -> Result<Vec<u8>> {
     let refuse = |problem: String| Error::Request(format!("the image {problem}"));
     let is_allowed = |url: &Url| {
         let names = [url.host().to_owned(), format!("{}:{}", url.host(), url.port())];
@@ -47,6 +55,10 @@ pub fn fetch_media(address: &str, hosts: &[String], max_bytes: usize, deadline: 
     }
     let mut body = reply.response.into_body().into_reader().take(max_bytes as u64 + 1);
     let mut bytes = Vec::new();
-    body.read_to_end(&mut bytes).map_err(|cause| failed(&cause))?;
-    Ok(bytes)
+    while is_wanted() {
+        if (&mut body).take(PIECE_BYTES).read_to_end(&mut bytes).map_err(|cause| failed(&cause))? == 0 {
+            return Ok(bytes);
+        }
+    }
+    Err(refuse("is no longer wanted".into()))
 }

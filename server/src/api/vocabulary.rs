@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use halfbyte::Message;
 use halfbyte::internal::encode_chat;
 use halfbyte_core::TokenId;
@@ -15,6 +15,7 @@ use super::body::prepare;
 use super::fields::Fields;
 use super::options::Texts;
 use crate::error::{ApiError, ApiResult};
+use crate::presence::Presence;
 use crate::state::AppState;
 
 const MAX_TEXTS: usize = 1024;
@@ -30,12 +31,16 @@ struct Encoded<Ids, Length> {
     length: Length,
 }
 
-pub async fn encode(State(state): State<Arc<AppState>>, body: Body) -> ApiResult<Response> {
+pub async fn encode(
+    State(state): State<Arc<AppState>>,
+    Extension(presence): Extension<Presence>,
+    body: Body,
+) -> ApiResult<Response> {
     let _permit = state.admit(1)?;
-    prepare(&state, body, encode_all).await
+    prepare(&state, body, move |state, fields| encode_all(state, fields, &presence)).await
 }
 
-fn encode_all(state: &AppState, mut fields: Fields) -> ApiResult<Response> {
+fn encode_all(state: &AppState, mut fields: Fields, presence: &Presence) -> ApiResult<Response> {
     let as_chat = fields.flag("do_preprocess")?;
     let add_bos = fields.take("add_bos")? != Some(false);
     let input = fields.require("input")?;
@@ -48,6 +53,7 @@ fn encode_all(state: &AppState, mut fields: Fields) -> ApiResult<Response> {
         (false, true) => state.tokenizer().encode_raw_prompt(&text),
         (false, false) => state.tokenizer().encode(&text),
     };
+    let encode = |text| presence.check().and_then(|()| Ok(encode(text)?));
     Ok(match input {
         Texts::One(text) => {
             let input_ids = encode(text)?;
