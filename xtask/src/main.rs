@@ -6,6 +6,7 @@ mod counts;
 mod cross;
 mod cuda;
 mod dist;
+mod fuzz;
 mod gpu_check;
 mod install;
 mod lavapipe;
@@ -33,6 +34,8 @@ enum Task {
     },
     /// Measure speed and memory beside llama.cpp; fails if a target is missed
     Bench(bench::Bench),
+    /// Fuzz the parsers of weight and tokenizer files; fails on a panic, a hang or a large allocation
+    Fuzz(fuzz::Fuzz),
     /// Compile shaders/cuda to shaders/ptx, and assemble what changed for every card
     Ptx,
     /// Count what a card would run, from machine code and the simulator; fails if a target is missed
@@ -78,6 +81,7 @@ fn main() -> anyhow::Result<ExitCode> {
         Task::Test { quick: true } => test::run_quick()?,
         Task::Test { quick: false } => test::run_all()?,
         Task::Bench(bench) => bench.run()?,
+        Task::Fuzz(fuzz) => fuzz.run()?,
         Task::Ptx => cuda::ptx("write")?,
         Task::Counts(counts) => counts.run(&callers_folder)?,
         Task::Simulate { arguments } => return cuda::Simulation::build()?.run(&callers_folder, &arguments),

@@ -16,3 +16,8 @@ pub(super) struct ListedTensor {
 pub(super) fn damaged(source: &dyn Source, file: &str, problem: impl std::fmt::Display) -> Error {
     Error::file(source.path(file), format!("{problem}; download it again"))
 }
+
+/// Whether every product of some of these dimensions fits in 64 bits. An empty tensor has no bytes to bound them.
+pub(super) fn is_countable(shape: impl IntoIterator<Item = u64>) -> bool {
+    shape.into_iter().try_fold(1, |count: u64, size| count.checked_mul(size.max(1))).is_some()
+}

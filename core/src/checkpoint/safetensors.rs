@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use safetensors::Dtype;
 
 use super::Source;
-use super::listing::{ListedTensor, damaged};
+use super::listing::{ListedTensor, damaged, is_countable};
 use crate::Result;
 
 /// The limit that the format itself sets.
@@ -57,6 +57,9 @@ pub(super) async fn list(source: &dyn Source, file: &str, size: u64, start: &[u8
         let (start, end) = entry.data_offsets;
         if !entry.is_valid_at(offset) {
             return Err(damaged(format!("has a damaged safetensors header: tensor `{name}` has wrong offsets")));
+        }
+        if !is_countable(entry.shape.iter().map(|&size| size as u64)) {
+            return Err(damaged(format!("has a damaged safetensors header: tensor `{name}` has an impossible shape")));
         }
         if end > size - data_start {
             return Err(damaged(format!("is cut short at {size} bytes, inside tensor `{name}`")));

@@ -10,7 +10,7 @@ mod zip;
 use std::collections::HashMap;
 
 use super::Source;
-use super::listing::{ListedTensor, damaged};
+use super::listing::{ListedTensor, damaged, is_countable};
 use crate::{Error, Result};
 use zip::Archive;
 
@@ -43,6 +43,9 @@ pub(super) async fn list(source: &dyn Source, file: &str, size: u64, start: &[u8
         }
         let storage = &storages[view.storage];
         let element_bytes = view.dtype.bitsize() as u64 / 8;
+        if !is_countable(view.shape.iter().copied()) {
+            return Err(damaged(source, file, format_args!("has an impossible shape for tensor `{name}`")));
+        }
         let count = view
             .contiguous_elements()
             .ok_or_else(|| refuse(&format!("has tensor `{name}` as a view that is not contiguous")))?;

@@ -2,7 +2,7 @@
 //! what each would make, and refuses every other. Objects refer to each other by index, so no input can recurse or
 //! multiply.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use safetensors::Dtype;
 
@@ -90,11 +90,16 @@ impl<'a> Reader<'a> {
             }
         }
         let Object::Dict(entries) = &self.objects[self.stack.pop()?] else { return None };
-        let tensors = entries.iter().filter_map(|entry| match entry.map(|id| &self.objects[id]) {
+        // As in Python, a key keeps its last value. Copying a long name for each time that it is set would take gigabytes.
+        let mut keys = HashSet::new();
+        let latest = entries.iter().rev().filter(|[key, _]| keys.insert(*key));
+        let tensors = latest.filter_map(|entry| match entry.map(|id| &self.objects[id]) {
             [Object::Text(name), Object::Tensor(view)] => Some((*name, View::clone(view))),
             _ => None,
         });
-        Some(tensors.collect())
+        let mut tensors = Vec::from_iter(tensors);
+        tensors.reverse();
+        Some(tensors)
     }
 
     fn step(&mut self, code: u8) -> Option<()> {

@@ -27,13 +27,20 @@ pub(super) fn merge(line: &str) -> Option<(String, String)> {
 }
 
 /// The merges of a vocabulary that lists none: every way to make each of the `ranked` tokens from two others.
-pub(super) fn implied_merges<'a>(ranked: impl Iterator<Item = &'a str>, is_token: impl Fn(&str) -> bool) -> Merges {
+pub(super) fn implied_merges<'a>(
+    ranked: impl Iterator<Item = &'a str> + Clone,
+    is_token: impl Fn(&str) -> bool,
+) -> Result<Merges, String> {
     // Trying every cut costs the square of a token's length. Real tokens stay far below this.
     const MAX_TOKEN_BYTES: usize = 1024;
-    let cuts = ranked
-        .filter(|token| token.len() <= MAX_TOKEN_BYTES)
-        .flat_map(|token| token.char_indices().skip(1).map(|(at, _)| token.split_at(at)));
-    cuts.filter(|(left, right)| is_token(left) && is_token(right))
-        .map(|(left, right)| (left.into(), right.into()))
-        .collect()
+    // The bytes of all cuts are hashed, and may all be kept. A million tokens of 16 bytes would fit.
+    const MAX_CUT_BYTES: u64 = 1 << 28;
+    let tokens = ranked.filter(|token| token.len() <= MAX_TOKEN_BYTES);
+    let cut_bytes: u64 = tokens.clone().map(|token| (token.chars().count() * token.len()) as u64).sum();
+    if cut_bytes > MAX_CUT_BYTES {
+        return Err("it has far more long tokens than any real vocabulary".into());
+    }
+    let cuts = tokens.flat_map(|token| token.char_indices().skip(1).map(|(at, _)| token.split_at(at)));
+    let merges = cuts.filter(|(left, right)| is_token(left) && is_token(right));
+    Ok(merges.map(|(left, right)| (left.into(), right.into())).collect())
 }

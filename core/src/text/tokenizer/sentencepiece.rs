@@ -91,7 +91,8 @@ pub(super) fn read(path: &str, bytes: &[u8], settings: &Settings) -> Result<Part
     let mut ranked = Vec::from_iter(of_kind(NORMAL));
     ranked.sort_by(|one, other| other.score.total_cmp(&one.score));
     let normal = HashSet::<&str>::from_iter(ranked.iter().map(|piece| piece.text.as_str()));
-    let merges = bpe::implied_merges(ranked.iter().map(|piece| piece.text.as_str()), |text| normal.contains(text));
+    let merges = bpe::implied_merges(ranked.iter().map(|piece| piece.text.as_str()), |text| normal.contains(text))
+        .map_err(damaged)?;
     let unknown = of_kind(UNKNOWN).next().ok_or_else(|| damaged("it has no piece for unknown text".into()))?;
     let options = BPE::builder().unk_token(unknown.text.clone()).fuse_unk(true).byte_fallback(trainer.byte_fallback);
     let (model, highest_id) = bpe::build(options, vocab, merges).map_err(damaged)?;

@@ -43,7 +43,8 @@ pub(super) fn read(file: &Document, documents: &Documents) -> Result<Parts> {
         return Err(damaged("tokens or ranks are missing or repeated".into()));
     }
 
-    let merges = bpe::implied_merges(ranked.iter().map(|(token, _)| token.as_str()), |token| vocab.contains_key(token));
+    let merges = bpe::implied_merges(ranked.iter().map(|(token, _)| token.as_str()), |token| vocab.contains_key(token))
+        .map_err(damaged)?;
     let (model, highest_id) = bpe::build(BPE::builder().ignore_merges(true), vocab, merges).map_err(damaged)?;
     let mut encoder = Encoder::new(model);
     let config: Value = documents.get("config.json").map(Document::json).transpose()?.unwrap_or_default();
