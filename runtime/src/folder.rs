@@ -110,8 +110,5 @@ fn all_documents() -> Vec<&'static str> {
 
 /// Shells leave `~` alone inside quotes, and programs that call the library have no shell.
 pub fn expand_home(path: &Path) -> PathBuf {
-    match (path.strip_prefix("~"), std::env::home_dir()) {
-        (Ok(rest), Some(home)) => home.join(rest),
-        _ => path.to_owned(),
-    }
+    shellexpand::path::tilde_with_context(path, std::env::home_dir).into_owned()
 }

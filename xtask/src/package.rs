@@ -13,7 +13,7 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 const FEATURES: [(&str, &[&str]); 3] = [
     ("cuda", &["halfbyte-cuda", "cudarc"]),
     ("wgpu", &["halfbyte-wgpu", "wgpu", "naga"]),
-    ("hub", &["ureq", "rustls", "parquet", "ruzstd"]),
+    ("hub", &["ureq", "rustls", "parquet", "ruzstd", "url"]),
 ];
 
 pub fn check() -> Result<()> {

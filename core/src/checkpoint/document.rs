@@ -18,19 +18,14 @@ pub struct Document {
 
 impl Document {
     /// Decodes UTF-8, or the UTF-16 that Windows tools save. `path` is how errors name the file.
-    pub fn new(path: impl Into<String>, mut bytes: Vec<u8>) -> Result<Self> {
+    pub fn new(path: impl Into<String>, bytes: Vec<u8>) -> Result<Self> {
         let path = path.into();
         refuse_lfs_pointer(&path, &bytes)?;
-        let text = match bytes.as_slice() {
-            [0xFF, 0xFE, rest @ ..] => decode_utf16(rest, u16::from_le_bytes),
-            [0xFE, 0xFF, rest @ ..] => decode_utf16(rest, u16::from_be_bytes),
-            [0xEF, 0xBB, 0xBF, ..] => String::from_utf8(bytes.split_off(3)).ok(),
-            _ => String::from_utf8(bytes).ok(),
-        };
-        match text {
-            Some(text) => Ok(Self { path, text }),
-            None => Err(Error::file(path, "is not UTF-8 text; save it as UTF-8")),
+        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+        if is_malformed {
+            return Err(Error::file(path, "is not UTF-8 text; save it as UTF-8"));
         }
+        Ok(Self { path, text: text.into_owned() })
     }
 
     /// The file's content.
@@ -101,14 +96,30 @@ impl Documents {
     }
 }
 
-pub(crate) fn refuse_lfs_pointer(path: &str, start: &[u8]) -> Result<()> {
+/// Fails if `start`, the first bytes of the file at `path`, shows that git-lfs has not fetched it.
+pub fn refuse_lfs_pointer(path: &str, start: &[u8]) -> Result<()> {
     if start.starts_with(LFS_POINTER) {
         return Err(Error::file(path, "is a git-lfs pointer, not the file itself; run `git lfs pull` in its folder"));
     }
     Ok(())
 }
 
-fn decode_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Option<String> {
-    let (pairs, []) = bytes.as_chunks() else { return None };
-    char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
+#[test]
+fn a_byte_order_mark_picks_the_encoding_and_malformed_text_is_refused() {
+    // The bytes are those of Python's codecs.
+    let cases: [(&[u8], Option<&str>); 10] = [
+        (b"", Some("")),
+        (b"a\xF0\x9F\x99\x82", Some("a🙂")),
+        (b"\xEF\xBB\xBFa\xF0\x9F\x99\x82", Some("a🙂")),
+        (b"\xFF\xFEa\0\x3D\xD8\x42\xDE", Some("a🙂")),
+        (b"\xFE\xFF\0a\xD8\x3D\xDE\x42", Some("a🙂")),
+        (b"\xEF\xBB\xBF\xEF\xBB\xBF\xEF\xBF\xBD", Some("\u{FEFF}\u{FFFD}")),
+        (b"caf\xE9", None),
+        (b"a\xF0\x9F", None),
+        (b"\xFF\xFEa\0b", None),
+        (b"\xFF\xFEa\0\x3D\xD8", None),
+    ];
+    for (bytes, text) in cases {
+        assert_eq!(Document::new("file", bytes.into()).ok().as_ref().map(Document::text), text, "{bytes:?}");
+    }
 }

@@ -20,8 +20,7 @@ mod tests;
 mod torch;
 
 pub use declared::QuantizationConfig;
-pub(crate) use document::refuse_lfs_pointer;
-pub use document::{Document, Documents};
+pub use document::{Document, Documents, refuse_lfs_pointer};
 pub(crate) use fields::Fields;
 pub use generation::GenerationDefaults;
 pub use packed::Method;

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use halfbyte_core::checkpoint::Document;
+use halfbyte_core::checkpoint::refuse_lfs_pointer;
 use halfbyte_core::text::with_plain_newlines;
 use halfbyte_core::{Error, Result};
 
@@ -19,28 +19,44 @@ pub fn read_start(path: &Path, max_bytes: u64) -> Result<Vec<u8>> {
 }
 
 pub(super) fn read(path: &Path, max_bytes: u64, pool: &mut Pool) -> Result<()> {
-    let mut bytes = read_start(path, max_bytes)?;
+    let bytes = read_start(path, max_bytes)?;
     let is_cut = bytes.len() as u64 == max_bytes;
-    if is_cut {
-        drop_last_character(&mut bytes);
-    }
-    let document = Document::new(path.display().to_string(), bytes)?;
+    refuse_lfs_pointer(&path.display().to_string(), &bytes)?;
+    let refuse = |problem: &str| Error::file(path.display(), problem);
+    let text = decode(bytes, is_cut).ok_or_else(|| refuse("is not UTF-8 text; save it as UTF-8"))?;
     let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
     if ["jsonl", "ndjson", "json"].iter().any(|json| extension == *json) {
-        return records::read(document.text().as_bytes(), || is_cut, pool).map_err(|problem| document.error(problem));
+        return records::read(text.as_bytes(), || is_cut, pool).map_err(|problem| refuse(&problem));
     }
-    if document.text().contains('\0') {
-        return Err(document.error("is not text; give a text or JSONL file"));
+    if text.contains('\0') {
+        return Err(refuse("is not text; give a text or JSONL file"));
     }
-    pool.add(&with_plain_newlines(document.text()))
+    pool.add(&with_plain_newlines(&text))
 }
 
-/// Drops what may be part of a character: the byte limit can fall inside one, in UTF-16 or in UTF-8.
-fn drop_last_character(bytes: &mut Vec<u8>) {
-    let is_high_surrogate = |byte: &u8| byte & 0xFC == 0xD8;
-    let end = match &bytes[..] {
-        [0xFF, 0xFE, .., _, high] | [0xFE, 0xFF, .., high, _] => bytes.len() - 2 * usize::from(is_high_surrogate(high)),
-        _ => bytes.iter().rposition(|byte| byte & 0xC0 != 0x80).unwrap_or(0),
-    };
-    bytes.truncate(end);
+/// Decodes UTF-8, or UTF-16 after a byte-order mark. A text that `is_cut` may end inside a character, which is left out.
+fn decode(bytes: Vec<u8>, is_cut: bool) -> Option<String> {
+    let mut decoder = encoding_rs::UTF_8.new_decoder();
+    let mut text = String::with_capacity(decoder.max_utf8_buffer_length_without_replacement(bytes.len())?);
+    let (outcome, _) = decoder.decode_to_string_without_replacement(&bytes, &mut text, !is_cut);
+    (outcome == encoding_rs::DecoderResult::InputEmpty).then_some(text)
+}
+
+#[test]
+fn a_cut_at_any_byte_keeps_the_whole_characters_before_it() {
+    // "aé🙂" from Python's codecs, and the length at which each character is whole.
+    let cases: [(&[u8], [usize; 3]); 4] = [
+        (b"a\xC3\xA9\xF0\x9F\x99\x82", [1, 3, 7]),
+        (b"\xEF\xBB\xBFa\xC3\xA9\xF0\x9F\x99\x82", [4, 6, 10]),
+        (b"\xFF\xFEa\0\xE9\0\x3D\xD8\x42\xDE", [4, 6, 10]),
+        (b"\xFE\xFF\0a\0\xE9\xD8\x3D\xDE\x42", [4, 6, 10]),
+    ];
+    for (bytes, ends) in cases {
+        for cut in ends[0]..=bytes.len() {
+            let whole = String::from_iter("aé🙂".chars().take(ends.partition_point(|&end| end <= cut)));
+            assert_eq!(decode(bytes[..cut].into(), true), Some(whole), "{bytes:?} cut at {cut}");
+            assert_eq!(decode(bytes[..cut].into(), false).is_some(), ends.contains(&cut), "{bytes:?} ends at {cut}");
+        }
+    }
+    assert_eq!(decode(b"caf\xE9 au lait".into(), true), None);
 }

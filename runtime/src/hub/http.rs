@@ -8,6 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use halfbyte_core::{Error, Result};
 use rustls::crypto::CryptoProvider;
 use ureq::http::Response;
@@ -107,6 +108,8 @@ impl<'a> Client<'a> {
             && url.belongs_to(&self.settings.endpoint)
         {
             builder = builder.header("authorization", format!("Bearer {token}"));
+        } else if let Some(login) = url.login() {
+            builder = builder.header("authorization", format!("Basic {}", BASE64_STANDARD.encode(login)));
         }
         // Sizes and ranges must count the file's own bytes, not compressed ones.
         let response = builder.header("accept-encoding", "identity").call();

@@ -16,10 +16,7 @@ const MAX_REDIRECTS: usize = 5;
 /// are read.
 pub fn fetch_media(address: &str, hosts: &[String], max_bytes: usize, deadline: Instant) -> Result<Vec<u8>> {
     let refuse = |problem: String| Error::Request(format!("the image {problem}"));
-    let is_allowed = |url: &Url| {
-        let names = [url.host().to_owned(), format!("{}:{}", url.host(), url.port())];
-        hosts.iter().any(|host| names.iter().any(|name| name.eq_ignore_ascii_case(host)))
-    };
+    let is_allowed = |url: &Url| hosts.iter().any(|host| url.is_on(host));
     let url = Url::parse(address).ok_or_else(|| refuse("must be a data:, http: or https: URL".into()))?;
     if !is_allowed(&url) {
         return Err(refuse(format!(

@@ -105,10 +105,7 @@ impl Variables<'_> {
 
     fn path(&self, names: &[&str]) -> Option<PathBuf> {
         let path = PathBuf::from(self.first(names)?);
-        match (path.strip_prefix("~"), self.user_home()) {
-            (Ok(rest), Some(home)) => Some(home.join(rest)),
-            _ => Some(path),
-        }
+        Some(shellexpand::path::tilde_with_context(&path, || self.user_home()).into_owned())
     }
 
     fn user_home(&self) -> Option<PathBuf> {

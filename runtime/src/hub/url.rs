@@ -2,90 +2,83 @@
 
 use std::fmt;
 
+use percent_encoding::percent_decode_str;
 use ureq::http::Uri;
+use url::{Host, Position};
 
 /// An absolute `http` or `https` address. It displays as its host and port alone, since the rest can hold a password
 /// or a signature.
 #[derive(Clone)]
-pub(super) struct Url(Uri);
+pub(super) struct Url {
+    parsed: url::Url,
+    /// The same address for ureq, whose limit on its length is thereby checked before any request.
+    uri: Uri,
+}
 
 impl Url {
     pub(super) fn parse(text: &str) -> Option<Self> {
-        let uri: Uri = text.parse().ok()?;
-        (matches!(uri.scheme_str()?, "http" | "https") && !uri.host()?.is_empty()).then_some(Self(uri))
+        Self::new(text.parse().ok()?)
+    }
+
+    fn new(parsed: url::Url) -> Option<Self> {
+        let uri =
+            Uri::try_from([&parsed[..Position::BeforeUsername], &parsed[Position::BeforeHost..]].concat()).ok()?;
+        matches!(parsed.scheme(), "http" | "https").then_some(Self { parsed, uri })
     }
 
     /// Appends `segments` to the path, escaping each, a `/` inside one included.
     pub(super) fn extend<'a>(&self, segments: impl IntoIterator<Item = &'a str>) -> Option<Self> {
-        let mut path = self.0.path().trim_end_matches('/').to_owned();
-        for segment in segments {
-            path.push('/');
-            for byte in segment.bytes() {
-                if byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) {
-                    path.push(byte.into());
-                } else {
-                    path.push_str(&format!("%{byte:02X}"));
-                }
-            }
-        }
-        self.with_path(&path)
+        let mut longer = self.parsed.clone();
+        longer.set_query(None);
+        longer.set_path(self.parsed.path().trim_end_matches('/'));
+        longer.path_segments_mut().ok()?.pop_if_empty().extend(segments);
+        Self::new(longer)
     }
 
     /// Where a `Location` header sent from this address points.
     pub(super) fn follow(&self, location: &str) -> Option<Self> {
-        let path = self.0.path();
-        if location.split(['/', '?']).next()?.contains(':') {
-            Self::parse(location)
-        } else if location.starts_with("//") {
-            Self::parse(&format!("{}:{location}", self.0.scheme()?))
-        } else if location.starts_with('/') {
-            self.with_path(location)
-        } else if location.starts_with('?') {
-            self.with_path(&format!("{path}{location}"))
-        } else {
-            let mut folder = path.rsplit_once('/')?.0;
-            let mut rest = location.trim_start_matches("./");
-            while let Some(below) = rest.strip_prefix("../") {
-                folder = folder.rsplit_once('/').map_or("", |(parent, _)| parent);
-                rest = below;
-            }
-            self.with_path(&format!("{folder}/{rest}"))
-        }
+        Self::new(self.parsed.join(location).ok()?)
+    }
+
+    /// Whether `name`, a host with or without a port, is this address's.
+    pub(super) fn is_on(&self, name: &str) -> bool {
+        let host = name.strip_suffix(&format!(":{}", self.port())).unwrap_or(name);
+        Host::parse(host).is_ok_and(|host| host.to_string() == self.host())
+    }
+
+    /// The `user:password` before the host, if there is one. It is kept from ureq, which would send it still escaped.
+    pub(super) fn login(&self) -> Option<Vec<u8>> {
+        let password = self.parsed.password();
+        let escaped = format!("{}:{}", self.parsed.username(), password.unwrap_or_default());
+        (escaped != ":").then(|| percent_decode_str(&escaped).collect())
     }
 
     /// Whether a secret meant for `hub` may go here: the same scheme, host and port, or its upgrade to `https`.
     pub(super) fn belongs_to(&self, hub: &Self) -> bool {
         let same_service = self.is_https() == hub.is_https() && self.port() == hub.port();
         let is_upgrade = !hub.is_https() && hub.port() == 80 && self.is_https() && self.port() == 443;
-        self.host().eq_ignore_ascii_case(hub.host()) && (same_service || is_upgrade)
+        self.host() == hub.host() && (same_service || is_upgrade)
     }
 
     pub(super) fn is_https(&self) -> bool {
-        self.0.scheme_str() == Some("https")
+        self.parsed.scheme() == "https"
     }
 
     pub(super) fn host(&self) -> &str {
-        self.0.host().unwrap_or_default()
+        self.parsed.host_str().unwrap_or_default()
     }
 
     pub(super) fn port(&self) -> u16 {
-        self.0.port_u16().unwrap_or(if self.is_https() { 443 } else { 80 })
+        self.parsed.port_or_known_default().unwrap_or_default()
     }
 
     pub(super) fn uri(&self) -> &Uri {
-        &self.0
-    }
-
-    fn with_path(&self, path: &str) -> Option<Self> {
-        Self::parse(&format!("{}://{}{path}", self.0.scheme()?, self.0.authority()?))
+        &self.uri
     }
 }
 
 impl fmt::Display for Url {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0.port() {
-            Some(port) => write!(f, "{}:{port}", self.host()),
-            None => f.write_str(self.host()),
-        }
+        f.write_str(&self.parsed[Position::BeforeHost..Position::AfterPort])
     }
 }

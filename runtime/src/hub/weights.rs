@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 
-use halfbyte_core::checkpoint::WEIGHT_FILES;
+use halfbyte_core::checkpoint::{Document, WEIGHT_FILES};
 use halfbyte_core::{Error, Result};
 use serde::Deserialize;
 
@@ -49,8 +49,8 @@ impl Layout {
             return Ok(BTreeSet::new());
         };
         let broken = |cause: String| Error::file(path.display(), format!("{cause}; try another revision of the model"));
-        let text = fs::read_to_string(path).map_err(|error| broken(error.to_string()))?;
-        let index: Index = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        let bytes = fs::read(path).map_err(|error| broken(error.to_string()))?;
+        let index: Index = serde_json::from_str(Document::new(path.display().to_string(), bytes)?.text())
             .map_err(|error| broken(format!("is not an index of shards ({error})")))?;
         if index.weight_map.is_empty() {
             return Err(broken("names no shards".to_owned()));

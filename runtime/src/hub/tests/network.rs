@@ -240,3 +240,13 @@ fn socks_proxy_is_refused_without_showing_its_password() {
     hub.set("HTTP_PROXY", format!("socks5://user:{TOKEN}@{}", hub.server.address));
     hub.assert_fails(&["SOCKS", "HTTP_PROXY"]);
 }
+
+#[test]
+fn login_in_the_endpoint_is_sent_as_it_was_typed() {
+    let mut hub = Fixture::new();
+    hub.set("HF_TOKEN", "");
+    hub.set("HF_ENDPOINT", format!("http://me:a=b;c@{}", hub.server.address));
+    hub.assert_fetches();
+    // It is what curl sends for that address.
+    assert!(hub.server.take().iter().all(|request| request.header("authorization") == Some("Basic bWU6YT1iO2M=")));
+}

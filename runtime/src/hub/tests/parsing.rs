@@ -59,6 +59,59 @@ fn locations_resolve_against_the_address_that_sent_them() {
 }
 
 #[test]
+fn endpoints_in_every_spelling_get_the_same_path() {
+    for (endpoint, start) in [
+        ("https://hub.test", "https://hub.test"),
+        ("HTTPS://Hub.Test:443//", "https://hub.test"),
+        ("http://my_mirror:8080/hf/?x#y", "http://my_mirror:8080/hf"),
+        ("http://user:pass@[::1]:81/a%20b", "http://[::1]:81/a%20b"),
+        ("https://xn--bcher-kva.test", "https://xn--bcher-kva.test"),
+    ] {
+        // The escapes are those of Python's `urllib.parse.quote`.
+        let found = url(endpoint).extend(["refs/pr/1", "a b#c?%é"]).unwrap();
+        assert_eq!(found.uri().to_string(), format!("{start}/refs%2Fpr%2F1/a%20b%23c%3F%25%C3%A9"));
+    }
+    assert!(url("https://hub.test").extend(["a".repeat(70_000).as_str()]).is_none());
+}
+
+#[test]
+fn a_signed_link_is_followed_unchanged_and_shown_without_its_secrets() {
+    let signed = "https://cdn.test:8443/a+b/%2F?name*%3DUTF-8%27%27x&Policy=e~J_-=&Key=a%2Bb|c";
+    let found = url("https://hub.test").follow(&signed.replace("//cdn", "//user:pass@cdn")).unwrap();
+    assert_eq!(found.uri().to_string(), signed);
+    assert_eq!(found.to_string(), "cdn.test:8443");
+}
+
+#[test]
+fn an_allowed_host_is_known_in_any_spelling_and_no_other_is() {
+    for (name, address, expected) in [
+        ("IMG.test", "https://img.TEST:8443/x", true),
+        ("img.test:443", "https://img.test", true),
+        ("img.test:80", "https://img.test", false),
+        ("img.test", "https://img.test@other.test", false),
+        ("img.test", "https://other.test\\@img.test", false),
+        ("[0:0:0:0:0:0:0:1]:81", "http://[0:0:0:0:0:0:0:1]:81", true),
+    ] {
+        assert_eq!(url(address).is_on(name), expected, "{name} {address}");
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn only_a_leading_tilde_is_the_home_folder_and_a_path_need_not_be_text() {
+    use std::ffi::OsStr;
+    use std::os::unix::ffi::OsStrExt;
+
+    let cases: [(&[u8], &[u8]); 5] =
+        [(b"~", b"/h\xFF"), (b"~/\xE9", b"/h\xFF/\xE9"), (b"~x/a", b"~x/a"), (b"a/~", b"a/~"), (b"$HOME", b"$HOME")];
+    for (given, expected) in cases {
+        let variables: [(&str, &[u8]); 2] = [("HF_HUB_CACHE", given), ("HOME", b"/h\xFF")];
+        let lookup = |name: &str| Some(OsStr::from_bytes(variables.iter().find(|(key, _)| *key == name)?.1).into());
+        assert_eq!(crate::hub::settings::Settings::read(&lookup).unwrap().cache, OsStr::from_bytes(expected));
+    }
+}
+
+#[test]
 fn token_goes_only_to_the_same_origin_or_its_upgrade() {
     for (hub, other, expected) in [
         ("https://hub.test", "https://HUB.test:443/x", true),
