@@ -8,6 +8,8 @@
 //!     snapshots/COMMIT/FILE               a relative link to a blob
 //!     .no_exist/COMMIT/FILE               an empty file: the commit has no FILE
 //!     trees/COMMIT.json                   the commit's files, where huggingface_hub has listed them
+//!     .halfbyte/verdicts/PATH             whether the file at PATH in this folder matched its hash
+//!     .halfbyte/replaced/COMMIT/FILE      what a small FILE held when it was found changed
 //! ```
 
 use std::fs::{self, File, TryLockError};

@@ -5,39 +5,61 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
 use halfbyte_core::Result;
-use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 use super::api::{Api, Blob};
 use super::cache::Cache;
 use super::disk::disk_error;
 use super::failure::Failure;
-use super::names::{Commit, Etag, FileName};
+use super::integrity::{Condition, has_hash};
+use super::names::{Commit, FileName};
 use super::snapshot::Snapshot;
 use crate::report::{Report, Reporter};
 
 const BUFFER_BYTES: usize = 256 << 10;
 
-/// Downloads `file` unless the snapshot has it, or the cache has its blob.
+/// Downloads `file` unless the snapshot has it undamaged, or the cache has its blob.
 pub(super) fn ensure(api: &Api, cache: &Cache, snapshot: &Snapshot, file: &FileName, report: Reporter) -> Result<()> {
-    if snapshot.has(file) {
-        return Ok(());
-    }
     let commit = snapshot.commit();
     let give_up = |failure| api.give_up(file, failure);
-    let blob = api.backoff().run(report, || api.describe(commit, file)).map_err(give_up)?;
-    let lock =
-        cache.lock_blob(&blob.etag, || report(Report::Notice(&format!("waiting for another download of {file}"))))?;
+    let blob = match snapshot.condition(file, None, report) {
+        Some(Condition::Usable) => return Ok(()),
+        // Nothing says that this file is damaged, so it is not worth a wait or a failure.
+        Some(Condition::Unidentified) => match api.describe(commit, file) {
+            Ok(blob) => blob,
+            Err(failure) => {
+                report(Report::Notice(&format!("{failure}; using the cached {file} unchecked")));
+                return Ok(());
+            }
+        },
+        Some(Condition::Damaged) | None => api.backoff().run(report, || api.describe(commit, file)).map_err(give_up)?,
+    };
+    let etag = &blob.etag;
+    let lock = cache.lock_blob(etag, || report(Report::Notice(&format!("waiting for another download of {file}"))))?;
     // Whoever held the lock may have done the work.
-    if snapshot.has(file) {
+    let condition = snapshot.condition(file, Some(etag), report);
+    if condition == Some(Condition::Usable) {
         return Ok(());
     }
+
+    let stored = snapshot.blob(etag);
     let fresh = !lock.blob.exists();
-    let is_cached = fs::metadata(&lock.blob).is_ok_and(|found| found.len() == blob.size);
+    let is_cached = fs::metadata(&lock.blob).is_ok_and(|found| found.len() == blob.size)
+        && stored.condition(Some(etag), || report(Report::Notice(&format!("checking the cached {file}"))))
+            == Condition::Usable;
+    let is_damaged = condition.is_some() || !(fresh || is_cached);
+    if is_damaged {
+        let copy = snapshot.keep_copy(file)?.map(|copy| format!(", and keeping what it held as {}", copy.display()));
+        let notice = format!("the cached {file} is damaged or changed; fetching it again{}", copy.unwrap_or_default());
+        report(Report::Notice(&notice));
+    }
     if !is_cached {
         Transfer::open(api, commit, file, &blob, &lock.partial)?.finish(report).map_err(give_up)?;
         fs::rename(&lock.partial, &lock.blob).map_err(disk_error(&lock.blob))?;
+        stored.mark_intact(etag);
     }
-    cache.link(&lock, fresh, snapshot, file)
+    cache.link(&lock, fresh, snapshot, file)?;
+    snapshot.mark_intact(file, etag);
+    Ok(())
 }
 
 struct Transfer<'a> {
@@ -125,21 +147,6 @@ impl<'a> Transfer<'a> {
 
     /// Hashes what is on disk rather than what arrived, which covers resumed bytes too.
     fn is_intact(&mut self) -> io::Result<bool> {
-        if self.done != self.blob.size {
-            return Ok(false);
-        }
-        let (algorithm, header) = match self.blob.etag {
-            Etag::Git(_) => (&SHA1_FOR_LEGACY_USE_ONLY, format!("blob {}\0", self.blob.size)),
-            Etag::Lfs(_) => (&SHA256, String::new()),
-        };
-        let mut hash = Context::new(algorithm);
-        hash.update(header.as_bytes());
-        let mut buffer = vec![0; BUFFER_BYTES];
-        self.partial.rewind()?;
-        while let count @ 1.. = self.partial.read(&mut buffer)? {
-            hash.update(&buffer[..count]);
-        }
-        let digest: String = hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-        Ok(digest == self.blob.etag.as_str())
+        Ok(self.done == self.blob.size && has_hash(&mut self.partial, &self.blob.etag)?)
     }
 }

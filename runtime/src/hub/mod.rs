@@ -8,6 +8,7 @@ mod download;
 mod failure;
 mod http;
 mod id;
+mod integrity;
 mod media;
 mod model;
 mod names;

@@ -9,6 +9,7 @@ use super::cache::Cache;
 use super::download;
 use super::failure::Failure;
 use super::id::ModelId;
+use super::integrity::Condition;
 use super::names::FileName;
 use super::settings::Settings;
 use super::snapshot::Snapshot;
@@ -32,7 +33,7 @@ impl HubModel {
         Ok(Some(Self { id, settings: Settings { cache: cache.unwrap_or(settings.cache), ..settings } }))
     }
 
-    /// Returns a folder with one commit of the model, downloading what the cache lacks.
+    /// Returns a folder with one commit of the model, downloading what the cache lacks or holds damaged.
     ///
     /// The folder has those of `documents` that the repository has and, if `weights`, its safetensors or else its
     /// `pytorch_model` files. Offline, or when the hub does not answer, the cached commit is used.
@@ -40,17 +41,26 @@ impl HubModel {
         let id = &self.id;
         let documents = documents.iter().map(|name| document_name(name)).collect::<Result<Vec<_>>>()?;
         let cache = Cache::new(&self.settings, id);
-        let cached = cache.current().filter(|snapshot| snapshot.can_serve(&documents, weights));
+        let current = cache.current();
+        let survey = current.as_ref().map(|snapshot| snapshot.survey(&documents, weights, report)).unwrap_or_default();
+        let files_that_are = |condition| {
+            Vec::from_iter(survey.iter().filter(|(_, found)| *found == condition).map(|(file, _)| file.as_str()))
+        };
+        let damaged = files_that_are(Condition::Damaged);
+        let cached = current.filter(|snapshot| damaged.is_empty() && snapshot.can_serve(&documents, weights));
+        // A commit never changes, so for a whole copy of one the hub can only supply hashes.
+        let is_final = id.commit().is_some()
+            && cached.as_ref().is_some_and(|snapshot| snapshot.unaccounted(&documents).is_empty());
         if let Some(snapshot) = &cached
-            && id.commit().is_some()
-            && snapshot.unaccounted(&documents).is_empty()
+            && is_final
+            && files_that_are(Condition::Unidentified).is_empty()
         {
             return Ok(snapshot.folder());
         }
         if self.settings.offline {
             return match cached {
                 Some(snapshot) => Ok(use_unchecked(id, &snapshot, &documents, report)),
-                None => Err(self.not_cached("HF_HUB_OFFLINE is set; unset it to download the model")),
+                None => Err(self.not_cached(&damaged, "HF_HUB_OFFLINE is set; unset it to download the model")),
             };
         }
 
@@ -59,10 +69,10 @@ impl HubModel {
         match (listing, cached) {
             (Ok(listing), _) => update(id, &api, &cache, &listing, &documents, weights, report),
             (Err(Failure::Fatal(error)), None) => Err(error),
-            (Err(Failure::Fatal(error)), Some(_)) => {
+            (Err(Failure::Fatal(error)), Some(_)) if !is_final => {
                 Err(Error::Download(format!("{error}; or set HF_HUB_OFFLINE=1 to use the cached copy")))
             }
-            (Err(failure), None) => Err(self.not_cached(&failure.with_advice())),
+            (Err(failure), None) => Err(self.not_cached(&damaged, &failure.with_advice())),
             (Err(failure), Some(snapshot)) => {
                 report(Report::Notice(&format!("{failure}; using the cached copy of {id}")));
                 Ok(use_unchecked(id, &snapshot, &documents, report))
@@ -70,9 +80,12 @@ impl HubModel {
         }
     }
 
-    fn not_cached(&self, reason: &str) -> Error {
+    fn not_cached(&self, damaged: &[&str], reason: &str) -> Error {
         let id = &self.id;
-        Error::Download(format!("{id}: there is no whole copy in {}, and {reason}", self.settings.cache.display()))
+        let cache = self.settings.cache.display();
+        let damage =
+            if damaged.is_empty() { String::new() } else { format!(" (damaged or changed: {})", damaged.join(", ")) };
+        Error::Download(format!("{id}: there is no whole copy in {cache}{damage}, and {reason}"))
     }
 }
 

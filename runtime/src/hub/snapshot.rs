@@ -2,15 +2,20 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use halfbyte_core::Result;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::disk::{create_parent, disk_error};
-use super::names::{Commit, FileName};
+use super::integrity::{Condition, Stored};
+use super::names::{Commit, Etag, FileName};
 use super::weights::Layout;
+use crate::report::{Report, Reporter};
+
+/// People edit settings and templates in the cache, and those are smaller than this.
+const MAX_EDITED_BYTES: u64 = 1 << 20;
 
 pub(super) struct Snapshot {
     /// The model's folder in the cache.
@@ -50,18 +55,69 @@ impl Snapshot {
         self.path(file).is_file()
     }
 
+    /// `None` if the file was never here. `etag` is its hash, if the hub has said.
+    pub(super) fn condition(&self, file: &FileName, etag: Option<&Etag>, report: Reporter) -> Option<Condition> {
+        if !self.has(file) {
+            return self.path(file).is_symlink().then_some(Condition::Damaged);
+        }
+        let on_wait = || report(Report::Notice(&format!("checking the cached {file}")));
+        Some(match self.linked_etag(file) {
+            Some(linked) => self.blob(&linked).condition(Some(&linked), on_wait),
+            None => self.unlinked(file).condition(etag, on_wait),
+        })
+    }
+
+    /// The condition of each of `documents` that is here and, if `weights`, of each file of those.
+    pub(super) fn survey(&self, documents: &[FileName], weights: bool, report: Reporter) -> Vec<(FileName, Condition)> {
+        let mut files = documents.to_vec();
+        if let Some(layout) = Layout::find(|file| self.has(file) || self.path(file).is_symlink()).filter(|_| weights) {
+            files.push(layout.entry());
+            files.extend(layout.shards(&self.path(&layout.entry())).unwrap_or_default());
+        }
+        files.into_iter().filter_map(|file| self.condition(&file, None, report).map(|found| (file, found))).collect()
+    }
+
+    /// Records that `file` has just been verified. A link's verdict is its blob's.
+    pub(super) fn mark_intact(&self, file: &FileName, etag: &Etag) {
+        if self.linked_etag(file).is_none() {
+            self.unlinked(file).mark_intact(etag);
+        }
+    }
+
+    /// Copies a file that is about to be replaced, if someone may have edited it, and says where to.
+    pub(super) fn keep_copy(&self, file: &FileName) -> Result<Option<PathBuf>> {
+        let path = self.path(file);
+        if !fs::metadata(&path).is_ok_and(|found| (1..=MAX_EDITED_BYTES).contains(&found.len())) {
+            return Ok(None);
+        }
+        let copy = self.root.join(".halfbyte/replaced").join(self.commit.as_str()).join(file.to_path());
+        create_parent(&copy)?;
+        fs::copy(path, &copy).map_err(disk_error(&copy))?;
+        Ok(Some(copy))
+    }
+
+    pub(super) fn blob(&self, etag: &Etag) -> Stored {
+        Stored::new(&self.root, &Path::new("blobs").join(etag.as_str()))
+    }
+
+    fn unlinked(&self, file: &FileName) -> Stored {
+        Stored::new(&self.root, &Path::new("snapshots").join(self.commit.as_str()).join(file.to_path()))
+    }
+
+    /// A blob is named by its hash.
+    fn linked_etag(&self, file: &FileName) -> Option<Etag> {
+        Etag::parse(fs::read_link(self.path(file)).ok()?.file_name()?.to_str()?)
+    }
+
     pub(super) fn has_weights(&self) -> bool {
         let shards = Layout::find(|file| self.has(file)).map(|layout| layout.shards(&self.path(&layout.entry())));
         matches!(shards, Some(Ok(shards)) if shards.iter().all(|shard| self.has(shard)))
     }
 
-    /// Whether the snapshot can stand in for the hub. It must have all the weights, no lost document, and not every
-    /// document in doubt.
+    /// Whether the snapshot can stand in for the hub. It must have all the weights, and not every document in doubt.
     pub(super) fn can_serve(&self, documents: &[FileName], weights: bool) -> bool {
-        let is_dangling = |file| self.path(file).is_symlink() && !self.has(file);
         self.folder().is_dir()
             && (!weights || self.has_weights())
-            && !documents.iter().any(is_dangling)
             && (documents.iter().any(|file| self.has(file)) || self.unaccounted(documents).is_empty())
     }
 

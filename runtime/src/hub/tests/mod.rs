@@ -2,6 +2,7 @@
 
 mod cache;
 mod fixture;
+mod mending;
 mod network;
 mod offline;
 mod parsing;
