@@ -7,8 +7,10 @@ use halfbyte::internal::{Files, Folder, open_backend};
 use halfbyte_core::Result;
 
 use crate::calibration::{Layer, Runner, Streams, Windows, total_rows};
+use crate::checksum::Checksums;
 use crate::fingerprint::fingerprints;
 use crate::job::Job;
+use crate::mending::{self, Need};
 use crate::report::Report;
 use crate::settings::{Progress, Scheme, Settings};
 use crate::text::Corpus;
@@ -18,13 +20,16 @@ use crate::{awq, memory, output, quality};
 const CORPUS: &str = "tokens.json";
 /// Each finished layer's error. Saving this file is what finishes a layer.
 const ERRORS: &str = "layers.json";
+/// The checksum of each shard that need not be written again.
+const CHECKSUMS: &str = "checksums.json";
 
 /// Passes of a layer over the calibration windows: dense, quantized, and two for the Hessians.
 const CALIBRATION_PASSES: usize = 4;
 /// Passes of a layer over the held-out windows: dense, quantized, and one for its error.
 const HELD_OUT_PASSES: usize = 3;
 
-/// Writes the model in `folder` as `settings` say, or goes on from where the same call was stopped.
+/// Writes the model in `folder` as `settings` say, or goes on from where the same call was stopped, or mends what it
+/// left.
 pub fn quantize(folder: &Folder, settings: Settings, listener: &mut dyn FnMut(Progress<'_>)) -> Result<Report> {
     let job = Job::new(folder, settings, listener)?;
     let (backend, reasons) = open_backend(&job.settings.load)?;
@@ -33,38 +38,60 @@ pub fn quantize(folder: &Folder, settings: Settings, listener: &mut dyn FnMut(Pr
     listener(Progress::Notice(&format!("layers run on the {name} backend: {details}")));
     memory::check(&job, &*backend, listener)?;
 
-    let workdir = match Workdir::open(&job.settings.output, folder.path(), &fingerprints(&job)?)? {
-        Opened::Finished(report) => {
-            listener(Progress::Notice("the folder already holds this very conversion"));
-            return Ok(*report);
-        }
-        Opened::Unfinished(workdir) => workdir,
+    let output = &job.settings.output;
+    let (workdir, finished) = match Workdir::open(output, folder.path(), &fingerprints(&job, listener)?)? {
+        Opened::Unfinished(workdir) => (workdir, None),
+        Opened::Finished(mut report) => match mending::examine(&job, &report, listener)? {
+            Need::Nothing => return Ok(*report),
+            Need::Copies => {
+                let workdir = Workdir::reopen(output, &report)?;
+                mending::clear(&job, &workdir, &mut report.sha256, listener)?;
+                output::finish(&job, workdir, &mut report, listener)?;
+                return Ok(*report);
+            }
+            Need::Layers => (Workdir::reopen(output, &report)?, Some(*report)),
+        },
     };
     let corpus = match workdir.load_state(CORPUS)? {
         Some(corpus) => corpus,
         None => Corpus::gather(&job, listener).inspect_err(|_| workdir.abandon())?,
     };
     workdir.save_state(CORPUS, &corpus)?;
+    // Until here a failure leaves a finished folder as it was.
+    if let Some(report) = finished {
+        mending::unfinish(&job, &workdir, report, CHECKSUMS, listener)?;
+    }
+
+    let mut written: Checksums = workdir.load_state(CHECKSUMS)?.unwrap_or_default();
+    let mut errors: Vec<f64> = workdir.load_state(ERRORS)?.unwrap_or_default();
+    if mending::clear_shards(&job, &workdir, errors.len(), &mut written, listener)? {
+        // Only the latest layer's input is kept, so the text passes through every layer again.
+        errors.clear();
+        workdir.save_state(ERRORS, &errors)?;
+    }
 
     let windows = Windows::of(&corpus);
     let mut runner = Runner::new(backend, windows.longest(), listener);
-    let errors = convert_layers(&job, &workdir, &mut runner, &corpus, &windows)?;
+    convert_layers(&job, &workdir, &mut runner, &corpus, &windows, &mut errors, &mut written)?;
     let outputs = Streams::open(&workdir, errors.len(), job.config().hidden)?;
     let report = quality::report(&job, &mut runner, &corpus, &windows, &outputs, errors, workdir.fingerprint())?;
-    output::finish(&job, workdir, &report)?;
+    drop(runner);
+    let mut report = Report { sha256: written, ..report };
+    output::finish(&job, workdir, &mut report, listener)?;
     Ok(report)
 }
 
-/// Returns each layer's own error on the held-out text.
+/// Converts the layers after those in `errors`, and adds each one's own error on the held-out text.
 fn convert_layers(
     job: &Job,
     workdir: &Workdir,
     runner: &mut Runner,
     corpus: &Corpus,
     windows: &Windows,
-) -> Result<Vec<f64>> {
+    errors: &mut Vec<f64>,
+    written: &mut Checksums,
+) -> Result<()> {
     let layers = job.config().layers.len();
-    let mut errors: Vec<f64> = workdir.load_state(ERRORS)?.unwrap_or_default();
     if errors.is_empty() {
         Streams::embed(job, workdir, corpus)?;
     } else {
@@ -74,14 +101,23 @@ fn convert_layers(
         CALIBRATION_PASSES * total_rows(&windows.calibration) + HELD_OUT_PASSES * total_rows(&windows.held_out);
     runner.begin_task("layers", errors.len() * rows_per_layer, layers * rows_per_layer);
     for index in errors.len()..layers {
-        errors.push(convert_layer(job, index, workdir, runner, windows)?);
-        workdir.save_state(ERRORS, &errors)?;
+        errors.push(convert_layer(job, index, workdir, runner, windows, written)?);
+        workdir.save_state(CHECKSUMS, written)?;
+        workdir.save_state(ERRORS, errors)?;
         Streams::discard(workdir, index);
     }
-    Ok(errors)
+    Ok(())
 }
 
-fn convert_layer(job: &Job, index: usize, workdir: &Workdir, runner: &mut Runner, windows: &Windows) -> Result<f64> {
+/// A layer whose shard is as it was `written` is only run.
+fn convert_layer(
+    job: &Job,
+    index: usize,
+    workdir: &Workdir,
+    runner: &mut Runner,
+    windows: &Windows,
+    written: &mut Checksums,
+) -> Result<f64> {
     let config = job.config();
     let all_windows = windows.all();
     let inputs = Streams::open(workdir, index, config.hidden)?;
@@ -90,16 +126,19 @@ fn convert_layer(job: &Job, index: usize, workdir: &Workdir, runner: &mut Runner
     dense.load(runner)?;
     let dense_output = dense.forward(runner, &inputs.dense, &all_windows, workdir, &Streams::dense_name(index + 1))?;
     let shard_name = output::shard_name(index, config);
-    let mut shard = workdir.create_partial()?;
-    match &job.settings.scheme {
-        Scheme::Int8 => output::int8::write(&dense, &mut shard)?,
-        Scheme::Awq { .. } => {
-            let samples =
-                awq::Samples { input: &inputs.quantized, target: &dense_output, windows: &windows.calibration };
-            output::awq::write(&dense, &awq::quantize_layer(job, &dense, runner, &samples)?, &mut shard)?;
+    if !mending::has_checksum(job, &shard_name, written) {
+        let mut shard = workdir.create_partial()?;
+        match &job.settings.scheme {
+            Scheme::Int8 => output::int8::write(&dense, &mut shard)?,
+            Scheme::Awq { .. } => {
+                let samples =
+                    awq::Samples { input: &inputs.quantized, target: &dense_output, windows: &windows.calibration };
+                output::awq::write(&dense, &awq::quantize_layer(job, &dense, runner, &samples)?, &mut shard)?;
+            }
         }
+        workdir.publish(shard, &shard_name)?;
+        written.insert(shard_name.clone(), workdir.checksum(&shard_name)?);
     }
-    workdir.publish(shard, &shard_name)?;
     dense.release(runner);
 
     let files = Files::new(workdir.folder());

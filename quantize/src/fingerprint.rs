@@ -7,17 +7,19 @@ use pollster::block_on;
 use ring::digest::{Context, SHA256};
 use serde_json::{Value, json};
 
+use crate::checksum::hex;
 use crate::job::Job;
-use crate::settings::Scheme;
+use crate::settings::{Listener, Progress, Scheme};
 use crate::text::{file, max_file_bytes};
 use crate::text_source::TextSource;
 
-/// How much of each tensor goes into the fingerprint. Any fine-tune changes some of it.
-const SAMPLED_BYTES: u64 = 4096;
+/// How much of each tensor format 1 hashed.
+const SAMPLED_BYTES: usize = 4096;
+const CHUNK_BYTES: u64 = 1 << 20;
 
 /// Hashes of all that the output's bytes depend on, apart from the backend. The first is for a new conversion, and the
 /// others are what earlier formats gave the same one.
-pub fn fingerprints(job: &Job) -> Result<Vec<String>> {
+pub fn fingerprints(job: &Job, listener: Listener) -> Result<Vec<String>> {
     let mut scheme = job.settings.scheme.clone();
     let mut start = Context::new(&SHA256);
     if let Scheme::Awq { calibration: Some(calibration), .. } = &mut scheme
@@ -27,21 +29,26 @@ pub fn fingerprints(job: &Job) -> Result<Vec<String>> {
         // The file's content counts, and not its path.
         calibration.source = TextSource::File(Default::default());
     }
-    let mut hashes = [settings_text(job, &scheme)?, version_1_text(job, &scheme)].map(|text| {
+    let [mut whole, mut sampled] = [settings_text(job, &scheme)?, version_1_text(job, &scheme)].map(|text| {
         let mut hash = start.clone();
         hash.update(text.as_bytes());
         hash
     });
-    for tensor in job.tensors.sorted() {
+    let tensors = job.tensors.sorted();
+    for (done, tensor) in tensors.iter().enumerate() {
+        listener(Progress::Step { task: "reading", done, total: tensors.len() });
+        whole.update(tensor.name.as_bytes());
+        sampled.update(tensor.name.as_bytes());
         let (file, bytes) = tensor.extent();
-        let sample = block_on(job.folder.source().read(file, bytes.start..bytes.end.min(bytes.start + SAMPLED_BYTES)))?;
-        for hash in &mut hashes {
-            hash.update(tensor.name.as_bytes());
-            hash.update(&sample);
+        for start in bytes.clone().step_by(CHUNK_BYTES as usize) {
+            let chunk = block_on(job.folder.source().read(file, start..bytes.end.min(start + CHUNK_BYTES)))?;
+            whole.update(&chunk);
+            if start == bytes.start {
+                sampled.update(&chunk[..chunk.len().min(SAMPLED_BYTES)]);
+            }
         }
     }
-    let hex = |hash: Context| hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-    Ok(hashes.map(hex).into())
+    Ok(vec![hex(whole.finish()), hex(sampled.finish())])
 }
 
 /// The options and `config.json`, whatever its spacing or order. No type of ours shapes it, so those are free to change.

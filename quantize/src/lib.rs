@@ -3,6 +3,7 @@
 //! A module imports only from earlier lines:
 //!
 //! ```text
+//! checksum
 //! text_source, report
 //! settings
 //! job
@@ -10,15 +11,18 @@
 //! calibration, fingerprint
 //! awq, quality
 //! output, memory
+//! mending
 //! conversion
 //! ```
 
 mod awq;
 mod calibration;
+mod checksum;
 mod conversion;
 mod fingerprint;
 mod job;
 mod memory;
+mod mending;
 mod output;
 mod quality;
 mod report;

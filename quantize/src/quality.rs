@@ -72,6 +72,7 @@ pub fn report(
         worst_layers,
         layer_errors,
         fingerprint: fingerprint.into(),
+        sha256: Default::default(),
     })
 }
 

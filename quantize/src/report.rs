@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::checksum::Checksums;
+
 /// What a conversion made, and how much accuracy that cost.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Report {
@@ -27,6 +29,9 @@ pub struct Report {
     pub layer_errors: Vec<f64>,
     /// A hash of the model, the text and the settings.
     pub fingerprint: String,
+    /// The SHA-256 of every other file that the conversion wrote. The first release kept none.
+    #[serde(default, skip_serializing_if = "Checksums::is_empty")]
+    pub sha256: Checksums,
 }
 
 /// One of [`Report::layer_errors`].

@@ -11,7 +11,9 @@ use halfbyte_core::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::checksum;
 use crate::report::Report;
+use crate::settings::{Listener, Progress};
 
 pub const CONFIG: &str = "config.json";
 pub const REPORT: &str = "quantization_report.json";
@@ -23,6 +25,7 @@ const PARTIAL: &str = "draft";
 const CLUTTER: [&str; 4] = [".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"];
 
 pub enum Opened {
+    /// The conversion ran to its end here. Its files may have changed since.
     Finished(Box<Report>),
     Unfinished(Workdir),
 }
@@ -38,25 +41,39 @@ pub struct Workdir {
 impl Workdir {
     /// Takes an empty folder, or one that holds the conversion that has these `fingerprints`. A new one gets the first.
     pub fn open(folder: &Path, source: &Path, fingerprints: &[String]) -> Result<Opened> {
-        let refuse = |problem: &str| Err(Error::file(folder.display(), format!("{problem}; give another --work-dir")));
+        let refuse = |problem: &str| Err(refusal(folder, problem));
         if lies_within(folder, source) {
             return refuse("is the model's own folder or inside it, which is never written to");
         }
-        let state = folder.join(STATE);
-        let existed = folder.exists();
-        if existed && !folder.is_dir() {
+        if folder.exists() && !folder.is_dir() {
             return refuse("is a file");
         }
-        if let Some(report) = finished_report(folder, fingerprints) {
-            fs::remove_dir_all(state).ok();
-            return Ok(Opened::Finished(Box::new(report)));
+        match read_report(folder) {
+            Some(report) if fingerprints.contains(&report.fingerprint) => {
+                return Ok(Opened::Finished(Box::new(report)));
+            }
+            Some(_) => {
+                return refuse("already holds other files: a conversion of other weights, or with other settings");
+            }
+            None => {}
         }
         if let Some(name) = first_visible_file(folder)
-            && !state.join(JOB).exists()
+            && !folder.join(STATE).join(JOB).exists()
         {
             return refuse(&format!("already holds other files, such as {}", name.display()));
         }
+        Self::take(folder, fingerprints).map(Opened::Unfinished)
+    }
 
+    /// Takes the folder of a finished conversion, to mend it.
+    pub fn reopen(folder: &Path, report: &Report) -> Result<Self> {
+        Self::take(folder, std::slice::from_ref(&report.fingerprint))
+    }
+
+    fn take(folder: &Path, fingerprints: &[String]) -> Result<Self> {
+        let refuse = |problem: &str| Err(refusal(folder, problem));
+        let state = folder.join(STATE);
+        let existed = folder.exists();
         let lock = fs::create_dir_all(&state)
             .and_then(|()| File::create(state.join("lock")))
             .map_err(|cause| unwritable(folder, cause))?;
@@ -74,7 +91,7 @@ impl Workdir {
             );
         }
         workdir.save_state(JOB, &workdir.fingerprint)?;
-        Ok(Opened::Unfinished(workdir))
+        Ok(workdir)
     }
 
     pub fn folder(&self) -> &Path {
@@ -114,19 +131,42 @@ impl Workdir {
             .map_err(|cause| unwritable(&self.folder, cause))
     }
 
-    pub fn publish_json(&self, name: &str, value: &impl Serialize) -> Result<()> {
-        self.publish(self.write_json(serde_json::to_string_pretty(value))?, name)
+    pub fn publish_bytes(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        let mut file = self.create_partial()?;
+        file.write(bytes)?;
+        self.publish(file, name)
+    }
+
+    /// Removes a file of the model, if it is there.
+    pub fn remove(&self, name: &str) -> Result<()> {
+        match fs::remove_file(self.folder.join(name)) {
+            Err(cause) if cause.kind() != ErrorKind::NotFound => Err(unwritable(&self.folder, cause)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Renames a file that may be someone's work to the first free `NAME.N.bak`, and says so.
+    pub fn set_aside(&self, name: &str, listener: Listener) -> Result<()> {
+        let backup = |number: u32| format!("{name}.{number}.bak");
+        let taken = (1..).take_while(|&number| self.folder.join(backup(number)).symlink_metadata().is_ok()).count();
+        let backup = backup(taken as u32 + 1);
+        fs::rename(self.folder.join(name), self.folder.join(&backup))
+            .map_err(|cause| unwritable(&self.folder, cause))?;
+        listener(Progress::Notice(&format!("{name} may not be what the conversion wrote, so it is kept as {backup}")));
+        Ok(())
     }
 
     pub fn save_state(&self, name: &str, value: &impl Serialize) -> Result<()> {
-        self.keep_as_state(self.write_json(serde_json::to_string(value))?, name)
+        let text = serde_json::to_string(value).map_err(|cause| unwritable(&self.folder, cause.into()))? + "\n";
+        let mut file = self.create_partial()?;
+        file.write(text.as_bytes())?;
+        self.keep_as_state(file, name)
     }
 
-    fn write_json(&self, json: serde_json::Result<String>) -> Result<PartialFile> {
-        let mut file = self.create_partial()?;
-        let text = json.map_err(|cause| unwritable(&self.folder, cause.into()))? + "\n";
-        file.write(text.as_bytes())?;
-        Ok(file)
+    /// The checksum of a file of the model.
+    pub fn checksum(&self, name: &str) -> Result<String> {
+        let path = self.folder.join(name);
+        checksum::of_file(&path).map_err(|cause| Self::damaged(&path, cause))
     }
 
     pub fn load_state<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
@@ -169,10 +209,23 @@ impl PartialFile {
     }
 }
 
-/// The report in `folder`, if the conversion that has these `fingerprints` ran to its end there.
-fn finished_report(folder: &Path, fingerprints: &[String]) -> Option<Report> {
-    let report: Report = serde_json::from_slice(&fs::read(folder.join(REPORT)).ok()?).ok()?;
-    (fingerprints.contains(&report.fingerprint) && folder.join(CONFIG).exists()).then_some(report)
+/// Removes what a conversion left if it was stopped just as it ended.
+pub fn remove_state(folder: &Path) {
+    fs::remove_dir_all(folder.join(STATE)).ok();
+}
+
+/// The bytes of a JSON file of the model.
+pub fn pretty_json(value: &impl Serialize) -> Result<Vec<u8>> {
+    let text = serde_json::to_string_pretty(value).map_err(|cause| Error::Request(cause.to_string()))?;
+    Ok((text + "\n").into())
+}
+
+fn read_report(folder: &Path) -> Option<Report> {
+    serde_json::from_slice(&fs::read(folder.join(REPORT)).ok()?).ok()
+}
+
+fn refusal(folder: &Path, problem: &str) -> Error {
+    Error::file(folder.display(), format!("{problem}; give another --work-dir"))
 }
 
 /// The first name in `folder`, in sorted order, that is neither the state's nor clutter.
