@@ -5,6 +5,9 @@ mod console;
 mod flags;
 mod foreign;
 mod input;
+#[cfg(all(target_os = "linux", feature = "wgpu"))]
+#[expect(unsafe_code, reason = "a C library takes this setting only from the environment")]
+mod wayland;
 
 use std::process::ExitCode;
 
@@ -47,6 +50,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    #[cfg(all(target_os = "linux", feature = "wgpu"))]
+    wayland::rule_out_if_absent();
     let parser = Command::command().mut_subcommands(|command| command.mut_args(accept_underscores));
     let matches = parser.get_matches_from(foreign::arguments());
     let outcome = match Command::from_arg_matches(&matches).unwrap_or_else(|usage| usage.exit()) {

@@ -4,6 +4,7 @@
 
 mod counts;
 mod failures;
+mod headless;
 mod lavapipe;
 mod models;
 mod op_suite;

@@ -12,6 +12,7 @@ mod install;
 mod lavapipe;
 mod listening;
 mod lm_eval;
+mod mesa;
 mod package;
 mod shell;
 mod test;

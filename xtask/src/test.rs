@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 
 use crate::cuda::{self, Simulation};
+use crate::mesa::Mesa;
 use crate::shell::{Checked, command, python_tools};
 use crate::{browsers, counts, lavapipe, web};
 
@@ -22,11 +23,6 @@ pub fn run_quick() -> Result<()> {
 
 /// The fastest checks come first. Many stages use one core or wait for downloads, so two run at once.
 pub fn run_all() -> Result<()> {
-    for (tool, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
-        if command("cargo", tool).arg("--version").read().is_err() {
-            command("rustup", "component add").arg(component).run()?;
-        }
-    }
     check_format()?;
     let (simulation, (python, mut environment)) = side_by_side(lint_and_build, || {
         let python = python_tools()?;
@@ -37,6 +33,7 @@ pub fn run_all() -> Result<()> {
         lint_web()?;
         browsers::install_chromium()?;
         let mut environment = lavapipe::environment()?;
+        environment.push(("HALFBYTE_MESA", Mesa::install()?.prefix.into()));
         environment.push(browsers::install_firefox()?);
         Ok((python, environment))
     })?;
