@@ -103,7 +103,9 @@ const QUIET = ["background-networking", "component-update", "sync", "quic"].map(
 
 export function browserPath() {
   const candidates = process.env.PATH.split(delimiter).map((folder) => join(folder, "chromium"));
-  return candidates.find(existsSync) ?? chromium.executablePath();
+  const found = candidates.find(existsSync);
+  if (!found) throw new Error("there is no `chromium` on the PATH; `cargo xtask test` installs Debian's");
+  return found;
 }
 
 /**

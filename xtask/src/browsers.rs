@@ -1,24 +1,19 @@
 //! Installs the browsers that test the npm package.
 
 use std::ffi::OsString;
-use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::shell::{Checked, command, conda};
-use crate::web::tool;
 
-/// Debian's Chromium where that can be installed, and else Playwright's own.
+/// Installs Debian's Chromium, unless there is a `chromium`.
 pub fn install_chromium() -> Result<()> {
-    let is_root = command("id", "-u").read()?.trim() == "0";
     if command("chromium", "--version").read().is_ok() {
-        Ok(())
-    } else if is_root && Path::new("/etc/debian_version").exists() {
-        command("apt-get", "update -qq").run()?;
-        command("apt-get", "install -qq --yes --no-install-recommends chromium").read().map(drop)
-    } else {
-        tool("playwright-core", "install --no-shell chromium")?.run()
+        return Ok(());
     }
+    let advice = "put a `chromium` on the PATH, or on Debian run this once as root";
+    command("apt-get", "update -qq").run().context(advice)?;
+    command("apt-get", "install -qq --yes --no-install-recommends chromium").read().context(advice).map(drop)
 }
 
 /// Installs conda-forge's Firefox, and returns the variable that names it to the tests.

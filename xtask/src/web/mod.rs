@@ -43,24 +43,16 @@ pub fn tool(name: &str, words: &str) -> Result<Command> {
     Ok(tool)
 }
 
-/// A cargo command for the package's wasm.
+/// A cargo command for the package's wasm. It rebuilds the standard library, which only that library's own compiler can
+/// do, so conda-forge supplies both.
 pub fn cargo(verb: &str) -> Result<Command> {
+    let programs = conda("wasm", "rust=1.95 rust-src=1.95")?.join("bin");
+    let others = std::env::var_os("PATH").unwrap_or_default();
+    let path = std::env::join_paths([programs].into_iter().chain(std::env::split_paths(&others)))?;
     let mut cargo = command("cargo", &format!("{verb} --locked --package halfbyte-wasm --target {WASM}"));
     cargo.args(["--lib", "--examples", "--config", THREADS_CONFIG]).env("RUSTC_BOOTSTRAP", "1");
-    if add_std_source().is_err() {
-        // A standard library builds only with its own compiler, so conda-forge supplies both.
-        let programs = conda("wasm", &format!("rust=1.96 rust-src=1.96 rust-std-{WASM}=1.96"))?.join("bin");
-        let others = std::env::var_os("PATH").unwrap_or_default();
-        let path = std::env::join_paths([programs].into_iter().chain(std::env::split_paths(&others)))?;
-        cargo.env("PATH", path).env_remove("RUSTC").env_remove("CARGO");
-    }
+    cargo.env("PATH", path).env_remove("RUSTC").env_remove("CARGO");
     Ok(cargo)
-}
-
-/// Installs the standard library's source, unless it is there.
-fn add_std_source() -> Result<()> {
-    let source = Path::new(command("rustc", "--print sysroot").read()?.trim()).join("lib/rustlib/src/rust/library");
-    if source.exists() { Ok(()) } else { command("rustup", "component add rust-src").run() }
 }
 
 /// Fills `web/dist`.
