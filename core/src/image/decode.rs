@@ -74,18 +74,25 @@ impl Image {
     /// Decodes a `data:` URL in base 64, whatever type it claims.
     #[doc(hidden)]
     pub fn from_data_url(url: &str) -> Result<Self> {
-        const LENIENT: GeneralPurpose = GeneralPurpose::new(
-            &base64::alphabet::STANDARD,
-            GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
-        );
-        let parts = url.split_once(',').filter(|(kind, _)| kind.to_ascii_lowercase().ends_with(";base64"));
-        let (_, text) = parts.ok_or_else(|| refuse("must be written like data:image/png;base64,…"))?;
-        let encoded = Vec::from_iter(text.bytes().filter(|byte| !byte.is_ascii_whitespace()));
-        if encoded.len() / 4 > MAX_IMAGE_BYTES.div_ceil(3) {
-            return Err(too_large());
-        }
-        Self::decode(&LENIENT.decode(encoded).map_err(|cause| refuse(&format!("is not in base 64: {cause}")))?)
+        Self::decode(&file_in_data_url(url)?)
     }
+}
+
+/// The bytes that a `data:` URL holds in base 64. It takes all that a browser's `atob` does, and partial padding too.
+pub fn file_in_data_url(url: &str) -> Result<Vec<u8>> {
+    const LENIENT: GeneralPurpose = GeneralPurpose::new(
+        &base64::alphabet::STANDARD,
+        GeneralPurposeConfig::new()
+            .with_decode_padding_mode(DecodePaddingMode::Indifferent)
+            .with_decode_allow_trailing_bits(true),
+    );
+    let parts = url.split_once(',').filter(|(kind, _)| kind.to_ascii_lowercase().ends_with(";base64"));
+    let (_, text) = parts.ok_or_else(|| refuse("must be written like data:image/png;base64,…"))?;
+    let encoded = Vec::from_iter(text.bytes().filter(|byte| !byte.is_ascii_whitespace()));
+    if encoded.len() / 4 > MAX_IMAGE_BYTES.div_ceil(3) {
+        return Err(too_large());
+    }
+    LENIENT.decode(encoded).map_err(|cause| refuse(&format!("is not in base 64: {cause}")))
 }
 
 fn refuse(problem: &str) -> Error {
@@ -149,3 +156,11 @@ fn to_srgb(rgba: &mut image::RgbaImage, profile: &[u8]) {
 /// Colour management would add a fifth to the package, and a browser can do it before the image gets here.
 #[cfg(target_arch = "wasm32")]
 fn to_srgb(_: &mut image::RgbaImage, _: &[u8]) {}
+
+#[test]
+fn a_data_url_may_be_written_in_any_way_that_atob_takes() {
+    for text in ["YWJjZA==", "YWJjZA", "YWJjZA=", " YW\r\nJj\tZA\x0C==", "YWJjZB=="] {
+        assert_eq!(file_in_data_url(&format!("DATA:;BASE64,{text}")).unwrap(), b"abcd", "{text:?}");
+    }
+    assert!(["YWJjZ", "YW-_", "%%%%"].iter().all(|text| file_in_data_url(&format!("data:;base64,{text}")).is_err()));
+}

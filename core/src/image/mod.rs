@@ -4,7 +4,7 @@ mod decode;
 mod resize;
 mod tiling;
 
-pub use decode::{Image, MAX_IMAGE_BYTES};
+pub use decode::{Image, MAX_IMAGE_BYTES, file_in_data_url};
 pub(crate) use resize::cubic;
 pub use tiling::{Tile, Tiling};
 

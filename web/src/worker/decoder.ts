@@ -12,16 +12,25 @@ export interface Pixels {
   rgb: Uint8Array;
 }
 
-/** Each file gets a new instance, because wasm memory never shrinks and a photo takes a lot. */
-export async function decode(file: Bytes, port: Port): Promise<Pixels> {
+export function decode(file: Bytes, port: Port): Promise<Pixels> {
+  return inNewInstance(port, ({ Decoded }) => {
+    const decoded = new Decoded(file);
+    return { width: decoded.width(), rgb: decoded.rgb() };
+  });
+}
+
+export function fileInDataUrl(url: string, port: Port): Promise<Bytes> {
+  return inNewInstance(port, (decoders) => new Uint8Array(decoders.fileInDataUrl(url)));
+}
+
+/** No instance is used twice, because wasm memory never shrinks and a photo takes a lot. */
+async function inNewInstance<T>(port: Port, work: (decoders: ReturnType<typeof bind>) => T): Promise<T> {
   const { wasm } = await port.request({ kind: "need-images" }).catch((cause: unknown) => {
     throw new Error(`the image decoders cannot be downloaded (${failure(cause).message}); reload when online`);
   });
   if (!wasm) throw new Error("the page sent no image decoders");
   try {
-    const { Decoded } = await instantiate(bind, await compile(wasm, { shared: false }));
-    const decoded = new Decoded(file);
-    return { width: decoded.width(), rgb: decoded.rgb() };
+    return work(await instantiate(bind, await compile(wasm, { shared: false })));
   } catch (cause) {
     // The decoders refuse with a string. Anything else is a trap, which ends only this instance.
     const message = typeof cause === "string" ? cause : `the image cannot be decoded (${String(cause)}); scale it down`;

@@ -1,8 +1,8 @@
 // An image, as the engine reads it.
 
-import type { Failure, SentImage } from "../protocol.js";
+import type { SentImage } from "../protocol.js";
 import type { Bytes } from "../store/store.js";
-import { decode, type Pixels } from "./decoder.js";
+import { decode, fileInDataUrl, type Pixels } from "./decoder.js";
 import type { Port } from "./port.js";
 
 /** What PNG, WebP and JPEG call a colour profile. Finding one that is not there costs only time. */
@@ -14,7 +14,7 @@ const MAX_REDRAWN_PIXELS = 8e6;
 export class Picture {
   readonly place: string;
   readonly lowDetail: boolean;
-  readonly bytes: Bytes;
+  private readonly file: SentImage["file"];
 
   constructor(
     { file, place, lowDetail }: SentImage,
@@ -22,36 +22,29 @@ export class Picture {
   ) {
     this.place = place;
     this.lowDetail = lowDetail;
-    this.bytes = typeof file === "string" ? fromDataUrl(file, place) : file;
+    this.file = file;
+  }
+
+  /** What the engine knows it by, which needs no decoders. */
+  get bytes(): Bytes {
+    return typeof this.file === "string" ? new TextEncoder().encode(this.file) : this.file;
   }
 
   /** The wasm decodes first, so that the browser never decodes an image that is over the limits. */
   async decode(): Promise<Pixels> {
-    const pixels = await decode(this.bytes, this.port);
-    const redrawn = await this.inSrgb();
+    const file = typeof this.file === "string" ? await fileInDataUrl(this.file, this.port) : this.file;
+    const pixels = await decode(file, this.port);
+    const redrawn = await inSrgb(file);
     return redrawn ? decode(redrawn, this.port).catch(() => pixels) : pixels;
-  }
-
-  /** A PNG of it in sRGB, if it has a colour profile and there is a browser to apply that. */
-  private async inSrgb(): Promise<Bytes | undefined> {
-    if (typeof OffscreenCanvas !== "function") return undefined;
-    if (!PROFILE.test(new TextDecoder("latin1").decode(this.bytes.subarray(0, HEADER_BYTES)))) return undefined;
-    // Where the browser fails, slightly wrong colours are better than no answer.
-    return redraw(new Blob([this.bytes])).catch(() => undefined);
   }
 }
 
-function fromDataUrl(url: string, place: string): Bytes {
-  let text: string;
-  try {
-    text = atob(url.slice(url.indexOf(",") + 1));
-  } catch {
-    // eslint-disable-next-line @typescript-eslint/only-throw-error -- a refusal, like the engine's own
-    throw { code: "request", message: `\`${place}\`: the image is not in base 64` } satisfies Failure;
-  }
-  const bytes = new Uint8Array(text.length);
-  for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
-  return bytes;
+/** A PNG of the file in sRGB, if it has a colour profile and there is a browser to apply that. */
+async function inSrgb(file: Bytes): Promise<Bytes | undefined> {
+  if (typeof OffscreenCanvas !== "function") return undefined;
+  if (!PROFILE.test(new TextDecoder("latin1").decode(file.subarray(0, HEADER_BYTES)))) return undefined;
+  // Where the browser fails, slightly wrong colours are better than no answer.
+  return redraw(new Blob([file])).catch(() => undefined);
 }
 
 async function redraw(file: Blob): Promise<Bytes | undefined> {

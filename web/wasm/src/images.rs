@@ -6,6 +6,13 @@ use halfbyte_core::image::Image;
 use js_sys::Uint8Array;
 use wasm_bindgen::prelude::*;
 
+/// The file in a `data:` URL, or throws the reason why not as a string.
+#[wasm_bindgen(js_name = fileInDataUrl)]
+pub fn file_in_data_url(url: &str) -> Result<Uint8Array, String> {
+    let file = halfbyte_core::image::file_in_data_url(url).map_err(|error| error.to_string())?;
+    Ok(file.as_slice().into())
+}
+
 /// An image that is upright and opaque.
 #[wasm_bindgen]
 pub struct Decoded(Image);

@@ -18,6 +18,7 @@ extern "C" {
     #[wasm_bindgen(method, getter, js_name = lowDetail)]
     fn low_detail(this: &Picture) -> bool;
 
+    /// Its file, or the text of its `data:` URL.
     #[wasm_bindgen(method, getter)]
     fn bytes(this: &Picture) -> Vec<u8>;
 
