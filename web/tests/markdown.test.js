@@ -52,6 +52,7 @@ const CASES = {
     ["**a *b***", "<p><strong>a <em>b</em></strong></p>"],
     ["*a**b**c*", "<p><em>a<strong>b</strong>c</em></p>"],
     ["**注意：**你好", "<p><strong>注意：</strong>你好</p>"],
+    ["你好**“世界”**吗", "<p>你好<strong>“世界”</strong>吗</p>"],
     ["snake_case_name, 2 * 3 * 4, ~5~", "<p>snake_case_name, 2 * 3 * 4, ~5~</p>"],
     ["**open", "<p>**open</p>"],
     ["\\*a\\* c:\\dir", "<p>*a* c:\\dir</p>"],
@@ -62,6 +63,7 @@ const CASES = {
     ["a\n```\n# still open", "<p>a</p><pre><code># still open</code></pre>"],
     ["````\n```\n````", "<pre><code>```</code></pre>"],
     ["~~~\n<think>\n~~~", "<pre><code>&lt;think&gt;</code></pre>"],
+    ["    ```\n    a\n    ```\n\n    *b*", "<pre><code>a</code></pre><p><em>b</em></p>"],
     ["```a```", "<p><code>a</code></p>"],
   ],
   lists: [
@@ -69,6 +71,8 @@ const CASES = {
     ["1. a\n\n2. b\nc", `<ol>${items("a", "b\nc")}</ol>`],
     ["3) a\n- b", `<ol start="3">${items("a")}</ol><ul>${items("b")}</ul>`],
     ["1. a\n  - b\n  - c\n2. d", `<ol><li><p>a</p><ul>${items("b", "c")}</ul></li>${items("d")}</ol>`],
+    ["a\n4. b\n5. c", `<p>a</p><ol start="4">${items("b", "c")}</ol>`],
+    ["- [ ] a\n- [x] b", `<ul>${items("[ ] a", "[x] b")}</ul>`],
     ["- a\n\t- b", `<ul><li><p>a</p><ul>${items("b")}</ul></li></ul>`],
     ["1. a\n   ```\n   b\n     c\n   ```", "<ol><li><p>a</p><pre><code>b\n  c</code></pre></li></ol>"],
   ],
@@ -103,6 +107,7 @@ const CASES = {
   thinking: [
     ["<think>\na\n\n*b*\n</think>\n\nc", `${thinking("<p>a</p><p><em>b</em></p>")}<p>c</p>`],
     ["<think>a</think>b\nc", `${thinking("<p>a</p>")}<p>b\nc</p>`],
+    ["a\n<think>b</think>", `<p>a</p>${thinking("<p>b</p>")}`],
     ["<think>still open", thinking("<p>still open</p>")],
   ],
 };
@@ -198,6 +203,7 @@ test("pathological text is quick and shallow", async () => {
   const units = [
     "*", "*a ", "**a *b ", "_a ", "[", "[a](", "[a](b()", "![", "]", "> ", "- ", "1. ", "\\", "|", "#", "<http://",
     "http://a.test/.", "<think>", "<think>\n", "<think>a</think>", "- a\n\n", "a|b\n",
+    "a\n# b\n", "a\n<think></think>", "a|b\n-|-\nc\n", "|\n# |\n", "> - a\nb\n", "    ", "~~a ", "a@", "<a ", "[a]: b\n",
   ];
   const sources = [
     ...units.map(fill),
@@ -208,6 +214,8 @@ test("pathological text is quick and shallow", async () => {
     `${fill("`")}a\``,
     `http://a.test/${fill(".")}`,
     `- a${fill("\n")}b`,
+    `${fill("- ")}a\nb`,
+    fill("a>*"),
     `${"a|".repeat(5000)}\n${"-|".repeat(5000)}\n${"b|\n".repeat(5000)}`,
     Array.from({ length: 600 }, (_, length) => `a${"`".repeat(length)}`).join(""),
     Array.from({ length: 600 }, (_, indent) => `${"  ".repeat(indent)}- a`).join("\n"),

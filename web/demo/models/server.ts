@@ -1,5 +1,7 @@
 // Lets the chat talk to the server that this page came from.
 
+/*! Bundles eventsource-parser, under the MIT licence: https://github.com/rexxars/eventsource-parser */
+import { EventSourceParserStream } from "eventsource-parser/stream";
 import { ContextFull, plainText, type Answerer } from "../chat/answerer.js";
 
 export class Unauthorized extends Error {}
@@ -81,17 +83,13 @@ export class Server {
 }
 
 async function* chunks(response: Response): AsyncGenerator<Chunk> {
-  const reader = response.body?.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
+  const events = response.body?.pipeThrough(new TextDecoderStream()).pipeThrough(new EventSourceParserStream());
+  const reader = events?.getReader();
   for (let read = await reader?.read(); read?.done === false; read = await reader?.read()) {
-    const lines = (rest + read.value).split("\n");
-    rest = lines.pop() ?? "";
-    for (const data of lines.filter((line) => line.startsWith("data: ")).map((line) => line.slice("data: ".length))) {
-      if (data === "[DONE]") return;
-      const chunk = JSON.parse(data) as Chunk;
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
+    if (read.value.data === "[DONE]") return;
+    const chunk = JSON.parse(read.value.data) as Chunk;
+    if (chunk.error) throw new Error(chunk.error.message);
+    yield chunk;
   }
   throw new Error("the server stopped in the middle of the answer");
 }

@@ -1,190 +1,98 @@
-// Splits lines into blocks. It is more lenient than CommonMark about indentation, because models are.
-//
-// Streaming relies on two properties: parsing may restart at any top-level block, and where a block ends depends on
-// nothing beyond the first two lines of the next.
+// Turns Marked's block tokens into trees. It is more lenient than CommonMark about indentation, because models are.
 
-import { parseInline } from "./inline.js";
-import { parseTable, startsTable } from "./table.js";
+import type { MarkedToken, Token, Tokens } from "marked";
+import { inlineTrees } from "./inline.js";
+import { canNest, lex } from "./lexer.js";
 import { branch, type Branch } from "./tree.js";
 
-/** Each level reads its lines once more, so this bounds time as well as depth. Deeper markers stay text. */
-const MAX_DEPTH = 8;
-
-const FENCE = /^(?:`{3,}(?=[^`]*$)|~{3,})/;
-const HEADING = /^#{1,6}(?=[ \t])/;
-const RULE = /^(?:-\s*-\s*-[-\s]*|\*\s*\*\s*\*[*\s]*|_\s*_\s*_[_\s]*)$/;
-const ITEM = /^(?:[-*+]|(\d{1,9})[.)])[ \t]/;
-const THINK = "<think>";
-const THINK_END = "</think>";
 /** The page itself uses the first two levels. */
 const HEADING_TAGS = ["h3", "h4", "h5"] as const;
 
 export interface Block {
-  tree: Branch;
-  /** The index of its first line. */
-  line: number;
-  /** That line from where the block starts, which is part-way only after `</think>`. */
-  firstLine: string;
+  trees: Branch[];
+  /** Where it starts in the source. */
+  start: number;
 }
 
-export function parseBlocks(lines: readonly string[]): Block[] {
-  return new BlockParser([...lines], 0).parse();
+export function parseBlocks(source: string): Block[] {
+  return blocksOf(lex(source, 0), 0);
 }
 
-type Kind = "blank" | "fence" | "heading" | "rule" | "think" | "quote" | "list" | "table" | "text";
-
-class BlockParser {
-  private index = 0;
-
-  constructor(
-    private readonly lines: string[],
-    private readonly depth: number,
-  ) {}
-
-  parse(): Block[] {
-    const blocks: Block[] = [];
-    while (this.more()) {
-      const start = { line: this.index, firstLine: this.peek() };
-      const kind = this.kind();
-      if (kind === "blank") this.take();
-      else blocks.push({ ...start, tree: this[kind]() });
-    }
-    return blocks;
-  }
-
-  private more(): boolean {
-    return this.index < this.lines.length;
-  }
-
-  /** Past the end, lines are blank. */
-  private peek(): string {
-    return this.lines[this.index] ?? "";
-  }
-
-  private take(): string {
-    return this.lines[this.index++] ?? "";
-  }
-
-  /** What the current line would start. */
-  private kind(): Kind {
-    const line = this.peek().trimStart();
-    if (line === "") return "blank";
-    if (FENCE.test(line)) return "fence";
-    if (HEADING.test(line)) return "heading";
-    if (RULE.test(line)) return "rule";
-    if (this.depth === 0 && line.startsWith(THINK)) return "think";
-    if (this.depth < MAX_DEPTH && line.startsWith(">")) return "quote";
-    if (this.depth < MAX_DEPTH && ITEM.test(line)) return "list";
-    return startsTable(line, this.lines[this.index + 1]) ? "table" : "text";
-  }
-
-  private nested(lines: string[]): Branch[] {
-    return new BlockParser(lines, this.depth + 1).parse().map((block) => block.tree);
-  }
-
-  private text(): Branch {
-    const lines = [this.take().trim()];
-    while (this.kind() === "text") lines.push(this.take().trim());
-    return branch("p", parseInline(lines.join("\n")));
-  }
-
-  private heading(): Branch {
-    const line = this.take().trimStart();
-    const level = HEADING.exec(line)?.[0].length ?? 1;
-    return branch(HEADING_TAGS[level - 1] ?? "h6", parseInline(line.slice(level).trim()));
-  }
-
-  private rule(): Branch {
-    this.take();
-    return branch("hr", []);
-  }
-
-  /** A fence that is still open runs to the end. */
-  private fence(): Branch {
-    const indent = indentOf(this.peek());
-    const opening = this.take().trim();
-    const fence = FENCE.exec(opening)?.[0] ?? opening;
-    const language = /^[\w+#.-]{1,24}/.exec(opening.slice(fence.length).trimStart())?.[0];
-    const code: string[] = [];
-    while (this.more()) {
-      const line = this.take();
-      const bare = line.trim();
-      if (bare.startsWith(fence) && /^(?:`+|~+)$/.test(bare)) break;
-      code.push(dedent(line, indent));
-    }
-    return branch("pre", [branch("code", [code.join("\n")])], language ? { "data-language": language } : {});
-  }
-
-  private think(): Branch {
-    this.lines[this.index] = this.peek().trimStart().slice(THINK.length);
-    const lines: string[] = [];
-    while (this.more() && !this.peek().includes(THINK_END)) lines.push(this.take());
-    if (this.more()) {
-      const last = this.peek();
-      const end = last.indexOf(THINK_END);
-      lines.push(last.slice(0, end));
-      this.lines[this.index] = last.slice(end + THINK_END.length);
-    }
-    return branch("details", [branch("summary", ["Thinking"]), ...this.nested(lines)]);
-  }
-
-  private quote(): Branch {
-    const lines: string[] = [];
-    while (this.kind() === "quote") lines.push(this.take().trimStart().replace(/^> ?/, ""));
-    return branch("blockquote", this.nested(lines));
-  }
-
-  private list(): Branch {
-    const number = () => ITEM.exec(this.peek().trimStart())?.[1];
-    const first = number();
-    const items = [this.item()];
-    while (this.kind() === "list" && (number() === undefined) === (first === undefined)) items.push(this.item());
-    if (first === undefined) return branch("ul", items);
-    return branch("ol", items, Number(first) === 1 ? {} : { start: String(Number(first)) });
-  }
-
-  private item(): Branch {
-    const indent = indentOf(this.peek());
-    const first = this.take().trimStart();
-    const marker = ITEM.exec(first)?.[0].length ?? 0;
-    const lines = [first.slice(marker)];
-    while (this.more()) {
-      const kind = this.kind();
-      const runsOn = kind === "text" && lines.at(-1)?.trim() !== "";
-      if (kind !== "blank" && !runsOn && indentOf(this.peek()) < indent + 2) break;
-      lines.push(dedent(this.take(), indent + marker));
-    }
-    return branch("li", this.nested(lines));
-  }
-
-  private table(): Branch {
-    const header = this.take();
-    const divider = this.take();
-    const rows: string[] = [];
-    while (["text", "table"].includes(this.kind()) && this.peek().includes("|")) rows.push(this.take());
-    return parseTable(header, divider, rows);
-  }
+function treesOf(tokens: readonly Token[], depth: number): Branch[] {
+  return blocksOf(tokens, depth).flatMap((block) => block.trees);
 }
 
-const WIDTHS: Partial<Record<string, number>> = { " ": 1, "\t": 4 };
-
-function indentOf(line: string): number {
-  let columns = 0;
-  for (const character of line) {
-    const width = WIDTHS[character];
-    if (width === undefined) break;
-    columns += width;
-  }
-  return columns;
-}
-
-/** Removes up to `columns` of indentation. */
-function dedent(line: string, columns: number): string {
+function blocksOf(tokens: readonly Token[], depth: number): Block[] {
+  const blocks: Block[] = [];
+  let list: { tree: Branch; indent: number } | undefined;
   let start = 0;
-  for (let left = columns; left > 0; start++) {
-    const width = WIDTHS[line.charAt(start)];
-    if (width === undefined) break;
-    left -= width;
+  for (const token of tokens as MarkedToken[]) {
+    const trees = convert(token, depth);
+    const [first] = trees;
+    const indent = token.raw.search(/[^ ]/);
+    if (first && !(list && joinList(list.tree, trees, indent - list.indent))) {
+      blocks.push({ trees, start });
+      list = token.type === "list" ? { tree: first, indent } : undefined;
+    }
+    start += token.raw.length;
   }
-  return line.slice(start);
+  return blocks;
+}
+
+/** A list goes on under another marker, and what is indented by two belongs to its last item, however wide the marker. */
+function joinList(list: Branch, trees: Branch[], indent: number): boolean {
+  const parent = indent >= 2 ? (list.children.at(-1) as Branch) : list;
+  const [first] = trees;
+  if (parent === list && first?.tag !== list.tag) return false;
+  for (const child of parent === list ? (first?.children ?? []) : trees) parent.children.push(child);
+  return true;
+}
+
+function convert(token: MarkedToken, depth: number): Branch[] {
+  switch (token.type) {
+    case "paragraph":
+    case "text":
+      return [branch("p", inlineTrees(token.tokens ?? []))];
+    case "heading":
+      return [branch(HEADING_TAGS[token.depth - 1] ?? "h6", inlineTrees(token.tokens))];
+    case "hr":
+      return [branch("hr", [])];
+    case "code": {
+      // Models fence their code, and indent for other reasons.
+      const isIndentedText = token.codeBlockStyle === "indented" && canNest(depth);
+      return isIndentedText ? treesOf(lex(token.text, depth + 1), depth + 1) : [code(token)];
+    }
+    case "html":
+      return [branch("details", [branch("summary", ["Thinking"]), ...treesOf(lex(token.text, 1), 1)])];
+    case "blockquote":
+      return [branch("blockquote", treesOf(token.tokens, depth + 1))];
+    case "list": {
+      const items = token.items.map((item) => branch("li", treesOf(withBoxAsText(item.tokens), depth + 1)));
+      const start = token.ordered && token.start !== 1 ? { start: String(token.start) } : undefined;
+      return [branch(token.ordered ? "ol" : "ul", items, start)];
+    }
+    case "table":
+      return [table(token)];
+    default:
+      return [];
+  }
+}
+
+/** Marked takes a task's `[x]` out of its text. */
+function withBoxAsText(tokens: Token[]): Token[] {
+  const [box, text, ...rest] = tokens as MarkedToken[];
+  if (box?.type !== "checkbox" || text?.type !== "text") return tokens;
+  return [{ ...text, tokens: [box, ...(text.tokens ?? [])] }, ...rest];
+}
+
+function code({ text, lang = "" }: Tokens.Code): Branch {
+  const language = /^[\w+#.-]{1,24}/.exec(lang)?.[0];
+  return branch("pre", [branch("code", [text])], language ? { "data-language": language } : {});
+}
+
+function table({ header, rows }: Tokens.Table): Branch {
+  const cell = ({ header, align, tokens }: Tokens.TableCell) =>
+    branch(header ? "th" : "td", inlineTrees(tokens), align && align !== "left" ? { class: align } : {});
+  const row = (cells: Tokens.TableCell[]) => branch("tr", cells.map(cell));
+  return branch("table", [branch("thead", [row(header)]), branch("tbody", rows.map(row))]);
 }

@@ -1,6 +1,6 @@
 // Shows Markdown as it streams in. Blocks that can no longer change are never parsed or touched again.
 
-import { parseBlocks } from "./blocks.js";
+import { parseBlocks, type Block } from "./blocks.js";
 import { patch, type Tree } from "./tree.js";
 
 export class MarkdownView {
@@ -15,16 +15,18 @@ export class MarkdownView {
 
   append(text: string): void {
     this.tail += text.replaceAll("\r", "");
-    const lines = this.tail.split("\n");
-    const blocks = parseBlocks(lines);
-    const trees = blocks.map((block) => block.tree);
+    const blocks = parseBlocks(this.tail);
+    const trees = blocks.flatMap((block) => block.trees);
     patch(this.root, this.tailTrees, trees, this.settled);
 
-    // Once a block's first two lines are whole, those before it are final.
-    const final = Math.max(0, blocks.filter((block) => block.line + 2 < lines.length).length - 1);
-    const next = blocks[final];
-    if (next && final > 0) this.tail = [next.firstLine, ...lines.slice(next.line + 1)].join("\n");
-    this.settled += final;
-    this.tailTrees = trees.slice(final);
+    // Once a block's first two lines are whole, those before it are final. Parsing can go on from it if it is not
+    // indented, for the meaning of an indented line depends on what came before.
+    const secondLastBreak = this.tail.lastIndexOf("\n", this.tail.lastIndexOf("\n") - 1);
+    const canRestart = ({ start }: Block) => start < secondLastBreak && this.tail.charAt(start).trim() !== "";
+    const final = Math.max(0, blocks.map(canRestart).lastIndexOf(true));
+    const finalTrees = blocks.slice(0, final).flatMap((block) => block.trees).length;
+    if (final > 0) this.tail = this.tail.slice(blocks[final]?.start);
+    this.settled += finalTrees;
+    this.tailTrees = trees.slice(finalTrees);
   }
 }
