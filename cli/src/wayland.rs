@@ -1,6 +1,6 @@
 //! Keeps libwayland from printing an error on a machine with no desktop.
 //!
-//! wgpu always asks Vulkan for Wayland surfaces, so Mesa's device-selection layer asks the compositor which GPU it uses.
+//! wgpu always asks Vulkan for Wayland surfaces, so Mesa's device-selection layer asks the compositor for its GPU.
 //! Without `XDG_RUNTIME_DIR`, libwayland cannot tell where that would listen, and says so on stderr.
 
 use std::env;

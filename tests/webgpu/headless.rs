@@ -6,7 +6,7 @@ use std::process::Command;
 use halfbyte_test_kit::{FRANCE, binary, checkpoint};
 use serde_json::json;
 
-/// Runs the binary with only that Mesa's lavapipe and layers, and returns its stderr. `cargo xtask test` sets the variable.
+/// Runs the binary with only that Mesa's lavapipe and layers. `cargo xtask test` sets `HALFBYTE_MESA`.
 fn stderr_of(arguments: &[&str], variables: &[(&str, &str)]) -> String {
     let prefix = std::env::var("HALFBYTE_MESA").unwrap();
     let libraries = format!("{prefix}/lib/{ARCH}-linux-gnu");

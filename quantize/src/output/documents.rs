@@ -35,7 +35,8 @@ pub fn holds(job: &Job, name: &str, content: &[u8]) -> bool {
     fs::read(job.settings.output.join(name)).is_ok_and(|found| found == content)
 }
 
-/// Sets a file aside before it is removed or replaced, unless it is as it was `written` or only the start of its `successor`.
+/// Sets a file aside before it is removed or replaced, unless it is as it was `written` or only the start of its
+/// `successor`.
 pub fn save_edits(
     workdir: &Workdir,
     name: &str,

@@ -34,7 +34,7 @@ pub(super) fn read(path: &Path, max_bytes: u64, pool: &mut Pool) -> Result<()> {
     pool.add(&with_plain_newlines(&text))
 }
 
-/// Decodes UTF-8, or UTF-16 after a byte-order mark. A text that `is_cut` may end inside a character, which is left out.
+/// Decodes UTF-8, or UTF-16 after a byte-order mark. A text that `is_cut` may end inside a character, which is dropped.
 fn decode(bytes: Vec<u8>, is_cut: bool) -> Option<String> {
     let mut decoder = encoding_rs::UTF_8.new_decoder();
     let mut text = String::with_capacity(decoder.max_utf8_buffer_length_without_replacement(bytes.len())?);

@@ -90,7 +90,7 @@ impl<'a> Reader<'a> {
             }
         }
         let Object::Dict(entries) = &self.objects[self.stack.pop()?] else { return None };
-        // As in Python, a key keeps its last value. Copying a long name for each time that it is set would take gigabytes.
+        // As in Python, a key keeps its last value. Copying a long name each time that it is set could take gigabytes.
         let mut keys = HashSet::new();
         let latest = entries.iter().rev().filter(|[key, _]| keys.insert(*key));
         let tensors = latest.filter_map(|entry| match entry.map(|id| &self.objects[id]) {
