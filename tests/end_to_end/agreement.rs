@@ -276,12 +276,17 @@ fn an_unknown_format_is_not_called_by_a_known_ones_name() {
             *tensors = std::mem::take(tensors).into_iter().map(|(name, tensor)| (rename(name), tensor)).collect()
         })
     };
+    let with_a_new_type = |bytes: &mut Vec<u8>| {
+        let at = bytes.windows(3).position(|three| three == b"I32").unwrap();
+        bytes[at..at + 3].copy_from_slice(b"NF4");
+    };
     let mlx = || renamed(&[("qweight", "weight"), ("qzeros", "biases")]);
     let cases = [
         (mlx().config(|config| config["quantization"] = json!({"bits": 4})), "MLX"),
         (mlx(), "down_proj.biases"),
         (renamed(&[("qweight", "B"), ("scales", "s")]), "down_proj.B"),
         (labelled(Altered::of("qwen2-f16"), json!({"quant_method": "bitsandbytes"})), "`bitsandbytes`"),
+        (Altered::of("qwen2-awq").bytes("model.safetensors", with_a_new_type), "`NF4`"),
     ];
     for (folder, word) in cases {
         let error = halfbyte("run", &folder.path).args([FRANCE]).outcome().stderr;

@@ -6,7 +6,7 @@ use safetensors::Dtype;
 
 use super::Source;
 use super::listing::{ListedTensor, damaged, is_countable};
-use crate::Result;
+use crate::{Error, Result};
 
 /// The limit that the format itself sets.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -45,8 +45,16 @@ pub(super) async fn list(source: &dyn Source, file: &str, size: u64, start: &[u8
         Some(length) if 8 + length <= size => length,
         _ => return Err(damaged(format!("is cut short at {size} bytes, inside its header"))),
     };
-    let header: Header = serde_json::from_slice(&source.read(file, 8..8 + length).await?)
-        .map_err(|cause| damaged(format!("has a damaged safetensors header: {cause}")))?;
+    let header: Header = serde_json::from_slice(&source.read(file, 8..8 + length).await?).map_err(|cause| {
+        // The only enum in a header is a tensor's type, and the format keeps gaining those.
+        match cause.to_string().strip_prefix("unknown variant ").and_then(|rest| rest.split(',').next()) {
+            Some(dtype) => Error::file(
+                source.path(file),
+                format!("has a tensor of type {dtype}, which is not supported; use another copy of the model"),
+            ),
+            None => damaged(format!("has a damaged safetensors header: {cause}")),
+        }
+    })?;
 
     let mut entries: Vec<_> = header.tensors.into_iter().collect();
     entries.sort_by_key(|(_, entry)| entry.data_offsets);

@@ -13,7 +13,7 @@ use super::integrity::Condition;
 use super::names::FileName;
 use super::settings::Settings;
 use super::snapshot::Snapshot;
-use super::weights::Layout;
+use super::weights::{listed_entries, shards};
 use crate::report::{Report, Reporter};
 
 /// A model on the hub, and its place in the cache that is shared with `huggingface_hub`.
@@ -35,8 +35,8 @@ impl HubModel {
 
     /// Returns a folder with one commit of the model, downloading what the cache lacks or holds damaged.
     ///
-    /// The folder has those of `documents` that the repository has and, if `weights`, its safetensors or else its
-    /// `pytorch_model` files. Offline, or when the hub does not answer, the cached commit is used.
+    /// The folder has those of `documents` that the repository has and, if `weights`, the weights that a loader would
+    /// choose. Offline, or when the hub does not answer, the cached commit is used.
     pub fn fetch(&self, documents: &[&str], weights: bool, report: Reporter) -> Result<PathBuf> {
         let id = &self.id;
         let documents = documents.iter().map(|name| document_name(name)).collect::<Result<Vec<_>>>()?;
@@ -115,8 +115,8 @@ fn update(
     weights: bool,
     report: Reporter,
 ) -> Result<PathBuf> {
-    let layout = weights.then(|| Layout::of(id, listing)).transpose()?;
     let snapshot = cache.snapshot(listing.commit.clone());
+    let entries = if weights { listed_entries(id, listing, &snapshot.named_weight_files())? } else { Vec::new() };
     snapshot.create()?;
     let mut fetch = |file: &FileName| download::ensure(api, cache, &snapshot, file, report);
     for document in documents {
@@ -126,13 +126,12 @@ fn update(
             snapshot.mark_absent(document);
         }
     }
-    if let Some(layout) = layout {
-        fetch(&layout.entry())?;
-        let shards = layout.shards(&snapshot.path(&layout.entry()))?;
+    for entry in &entries {
+        fetch(entry)?;
+        let shards = shards(entry, &snapshot.path(entry))?;
         if let Some(shard) = shards.iter().find(|shard| !listing.has(shard)) {
             return Err(Error::Download(format!(
-                "{id}: {} names {shard}, which the repository lacks; try another revision",
-                layout.entry()
+                "{id}: {entry} names {shard}, which the repository lacks; try another revision"
             )));
         }
         for shard in &shards {

@@ -52,11 +52,6 @@ impl FileName {
         text.split('/').all(safe).then(|| Self(text.to_owned()))
     }
 
-    /// For names written in this crate.
-    pub(super) fn literal(text: &'static str) -> Self {
-        Self(text.to_owned())
-    }
-
     pub(super) fn as_str(&self) -> &str {
         &self.0
     }

@@ -5,13 +5,16 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use halfbyte_core::Result;
+use halfbyte_core::checkpoint::{Source, WEIGHT_FILES};
+use halfbyte_core::models::Checkpoint;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::disk::{create_parent, disk_error};
 use super::integrity::{Condition, Stored};
 use super::names::{Commit, Etag, FileName};
-use super::weights::Layout;
+use super::weights::{entries, shards};
+use crate::files::Files;
 use crate::report::{Report, Reporter};
 
 /// People edit settings and templates in the cache, and those are smaller than this.
@@ -70,9 +73,9 @@ impl Snapshot {
     /// The condition of each of `documents` that is here and, if `weights`, of each file of those.
     pub(super) fn survey(&self, documents: &[FileName], weights: bool, report: Reporter) -> Vec<(FileName, Condition)> {
         let mut files = documents.to_vec();
-        if let Some(layout) = Layout::find(|file| self.has(file) || self.path(file).is_symlink()).filter(|_| weights) {
-            files.push(layout.entry());
-            files.extend(layout.shards(&self.path(&layout.entry())).unwrap_or_default());
+        for entry in self.weight_entries().into_iter().filter(|_| weights) {
+            files.extend(shards(&entry, &self.path(&entry)).unwrap_or_default());
+            files.push(entry);
         }
         files.into_iter().filter_map(|file| self.condition(&file, None, report).map(|found| (file, found))).collect()
     }
@@ -109,9 +112,25 @@ impl Snapshot {
         Etag::parse(fs::read_link(self.path(file)).ok()?.file_name()?.to_str()?)
     }
 
+    /// The files of weights that the settings here prefer.
+    pub(super) fn named_weight_files(&self) -> Vec<String> {
+        let checkpoint = pollster::block_on(Checkpoint::open(&Files::new(&self.folder())));
+        checkpoint.map_or_else(|_| WEIGHT_FILES.map(String::from).into(), |checkpoint| checkpoint.weight_files)
+    }
+
+    /// The files here that a loader would start from, even if they are links to nothing.
+    fn weight_entries(&self) -> Vec<FileName> {
+        let files = pollster::block_on(Files::new(&self.folder()).list()).unwrap_or_default();
+        entries(&files, &self.named_weight_files()).unwrap_or_default()
+    }
+
     pub(super) fn has_weights(&self) -> bool {
-        let shards = Layout::find(|file| self.has(file)).map(|layout| layout.shards(&self.path(&layout.entry())));
-        matches!(shards, Some(Ok(shards)) if shards.iter().all(|shard| self.has(shard)))
+        let is_whole = |entry: &FileName| {
+            self.has(entry)
+                && shards(entry, &self.path(entry)).is_ok_and(|shards| shards.iter().all(|shard| self.has(shard)))
+        };
+        let entries = self.weight_entries();
+        !entries.is_empty() && entries.iter().all(is_whole)
     }
 
     /// Whether the snapshot can stand in for the hub. It must have all the weights, and not every document in doubt.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 
-use halfbyte_core::checkpoint::{Document, WEIGHT_FILES};
+use halfbyte_core::checkpoint::{Document, WEIGHT_FILES, unnamed_weight_files};
 use halfbyte_core::{Error, Result};
 use serde::Deserialize;
 
@@ -12,53 +12,54 @@ use super::api::Listing;
 use super::id::ModelId;
 use super::names::FileName;
 
-/// A way of storing weights, named by the file that a loader opens first.
-#[derive(Clone, Copy)]
-pub(super) struct Layout(&'static str);
+/// The files that a loader starts from: one file, an index, or shards that have none. They are empty where `files` has
+/// no weights. `named` are those that the settings prefer.
+pub(super) fn entries(files: &[String], named: &[String]) -> Result<Vec<FileName>, String> {
+    let entries = match named.iter().find(|name| files.contains(name)) {
+        Some(name) => vec![name.as_str()],
+        None => unnamed_weight_files(files)?,
+    };
+    Ok(entries.into_iter().filter_map(FileName::parse).collect())
+}
 
-impl Layout {
-    /// The preferred layout among those whose entry file `exists`.
-    pub(super) fn find(exists: impl Fn(&FileName) -> bool) -> Option<Self> {
-        WEIGHT_FILES.into_iter().map(Self).find(|layout| exists(&layout.entry()))
+/// [`entries`] of a repository, which must have some.
+pub(super) fn listed_entries(id: &ModelId, listing: &Listing, named: &[String]) -> Result<Vec<FileName>> {
+    let files = Vec::from_iter(listing.files.iter().cloned());
+    let entries =
+        entries(&files, named).map_err(|problem| Error::Download(format!("{id}: the repository {problem}")))?;
+    if entries.is_empty() {
+        let others =
+            [".gguf", ".pt", ".onnx"].into_iter().find(|suffix| files.iter().any(|file| file.ends_with(suffix)));
+        return Err(Error::Download(format!(
+            "{id}: the repository has none of {} or other safetensors at its top level{}; pick a safetensors copy of \
+             the model",
+            WEIGHT_FILES.join(", "),
+            others.map(|suffix| format!(", and halfbyte does not read {suffix} files")).unwrap_or_default(),
+        )));
+    }
+    Ok(entries)
+}
+
+/// The further files that `entry` names, once it is at `path`.
+pub(super) fn shards(entry: &FileName, path: &Path) -> Result<BTreeSet<FileName>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
     }
 
-    pub(super) fn of(id: &ModelId, listing: &Listing) -> Result<Self> {
-        Self::find(|file| listing.has(file)).ok_or_else(|| {
-            let has = |suffix: &&str| listing.files.iter().any(|file| file.ends_with(suffix));
-            let others = [".gguf", ".pt", ".onnx"].into_iter().find(has);
-            Error::Download(format!(
-                "{id}: the repository has none of {} at its top level{}; pick a safetensors copy of the model",
-                WEIGHT_FILES.join(", "),
-                others.map(|suffix| format!(", and halfbyte does not read {suffix} files")).unwrap_or_default(),
-            ))
-        })
+    let Some(kind) = entry.as_str().strip_suffix(".index.json").and_then(|name| name.rsplit('.').next()) else {
+        return Ok(BTreeSet::new());
+    };
+    let broken = |cause: String| Error::file(path.display(), format!("{cause}; try another revision of the model"));
+    let bytes = fs::read(path).map_err(|error| broken(error.to_string()))?;
+    let index: Index = serde_json::from_str(Document::new(path.display().to_string(), bytes)?.text())
+        .map_err(|error| broken(format!("is not an index of shards ({error})")))?;
+    if index.weight_map.is_empty() {
+        return Err(broken("names no shards".to_owned()));
     }
-
-    pub(super) fn entry(self) -> FileName {
-        FileName::literal(self.0)
-    }
-
-    /// The further files that the entry file at `path` names.
-    pub(super) fn shards(self, path: &Path) -> Result<BTreeSet<FileName>> {
-        #[derive(Deserialize)]
-        struct Index {
-            weight_map: BTreeMap<String, String>,
-        }
-
-        let Some(kind) = self.0.strip_suffix(".index.json").and_then(|name| name.rsplit('.').next()) else {
-            return Ok(BTreeSet::new());
-        };
-        let broken = |cause: String| Error::file(path.display(), format!("{cause}; try another revision of the model"));
-        let bytes = fs::read(path).map_err(|error| broken(error.to_string()))?;
-        let index: Index = serde_json::from_str(Document::new(path.display().to_string(), bytes)?.text())
-            .map_err(|error| broken(format!("is not an index of shards ({error})")))?;
-        if index.weight_map.is_empty() {
-            return Err(broken("names no shards".to_owned()));
-        }
-        let shard = |name: &String| match FileName::parse(name) {
-            Some(file) if name.ends_with(&format!(".{kind}")) => Ok(file),
-            _ => Err(broken(format!("names {name:?}, which is not a {kind} file inside the repository"))),
-        };
-        index.weight_map.values().map(shard).collect()
-    }
+    let shard = |name: &String| match FileName::parse(name) {
+        Some(file) if name.ends_with(&format!(".{kind}")) => Ok(file),
+        _ => Err(broken(format!("names {name:?}, which is not a {kind} file inside the repository"))),
+    };
+    index.weight_map.values().map(shard).collect()
 }

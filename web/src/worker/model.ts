@@ -52,6 +52,7 @@ function untilStopped(listener: Listener, folder: Folder): Folder {
   return {
     name: folder.name,
     size: folder.size.bind(folder),
+    list: folder.list.bind(folder),
     expect: folder.expect.bind(folder),
     async read(file, start, end) {
       listener.throwIfStopped?.();

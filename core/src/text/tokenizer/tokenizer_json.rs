@@ -120,7 +120,7 @@ fn stage<T: DeserializeOwned>(document: &Document, name: &str, value: &Value) ->
         return Err(unsupported(document, &format!("a `{kind}` {name}")));
     }
     Option::deserialize(value)
-        .map_err(|cause| document.error(format!("has a bad `{name}`: {cause}; download it again")))
+        .map_err(|cause| unsupported(document, &format!("a `{name}` that cannot be read ({cause})")))
 }
 
 /// The steps of a stage in order, with every `Sequence` opened.

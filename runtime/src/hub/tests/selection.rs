@@ -37,6 +37,21 @@ fn only_the_files_needed_are_fetched() {
 }
 
 #[test]
+fn weights_under_another_name_are_fetched_if_they_are_the_only_ones_or_the_settings_name_them() {
+    let hub = Fixture::new();
+    hub.push(FIRST, &[(CONFIG, "{}"), ("a.safetensors", "a"), ("adapter_model.safetensors", "x")]);
+    assert_eq!(list(hub.fetch().unwrap()), ["a.safetensors", CONFIG]);
+
+    let hub = Fixture::new();
+    let config = json!({"model_type": "qwen2", "transformers_weights": "b.safetensors", "hidden_size": 8,
+        "intermediate_size": 8, "vocab_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1});
+    hub.push(FIRST, &[(CONFIG, &config.to_string()), ("a.safetensors", "a"), ("b.safetensors", "b")]);
+    hub.assert_fails(&["several sets of weights"]);
+    hub.fetch_as("owner/name", false).unwrap();
+    assert_eq!(list(hub.fetch().unwrap()), ["b.safetensors", CONFIG]);
+}
+
+#[test]
 fn index_brings_exactly_the_shards_that_it_names() {
     let hub = Fixture::new();
     let index = json!({"weight_map": {"x": "a.safetensors", "y": "a.safetensors", "z": "sub dir/b.safetensors"}});
