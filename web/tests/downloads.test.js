@@ -12,6 +12,8 @@ import { allowAnyOrigin, browserPath, launch, packagePage, scratch, serve } from
 const COMMIT = "c0ffee".padEnd(40, "0");
 const TINY = join(CHECKPOINTS, "qwen2-awq");
 const SLAB = 2 ** 23;
+/** One sample of a tied head, or of its embedding. */
+const SAMPLE_BYTES = 4 * QWEN_05B.hidden * 2;
 const medium = madeUp({ ...QWEN_05B, layers: 8, vocabulary: 512 });
 const home = await serve({ "/": WEB });
 const browser = await launch();
@@ -189,6 +191,7 @@ test("a download outlasts an outage of nine seconds, with a notice, and repeats 
   let cuts = 0;
   const { page, url } = await visit(t, medium.folder, (request, response) => {
     if (request.method !== "GET" || firstByte(request) < SLAB) return false;
+    if (rangeBytes(request.headers) === SAMPLE_BYTES) return false;
     const isCut = Math.floor(firstByte(request) / SLAB) === 3 && cuts < 4;
     if (!isCut) return void starts.push(firstByte(request));
     cuts++;
@@ -257,7 +260,7 @@ test("a tied model's saved head is used if it differs, and a copy of the embeddi
     return start <= first && first < end;
   });
   const sampled = ofHead.reduce((sum, request) => sum + rangeBytes(request), 0);
-  assert.ok(sampled > 0 && sampled <= 20 * QWEN_05B.hidden * 2, `${sampled}`);
+  assert.ok(sampled > 0 && sampled <= 5 * SAMPLE_BYTES, `${sampled}`);
 });
 
 test("a cache from before the head was sampled still opens offline", async (t) => {
@@ -274,7 +277,7 @@ test("a cache from before the head was sampled still opens offline", async (t) =
       await Promise.all(keys.map((key) => cache.delete(key)));
       return keys.length;
     },
-    [url, 4 * QWEN_05B.hidden * 2],
+    [url, SAMPLE_BYTES],
   );
   await host.close();
   const { error, downloaded, notices } = await page.evaluate(tryModel, [url]);

@@ -119,10 +119,14 @@ test("Qwen2.5-0.5B's shapes load under default limits, in few requests and a sma
   const bytes = small.neededBytes;
   assert.deepEqual(progress.at(-1), { loaded: bytes, downloaded: bytes, total: bytes });
   assert.ok(progress.every((now, index) => index === 0 || now.loaded > progress[index - 1].loaded));
+  // Four rows at five places, of the head and of the embedding, show that the head is a copy.
+  const isSample = ([first, last]) => last + 1 - first === 4 * QWEN_05B.hidden * 2;
+  const others = ranges.filter((range) => !isSample(range));
+  assert.equal(ranges.length - others.length, 10);
   // Three for the header, and a short one at the end of the bytes on each side of the head.
-  assert.ok(ranges.length <= bytes / 2 ** 23 + 5);
+  assert.ok(others.length <= bytes / 2 ** 23 + 5);
   assert.deepEqual(
-    ranges.filter(([first, last]) => last >= small.head[0] && first < small.head[1]),
+    others.filter(([first, last]) => last >= small.head[0] && first < small.head[1]),
     [],
   );
 });

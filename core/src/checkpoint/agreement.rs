@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::act_order::read_g_idx;
 use super::declared::Scheme;
-use super::packed::{Layout, Module, Packed, ZeroFormat};
+use super::packed::{Layout, Module, Packed, ZeroFormat, find_packed};
 use super::zero_points::{self, Witness, ZeroFormats};
 use super::{Method, QuantizationConfig, Recipe, Source, Tensors};
 use crate::Result;
@@ -49,7 +49,7 @@ impl<'a> Agreement<'a> {
             return Ok(None);
         }
         let likely = self.qweight_layout.or(declared_layout).unwrap_or(Layout::AwqGemm);
-        let found = module.packed(likely, self.source).await?;
+        let found = find_packed(&module, likely, self.source).await?;
         // Tools differ on whether they list heads, tables and towers among the dense modules.
         if let Some(layout) = declared_layout.filter(|_| !recipe.stays_dense && said.is_some() != found.is_some()) {
             let kind = |is_quantized| if is_quantized { layout.to_string() } else { "dense".into() };

@@ -87,7 +87,7 @@ impl<'a> Fields<'a> {
     /// Refuses a string field that is given and is none of `supported`.
     pub fn expect_word(&self, name: &str, supported: &[&str], what: &str) -> Result<()> {
         match self.word(name)?.filter(|word| !supported.contains(&word.as_str())) {
-            Some(word) => Err(self.unsupported(format_args!("{what} `{word}`"), &supported.join(" and "))),
+            Some(word) => Err(self.unsupported(format_args!("{what} `{word}`"), &supported.join(", "))),
             None => Ok(()),
         }
     }

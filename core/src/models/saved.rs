@@ -1,6 +1,6 @@
 //! Holds `config.json` against the tensors that were saved: the head, the biases, and tensors that no op would read.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::ops::Range;
 
 use super::config::Config;
@@ -178,7 +178,7 @@ fn compared_rows(
     let samples = if source.seeks_cheaply() { CHEAP_SAMPLES } else { COSTLY_SAMPLES };
     let spread = (0..samples).map(|index| index * rows.saturating_sub(SAMPLE_ROWS) / (samples - 1));
     let end_token = end_tokens.last().map(|token| token.index()).filter(|&row| row < rows);
-    spread.chain(end_token).map(from(SAMPLE_ROWS)).collect()
+    BTreeSet::from_iter(spread.chain(end_token)).into_iter().map(from(SAMPLE_ROWS)).collect()
 }
 
 async fn are_equal([table, head]: [&Tensor; 2], source: &dyn Source, rows: &[Range<usize>]) -> Result<bool> {

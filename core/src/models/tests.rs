@@ -154,9 +154,9 @@ fn what_is_not_implemented_or_makes_no_sense_is_refused_by_name() {
     let awq = |key: &str, value: Value| json!({"quantization_config": {"quant_method": "awq", key: value}});
     let compressed = |format: &str, scheme: Value| json!({"quantization_config": {"quant_method": "compressed-tensors", "format": format, "config_groups": {"a": scheme}}});
     let cases = [
-        (compressed("float-quantized", json!({})), "format `float-quantized`"),
-        (compressed("pack-quantized", json!({"weights": {"num_bits": 2}})), "2-bit compressed-tensors"),
-        (compressed("pack-quantized", json!({"weights": {"strategy": "block"}})), "strategy `block`"),
+        (compressed("float-quantized", json!({})), "`format` `float-quantized`"),
+        (compressed("pack-quantized", json!({"weights": {"num_bits": 2}})), "2-bit quantization (`num_bits`)"),
+        (compressed("pack-quantized", json!({"weights": {"strategy": "block"}})), "`strategy` `block`"),
         (compressed("pack-quantized", json!({"input_activations": {"num_bits": 8}})), "`input_activations`"),
         (json!({"architectures": ["GPT2LMHeadModel"]}), "architecture `GPT2LMHeadModel` is not supported"),
         (
@@ -167,10 +167,9 @@ fn what_is_not_implemented_or_makes_no_sense_is_refused_by_name() {
         (json!({"rope_scaling": {"factor": 2}}), "`rope_type` is missing"),
         (json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor` 0.5"),
         (json!({"hidden_act": "gelu"}), "activation `gelu`"),
-        (awq("bits", json!(3)), "3-bit AWQ"),
-        (awq("version", json!("GEMV")), "layout `gemv`"),
-        (awq("zero_point", json!(false)), "`zero_point` false"),
-        (awq("quant_method", json!("bitsandbytes")), "method `bitsandbytes`"),
+        (awq("bits", json!(3)), "3-bit quantization (`bits`)"),
+        (awq("version", json!("GEMV_FAST")), "`version` `GEMV_FAST`"),
+        (awq("quant_method", json!("bitsandbytes")), "`quant_method` `bitsandbytes`"),
         (json!({"hidden_size": null}), "`hidden_size` is missing"),
         (json!({"hidden_size": "wide"}), "`hidden_size`: invalid type"),
         (json!({"num_attention_heads": 0}), "`num_attention_heads` is 0"),

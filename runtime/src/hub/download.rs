@@ -22,7 +22,7 @@ pub(super) fn ensure(api: &Api, cache: &Cache, snapshot: &Snapshot, file: &FileN
     let commit = snapshot.commit();
     let give_up = |failure| api.give_up(file, failure);
     let blob = match snapshot.condition(file, None, report) {
-        Some(Condition::Usable) => return Ok(()),
+        Some(Condition::Usable | Condition::Edited) => return Ok(()),
         // Nothing says that this file is damaged, so it is not worth a wait or a failure.
         Some(Condition::Unidentified) => match api.describe(commit, file) {
             Ok(blob) => blob,
@@ -37,7 +37,7 @@ pub(super) fn ensure(api: &Api, cache: &Cache, snapshot: &Snapshot, file: &FileN
     let lock = cache.lock_blob(etag, || report(Report::Notice(&format!("waiting for another download of {file}"))))?;
     // Whoever held the lock may have done the work.
     let condition = snapshot.condition(file, Some(etag), report);
-    if condition == Some(Condition::Usable) {
+    if matches!(condition, Some(Condition::Usable | Condition::Edited)) {
         return Ok(());
     }
 
@@ -48,7 +48,9 @@ pub(super) fn ensure(api: &Api, cache: &Cache, snapshot: &Snapshot, file: &FileN
             == Condition::Usable;
     let is_damaged = condition.is_some() || !(fresh || is_cached);
     if is_damaged {
-        let copy = snapshot.keep_copy(file)?.map(|copy| format!(", and keeping what it held as {}", copy.display()));
+        let copy = snapshot
+            .keep_copy(file, &lock.blob)?
+            .map(|copy| format!(", and keeping what it held as {}", copy.display()));
         let notice = format!("the cached {file} is damaged or changed; fetching it again{}", copy.unwrap_or_default());
         report(Report::Notice(&notice));
     }

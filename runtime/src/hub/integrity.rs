@@ -25,6 +25,8 @@ pub(super) enum Condition {
     Usable,
     /// Only the hub knows its hash, because another program stored it without a link.
     Unidentified,
+    /// It differs from the hub's but is sound JSON, which no cut or garbled file would be.
+    Edited,
     Damaged,
 }
 

@@ -46,6 +46,10 @@ impl HubModel {
         let files_that_are = |condition| {
             Vec::from_iter(survey.iter().filter(|(_, found)| *found == condition).map(|(file, _)| file.as_str()))
         };
+        // Settings are fetched before weights, and one notice is enough.
+        for file in files_that_are(Condition::Edited).into_iter().filter(|_| weights) {
+            report(Report::Notice(&format!("the cached {file} of {id} has been edited; delete it to get the hub's")));
+        }
         let damaged = files_that_are(Condition::Damaged);
         let cached = current.filter(|snapshot| damaged.is_empty() && snapshot.can_serve(&documents, weights));
         // A commit never changes, so for a whole copy of one the hub can only supply hashes.

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use halfbyte_core::Result;
-use halfbyte_core::checkpoint::{Source, WEIGHT_FILES};
+use halfbyte_core::checkpoint::{Document, Source, WEIGHT_FILES};
 use halfbyte_core::models::Checkpoint;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -64,10 +64,17 @@ impl Snapshot {
             return self.path(file).is_symlink().then_some(Condition::Damaged);
         }
         let on_wait = || report(Report::Notice(&format!("checking the cached {file}")));
-        Some(match self.linked_etag(file) {
+        let condition = match self.linked_etag(file) {
             Some(linked) => self.blob(&linked).condition(Some(&linked), on_wait),
             None => self.unlinked(file).condition(etag, on_wait),
-        })
+        };
+        Some(if condition == Condition::Damaged && self.is_sound_json(file) { Condition::Edited } else { condition })
+    }
+
+    fn is_sound_json(&self, file: &FileName) -> bool {
+        let parses =
+            |bytes| Document::new(file.as_str(), bytes).and_then(|text| text.json::<HashMap<String, IgnoredAny>>());
+        file.as_str().ends_with(".json") && fs::read(self.path(file)).is_ok_and(|bytes| parses(bytes).is_ok())
     }
 
     /// The condition of each of `documents` that is here and, if `weights`, of each file of those.
@@ -87,9 +94,9 @@ impl Snapshot {
         }
     }
 
-    /// Copies a file that is about to be replaced, if someone may have edited it, and says where to.
-    pub(super) fn keep_copy(&self, file: &FileName) -> Result<Option<PathBuf>> {
-        let path = self.path(file);
+    /// Copies a file, or else its `blob`, that is about to be replaced, if someone may have edited it, and says where to.
+    pub(super) fn keep_copy(&self, file: &FileName, blob: &Path) -> Result<Option<PathBuf>> {
+        let path = if self.has(file) { self.path(file) } else { blob.to_owned() };
         if !fs::metadata(&path).is_ok_and(|found| (1..=MAX_EDITED_BYTES).contains(&found.len())) {
             return Ok(None);
         }

@@ -1,14 +1,12 @@
 //! Turns a compiled wasm module into what the package ships: its bindings, and its bytes as a JavaScript value.
 
 use std::fs;
-use std::io::Write;
+use std::num::NonZeroU64;
 use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::Engine;
-use flate2::Compression;
-use flate2::write::GzEncoder;
 use serde_json::{Value, json};
 use wasmparser::{FunctionBody, ImportSectionReader, Parser, Payload, TypeRef};
 
@@ -68,13 +66,15 @@ fn describe(mut wasm: Vec<u8>) -> Result<Value> {
     let (pages, limits) = memory.context("the wasm imports no memory")?;
     ensure!(wasm[limits.start] == SHARED_LIMITS, "the wasm's memory is not shared");
     let relaxed = restore_min_and_max(&mut wasm, relaxed)?;
-    let mut gzip = GzEncoder::new(Vec::new(), Compression::best());
-    gzip.write_all(&wasm)?;
+    // Even one pass of Zopfli is a few percent smaller than gzip's best.
+    let options = zopfli::Options { iteration_count: NonZeroU64::MIN, ..zopfli::Options::default() };
+    let mut gzipped = Vec::new();
+    zopfli::compress(options, zopfli::Format::Gzip, &wasm[..], &mut gzipped)?;
     Ok(json!({
         "pages": pages,
         "unshare": { "bytes": plain_limits(pages, limits.len()), "offsets": [limits.start] },
         "unrelax": { "bytes": TRAPS, "offsets": relaxed },
-        "gzipped": base64::prelude::BASE64_STANDARD.encode(gzip.finish()?),
+        "gzipped": base64::prelude::BASE64_STANDARD.encode(gzipped),
     }))
 }
 

@@ -3,6 +3,7 @@
 pub mod awq;
 mod awq_gemv;
 mod compressed;
+mod find;
 mod gptq;
 mod layer;
 mod layout;
@@ -13,6 +14,7 @@ use std::ops::Range;
 use half::f16;
 use half::vec::HalfFloatVecExt;
 
+pub(super) use self::find::find_packed;
 use self::layer::words_of;
 pub(super) use self::layer::{Packed, ZeroFormat};
 pub(super) use self::layout::Layout;

@@ -1,12 +1,11 @@
-//! Looks up a linear module's tensors by their suffixes, and finds their layout from their names and shapes.
+//! Looks up a linear module's tensors by their suffixes.
 
 use safetensors::Dtype;
 
 use super::layer::{Packed, ZeroFormat};
 use super::layout::Layout;
-use super::{awq, awq_gemv, compressed, gptq};
 use crate::Result;
-use crate::checkpoint::{Source, Tensor, Tensors};
+use crate::checkpoint::{Tensor, Tensors};
 use crate::weights::{Bits, Grouping};
 
 /// The suffixes of every tensor that a layout of ours may give a module.
@@ -41,42 +40,10 @@ impl Module<'_> {
         self.tensors.get(&format!("{}.{suffix}", self.name)).cloned()
     }
 
-    /// Checks the module's tensors, or gives `None` if it is not quantized. Three layouts share the name `qweight`, and
-    /// `likely` decides among them where the shapes do not.
-    pub async fn packed(&self, likely: Layout, source: &dyn Source) -> Result<Option<Packed>> {
-        let weight = self.get("weight").ok();
-        let has_only = |suffix| weight.is_none() && self.has(suffix);
-        if self.has("qweight") || has_only("scales") {
-            self.with_qweight(likely, source).await.map(Some)
-        } else if self.has("weight_packed") || has_only("weight_shape") {
-            compressed::find(self, Layout::PackQuantized, source).await.map(Some)
-        } else if weight.is_some_and(|weight| weight.dtype == Dtype::I8) {
-            compressed::find(self, Layout::IntQuantized, source).await.map(Some)
-        } else {
-            Ok(None)
-        }
-    }
-
     /// The module with its sides swapped, if it is stored so. GPTQModel packs a table as a layer whose inputs are tokens.
     pub fn transposed(self) -> Option<Self> {
         let is_transposed = self.outputs != self.inputs && self.get("scales").ok()?.shape.get(1) == Some(&self.inputs);
         is_transposed.then_some(Self { outputs: self.inputs, inputs: self.outputs, ..self })
-    }
-
-    async fn with_qweight(&self, likely: Layout, source: &dyn Source) -> Result<Packed> {
-        let levels = self.get("qweight")?;
-        let scales = self.get("scales")?;
-        let fits = |layout: &Layout| match layout {
-            Layout::AwqGemm => awq::fits(self, &levels, &scales),
-            Layout::AwqGemv => awq_gemv::fits(self, &levels, &scales),
-            Layout::Gptq => gptq::fits(self, &levels, &scales),
-            Layout::PackQuantized | Layout::IntQuantized => false,
-        };
-        match [likely, Layout::AwqGemm, Layout::Gptq, Layout::AwqGemv].into_iter().find(fits).unwrap_or(likely) {
-            Layout::AwqGemv => awq_gemv::find(self, levels, scales, source).await,
-            Layout::Gptq => gptq::find(self, levels, scales),
-            _ => awq::find(self, levels, scales),
-        }
     }
 
     /// The width of a level, from how many words of type `word` the inputs take along one dimension.

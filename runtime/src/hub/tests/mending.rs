@@ -15,7 +15,7 @@ const DAMAGES: [(&str, Damage); 4] = [
     ("cut short", |path| fs::write(path, &read(path)[..1]).unwrap()),
     ("emptied", |path| fs::write(path, "").unwrap()),
     ("garbled", |path| fs::write(path, "#".repeat(read(path).len())).unwrap()),
-    ("lengthened", |path| fs::write(path, read(path) + " ").unwrap()),
+    ("lengthened", |path| fs::write(path, read(path) + "#").unwrap()),
 ];
 
 fn in_snapshot(hub: &Fixture, file: &str) -> PathBuf {
@@ -118,11 +118,18 @@ fn a_new_commit_does_not_inherit_a_garbled_blob() {
     assert!(hub.notices().contains("damaged"));
 }
 
+#[cfg(unix)]
 #[test]
-fn an_edited_file_is_kept_where_the_notice_says() {
-    let hub = Fixture::new();
+fn edited_settings_are_used_with_a_notice_until_they_are_deleted() {
+    let mut hub = Fixture::new();
     hub.assert_fetches();
     fs::write(in_snapshot(&hub, CONFIG), r#"{"mine": 1}"#).unwrap();
+    for is_offline in [1, 0] {
+        hub.set("HF_HUB_OFFLINE", is_offline);
+        assert_eq!(read(hub.fetch().unwrap().join(CONFIG)), r#"{"mine": 1}"#);
+    }
+    assert_eq!(hub.notices().matches("config.json of owner/name has been edited").count(), 2);
+    fs::remove_file(in_snapshot(&hub, CONFIG)).unwrap();
     hub.assert_fetches();
     assert_eq!(read(hub.notices().split_once("held as ").unwrap().1), r#"{"mine": 1}"#);
 }
