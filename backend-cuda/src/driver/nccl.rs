@@ -80,6 +80,9 @@ pub fn require_nccl() -> Result<()> {
     (version >= OLDEST_VERSION).then_some(()).ok_or_else(problem)
 }
 
+/// How long a rank waits for its abort, so that a process which exits on the error has stopped its kernels first.
+const ABORT_WAIT: Duration = Duration::from_millis(500);
+
 pub struct NcclComm {
     nccl: &'static Nccl,
     /// Null once it has been aborted.
@@ -106,7 +109,9 @@ impl NcclComm {
         if handle != 0 {
             // SAFETY: the handle was live, and this is its last use.
             let abort = move || unsafe { abort(with_exposed_provenance_mut(handle)) };
-            std::thread::Builder::new().spawn(abort).ok();
+            let (running, ended) = mpsc::channel::<()>();
+            std::thread::Builder::new().spawn(move || (abort(), drop(running))).ok();
+            ended.recv_timeout(ABORT_WAIT).ok();
         }
     }
 }
