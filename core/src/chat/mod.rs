@@ -4,10 +4,12 @@ mod answer;
 mod chatml;
 mod images;
 mod options;
+mod schema;
 
 pub use answer::Answer;
 pub use images::{Content, ImageProcessor};
 pub use options::GenerateOptions;
+pub use schema::Schema;
 
 use std::sync::Arc;
 
