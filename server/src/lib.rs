@@ -3,6 +3,7 @@
 //! A request is checked and tokenized on a blocking thread (`api`), runs as one task for each sequence (`choices`), and
 //! is dropped, with its pages, when its connection closes.
 
+mod admission;
 mod api;
 mod arenas;
 mod backlog;

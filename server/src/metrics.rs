@@ -35,7 +35,8 @@ impl Metrics {
         }
     }
 
-    pub fn render(&self, model: &Model) -> String {
+    /// `in_line` requests wait for a place, and the engine does not know of them yet.
+    pub fn render(&self, model: &Model, in_line: usize) -> String {
         let mut all = Registry::with_prefix("halfbyte");
         let stats = model.engine().status().stats;
         let counter_at = |count| {
@@ -54,7 +55,7 @@ impl Metrics {
         ];
         let gauges = [
             ("sequences_running", "Sequences in the batch", stats.requests - stats.waiting),
-            ("sequences_waiting", "Sequences in the queue", stats.waiting),
+            ("sequences_waiting", "Sequences in the queue", stats.waiting + in_line),
             ("kv_cache_used_tokens", "The KV cache that running sequences hold", stats.held_pages * PAGE_TOKENS),
             ("kv_cache_capacity_tokens", "The KV cache in all", model.summary().limits.kv_tokens()),
         ];

@@ -9,8 +9,9 @@ use halfbyte_core::TokenId;
 use halfbyte_core::engine::GroupId;
 use halfbyte_core::image::{MAX_IMAGES, MAX_TILES};
 use halfbyte_core::text::Tokenizer;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce};
+use tokio::sync::{Semaphore, SetOnce};
 
+use crate::admission::Admission;
 use crate::error::{ApiError, ApiResult};
 use crate::format::Format;
 use crate::grammar::Grammars;
@@ -45,8 +46,7 @@ pub struct AppState {
     pub decoding: Arc<Semaphore>,
     /// One permit for each tile of the requests that have not ended.
     pub tiles: Arc<Semaphore>,
-    /// One permit for each sequence that runs or waits.
-    sequences: Arc<Semaphore>,
+    pub admission: Admission,
     groups: AtomicU64,
     grammars: OnceLock<Result<Grammars, String>>,
     longest_token: OnceLock<usize>,
@@ -66,7 +66,7 @@ impl AppState {
             huge_bodies: Arc::new(Semaphore::new(4)),
             decoding: Arc::new(Semaphore::new(1)),
             tiles: Arc::new(Semaphore::new(MAX_QUEUED_TILES)),
-            sequences: Arc::new(Semaphore::new(settings.max_sequences)),
+            admission: Admission::new(settings.max_sequences, model.summary().limits.output_rows),
             groups: AtomicU64::new(0),
             grammars: OnceLock::new(),
             longest_token: OnceLock::new(),
@@ -119,15 +119,6 @@ impl AppState {
             return Err(ApiError::too_long(field, problem));
         }
         Ok(())
-    }
-
-    /// Permits for `count` sequences, or a 429. A request with more sequences than the limit takes every permit.
-    pub fn admit(&self, count: usize) -> ApiResult<OwnedSemaphorePermit> {
-        let limit = self.settings.max_sequences;
-        Arc::clone(&self.sequences).try_acquire_many_owned(count.min(limit) as u32).map_err(|_| {
-            let problem = format!("the server is at its limit of {limit} sequences; try again shortly");
-            ApiError::new(StatusCode::TOO_MANY_REQUESTS, problem).code("rate_limit_exceeded")
-        })
     }
 
     /// Why the engine can do no more, if so.

@@ -55,7 +55,7 @@ pub struct Serve {
     #[arg(long, value_name = "N", value_parser = count(65_536))]
     max_prefill_token_num: Option<usize>,
     /// Sequences that run or wait; more get a 429
-    #[arg(long, value_name = "N", default_value = "512", value_parser = count(65_536))]
+    #[arg(long, value_name = "N", default_value = "4096", value_parser = count(65_536))]
     max_concurrent_requests: usize,
     /// Launch CUDA kernels one by one, without CUDA graphs
     #[arg(long)]

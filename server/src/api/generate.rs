@@ -9,13 +9,13 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use futures_util::stream::unfold;
 use serde_json::{Value, json};
-use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::sleep;
 
 use super::delivery::{self, Events, event};
 use super::endpoint::{Endpoint, Prepared};
 use super::lazy_json::LazyJson;
 use super::options::Delivery;
+use crate::admission::Ticket;
 use crate::choices::{Choices, SequenceOutput};
 use crate::error::ApiResult;
 use crate::presence::Presence;
@@ -32,11 +32,10 @@ pub async fn generate<E: Endpoint>(
 ) -> ApiResult<Response> {
     let state = &record.state;
     state.check_health()?;
-    // The first permit is taken before any work, so that a full server refuses at once.
-    let mut permits = state.admit(1)?;
+    let mut ticket = state.admission.enter().await?;
     let Prepared { endpoint, jobs, options } = E::prepare(state, body, presence).await?;
     let count = jobs.len();
-    permits.merge(state.admit(count.min(state.settings.max_sequences) - 1)?);
+    state.admission.extend(&mut ticket, count)?;
     let guides = match options.grammar {
         Some(grammar) => state.grammars()?.compile(grammar, count).await?,
         None => Vec::new(),
@@ -48,7 +47,7 @@ pub async fn generate<E: Endpoint>(
         created: chrono::Utc::now().timestamp(),
         model: state.settings.name.clone(),
     };
-    let run = Run { record, endpoint, choices, envelope, permits };
+    let run = Run { record, endpoint, choices, envelope, ticket };
     match options.delivery {
         Delivery::Whole => run.whole(count).await,
         Delivery::Stream { with_usage } => Ok(run.stream(with_usage)),
@@ -81,8 +80,8 @@ struct Run<E> {
     endpoint: E,
     choices: Choices,
     envelope: Envelope,
-    /// They are held until the answer is written, so that they bound the answers that wait for slow readers too.
-    permits: OwnedSemaphorePermit,
+    /// It is held until the answer is written, so that it bounds the answers that wait for slow readers too.
+    ticket: Ticket,
 }
 
 impl<E: Endpoint> Run<E> {
@@ -95,10 +94,10 @@ impl<E: Endpoint> Run<E> {
             whole.scored.extend(output.scored);
             whole.finish_reason = output.finish_reason;
         }
-        let Self { record, endpoint, envelope, permits, .. } = self;
+        let Self { record, endpoint, envelope, ticket, .. } = self;
         let write = move || {
             let choices = endpoint.choices(&record.state, outputs);
-            delivery::whole(envelope.around(choices, Some(record.usage())), permits)
+            delivery::whole(envelope.around(choices, Some(record.usage())), ticket)
         };
         Ok(threads::run(write).await?)
     }

@@ -21,6 +21,6 @@ pub async fn render<E: Endpoint>(
     Extension(presence): Extension<Presence>,
     body: Body,
 ) -> ApiResult<Response> {
-    let _permit = state.admit(1)?;
+    let _ticket = state.admission.enter().await?;
     prepare(&state, body, move |state, fields| Ok(Json(E::render(state, fields, &presence)?).into_response())).await
 }

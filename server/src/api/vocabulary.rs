@@ -36,7 +36,7 @@ pub async fn encode(
     Extension(presence): Extension<Presence>,
     body: Body,
 ) -> ApiResult<Response> {
-    let _permit = state.admit(1)?;
+    let _ticket = state.admission.enter().await?;
     prepare(&state, body, move |state, fields| encode_all(state, fields, &presence)).await
 }
 

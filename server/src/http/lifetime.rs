@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use axum::http::StatusCode;
 use halfbyte::{Error, Result};
+use socket2::SockRef;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -14,6 +15,7 @@ use tokio::time::{sleep, timeout};
 use super::connection;
 use super::routes::router;
 use crate::error::ApiError;
+use crate::settings::Settings;
 use crate::state::AppState;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -21,9 +23,12 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const LINGER: Duration = Duration::from_secs(2);
 /// How long the clients whose requests are cut off get to read their error.
 const LAST_WORDS: Duration = Duration::from_secs(1);
+/// Open files beyond one for each request: idle and refused connections, devices, downloads and trials.
+const SPARE_FILES: usize = 1024;
 
 /// The outer error is the system's, and the inner one the engine's.
 pub async fn run(listener: std::net::TcpListener, state: &Arc<AppState>) -> io::Result<Result<()>> {
+    make_room_for_connections(&listener, &state.settings)?;
     listener.set_nonblocking(true)?;
     let listener = TcpListener::from_std(listener)?;
     // Each connection holds a receiver until it has closed.
@@ -51,6 +56,18 @@ pub async fn run(listener: std::net::TcpListener, state: &Arc<AppState>) -> io::
     state.cut_off.set(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, problem)).ok();
     timeout(LAST_WORDS, closing.closed()).await.ok();
     Ok(Ok(()))
+}
+
+/// Lets as many clients connect at once as may wait. The usual backlog is 128, and the usual limit 1,024 open files.
+fn make_room_for_connections(listener: &std::net::TcpListener, settings: &Settings) -> io::Result<()> {
+    let wanted = settings.max_sequences + SPARE_FILES;
+    SockRef::from(listener).listen(wanted.try_into().unwrap_or(i32::MAX))?;
+    let allowed = rlimit::increase_nofile_limit(wanted as u64)?;
+    if allowed < wanted as u64 {
+        let advice = format!("raise `ulimit -Hn` to {wanted}, or lower --max-concurrent-requests");
+        (settings.log)(&format!("only {allowed} files may be open, so clients may wait to be accepted; {advice}"));
+    }
+    Ok(())
 }
 
 async fn accept(listener: TcpListener, state: &Arc<AppState>, closing: &watch::Sender<()>) {

@@ -16,7 +16,7 @@ use crate::state::AppState;
 pub fn router(state: &Arc<AppState>) -> Router {
     type Shared = State<Arc<AppState>>;
     let metrics = async |State(state): Shared| {
-        ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], state.metrics.render(&state.model))
+        ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], state.metrics.render(&state.model, state.admission.in_line()))
     };
     let no_route =
         "there is no such route; this server has /v1/chat/completions, /v1/completions, /v1/models and /v1/encode";
