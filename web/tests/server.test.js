@@ -1,27 +1,14 @@
 // `halfbyte serve`, through OpenAI's JavaScript client and through its own page.
 
 import assert from "node:assert/strict";
-import { spawn } from "node:child_process";
-import { join } from "node:path";
-import { createInterface } from "node:readline";
-import { after, test } from "node:test";
+import { test } from "node:test";
 import OpenAI from "openai";
 import { zodResponseFormat } from "openai/helpers/zod";
 import { z } from "zod";
-import { CHECKPOINTS, FRANCE, PARIS, WEB, expected, imagePath, launch } from "./rig.js";
+import { FRANCE, PARIS, expected, imagePath, launch } from "./rig.js";
+import { serveModel } from "./server.js";
 
-async function serve(name) {
-  const binary = process.env.HALFBYTE_BINARY ?? join(WEB, "../target/debug/halfbyte");
-  const flags = ["--backend=cpu", "--threads=1", "--port=0", "--model-name=tiny", "--api-keys=key"];
-  const server = spawn(binary, ["serve", join(CHECKPOINTS, name), ...flags], { stdio: ["ignore", "ignore", "pipe"] });
-  after(() => server.kill());
-  return new Promise((resolve, reject) => {
-    server.on("exit", reject).on("error", reject);
-    createInterface(server.stderr).on("line", (line) => line.startsWith("serving") && resolve(line.split(" ").at(-1)));
-  });
-}
-
-const [url, thinkerUrl, seerUrl] = await Promise.all(["qwen2-awq", "qwen3-awq", "internvl2-awq"].map(serve));
+const [url, thinkerUrl, seerUrl] = await Promise.all(["qwen2-awq", "qwen3-awq", "internvl2-awq"].map(serveModel));
 const { completions } = new OpenAI({ baseURL: `${url}/v1`, apiKey: "key" }).chat;
 const model = "tiny";
 

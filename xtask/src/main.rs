@@ -2,6 +2,7 @@
 
 mod bench;
 mod browsers;
+mod clients;
 mod counts;
 mod cross;
 mod cuda;

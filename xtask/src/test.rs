@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
+use crate::clients::Clients;
 use crate::cuda::{self, Simulation};
 use crate::mesa::Mesa;
 use crate::shell::{Checked, command, python_tools};
@@ -17,14 +18,16 @@ pub fn run_quick() -> Result<()> {
     check_format()?;
     clippy()?;
     plain_tests()?;
-    eprintln!("note: the CUDA, WebGPU, server, quantizer, browser and real-model suites need `cargo xtask test`");
+    eprintln!(
+        "note: the CUDA, WebGPU, server, client, quantizer, browser and real-model suites need `cargo xtask test`"
+    );
     Ok(())
 }
 
 /// The fastest checks come first. Many stages use one core or wait for downloads, so two run at once.
 pub fn run_all() -> Result<()> {
     check_format()?;
-    let (simulation, (python, mut environment)) = side_by_side(lint_and_build, || {
+    let (simulation, (python, clients, mut environment)) = side_by_side(lint_and_build, || {
         let python = python_tools()?;
         command(python.join("ruff"), "check --no-cache").run()?;
         command(python.join("ruff"), "format --no-cache --check").run()?;
@@ -35,7 +38,7 @@ pub fn run_all() -> Result<()> {
         let mut environment = lavapipe::environment()?;
         environment.push(("HALFBYTE_MESA", Mesa::install()?.prefix.into()));
         environment.push(browsers::install_firefox()?);
-        Ok((python, environment))
+        Ok((python, Clients::install()?, environment))
     })?;
 
     environment.push(("HALFBYTE_BINARY", simulation.binary.clone().into()));
@@ -60,10 +63,12 @@ pub fn run_all() -> Result<()> {
     side_by_side(in_rust, || {
         counts::check(&simulation)?;
         command(python.join("pytest"), "").envs(environment.clone()).run()?;
+        clients.test(&simulation.binary, "not real_model")?;
         command("npm", "test").current_dir("web").envs(environment.clone()).run()
     })?;
 
     if Path::new(REAL_MODEL).exists() {
+        clients.test(&simulation.binary, "real_model")?;
         // One at a time, because each uses every core.
         on_lavapipe("real_models -- --test-threads 1")
     } else {
