@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use anyhow::{Context, Result};
 use halfbyte::Report;
 use halfbyte::internal::{Summary, readable_bytes};
+use halfbyte_core::chat::Problem;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 /// Writes part of a result at once.
@@ -33,6 +34,11 @@ pub fn log(line: impl Display) {
 
 pub fn notice(line: impl Display) {
     log(format_args!("note: {line}"));
+}
+
+/// A problem in the words of the command line.
+pub fn explain(problem: Problem) -> halfbyte::Error {
+    problem.into_error(halfbyte_server::advise)
 }
 
 pub fn is_closed_pipe(error: &anyhow::Error) -> bool {

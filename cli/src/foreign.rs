@@ -48,7 +48,6 @@ impl Table for ForServe {
         ("enable-metrics", Notice("/metrics is always on")),
         ("cache-block-seq-len", Notice("a page always holds 32 tokens")),
         ("vision-max-batch-size", Notice("tiles are encoded one at a time")),
-        ("tool-call-parser", Notice("the format of tool calls is read from the chat template")),
         ("reasoning-parser", Notice("the format of thinking is read from the tokenizer")),
         ("adapters", Refuse(None, "merge the LoRA into the model first")),
         ("dp", Refuse(Some("1"), ONE_PROCESS)),

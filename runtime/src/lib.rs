@@ -12,6 +12,8 @@
 //! # Ok::<(), halfbyte::Error>(())
 //! ```
 //!
+//! [`Model::chat`] adds tools, JSON schemas and thinking.
+//!
 //! The Cargo features `cuda`, `wgpu` and `hub` add the two GPU backends and downloads, and are on by default. Asking
 //! for one that was left out is an error that names it.
 
@@ -30,16 +32,19 @@ mod loader;
 mod model;
 mod options;
 mod ranks;
+mod reply;
 mod report;
 
-pub use generation::{Canceller, Generation};
-pub use halfbyte_core::chat::GenerateOptions;
+pub use generation::Generation;
+pub use halfbyte_core::chat::{
+    ChatRequest, Delta, Effort, Finish, GenerateOptions, Message, Tool, ToolCall, ToolChoice, Tools,
+};
 pub use halfbyte_core::engine::FinishReason;
 pub use halfbyte_core::image::Image;
-pub use halfbyte_core::text::Message;
 pub use halfbyte_core::{Error, Result};
 pub use model::{Model, Prompt};
 pub use options::{Backend, KvCache, LoadOptions, Quantize};
+pub use reply::{Canceller, Reply};
 pub use report::Report;
 
 /// For halfbyte's own command line and tests. Anything here may change in any release.

@@ -1,13 +1,14 @@
 //! A loaded model: text in, text out.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::thread;
 
-use halfbyte_core::chat::{Content, GenerateOptions, Prompter};
-use halfbyte_core::image::check_count;
+use halfbyte_core::chat::{
+    ChatRequest, GenerateOptions, Grammar, GrammarCompiler, Matcher, Message, Problem, Prompter,
+};
 use halfbyte_core::load::{Compiled, Summary, Workload};
-use halfbyte_core::text::{Chat, Message};
-use halfbyte_core::{Result, engine};
+use halfbyte_core::{Error, Result, engine};
 
 use crate::devices::check_built_in;
 use crate::engine_thread::{EngineThread, stopped};
@@ -15,13 +16,18 @@ use crate::folder::{Fetch, Folder};
 use crate::generation::Generation;
 use crate::loader::compile;
 use crate::options::LoadOptions;
+use crate::reply::{Reply, public_error};
 use crate::report::Report;
+
+/// Compiling a schema recurses along its references. Only what it touches of this takes memory.
+const GRAMMAR_STACK_BYTES: usize = 256 << 20;
 
 /// A model that is ready to answer. Threads may share one: answers that overlap are batched.
 pub struct Model {
     engine: Arc<EngineThread>,
     summary: Summary,
     prompter: Prompter,
+    grammar_compiler: OnceLock<Result<GrammarCompiler, Problem>>,
 }
 
 /// Tokenized input for the [`Model`] that made it.
@@ -84,7 +90,7 @@ impl Model {
         for notice in &summary.notices {
             report(Report::Notice(notice));
         }
-        Ok(Self { engine: Arc::new(engine), summary, prompter })
+        Ok(Self { engine: Arc::new(engine), summary, prompter, grammar_compiler: OnceLock::new() })
     }
 
     /// The name of the backend that runs the model.
@@ -123,6 +129,11 @@ impl Model {
     }
 
     #[doc(hidden)]
+    pub fn prompter_mut(&mut self) -> &mut Prompter {
+        &mut self.prompter
+    }
+
+    #[doc(hidden)]
     pub fn engine(&self) -> &EngineThread {
         &self.engine
     }
@@ -139,25 +150,75 @@ impl Model {
 
     /// Starts an answer. A prompt that does not fit the context, or an option out of range, is refused here.
     pub fn generate(&self, prompt: &Prompt, options: &GenerateOptions) -> Result<Generation> {
+        self.generate_or_explain(prompt, options).map_err(public_error)
+    }
+
+    /// [`Self::generate`], for a front end that words its own errors.
+    #[doc(hidden)]
+    pub fn generate_or_explain(&self, prompt: &Prompt, options: &GenerateOptions) -> Result<Generation, Problem> {
         let (request, mut answer) = self.prompter.start(prompt.whole.clone(), options, &self.summary)?;
         if prompt.is_raw {
             answer.continue_from(&request.prompt);
         }
-        Generation::start(&self.engine, request, answer)
+        Ok(Generation(Reply::start(&self.engine, request, answer, None)?))
+    }
+
+    /// Starts the answer to a chat, with its thinking and its tool calls told apart from its text.
+    ///
+    /// Schemas are compiled in this process, where nothing bounds the cost: take none from strangers.
+    ///
+    /// ```
+    /// use halfbyte::{ChatRequest, LoadOptions, Message, Model, Tool};
+    ///
+    /// # let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/checkpoints/qwen2-awq");
+    /// let model = Model::load(folder, &LoadOptions::default())?;
+    /// let schema = serde_json::from_str(r#"{"type": "object", "properties": {"city": {"type": "string"}}}"#)?;
+    /// let mut request = ChatRequest::new(vec![Message::user("Weather in Zürich?")]);
+    /// request.tools.offered.push(Tool::new("get_weather", "", schema));
+    ///
+    /// let turn: Message = model.chat(&request)?.collect::<Result<_, _>>()?;
+    /// assert_eq!(turn.tool_calls[0].arguments, r#"{"city": "Zürich"}"#);
+    /// let result = Message::tool_result(&turn.tool_calls[0].id, "sunny");
+    /// request.messages.extend([turn, result]);
+    ///
+    /// let turn: Message = model.chat(&request)?.collect::<Result<_, _>>()?;
+    /// assert_eq!(turn.content, "It is sunny in Zürich.");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn chat(&self, request: &ChatRequest) -> Result<Reply> {
+        let start = || {
+            let (text, prompt) = render(&self.prompter, request)?;
+            let (plan, grammar) = self.prompter.plan_reply(request, Some(&text))?;
+            let (sequence, mut answer) = self.prompter.start(prompt, &request.options, &self.summary)?;
+            answer.follow(&plan);
+            let matcher = grammar.map(|grammar| self.compile(&grammar)).transpose()?;
+            Ok(Reply::start(&self.engine, sequence, answer, matcher)?)
+        };
+        start().map_err(public_error)
+    }
+
+    fn compile(&self, grammar: &Grammar) -> Result<Matcher, Problem> {
+        let built = self.grammar_compiler.get_or_init(|| self.prompter.grammar_compiler());
+        let compiler = built.as_ref().map_err(Problem::clone)?;
+        thread::scope(|scope| {
+            let builder = thread::Builder::new().stack_size(GRAMMAR_STACK_BYTES);
+            let compiling = builder.spawn_scoped(scope, || compiler.compile(&grammar.lark));
+            let compiling = compiling.map_err(|cause| Error::Backend(format!("cannot start a thread: {cause}")))?;
+            let outcome = compiling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            outcome.map_err(|fault| grammar.refuse(fault))
+        })
     }
 }
 
 /// [`Model::chat_prompt`], for a caller that drives an engine itself.
 pub fn encode_chat(prompter: &Prompter, messages: &[Message]) -> Result<engine::Prompt> {
-    let images = Vec::from_iter(messages.iter().flat_map(|message| &message.images));
-    check_count(images.len())?;
-    let tiles =
-        images.into_iter().map(|image| Ok(prompter.pictures()?.tiling.cut(image, None))).collect::<Result<_>>()?;
-    let messages = Vec::from_iter(messages.iter().map(|Message { role, content, images, .. }| {
-        let parts = Vec::from_iter(images.iter().map(|_| Content::Image).chain([Content::Text(content)]));
-        serde_json::json!({ "role": role, "content": prompter.content(&parts) })
-    }));
-    let now = chrono::Local::now().naive_local();
-    let text = prompter.render(&Chat { messages: &messages, tools: None, variables: None, now })?;
-    prompter.encode(&text, tiles)
+    render(prompter, &ChatRequest::new(messages.to_vec())).map(|(_, prompt)| prompt).map_err(public_error)
+}
+
+/// A chat as text and as tokens.
+fn render(prompter: &Prompter, request: &ChatRequest) -> Result<(String, engine::Prompt), Problem> {
+    let tiles = prompter.tiles(&request.messages)?;
+    let text = prompter.render(request, chrono::Local::now().naive_local())?;
+    let prompt = prompter.encode(&text, tiles)?;
+    Ok((text, prompt))
 }

@@ -2,22 +2,22 @@
 //!
 //! A task never waits for the client, so one that reads slowly holds no pages for longer.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
 use halfbyte::internal::{RequestHandle, stopped};
 use halfbyte_core::TokenId;
-use halfbyte_core::chat::Answer;
-use halfbyte_core::engine::{Event, FinishReason, Logprobs, Request};
+use halfbyte_core::chat::{Answer, Delta, Finish};
+use halfbyte_core::engine::{Event, Logprobs, Request};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use crate::backlog::Backlog;
-use crate::error::ApiResult;
+use crate::error::{ApiResult, FieldNames};
 use crate::grammar::Guide;
 use crate::record::Record;
+use crate::threads;
 
 /// One sequence, checked and ready.
 pub struct Job {
@@ -30,10 +30,32 @@ pub struct Job {
 /// The new output of one sequence. The outputs of one index come in order.
 pub struct SequenceOutput {
     pub index: usize,
-    pub text: String,
+    /// All but the log-probabilities, which stand apart so that pieces of text can be joined.
+    pub deltas: Vec<Delta>,
     /// New tokens, a prompt's too, if their log-probabilities were asked for.
     pub scored: Vec<(TokenId, Logprobs)>,
-    pub finish_reason: Option<FinishReason>,
+}
+
+impl SequenceOutput {
+    pub fn new(index: usize, mut deltas: Vec<Delta>) -> Self {
+        let mut scored = Vec::new();
+        deltas.retain_mut(|delta| {
+            let Delta::Logprobs(tokens) = delta else { return true };
+            scored = std::mem::take(tokens);
+            false
+        });
+        Self { index, deltas, scored }
+    }
+
+    pub fn append(&mut self, later: Self) {
+        later.deltas.into_iter().for_each(|delta| delta.append_to(&mut self.deltas));
+        self.scored.extend(later.scored);
+    }
+
+    /// How the sequence ended, if this is its last output.
+    pub fn finish(&self) -> Option<&Finish> {
+        if let Some(Delta::Done(finish)) = self.deltas.last() { Some(finish) } else { None }
+    }
 }
 
 pub struct Choices {
@@ -45,7 +67,7 @@ pub struct Choices {
 
 impl Choices {
     /// `guides` has one for each job, or none.
-    pub fn start(record: &Arc<Record>, jobs: Vec<Job>, guides: Vec<Guide>) -> Self {
+    pub fn start(record: &Arc<Record>, jobs: Vec<Job>, guides: Vec<Guide>, names: FieldNames) -> Self {
         let (sender, outputs) = unbounded_channel();
         let mut tasks = JoinSet::new();
         let unfinished = jobs.len();
@@ -56,6 +78,7 @@ impl Choices {
         for (index, mut job) in jobs.into_iter().enumerate() {
             job.request.group = group;
             let guide = guides.next();
+            job.request.guided = guide.is_some();
             let prefilling = (!job.repeats_prompt).then(|| watch::Sender::new(()));
             if let Some(prefilling) = &prefilling {
                 prefill_done = prefilling.subscribe();
@@ -65,6 +88,7 @@ impl Choices {
             let task = Task {
                 record: Arc::clone(record),
                 index,
+                names,
                 prefilling,
                 outputs: sender.clone(),
                 backlog: Arc::clone(&backlog),
@@ -88,7 +112,7 @@ impl Choices {
             return Ok(None);
         }
         let output = self.outputs.recv().await.ok_or_else(stopped)??;
-        self.unfinished -= usize::from(output.finish_reason.is_some());
+        self.unfinished -= usize::from(output.finish().is_some());
         Ok(Some(output))
     }
 }
@@ -96,6 +120,7 @@ impl Choices {
 struct Task {
     record: Arc<Record>,
     index: usize,
+    names: FieldNames,
     /// Held by the first sequence of a prompt until its prefill is done.
     prefilling: Option<watch::Sender<()>>,
     outputs: UnboundedSender<ApiResult<SequenceOutput>>,
@@ -114,11 +139,6 @@ impl Task {
     async fn run(mut self, Job { request, mut answer, .. }: Job, mut guide: Option<Guide>) -> ApiResult<()> {
         let state = Arc::clone(&self.record.state);
         let prompt_tokens = request.prompt.len();
-        // A position's logprobs are those of the token after it.
-        let mut unscored =
-            VecDeque::from_iter(request.logits_from.iter().flat_map(|from| &request.prompt[from + 1..]).copied());
-        let mut scored = Vec::new();
-        let mut next_logprobs = None;
         let mut last_token_at = None;
         let (listener, mut events) = unbounded_channel();
         let handle = CancelOnDrop(state.model.engine().submit(request, move |event| drop(listener.send(event)))?);
@@ -126,16 +146,16 @@ impl Task {
 
         while answer.finish_reason.is_none() {
             let event = events.recv().await.flatten().ok_or_else(stopped)?;
-            if let Event::Logprobs(logprobs) = event {
-                self.backlog.add(&logprobs)?;
-                match unscored.pop_front() {
-                    Some(token) => scored.push((token, logprobs)),
-                    None => next_logprobs = Some(logprobs),
-                }
-                continue;
+            if let Event::Logprobs(logprobs) = &event {
+                self.backlog.add(logprobs)?;
             }
             let token = if let Event::Token(token) = event { Some(token) } else { None };
-            let text = answer.take(event)?;
+            let earlier_reasoning_tokens = answer.reasoning_tokens();
+            let take = move || (answer.take(event), answer);
+            let deltas;
+            // Under a grammar, any token may end JSON that is then checked against its schema, which can take long.
+            (deltas, answer) = if guide.is_some() { threads::run(take).await? } else { take() };
+            let deltas = deltas.map_err(|problem| self.names.refuse(problem))?;
             if token.is_none() && answer.finish_reason.is_none() {
                 continue;
             }
@@ -145,15 +165,13 @@ impl Task {
                 Some(_) => {}
             }
             if token.is_some() {
-                self.record.stats().output_tokens += 1;
+                let mut stats = self.record.stats();
+                stats.output_tokens += 1;
+                stats.reasoning_tokens += answer.reasoning_tokens() - earlier_reasoning_tokens;
                 state.metrics.output_tokens.inc();
-                scored.extend(token.zip(next_logprobs.take()));
             }
-            scored.shrink_to_fit();
-            let finish_reason = answer.finish_reason;
-            let output = SequenceOutput { index: self.index, text, scored: std::mem::take(&mut scored), finish_reason };
-            self.outputs.send(Ok(output)).ok();
-            if finish_reason.is_none() {
+            self.outputs.send(Ok(SequenceOutput::new(self.index, deltas))).ok();
+            if answer.finish_reason.is_none() {
                 guide = send_mask(guide, token, &handle.0).await?;
             }
         }

@@ -6,6 +6,7 @@ use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use halfbyte::Error;
+use halfbyte_core::chat::{Hint, Problem, Subject};
 use serde_json::{Value, json};
 
 /// The limit on a message. Messages quote what the client sent, which can be megabytes.
@@ -35,10 +36,6 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, format_args!("`{field}` {problem}")).about(field)
     }
 
-    pub fn too_long(field: &str, message: impl Display) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, message).about(field).code("context_length_exceeded")
-    }
-
     pub fn about(self, field: &str) -> Self {
         Self { param: Some(shortened(field)), ..self }
     }
@@ -55,6 +52,55 @@ impl ApiError {
         };
         json!({ "error": { "message": self.message, "type": kind, "param": self.param, "code": self.code } })
     }
+}
+
+/// What one API calls the parts of a request.
+#[derive(Clone, Copy)]
+pub struct FieldNames {
+    pub prompt: &'static str,
+    /// What stands between `tools[0].` and the tool's own fields.
+    pub tool: &'static str,
+    pub parameters: &'static str,
+    pub format: &'static str,
+    pub schema: &'static str,
+}
+
+impl FieldNames {
+    pub const CHAT: Self = Self {
+        prompt: "messages",
+        tool: "function.",
+        parameters: "parameters",
+        format: "response_format",
+        schema: "response_format.json_schema.schema",
+    };
+
+    pub fn refuse(self, problem: Problem) -> ApiError {
+        let field = match problem.subject() {
+            Subject::Prompt => self.prompt.into(),
+            Subject::Tools => "tools".into(),
+            Subject::ToolName(index) => format!("tools[{index}].{}name", self.tool),
+            Subject::ToolParameters(index) => format!("tools[{index}].{}{}", self.tool, self.parameters),
+            Subject::ToolChoice => "tool_choice".into(),
+            Subject::Format => self.format.into(),
+            Subject::Schema => self.schema.into(),
+            Subject::Option(name) => name.into(),
+        };
+        let refusal = ApiError::new(StatusCode::BAD_REQUEST, problem.message(&field, advise)).about(&field);
+        match problem {
+            Problem::ContextFull { .. } => refusal.code("context_length_exceeded"),
+            Problem::SchemaViolated(..) => refusal.code("json_validate_failed"),
+            Problem::Field(..) | Problem::Other(Error::Request(_)) => refusal,
+            Problem::Other(failure) => failure.into(),
+        }
+    }
+}
+
+/// A hint in the words of the command line.
+pub fn advise(hint: Hint) -> Option<&'static str> {
+    Some(match hint {
+        Hint::RaiseContext => "raise --session-len",
+        Hint::NameCallSyntax => "start the server with --tool-call-parser",
+    })
 }
 
 impl From<Error> for ApiError {

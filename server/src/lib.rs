@@ -1,4 +1,4 @@
-//! OpenAI's HTTP API over one model.
+//! OpenAI's and Anthropic's HTTP APIs over one model.
 //!
 //! A request is checked and tokenized on a blocking thread (`api`), runs as one task for each sequence (`choices`), and
 //! is dropped, with its pages, when its connection closes.
@@ -8,17 +8,16 @@ mod arenas;
 mod backlog;
 mod choices;
 mod error;
-mod format;
 mod grammar;
 mod http;
 mod light_pool;
 mod metrics;
 mod presence;
 mod record;
-mod reply;
 mod settings;
 mod state;
 mod threads;
+mod unknown_fields;
 mod warm_up;
 
 use std::net::TcpListener;
@@ -27,6 +26,7 @@ use std::sync::Arc;
 use halfbyte::{Error, Model, Result};
 
 pub use arenas::limit_arenas;
+pub use error::advise;
 pub use grammar::{TRIAL_COMMAND, run_trial};
 use light_pool::LightPool;
 pub use settings::Settings;

@@ -27,6 +27,8 @@ pub struct Stats {
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub output_tokens: usize,
+    /// Those of the output that are thinking.
+    pub reasoning_tokens: usize,
     pub first_token: Option<Duration>,
 }
 
@@ -51,19 +53,20 @@ impl Record {
     }
 
     pub fn usage(&self) -> Value {
-        let Stats { prompt_tokens, cached_tokens, output_tokens, .. } = *self.stats();
+        let Stats { prompt_tokens, cached_tokens, output_tokens, reasoning_tokens, .. } = *self.stats();
         json!({
             "prompt_tokens": prompt_tokens,
             "completion_tokens": output_tokens,
             "total_tokens": prompt_tokens + output_tokens,
             "prompt_tokens_details": { "cached_tokens": cached_tokens },
+            "completion_tokens_details": { "reasoning_tokens": reasoning_tokens },
         })
     }
 }
 
 impl Drop for Record {
     fn drop(&mut self) {
-        let Stats { status, prompt_tokens, cached_tokens, output_tokens, first_token } = *self.stats();
+        let Stats { status, prompt_tokens, cached_tokens, output_tokens, first_token, .. } = *self.stats();
         let status = status.unwrap_or(ABANDONED);
         let AppState { metrics, settings, .. } = &*self.state;
         metrics.requests.get_or_create(&[("route", self.route.clone()), ("status", status.to_string())]).inc();

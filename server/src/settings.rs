@@ -12,6 +12,8 @@ pub struct Settings {
     pub origins: Vec<String>,
     /// The hosts that images may be fetched from.
     pub media_hosts: Vec<String>,
+    /// Whether chat completions stream the arguments of calls, unless a request says otherwise.
+    pub streams_tool_calls: bool,
     /// The most sequences that run or wait.
     pub max_sequences: usize,
     /// How long a client may take over its headers, its body or its linked images, or go without reading.

@@ -6,18 +6,19 @@ use std::sync::{Arc, OnceLock};
 use axum::http::StatusCode;
 use halfbyte::{Error, Model};
 use halfbyte_core::TokenId;
+use halfbyte_core::chat::{ChatRequest, Grammar, Problem, ReplyPlan};
 use halfbyte_core::engine::GroupId;
 use halfbyte_core::image::{MAX_IMAGES, MAX_TILES};
 use halfbyte_core::text::Tokenizer;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce};
 
-use crate::error::{ApiError, ApiResult};
-use crate::format::Format;
+use crate::error::{ApiError, ApiResult, FieldNames};
 use crate::grammar::Grammars;
 use crate::light_pool::LightPool;
 use crate::metrics::Metrics;
 use crate::settings::Settings;
 use crate::threads::{self, MAX_BLOCKING_THREADS};
+use crate::unknown_fields::UnknownFields;
 
 /// Work on more bytes needs a permit, so that it cannot hold up small requests.
 const LIGHT_BYTES: usize = 64 << 10;
@@ -27,7 +28,7 @@ const MAX_QUEUED_TILES: usize = MAX_IMAGES * (MAX_TILES + 1);
 pub struct AppState {
     pub model: Model,
     pub settings: Settings,
-    pub format: Format,
+    pub unknown_fields: Arc<UnknownFields>,
     pub metrics: Metrics,
     /// When the server started, in seconds since 1970.
     pub started: i64,
@@ -48,14 +49,14 @@ pub struct AppState {
     /// One permit for each sequence that runs or waits.
     sequences: Arc<Semaphore>,
     groups: AtomicU64,
-    grammars: OnceLock<Result<Grammars, String>>,
+    grammars: OnceLock<Result<Grammars, Problem>>,
     longest_token: OnceLock<usize>,
 }
 
 impl AppState {
     pub fn new(model: Model, settings: Settings, light_pool: LightPool) -> Self {
         Self {
-            format: Format::detect(model.prompter()),
+            unknown_fields: Arc::new(UnknownFields::new(settings.log)),
             metrics: Metrics::new(),
             started: chrono::Utc::now().timestamp(),
             draining: AtomicBool::new(false),
@@ -100,12 +101,30 @@ impl AppState {
 
     /// The grammar compiler. It is built on first use, which for a large vocabulary takes a fraction of a second.
     pub fn grammars(&self) -> ApiResult<&Grammars> {
-        let built = self.grammars.get_or_init(|| Grammars::new(self.model.prompter(), &self.format));
-        built.as_ref().map_err(|cause| ApiError::invalid("response_format", format!("cannot be enforced: {cause}")))
+        let built = self.grammars.get_or_init(|| self.model.prompter().grammar_compiler().map(Grammars::new));
+        built.as_ref().map_err(|problem| FieldNames::CHAT.refuse(problem.clone()))
+    }
+
+    pub fn render(&self, request: &ChatRequest) -> Result<String, Problem> {
+        self.model.prompter().render(request, chrono::Local::now().naive_local())
+    }
+
+    /// The prompter's plan. It must be called on a thread that may take its time, since it may build the compiler.
+    pub fn plan_reply(
+        &self,
+        request: &ChatRequest,
+        prompt: Option<&str>,
+        names: FieldNames,
+    ) -> ApiResult<(Arc<ReplyPlan>, Option<Grammar>)> {
+        let (plan, grammar) = self.model.prompter().plan_reply(request, prompt).map_err(|cause| names.refuse(cause))?;
+        if grammar.is_some() {
+            self.grammars()?;
+        }
+        Ok((plan, grammar))
     }
 
     /// Refuses a text that no tokenization could fit in the context, before the work of tokenizing it.
-    pub fn check_length(&self, field: &str, text: &str) -> ApiResult<()> {
+    pub fn check_length(&self, text: &str) -> Result<(), Problem> {
         let longest = self.longest_token.get_or_init(|| {
             let tokens =
                 (0..self.tokenizer().vocabulary() as u32).filter_map(|id| self.tokenizer().token_bytes(TokenId(id)));
@@ -114,9 +133,7 @@ impl AppState {
         let min_tokens = text.len() / longest.max(&1);
         let context = self.model.session_len();
         if min_tokens > context {
-            let problem =
-                format!("the prompt has at least {min_tokens} tokens, but the context holds {context}; shorten it");
-            return Err(ApiError::too_long(field, problem));
+            return Err(Problem::ContextFull { tokens: format!("at least {min_tokens} tokens"), context });
         }
         Ok(())
     }

@@ -45,6 +45,7 @@ fn settings() -> Settings {
         api_keys: Vec::new(),
         origins: Vec::new(),
         media_hosts: Vec::new(),
+        streams_tool_calls: false,
         max_sequences: 8,
         client_timeout: PATIENCE,
         step_timeout: PATIENCE,

@@ -53,10 +53,6 @@ function messages(prompt: unknown, images: GivenImage[]): object[] {
       images.push(checkedImage(part.image_url, `messages[${index}].content[${at}].image_url`));
       return null;
     };
-    return {
-      // Templates that do not know `developer` skip such a message in silence.
-      role: role === "developer" ? "system" : role,
-      parts: typeof content === "string" ? [content] : [content].flat().map(textOf),
-    };
+    return { role, parts: typeof content === "string" ? [content] : [content].flat().map(textOf) };
   });
 }

@@ -39,7 +39,7 @@ impl Run {
             model.raw_prompt(&text)?
         };
 
-        let mut answer = model.generate(&prompt, &options)?;
+        let mut answer = model.generate_or_explain(&prompt, &options).map_err(console::explain)?;
         if self.json {
             let text = answer.by_ref().collect::<Result<String, _>>()?;
             return console::emit_json(&json!({

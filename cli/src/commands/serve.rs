@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use halfbyte::Model;
 use halfbyte::internal::{Feature, Folder, Workload, check_built_in};
+use halfbyte_core::chat::{Prompter, call_syntax_names};
 use halfbyte_core::checkpoint::Document;
 use halfbyte_core::load::CacheSize;
 use halfbyte_server::Settings;
@@ -63,6 +64,12 @@ pub struct Serve {
     /// A Jinja file to use in place of the model's chat template
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
+    /// The syntax of the model's tool calls, such as hermes [default: as its template shows]
+    #[arg(long, value_name = "NAME")]
+    tool_call_parser: Option<String>,
+    /// In chat completions, stream a call's arguments as they are written
+    #[arg(long)]
+    stream_tool_calls: bool,
     #[command(flatten)]
     hub: HubFlags,
     /// Stretch the context by dynamic NTK with this factor; 0 is off
@@ -108,12 +115,13 @@ impl Serve {
             step_timeout: Some(self.step_timeout),
             ..Workload::default()
         };
-        let model = Model::from_folder(&self.folder()?, &options, workload, console::reporter())?;
+        let mut model = Model::from_folder(&self.folder()?, &options, workload, console::reporter())?;
 
         if self.eager_mode && model.backend() != "cuda" {
             console::notice("--eager-mode changes nothing: only CUDA records graphs");
         }
         self.describe(&model);
+        self.choose_call_syntax(model.prompter_mut());
         if api_keys.is_empty() && !listener.local_addr()?.ip().is_loopback() {
             console::notice("anyone who can reach this port can use the model; --api-keys prevents that");
         }
@@ -123,6 +131,7 @@ impl Serve {
             api_keys,
             origins: self.allow_origins,
             media_hosts: self.allowed_media_domains,
+            streams_tool_calls: self.stream_tool_calls,
             max_sequences: self.max_concurrent_requests,
             client_timeout: self.client_timeout,
             step_timeout: self.step_timeout,
@@ -165,6 +174,22 @@ impl Serve {
             }
         }
         Ok(folder)
+    }
+
+    fn choose_call_syntax(&self, prompter: &mut Prompter) {
+        let is_overruled = self.tool_call_parser.as_ref().is_some_and(|name| prompter.use_call_syntax(name));
+        if let Some(name) = self.tool_call_parser.as_ref().filter(|_| !is_overruled) {
+            let known = call_syntax_names().join(", ");
+            console::notice(format_args!("--tool-call-parser {name} changes nothing: it is none of {known}"));
+        }
+        let source = if is_overruled { "as asked" } else { "as the template and tokens show" };
+        match prompter.call_syntax() {
+            Some(syntax) => console::log(format_args!("tools:   {syntax}, {source} (--tool-call-parser)")),
+            None if prompter.can_chat() => console::log(
+                "tools:   only forced calls: the template shows no syntax that we read (--tool-call-parser)",
+            ),
+            None => {}
+        }
     }
 
     fn describe(&self, model: &Model) {

@@ -1,5 +1,6 @@
 //! What a caller can ask of one answer.
 
+use crate::TokenId;
 use crate::sampling::SamplingParams;
 
 /// How to answer. Start from `default()` and set fields; `None` follows the model's `generation_config.json`.
@@ -26,12 +27,28 @@ pub struct GenerateOptions {
     pub seed: Option<u64>,
     /// The answer ends before the first of these strings.
     pub stop: Vec<String>,
+    /// The answer ends before the first of these tokens, as well as at the model's own end tokens.
+    pub stop_token_ids: Vec<u32>,
     /// Goes on past the model's end tokens.
     pub ignore_eos: bool,
     #[doc(hidden)]
     pub show_special_tokens: bool,
     #[doc(hidden)]
     pub show_stop_string: bool,
+    #[doc(hidden)]
+    pub space_special_tokens: bool,
+    /// False is greedy, whatever the temperature. True samples even if the model's default is not to.
+    #[doc(hidden)]
+    pub do_sample: Option<bool>,
+    #[doc(hidden)]
+    pub bias: Vec<(TokenId, f32)>,
+    #[doc(hidden)]
+    pub min_tokens: usize,
+    /// How many of the likeliest tokens to report, if log-probabilities are wanted.
+    #[doc(hidden)]
+    pub top_logprobs: Option<usize>,
+    #[doc(hidden)]
+    pub prompt_logprobs: bool,
 }
 
 impl GenerateOptions {
@@ -40,9 +57,14 @@ impl GenerateOptions {
         use std::hash::BuildHasher;
 
         let truncates = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some();
-        let usual_temperature = if truncates && defaults.temperature == 0.0 { 1.0 } else { defaults.temperature };
+        let samples = truncates || self.do_sample == Some(true);
+        let usual_temperature = if samples && defaults.temperature == 0.0 { 1.0 } else { defaults.temperature };
         SamplingParams {
-            temperature: self.temperature.unwrap_or(usual_temperature),
+            temperature: if self.do_sample == Some(false) {
+                0.0
+            } else {
+                self.temperature.unwrap_or(usual_temperature)
+            },
             top_k: self.top_k.unwrap_or(defaults.top_k),
             top_p: self.top_p.unwrap_or(defaults.top_p),
             min_p: self.min_p.unwrap_or(defaults.min_p),

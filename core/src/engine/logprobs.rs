@@ -4,7 +4,7 @@ use crate::TokenId;
 use crate::sampling::best;
 
 /// What the model thought of the token after one position, before any penalty, mask or temperature.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Logprobs {
     /// The log-probability of the token that does follow.
     pub actual: f32,

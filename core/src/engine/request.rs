@@ -66,10 +66,7 @@ impl Request {
         }
         if length + self.max_tokens.min(1) > context {
             let need = if self.max_tokens > 0 { " and needs one more to answer" } else { "" };
-            return Err(format!(
-                "the prompt has {length} tokens{need}, but the context holds {context}; \
-                 shorten the prompt or raise --session-len"
-            ));
+            return Err(format!("the prompt has {length} tokens{need}, but the context holds {context}; shorten it"));
         }
         let mut named = self.prompt.iter().chain(self.bias.iter().map(|(token, _)| token));
         if let Some(TokenId(id)) = named.find(|token| token.index() >= vocabulary) {

@@ -1,6 +1,5 @@
 //! Text in and out: tokenizers, chat templates and streamed decoding.
 
-mod message;
 mod newlines;
 mod offsets;
 mod settings;
@@ -9,7 +8,6 @@ mod stream;
 mod template;
 mod tokenizer;
 
-pub use message::Message;
 pub use newlines::with_plain_newlines;
 pub use offsets::TextOffsets;
 pub use stream::TextStream;

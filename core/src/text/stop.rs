@@ -5,7 +5,8 @@ pub(super) struct StopFilter {
     stops: Vec<String>,
     /// Text that is not yet shown. Between calls it is shorter than the longest stop string, which bounds the work.
     held: String,
-    stopped: bool,
+    /// The stop string that ended the text.
+    pub matched: Option<String>,
     /// Whether the text ends after the stop string, and not before it.
     pub shows_match: bool,
 }
@@ -13,7 +14,7 @@ pub(super) struct StopFilter {
 impl StopFilter {
     pub fn new(stops: &[String]) -> Self {
         let stops = stops.iter().filter(|stop| !stop.is_empty()).cloned().collect();
-        Self { stops, held: String::new(), stopped: false, shows_match: false }
+        Self { stops, held: String::new(), matched: None, shows_match: false }
     }
 
     /// Takes more text and returns what is safe to show. `last` says that none follows.
@@ -21,17 +22,17 @@ impl StopFilter {
     /// The match that starts first wins, even over one that ends sooner, so the cut does not depend on how the text was
     /// divided into tokens.
     pub fn push(&mut self, text: &str, last: bool) -> String {
-        if self.stopped {
+        if self.matched.is_some() {
             return String::new();
         }
         self.held.push_str(text);
         let mut safe = self.held.len();
         for (start, _) in self.held.char_indices() {
             let rest = &self.held[start..];
-            let shortest_match = self.stops.iter().filter(|stop| rest.starts_with(*stop)).map(String::len).min();
-            if let Some(length) = shortest_match {
-                self.stopped = true;
-                safe = if self.shows_match { start + length } else { start };
+            let shortest_match = self.stops.iter().filter(|stop| rest.starts_with(*stop)).min_by_key(|stop| stop.len());
+            if let Some(stop) = shortest_match {
+                self.matched = Some(stop.clone());
+                safe = if self.shows_match { start + stop.len() } else { start };
                 break;
             }
             let may_become_match = !last && self.stops.iter().any(|stop| stop.starts_with(rest));
@@ -43,7 +44,7 @@ impl StopFilter {
         self.held.drain(..safe).collect()
     }
 
-    pub fn stopped(&self) -> bool {
-        self.stopped
+    pub fn has(&self, stop: &str) -> bool {
+        self.stops.iter().any(|own| own == stop)
     }
 }

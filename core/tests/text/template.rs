@@ -1,8 +1,9 @@
 //! Chats to prompts.
 
 use chrono::NaiveDate;
+use halfbyte_core::chat::Message;
 use halfbyte_core::checkpoint::Documents;
-use halfbyte_core::text::{Chat, ChatTemplate, Message, Tokenizer};
+use halfbyte_core::text::{Chat, ChatTemplate, Tokenizer};
 use halfbyte_core::{Error, Result};
 use serde_json::{Value, json};
 

@@ -2,15 +2,13 @@
 
 use halfbyte::Quantize;
 use halfbyte::internal::{Workload, compile};
-use halfbyte_core::chat::Prompter;
+use halfbyte_core::chat::{ChatRequest, Message, Prompter};
 use halfbyte_core::engine::{Event, Request, RequestId};
 use halfbyte_core::random::{Random, draw};
 use halfbyte_core::sampling::SamplingParams;
 use halfbyte_core::screen::MAX_SHORTLIST;
-use halfbyte_core::text::Chat;
 use halfbyte_core::{Result, TokenId};
 use pollster::block_on;
-use serde_json::json;
 
 use crate::job::Job;
 use crate::settings::{Listener, Progress, STEP_ROWS, context};
@@ -78,7 +76,6 @@ pub(super) fn generate(job: &Job, prompter: &Prompter, tokens: usize, listener: 
 /// A rendered chat as far as the user's first word.
 fn chat_prefix(prompter: &Prompter) -> Option<Vec<TokenId>> {
     const PLACEHOLDER: &str = "\u{FFFC}";
-    let messages = &[json!({ "role": "user", "content": PLACEHOLDER })];
-    let text = prompter.render(&Chat { messages, tools: None, variables: None, now: Default::default() }).ok()?;
+    let text = prompter.render(&ChatRequest::new(vec![Message::user(PLACEHOLDER)]), Default::default()).ok()?;
     prompter.tokenizer().encode(text.split_once(PLACEHOLDER)?.0).ok().filter(|tokens| !tokens.is_empty())
 }

@@ -55,5 +55,5 @@ fn render_chat(messages: &[Value], pool: &Pool) -> Result<String, String> {
     }
     let variables = json!({ "add_generation_prompt": false });
     let chat = Chat { messages, tools: None, variables: variables.as_object(), now: Default::default() };
-    pool.prompter.render(&chat).map_err(|error| error.to_string())
+    pool.prompter.template().and_then(|template| template.render(&chat)).map_err(|error| error.to_string())
 }

@@ -52,16 +52,16 @@ pub async fn parse<T: Send + 'static>(
     bytes: Bytes,
     work: impl FnOnce(&AppState, Fields) -> ApiResult<T> + Send + 'static,
 ) -> ApiResult<T> {
-    state.compute(bytes.len(), move |state| work(state, fields(bytes, state.model.session_len())?)).await
+    state.compute(bytes.len(), move |state| work(state, fields(state, bytes)?)).await
 }
 
-fn fields(bytes: Bytes, context: usize) -> ApiResult<Fields> {
+fn fields(state: &AppState, bytes: Bytes) -> ApiResult<Fields> {
     let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     if is_malformed {
         return Err(bad(format!("the body is not valid {}; send JSON in UTF-8", encoding.name())));
     }
     // A parsed value takes 72 bytes. So the room for images holds no more than a text body could, or than whole prompts.
-    let max_values = MAX_BYTES / 2 + MAX_SEQUENCES * context;
+    let max_values = MAX_BYTES / 2 + MAX_SEQUENCES * state.model.session_len();
     if text.len() > MAX_BYTES && count_values(&text) > max_values {
         return Err(ApiError::new(
             StatusCode::PAYLOAD_TOO_LARGE,
@@ -70,7 +70,7 @@ fn fields(bytes: Bytes, context: usize) -> ApiResult<Fields> {
     }
     // serde_json refuses nesting beyond 128.
     match serde_json::from_str(&text) {
-        Ok(Value::Object(fields)) => Ok(Fields::top(fields)),
+        Ok(Value::Object(fields)) => Ok(Fields::top(fields, &state.unknown_fields)),
         Ok(_) => Err(bad("the body must be a JSON object".into())),
         Err(cause) => Err(bad(format!("the body is not JSON, or is nested over 128 deep: {cause}"))),
     }
@@ -117,6 +117,7 @@ mod tests {
             api_keys: Vec::new(),
             origins: Vec::new(),
             media_hosts: Vec::new(),
+            streams_tool_calls: false,
             max_sequences: 1,
             client_timeout: patience,
             step_timeout: patience,

@@ -4,24 +4,29 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use halfbyte_core::TokenId;
+use halfbyte_core::chat::{ChatRequest, Message};
 use halfbyte_core::engine::Logprobs;
 use halfbyte_core::text::TextOffsets;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::body::prepare;
+use super::delivery::{Delivery, Events};
 use super::endpoint::{Endpoint, Prepared};
+use super::envelope::{Envelope, finish_reason};
 use super::fields::Fields;
 use super::lazy_json::LazyJson;
-use super::options::{Delivery, IGNORED_FIELDS, MAX_SEQUENCES, MAX_TOP_LOGPROBS, Options};
-use super::tools::Constraints;
-use super::vocabulary::{Rendered, refuse_overlong, token_text};
+use super::options::{self, IGNORED_FIELDS, MAX_SEQUENCES, MAX_TOP_LOGPROBS, Manner, UNSUPPORTED_FIELDS};
+use super::tools::take_format;
+use super::vocabulary::{refuse_overlong, token_text};
 use crate::choices::SequenceOutput;
-use crate::error::{ApiError, ApiResult};
-use crate::format::Thinking;
+use crate::error::{ApiError, ApiResult, FieldNames};
 use crate::presence::Presence;
+use crate::record::Record;
 use crate::state::AppState;
 
+const NAMES: FieldNames = FieldNames { prompt: "prompt", ..FieldNames::CHAT };
+const OBJECT: &str = "text_completion";
 /// OpenAI's default.
 const DEFAULT_MAX_TOKENS: usize = 16;
 /// The prefix cache cannot serve a prompt that is scored, so each of its `n` sequences computes all of it.
@@ -29,7 +34,7 @@ const MAX_PROMPT_ENTRIES: usize = 4 << 20;
 
 #[derive(Deserialize)]
 #[serde(untagged)]
-enum Prompt {
+pub enum Prompt {
     Text(String),
     Tokens(Vec<TokenId>),
 }
@@ -42,6 +47,7 @@ enum Prompts {
 }
 
 pub struct Completions {
+    envelope: Envelope,
     progress: Vec<ChoiceState>,
     with_logprobs: bool,
     /// For each prompt: how many sequences run, and how many of them are returned.
@@ -58,35 +64,41 @@ struct ChoiceState {
 }
 
 impl Completions {
-    fn read(state: &AppState, mut fields: Fields, presence: &Presence) -> ApiResult<Prepared<Self>> {
-        let mut options = Options::take(state, &mut fields)?;
-        options.generate.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
-        let n = options.n;
+    fn read(record: Arc<Record>, mut fields: Fields, presence: &Presence) -> ApiResult<Prepared<Self>> {
+        let state = &record.state;
+        let mut request = ChatRequest::default();
+        request.options = options::take(state, &mut fields)?;
+        let Manner { delivery, with_usage, n } = Manner::take(&mut fields)?;
         let top_logprobs = fields.within("logprobs", 0..=MAX_TOP_LOGPROBS)?;
-        options.n = fields.within("best_of", n..=MAX_SEQUENCES)?.unwrap_or(n);
-        if options.n > n && options.delivery != Delivery::Whole {
+        let best_of = fields.within("best_of", n..=MAX_SEQUENCES)?.unwrap_or(n);
+        if best_of > n && delivery != Delivery::Whole {
             return Err(fields.invalid("best_of", "cannot be streamed"));
         }
         let echo = fields.flag("echo")?;
-        options.top_logprobs = top_logprobs.or((options.n > n).then_some(0));
-        options.prompt_logprobs = echo && top_logprobs.is_some();
-        options.grammar = Constraints::take_format(&mut fields)?.grammar(state, Thinking::Off)?;
-        let prompts = prompts(&mut fields, options.n)?;
-        fields.only("suffix", &json!(""))?;
+        request.options.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
+        request.options.top_logprobs = top_logprobs.or((best_of > n).then_some(0));
+        request.options.prompt_logprobs = echo && top_logprobs.is_some();
+        request.schema = take_format(&mut fields)?;
+        let prompts = take_prompts(&mut fields, best_of)?;
+        fields.only("add_special_tokens", &json!(true))?;
+        fields.refuse(&["suffix", "continue_final_message"])?;
+        fields.refuse(UNSUPPORTED_FIELDS)?;
         fields.finish(IGNORED_FIELDS)?;
+        let (plan, grammar) = state.plan_reply(&request, None, NAMES)?;
 
+        let options = &request.options;
         let mut jobs = Vec::new();
         let mut progress = Vec::new();
         let mut entries = 0;
         for prompt in prompts {
             presence.check()?;
             if let Prompt::Text(text) = &prompt {
-                refuse_overlong(state, "prompt", text)?;
+                refuse_overlong(state, text).map_err(|problem| NAMES.refuse(problem))?;
             }
             let (text, tokens) = prompt.read(state)?;
             if options.prompt_logprobs {
                 let entries_per_token = 2 + top_logprobs.unwrap_or(0);
-                entries += options.n * tokens.len() * entries_per_token;
+                entries += best_of * tokens.len() * entries_per_token;
             }
             if entries > MAX_PROMPT_ENTRIES {
                 return Err(ApiError::invalid(
@@ -94,44 +106,47 @@ impl Completions {
                     format_args!("would list over {MAX_PROMPT_ENTRIES} entries"),
                 ));
             }
-            let mut choices = options.jobs(state, "prompt", &tokens.clone().into())?;
-            choices.iter_mut().for_each(|job| job.answer.continue_from(&tokens));
-            jobs.extend(choices);
+            let choices = options::jobs(state, &tokens.clone().into(), options, best_of);
+            for mut job in choices.map_err(|problem| NAMES.refuse(problem))? {
+                job.answer.continue_from(&tokens);
+                job.answer.follow(&plan);
+                jobs.push(job);
+            }
             let echoed = options.prompt_logprobs.then_some(text.as_str());
-            let offsets = TextOffsets::new(state.tokenizer(), &tokens, echoed, options.generate.show_special_tokens);
-            progress.extend(vec![ChoiceState { echo: echo.then_some((text, tokens)), offsets }; options.n]);
+            let offsets = TextOffsets::new(state.tokenizer(), &tokens, echoed, options.show_special_tokens);
+            progress.extend(vec![ChoiceState { echo: echo.then_some((text, tokens)), offsets }; best_of]);
         }
-        let endpoint = Self { progress, with_logprobs: top_logprobs.is_some(), best_of: options.n, n };
-        Ok(Prepared { endpoint, jobs, options })
+        let envelope = Envelope::new(Arc::clone(&record), "cmpl", OBJECT, with_usage);
+        let endpoint = Self { envelope, progress, with_logprobs: top_logprobs.is_some(), best_of, n };
+        Ok(Prepared { endpoint, jobs, grammar, delivery, permits: Vec::new() })
     }
 }
 
 impl Endpoint for Completions {
-    const ID_PREFIX: &str = "cmpl";
-    const OBJECT: &str = "text_completion";
-    const CHUNK_OBJECT: &str = Self::OBJECT;
+    const FIELD_NAMES: FieldNames = NAMES;
 
-    async fn prepare(state: &Arc<AppState>, body: Body, presence: Presence) -> ApiResult<Prepared<Self>> {
-        prepare(state, body, move |state, fields| Self::read(state, fields, &presence)).await
+    async fn prepare(record: &Arc<Record>, body: Body, presence: Presence) -> ApiResult<Prepared<Self>> {
+        let for_envelope = Arc::clone(record);
+        prepare(&record.state, body, move |_, fields| Self::read(for_envelope, fields, &presence)).await
     }
 
-    fn render(state: &AppState, mut fields: Fields, presence: &Presence) -> ApiResult<impl Serialize> {
-        let render = |prompt: Prompt| {
-            presence.check()?;
-            Ok(Rendered { token_ids: prompt.read(state)?.1 })
-        };
-        prompts(&mut fields, 1)?.into_iter().map(render).collect::<ApiResult<Vec<_>>>()
-    }
-
-    fn deltas(&mut self, state: &Arc<AppState>, output: SequenceOutput) -> Vec<LazyJson> {
+    fn events(&mut self, output: SequenceOutput) -> Events {
         let index = output.index;
         let echoes = self.progress[index].echo.is_some();
-        let says_something =
-            echoes || !output.text.is_empty() || !output.scored.is_empty() || output.finish_reason.is_some();
-        Vec::from_iter(says_something.then(|| self.choice(state, output, index)))
+        let says_something = echoes || !output.deltas.is_empty() || !output.scored.is_empty();
+        let choice = says_something.then(|| self.choice(output, index));
+        self.envelope.chunks(choice)
     }
 
-    fn choices(mut self, state: &Arc<AppState>, mut outputs: Vec<SequenceOutput>) -> Vec<LazyJson> {
+    fn close(&mut self) -> Events {
+        self.envelope.close()
+    }
+
+    fn fail(&mut self, error: &ApiError) -> Events {
+        Envelope::fail(error)
+    }
+
+    fn whole(mut self, mut outputs: Vec<SequenceOutput>) -> LazyJson {
         if self.best_of > self.n {
             for candidates in outputs.chunks_mut(self.best_of) {
                 candidates.sort_by(|a, b| self.mean_logprob(b).total_cmp(&self.mean_logprob(a)));
@@ -140,15 +155,15 @@ impl Endpoint for Completions {
         let mut choices = Vec::new();
         for (place, output) in outputs.into_iter().enumerate() {
             if place % self.best_of < self.n {
-                choices.push(self.choice(state, output, choices.len()));
+                choices.push(self.choice(output, choices.len()));
             }
         }
-        choices
+        self.envelope.whole(OBJECT, choices)
     }
 }
 
 /// The request's prompts, each of which is to run `n` times.
-fn prompts(fields: &mut Fields, n: usize) -> ApiResult<Vec<Prompt>> {
+pub fn take_prompts(fields: &mut Fields, n: usize) -> ApiResult<Vec<Prompt>> {
     let prompts = match fields.require("prompt")? {
         Prompts::One(prompt) => vec![prompt],
         Prompts::Many(prompts) => prompts,
@@ -160,10 +175,10 @@ fn prompts(fields: &mut Fields, n: usize) -> ApiResult<Vec<Prompt>> {
 }
 
 impl Prompt {
-    fn read(self, state: &AppState) -> ApiResult<(String, Vec<TokenId>)> {
+    pub fn read(self, state: &AppState) -> ApiResult<(String, Vec<TokenId>)> {
         match self {
             Self::Text(text) => {
-                state.check_length("prompt", &text)?;
+                state.check_length(&text).map_err(|problem| NAMES.refuse(problem))?;
                 let tokens = state.tokenizer().encode_raw_prompt(&text)?;
                 Ok((text, tokens))
             }
@@ -185,19 +200,21 @@ impl Completions {
         answer.iter().map(|(_, logprobs)| logprobs.actual).sum::<f32>() / answer.len().max(1) as f32
     }
 
-    fn choice(&mut self, state: &Arc<AppState>, output: SequenceOutput, index: usize) -> LazyJson {
+    fn choice(&mut self, output: SequenceOutput, index: usize) -> LazyJson {
+        let state = self.envelope.state();
+        let finish_reason = finish_reason(output.finish());
         let progress = &mut self.progress[output.index];
         let (prompt, tokens) = progress.echo.take().unwrap_or_default();
         // Nothing comes before the first token, so it has no logprobs.
         let scored = tokens.first().map(|&first| (first, None)).into_iter();
         let scored = scored.chain(output.scored.into_iter().map(|(token, logprobs)| (token, Some(logprobs))));
         let logprobs = self.with_logprobs.then(|| logprobs_json(state, scored.collect(), &mut progress.offsets));
-        let text = prompt + &output.text;
+        let text = prompt + &Message::from_iter(output.deltas).content;
         LazyJson::object([
             ("index", json!(index).into()),
             ("text", Value::from(text).into()),
             ("logprobs", logprobs.unwrap_or_default()),
-            ("finish_reason", json!(output.finish_reason).into()),
+            ("finish_reason", finish_reason.into()),
         ])
     }
 }

@@ -19,6 +19,16 @@ const PIECE_BYTES: usize = 16 << 10;
 /// Some of a stream's text, in fragments.
 pub type Events = Box<dyn Iterator<Item = String> + Send>;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Delivery {
+    Whole,
+    Stream,
+}
+
+pub fn no_events() -> Events {
+    Box::new(std::iter::empty())
+}
+
 /// `held` is dropped once all of the text is written.
 pub fn whole(mut json: LazyJson, held: impl Send + 'static) -> Response {
     let start = take_piece(&mut json, MAX_UNCHUNKED_BYTES);

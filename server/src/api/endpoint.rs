@@ -1,43 +1,52 @@
-//! What differs between the two kinds of completion.
+//! What differs between the routes that generate.
 
 use std::sync::Arc;
 
 use axum::body::Body;
-use serde::Serialize;
+use halfbyte_core::chat::Grammar;
+use tokio::sync::OwnedSemaphorePermit;
 
-use super::fields::Fields;
+use super::delivery::{Delivery, Events, no_events};
 use super::lazy_json::LazyJson;
-use super::options::Options;
 use crate::choices::{Job, SequenceOutput};
-use crate::error::ApiResult;
+use crate::error::{ApiError, ApiResult, FieldNames};
 use crate::presence::Presence;
-use crate::state::AppState;
+use crate::record::Record;
 
-/// A value writes one request's answer.
+/// A value writes one request's answer, whole or as a stream.
 pub trait Endpoint: Sized + Send + 'static {
-    const ID_PREFIX: &str;
-    const OBJECT: &str;
-    const CHUNK_OBJECT: &str;
+    const FIELD_NAMES: FieldNames;
 
     fn prepare(
-        state: &Arc<AppState>,
+        record: &Arc<Record>,
         body: Body,
         presence: Presence,
     ) -> impl Future<Output = ApiResult<Prepared<Self>>> + Send;
 
-    /// The answer to the same request at `…/render`.
-    fn render(state: &AppState, fields: Fields, presence: &Presence) -> ApiResult<impl Serialize>;
+    /// A whole answer, from each sequence's outputs joined.
+    fn whole(self, outputs: Vec<SequenceOutput>) -> LazyJson;
 
-    /// The streamed choices that new output makes, one for each chunk.
-    fn deltas(&mut self, state: &Arc<AppState>, output: SequenceOutput) -> Vec<LazyJson>;
+    /// The events that a stream starts with, before the prompt is read.
+    fn open(&mut self) -> Events {
+        no_events()
+    }
 
-    /// The choices of a whole answer, from each sequence's outputs joined.
-    fn choices(self, state: &Arc<AppState>, outputs: Vec<SequenceOutput>) -> Vec<LazyJson>;
+    /// The events that new output makes. From the first output on, the record has counted the prompt.
+    fn events(&mut self, output: SequenceOutput) -> Events;
+
+    /// The events that end a stream once every sequence is done.
+    fn close(&mut self) -> Events;
+
+    /// The events that end a stream in place of those.
+    fn fail(&mut self, error: &ApiError) -> Events;
 }
 
 /// A request that is ready to run, once its grammar is compiled.
 pub struct Prepared<E> {
     pub endpoint: E,
     pub jobs: Vec<Job>,
-    pub options: Options,
+    pub grammar: Option<Grammar>,
+    pub delivery: Delivery,
+    /// For the tiles of its images.
+    pub permits: Vec<OwnedSemaphorePermit>,
 }

@@ -1,27 +1,35 @@
-//! Takes typed values out of a JSON object, so that every error names its field and no field is ignored by accident.
+//! Takes typed values out of a JSON object, so that every error names its field and no field is ignored in silence.
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::error::{ApiError, ApiResult};
+use crate::unknown_fields::UnknownFields;
 
 pub struct Fields {
     /// Empty, or the path to this object with a final dot.
     prefix: String,
     left: Map<String, Value>,
+    /// Where [`Self::finish`] reports. An object that was not reached through [`Self::child`] has nowhere.
+    unknown: Option<Arc<UnknownFields>>,
 }
 
 impl Fields {
-    pub fn top(left: Map<String, Value>) -> Self {
-        Self { prefix: String::new(), left }
+    pub fn top(left: Map<String, Value>, unknown: &Arc<UnknownFields>) -> Self {
+        Self { prefix: String::new(), left, unknown: Some(Arc::clone(unknown)) }
     }
 
     pub fn at(path: &str, value: Value) -> ApiResult<Self> {
         let Value::Object(left) = value else { return Err(ApiError::invalid(path, "must be an object")) };
-        Ok(Self { prefix: format!("{path}."), left })
+        Ok(Self { prefix: format!("{path}."), left, unknown: None })
+    }
+
+    fn nested(&self, path: &str, value: Value) -> ApiResult<Self> {
+        Ok(Self { unknown: self.unknown.clone(), ..Self::at(path, value)? })
     }
 
     pub fn path(&self, name: &str) -> String {
@@ -38,8 +46,11 @@ impl Fields {
     }
 
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> ApiResult<Option<T>> {
-        let parsed = self.value(name).map(serde_json::from_value).transpose();
-        parsed.map_err(|cause| self.invalid(name, format_args!("cannot be used: {cause}")))
+        self.value(name).map(|value| self.parse(name, value)).transpose()
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self, name: &str, value: Value) -> ApiResult<T> {
+        serde_json::from_value(value).map_err(|cause| self.invalid(name, format_args!("cannot be used: {cause}")))
     }
 
     pub fn require<T: DeserializeOwned>(&mut self, name: &str) -> ApiResult<T> {
@@ -65,7 +76,7 @@ impl Fields {
     }
 
     pub fn child(&mut self, name: &str) -> ApiResult<Option<Self>> {
-        self.value(name).map(|value| Self::at(&self.path(name), value)).transpose()
+        self.value(name).map(|value| self.nested(&self.path(name), value)).transpose()
     }
 
     pub fn required_child(&mut self, name: &str) -> ApiResult<Self> {
@@ -78,7 +89,7 @@ impl Fields {
         items
             .into_iter()
             .enumerate()
-            .map(|(index, item)| Self::at(&format!("{}[{index}]", self.path(name)), item))
+            .map(|(index, item)| self.nested(&format!("{}[{index}]", self.path(name)), item))
             .collect()
     }
 
@@ -92,11 +103,22 @@ impl Fields {
         }
     }
 
-    /// Refuses any field that has not been taken, except those that are known to change nothing.
-    pub fn finish(self, harmless: &[&str]) -> ApiResult<()> {
-        match self.left.iter().find(|(name, value)| !value.is_null() && !harmless.contains(&name.as_str())) {
-            Some((name, _)) => Err(self.invalid(name, "is not supported; leave it out").code("unsupported_parameter")),
+    /// Refuses fields that would change the answer, unless they are false or empty and so ask for nothing.
+    pub fn refuse(&mut self, names: &[&str]) -> ApiResult<()> {
+        let is_empty = |value: &Value| [json!(false), json!(""), json!([]), json!({})].contains(value);
+        match names.iter().find(|name| self.value(name).is_some_and(|value| !is_empty(&value))) {
+            Some(name) => Err(self.invalid(name, "is not supported; leave it out").code("unsupported_parameter")),
             None => Ok(()),
         }
+    }
+
+    /// Ignores the fields that have not been taken. The log names those that are not known to change nothing.
+    pub fn finish(self, harmless: &[&str]) -> ApiResult<()> {
+        let Some(unknown) = &self.unknown else { return Ok(()) };
+        for (name, _) in self.left.iter().filter(|(name, value)| !value.is_null() && !harmless.contains(&name.as_str()))
+        {
+            unknown.note(&self.prefix, name);
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! The course of a completion of either kind: prepare, run, and answer whole or as server-sent events.
+//! The course of every request that generates: prepare, run, and answer whole or as server-sent events.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,15 +7,13 @@ use axum::Extension;
 use axum::body::Body;
 use axum::http::StatusCode;
 use axum::response::Response;
-use futures_util::stream::unfold;
-use serde_json::{Value, json};
+use futures_util::StreamExt;
+use futures_util::stream::{iter, unfold};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::sleep;
 
-use super::delivery::{self, Events, event};
+use super::delivery::{self, Delivery, Events};
 use super::endpoint::{Endpoint, Prepared};
-use super::lazy_json::LazyJson;
-use super::options::Delivery;
 use crate::choices::{Choices, SequenceOutput};
 use crate::error::ApiResult;
 use crate::presence::Presence;
@@ -33,46 +31,19 @@ pub async fn generate<E: Endpoint>(
     let state = &record.state;
     state.check_health()?;
     // The first permit is taken before any work, so that a full server refuses at once.
-    let mut permits = state.admit(1)?;
-    let Prepared { endpoint, jobs, options } = E::prepare(state, body, presence).await?;
+    let first_permit = state.admit(1)?;
+    let Prepared { endpoint, jobs, grammar, delivery, mut permits } = E::prepare(&record, body, presence).await?;
     let count = jobs.len();
-    permits.merge(state.admit(count.min(state.settings.max_sequences) - 1)?);
-    let guides = match options.grammar {
-        Some(grammar) => state.grammars()?.compile(grammar, count).await?,
+    permits.extend([first_permit, state.admit(count.min(state.settings.max_sequences) - 1)?]);
+    let guides = match grammar {
+        Some(grammar) => state.grammars()?.compile(grammar, count, E::FIELD_NAMES).await?,
         None => Vec::new(),
     };
-    let choices = Choices::start(&record, jobs, guides);
-    let envelope = Envelope {
-        id: format!("{}-{}", E::ID_PREFIX, record.id),
-        object: if options.delivery == Delivery::Whole { E::OBJECT } else { E::CHUNK_OBJECT },
-        created: chrono::Utc::now().timestamp(),
-        model: state.settings.name.clone(),
-    };
-    let run = Run { record, endpoint, choices, envelope, permits };
-    match options.delivery {
+    let choices = Choices::start(&record, jobs, guides, E::FIELD_NAMES);
+    let run = Run { record, endpoint, choices, permits };
+    match delivery {
         Delivery::Whole => run.whole(count).await,
-        Delivery::Stream { with_usage } => Ok(run.stream(with_usage)),
-    }
-}
-
-/// The fields around the choices of an answer or a chunk.
-struct Envelope {
-    id: String,
-    object: &'static str,
-    created: i64,
-    model: String,
-}
-
-impl Envelope {
-    fn around(&self, choices: Vec<LazyJson>, usage: Option<Value>) -> LazyJson {
-        let fields = [
-            ("id", json!(self.id).into()),
-            ("object", json!(self.object).into()),
-            ("created", json!(self.created).into()),
-            ("model", json!(self.model).into()),
-            ("choices", LazyJson::list(choices)),
-        ];
-        LazyJson::object(fields.into_iter().chain(usage.map(|usage| ("usage", usage.into()))))
+        Delivery::Stream => Ok(run.stream()),
     }
 }
 
@@ -80,61 +51,46 @@ struct Run<E> {
     record: Arc<Record>,
     endpoint: E,
     choices: Choices,
-    envelope: Envelope,
     /// They are held until the answer is written, so that they bound the answers that wait for slow readers too.
-    permits: OwnedSemaphorePermit,
+    permits: Vec<OwnedSemaphorePermit>,
 }
 
 impl<E: Endpoint> Run<E> {
     async fn whole(mut self, count: usize) -> ApiResult<Response> {
-        let empty = |index| SequenceOutput { index, text: String::new(), scored: Vec::new(), finish_reason: None };
-        let mut outputs = Vec::from_iter((0..count).map(empty));
+        let mut outputs = Vec::from_iter((0..count).map(|index| SequenceOutput::new(index, Vec::new())));
         while let Some(output) = self.choices.next().await? {
-            let whole = &mut outputs[output.index];
-            whole.text += &output.text;
-            whole.scored.extend(output.scored);
-            whole.finish_reason = output.finish_reason;
+            outputs[output.index].append(output);
         }
-        let Self { record, endpoint, envelope, permits, .. } = self;
-        let write = move || {
-            let choices = endpoint.choices(&record.state, outputs);
-            delivery::whole(envelope.around(choices, Some(record.usage())), permits)
-        };
-        Ok(threads::run(write).await?)
+        let Self { endpoint, permits, .. } = self;
+        Ok(threads::run(move || delivery::whole(endpoint.whole(outputs), permits)).await?)
     }
 
-    fn stream(self, with_usage: bool) -> Response {
-        delivery::stream(unfold(Some(self), move |run| async move {
+    fn stream(mut self) -> Response {
+        let first = iter([self.endpoint.open()]);
+        delivery::stream(first.chain(unfold(Some(self), move |run| async move {
             let mut run = run?;
-            let (events, status) = run.next_events(with_usage).await;
+            let (events, status) = run.next_events().await;
             run.record.stats().status = status.map(|status| status.as_u16());
             Some((events, status.is_none().then_some(run)))
-        }))
+        })))
     }
 
     /// The next events, with the request's status if they are the last.
-    async fn next_events(&mut self, with_usage: bool) -> (Events, Option<StatusCode>) {
-        let state = &self.record.state;
+    async fn next_events(&mut self) -> (Events, Option<StatusCode>) {
         let next = tokio::select! {
             // The error overtakes what a slow reader has yet to read, for which there is no time.
             biased;
-            error = state.cut_off.wait() => Err(error.clone()),
+            error = self.record.state.cut_off.wait() => Err(error.clone()),
             next = self.choices.next() => next,
             () = sleep(KEEP_ALIVE) => return (delivery::keep_alive(), None),
         };
         match next {
             Ok(Some(output)) => {
                 self.choices.backlog.remove(&output.scored);
-                let chunk = |delta| self.envelope.around(vec![delta], with_usage.then_some(Value::Null));
-                let chunks = Vec::from_iter(self.endpoint.deltas(state, output).into_iter().map(chunk));
-                (Box::new(chunks.into_iter().flat_map(event)), None)
+                (self.endpoint.events(output), None)
             }
-            Ok(None) => {
-                let usage = with_usage.then(|| self.envelope.around(Vec::new(), Some(self.record.usage())));
-                let done = event(["[DONE]".to_owned()]);
-                (Box::new(usage.into_iter().flat_map(event).chain(done)), Some(StatusCode::OK))
-            }
-            Err(error) => (Box::new(event([error.body().to_string()])), Some(error.status)),
+            Ok(None) => (self.endpoint.close(), Some(StatusCode::OK)),
+            Err(error) => (self.endpoint.fail(&error), Some(error.status)),
         }
     }
 }

@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 use axum::http::StatusCode;
 use halfbyte::Image;
 use halfbyte::internal::fetch_media;
+use halfbyte_core::chat::Problem;
 use halfbyte_core::image::{MAX_IMAGE_BYTES, MAX_TILES, Tile, check_count};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::fields::Fields;
-use crate::error::{ApiError, ApiResult};
+use crate::error::{ApiError, ApiResult, FieldNames};
 use crate::presence::Presence;
 use crate::state::AppState;
 use crate::threads;
@@ -25,6 +26,12 @@ pub struct ImageSource {
 }
 
 impl ImageSource {
+    /// The image at `url`, which the request has in `field`.
+    pub fn new(state: &AppState, field: String, url: String, max_tiles: Option<usize>) -> ApiResult<Self> {
+        state.model.prompter().pictures().map_err(|error| ApiError::from(error).about(&field))?;
+        Ok(Self { field, url, max_tiles })
+    }
+
     /// From a part of the type `image_url`.
     pub fn take(state: &AppState, part: &mut Fields) -> ApiResult<Self> {
         let field = part.path("image_url");
@@ -44,9 +51,10 @@ impl ImageSource {
 pub async fn load(
     state: &AppState,
     images: Vec<ImageSource>,
+    names: FieldNames,
     presence: &Presence,
 ) -> ApiResult<(Vec<Vec<Tile>>, Vec<OwnedSemaphorePermit>)> {
-    check_count(images.len()).map_err(|error| ApiError::from(error).about("messages"))?;
+    check_count(images.len()).map_err(|error| names.refuse(error.into()))?;
     let mut download_time = state.settings.client_timeout;
     let mut all = Vec::new();
     let mut permits = Vec::new();
@@ -58,9 +66,8 @@ pub async fn load(
         tokens += tiles.iter().map(|tile| tile.tokens).sum::<usize>();
         let context = state.model.session_len();
         if tokens > context {
-            let problem =
-                format!("the images take at least {tokens} tokens, but the context holds {context}; send fewer");
-            return Err(ApiError::too_long("messages", problem));
+            let tokens = format!("at least {tokens} tokens of images");
+            return Err(names.refuse(Problem::ContextFull { tokens, context }));
         }
         permits.push(Arc::clone(&state.tiles).try_acquire_many_owned(tiles.len() as u32).map_err(|_| {
             ApiError::new(StatusCode::TOO_MANY_REQUESTS, "the server holds as many images as it can; try again shortly")

@@ -1,10 +1,12 @@
-//! The routes under `/v1`.
+//! The routes of the APIs. Each decodes its requests and encodes its answers; what they mean is the chat layer's job.
 
 mod body;
 mod chat;
 mod completions;
+mod conversation;
 mod delivery;
 mod endpoint;
+mod envelope;
 mod fields;
 mod generate;
 mod images;
@@ -13,6 +15,7 @@ mod messages;
 mod models;
 mod options;
 mod render;
+mod tokenize;
 mod tools;
 mod vocabulary;
 
@@ -20,5 +23,6 @@ pub use chat::Chat;
 pub use completions::Completions;
 pub use generate::generate;
 pub use models::{model, models};
-pub use render::render;
+pub use render::{render_chat, render_completions};
+pub use tokenize::{detokenize, tokenize};
 pub use vocabulary::encode;

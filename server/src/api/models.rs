@@ -8,6 +8,7 @@ use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use serde_json::{Value, json};
 
+use super::fields::Fields;
 use crate::error::{ApiError, ApiResult};
 use crate::state::AppState;
 
@@ -20,6 +21,11 @@ pub async fn model(
     id: Result<Path<String>, PathRejection>,
 ) -> ApiResult<Json<Value>> {
     check_name(&state, id.as_deref().map_or("", String::as_str)).map(|()| Json(card(&state)))
+}
+
+/// Takes `model`, which may be left out.
+pub fn take_name(state: &AppState, fields: &mut Fields) -> ApiResult<()> {
+    fields.take::<String>("model")?.map_or(Ok(()), |name| check_name(state, &name))
 }
 
 pub fn check_name(state: &AppState, name: &str) -> ApiResult<()> {
@@ -43,6 +49,7 @@ fn card(state: &AppState) -> Value {
         "kernels": summary.kernels,
         "weight_bytes": summary.resident_bytes,
         "can_chat": state.model.can_chat(),
+        "tool_call_parser": state.model.prompter().call_syntax(),
         "can_see": state.model.can_see(),
     })
 }

@@ -1,19 +1,20 @@
-//! The fields that both kinds of completion take, and the sequences that they ask for.
+//! The fields that say how to generate, and the sequences that they ask for.
 
 use std::collections::BTreeMap;
 
 use halfbyte::GenerateOptions;
 use halfbyte_core::TokenId;
+use halfbyte_core::chat::Problem;
 use halfbyte_core::engine::Prompt;
 use halfbyte_core::random::draw;
 use serde::Deserialize;
 use serde_json::{Number, Value};
 
+use super::delivery::Delivery;
 use super::fields::Fields;
-use super::models::check_name;
+use super::models::take_name;
 use crate::choices::Job;
 use crate::error::{ApiError, ApiResult};
-use crate::grammar::Grammar;
 use crate::state::AppState;
 
 /// The most sequences in one request.
@@ -21,10 +22,12 @@ pub const MAX_SEQUENCES: usize = 128;
 pub const MAX_TOP_LOGPROBS: usize = 20;
 const MAX_STOP_STRINGS: usize = 64;
 const MAX_STOP_BYTES: usize = 256;
+const MAX_STOP_TOKENS: usize = 1024;
 const MAX_BIASES: usize = 1024;
 
 /// Fields that change nothing for a local model.
 pub const IGNORED_FIELDS: &[&str] = &[
+    "kwargs",
     "metadata",
     "prediction",
     "prompt_cache_key",
@@ -36,9 +39,30 @@ pub const IGNORED_FIELDS: &[&str] = &[
     "user",
 ];
 
+/// The fields of vLLM and lmdeploy that would change the answer, and that we cannot honour.
+pub const UNSUPPORTED_FIELDS: &[&str] = &[
+    "allowed_token_ids",
+    "bad_words",
+    "cache_salt",
+    "guided_choice",
+    "guided_grammar",
+    "guided_json",
+    "guided_regex",
+    "logits_processors",
+    "lora_path",
+    "mm_processor_kwargs",
+    "prompt_embeds",
+    "prompt_logprobs",
+    "return_token_ids",
+    "return_tokens_as_token_ids",
+    "structural_tag",
+    "structured_outputs",
+    "truncate_prompt_tokens",
+    "use_beam_search",
+];
+
 /// Fields that vllm-router adds to what a client sent, with the values that ask for what happens anyway.
-const ROUTERS_DEFAULTS: [(&str, bool); 6] = [
-    ("continue_final_message", false),
+const ROUTERS_DEFAULTS: [(&str, bool); 5] = [
     ("include_reasoning", true),
     ("no_stop_trim", false),
     ("return_hidden_states", false),
@@ -62,93 +86,73 @@ impl From<Texts> for Vec<String> {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Delivery {
-    Whole,
-    Stream { with_usage: bool },
-}
-
-pub struct Options {
-    pub generate: GenerateOptions,
+/// How a completion of either kind is to be answered.
+pub struct Manner {
     pub delivery: Delivery,
+    pub with_usage: bool,
     /// Sequences for each prompt.
     pub n: usize,
-    /// How many of the likeliest tokens to report, if log-probabilities are wanted.
-    pub top_logprobs: Option<usize>,
-    pub prompt_logprobs: bool,
-    pub grammar: Option<Grammar>,
-    bias: Vec<(TokenId, f32)>,
-    min_tokens: usize,
 }
 
-impl Options {
-    pub fn take(state: &AppState, fields: &mut Fields) -> ApiResult<Self> {
-        if let Some(name) = fields.take::<String>("model")? {
-            check_name(state, &name)?;
-        }
-        let mut generate = GenerateOptions::default();
-        generate.max_tokens = fields.take("max_tokens")?;
-        generate.max_tokens = fields.take("max_completion_tokens")?.or(generate.max_tokens);
-        generate.temperature = fields.within("temperature", 0.0..=1000.0)?;
-        generate.top_p = fields.within("top_p", 0.0..=1.0)?;
-        generate.min_p = fields.within("min_p", 0.0..=1.0)?;
-        // vLLM's clients turn top-k off with -1.
-        generate.top_k = fields.within("top_k", -1..=i32::MAX)?.map(|count| count.max(0) as usize);
-        generate.repetition_penalty = fields.within("repetition_penalty", 0.001..=1000.0)?;
-        generate.presence_penalty = fields.within("presence_penalty", -2.0..=2.0)?;
-        generate.frequency_penalty = fields.within("frequency_penalty", -2.0..=2.0)?;
-        generate.seed = fields.take("seed")?.map(seed).transpose()?;
-        generate.stop = stop_strings(fields)?;
-        generate.ignore_eos = fields.flag("ignore_eos")?;
-        generate.show_special_tokens = fields.take("skip_special_tokens")? == Some(false);
-        generate.show_stop_string = fields.flag("include_stop_str_in_output")?;
+impl Manner {
+    pub fn take(fields: &mut Fields) -> ApiResult<Self> {
         for (name, default) in ROUTERS_DEFAULTS {
             fields.only(name, &default.into())?;
         }
-
         let mut with_usage = false;
         if let Some(mut options) = fields.child("stream_options")? {
             with_usage = options.flag("include_usage")?;
             options.finish(&["include_obfuscation", "continuous_usage_stats"])?;
         }
-        Ok(Self {
-            generate,
-            delivery: if fields.flag("stream")? { Delivery::Stream { with_usage } } else { Delivery::Whole },
-            n: fields.within("n", 1..=MAX_SEQUENCES)?.unwrap_or(1),
-            top_logprobs: None,
-            prompt_logprobs: false,
-            grammar: None,
-            bias: bias(state, fields)?,
-            min_tokens: fields.take("min_new_tokens")?.or(fields.take("min_tokens")?).unwrap_or(0),
-        })
+        let delivery = if fields.flag("stream")? { Delivery::Stream } else { Delivery::Whole };
+        Ok(Self { delivery, with_usage, n: fields.within("n", 1..=MAX_SEQUENCES)?.unwrap_or(1) })
     }
+}
 
-    /// The sequences for one prompt, which came from `field`.
-    pub fn jobs(&self, state: &AppState, field: &str, prompt: &Prompt) -> ApiResult<Vec<Job>> {
-        if self.grammar.is_some() && (self.generate.ignore_eos || self.min_tokens > 0) {
-            let name = if self.generate.ignore_eos { "ignore_eos" } else { "min_new_tokens" };
-            return Err(ApiError::invalid(name, "cannot go with a schema or a forced call, which must be able to end"));
-        }
-        let job = |choice: usize| {
-            let mut options = self.generate.clone();
-            // The first choice has the answer that the seed gives alone.
-            options.seed = options.seed.map(|seed| if choice == 0 { seed } else { draw(seed, choice as u64) });
-            let started = state.model.prompter().start(prompt.clone(), &options, state.model.summary());
-            let (mut request, answer) =
-                started.map_err(|error| match prompt.tokens.len() >= state.model.session_len() {
-                    true => ApiError::too_long(field, error),
-                    false => ApiError::from(error).about(field),
-                })?;
-            request.bias = self.bias.clone();
-            request.min_tokens = self.min_tokens;
-            request.logprobs = self.top_logprobs;
-            request.guided = self.grammar.is_some();
-            request.logits_from =
-                self.top_logprobs.map(|_| if self.prompt_logprobs { 0 } else { prompt.tokens.len() - 1 });
-            Ok(Job { request, answer, repeats_prompt: choice > 0 })
-        };
-        (0..self.n).map(job).collect()
+/// Takes `model`, and the fields of sampling and stopping. A `max_tokens` of -1 is `usize::MAX`.
+pub fn take(state: &AppState, fields: &mut Fields) -> ApiResult<GenerateOptions> {
+    take_name(state, fields)?;
+    let mut options = GenerateOptions::default();
+    options.max_tokens = token_limit(fields, "max_tokens")?;
+    options.max_tokens = token_limit(fields, "max_completion_tokens")?.or(options.max_tokens);
+    options.min_tokens = fields.take("min_new_tokens")?.or(fields.take("min_tokens")?).unwrap_or(0);
+    options.do_sample = fields.take("do_sample")?;
+    options.temperature = fields.within("temperature", 0.0..=1000.0)?;
+    options.top_p = fields.within("top_p", 0.0..=1.0)?;
+    options.min_p = fields.within("min_p", 0.0..=1.0)?;
+    // vLLM's clients turn top-k off with -1.
+    options.top_k = fields.within("top_k", -1..=i32::MAX)?.map(|count| count.max(0) as usize);
+    options.repetition_penalty = fields.within("repetition_penalty", 0.001..=1000.0)?;
+    options.presence_penalty = fields.within("presence_penalty", -2.0..=2.0)?;
+    options.frequency_penalty = fields.within("frequency_penalty", -2.0..=2.0)?;
+    options.bias = bias(state, fields)?;
+    options.seed = fields.take("seed")?.map(seed).transpose()?;
+    options.stop = stop_strings(fields, "stop")?;
+    options.stop_token_ids = fields.take("stop_token_ids")?.unwrap_or_default();
+    if options.stop_token_ids.len() > MAX_STOP_TOKENS {
+        return Err(fields.invalid("stop_token_ids", format_args!("may have at most {MAX_STOP_TOKENS}")));
     }
+    options.ignore_eos = fields.flag("ignore_eos")?;
+    options.show_special_tokens = fields.take("skip_special_tokens")? == Some(false);
+    options.space_special_tokens = fields.flag("spaces_between_special_tokens")?;
+    options.show_stop_string = fields.flag("include_stop_str_in_output")?;
+    Ok(options)
+}
+
+/// The `n` sequences of one prompt.
+pub fn jobs(state: &AppState, prompt: &Prompt, options: &GenerateOptions, n: usize) -> Result<Vec<Job>, Problem> {
+    let job = |choice: usize| {
+        let mut options = options.clone();
+        // The first choice has the answer that the seed gives alone.
+        options.seed = options.seed.map(|seed| if choice == 0 { seed } else { draw(seed, choice as u64) });
+        let (request, answer) = state.model.prompter().start(prompt.clone(), &options, state.model.summary())?;
+        Ok(Job { request, answer, repeats_prompt: choice > 0 })
+    };
+    (0..n).map(job).collect()
+}
+
+fn token_limit(fields: &mut Fields, name: &str) -> ApiResult<Option<usize>> {
+    fields.value(name).map(|value| if value == -1 { Ok(usize::MAX) } else { fields.parse(name, value) }).transpose()
 }
 
 fn seed(number: Number) -> ApiResult<u64> {
@@ -156,12 +160,10 @@ fn seed(number: Number) -> ApiResult<u64> {
     bits.ok_or_else(|| ApiError::invalid("seed", "must be a whole number of at most 64 bits"))
 }
 
-fn stop_strings(fields: &mut Fields) -> ApiResult<Vec<String>> {
-    let stops: Vec<String> = fields.take::<Texts>("stop")?.map(Vec::from).unwrap_or_default();
+pub fn stop_strings(fields: &mut Fields, name: &str) -> ApiResult<Vec<String>> {
+    let stops: Vec<String> = fields.take::<Texts>(name)?.map(Vec::from).unwrap_or_default();
     if stops.len() > MAX_STOP_STRINGS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
-        return Err(
-            fields.invalid("stop", format!("may have {MAX_STOP_STRINGS} strings of {MAX_STOP_BYTES} bytes each"))
-        );
+        return Err(fields.invalid(name, format!("may have {MAX_STOP_STRINGS} strings of {MAX_STOP_BYTES} bytes each")));
     }
     Ok(stops)
 }

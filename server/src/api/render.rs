@@ -9,18 +9,47 @@ use axum::body::Body;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
+use halfbyte_core::TokenId;
+use serde::Serialize;
 
 use super::body::prepare;
-use super::endpoint::Endpoint;
-use crate::error::ApiResult;
+use super::completions::{Prompt, take_prompts};
+use super::conversation;
+use super::messages::take_conversation;
+use crate::error::{ApiResult, FieldNames};
 use crate::presence::Presence;
 use crate::state::AppState;
 
-pub async fn render<E: Endpoint>(
+/// It is written straight from the ids, because a tree of JSON values takes 72 bytes for each.
+#[derive(Serialize)]
+struct Rendered {
+    token_ids: Vec<TokenId>,
+}
+
+pub async fn render_chat(State(state): State<Arc<AppState>>, body: Body) -> ApiResult<Response> {
+    let _permit = state.admit(1)?;
+    let render = |state: &AppState, mut fields| {
+        let request = take_conversation(state, &mut fields)?.request;
+        let text = conversation::render(state, &request, FieldNames::CHAT)?;
+        let token_ids = state.tokenizer().encode(&text).map_err(|error| FieldNames::CHAT.refuse(error.into()))?;
+        Ok(Json(Rendered { token_ids }).into_response())
+    };
+    prepare(&state, body, render).await
+}
+
+pub async fn render_completions(
     State(state): State<Arc<AppState>>,
     Extension(presence): Extension<Presence>,
     body: Body,
 ) -> ApiResult<Response> {
     let _permit = state.admit(1)?;
-    prepare(&state, body, move |state, fields| Ok(Json(E::render(state, fields, &presence)?).into_response())).await
+    let render = move |state: &AppState, mut fields| {
+        let render = |prompt: Prompt| {
+            presence.check()?;
+            Ok(Rendered { token_ids: prompt.read(state)?.1 })
+        };
+        let rendered = take_prompts(&mut fields, 1)?.into_iter().map(render).collect::<ApiResult<Vec<_>>>()?;
+        Ok(Json(rendered).into_response())
+    };
+    prepare(&state, body, render).await
 }

@@ -9,12 +9,13 @@ use axum::{Extension, Json};
 use halfbyte::Message;
 use halfbyte::internal::encode_chat;
 use halfbyte_core::TokenId;
+use halfbyte_core::chat::Problem;
 use serde::Serialize;
 
 use super::body::prepare;
 use super::fields::Fields;
 use super::options::Texts;
-use crate::error::{ApiError, ApiResult};
+use crate::error::ApiResult;
 use crate::presence::Presence;
 use crate::state::AppState;
 
@@ -66,19 +67,12 @@ fn encode_all(state: &AppState, mut fields: Fields, presence: &Presence) -> ApiR
     })
 }
 
-/// The answer of a `…/render` route, written straight from the ids as [`Encoded`] is.
-#[derive(Serialize)]
-pub struct Rendered {
-    pub token_ids: Vec<TokenId>,
-}
-
 /// Refuses a prompt that is far past the context, after tokenizing only as much of it as would fit.
-pub fn refuse_overlong(state: &AppState, field: &str, text: &str) -> ApiResult<()> {
+pub fn refuse_overlong(state: &AppState, text: &str) -> Result<(), Problem> {
     let context = state.model.session_len();
     let is_suspect = text.len() > MAX_UNCHECKED_BYTES.max(context * MAX_USUAL_TOKEN_BYTES);
     if is_suspect && state.tokenizer().has_more_tokens(text, context)? {
-        let problem = format!("the prompt has over {context} tokens, which is all that the context holds; shorten it");
-        return Err(ApiError::too_long(field, problem));
+        return Err(Problem::ContextFull { tokens: format!("over {context} tokens"), context });
     }
     Ok(())
 }

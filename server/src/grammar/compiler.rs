@@ -7,40 +7,19 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
 use axum::http::StatusCode;
-use halfbyte_core::TokenId;
-use halfbyte_core::chat::Prompter;
-use llguidance::ParserFactory;
-use llguidance::earley::SlicedBiasComputer;
-use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use halfbyte_core::chat::{Grammar, GrammarCompiler};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use super::guide::Guide;
-use super::lark::{GrammarSpec, tag_rules};
-use super::parser;
 use super::trial::{BUDGETS, Verdict, verdict};
-use crate::error::{ApiError, ApiResult};
-use crate::format::Format;
+use crate::error::{ApiError, ApiResult, FieldNames};
 use crate::threads::{STACK_BYTES, turn};
 
 /// How many grammars are remembered to have passed their trial.
 const MAX_PROVEN: usize = 4096;
 
-/// A grammar that is not compiled yet.
-pub struct Grammar {
-    lark: String,
-    /// The request's field that an error is about.
-    field: &'static str,
-}
-
-impl Grammar {
-    pub fn new(spec: &GrammarSpec) -> Self {
-        Self { lark: spec.lark(), field: if spec.content.is_some() { "response_format" } else { "tools" } }
-    }
-}
-
 pub struct Grammars {
-    factory: Arc<ParserFactory>,
-    tag_rules: String,
+    compiler: Arc<GrammarCompiler>,
     /// The permits for each of [`BUDGETS`].
     places: [Arc<Semaphore>; BUDGETS.len()],
     /// Which budget was enough for a grammar, by a hash whose key no client knows. Most clients repeat their schemas.
@@ -49,47 +28,34 @@ pub struct Grammars {
 }
 
 impl Grammars {
-    pub fn new(prompter: &Prompter, format: &Format) -> Result<Self, String> {
-        let tokenizer = prompter.tokenizer();
-        let tags = Vec::from_iter(format.think.into_iter().chain(format.call).flatten());
-        let count = tokenizer.vocabulary() as u32;
-        let ends = Vec::from_iter(prompter.end_tokens().iter().map(|token| token.0).filter(|&id| id < count));
-        let first_end = *ends.first().ok_or("the model has no end token")?;
-        // A marked token matches no text, so tags can stand only where the grammar names them.
-        let words = Vec::from_iter((0..count).map(|id| match tokenizer.token_bytes(TokenId(id)) {
-            Some((bytes, false)) if !tags.contains(&TokenId(id)) && !ends.contains(&id) => bytes,
-            _ => [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<{id}>").as_bytes()].concat(),
-        }));
-        let trie = TokTrie::from(&TokRxInfo::new(count, first_end), &words).with_eos_tokens(&ends);
-        let vocabulary: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
-        Ok(Self {
-            factory: Arc::new(parser::factory(&vocabulary, &SlicedBiasComputer::general_slices())?),
-            tag_rules: tag_rules(format),
+    pub fn new(compiler: GrammarCompiler) -> Self {
+        Self {
+            compiler: Arc::new(compiler),
             places: BUDGETS.map(|budget| Arc::new(Semaphore::new(budget.places))),
             proven: Mutex::default(),
             hasher: RandomState::new(),
-        })
+        }
     }
 
     /// A guide for each of a request's sequences.
-    pub async fn compile(&self, grammar: Grammar, sequences: usize) -> ApiResult<Vec<Guide>> {
-        let (budget, permit) = self.find_budget(&grammar).await?;
-        let Grammar { lark, field } = grammar;
-        let lark = lark + &self.tag_rules;
-        let factory = Arc::clone(&self.factory);
+    pub async fn compile(&self, grammar: Grammar, sequences: usize, names: FieldNames) -> ApiResult<Vec<Guide>> {
+        let (budget, permit) = self.find_budget(&grammar, names).await?;
+        let compiler = Arc::clone(&self.compiler);
         let (report, outcome) = oneshot::channel();
         // Compiling recurses along references, so it gets a stack as large as all that its trial may have used.
-        let compiler = thread::Builder::new().stack_size(BUDGETS[budget].bytes + STACK_BYTES);
+        let builder = thread::Builder::new().stack_size(BUDGETS[budget].bytes + STACK_BYTES);
         let compile = move || {
             let _permit = permit;
-            report.send(parser::create(&factory, lark).and_then(|parser| Guide::many(parser, sequences))).ok();
+            let guides = compiler.compile(&grammar.lark).and_then(|matcher| Guide::many(matcher, sequences));
+            report.send(guides.map_err(|fault| names.refuse(grammar.refuse(fault)))).ok();
         };
-        compiler.spawn(compile).map_err(cannot_compile)?;
-        outcome.await.map_err(cannot_compile)?.map_err(|fault| refuse(field, fault))
+        builder.spawn(compile).map_err(cannot_compile)?;
+        outcome.await.map_err(cannot_compile)?
     }
 
     /// The least of [`BUDGETS`] that is enough, and a permit to use it.
-    async fn find_budget(&self, Grammar { lark, field }: &Grammar) -> ApiResult<(usize, OwnedSemaphorePermit)> {
+    async fn find_budget(&self, grammar: &Grammar, names: FieldNames) -> ApiResult<(usize, OwnedSemaphorePermit)> {
+        let lark = &grammar.lark;
         let hash = self.hasher.hash_one(lark);
         let proven = self.proven().get(&hash).copied();
         if let Some(budget) = proven {
@@ -102,14 +68,14 @@ impl Grammars {
                     self.remember(hash, budget);
                     return Ok((budget, permit));
                 }
-                Verdict::Faulty(fault) => return Err(refuse(field, fault)),
+                Verdict::Faulty(fault) => return Err(names.refuse(grammar.refuse(fault))),
                 Verdict::OverBudget => {}
             }
         }
         let [.., largest] = BUDGETS;
         let cost = format!("compiling it takes over {} MiB or {:?}", largest.bytes >> 20, largest.cpu_time);
         let advice = "simplify it, with fewer keywords beside `$ref`, fewer combined alternatives or fewer patterns";
-        Err(refuse(field, format_args!("{cost}; {advice}")))
+        Err(names.refuse(grammar.refuse(format_args!("{cost}; {advice}"))))
     }
 
     fn remember(&self, hash: u64, budget: usize) {
@@ -123,10 +89,6 @@ impl Grammars {
     fn proven(&self) -> MutexGuard<'_, HashMap<u64, usize>> {
         self.proven.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-fn refuse(field: &str, fault: impl Display) -> ApiError {
-    ApiError::invalid(field, format_args!("has a schema that cannot be enforced: {fault}"))
 }
 
 fn cannot_compile(cause: impl Display) -> ApiError {

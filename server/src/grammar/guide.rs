@@ -3,19 +3,15 @@
 //! llguidance bounds the work of one mask, but what its lexer and parser keep grows with every token. That is counted
 //! here, over all of a request's sequences.
 
-use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use axum::http::StatusCode;
 use halfbyte_core::TokenId;
+use halfbyte_core::chat::{Matcher, too_complex};
 use halfbyte_core::sampling::TokenMask;
-use llguidance::TokenParser;
-use llguidance::panic_utils::catch_unwind;
 use tokio::sync::Mutex;
 
-use super::parser::first_line;
-use crate::error::{ApiError, ApiResult};
+use crate::error::ApiResult;
 use crate::threads;
 
 /// A request's sequences share this many lexers. Each computes one mask at a time, so this bounds its threads too.
@@ -28,7 +24,7 @@ const MAX_GROWTH_BYTES: usize = 256 << 20;
 const ITEM_BYTES: usize = 8;
 
 pub struct Guide {
-    parser: TokenParser,
+    matcher: Matcher,
     /// The size of its lexer after the last mask. It is locked for as long as the lexer is in use.
     lexer_bytes: Arc<Mutex<usize>>,
     /// How much more the request's grammars may grow.
@@ -36,18 +32,17 @@ pub struct Guide {
 }
 
 impl Guide {
-    pub(super) fn many(mut parser: TokenParser, count: usize) -> Result<Vec<Self>, String> {
+    pub(super) fn many(mut matcher: Matcher, count: usize) -> Result<Vec<Self>, String> {
         // Some faults show only with the first mask.
-        next_mask(&mut parser, None)?;
-        let bytes = parser.parser.lexer_stats().num_bytes;
+        matcher.next_mask(None)?;
+        let bytes = matcher.lexer_bytes();
         let lexers = if bytes > MAX_COPIED_BYTES { 1 } else { count.min(MAX_LEXERS) };
-        let mut parsers = Vec::from_iter((1..lexers).map(|_| parser.deep_clone()));
-        parsers.push(parser);
-        let parsers = Vec::from_iter(parsers.into_iter().map(|parser| (parser, Arc::new(Mutex::new(bytes)))));
+        let mut matchers = Vec::from_iter((1..lexers).map(|_| matcher.deep_clone()));
+        matchers.push(matcher);
+        let matchers = Vec::from_iter(matchers.into_iter().map(|matcher| (matcher, Arc::new(Mutex::new(bytes)))));
         let spare_bytes = Arc::new(AtomicUsize::new(MAX_GROWTH_BYTES));
-        // A plain clone of a parser shares its lexer.
-        let clones = parsers.iter().cycle().take(count).cloned();
-        let guide = |(parser, lexer_bytes)| Self { parser, lexer_bytes, spare_bytes: Arc::clone(&spare_bytes) };
+        let clones = matchers.iter().cycle().take(count).cloned();
+        let guide = |(matcher, lexer_bytes)| Self { matcher, lexer_bytes, spare_bytes: Arc::clone(&spare_bytes) };
         Ok(clones.map(guide).collect())
     }
 
@@ -59,8 +54,8 @@ impl Guide {
     ) -> ApiResult<Self> {
         let mut lexer_bytes = Arc::clone(&self.lexer_bytes).lock_owned().await;
         let work = move || {
-            let (mask, kept_items) = next_mask(&mut self.parser, token)?;
-            let before = std::mem::replace(&mut *lexer_bytes, self.parser.parser.lexer_stats().num_bytes);
+            let (mask, kept_items) = self.matcher.next_mask(token)?;
+            let before = std::mem::replace(&mut *lexer_bytes, self.matcher.lexer_bytes());
             let growth = lexer_bytes.saturating_sub(before) + kept_items * ITEM_BYTES;
             let spend = |spare: usize| spare.checked_sub(growth);
             if self.spare_bytes.try_update(Ordering::Relaxed, Ordering::Relaxed, spend).is_err() {
@@ -69,43 +64,22 @@ impl Guide {
             deliver(mask);
             Ok(self)
         };
-        threads::run(work).await?.map_err(|cause: String| {
-            let problem = format!("the schema is too complex to enforce ({cause}); simplify it");
-            ApiError::new(StatusCode::BAD_REQUEST, problem)
-        })
+        Ok(threads::run(work).await?.map_err(too_complex)?)
     }
-}
-
-/// The tokens that may follow `token`, and how many items the parser made to take it.
-fn next_mask(parser: &mut TokenParser, token: Option<TokenId>) -> Result<(TokenMask, usize), String> {
-    let step = || {
-        let items_before = parser.parser_stats().all_items;
-        if let Some(TokenId(id)) = token {
-            parser.consume_token(id)?;
-            parser.check_stop()?;
-        }
-        let kept_items = parser.parser_stats().all_items - items_before;
-        let mask =
-            if parser.stopped() { parser.token_env.tok_trie().eos_token_set() } else { parser.compute_mask()? };
-        Ok((TokenMask::from_words(mask.as_slice()), kept_items))
-    };
-    catch_unwind(AssertUnwindSafe(step)).map_err(first_line)
 }
 
 #[cfg(test)]
 mod tests {
+    use halfbyte_core::chat::GrammarCompiler;
     use halfbyte_core::random::Random;
-    use llguidance::toktrie::ApproximateTokEnv;
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::grammar::parser;
 
     /// Gives `text` to a guide a byte at a time, with a quarter of a mebibyte to grow by.
     fn follow(schema: &Value, text: &str) -> ApiResult<()> {
-        let factory = parser::factory(&ApproximateTokEnv::single_byte_env(), &[]).unwrap();
-        let parser = parser::create(&factory, format!("start: %json {schema}")).unwrap();
-        let mut guide = Guide::many(parser, 1).unwrap().remove(0);
+        let matcher = GrammarCompiler::over_bytes().unwrap().compile(&format!("start: %json {schema}")).unwrap();
+        let mut guide = Guide::many(matcher, 1).unwrap().remove(0);
         guide.spare_bytes.store(256 << 10, Ordering::Relaxed);
         let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
         for byte in text.bytes() {

@@ -10,16 +10,11 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::thread;
 use std::time::Duration;
 
-use halfbyte_core::TokenId;
-use llguidance::toktrie::ApproximateTokEnv;
+use halfbyte_core::chat::GrammarCompiler;
 use serde::{Deserialize, Serialize};
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
-
-use super::lark::tag_rules;
-use super::parser;
-use crate::format::Format;
 
 /// The subcommand by which a server runs its own program for a trial. It takes a number for [`run_trial`].
 pub const TRIAL_COMMAND: &str = "try-grammar";
@@ -83,7 +78,8 @@ pub fn run_trial(budget: usize) -> io::Result<String> {
     let lark = io::read_to_string(io::stdin())?;
     let (report, outcome) = channel();
     thread::Builder::new().stack_size(budget.bytes + STACK_MARGIN_BYTES).spawn(move || {
-        report.send(compile(lark)).ok();
+        let matcher = GrammarCompiler::over_bytes().and_then(|compiler| compiler.compile(&lark));
+        report.send(matcher.map(std::mem::forget)).ok();
         // The stack stays resident, and so is measured, for as long as its thread lives.
         loop {
             thread::park();
@@ -102,14 +98,6 @@ pub fn run_trial(budget: usize) -> io::Result<String> {
         }
     };
     Ok(serde_json::to_string(&verdict)?)
-}
-
-/// The work that depends on the vocabulary has llguidance's own limits, so single bytes stand in for the model's tokens.
-fn compile(lark: String) -> Result<(), String> {
-    let special_tokens = |first| Some([TokenId(first), TokenId(first + 1)]);
-    let tags = tag_rules(&Format { think: special_tokens(256), call: special_tokens(258) });
-    let factory = parser::factory(&ApproximateTokEnv::single_byte_env(), &[])?;
-    parser::create(&factory, lark + &tags).map(std::mem::forget)
 }
 
 /// This process's resident bytes and CPU time.

@@ -2,11 +2,11 @@
 
 use halfbyte::Image;
 use halfbyte::internal::Compiled;
-use halfbyte_core::chat::{Content, Prompter};
+use halfbyte_core::chat::{ChatRequest, Content, Message, Prompter, Tool, ToolCall};
 use halfbyte_core::conformance::row_error;
 use halfbyte_core::engine::{Event, FinishReason, Prompt, Request, RequestId};
 use halfbyte_core::image::Tile;
-use halfbyte_core::text::Chat;
+use serde_json::Value;
 
 use crate::checkpoints::{checkpoint, open};
 use crate::expected::{Expected, ExpectedChat};
@@ -17,20 +17,35 @@ pub fn tiles(prompter: &Prompter, image: &str) -> Vec<Tile> {
     prompter.pictures().unwrap().tiling.cut(&image, None)
 }
 
+fn message(prompter: &Prompter, json: &Value, images: &mut Vec<Vec<Tile>>) -> Message {
+    let mut message = Message::new(json["role"].as_str().unwrap(), json["content"].as_str().unwrap_or_default());
+    if let Some(parts) = json["content"].as_array() {
+        images.extend(parts.iter().filter_map(|part| Some(tiles(prompter, part["image"].as_str()?))));
+        let parts = parts.iter().map(|part| part["text"].as_str().map_or(Content::Image, Content::Text));
+        message.content = prompter.content(&Vec::from_iter(parts));
+    }
+    for function in json["tool_calls"].as_array().into_iter().flatten().map(|call| &call["function"]) {
+        message.tool_calls.push(ToolCall::new(
+            "",
+            function["name"].as_str().unwrap(),
+            function["arguments"].to_string(),
+        ));
+    }
+    message
+}
+
 /// Our own prompt for a chat, which must be upstream's.
 fn prompt(prompter: &Prompter, chat: &ExpectedChat) -> Prompt {
-    let mut messages = chat.messages.clone();
     let mut images = Vec::new();
-    for content in messages.iter_mut().map(|message| &mut message["content"]).filter(|content| content.is_array()) {
-        let parts = content.as_array().unwrap();
-        images.extend(parts.iter().filter_map(|part| Some(tiles(prompter, part["image"].as_str()?))));
-        let parts =
-            Vec::from_iter(parts.iter().map(|part| part["text"].as_str().map_or(Content::Image, Content::Text)));
-        *content = prompter.content(&parts).into();
+    let mut request = ChatRequest::new(chat.messages.iter().map(|json| message(prompter, json, &mut images)).collect());
+    for definition in chat.tools.iter().flat_map(|tools| tools.as_array().unwrap()) {
+        let tool = Tool::new(definition["function"]["name"].as_str().unwrap(), "", Default::default());
+        request.tools.offered.push(tool.defined_as(definition.clone()));
     }
-    let tools = chat.tools.as_ref().map(|tools| &tools.as_array().unwrap()[..]);
-    let variables = chat.chat_template_kwargs.as_ref().and_then(|variables| variables.as_object());
-    let text = prompter.render(&Chat { messages: &messages, tools, variables, now: Default::default() }).unwrap();
+    if let Some(variables) = &chat.chat_template_kwargs {
+        request.template_variables = variables.as_object().unwrap().clone();
+    }
+    let text = prompter.render(&request, Default::default()).unwrap();
     assert!(text == chat.prompt || !images.is_empty(), "{text}");
 
     let prompt = prompter.encode(&text, images).unwrap();

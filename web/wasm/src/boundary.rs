@@ -1,11 +1,12 @@
 //! Arguments from JavaScript, and errors for it.
 
+use halfbyte_core::chat::{Hint, Problem};
 use halfbyte_core::{Error, Result};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use wasm_bindgen::prelude::*;
 
-/// The package's option for each flag, since the core gives advice in the command line's words.
+/// The package's option for each flag, since loading gives advice in the command line's words.
 const OPTION_OF_FLAG: [(&str, &str); 5] = [
     ("--session-len", "`contextLength`"),
     ("--quantize int4", "`quantize: \"int4\"`"),
@@ -16,6 +17,11 @@ const OPTION_OF_FLAG: [(&str, &str); 5] = [
 
 pub fn reword(message: &str) -> String {
     OPTION_OF_FLAG.iter().fold(message.to_owned(), |message, (flag, option)| message.replace(flag, option))
+}
+
+/// A problem in the words of the package.
+pub fn explain(problem: Problem) -> Error {
+    problem.into_error(|hint| (hint == Hint::RaiseContext).then_some("raise `contextLength`"))
 }
 
 pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {

@@ -3,19 +3,19 @@
 use std::collections::BTreeMap;
 
 use halfbyte_core::Result;
-use halfbyte_core::chat::{Answer, Content, GenerateOptions, Prompter};
+use halfbyte_core::chat::{self, Answer, ChatRequest, Content, GenerateOptions, Prompter};
 use halfbyte_core::checkpoint::read_documents;
 use halfbyte_core::engine::{Engine, Prompt, RequestId};
 use halfbyte_core::image::check_count;
 use halfbyte_core::load::{Host, LoadPlan, Summary, Weights, Workload, no_weights};
 use halfbyte_core::models::Checkpoint;
-use halfbyte_core::text::{self, Chat};
+use halfbyte_core::text;
 use halfbyte_core::weights::Bits;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use wasm_bindgen::prelude::*;
 
-use crate::boundary::{describe, parse, reword, thrown};
+use crate::boundary::{describe, explain, parse, reword, thrown};
 use crate::devices::{DeviceOptions, public_name};
 use crate::files::{Files, Folder};
 use crate::pictures::{Picture, TileCache};
@@ -77,13 +77,14 @@ impl Question {
         } else {
             tile_cache.cut(prompter.pictures()?.tiling, pictures).await?
         };
-        let messages = Vec::from_iter(self.messages.iter().map(|Message { role, parts }| {
+        let messages = self.messages.iter().map(|Message { role, parts }| {
             let parts = parts.iter().map(|text| text.as_deref().map_or(Content::Image, Content::Text));
-            json!({ "role": role, "content": prompter.content(&Vec::from_iter(parts)) })
-        }));
+            chat::Message::new(role, prompter.content(&Vec::from_iter(parts)))
+        });
+        let mut request = ChatRequest::new(messages.collect());
+        request.template_variables = self.template_variables.clone().unwrap_or_default();
         let now = chrono::DateTime::from_timestamp_millis(self.now_ms).unwrap_or_default().naive_utc();
-        let chat = Chat { messages: &messages, tools: None, variables: self.template_variables.as_ref(), now };
-        prompter.encode(&prompter.render(&chat)?, tiles)
+        prompter.encode(&prompter.render(&request, now).map_err(explain)?, tiles)
     }
 
     fn options(self) -> GenerateOptions {
@@ -144,7 +145,8 @@ impl Session {
             let question: Question = parse(&question)?;
             let prompt = question.prompt(&self.prompter, &mut self.tile_cache, &pictures).await?;
             let is_raw = question.text.is_some();
-            let (request, mut answer) = self.prompter.start(prompt, &question.options(), &self.summary)?;
+            let (request, mut answer) =
+                self.prompter.start(prompt, &question.options(), &self.summary).map_err(explain)?;
             if is_raw {
                 answer.continue_from(&request.prompt);
             }
@@ -173,7 +175,7 @@ impl Session {
         for (RequestId(id), event) in self.engine.step().await.map_err(thrown)? {
             let Some(answer) = self.answers.get_mut(&id) else { continue };
             let known = answer.token_ids.len();
-            let piece = answer.take(event);
+            let piece = answer.take(event).map(|deltas| chat::Message::from_iter(deltas).content).map_err(explain);
             updates.push(match &piece {
                 Ok(text) => json!({
                     "id": id,

@@ -48,7 +48,9 @@ impl Requests {
     pub fn new(real: Option<RealPrompt>, mut options: GenerateOptions, batch: usize, model: &Summary) -> Result<Self> {
         options.ignore_eos = true;
         let pattern = match real {
-            Some(RealPrompt { prompter, prompt }) => prompter.start(prompt, &options, model)?.0,
+            Some(RealPrompt { prompter, prompt }) => {
+                prompter.start(prompt, &options, model).map_err(console::explain)?.0
+            }
             None => Request { sampling: options.sampling(SamplingParams::default()), ..Request::default() },
         };
         Ok(Self { pattern, batch, vocabulary: model.vocabulary, random: Random::new(1) })

@@ -80,7 +80,23 @@ impl Tokenizer {
     /// The ids of a prompt that no template wrote, with what the model expects around it, such as BOS. A text that
     /// starts with BOS does not get another.
     pub fn encode_raw_prompt(&self, text: &str) -> Result<Vec<TokenId>> {
-        Ok(self.post_processor.wrap(self.encode(text)?))
+        Ok(self.add_special_tokens(self.encode(text)?))
+    }
+
+    /// The second half of [`Self::encode_raw_prompt`].
+    pub fn add_special_tokens(&self, tokens: Vec<TokenId>) -> Vec<TokenId> {
+        self.post_processor.wrap(tokens)
+    }
+
+    /// The text of `tokens`, in which special tokens spell themselves.
+    pub fn decode_with_special_tokens(&self, tokens: &[TokenId]) -> String {
+        let mut decode_state = DecodeState::default();
+        let mut text = String::new();
+        for &token in tokens {
+            self.decode_next(&mut decode_state, token, true, &mut text);
+        }
+        self.decode_end(&mut decode_state, &mut text);
+        text
     }
 
     /// The text of `tokens`, without special tokens and ids that the vocabulary lacks.
@@ -116,7 +132,8 @@ impl Tokenizer {
         self.piece(token).map(|(piece, special)| (self.decoder.bytes(piece, false), special))
     }
 
-    fn piece(&self, token: TokenId) -> Option<(String, bool)> {
+    /// A token as the vocabulary spells it, and whether it is special. `None` for an unused id.
+    pub fn piece(&self, token: TokenId) -> Option<(String, bool)> {
         let added = self.encoder.get_added_vocabulary();
         let piece = match added.get_added_tokens_decoder().get(&token.0) {
             Some(added_token) => added_token.content.clone(),

@@ -1,0 +1,180 @@
+//! Writes a request's schemas and tools as one grammar, in llguidance's dialect of Lark.
+
+use std::fmt::Display;
+
+use serde_json::{Map, Value};
+
+use crate::TokenId;
+use crate::chat::calls::{Body, Types, xml};
+use crate::chat::problem::{Problem, Subject};
+use crate::chat::reply::ReplyPlan;
+use crate::chat::schema::Schema;
+use crate::chat::thinking::Thinking;
+use crate::chat::tools::Tool;
+
+/// More tags than any model has, for thinking and calls together.
+pub(super) const MAX_TAGS: usize = 8;
+/// Each parameter of an XML call may repeat the tool's definitions.
+const MAX_BYTES: usize = 32 << 20;
+const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
+
+/// A grammar that is not compiled yet.
+pub struct Grammar {
+    /// It lacks the rules that say which token each tag is, so that it can be tried on any vocabulary.
+    pub lark: String,
+    pub(super) subject: Subject,
+}
+
+impl Grammar {
+    /// The refusal of a grammar that does not compile.
+    pub fn refuse(&self, fault: impl Display) -> Problem {
+        unenforceable(self.subject, fault)
+    }
+}
+
+pub(super) fn unenforceable(subject: Subject, fault: impl Display) -> Problem {
+    Problem::field(subject, format!("has a schema that cannot be enforced: {fault}"))
+}
+
+pub(super) fn tag_rules(tags: impl IntoIterator<Item = TokenId>) -> String {
+    tags.into_iter().enumerate().map(|(index, TokenId(id))| format!("tag_{index}: <[{id}]>\n")).collect()
+}
+
+/// `tags` are the spellings of the tokens in [`tag_rules`]. An answer with no call must match `content`, or be any text.
+pub(super) fn write(plan: &ReplyPlan, content: Option<&Schema>, tags: &[&str]) -> Result<Grammar, Problem> {
+    let mut writer = Writer { lark: String::new(), tags };
+    writer.start(plan, content.is_some());
+    if let Some(schema) = content {
+        writer.rule("content", schema.rule().map_err(|fault| unenforceable(Subject::Format, fault))?);
+    }
+    writer.calls(plan).map_err(|fault| unenforceable(Subject::Tools, fault))?;
+    Ok(Grammar { lark: writer.lark, subject: if content.is_some() { Subject::Format } else { Subject::Tools } })
+}
+
+struct Writer<'a> {
+    lark: String,
+    tags: &'a [&'a str],
+}
+
+impl Writer<'_> {
+    fn rule(&mut self, name: impl Display, body: impl Display) {
+        self.lark += &format!("{name}: {body}\n");
+    }
+
+    /// The symbols that spell `text`, with each tag as its token.
+    fn spell(&self, text: &str) -> String {
+        let found = self.tags.iter().enumerate().filter_map(|(index, tag)| Some((text.find(tag)?, index))).min();
+        match found {
+            Some((at, index)) => {
+                format!("{} tag_{index} {}", quote(&text[..at]), self.spell(&text[at + self.tags[index].len()..]))
+            }
+            None => quote(text),
+        }
+    }
+
+    fn start(&mut self, plan: &ReplyPlan, has_content: bool) {
+        let [open, close] = plan.think_tags.map(|tags| tags.texts.map(|tag| self.spell(tag))).unwrap_or_default();
+        let thinking = match plan.thinking {
+            Thinking::Possible => format!(r#"({open} TEXT? {close} "\n\n"?)?"#),
+            Thinking::Open => format!(r#"TEXT? {close} "\n\n"?"#),
+            Thinking::Off => String::new(),
+        };
+        let body = match &plan.calls {
+            None => "content",
+            Some(_) if plan.must_call => "calls",
+            Some(_) if has_content => "(calls | content)",
+            Some(calls) if calls.syntax.is_bare() => "(calls | PROSE)",
+            Some(_) => "TEXT? calls?",
+        };
+        self.rule("start", format_args!("{thinking} {body}"));
+        self.rule("TEXT", "/(?s:.)+/");
+        self.rule("PROSE", r"/\s*[^\s{](?s:.)*/");
+    }
+
+    fn calls(&mut self, plan: &ReplyPlan) -> Result<(), String> {
+        let Some(calls) = &plan.calls else { return Ok(()) };
+        let [before, between, after] = calls.syntax.frame.map(|text| self.spell(text));
+        let more =
+            if calls.syntax.is_parallel && !plan.one_call { format!("({between} call)*") } else { String::new() };
+        self.rule("calls", format_args!("{before} call {more} {after}"));
+        self.rule("call", Vec::from_iter((0..calls.tools.len()).map(|index| format!("call_{index}"))).join(" | "));
+        for (index, tool) in calls.tools.iter().enumerate() {
+            let arguments = format!("arguments_{index}");
+            let name = quote(&tool.name);
+            let call = match calls.syntax.body {
+                // The lexer never backs up, so a call is cut where JSON is, in case `content` starts the same way.
+                Body::Json(key) => {
+                    let [name, key] = [name, quote(key)].map(|json| quote(&json));
+                    format!(r#""{{" "\"name\"" ": " {name} ", " {key} ": " {arguments} "}}""#)
+                }
+                Body::Named(separator) => format!("{name} {} {arguments}", self.spell(separator)),
+                Body::Xml => {
+                    let head = quote(&format!("{}{}>\n", xml::FUNCTION, tool.name));
+                    format!("{head} {arguments} {}", quote(xml::FUNCTION_END))
+                }
+            };
+            self.rule(format_args!("call_{index}"), call);
+            let body = match calls.syntax.body {
+                Body::Xml => self.xml_parameters(&arguments, tool)?,
+                _ => tool.parameters.rule()?,
+            };
+            self.rule(arguments, body);
+        }
+        if calls.syntax.body == Body::Xml {
+            self.rule("bare_string[lazy]", format_args!("/(?s:.*)/ {}", quote(&end_of_value())));
+        }
+        Ok(())
+    }
+
+    /// The parameters in the schema's order. Of a string's keywords, only `enum` is enforced.
+    fn xml_parameters(&mut self, prefix: &str, tool: &Tool) -> Result<String, String> {
+        let root = &tool.parameters.keywords;
+        let Some(properties) = root.get("properties").and_then(Value::as_object).filter(|all| !all.is_empty()) else {
+            let is_closed = root.get("additionalProperties") == Some(&Value::Bool(false));
+            let any = format!(r#"({} /[^>\n]+>\n/ bare_string)*"#, quote(xml::PARAMETER));
+            return Ok(if is_closed { r#""""#.into() } else { any });
+        };
+        let required = root.get("required").and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
+        let mut parameters = Vec::new();
+        for (index, (key, schema)) in properties.iter().enumerate() {
+            let choices =
+                schema["enum"].as_array().and_then(|all| Option::<Vec<_>>::from_iter(all.iter().map(Value::as_str)));
+            let value = match choices.filter(|choices| !choices.is_empty()) {
+                Some(choices) => {
+                    let each = choices.into_iter().map(|choice| quote(&[choice, &end_of_value()].concat()));
+                    format!("({})", Vec::from_iter(each).join(" | "))
+                }
+                None if Types::of(root, key).may_be_string() => "bare_string".into(),
+                None => {
+                    self.rule(format_args!("{prefix}_{index}"), subschema(&tool.parameters, schema).rule()?);
+                    format!("{prefix}_{index} {}", quote(&end_of_value()))
+                }
+            };
+            if self.lark.len() > MAX_BYTES {
+                return Err(format!("its grammar is over {} MiB; use fewer definitions", MAX_BYTES >> 20));
+            }
+            let optional = if required.iter().any(|name| name == key) { "" } else { "?" };
+            parameters.push(format!("({} {value}){optional}", quote(&format!("{}{key}>\n", xml::PARAMETER))));
+        }
+        Ok(parameters.join(" "))
+    }
+}
+
+/// One property's schema, with the definitions that it may refer to.
+fn subschema(root: &Schema, property: &Value) -> Schema {
+    let mut keywords: Map<_, _> = property.as_object().cloned().unwrap_or_default();
+    if property.to_string().contains("\"$ref\"") {
+        let definitions = root.keywords.iter().filter(|(keyword, _)| DEFINITIONS.contains(&keyword.as_str()));
+        keywords.extend(definitions.map(|(keyword, all)| (keyword.clone(), all.clone())));
+    }
+    Schema { keywords, strict: root.strict }
+}
+
+fn end_of_value() -> String {
+    format!("\n{}\n", xml::PARAMETER_END)
+}
+
+/// Lark's strings are JSON's. An empty one is no symbol at all.
+fn quote(text: &str) -> String {
+    if text.is_empty() { String::new() } else { Value::from(text).to_string() }
+}
