@@ -47,6 +47,10 @@ impl ApiError {
         Self { code: Some(code), ..self }
     }
 
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
     pub fn body(&self) -> Value {
         let kind = match self.status {
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
@@ -79,6 +83,8 @@ impl IntoResponse for ApiError {
             _ => None,
         };
         response.headers_mut().extend(advice.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        // An API with another shape of error writes the body again from this.
+        response.extensions_mut().insert(self);
         response
     }
 }

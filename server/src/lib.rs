@@ -11,6 +11,7 @@ mod error;
 mod format;
 mod grammar;
 mod http;
+mod image_source;
 mod light_pool;
 mod metrics;
 mod presence;
@@ -18,6 +19,7 @@ mod record;
 mod reply;
 mod settings;
 mod state;
+mod store;
 mod threads;
 mod warm_up;
 

@@ -2,12 +2,13 @@
 
 use std::fmt::Write;
 use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
 use crate::state::AppState;
+use crate::store::Owner;
 
 /// nginx's status for a client that left before the answer was whole.
 pub const ABANDONED: u16 = 499;
@@ -16,6 +17,8 @@ pub struct Record {
     pub state: Arc<AppState>,
     pub id: String,
     pub arrived: Instant,
+    /// The index of its API key, once that is checked.
+    pub key: OnceLock<usize>,
     route: String,
     stats: Mutex<Stats>,
 }
@@ -41,9 +44,14 @@ impl Record {
             state: Arc::clone(state),
             id: random_id(),
             arrived: Instant::now(),
+            key: OnceLock::new(),
             route: route.into(),
             stats: Mutex::default(),
         }
+    }
+
+    pub fn owner(&self) -> Owner {
+        self.key.get().copied()
     }
 
     pub fn stats(&self) -> MutexGuard<'_, Stats> {

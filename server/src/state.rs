@@ -17,12 +17,15 @@ use crate::grammar::Grammars;
 use crate::light_pool::LightPool;
 use crate::metrics::Metrics;
 use crate::settings::Settings;
+use crate::store::ResponseStore;
 use crate::threads::{self, MAX_BLOCKING_THREADS};
 
 /// Work on more bytes needs a permit, so that it cannot hold up small requests.
 const LIGHT_BYTES: usize = 64 << 10;
 /// As many tiles as one request can have: 1.3 GB, at 448 pixels a side.
 const MAX_QUEUED_TILES: usize = MAX_IMAGES * (MAX_TILES + 1);
+/// For the stored responses of all keys together.
+const MAX_STORED_BYTES: usize = 256 << 20;
 
 pub struct AppState {
     pub model: Model,
@@ -34,6 +37,7 @@ pub struct AppState {
     pub draining: AtomicBool,
     /// Once set, the error that ends every request in flight.
     pub cut_off: SetOnce<ApiError>,
+    pub responses: ResponseStore,
     light_pool: LightPool,
     /// Permits to prepare a large request, which can take seconds and dozens of times its size in memory.
     heavy_work: Arc<Semaphore>,
@@ -60,6 +64,7 @@ impl AppState {
             started: chrono::Utc::now().timestamp(),
             draining: AtomicBool::new(false),
             cut_off: SetOnce::new(),
+            responses: ResponseStore::new(MAX_STORED_BYTES),
             light_pool,
             heavy_work: Arc::new(Semaphore::new(2)),
             downloads: Arc::new(Semaphore::new(MAX_BLOCKING_THREADS / 2)),

@@ -18,6 +18,11 @@ const MAX_BYTES: usize = 8 << 20;
 /// The limit for a vision model, if the request states its length.
 const MAX_BYTES_WITH_IMAGES: usize = 64 << 20;
 
+/// The most that a body may hold.
+pub fn max_bytes(state: &AppState) -> usize {
+    if state.model.can_see() { MAX_BYTES_WITH_IMAGES } else { MAX_BYTES }
+}
+
 /// [`receive`] and then [`parse`].
 pub async fn prepare<T: Send + 'static>(
     state: &Arc<AppState>,

@@ -44,6 +44,13 @@ pub fn event(data: impl IntoIterator<Item = String>) -> impl Iterator<Item = Str
     ["data: ".to_owned()].into_iter().chain(data).chain(["\n\n".to_owned()])
 }
 
+pub fn named_event<Data: IntoIterator<Item = String>>(
+    name: &str,
+    data: Data,
+) -> impl Iterator<Item = String> + use<Data> {
+    [format!("event: {name}\n")].into_iter().chain(event(data))
+}
+
 /// A comment, which keeps the connection of a queued request open.
 pub fn keep_alive() -> Events {
     Box::new([":\n\n".to_owned()].into_iter())

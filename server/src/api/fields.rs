@@ -37,6 +37,11 @@ impl Fields {
         self.left.swap_remove(name).filter(|value| !value.is_null())
     }
 
+    /// A field that stays to be taken.
+    pub fn peek(&self, name: &str) -> Option<&Value> {
+        self.left.get(name).filter(|value| !value.is_null())
+    }
+
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> ApiResult<Option<T>> {
         let parsed = self.value(name).map(serde_json::from_value).transpose();
         parsed.map_err(|cause| self.invalid(name, format_args!("cannot be used: {cause}")))
@@ -80,6 +85,19 @@ impl Fields {
             .enumerate()
             .map(|(index, item)| Self::at(&format!("{}[{index}]", self.path(name)), item))
             .collect()
+    }
+
+    /// A list of parts, or a string that stands for one part of the type `kind`.
+    pub fn text_or_children(&mut self, name: &str, kind: &str) -> ApiResult<Option<Vec<Self>>> {
+        match self.peek(name) {
+            None => Ok(None),
+            Some(Value::Array(_)) => self.children(name).map(Some),
+            Some(Value::String(_)) => {
+                let part = serde_json::json!({ "type": kind, "text": self.value(name) });
+                Ok(Some(vec![Self::at(&self.path(name), part)?]))
+            }
+            Some(_) => Err(self.invalid(name, "must be a string or a list")),
+        }
     }
 
     /// Accepts a field only with the value that asks for nothing.

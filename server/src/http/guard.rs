@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use axum::Extension;
 use axum::extract::{MatchedPath, Request, State};
 use axum::http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
@@ -48,14 +49,14 @@ pub fn cors(origins: &[String]) -> CorsLayer {
     let origins = origins.to_vec();
     CorsLayer::new()
         .allow_origin(AllowOrigin::predicate(move |origin, _| is_listed(&origins, origin)))
-        .allow_methods([Method::GET, Method::POST])
+        .allow_methods([Method::GET, Method::POST, Method::DELETE])
         .allow_headers(AllowHeaders::mirror_request())
         .expose_headers([header::RETRY_AFTER, REQUEST_ID])
 }
 
-pub async fn authorize(State(state): State<Arc<AppState>>, request: Request, next: Next) -> ApiResult<Response> {
+pub async fn authorize(Extension(record): Extension<Arc<Record>>, request: Request, next: Next) -> ApiResult<Response> {
     let headers = request.headers();
-    let settings = &state.settings;
+    let settings = &record.state.settings;
     // CORS only hides the answer. Without this check, any page that the user visits could keep the model busy.
     let is_foreign = |origin| !is_listed(&settings.origins, origin) && !is_same_origin(headers, origin);
     if headers.get(header::ORIGIN).is_some_and(is_foreign) {
@@ -64,13 +65,20 @@ pub async fn authorize(State(state): State<Arc<AppState>>, request: Request, nex
             "this page's origin is not among the server's --allow-origins",
         ));
     }
-    let given = bearer_token(headers);
-    let is_given = |key: &String| given.is_some_and(|given| given.as_bytes().ct_eq(key.as_bytes()).into());
-    if !settings.api_keys.is_empty() && !settings.api_keys.iter().any(is_given) {
-        let problem = "the API key is missing or wrong; send `Authorization: Bearer KEY`";
-        return Err(ApiError::new(StatusCode::UNAUTHORIZED, problem).code("invalid_api_key"));
+    if !settings.api_keys.is_empty() {
+        let index = find_key(&settings.api_keys, headers).ok_or_else(|| {
+            let problem = "the API key is missing or wrong; send `Authorization: Bearer KEY` or `x-api-key: KEY`";
+            ApiError::new(StatusCode::UNAUTHORIZED, problem).code("invalid_api_key")
+        })?;
+        record.key.set(index).ok();
     }
     Ok(next.run(request).await)
+}
+
+/// Anthropic's clients may send both headers, and only one that is meant for this server.
+fn find_key(keys: &[String], headers: &HeaderMap) -> Option<usize> {
+    let given = [bearer_token(headers).map(str::as_bytes), headers.get("x-api-key").map(HeaderValue::as_bytes)];
+    given.into_iter().flatten().find_map(|given| keys.iter().position(|key| given.ct_eq(key.as_bytes()).into()))
 }
 
 fn bearer_token(headers: &HeaderMap) -> Option<&str> {

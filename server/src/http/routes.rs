@@ -8,7 +8,7 @@ use axum::routing::{get, post};
 use axum::{Router, middleware};
 
 use super::{guard, page};
-use crate::api::{self, Chat, Completions};
+use crate::api::{self, Chat, Completions, Messages, Responses};
 use crate::error::ApiError;
 use crate::metrics;
 use crate::state::AppState;
@@ -18,18 +18,22 @@ pub fn router(state: &Arc<AppState>) -> Router {
     let metrics = async |State(state): Shared| {
         ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], state.metrics.render(&state.model))
     };
-    let no_route =
-        "there is no such route; this server has /v1/chat/completions, /v1/completions, /v1/models and /v1/encode";
+    let no_route = "there is no such route; this server has /v1/chat/completions, /v1/completions, /v1/responses, \
+                    /v1/messages, /v1/models and /v1/encode";
     Router::new()
         .route("/v1/chat/completions", post(api::generate::<Chat>))
         .route("/v1/completions", post(api::generate::<Completions>))
         .route("/v1/chat/completions/render", post(api::render::<Chat>))
         .route("/v1/completions/render", post(api::render::<Completions>))
+        .route("/v1/responses", post(api::generate::<Responses>))
+        .route("/v1/responses/{id}", get(api::get_response).delete(api::delete_response))
+        .route("/v1/messages", post(api::generate::<Messages>))
+        .route("/v1/messages/count_tokens", post(api::count_tokens))
         .route("/v1/encode", post(api::encode))
         .route("/v1/models", get(api::models))
         .route("/v1/models/{*id}", get(api::model))
         .route_layer(middleware::from_fn_with_state(Arc::clone(state), guard::attend))
-        .route_layer(middleware::from_fn_with_state(Arc::clone(state), guard::authorize))
+        .route_layer(middleware::from_fn(guard::authorize))
         .route("/health", get(async |State(state): Shared| state.check_health()))
         .route("/metrics", get(metrics))
         .merge(page::routes())
@@ -37,6 +41,7 @@ pub fn router(state: &Arc<AppState>) -> Router {
         .method_not_allowed_fallback(async || {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")
         })
+        .layer(middleware::from_fn(api::reshape_errors))
         .layer(guard::cors(&state.settings.origins))
         .layer(middleware::from_fn_with_state(Arc::clone(state), guard::record))
         .with_state(Arc::clone(state))
