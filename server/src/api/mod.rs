@@ -1,12 +1,14 @@
-//! The routes under `/v1`.
+//! The routes of the APIs. Each decodes its requests and encodes its answers; what they mean is the chat layer's job.
 
 mod anthropic;
 mod blocks;
 mod body;
 mod chat;
 mod completions;
+mod conversation;
 mod delivery;
 mod endpoint;
+mod envelope;
 mod fields;
 mod generate;
 mod images;
@@ -18,6 +20,7 @@ mod options;
 mod parts;
 mod render;
 mod responses;
+mod tokenize;
 mod tools;
 mod vocabulary;
 
@@ -26,6 +29,7 @@ pub use chat::Chat;
 pub use completions::Completions;
 pub use generate::generate;
 pub use models::{model, models};
-pub use render::render;
+pub use render::{render_chat, render_completions};
 pub use responses::{Responses, delete_response, get_response};
+pub use tokenize::{detokenize, tokenize};
 pub use vocabulary::encode;

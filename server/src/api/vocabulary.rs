@@ -9,12 +9,16 @@ use axum::{Extension, Json};
 use halfbyte::Message;
 use halfbyte::internal::encode_chat;
 use halfbyte_core::TokenId;
+use halfbyte_core::chat::Problem;
+use halfbyte_core::engine::Logprobs;
 use serde::Serialize;
+use serde_json::json;
 
 use super::body::prepare;
 use super::fields::Fields;
+use super::lazy_json::LazyJson;
 use super::options::Texts;
-use crate::error::{ApiError, ApiResult};
+use crate::error::ApiResult;
 use crate::presence::Presence;
 use crate::state::AppState;
 
@@ -66,19 +70,12 @@ fn encode_all(state: &AppState, mut fields: Fields, presence: &Presence) -> ApiR
     })
 }
 
-/// The answer of a `…/render` route, written straight from the ids as [`Encoded`] is.
-#[derive(Serialize)]
-pub struct Rendered {
-    pub token_ids: Vec<TokenId>,
-}
-
 /// Refuses a prompt that is far past the context, after tokenizing only as much of it as would fit.
-pub fn refuse_overlong(state: &AppState, field: &str, text: &str) -> ApiResult<()> {
+pub fn refuse_overlong(state: &AppState, text: &str) -> Result<(), Problem> {
     let context = state.model.session_len();
     let is_suspect = text.len() > MAX_UNCHECKED_BYTES.max(context * MAX_USUAL_TOKEN_BYTES);
     if is_suspect && state.tokenizer().has_more_tokens(text, context)? {
-        let problem = format!("the prompt has over {context} tokens, which is all that the context holds; shorten it");
-        return Err(ApiError::too_long(field, problem));
+        return Err(Problem::ContextFull { tokens: format!("over {context} tokens"), context });
     }
     Ok(())
 }
@@ -90,4 +87,19 @@ pub fn token_text(state: &AppState, token: TokenId) -> (String, Vec<u8>) {
     };
     let text = str::from_utf8(&bytes).map_or_else(|_| format!("bytes:{}", bytes.escape_ascii()), str::to_owned);
     (text, bytes)
+}
+
+/// Each token with its log-probability and the likeliest others, as chats and responses list them.
+pub fn logprobs_list(state: &Arc<AppState>, scored: Vec<(TokenId, Logprobs)>) -> LazyJson {
+    let state = Arc::clone(state);
+    let entries = scored.into_iter().map(move |(token, logprobs)| {
+        let entry = |token: TokenId, logprob: f32| {
+            let (text, bytes) = token_text(&state, token);
+            json!({ "token": text, "logprob": logprob, "bytes": bytes })
+        };
+        let mut chosen = entry(token, logprobs.actual);
+        chosen["top_logprobs"] = logprobs.top.iter().map(|&(token, logprob)| entry(token, logprob)).collect();
+        chosen
+    });
+    LazyJson::list(entries)
 }

@@ -6,14 +6,14 @@ use super::history;
 use crate::api::conversation::Conversation;
 use crate::api::delivery::Delivery;
 use crate::api::fields::Fields;
-use crate::api::options;
+use crate::api::options::{self, UNSUPPORTED_FIELDS};
 use crate::error::ApiResult;
 use crate::state::AppState;
 
 /// Fields that change nothing for a local model.
 const HARMLESS: &[&str] = &["cache_control", "diagnostics", "inference_geo", "metadata", "service_tier", "speed"];
 /// Fields that ask for work on Anthropic's side.
-const HOSTED: &[&str] = &["compaction", "container", "resumption", "thread"];
+const HOSTED: &[&str] = &["compaction", "container", "mcp_servers", "resumption", "thread"];
 
 pub struct Request {
     pub conversation: Conversation,
@@ -29,11 +29,13 @@ pub fn decode(state: &AppState, mut fields: Fields) -> ApiResult<Request> {
     request.options = options;
     request.options.stop.extend(options::stop_strings(&mut fields, "stop_sequences")?);
     request.tools = tools(&mut fields)?;
+    request.template_variables = fields.take("chat_template_kwargs")?.unwrap_or_default();
     take_output_config(&mut fields, request)?;
     let omits_thinking = take_thinking(&mut fields, request)?;
     let delivery = if fields.flag("stream")? { Delivery::Stream } else { Delivery::Whole };
     refuse_hosted(&mut fields)?;
-    fields.finish(HARMLESS);
+    fields.refuse(UNSUPPORTED_FIELDS)?;
+    fields.finish(HARMLESS)?;
     Ok(Request { conversation, delivery, omits_thinking })
 }
 
@@ -77,7 +79,7 @@ fn take_output_config(fields: &mut Fields, request: &mut ChatRequest) -> ApiResu
         request.effort = config.take("effort")?;
         format = config.child("format")?.or(format);
         config.refuse(&["task_budget"])?;
-        config.finish(&[]);
+        config.finish(&[])?;
     }
     if let Some(mut format) = format {
         format.only("type", &"json_schema".into())?;
@@ -99,13 +101,12 @@ fn take_thinking(fields: &mut Fields, request: &mut ChatRequest) -> ApiResult<bo
         _ => return Err(thinking.invalid("type", "must be enabled, adaptive or disabled")),
     };
     let is_omitted = thinking.take::<String>("display")?.is_some_and(|display| display == "omitted");
-    thinking.finish(&["budget_tokens"]);
+    thinking.finish(&["budget_tokens"])?;
     Ok(is_omitted)
 }
 
 fn refuse_hosted(fields: &mut Fields) -> ApiResult<()> {
     fields.refuse(HOSTED)?;
-    fields.only("mcp_servers", &serde_json::json!([]))?;
     let Some(mut management) = fields.child("context_management")? else { return Ok(()) };
     for mut edit in management.children("edits")? {
         // The template decides how much earlier thinking the model sees.

@@ -11,7 +11,7 @@ use super::{input, tools};
 use crate::api::conversation::Conversation;
 use crate::api::delivery::Delivery;
 use crate::api::fields::Fields;
-use crate::api::options::{self, MAX_TOP_LOGPROBS};
+use crate::api::options::{self, MAX_TOP_LOGPROBS, UNSUPPORTED_FIELDS};
 use crate::error::ApiResult;
 use crate::record::Record;
 use crate::store::Item;
@@ -51,7 +51,7 @@ const HARMLESS: &[&str] = &[
     "user",
 ];
 /// Fields that ask for work on OpenAI's side.
-const HOSTED: &[&str] = &["context_management", "conversation", "moderation", "prompt"];
+const HOSTED: &[&str] = &["background", "context_management", "conversation", "moderation", "prompt"];
 
 /// Names, each with its value as JSON.
 pub type Echo = Vec<(&'static str, Arc<str>)>;
@@ -80,11 +80,12 @@ pub fn decode(record: &Record, mut fields: Fields) -> ApiResult<Request> {
     let mut request = ChatRequest::default();
     request.options = options::take(state, &mut fields)?;
     request.options.max_tokens = fields.take("max_output_tokens")?.or(request.options.max_tokens);
+    request.template_variables = fields.take("chat_template_kwargs")?.unwrap_or_default();
     request.schema = schema(&mut fields)?;
     if let Some(mut reasoning) = fields.child("reasoning")? {
         request.effort = reasoning.take("effort")?;
         reasoning.only("mode", &"standard".into())?;
-        reasoning.finish(&["context", "generate_summary", "summary"]);
+        reasoning.finish(&["context", "generate_summary", "summary"])?;
     }
     let (tools, namespaces) = tools::take(&mut fields)?;
     request.tools = tools;
@@ -97,11 +98,11 @@ pub fn decode(record: &Record, mut fields: Fields) -> ApiResult<Request> {
     let style = Style { namespaces, with_encrypted_content: includes("reasoning.encrypted_content") };
 
     let delivery = if fields.flag("stream")? { Delivery::Stream } else { Delivery::Whole };
-    fields.only("background", &false.into())?;
     fields.refuse(HOSTED)?;
+    fields.refuse(UNSUPPORTED_FIELDS)?;
     let mut conversation = Conversation { request, images: Vec::new() };
     let turn = take_messages(record, &mut fields, &mut conversation)?;
-    fields.finish(HARMLESS);
+    fields.finish(HARMLESS)?;
     Ok(Request { conversation, delivery, echo, style, turn })
 }
 
@@ -129,7 +130,7 @@ fn schema(fields: &mut Fields) -> ApiResult<Option<Map<String, Value>>> {
     let Some(mut text) = fields.child("text")? else { return Ok(None) };
     text.only("verbosity", &"medium".into())?;
     let format = text.child("format")?;
-    text.finish(&[]);
+    text.finish(&[])?;
     let Some(mut format) = format else { return Ok(None) };
     match format.require::<String>("type")?.as_str() {
         "text" => Ok(None),
