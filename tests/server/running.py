@@ -35,6 +35,18 @@ def chain(length, wrap=lambda link: link, last=None):
     return {"$ref": "#/$defs/d0", "$defs": {**links, f"d{length}": last or {"type": "null"}}}
 
 
+def damaged(value, chance):
+    """`value`, with one of its parts at any depth replaced."""
+    if isinstance(value, (dict, list)) and value and chance.random() < 0.85:
+        copy = value.copy()
+        key = chance.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        copy[key] = damaged(value[key], chance)
+        return copy
+    return chance.choice(
+        [None, True, 0, -1, 2**64, "", "a", "\0", "a_b_1", "text", [], [1], [{}], {}, {"type": "text"}]
+    )
+
+
 def eventually(condition):
     deadline = time.monotonic() + 60
     while not condition():

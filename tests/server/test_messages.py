@@ -2,13 +2,14 @@
 
 import base64
 import json
+import random
 import signal
 from typing import Literal
 
 import anthropic
 import pytest
 from pydantic import BaseModel
-from running import CHECKPOINTS, FRANCE, PARIS, ROOMY, Server, expected
+from running import CHECKPOINTS, FRANCE, PARIS, ROOMY, Server, damaged, expected
 
 ROUTE, COUNT = "/v1/messages", "/v1/messages/count_tokens"
 CHATS = expected()["chats"]
@@ -172,18 +173,18 @@ def test_thinking_comes_when_it_is_asked_for(thinker):
         assert 0 < message.usage.output_tokens_details.thinking_tokens < message.usage.output_tokens
 
 
-def test_thinking_reaches_the_template_again_even_if_it_was_omitted(thinker):
-    shown = ask(thinker, thinking=THINK).content[0]
-    omitted = both_ways(thinker, thinking={**THINK, "display": "omitted"}).content[0]
+def test_thinking_reaches_the_template_again_even_if_it_was_omitted(rethinker):
+    shown = ask(rethinker, thinking=THINK).content[0]
+    omitted = both_ways(rethinker, thinking={**THINK, "display": "omitted"}).content[0]
     assert omitted.thinking == ""
     unsigned = {"type": "thinking", "thinking": shown.thinking, "signature": ""}
     foreign = [{"type": "thinking", "thinking": "", "signature": "EqQB"}, {"type": "redacted_thinking", "data": "EqQB"}]
     call = {"type": "tool_use", "id": "c", "name": "get_weather", "input": {}}
-    [with_thought] = {count(thinker, after([block, call]), thinking=THINK) for block in [shown, omitted, unsigned]}
+    [with_thought] = {count(rethinker, after([block, call]), thinking=THINK) for block in [shown, omitted, unsigned]}
     assert (
         with_thought
-        > count(thinker, after([call]), thinking=THINK)
-        == count(thinker, after([*foreign, call]), thinking=THINK)
+        > count(rethinker, after([call]), thinking=THINK)
+        == count(rethinker, after([*foreign, call]), thinking=THINK)
     )
 
 
@@ -251,11 +252,30 @@ def test_a_bad_field_is_a_400_that_names_it(tiny, path, stream):
         assert error_of(response) == (400, "invalid_request_error") and f"`{name}`" in response.text, response.text
 
 
+def test_no_damage_to_a_request_is_a_server_error(tiny):
+    thought = {"type": "thinking", "thinking": "", "signature": "AA=="}
+    call = {"type": "tool_use", "id": "c", "name": "flip", "input": {"side": "heads"}}
+    document = {"type": "document", "title": "a", "source": {"type": "content", "content": [text("b")]}}
+    sound = {
+        "system": [text("a")],
+        "messages": [*after([thought, call], content=[document]), {"role": "assistant", "content": "It"}],
+        "tools": [COIN],
+        "tool_choice": {"type": "auto"},
+        "thinking": THINK,
+        "output_config": {"effort": "low"},
+        "stream": True,
+    }
+    chance = random.Random(0)
+    bodies = [{**sound, name: damaged(sound[name], chance)} for name in chance.choices(list(sound), k=300)]
+    assert {tiny.call(ROUTE, {**body, "max_tokens": 1}).status for body in bodies} == {200, 400}
+
+
 def test_keys_limits_and_shutdown_speak_in_anthropics_shape():
     key, endless = {"x_api_key": "key"}, {"messages": FRANCE, "ignore_eos": True}
     with Server(ROOMY, "--api-keys=key", "--max-concurrent-requests=2", "--drain-timeout=0.2") as server:
-        for keys in [{"api_key": "key"}, {"auth_token": "key"}, {"api_key": "key", "auth_token": "other"}]:
+        for keys in [{"api_key": "key"}, {"auth_token": "key"}]:
             assert api(server, **keys).create(model="tiny", messages=FRANCE, max_tokens=99).content[0].text == PARIS
+        assert server.call(COUNT, {"messages": FRANCE}, Authorization="Bearer other", **key).status == 200
         for error, request, headers in [
             ((400, "invalid_request_error"), (ROUTE, b"{"), key),
             ((401, "authentication_error"), (ROUTE, {}), {"x_api_key": "wrong"}),

@@ -2,13 +2,14 @@
 
 import base64
 import json
+import random
 import signal
 from typing import Literal
 
 import openai
 import pytest
 from pydantic import BaseModel
-from running import CHECKPOINTS, FRANCE, PARIS, ROOMY, Server, expected
+from running import CHECKPOINTS, FRANCE, PARIS, ROOMY, Server, damaged, expected
 
 ROUTE = "/v1/responses"
 CHATS = expected()["chats"]
@@ -178,13 +179,13 @@ def test_reasoning_is_an_item_that_is_counted_and_can_be_turned_off(thinker):
     assert (summary(plain), plain.usage.output_tokens_details.reasoning_tokens) == ([("message", PARIS)], 0)
 
 
-def test_every_form_of_reasoning_reaches_the_template(thinker):
-    thought, _ = ask(thinker, include=["reasoning.encrypted_content"]).output
+def test_every_form_of_reasoning_reaches_the_template(rethinker):
+    thought, _ = ask(rethinker, include=["reasoning.encrypted_content"]).output
     call = {"type": "function_call", "call_id": "c", "name": "get_weather", "arguments": "{}"}
     output = {"type": "function_call_output", "call_id": "c", "output": "sunny"}
 
     def count(*items):
-        return ask(thinker, [*ZURICH, *items, call, output], tools=TOOLS, max_output_tokens=1).usage.input_tokens
+        return ask(rethinker, [*ZURICH, *items, call, output], tools=TOOLS, max_output_tokens=1).usage.input_tokens
 
     forms = [
         thought,
@@ -241,7 +242,7 @@ def assert_unknown(server, response, key="key"):
             reach(response.id)
     with pytest.raises(openai.NotFoundError, match=r"input\[0\]\.id"):
         ask(server, [{"type": "item_reference", "id": response.output[0].id}], key)
-    with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+    with pytest.raises(openai.BadRequestError, match="`previous_response_id` names"):
         ask(server, key=key, previous_response_id=response.id)
 
 
@@ -253,7 +254,7 @@ def test_a_response_is_kept_for_its_own_key_until_it_is_deleted():
         later = ask(server, previous_response_id=response.id, max_output_tokens=1)
         api(server).delete(response.id)
         assert_unknown(server, response)
-        with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+        with pytest.raises(openai.BadRequestError, match="`previous_response_id` names"):
             ask(server, previous_response_id=later.id)
         assert_unknown(server, ask(server, store=False))
         with pytest.raises(openai.AuthenticationError):
@@ -311,6 +312,24 @@ def test_a_bad_field_is_a_400_that_names_it(tiny, stream):
     for param, fields in BAD:
         response = tiny.call(ROUTE, {"input": QUESTION, "stream": stream, **fields})
         assert (response.status, json.loads(response.text)["error"]["param"]) == (400, param), response.text
+
+
+def test_no_damage_to_a_request_is_a_server_error(tiny):
+    first = ask(tiny, ZURICH, tools=TOOLS)
+    thought = {"type": "reasoning", "summary": [{"text": "a"}], "content": [{"text": "b"}], "encrypted_content": "AA=="}
+    said = part(type="input_text", text="a")["input"]
+    sound = {
+        "previous_response_id": first.id,
+        "input": [*said, thought, first.output[0].to_dict(), {"id": first.output[0].id}, result(first.output[0])],
+        "tools": [COIN, {"type": "namespace", "name": "n", "tools": TOOLS}],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"name": "flip"}]},
+        "text": {"format": {"type": "text"}},
+        "reasoning": {"effort": "low"},
+        "stream": True,
+    }
+    chance = random.Random(0)
+    bodies = [{**sound, name: damaged(sound[name], chance)} for name in chance.choices(list(sound), k=300)]
+    assert {tiny.call(ROUTE, {**body, "max_output_tokens": 1}).status for body in bodies} - {404} == {200, 400}
 
 
 def test_a_closed_stream_frees_its_place_and_a_failed_one_says_why():
