@@ -223,6 +223,7 @@ def block(role="user", **fields):
 
 BAD = [
     ("messages", {"messages": []}),
+    ("messages", {"messages": [{"role": "user", "content": []}]}),
     ("messages[0].role", {"messages": [{"role": "tool", "content": ""}]}),
     ("messages[0].content", {"messages": [{"role": "user"}]}),
     ("messages[0].content[0].type", block(type="tool_use")),
@@ -295,7 +296,7 @@ def test_keys_limits_and_shutdown_speak_in_anthropics_shape():
         server.await_metric("sequences_running", 1)
         stream = ask(server, stream=True, extra_body={"ignore_eos": True})
         server.process.send_signal(signal.SIGTERM)
-        with pytest.raises(anthropic.APIStatusError, match="overloaded_error.*shut down before the answer was whole"):
+        with pytest.raises(anthropic.APIStatusError, match="shut down before the answer was whole.*overloaded_error"):
             list(stream)
         response = whole.getresponse()
         response.text = response.read()

@@ -21,15 +21,15 @@ pub fn take(state: &AppState, fields: &mut Fields) -> ApiResult<Conversation> {
     system.retain(|part| !matches!(part, Part::Text(text) if text.starts_with(BILLING_BLOCK)));
     history.say("system", system);
 
-    let messages = fields.children("messages")?;
-    if messages.is_empty() {
-        return Err(fields.invalid("messages", "must be a list of at least one message"));
-    }
-    messages.into_iter().try_for_each(|message| history.message(message))?;
+    fields.children("messages")?.into_iter().try_for_each(|message| history.message(message))?;
 
     let History { mut request, images, .. } = history;
-    let is_prefill = |last: &Message| last.role == "assistant" && last.tool_calls.is_empty();
+    // An empty prefill begins nothing.
     request.messages.pop_if(|last| *last == Message::assistant(""));
+    if request.messages.iter().all(|message| message.role == "system") {
+        return Err(fields.invalid("messages", "must be a list of at least one message with content"));
+    }
+    let is_prefill = |last: &Message| last.role == "assistant" && last.tool_calls.is_empty();
     if request.messages.last().is_some_and(is_prefill) {
         request.ending = Ending::Open;
     }
