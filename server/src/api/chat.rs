@@ -16,7 +16,7 @@ use super::fields::Fields;
 use super::lazy_json::LazyJson;
 use super::messages;
 use super::options::{self, IGNORED_FIELDS, MAX_TOP_LOGPROBS, Manner, UNSUPPORTED_FIELDS};
-use super::vocabulary::token_text;
+use super::vocabulary::logprobs_list;
 use crate::choices::SequenceOutput;
 use crate::error::{ApiError, ApiResult, FieldNames};
 use crate::presence::Presence;
@@ -163,15 +163,5 @@ fn choice(index: usize, words: (&'static str, Value), logprobs: Option<LazyJson>
 }
 
 fn logprobs_json(state: &Arc<AppState>, scored: Vec<(TokenId, Logprobs)>) -> LazyJson {
-    let state = Arc::clone(state);
-    let content = scored.into_iter().map(move |(token, logprobs)| {
-        let entry = |token: TokenId, logprob: f32| {
-            let (text, bytes) = token_text(&state, token);
-            json!({ "token": text, "logprob": logprob, "bytes": bytes })
-        };
-        let mut chosen = entry(token, logprobs.actual);
-        chosen["top_logprobs"] = logprobs.top.iter().map(|&(token, logprob)| entry(token, logprob)).collect();
-        chosen
-    });
-    LazyJson::object([("content", LazyJson::list(content)), ("refusal", Value::Null.into())])
+    LazyJson::object([("content", logprobs_list(state, scored)), ("refusal", Value::Null.into())])
 }
