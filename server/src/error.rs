@@ -48,6 +48,10 @@ impl ApiError {
         &self.message
     }
 
+    pub fn has_code(&self, code: &str) -> bool {
+        self.code == Some(code)
+    }
+
     pub fn body(&self) -> Value {
         let kind = match self.status {
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",

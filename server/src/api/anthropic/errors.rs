@@ -15,6 +15,8 @@ use crate::record::Record;
 
 /// Where Anthropic's clients look for the id that others find in `x-request-id`.
 const REQUEST_ID: HeaderName = HeaderName::from_static("request-id");
+/// Anthropic's tool runner asks the server to keep its history. This code makes it send the whole history instead.
+pub const NO_THREADS: &str = "thread_unsupported_request";
 
 pub fn body(error: &ApiError, record: &Record) -> Value {
     let kind = match error.status {
@@ -28,7 +30,11 @@ pub fn body(error: &ApiError, record: &Record) -> Value {
         status if status.is_server_error() => "api_error",
         _ => "invalid_request_error",
     };
-    json!({ "type": "error", "error": { "type": kind, "message": error.message() }, "request_id": record.id })
+    let mut described = json!({ "type": kind, "message": error.message() });
+    if error.has_code(NO_THREADS) {
+        described["details"] = json!({ "error_code": NO_THREADS });
+    }
+    json!({ "type": "error", "error": described, "request_id": record.id })
 }
 
 /// Gives that shape to every error under `/v1/messages`, whichever layer it came from.

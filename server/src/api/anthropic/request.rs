@@ -2,6 +2,7 @@
 
 use halfbyte_core::chat::{ChatRequest, Tool, ToolChoice, Tools};
 
+use super::errors::NO_THREADS;
 use super::history;
 use crate::api::conversation::Conversation;
 use crate::api::delivery::Delivery;
@@ -13,7 +14,7 @@ use crate::state::AppState;
 /// Fields that change nothing for a local model.
 const HARMLESS: &[&str] = &["cache_control", "diagnostics", "inference_geo", "metadata", "service_tier", "speed"];
 /// Fields that ask for work on Anthropic's side.
-const HOSTED: &[&str] = &["compaction", "container", "mcp_servers", "resumption", "thread"];
+const HOSTED: &[&str] = &["compaction", "container", "mcp_servers", "resumption"];
 
 pub struct Request {
     pub conversation: Conversation,
@@ -107,6 +108,7 @@ fn take_thinking(fields: &mut Fields, request: &mut ChatRequest) -> ApiResult<bo
 
 fn refuse_hosted(fields: &mut Fields) -> ApiResult<()> {
     fields.refuse(HOSTED)?;
+    fields.refuse(&["thread"]).map_err(|refusal| refusal.code(NO_THREADS))?;
     let Some(mut management) = fields.child("context_management")? else { return Ok(()) };
     for mut edit in management.children("edits")? {
         // The template decides how much earlier thinking the model sees.
