@@ -22,7 +22,7 @@ import transformers  # type: ignore[import-not-found]
 Json = dict[str, Any]
 
 # It lends its chat template, and its way of splitting text.
-DONOR = Path(__file__).parents[2] / "tests/checkpoints/qwen3-awq"
+DONOR = Path(__file__).parents[2] / "tests/checkpoints/qwen2-awq"
 END = "<|im_end|>"
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", END]
 TAGS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
