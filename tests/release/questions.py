@@ -172,7 +172,7 @@ SERVERS = {
         *(ask(f"{method} {path}", Authorization="") for method in ["GET", "HEAD"] for path in ["/", "/health"]),
         ask("OPTIONS /v1/completions", Origin="https://page.test", **{"Access-Control-Request-Method": "POST"}),
         ask(CHAT, {"messages": FRANCE, "temperature": -1}),
-        ask(CHAT, {"messages": FRANCE, "any_unknown_field": 1}),
+        ask(CHAT, {"messages": FRANCE, "bad_words": ["a"]}),
         ask(TEXT, {"prompt": "~^" * 1024}),
         ask("GET /v1/models/other"),
         ask("GET /v1/models", Authorization="Bearer wrong"),

@@ -56,6 +56,15 @@ class Client:
     def complete(self, prompt, **fields):
         return self.client.completions.create(model="tiny", prompt=prompt, **fields)
 
+    def tokens(self, text):
+        return json.loads(self.call("/tokenize", {"prompt": text, "add_special_tokens": False}).text)["tokens"]
+
+    def prompt(self, **chat):
+        """The text that the model would read."""
+        answer = json.loads(self.call("/tokenize", chat).text)
+        assert "tokens" in answer, answer
+        return json.loads(self.call("/detokenize", {"tokens": answer["tokens"]}).text)["prompt"]
+
     def send(self, path, body=None, method=None, **headers):
         """A connection whose request has been sent."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)

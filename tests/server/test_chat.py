@@ -38,7 +38,7 @@ def both_ways(server, messages, **fields):
     """The choice, once streaming has given the same."""
     whole = server.chat(messages, **fields).choices[0]
     with server.client.chat.completions.stream(model="tiny", messages=messages, **fields) as stream:
-        streamed = stream.get_final_completion().choices[0]
+        streamed = stream.until_done().current_completion_snapshot.choices[0]
     assert summary(streamed) == summary(whole)
     return whole
 

@@ -37,15 +37,19 @@ BAD_CHATS = [
     ("messages[0].role", {"messages": [{"role": "robot", "content": ""}]}),
     ("messages[0].content", {"messages": [{"role": "user"}]}),
     ("messages[0].content[0].type", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
-    (
-        "messages[0].tool_calls[0].function.arguments",
-        {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]},
-    ),
+    ("messages[0].tool_calls[0].function", {"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}]}),
     ("messages[0].content[0].type", {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}),
     ("temperature", {"temperature": -1}),
     ("temperature", {"temperature": "hot"}),
     ("top_p", {"top_p": 1e300}),
-    ("max_tokens", {"max_tokens": -1}),
+    ("max_tokens", {"max_tokens": -2}),
+    ("stop_token_ids", {"stop_token_ids": [10**6]}),
+    ("stop_token_ids", {"stop_token_ids": [1] * 1025}),
+    ("reasoning_effort", {"reasoning_effort": "some"}),
+    ("continue_final_message", {"continue_final_message": True, "add_generation_prompt": True}),
+    ("messages", {"continue_final_message": True, **schema({})}),
+    ("tools[0].function.name", {"tools": [{"function": {"name": ""}}]}),
+    ("tools[0].function.parameters", {"tools": [{"function": {"name": "f", "parameters": nested(60)}}]}),
     ("n", {"n": 0}),
     ("n", {"n": 10**9}),
     ("seed", {"seed": 0.5}),
@@ -66,8 +70,10 @@ BAD_CHATS = [
     ("response_format.json_schema.schema", schema(chain(6000))),
     ("response_format.json_schema.schema", schema({"properties": dict.fromkeys(map(str, range(257)), True)})),
     ("ignore_eos", {"ignore_eos": True, **schema({})}),
-    ("stream_options.colour", {"stream_options": {"colour": 1}}),
-    *[(name, {name: ["audio"]}) for name in ["audio", "modalities", "functions", "web_search_options", "temprature"]],
+    *[
+        (name, {name: ["audio"]})
+        for name in ["audio", "modalities", "functions", "web_search_options", "guided_choice"]
+    ],
 ]
 BAD_COMPLETIONS = [
     ("prompt", {"prompt": None}),
@@ -106,7 +112,7 @@ def test_a_bad_body_route_or_model_has_its_status(tiny):
         tiny.client.chat.completions.create(model="gpt-4", messages=FRANCE)
     with pytest.raises(openai.BadRequestError) as refusal:
         tiny.chat("word " * 5000)
-    assert refusal.value.code == "context_length_exceeded"
+    assert refusal.value.code == "context_length_exceeded" and "prompt is too long" in refusal.value.message
 
 
 def test_a_byte_order_mark_names_the_encoding_and_damaged_text_is_refused(tiny):
@@ -155,12 +161,6 @@ def test_no_mix_of_fields_and_values_is_a_server_error(tiny):
         path, base = chance.choice([(CHAT, {"messages": FRANCE}), (TEXT, {"prompt": "a"})])
         fields = {name: chance.choice(values) for name in chance.sample(names, 2)}
         assert tiny.call(path, {**base, **fields, "max_completion_tokens": 2}).status in [200, 400], fields
-
-
-def test_tools_are_refused_for_a_model_whose_calls_cannot_be_read():
-    with Server(model="llama3-bf16") as server:
-        assert error_of(server.call(CHAT, {"messages": FRANCE, "tools": TOOLS})) == (400, "tools")
-        assert error_of(server.call(CHAT, {"messages": [{"role": "tool", "content": ""}]})) == (400, "messages")
 
 
 def test_bad_flags_are_refused_by_name(tiny):

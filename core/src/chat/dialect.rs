@@ -1,4 +1,4 @@
-//! What a model's template can do with tools and thinking. Its text proves nothing, so sample chats are rendered.
+//! What a model's template can do with tools, roles and thinking. Its text proves nothing, so sample chats are rendered.
 
 use serde_json::{Map, Value, json};
 
@@ -20,16 +20,18 @@ pub fn call_syntax_names() -> Vec<&'static str> {
 
 /// What a template leaves undone, `history` does for it.
 #[derive(Clone, Copy, Default)]
-pub(super) struct ToolDialect {
+pub(super) struct Dialect {
     /// `None` if the model's own calls cannot be read.
     pub syntax: Option<&'static Syntax>,
     pub shows_tools: bool,
     /// How many calls of one message the template can write: none, one, or any number.
     pub max_calls: usize,
     pub writes_results: bool,
+    /// Whether a system message may come after the first message.
+    pub writes_late_system: bool,
 }
 
-impl ToolDialect {
+impl Dialect {
     /// `wanted` is the name of a syntax, which narrows the choice to those that have it.
     pub fn probe(template: &ChatTemplate, tokenizer: &Tokenizer, wanted: Option<&str>) -> Self {
         let parameters = json!({ "type": "object", "properties": {} });
@@ -52,6 +54,7 @@ impl ToolDialect {
             shows_tools: sample.asked.contains(OFFERED),
             max_calls,
             writes_results: render(&[calling(1), result]).contains(RESULT),
+            writes_late_system: render(&[json!({ "role": "system", "content": RESULT })]).contains(RESULT),
         };
         let evidence = |syntax| dialect.evidence(syntax, &sample, tokenizer).or(wanted.map(|_| Evidence::Wanted));
         let best = candidates.filter_map(|syntax| Some((evidence(syntax)?, syntax))).min_by_key(|(rank, _)| *rank);

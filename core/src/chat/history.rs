@@ -1,5 +1,5 @@
-//! A request's messages in the form that templates take. Where a template drops tools, calls or results, they are
-//! written into the text of the messages, as the model would have seen them.
+//! A request's messages in the form that templates take. Tools, calls, results and later system messages that a
+//! template would drop or refuse are written into the text of messages that it does take.
 
 use std::collections::HashMap;
 
@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
 use super::calls::{Offer, PLAIN_JSON, Syntax, spaced};
-use super::dialect::ToolDialect;
+use super::dialect::Dialect;
 use super::message::{Message, append_paragraph};
 use super::thinking::MESSAGE_KEYS;
 use super::tools::{Tool, ToolCall};
@@ -15,12 +15,13 @@ use super::tools::{Tool, ToolCall};
 /// Templates need an object, so arguments that are none stand under this key.
 const BROKEN_ARGUMENTS_KEY: &str = "INVALID_JSON";
 
-/// Whether rendering `messages` takes any knowledge of tools.
-pub(super) fn involves_tools(messages: &[Message]) -> bool {
+/// Whether `messages` have anything that a template may be unable to write.
+pub(super) fn needs_dialect(messages: &[Message]) -> bool {
     messages.iter().any(|message| message.role == "tool" || !message.tool_calls.is_empty())
+        || messages.iter().skip(1).any(|message| message.template_role() == "system")
 }
 
-pub(super) fn for_template(messages: Vec<Message>, tools: &[Tool], dialect: &ToolDialect) -> Vec<Value> {
+pub(super) fn for_template(messages: Vec<Message>, tools: &[Tool], dialect: &Dialect) -> Vec<Value> {
     let syntax = dialect.syntax.unwrap_or(&PLAIN_JSON);
     let mut messages = adapt(messages, syntax, dialect);
     if !tools.is_empty() && !dialect.shows_tools {
@@ -29,10 +30,10 @@ pub(super) fn for_template(messages: Vec<Message>, tools: &[Tool], dialect: &Too
     messages.iter().map(|message| to_json(message, syntax)).collect()
 }
 
-fn adapt(messages: Vec<Message>, syntax: &Syntax, dialect: &ToolDialect) -> Vec<Message> {
+fn adapt(messages: Vec<Message>, syntax: &Syntax, dialect: &Dialect) -> Vec<Message> {
     let mut adapted: Vec<Message> = Vec::new();
     let mut called_names = HashMap::new();
-    let mut follows_reworded_result = false;
+    let mut follows_recast = false;
     for mut message in messages {
         called_names.extend(message.tool_calls.iter().map(|call| (call.id.clone(), call.name.clone())));
         if message.tool_calls.len() > dialect.max_calls {
@@ -41,10 +42,19 @@ fn adapt(messages: Vec<Message>, syntax: &Syntax, dialect: &ToolDialect) -> Vec<
             message.tool_calls.clear();
         }
         let is_result = message.role == "tool";
-        let is_reworded = is_result && !dialect.writes_results;
-        if is_reworded {
+        let is_late_system = message.template_role() == "system" && !adapted.is_empty() && !dialect.writes_late_system;
+        if let [first] = &mut adapted[..]
+            && is_late_system
+            && first.template_role() == "system"
+        {
+            first.join(message);
+            continue;
+        }
+        // What a template has no role for, the user says.
+        let is_recast = is_late_system || (is_result && !dialect.writes_results);
+        if is_recast {
             message.role = "user".into();
-            message.content.insert_str(0, "The tool's result: ");
+            message.content.insert_str(0, if is_result { "The tool's result: " } else { "" });
         } else if is_result {
             let called_name = || called_names.get(message.tool_call_id.as_ref()?).cloned();
             message.name = message.name.take().or_else(called_name);
@@ -52,13 +62,13 @@ fn adapt(messages: Vec<Message>, syntax: &Syntax, dialect: &ToolDialect) -> Vec<
                 message.role = role.into();
             }
         }
-        // A template that knows no results is likely to insist that turns alternate.
-        let shares_turn = message.role == "user" && (is_reworded || follows_reworded_result);
+        // Such a template is likely to insist that turns alternate.
+        let shares_turn = message.role == "user" && (is_recast || follows_recast);
         match adapted.last_mut() {
             Some(last) if shares_turn && last.role == "user" => last.join(message),
             _ => adapted.push(message),
         }
-        follows_reworded_result = is_reworded;
+        follows_recast = is_recast;
     }
     adapted
 }

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use super::answer::Answer;
 use super::calls::SYNTAXES;
-use super::dialect::{ToolDialect, probe_efforts};
+use super::dialect::{Dialect, probe_efforts};
 use super::images::{self, Content, ImageProcessor};
 use super::message::Message;
 use super::options::GenerateOptions;
@@ -41,7 +41,7 @@ pub struct Prompter {
     /// The name of the syntax that the user wants calls in.
     wanted_syntax: Option<String>,
     /// These two are found when first needed, since most chats need neither.
-    tool_dialect: OnceLock<ToolDialect>,
+    dialect: OnceLock<Dialect>,
     efforts: OnceLock<Vec<Effort>>,
 }
 
@@ -77,7 +77,7 @@ impl Prompter {
             real_tokens: is_head_padded.then(|| (0..tokenizer.vocabulary() as u32).map(TokenId).collect()),
             tokenizer: Arc::new(tokenizer),
             wanted_syntax: None,
-            tool_dialect: OnceLock::new(),
+            dialect: OnceLock::new(),
             efforts: OnceLock::new(),
         })
     }
@@ -87,18 +87,18 @@ impl Prompter {
         let name = name.to_ascii_lowercase().replace('-', "_");
         let is_known = SYNTAXES.iter().any(|syntax| syntax.names.contains(&name.as_str()));
         self.wanted_syntax = is_known.then_some(name);
-        self.tool_dialect.take();
+        self.dialect.take();
         is_known
     }
 
     /// The name of the syntax that the model's own calls are read in, if they can be.
     pub fn call_syntax(&self) -> Option<&'static str> {
-        self.tool_dialect().syntax.map(|syntax| syntax.names[0])
+        self.dialect().syntax.map(|syntax| syntax.names[0])
     }
 
-    pub(super) fn tool_dialect(&self) -> &ToolDialect {
-        let probe = |template| ToolDialect::probe(template, &self.tokenizer, self.wanted_syntax.as_deref());
-        self.tool_dialect.get_or_init(|| self.template().map(probe).unwrap_or_default())
+    pub(super) fn dialect(&self) -> &Dialect {
+        let probe = |template| Dialect::probe(template, &self.tokenizer, self.wanted_syntax.as_deref());
+        self.dialect.get_or_init(|| self.template().map(probe).unwrap_or_default())
     }
 
     pub(super) fn think_tags(&self) -> Option<ThinkTags> {
@@ -158,8 +158,8 @@ impl Prompter {
         let template = self.template()?;
         request.tools.check()?;
         let tools = request.tools.shown();
-        let involves_tools = !tools.is_empty() || history::involves_tools(&request.messages);
-        let dialect = if involves_tools { *self.tool_dialect() } else { ToolDialect::default() };
+        let needs_dialect = !tools.is_empty() || history::needs_dialect(&request.messages);
+        let dialect = if needs_dialect { *self.dialect() } else { Dialect::default() };
         if !tools.is_empty() && dialect.syntax.is_none() && request.tools.choice != ToolChoice::Required {
             let fault = "cannot be left to this model: its template shows no syntax of calls that halfbyte reads; \
                          require a call";

@@ -43,6 +43,8 @@ enum State {
     Value(String, JsonScanner, String),
     /// In the arguments of a call that has been announced, and whether a JSON call is around them.
     Arguments(JsonScanner, bool),
+    /// In an XML call, before its name.
+    Function,
     /// In an XML call, before a parameter or the closing tag.
     Parameters,
     Parameter(Parameter),
@@ -149,6 +151,13 @@ impl CallParser {
                 outcome?;
                 return Ok(self.deliver(next, deltas));
             }
+            State::Function => {
+                let name = cursor.until('>', MAX_HEAD_BYTES)?.trim();
+                cursor.next()?;
+                self.check_name(name)?;
+                self.announce(name, deltas);
+                self.state = State::Parameters;
+            }
             State::Parameters => return self.parameters(cursor, deltas),
             State::Parameter(parameter) => {
                 let outcome = parameter.read(cursor, syntax.closers, &mut json);
@@ -165,11 +174,7 @@ impl CallParser {
         let syntax = self.rules.syntax;
         let mut ahead = *cursor;
         if ahead.eat(&[xml::FUNCTION])? {
-            let name = ahead.until('>', MAX_HEAD_BYTES)?.trim();
-            ahead.next()?;
-            self.check_name(name)?;
-            self.announce(name, deltas);
-            self.state = State::Parameters;
+            self.state = State::Function;
         } else if ahead.eat(syntax.openers)? {
             self.is_vouched = true;
         } else if ahead.eat(&["{"])? {

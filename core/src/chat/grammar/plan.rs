@@ -33,7 +33,7 @@ impl Prompter {
         let callable = Vec::from_iter(tools.callable().cloned());
         let is_restricted = callable.len() < tools.shown().len();
         let calls = (!callable.is_empty()).then(|| CallRules {
-            syntax: self.tool_dialect().syntax.unwrap_or(&PLAIN_JSON),
+            syntax: self.dialect().syntax.unwrap_or(&PLAIN_JSON),
             tools: callable,
             is_restricted,
         });
@@ -80,7 +80,7 @@ impl Prompter {
     /// The tags of thinking and calls that are single tokens.
     fn tags(&self) -> impl Iterator<Item = (&'static str, TokenId)> {
         let think = self.think_tags().into_iter().flat_map(|tags| tags.texts);
-        let call = self.tool_dialect().syntax.into_iter().flat_map(|syntax| syntax.tags).copied();
+        let call = self.dialect().syntax.into_iter().flat_map(|syntax| syntax.tags).copied();
         think.chain(call).filter_map(|tag| Some((tag, self.tokenizer().token_id(tag)?)))
     }
 }
