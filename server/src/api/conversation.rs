@@ -10,10 +10,10 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::delivery::Delivery;
 use super::endpoint::{Endpoint, Prepared};
 use super::fields::Fields;
-use super::images::ImageSource;
 use super::vocabulary::refuse_overlong;
 use super::{body, images, options};
 use crate::error::{ApiResult, FieldNames};
+use crate::image_source::ImageSource;
 use crate::presence::Presence;
 use crate::state::AppState;
 

@@ -14,16 +14,10 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::fields::Fields;
 use crate::error::{ApiError, ApiResult, FieldNames};
+use crate::image_source::ImageSource;
 use crate::presence::Presence;
 use crate::state::AppState;
 use crate::threads;
-
-/// An image that a message names.
-pub struct ImageSource {
-    field: String,
-    url: String,
-    max_tiles: Option<usize>,
-}
 
 impl ImageSource {
     /// The image at `url`, which the request has in `field`.
