@@ -56,7 +56,7 @@ def test_a_later_system_message_reaches_a_model_whose_template_takes_only_a_firs
         assert "[INST] A.\n\nB.\n\nC.\n\nD. [/INST]" in server.prompt(messages=messages)
 
 
-THINKING_TEMPLATE = """{{ raise_exception('no such effort') if reasoning_effort | default('low') not in ['low', 'xhigh'] }}
+THINKING_TEMPLATE = """{{ raise_exception('no') if reasoning_effort | default('low') not in ['low', 'xhigh'] }}
 {{- enable_thinking }},{{ thinking }},{{ reasoning_effort }},{% for m in messages %}{{ m.reasoning_content }}
 {{- m.reasoning }}{{ m.thinking }}{% endfor %}"""
 

@@ -120,7 +120,8 @@ def test_json_that_starts_like_a_bare_call_is_still_an_answer(tmp_path):
 
 
 def test_a_forced_xml_call_has_free_strings_and_referenced_objects(tmp_path):
-    body = '\n<function=note>\n<parameter=text>\na < b\n</parameter>\n<parameter=to>\n{"id": 1}\n</parameter>\n</function>\n'
+    body = "\n<function=note>\n<parameter=text>\na < b\n</parameter>\n"
+    body += '<parameter=to>\n{"id": 1}\n</parameter>\n</function>\n'
     parameters = {
         "properties": {"text": {"type": "string"}, "left_out": {"type": "boolean"}, "to": {"$ref": "#/$defs/Who"}},
         "$defs": {"Who": {"type": "object", "properties": {"id": {"type": "integer"}}}},
