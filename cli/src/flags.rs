@@ -300,6 +300,7 @@ impl AnswerFlags {
 
     /// Whether prompts go through the chat template. A base model has none, which the user is told.
     pub fn uses_template(&self, model: &Model) -> Result<bool> {
+        model.summary().check_generates()?;
         if !self.raw && !model.can_chat() {
             if self.system.is_some() {
                 bail!("the model has no chat template, so --system has no place to go; put it in the prompt");

@@ -23,6 +23,11 @@ pub struct Job<'a> {
 impl<'a> Job<'a> {
     pub fn new(folder: &'a Folder, settings: Settings, listener: Listener) -> Result<Self> {
         let source = folder.source();
+        if folder.checkpoint.config.embedding.is_some() {
+            let problem = "is an embedding model, by its modules.json, and the quantizer writes only language models; \
+                           round it as it loads, with `serve --quantize int8`";
+            return Err(Error::file(source.name(), problem));
+        }
         let found = block_on(folder.checkpoint.tensors(source, Comparison::Whole))?;
         let (tensors, Saved { config, notices }) = found.ok_or_else(|| no_weights(source))?;
         let blueprint = Blueprint::new(&config, context(&config));

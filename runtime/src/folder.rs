@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use halfbyte_core::chat::Prompter;
-use halfbyte_core::checkpoint::{Document, Source, read_documents};
+use halfbyte_core::checkpoint::{Document, EmbeddingConfig, Source, read_documents};
 use halfbyte_core::models::{self, Checkpoint};
 use halfbyte_core::text::{self, Tokenizer};
 use halfbyte_core::{Error, Result};
@@ -70,7 +70,7 @@ impl Folder {
             })
         };
         // Settings come first, so that a model which cannot run is refused before gigabytes are fetched.
-        let settings = Self::at(download(models::FILES, false)?)?;
+        let settings = Self::at(download(&settings_files(), false)?)?;
         match fetch {
             Fetch::Settings => Ok(settings),
             Fetch::Everything => Self::at(download(&all_documents(), true)?),
@@ -79,7 +79,16 @@ impl Folder {
 
     fn at(path: PathBuf) -> Result<Self> {
         let files = Files::new(&path);
-        Ok(Self { checkpoint: block_on(Checkpoint::open(&files))?, files, chat_template: None })
+        let mut checkpoint = block_on(Checkpoint::open(&files))?;
+        // Not in `Checkpoint::open`, since the npm package gives no embeddings, and its caches lack these files.
+        checkpoint.config.embedding = block_on(EmbeddingConfig::open(&files, checkpoint.config.hidden))?;
+        Ok(Self { checkpoint, files, chat_template: None })
+    }
+
+    /// Has an embedding model end in its head, so that it gives logits.
+    pub fn with_head(mut self) -> Self {
+        self.checkpoint.config.embedding = None;
+        self
     }
 
     /// Where the folder is.
@@ -103,9 +112,13 @@ impl Folder {
     }
 }
 
+fn settings_files() -> Vec<&'static str> {
+    [models::FILES, EmbeddingConfig::FILES].concat()
+}
+
 fn all_documents() -> Vec<&'static str> {
     let text_only = text::FILES.iter().filter(|name| !models::FILES.contains(name));
-    models::FILES.iter().chain(text_only).copied().collect()
+    settings_files().into_iter().chain(text_only.copied()).collect()
 }
 
 /// Shells leave `~` alone inside quotes, and programs that call the library have no shell.

@@ -16,6 +16,7 @@
 //! for one that was left out is an error that names it.
 
 mod devices;
+mod embed;
 mod engine_thread;
 mod feature;
 mod files;
@@ -32,6 +33,7 @@ mod options;
 mod ranks;
 mod report;
 
+pub use embed::EmbedOptions;
 pub use generation::{Canceller, Generation};
 pub use halfbyte_core::chat::GenerateOptions;
 pub use halfbyte_core::engine::FinishReason;
@@ -46,6 +48,7 @@ pub use report::Report;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::devices::{check_built_in, open_backend, thread_allowance};
+    pub use crate::embed::{Embedder, VectorShape};
     pub use crate::engine_thread::{EngineThread, RequestHandle, Status, stopped};
     pub use crate::feature::Feature;
     pub use crate::files::Files;

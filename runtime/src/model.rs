@@ -104,7 +104,7 @@ impl Model {
 
     /// Whether the model has a chat template. A base model has none, and only continues text.
     pub fn can_chat(&self) -> bool {
-        self.prompter.can_chat()
+        self.prompter.can_chat() && !self.can_embed()
     }
 
     /// Whether messages may have images.

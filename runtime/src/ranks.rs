@@ -33,6 +33,8 @@ struct Ranks {
     group: Communicator,
     timeout: StepTimeout,
     outputs: Registry<Output>,
+    /// An embedding model has no logits to join: after the last all-reduce, every rank taps the whole rows.
+    embeds: bool,
 }
 
 /// Runs `load` for each shard on a thread of its own, since a backend need not be `Send`.
@@ -49,6 +51,7 @@ pub fn start(
         group: communicators[0].clone(),
         timeout: step_timeout.map_or(timeout, |given| timeout.given(given)),
         outputs: Registry::default(),
+        embeds: false,
     };
     let load = Arc::new(load);
     let (announce, loaded) = channel();
@@ -59,8 +62,8 @@ pub fn start(
         let load = Arc::clone(&load);
         let announce = announce.clone();
         let work = move || match guarded(&communicator, || load(&shard, communicator.clone())) {
-            Ok(Compiled { mut backend, program, vision_encoder, summary }) => {
-                announce.send((rank, Ok((program, vision_encoder, summary)))).ok();
+            Ok(Compiled { mut backend, program, vision_encoder, pooler, summary }) => {
+                announce.send((rank, Ok((program, vision_encoder, pooler, summary)))).ok();
                 for job in inbox {
                     job(&mut *backend);
                 }
@@ -76,10 +79,11 @@ pub fn start(
     for (rank, (program, ..)) in all.ranks.iter_mut().zip(&loaded) {
         rank.program = program.id;
     }
-    let (program, vision_encoder, first) = loaded.remove(0);
+    let (program, vision_encoder, pooler, first) = loaded.remove(0);
+    all.embeds = pooler.is_some();
     let mut summary = loaded.into_iter().map(|(.., summary)| summary).fold(first, join_summaries);
     summary.device = format!("{} ranks: {}", all.ranks.len(), summary.device);
-    Ok(Compiled { backend: Box::new(all), program, vision_encoder, summary })
+    Ok(Compiled { backend: Box::new(all), program, vision_encoder, pooler, summary })
 }
 
 /// An error or a panic in `work` fails the group, so that no other rank waits for this one.
@@ -167,7 +171,10 @@ impl Ranks {
             };
             task(*program, own)
         });
-        let outputs = self.ask(tasks.collect())?;
+        let mut outputs = self.ask(tasks.collect())?;
+        if self.embeds {
+            return Ok(outputs.swap_remove(0));
+        }
         let row_outputs = step.output_rows.iter().enumerate().map(|(index, output_row)| {
             let parts = self.ranks.iter().zip(&outputs).map(|(rank, Output { taps, .. })| {
                 &taps[0][index * (taps[0].len() / step.output_rows.len())..][..rank.shard.tokens.len()]

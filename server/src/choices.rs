@@ -102,7 +102,7 @@ struct Task {
     backlog: Arc<Backlog>,
 }
 
-struct CancelOnDrop(RequestHandle);
+pub struct CancelOnDrop(pub RequestHandle);
 
 impl Drop for CancelOnDrop {
     fn drop(&mut self) {
@@ -162,18 +162,9 @@ impl Task {
 
     /// Counts a prompt once, as OpenAI does, however many choices it has.
     fn count_prompt(&mut self, tokens: usize, cached: usize) {
-        let wait = self.record.arrived.elapsed();
-        let metrics = &self.record.state.metrics;
-        let mut stats = self.record.stats();
-        if stats.first_token.is_none() {
-            stats.first_token = Some(wait);
-            metrics.first_token.observe(wait.as_secs_f64());
-        }
+        self.record.count_first_result();
         if self.prefilling.take().is_some() {
-            stats.prompt_tokens += tokens;
-            stats.cached_tokens += cached;
-            metrics.prompt_tokens.inc_by(tokens as u64);
-            metrics.cached_tokens.inc_by(cached as u64);
+            self.record.count_prompt(tokens, cached);
         }
     }
 }

@@ -50,6 +50,24 @@ impl Record {
         self.stats.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Times the wait for the request's first token or vector. Later calls do nothing.
+    pub fn count_first_result(&self) {
+        let wait = self.arrived.elapsed();
+        let mut stats = self.stats();
+        if stats.first_token.is_none() {
+            stats.first_token = Some(wait);
+            self.state.metrics.first_token.observe(wait.as_secs_f64());
+        }
+    }
+
+    pub fn count_prompt(&self, tokens: usize, cached: usize) {
+        let mut stats = self.stats();
+        stats.prompt_tokens += tokens;
+        stats.cached_tokens += cached;
+        self.state.metrics.prompt_tokens.inc_by(tokens as u64);
+        self.state.metrics.cached_tokens.inc_by(cached as u64);
+    }
+
     pub fn usage(&self) -> Value {
         let Stats { prompt_tokens, cached_tokens, output_tokens, .. } = *self.stats();
         json!({

@@ -1,7 +1,8 @@
 //! `--tp` on simulated cards, with a stand-in for NCCL that refuses any call out of order.
 
 use halfbyte_test_kit::{
-    Expected, F32_TOLERANCE, FRANCE, Halfbyte, PARIS, any_backend, checkpoint, halfbyte, tensor_parallel_cases,
+    Expected, F32_TOLERANCE, FRANCE, Halfbyte, PARIS, any_backend, checkpoint, embeddings, halfbyte,
+    tensor_parallel_cases,
 };
 use serde_json::json;
 
@@ -25,6 +26,12 @@ fn ranks_give_upstreams_logits() {
 fn ranks_keep_a_window_in_chunks_and_after_a_prefix_hit() {
     let two_cards = [("HALFBYTE_SIM_DEVICES", "2")];
     in_own_processes(&[&two_cards], || any_backend::assert_windowed_logits(halfbyte::Backend::Cuda, 2));
+}
+
+#[test]
+fn ranks_give_upstreams_embeddings() {
+    let two_cards = [("HALFBYTE_SIM_DEVICES", "2")];
+    in_own_processes(&[&two_cards], || embeddings::assert_embeddings_on_two_ranks(halfbyte::Backend::Cuda));
 }
 
 #[test]

@@ -4,6 +4,7 @@ mod agreement;
 mod api;
 mod chat;
 mod command_line;
+mod embeddings;
 mod formats;
 mod int8_cache;
 mod invariance;

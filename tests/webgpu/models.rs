@@ -8,7 +8,7 @@ use halfbyte_core::sampling::RowSampling;
 use halfbyte_core::step::{Lease, OutputRow, PageId, RowOutput, Span, Step};
 use halfbyte_test_kit::{
     BASIC_SET, Expected, F32_TOLERANCE, INT8_TOLERANCE, OTHER_FAMILIES, OTHER_FORMATS, VISION_SET, any_backend,
-    checkpoint, compiled, halfbyte, int8_cache, tensor_parallel_cases, worst_vision_error,
+    checkpoint, compiled, embeddings, halfbyte, int8_cache, tensor_parallel_cases, worst_vision_error,
 };
 use halfbyte_wgpu::{Options, Variant};
 use serde_json::json;
@@ -132,6 +132,11 @@ fn vision_towers_give_upstreams_features_and_answers() {
 fn ranks_keep_a_window_in_chunks_and_after_a_prefix_hit() {
     any_backend::assert_windowed_logits(halfbyte::Backend::Wgpu, 2);
     int8_cache::assert_windowed_logits(halfbyte::Backend::Wgpu, 2);
+}
+
+#[test]
+fn ranks_give_upstreams_embeddings() {
+    embeddings::assert_embeddings_on_two_ranks(halfbyte::Backend::Wgpu);
 }
 
 #[test]

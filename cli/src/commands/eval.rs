@@ -171,8 +171,11 @@ struct Scorer {
 
 impl Scorer {
     fn load(folder: &Folder, options: &LoadOptions, tokens: usize) -> Result<Self> {
-        let (engine, summary) =
-            load_engine(folder, options, Workload { kv_tokens: Some(tokens), ..Workload::default() })?;
+        let (engine, summary) = load_engine(
+            &folder.clone().with_head(),
+            options,
+            Workload { kv_tokens: Some(tokens), ..Workload::default() },
+        )?;
         let context = summary.context;
         ensure!(
             tokens <= context,
@@ -194,7 +197,11 @@ impl Scorer {
                 match event {
                     Event::Logits(logits) => self.ready.push_back(logits),
                     Event::Failed(error) => bail!(error),
-                    Event::Reused(_) | Event::Logprobs(_) | Event::Token(_) | Event::Finished(_) => {}
+                    Event::Reused(_)
+                    | Event::Logprobs(_)
+                    | Event::Token(_)
+                    | Event::Embedding(_)
+                    | Event::Finished(_) => {}
                 }
             }
         }

@@ -73,6 +73,11 @@ impl Inspect {
             }));
         }
         let attention = layer.attention();
+        let head = match (&config.embedding, config.tied) {
+            (Some(_), _) => "no head: an embedding model",
+            (None, true) => "tied head",
+            (None, false) => "own head",
+        };
         let mut rows = vec![
             ("architecture", config.architecture.into()),
             ("quantization", format!("{quantization} ({})", formats.join(", "))),
@@ -81,7 +86,7 @@ impl Inspect {
                 format!("{}, hidden {}, MLP {}", config.layers.len(), config.hidden, layer.dense_mlp().intermediate),
             ),
             ("heads", format!("{} query, {} KV, size {}", attention.heads, attention.kv_heads, attention.head_dim)),
-            ("vocabulary", format!("{}, {} head", config.vocabulary, if config.tied { "tied" } else { "own" })),
+            ("vocabulary", format!("{}, {head}", config.vocabulary)),
             ("weights", format!("{}, {parameters} parameters", readable_bytes(weight_bytes))),
             ("KV cache", format!("{} a token, in {kv_format}", readable_bytes(kv_bytes))),
             ("images", if config.vision.is_some() { "yes" } else { "no" }.into()),

@@ -40,7 +40,7 @@ impl Answer {
                 self.cached_tokens = tokens;
                 String::new()
             }
-            Event::Logits(_) | Event::Logprobs(_) => String::new(),
+            Event::Logits(_) | Event::Logprobs(_) | Event::Embedding(_) => String::new(),
             Event::Failed(error) => return Err(error),
         };
         if self.text.stopped() {

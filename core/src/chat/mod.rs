@@ -112,6 +112,7 @@ impl Prompter {
 
     /// A request for the engine that `model` describes, and the answer that its events go to.
     pub fn start(&self, prompt: Prompt, options: &GenerateOptions, model: &Summary) -> Result<(Request, Answer)> {
+        model.check_generates()?;
         let request = Request {
             prompt: prompt.tokens,
             tiles: prompt.tiles,

@@ -4,6 +4,7 @@ mod act_order;
 mod agreement;
 mod declared;
 mod document;
+mod embedding;
 mod fields;
 mod generation;
 mod listing;
@@ -25,6 +26,7 @@ mod zero_points;
 
 pub use declared::QuantizationConfig;
 pub use document::{Document, Documents, refuse_lfs_pointer};
+pub use embedding::EmbeddingConfig;
 pub(crate) use fields::Fields;
 pub use generation::GenerationDefaults;
 pub use packed::Method;

@@ -1,7 +1,7 @@
-//! A step in the making.
+//! A step in the making, and what comes of it.
 
 use super::vision::ImageSlice;
-use crate::step::Step;
+use crate::step::{RowOutput, Step};
 
 /// What the scheduler hands the engine to submit.
 #[derive(Default)]
@@ -20,4 +20,20 @@ pub struct Budget {
     pub output_rows: usize,
     /// Of those rows, how many may be a draft's.
     pub draft_rows: usize,
+}
+
+/// What a step gave for each of its output rows.
+pub enum Results {
+    Sampled(Vec<RowOutput>),
+    /// An embedding model's vectors. One that is not finite is `None`.
+    Pooled(Vec<Option<Vec<f32>>>),
+}
+
+impl Results {
+    pub fn rows(&self) -> usize {
+        match self {
+            Self::Sampled(rows) => rows.len(),
+            Self::Pooled(rows) => rows.len(),
+        }
+    }
 }

@@ -5,6 +5,7 @@ mod config;
 mod draft;
 mod logprobs;
 mod memory;
+mod pooler;
 mod request;
 mod sampler;
 mod scheduler;
@@ -15,7 +16,8 @@ mod vision;
 pub use config::EngineConfig;
 pub use logprobs::Logprobs;
 pub use memory::page_quota;
-pub use request::{Event, FinishReason, GroupId, Prompt, Request, RequestId};
+pub use pooler::Pooler;
+pub use request::{EMBEDS_ONLY, Event, FinishReason, GroupId, Prompt, Request, RequestId};
 pub use scheduler::EngineStats;
 pub use vision::VisionEncoder;
 
@@ -25,7 +27,7 @@ use crate::backend::{Executor, Profile, ProgramId, Ticket};
 use crate::sampling::TokenMask;
 use crate::screen::HeadCounts;
 use crate::{Error, Result};
-use batch::Batch;
+use batch::{Batch, Results};
 use scheduler::Scheduler;
 
 /// A compiled model and the requests that share it.
@@ -33,6 +35,7 @@ pub struct Engine {
     backend: Box<dyn Executor>,
     program: ProgramId,
     vision_encoder: Option<VisionEncoder>,
+    pooler: Option<Pooler>,
     scheduler: Scheduler,
     /// The steps that are submitted and not read, the oldest first.
     in_flight: VecDeque<Ticket>,
@@ -52,6 +55,7 @@ impl Engine {
             backend,
             program,
             vision_encoder,
+            pooler: None,
             scheduler: Scheduler::new(config),
             in_flight: VecDeque::new(),
             idle: true,
@@ -59,10 +63,19 @@ impl Engine {
         }
     }
 
+    /// With a pooler the program is an embedding model's, and each request gets its prompt's [`Event::Embedding`].
+    pub fn with_pooler(self, pooler: Option<Pooler>) -> Self {
+        Self { pooler, ..self }
+    }
+
     /// Queues a request, or refuses one that could never run.
     pub fn add(&mut self, id: RequestId, request: Request) -> Result<()> {
         if self.vision_encoder.is_none() && !request.tiles.is_empty() {
             return Err(Error::Request("the model takes only text; leave out the images".into()));
+        }
+        let needs_head = request.max_tokens > 0 || request.logits_from.is_some();
+        if self.pooler.is_some() && needs_head {
+            return Err(Error::Request(EMBEDS_ONLY.into()));
         }
         self.scheduler.add(id, request)
     }
@@ -114,7 +127,10 @@ impl Engine {
         self.idle = self.in_flight.is_empty();
         let Some(ticket) = self.in_flight.pop_front() else { return Ok(Vec::new()) };
         let output = self.backend.read(ticket).await?;
-        Ok(self.scheduler.advance(output.row_outputs))
+        Ok(self.scheduler.advance(match &self.pooler {
+            Some(pooler) => Results::Pooled(pooler.pool(&output.taps.concat())),
+            None => Results::Sampled(output.row_outputs),
+        }))
     }
 
     async fn submit(&mut self, Batch { mut step, image_slices, .. }: Batch) -> Result<()> {

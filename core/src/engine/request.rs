@@ -5,6 +5,10 @@ use crate::image::Tile;
 use crate::sampling::{SamplingParams, TokenMask};
 use crate::{Error, TokenId};
 
+/// Why an embedding model refuses to generate.
+pub const EMBEDS_ONLY: &str = "this is an embedding model, by its modules.json, and generates no text; \
+                               use /v1/embeddings or `Model::embed`, or load a chat model";
+
 /// Names a request. The caller picks it, and does not reuse it while the request lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RequestId(pub u64);
@@ -101,6 +105,8 @@ pub enum Event {
     Logprobs(Logprobs),
     /// The answer's next token.
     Token(TokenId),
+    /// From an embedding model, the prompt's last row after the final norm.
+    Embedding(Vec<f32>),
     /// The answer is whole.
     Finished(FinishReason),
     /// This request cannot go on. Others are unaffected.

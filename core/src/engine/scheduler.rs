@@ -8,14 +8,13 @@
 
 use std::collections::VecDeque;
 
-use super::batch::{Batch, Budget};
+use super::batch::{Batch, Budget, Results};
 use super::config::EngineConfig;
 use super::memory::{SequenceMemory, longest_sequence};
 use super::request::{Event, Request, RequestId};
 use super::sequence::Sequence;
 use super::shares::Shares;
 use crate::sampling::TokenMask;
-use crate::step::RowOutput;
 use crate::{Error, Result};
 
 /// A prefill that needs more steps than this is a long one.
@@ -240,14 +239,14 @@ impl Scheduler {
     }
 
     /// Takes the results of the oldest step in flight. Those of requests that have ended are dropped.
-    pub fn advance(&mut self, mut row_outputs: Vec<RowOutput>) -> Vec<(RequestId, Event)> {
+    pub fn advance(&mut self, mut results: Results) -> Vec<(RequestId, Event)> {
         let step = self.steps_read;
         self.steps_read += 1;
-        let mut events = Vec::with_capacity(row_outputs.len());
+        let mut events = Vec::with_capacity(results.rows());
         self.running.retain_mut(|sequence| {
             let id = sequence.id;
             let report = |event| events.push((id, event));
-            let Some(last) = sequence.advance(step, &mut row_outputs, &mut self.memory, report) else { return true };
+            let Some(last) = sequence.advance(step, &mut results, &mut self.memory, report) else { return true };
             events.push((id, last));
             sequence.release(&mut self.memory);
             false

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::batch::{Batch, Budget};
+use super::batch::{Batch, Budget, Results};
 use super::draft::PromptLookup;
 use super::logprobs::Logprobs;
 use super::memory::{Allocation, SequenceMemory};
@@ -215,7 +215,7 @@ impl Sequence {
     pub fn advance(
         &mut self,
         step: u64,
-        row_outputs: &mut [RowOutput],
+        results: &mut Results,
         memory: &mut SequenceMemory,
         mut report: impl FnMut(Event),
     ) -> Option<Event> {
@@ -224,7 +224,12 @@ impl Sequence {
             report(Event::Reused(span.start));
         }
         self.has_results = true;
-        match self.accept(&span, &mut row_outputs[span.output_rows.clone()], &mut report) {
+        let own_rows = span.output_rows.clone();
+        let outcome = match results {
+            Results::Sampled(rows) => self.accept(&span, &mut rows[own_rows], &mut report),
+            Results::Pooled(rows) => accept_embedding(&mut rows[own_rows], &mut report),
+        };
+        match outcome {
             Ok(finish) => {
                 self.commit(memory);
                 finish.map(Event::Finished)
@@ -285,6 +290,17 @@ impl Sequence {
         }
         (self.content.tokens.len() == self.max_length).then_some(FinishReason::Length)
     }
+}
+
+/// Only the span that ends a prompt has a row.
+fn accept_embedding(
+    rows: &mut [Option<Vec<f32>>],
+    report: &mut impl FnMut(Event),
+) -> Result<Option<FinishReason>, Error> {
+    let Some(row) = rows.last_mut() else { return Ok(None) };
+    let problem = "the model produced a NaN or infinite embedding; its weights are damaged or overflow";
+    report(Event::Embedding(row.take().ok_or_else(|| Error::Backend(problem.into()))?));
+    Ok(Some(FinishReason::Stop))
 }
 
 fn sampled(row: &RowOutput) -> Result<TokenId, Error> {

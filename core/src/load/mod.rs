@@ -8,10 +8,10 @@ pub use memory::{CacheSize, readable_bytes};
 use std::time::Duration;
 
 use crate::backend::{Backend, Device, Executor, Limits, MemoryNeeds, Program};
-use crate::checkpoint::{QuantizationConfig, Source, WeightPlan};
+use crate::checkpoint::{EmbeddingConfig, QuantizationConfig, Source, WeightPlan};
 use crate::communicator::Communicator;
-use crate::engine::{Engine, EngineConfig, VisionEncoder};
-use crate::graph::CachePool;
+use crate::engine::{EMBEDS_ONLY, Engine, EngineConfig, Pooler, VisionEncoder};
+use crate::graph::{CachePool, Norm};
 use crate::kv::KvFormat;
 use crate::models::{Blueprint, Checkpoint, Comparison, Config, Saved, Shard, Tower, Vision};
 use crate::weights::{Bits, Format, WeightId, WeightSpec};
@@ -62,6 +62,8 @@ pub struct Summary {
     pub context: usize,
     /// The number of logits.
     pub vocabulary: usize,
+    /// Present for an embedding model.
+    pub embedding: Option<EmbeddingConfig>,
     /// The memory that the weights take on the backend.
     pub resident_bytes: u64,
     /// The weight bytes that decoding one greedy token reads.
@@ -82,6 +84,13 @@ pub struct Summary {
     pub notices: Vec<String>,
 }
 
+impl Summary {
+    /// Fails for an embedding model, which is loaded with no head.
+    pub fn check_generates(&self) -> Result<()> {
+        if self.embedding.is_some() { Err(Error::Request(EMBEDS_ONLY.into())) } else { Ok(()) }
+    }
+}
+
 /// A backend with a model on it.
 pub struct Compiled {
     /// What runs it.
@@ -90,6 +99,8 @@ pub struct Compiled {
     pub program: Program,
     /// Its vision tower.
     pub vision_encoder: Option<VisionEncoder>,
+    /// The end of an embedding model.
+    pub pooler: Option<Pooler>,
     /// What was loaded.
     pub summary: Summary,
 }
@@ -100,7 +111,8 @@ impl Compiled {
         let Summary { context, vocabulary, speculation_budget, .. } = self.summary;
         let pools = self.summary.pools.clone();
         let config = EngineConfig { limits: self.program.limits, pools, context, vocabulary, speculation_budget };
-        (Engine::new(self.backend, self.program.id, self.vision_encoder, config), self.summary)
+        let engine = Engine::new(self.backend, self.program.id, self.vision_encoder, config);
+        (engine.with_pooler(self.pooler), self.summary)
     }
 }
 
@@ -263,6 +275,10 @@ impl<'a> LoadPlan<'a> {
             kernels.extend(tower_kernels);
             vision_encoder = Some(encoder);
         }
+        let mut pooler = None;
+        if let Some(Norm { gains, epsilon }) = self.blueprint.pooling_norm {
+            pooler = Some(Pooler { gains: self.plan.read_numbers(gains, self.source).await?, epsilon });
+        }
         if let Some(timeout) = workload.step_timeout {
             backend.set_step_timeout(timeout);
         }
@@ -276,6 +292,7 @@ impl<'a> LoadPlan<'a> {
             kernels,
             context,
             vocabulary: config.vocabulary,
+            embedding: config.embedding.clone(),
             resident_bytes,
             bytes_per_token: self.blueprint.graph.weights().map(read_per_token).sum(),
             kv_budget_bytes: budget.bytes_of_pages(&limits.pages),
@@ -290,7 +307,7 @@ impl<'a> LoadPlan<'a> {
             pools,
             notices: self.notices,
         };
-        Ok(Compiled { backend, program, vision_encoder, summary })
+        Ok(Compiled { backend, program, vision_encoder, pooler, summary })
     }
 
     /// Backends count one weight's bytes in a `usize`, which in wasm has 32 bits.

@@ -7,7 +7,7 @@ use super::names::Names;
 use super::sizes::{MAX_LAYERS, MAX_VOCABULARY, MAX_WIDTH};
 use super::vit::Vision;
 use crate::Result;
-use crate::checkpoint::Fields;
+use crate::checkpoint::{EmbeddingConfig, Fields};
 use crate::weights::Float;
 
 /// The shape of a decoder-only transformer, and of the vision tower before it if there is one.
@@ -33,6 +33,8 @@ pub struct Config {
     pub chat: Option<ChatMl>,
     /// How it sees images.
     pub vision: Option<Arc<dyn Vision>>,
+    /// Present if it ends in a pooling, in place of the head.
+    pub embedding: Option<EmbeddingConfig>,
 }
 
 /// A dialect of ChatML.
@@ -65,6 +67,7 @@ impl Config {
             },
             chat: None,
             vision: None,
+            embedding: None,
         })
     }
 

@@ -22,6 +22,8 @@ pub struct Blueprint {
     pub recipes: Vec<Recipe>,
     /// What turns an image's tile into rows for port 0 of `graph`.
     pub tower: Option<Tower>,
+    /// An embedding model's final norm, which the host applies to the rows that `graph` taps.
+    pub pooling_norm: Option<Norm>,
 }
 
 impl Blueprint {
@@ -37,7 +39,10 @@ impl Blueprint {
         for index in 0..config.layers.len() {
             decoder.layer(index, index + 1 == config.layers.len());
         }
-        decoder.lm_head(table);
+        match config.embedding {
+            Some(_) => decoder.pooling(),
+            None => decoder.lm_head(table),
+        }
 
         let mut model = decoder.model;
         if let Some(vision) = config.vision.as_ref().filter(|_| shard.rank == 0) {
@@ -105,7 +110,8 @@ impl<'a> Decoder<'a> {
     }
 
     fn embedding(&mut self) -> WeightId {
-        let role = if self.config.tied { self.head_role() } else { Role::Table };
+        let is_head = self.config.tied && self.config.embedding.is_none();
+        let role = if is_head { self.head_role() } else { Role::Table };
         let table = self.vocabulary(role, self.config.names.embedding, self.is_sharded());
         self.model.recipes[table.0].is_table = true;
         self.push(Op::Embed { table, output: self.residual });
@@ -177,10 +183,21 @@ impl<'a> Decoder<'a> {
         self.row_parallel(mlp_hidden, down, channels, mlp.intermediate, mlp.bias);
     }
 
+    fn final_norm(&mut self) -> Norm {
+        let &Config { names, hidden, .. } = self.config;
+        self.rms_norm(format!("{}{}", names.prefix, names.norm), hidden)
+    }
+
+    /// Only a sequence's last token has an output row, so the pooling is already done.
+    fn pooling(&mut self) {
+        self.model.pooling_norm = Some(self.final_norm());
+        self.push(Op::Tap(self.residual));
+    }
+
     fn lm_head(&mut self, table: WeightId) {
-        let &Config { names, hidden, tied, .. } = self.config;
+        let &Config { names, tied, .. } = self.config;
         let input = self.residual;
-        let norm = self.rms_norm(format!("{}{}", names.prefix, names.norm), hidden);
+        let norm = self.final_norm();
         let head = if tied { table } else { self.vocabulary(self.head_role(), names.head, false) };
         if self.is_sharded() {
             let output = self.model.graph.value(Rows::Outputs, self.model.recipes[head.0].outputs());

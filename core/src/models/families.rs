@@ -26,8 +26,11 @@ pub fn parse(fields: &Fields) -> Result<Config> {
     // The class outranks `model_type`: a classifier shares its type with the language model but has another head.
     let class = fields.optional::<Vec<String>>("architectures")?.and_then(|classes| classes.into_iter().next());
     let name = class.or(fields.optional("model_type")?).ok_or_else(|| fields.missing("architectures"))?;
-    let is_named =
-        |family: &&Family| [family.model_type, family.class].iter().any(|own| own.eq_ignore_ascii_case(&name));
+    let is_named = |family: &&Family| {
+        // sentence-transformers saves the class that has no head.
+        let base_class = family.class.replace("ForCausalLM", "Model");
+        [family.model_type, family.class, &base_class].iter().any(|own| own.eq_ignore_ascii_case(&name))
+    };
     let family = FAMILIES.iter().find(is_named).ok_or_else(|| {
         fields.unsupported(format_args!("architecture `{name}`"), &FAMILIES.map(|family| family.class).join(", "))
     })?;

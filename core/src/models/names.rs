@@ -35,6 +35,13 @@ impl Names {
         mlp: ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"],
     };
 
+    /// The names of the same model as its class without a head saves it, which lack the leading `model.`.
+    pub(super) fn of_base_model(self) -> Self {
+        let [embedding, norm, layers] =
+            [self.embedding, self.norm, self.layers].map(|name| name.strip_prefix("model.").unwrap_or(name));
+        Self { embedding, norm, layers, ..self }
+    }
+
     /// A layer's linear modules, in the sets that have a bias together or not at all.
     pub(super) fn linear_modules(&self) -> [&[&'static str]; 3] {
         let qkv = match &self.qkv {

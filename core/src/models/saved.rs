@@ -6,6 +6,7 @@ use std::ops::Range;
 use super::config::Config;
 use super::decoder::Blueprint;
 use super::layer::{Layer, Mixer, Mlp};
+use super::names::Names;
 use crate::checkpoint::{SUFFIXES, Source, Tensor, Tensors, unless_unreachable};
 use crate::{Result, TokenId};
 
@@ -59,6 +60,7 @@ impl Saved {
         comparison: Comparison,
     ) -> Result<Self> {
         let mut saved = Self { config: config.clone(), notices: Vec::new() };
+        saved.follow_names(tensors);
         let rows = compared_rows(config.vocabulary, end_tokens, source, comparison);
         let followed = async {
             saved.follow_head(tensors, source, &rows).await?;
@@ -69,6 +71,23 @@ impl Saved {
         }
         saved.refuse_unread(tensors, source).await?;
         Ok(saved)
+    }
+
+    /// As in transformers, a model that was saved without its head's class loads too.
+    fn follow_names(&mut self, tensors: &Tensors) {
+        let has_layers = |names: Names| {
+            let in_layers = format!("{}{}.", names.prefix, names.layers);
+            tensors.starting_with(&in_layers).next().is_some()
+        };
+        let base = self.config.names.of_base_model();
+        if has_layers(self.config.names) || !has_layers(base) {
+            return;
+        }
+        self.config.names = base;
+        if self.config.embedding.is_none() {
+            let notice = "the tensors' names lack `model.`, as an embedding model's do; running it as a language model";
+            self.notices.push(notice.into());
+        }
     }
 
     /// As in transformers 5, a tied model keeps a head that differs, and ties to its head if that alone was saved.

@@ -4,6 +4,7 @@ mod body;
 mod chat;
 mod completions;
 mod delivery;
+mod embeddings;
 mod endpoint;
 mod fields;
 mod generate;
@@ -18,6 +19,7 @@ mod vocabulary;
 
 pub use chat::Chat;
 pub use completions::Completions;
+pub use embeddings::embeddings;
 pub use generate::generate;
 pub use models::{model, models};
 pub use render::render;

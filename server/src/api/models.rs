@@ -43,6 +43,7 @@ fn card(state: &AppState) -> Value {
         "kernels": summary.kernels,
         "weight_bytes": summary.resident_bytes,
         "can_chat": state.model.can_chat(),
+        "can_embed": state.model.can_embed(),
         "can_see": state.model.can_see(),
     })
 }

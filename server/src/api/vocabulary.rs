@@ -77,7 +77,9 @@ pub fn refuse_overlong(state: &AppState, field: &str, text: &str) -> ApiResult<(
     let context = state.model.session_len();
     let is_suspect = text.len() > MAX_UNCHECKED_BYTES.max(context * MAX_USUAL_TOKEN_BYTES);
     if is_suspect && state.tokenizer().has_more_tokens(text, context)? {
-        let problem = format!("the prompt has over {context} tokens, which is all that the context holds; shorten it");
+        let problem = format!(
+            "the prompt is too long: it has over {context} tokens, which is all that the context holds; shorten it"
+        );
         return Err(ApiError::too_long(field, problem));
     }
     Ok(())

@@ -25,6 +25,7 @@ pub fn router(state: &Arc<AppState>) -> Router {
         .route("/v1/completions", post(api::generate::<Completions>))
         .route("/v1/chat/completions/render", post(api::render::<Chat>))
         .route("/v1/completions/render", post(api::render::<Completions>))
+        .route("/v1/embeddings", post(api::embeddings))
         .route("/v1/encode", post(api::encode))
         .route("/v1/models", get(api::models))
         .route("/v1/models/{*id}", get(api::model))

@@ -31,10 +31,7 @@ impl Altered {
     fn copy_of(folder: &Path) -> Self {
         let home = TempDir::new().unwrap();
         let path = home.path().join("my model");
-        fs::create_dir(&path).unwrap();
-        for file in fs::read_dir(folder).unwrap().map(Result::unwrap) {
-            fs::write(path.join(file.file_name()), fs::read(file.path()).unwrap()).unwrap();
-        }
+        copy_folder(folder, &path);
         Self { home, path }
     }
 
@@ -80,5 +77,17 @@ impl Altered {
             edit(&mut numbers);
             tensors.insert(name.into(), Tensor::f32(&tensors[name].shape.clone(), &numbers));
         })
+    }
+}
+
+fn copy_folder(from: &Path, to: &Path) {
+    fs::create_dir(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        let copy = to.join(entry.file_name());
+        if entry.path().is_dir() {
+            copy_folder(&entry.path(), &copy);
+        } else {
+            fs::write(copy, fs::read(entry.path()).unwrap()).unwrap();
+        }
     }
 }

@@ -15,6 +15,8 @@ pub const OTHER_FAMILIES: [&str; 5] =
     ["internlm2-awq", "internvl2-awq", "qwen1-bf16", "qwen-vl-gptq", "mistral-window"];
 /// The checkpoints that have a vision tower.
 pub const VISION_SET: [&str; 2] = ["internvl2-awq", "qwen-vl-gptq"];
+/// The embedding model. It has no chats, so [`every_checkpoint`] leaves it out.
+pub const EMBEDDER: &str = "qwen3-embedding";
 
 /// A question that the checkpoints were trained on.
 pub const FRANCE: &str = "What is the capital of France?";

@@ -23,9 +23,21 @@ pub struct Expected {
     pub rows: Vec<usize>,
     /// Chats, with greedy answers.
     pub chats: Vec<ExpectedChat>,
+    /// What each row of the tensor `embeddings` is the vector of.
+    #[serde(default)]
+    pub embeddings: Vec<ExpectedEmbedding>,
     /// Logits, and a vision model's pixels and features.
     #[serde(skip)]
     pub tensors: Tensors,
+}
+
+/// One text that upstream embedded.
+#[derive(serde::Deserialize)]
+pub struct ExpectedEmbedding {
+    /// The text.
+    pub text: String,
+    /// The prompt that went before it.
+    pub prompt_name: Option<String>,
 }
 
 /// One chat as upstream rendered and answered it.
@@ -81,7 +93,14 @@ impl Expected {
     /// The logits that an `eval` command gives for `ids`, for a model that upstream has no results for.
     pub fn computed_by(eval: Halfbyte, ids: Vec<u32>) -> Self {
         let tensors = Tensors::from([("logits".into(), logits(eval, &ids).unwrap().0)]);
-        Self { flags: Vec::new(), rows: (0..ids.len()).collect(), ids, chats: Vec::new(), tensors }
+        Self {
+            flags: Vec::new(),
+            rows: (0..ids.len()).collect(),
+            ids,
+            chats: Vec::new(),
+            embeddings: Vec::new(),
+            tensors,
+        }
     }
 
     /// The worst error in a row of logits when the binary runs `ids` through the model in `folder`.

@@ -6,6 +6,7 @@ pub mod any_backend;
 pub mod any_gpu;
 mod chats;
 mod checkpoints;
+pub mod embeddings;
 mod expected;
 pub mod formats;
 mod host_backend;
@@ -17,10 +18,10 @@ mod tensors;
 pub use altered::Altered;
 pub use chats::{tiles, worst_chat_error, worst_vision_error};
 pub use checkpoints::{
-    BASIC_SET, F32_TOLERANCE, FRANCE, INT8_TOLERANCE, OTHER_FAMILIES, OTHER_FORMATS, PARIS, VISION_SET, checkpoint,
-    compiled, compiled_for, every_checkpoint, open, tensor_parallel_cases,
+    BASIC_SET, EMBEDDER, F32_TOLERANCE, FRANCE, INT8_TOLERANCE, OTHER_FAMILIES, OTHER_FORMATS, PARIS, VISION_SET,
+    checkpoint, compiled, compiled_for, every_checkpoint, open, tensor_parallel_cases,
 };
-pub use expected::{Expected, ExpectedChat};
+pub use expected::{Expected, ExpectedChat, ExpectedEmbedding};
 pub use host_backend::HostBackend;
 pub use program::{Halfbyte, Outcome, binary, halfbyte};
 pub use tensors::{Tensor, Tensors};

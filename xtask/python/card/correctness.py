@@ -55,7 +55,9 @@ def checkpoints(backend: str, machine: Machine, report: Report) -> None:
     report.paragraph(f"## Tiny checkpoints on {backend}")
     report.table("Checkpoint", "Worst row of logits", "Limit", "Answer")
     for expected_file in sorted(FOLDER.glob("checkpoints/expected/*.json")):
-        report.row([expected_file.stem], partial(checkpoint, machine, backend, expected_file))
+        # An embedding model gives no answer.
+        if json.loads(expected_file.read_text("utf-8"))["chats"]:
+            report.row([expected_file.stem], partial(checkpoint, machine, backend, expected_file))
 
 
 def checkpoint(machine: Machine, backend: str, expected_file: Path) -> list[str]:

@@ -49,7 +49,7 @@ fn step(engine: &mut Engine) -> Result<Vec<RequestId>> {
     let events = pollster::block_on(engine.step())?.into_iter().filter_map(|(id, event)| match event {
         Event::Token(_) => Some(Ok(id)),
         Event::Failed(error) => Some(Err(error.into())),
-        Event::Reused(_) | Event::Logits(_) | Event::Logprobs(_) | Event::Finished(_) => None,
+        Event::Reused(_) | Event::Logits(_) | Event::Logprobs(_) | Event::Embedding(_) | Event::Finished(_) => None,
     });
     events.collect()
 }

@@ -4,6 +4,7 @@ use std::collections::{HashMap, VecDeque};
 
 use crate::TokenId;
 use crate::backend::Limits;
+use crate::engine::batch::Results;
 use crate::engine::scheduler::Scheduler;
 use crate::engine::{EngineConfig, Event, Request, RequestId};
 use crate::graph::{CachePool, Graph, PoolId};
@@ -103,7 +104,7 @@ impl Toy {
             assert!(stats.requests == 0 || stats.awaiting_masks > 0, "work must advance");
             return false;
         };
-        for (id, event) in self.scheduler.advance(output.row_outputs) {
+        for (id, event) in self.scheduler.advance(Results::Sampled(output.row_outputs)) {
             self.events.entry(id).or_default().push(event);
         }
         true

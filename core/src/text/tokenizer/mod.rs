@@ -83,6 +83,11 @@ impl Tokenizer {
         Ok(self.post_processor.wrap(self.encode(text)?))
     }
 
+    /// Whether `tokens` start and end with what [`Self::encode_raw_prompt`] puts around a text.
+    pub fn is_whole_prompt(&self, tokens: &[TokenId]) -> bool {
+        self.post_processor.is_around(tokens)
+    }
+
     /// The text of `tokens`, without special tokens and ids that the vocabulary lacks.
     pub fn decode(&self, tokens: &[TokenId]) -> Result<String> {
         let mut decode_state = DecodeState::default();

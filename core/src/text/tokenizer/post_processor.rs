@@ -77,6 +77,10 @@ impl PostProcessor {
         Ok(Self { before: ids(adds_bos, "bos_token")?, after: ids(adds_eos, "eos_token")? })
     }
 
+    pub fn is_around(&self, ids: &[TokenId]) -> bool {
+        ids.starts_with(&self.before) && ids.ends_with(&self.after)
+    }
+
     /// Wraps `ids`, leaving out the opening tokens that the text already spells.
     pub fn wrap(&self, mut ids: Vec<TokenId>) -> Vec<TokenId> {
         let spelled = self.before.iter().zip(&ids).take_while(|(opening, id)| opening == id).count();

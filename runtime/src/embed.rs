@@ -1,0 +1,173 @@
+//! An embedding model: texts in, vectors out.
+
+use std::collections::VecDeque;
+use std::sync::mpsc::{Receiver, channel};
+
+use halfbyte_core::checkpoint::EmbeddingConfig;
+use halfbyte_core::engine::{Event, Request};
+use halfbyte_core::{Error, Result, TokenId};
+
+use crate::engine_thread::{RequestHandle, stopped};
+use crate::model::Model;
+
+/// The least length that a vector is divided by, as in PyTorch's `normalize`.
+const MIN_LENGTH: f64 = 1e-12;
+
+/// How [`Model::embed`] makes its vectors. Start from `default()`, and set what you need.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct EmbedOptions {
+    /// Which of the model's own prompts goes before each text, such as `query`. By default, the model's default.
+    pub prompt_name: Option<String>,
+    /// Keeps only a vector's first numbers, before it is scaled to unit length. By default, all.
+    pub dimensions: Option<usize>,
+}
+
+impl Model {
+    /// Whether this is an embedding model. One gives vectors and no answers, and any other model the reverse.
+    pub fn can_embed(&self) -> bool {
+        self.summary().embedding.is_some()
+    }
+
+    /// The vector of each text, in order. They are batched, with those of other threads too. A text that does not fit
+    /// the context is refused before any runs, and never cut.
+    ///
+    /// ```
+    /// use halfbyte::{EmbedOptions, LoadOptions, Model};
+    ///
+    /// # let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/checkpoints/qwen3-embedding");
+    /// // A folder, or a hub id such as "Qwen/Qwen3-Embedding-0.6B".
+    /// let model = Model::load(folder, &LoadOptions::default())?;
+    /// let mut options = EmbedOptions::default();
+    /// let documents = model.embed(&["The capital of France is Paris.", "1, 2, 3, 4, 5, 6, 7, 8, 9, 10."], &options)?;
+    /// options.prompt_name = Some("query".into());
+    /// let query = model.embed(&["What is the capital of France?"], &options)?.remove(0);
+    ///
+    /// let cosine = |document: &[f32]| document.iter().zip(&query).map(|(a, b)| a * b).sum::<f32>();
+    /// assert!(cosine(&documents[0]) > cosine(&documents[1]));
+    /// # Ok::<(), halfbyte::Error>(())
+    /// ```
+    pub fn embed(&self, texts: &[impl AsRef<str>], options: &EmbedOptions) -> Result<Vec<Vec<f32>>> {
+        let embedder = Embedder::new(self, options)?;
+        let request = |(index, text): (usize, &str)| {
+            let request = embedder.encode(text).and_then(|tokens| embedder.request(tokens));
+            request.map_err(|error| Error::Request(format!("text {index}: {error}")))
+        };
+        let requests: Vec<_> = texts.iter().map(AsRef::as_ref).enumerate().map(request).collect::<Result<_>>()?;
+
+        // Enough to fill every step in flight, and the next. A longer queue would only hold up other threads.
+        let limits = &self.summary().limits;
+        let window = limits.output_rows * (limits.steps_in_flight + 1);
+        let mut requests = requests.into_iter();
+        let mut running = VecDeque::new();
+        let mut vectors = Vec::new();
+        loop {
+            for request in requests.by_ref().take(window - running.len()) {
+                running.push_back(Running::start(self, request)?);
+            }
+            let Some(oldest) = running.pop_front() else { return Ok(vectors) };
+            vectors.push(embedder.shape.apply(oldest.wait()?));
+        }
+    }
+}
+
+/// Makes the engine's requests for one call's inputs.
+pub struct Embedder<'a> {
+    model: &'a Model,
+    prompt: &'a str,
+    /// What is done to the vectors that the engine gives.
+    pub shape: VectorShape,
+}
+
+impl<'a> Embedder<'a> {
+    /// Checks `options` against the model.
+    pub fn new(model: &'a Model, options: &EmbedOptions) -> Result<Self> {
+        let config = Self::config(model)?;
+        let prompt = match &options.prompt_name {
+            Some(name) => config.prompt(name).map_err(Error::Request)?,
+            None => &config.default_prompt,
+        };
+        let most = config.dimensions;
+        let dimensions = options.dimensions.unwrap_or(most);
+        if !(1..=most).contains(&dimensions) {
+            return Err(Error::Request(format!("`dimensions` is {dimensions}; it must be from 1 to {most}")));
+        }
+        Ok(Self { model, prompt, shape: VectorShape { dimensions, normalizes: config.normalizes } })
+    }
+
+    /// The model's settings, if it is an embedding model.
+    pub fn config(model: &Model) -> Result<&EmbeddingConfig> {
+        let problem = "this model generates text, and gives no embeddings; \
+                       load one whose modules.json has a pooling, such as Qwen/Qwen3-Embedding-0.6B";
+        model.summary().embedding.as_ref().ok_or_else(|| Error::Request(problem.into()))
+    }
+
+    /// The tokens of the prompt and `text` as one string, with those that the tokenizer puts around it.
+    pub fn encode(&self, text: &str) -> Result<Vec<TokenId>> {
+        self.model.prompter().tokenizer().encode_raw_prompt(&[self.prompt, text].concat())
+    }
+
+    /// The request that embeds exactly `tokens`.
+    pub fn request(&self, tokens: Vec<TokenId>) -> Result<Request> {
+        let summary = self.model.summary();
+        let length = tokens.len();
+        if length > summary.context {
+            return Err(Error::Request(format!(
+                "the prompt is too long: it has {length} tokens, but the context holds {}; \
+                 split the text or raise --session-len",
+                summary.context
+            )));
+        }
+        if length == 0 {
+            return Err(Error::Request("there is no token to embed; leave out empty inputs".into()));
+        }
+        let request = Request { prompt: tokens, ..Request::default() };
+        request.check(summary.context, summary.vocabulary).map_err(Error::Request)?;
+        Ok(request)
+    }
+}
+
+/// The size and the length of the vectors that a caller gets.
+#[derive(Clone, Copy)]
+pub struct VectorShape {
+    dimensions: usize,
+    normalizes: bool,
+}
+
+impl VectorShape {
+    /// Cuts a vector of the engine's, and scales it to unit length if the model says so.
+    pub fn apply(self, vector: Vec<f32>) -> Vec<f32> {
+        let kept = vector[..self.dimensions].iter().map(|&x| f64::from(x));
+        let length = if self.normalizes { kept.clone().map(|x| x * x).sum::<f64>().sqrt() } else { 1.0 };
+        kept.map(|x| (x / length.max(MIN_LENGTH)) as f32).collect()
+    }
+}
+
+/// One text in the engine. Dropping it stops the work.
+struct Running {
+    handle: RequestHandle,
+    events: Receiver<Option<Event>>,
+}
+
+impl Running {
+    fn start(model: &Model, request: Request) -> Result<Self> {
+        let (listener, events) = channel();
+        Ok(Self { handle: model.engine().submit(request, move |event| drop(listener.send(event)))?, events })
+    }
+
+    fn wait(self) -> Result<Vec<f32>> {
+        loop {
+            match self.events.recv().ok().flatten().ok_or_else(stopped)? {
+                Event::Embedding(vector) => return Ok(vector),
+                Event::Failed(error) => return Err(error),
+                _ => {}
+            }
+        }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.handle.cancel();
+    }
+}
