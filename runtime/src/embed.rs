@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, channel};
 
+use halfbyte_core::chat::Problem;
 use halfbyte_core::checkpoint::EmbeddingConfig;
 use halfbyte_core::engine::{Event, Request};
 use halfbyte_core::{Error, Result, TokenId};
@@ -50,8 +51,8 @@ impl Model {
     pub fn embed(&self, texts: &[impl AsRef<str>], options: &EmbedOptions) -> Result<Vec<Vec<f32>>> {
         let embedder = Embedder::new(self, options)?;
         let request = |(index, text): (usize, &str)| {
-            let request = embedder.encode(text).and_then(|tokens| embedder.request(tokens));
-            request.map_err(|error| Error::Request(format!("text {index}: {error}")))
+            let request = embedder.encode(text).map_err(Problem::from).and_then(|tokens| embedder.request(tokens));
+            request.map_err(|problem| Error::Request(format!("text {index}: {}", problem.into_error(|_| None))))
         };
         let requests: Vec<_> = texts.iter().map(AsRef::as_ref).enumerate().map(request).collect::<Result<_>>()?;
 
@@ -108,18 +109,14 @@ impl<'a> Embedder<'a> {
     }
 
     /// The request that embeds exactly `tokens`.
-    pub fn request(&self, tokens: Vec<TokenId>) -> Result<Request> {
+    pub fn request(&self, tokens: Vec<TokenId>) -> Result<Request, Problem> {
         let summary = self.model.summary();
         let length = tokens.len();
         if length > summary.context {
-            return Err(Error::Request(format!(
-                "the prompt is too long: it has {length} tokens, but the context holds {}; \
-                 split the text or raise --session-len",
-                summary.context
-            )));
+            return Err(Problem::ContextFull { tokens: format!("{length} tokens"), context: summary.context });
         }
         if length == 0 {
-            return Err(Error::Request("there is no token to embed; leave out empty inputs".into()));
+            return Err(Error::Request("there is no token to embed; leave out empty inputs".into()).into());
         }
         let request = Request { prompt: tokens, ..Request::default() };
         request.check(summary.context, summary.vocabulary).map_err(Error::Request)?;

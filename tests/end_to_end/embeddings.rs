@@ -132,7 +132,7 @@ fn a_text_may_fill_the_context_and_is_never_cut() {
     let paris = &Expected::of(EMBEDDER).embeddings[3].text;
     assert!(embed(&model, paris).is_ok());
     let error = model.embed(&["a", &format!("{paris}a")], &EmbedOptions::default()).unwrap_err().to_string();
-    assert!(error.starts_with("text 1: the prompt is too long: it has 9 tokens"), "{error}");
+    assert!(error.starts_with("text 1: the prompt has 9 tokens"), "{error}");
 }
 
 #[test]

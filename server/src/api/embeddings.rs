@@ -20,11 +20,11 @@ use super::body::prepare;
 use super::delivery;
 use super::fields::Fields;
 use super::lazy_json::LazyJson;
-use super::models::check_name;
+use super::models::take_name;
 use super::options::MAX_SEQUENCES;
 use super::vocabulary::refuse_overlong;
 use crate::choices::CancelOnDrop;
-use crate::error::{ApiError, ApiResult};
+use crate::error::{ApiError, ApiResult, FieldNames};
 use crate::presence::Presence;
 use crate::record::Record;
 use crate::state::AppState;
@@ -103,9 +103,7 @@ pub async fn embeddings(
 }
 
 fn read(state: &AppState, mut fields: Fields, presence: &Presence) -> ApiResult<Prepared> {
-    if let Some(name) = fields.take::<String>("model")? {
-        check_name(state, &name)?;
-    }
+    take_name(state, &mut fields)?;
     let config = Embedder::config(&state.model).map_err(|error| ApiError::from(error).about("model"))?;
     let mut options = EmbedOptions::default();
     options.dimensions = fields.within("dimensions", 1..=config.dimensions)?;
@@ -140,9 +138,10 @@ fn read(state: &AppState, mut fields: Fields, presence: &Presence) -> ApiResult<
 }
 
 fn request(state: &AppState, embedder: &Embedder, field: &str, input: Input) -> ApiResult<Request> {
+    let refuse = |problem| FieldNames::CHAT.refuse(problem).about(field);
     let tokens = match input {
         Input::Text(text) => {
-            refuse_overlong(state, field, &text)?;
+            refuse_overlong(state, &text).map_err(refuse)?;
             embedder.encode(&text)?
         }
         // Another tokenizer's ids mostly fall within the vocabulary, and would give a vector of nonsense.
@@ -153,11 +152,7 @@ fn request(state: &AppState, embedder: &Embedder, field: &str, input: Input) -> 
         }
         Input::Tokens(tokens) => tokens,
     };
-    let is_too_long = tokens.len() > state.model.session_len();
-    embedder.request(tokens).map_err(|error| match is_too_long {
-        true => ApiError::too_long(field, error),
-        false => ApiError::from(error).about(field),
-    })
+    embedder.request(tokens).map_err(refuse)
 }
 
 /// One input's vector. Dropping this stops the work.

@@ -1,11 +1,13 @@
-//! The routes under `/v1`.
+//! The routes of the APIs. Each decodes its requests and encodes its answers; what they mean is the chat layer's job.
 
 mod body;
 mod chat;
 mod completions;
+mod conversation;
 mod delivery;
 mod embeddings;
 mod endpoint;
+mod envelope;
 mod fields;
 mod generate;
 mod images;
@@ -14,6 +16,7 @@ mod messages;
 mod models;
 mod options;
 mod render;
+mod tokenize;
 mod tools;
 mod vocabulary;
 
@@ -22,5 +25,6 @@ pub use completions::Completions;
 pub use embeddings::embeddings;
 pub use generate::generate;
 pub use models::{model, models};
-pub use render::render;
+pub use render::{render_chat, render_completions};
+pub use tokenize::{detokenize, tokenize};
 pub use vocabulary::encode;
