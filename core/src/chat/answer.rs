@@ -86,7 +86,7 @@ impl Answer {
                 None => self.next_logprobs = Some(logprobs),
             },
             Event::Reused(tokens) => self.cached_tokens = tokens,
-            Event::Logits(_) => {}
+            Event::Logits(_) | Event::Embedding(_) => {}
             Event::Failed(error) => return Err(error.into()),
         }
         Ok(deltas)

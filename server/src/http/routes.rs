@@ -29,6 +29,7 @@ pub fn router(state: &Arc<AppState>) -> Router {
         .route("/v1/messages/count_tokens", post(api::count_tokens))
         .route("/v1/chat/completions/render", post(api::render_chat))
         .route("/v1/completions/render", post(api::render_completions))
+        .route("/v1/embeddings", post(api::embeddings))
         .route("/v1/encode", post(api::encode))
         .route("/tokenize", post(api::tokenize))
         .route("/detokenize", post(api::detokenize))
