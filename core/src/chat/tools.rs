@@ -28,6 +28,10 @@ impl Tool {
         }
         function["parameters"] = parameters.clone().into();
         parameters.entry("type").or_insert_with(|| "object".into());
+        // Left open, a forced call of a small model invents arguments until the context is full.
+        if lists_every_parameter(&parameters) {
+            parameters.insert("additionalProperties".into(), false.into());
+        }
         let definition = json!({ "type": "function", "function": function });
         Self { name, parameters: Schema { keywords: parameters, strict: false }, definition }
     }
@@ -53,6 +57,16 @@ impl Tool {
         }
         self.parameters.check_size().map_err(|limits| Problem::field(Subject::ToolParameters(index), limits))
     }
+}
+
+/// Whether a schema has `properties`, and nothing that could allow or require another.
+fn lists_every_parameter(schema: &Map<String, Value>) -> bool {
+    const PLAIN: [&str; 8] =
+        ["type", "properties", "required", "title", "description", "$schema", "$defs", "definitions"];
+    let Some(listed) = schema.get("properties").and_then(Value::as_object) else { return false };
+    let mut required = schema.get("required").and_then(Value::as_array).into_iter().flatten();
+    schema.keys().all(|keyword| PLAIN.contains(&keyword.as_str()))
+        && required.all(|name| name.as_str().is_some_and(|name| listed.contains_key(name)))
 }
 
 /// Whether the model must call a tool.
@@ -124,5 +138,27 @@ impl ToolCall {
     /// A call for a chat's history.
     pub fn new(id: impl Into<String>, name: impl Into<String>, arguments: impl Into<String>) -> Self {
         Self { id: id.into(), name: name.into(), arguments: arguments.into() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tool_takes_only_the_parameters_that_it_lists_unless_its_schema_has_others() {
+        let cases = [
+            (json!({ "properties": { "a": {} }, "required": ["a"], "title": "T" }), json!(false)),
+            (json!({ "properties": {} }), json!(false)),
+            (json!({ "properties": { "a": {} }, "additionalProperties": true }), json!(true)),
+            (json!({ "properties": { "a": {} }, "required": ["b"] }), Value::Null),
+            (json!({ "properties": { "a": {} }, "allOf": [{ "required": ["b"] }] }), Value::Null),
+            (json!({ "type": "object" }), Value::Null),
+        ];
+        for (schema, others) in cases {
+            let tool = Tool::new("f", "", schema.as_object().unwrap().clone());
+            assert_eq!(Value::from(tool.parameters.keywords)["additionalProperties"], others, "{schema}");
+            assert_eq!(tool.definition["function"]["parameters"], schema);
+        }
     }
 }
