@@ -39,6 +39,10 @@ class Errand:
     def function(self):
         return {"name": self.tool.__name__, "description": self.tool.__doc__, "parameters": CITY_SCHEMA}
 
+    @property
+    def thoughts(self):
+        return ["Let me see."] if self.system == "Think first." else []
+
     def run(self, name, arguments):
         assert name == self.tool.__name__
         return self.tool(**arguments)

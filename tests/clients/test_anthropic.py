@@ -28,6 +28,7 @@ def test_a_tool_loop(errand, stream):
 
     question = {"role": "user", "content": errand.question}
     calling = reply([question])
+    assert [block.thinking for block in calling.content if block.type == "thinking"] == errand.thoughts
     calls = [block for block in calling.content if block.type == "tool_use"]
     results = [{"type": "tool_result", "tool_use_id": c.id, "content": errand.run(c.name, c.input)} for c in calls]
     history = [question, {"role": "assistant", "content": calling.content}, {"role": "user", "content": results}]

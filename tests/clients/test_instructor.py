@@ -10,7 +10,7 @@ SMOLLM2 = CHECKPOINTS.parents[2] / "shared/models/smollm2-135m-awq"
 
 
 class Person(BaseModel):
-    name: str
+    city: str
     age: int
 
 
@@ -19,6 +19,7 @@ def test_an_object_comes_from_the_real_smollm2(monkeypatch):
     with Server(model=SMOLLM2) as server:
         monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
         client = instructor.from_provider(f"openai/{MODEL}")
-        messages = [{"role": "user", "content": "Extract the person: Maria is 31 years old."}]
-        person = client.create(response_model=Person, messages=messages)
-    assert (person.name, person.age) == ("Maria", 31)
+        messages = [{"role": "user", "content": "I am 31 years old and live in Paris."}]
+        # This model samples unless it is told not to.
+        person = client.create(response_model=Person, messages=messages, temperature=0)
+    assert (person.city, person.age) == ("Paris", 31)

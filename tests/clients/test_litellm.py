@@ -6,6 +6,8 @@ import litellm
 import pytest
 from errands import MODEL, QUESTION, TOO_LONG, assert_streamed, each_errand, whole_and_streamed
 
+# pydantic warns of LiteLLM's own types, whatever the server sends.
+pytestmark = pytest.mark.filterwarnings("ignore:Pydantic serializer warnings", "ignore:.*`ReadOnly` qualifier")
 each_provider = pytest.mark.parametrize("provider", ["openai", "openai/responses", "anthropic"])
 
 

@@ -57,6 +57,7 @@ def outputs(errand, response):
 def test_a_tool_loop_over_responses(errand, stream):
     question = {"role": "user", "content": errand.question}
     calling = respond(errand, stream, input=[question])
+    assert [item.content[0].text for item in calling.output if item.type == "reasoning"] == errand.thoughts
     history = [question, *calling.output, *outputs(errand, calling)]
     assert respond(errand, stream, input=history).output_text == errand.answer
 
