@@ -1,6 +1,8 @@
 //! JSON schemas: their limits, what a grammar enforces of them, and the check of a finished answer.
 
 #[cfg(feature = "grammar")]
+mod parsed;
+#[cfg(feature = "grammar")]
 mod rule;
 #[cfg(feature = "grammar")]
 mod validator;
