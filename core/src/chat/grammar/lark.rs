@@ -8,7 +8,7 @@ use crate::TokenId;
 use crate::chat::calls::{Body, Types, xml};
 use crate::chat::problem::{Problem, Subject};
 use crate::chat::reply::ReplyPlan;
-use crate::chat::schema::Schema;
+use crate::chat::schema::{Budget, Schema};
 use crate::chat::thinking::Thinking;
 use crate::chat::tools::Tool;
 
@@ -42,10 +42,11 @@ pub(super) fn tag_rules(tags: impl IntoIterator<Item = TokenId>) -> String {
 
 /// `tags` are the spellings of the tokens in [`tag_rules`]. An answer with no call must match `content`, or be any text.
 pub(super) fn write(plan: &ReplyPlan, content: Option<&Schema>, tags: &[&str]) -> Result<Grammar, Problem> {
-    let mut writer = Writer { lark: String::new(), tags };
+    let mut writer = Writer { lark: String::new(), tags, budget: Budget::default() };
     writer.start(plan, content.is_some());
     if let Some(schema) = content {
-        writer.rule("content", schema.rule().map_err(|fault| unenforceable(Subject::Format, fault))?);
+        let content = schema.rule(&mut writer.budget).map_err(|fault| unenforceable(Subject::Format, fault))?;
+        writer.rule("content", content);
     }
     writer.calls(plan).map_err(|fault| unenforceable(Subject::Tools, fault))?;
     Ok(Grammar { lark: writer.lark, subject: if content.is_some() { Subject::Format } else { Subject::Tools } })
@@ -54,6 +55,7 @@ pub(super) fn write(plan: &ReplyPlan, content: Option<&Schema>, tags: &[&str]) -
 struct Writer<'a> {
     lark: String,
     tags: &'a [&'a str],
+    budget: Budget,
 }
 
 impl Writer<'_> {
@@ -116,7 +118,7 @@ impl Writer<'_> {
             self.rule(format_args!("call_{index}"), call);
             let body = match calls.syntax.body {
                 Body::Xml => self.xml_parameters(&arguments, tool)?,
-                _ => tool.parameters.rule()?,
+                _ => tool.parameters.rule(&mut self.budget)?,
             };
             self.rule(arguments, body);
         }
@@ -146,7 +148,8 @@ impl Writer<'_> {
                 }
                 None if Types::of(root, key).may_be_string() => "bare_string".into(),
                 None => {
-                    self.rule(format_args!("{prefix}_{index}"), subschema(&tool.parameters, schema).rule()?);
+                    let json = subschema(&tool.parameters, schema).rule(&mut self.budget)?;
+                    self.rule(format_args!("{prefix}_{index}"), json);
                     format!("{prefix}_{index} {}", quote(&end_of_value()))
                 }
             };

@@ -10,7 +10,7 @@ use crate::chat::problem::{Problem, Subject};
 use crate::chat::prompter::Prompter;
 use crate::chat::reply::{Check, ReplyPlan};
 use crate::chat::request::{ChatRequest, Ending};
-use crate::chat::schema::Schema;
+use crate::chat::schema::{Budget, Schema};
 use crate::chat::thinking::Thinking;
 use crate::chat::tools::ToolChoice;
 
@@ -39,6 +39,8 @@ impl Prompter {
         });
         let call_tags = calls.iter().flat_map(|calls| calls.syntax.tags);
         let strict_tools = tools.shown().iter().enumerate().filter(|(_, tool)| tool.parameters.strict);
+        let mut budget = Budget::default();
+        let mut check = |schema, subject| check(schema, subject, &mut budget);
         let plan = ReplyPlan {
             thinking: think_tags.zip(prompt).map_or(Thinking::Off, |(tags, prompt)| tags.after(prompt, begun)),
             think_tags,
@@ -85,7 +87,7 @@ impl Prompter {
     }
 }
 
-fn check(schema: &Schema, subject: Subject) -> Result<Check, Problem> {
-    let validator = schema.validator().map_err(|fault| unenforceable(subject, fault))?;
+fn check(schema: &Schema, subject: Subject, budget: &mut Budget) -> Result<Check, Problem> {
+    let validator = schema.validator(budget).map_err(|fault| unenforceable(subject, fault))?;
     Ok(Box::new(move |json| validator.check(json)))
 }

@@ -4,10 +4,15 @@
 mod parsed;
 #[cfg(feature = "grammar")]
 mod rule;
+#[cfg(all(test, feature = "grammar"))]
+mod tests;
 #[cfg(feature = "grammar")]
 mod validator;
 
 use serde_json::{Map, Value};
+
+#[cfg(feature = "grammar")]
+pub(super) use self::parsed::budget::Budget;
 
 const MAX_DEPTH: usize = 48;
 const MAX_VALUES: usize = 10_000;

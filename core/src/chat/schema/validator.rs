@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::Schema;
+use super::parsed::budget::Budget;
 use super::parsed::evaluate::{Evaluator, Fault, Step};
 use super::parsed::fuel::Fuel;
 use super::parsed::graph::{Graph, Keyword};
@@ -18,8 +19,8 @@ pub(crate) struct Validator {
 
 impl Schema {
     /// The error says which keyword makes no sense, where, and the fix.
-    pub(crate) fn validator(&self) -> Result<Validator, String> {
-        Ok(Validator { graph: read(self)? })
+    pub(crate) fn validator(&self, budget: &mut Budget) -> Result<Validator, String> {
+        Ok(Validator { graph: read(self, budget)? })
     }
 }
 

@@ -1,5 +1,6 @@
 //! What a schema means: how it is read, and which values meet it. The grammar and the final check both build on this.
 
+pub mod budget;
 pub mod evaluate;
 mod formats;
 pub mod fuel;

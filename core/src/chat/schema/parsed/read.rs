@@ -7,16 +7,19 @@ use std::sync::Arc;
 
 use serde_json::{Number, Value};
 
+use super::budget::Budget;
 use super::formats;
 use super::fuel::Fuel;
 use super::graph::{Bound, Graph, Id, Keyword, Properties};
 use super::pattern::Pattern;
 use super::references::References;
-use super::value::{Types, canonical, float};
+use super::value::{Types, canonical, float, weight};
 use crate::chat::schema::Schema;
 
 /// The bytes of a schema's patterns, and the ranges of their classes.
-const PATTERN_STEPS: usize = 400_000;
+const PATTERN_STEPS: usize = 200_000;
+/// What one of those costs a request. It is kept, in about 70 bytes.
+const PATTERN_STEP_PRICE: usize = 32;
 /// How much of a client's text an error repeats.
 const QUOTED_CHARACTERS: usize = 200;
 
@@ -24,24 +27,29 @@ const QUOTED_CHARACTERS: usize = 200;
 type Fault = String;
 
 /// A keyword that makes no sense is an error in a strict schema, and is passed over in any other.
-pub fn read(schema: &Schema) -> Result<Graph, String> {
+pub fn read(schema: &Schema, budget: &mut Budget) -> Result<Graph, String> {
     let document = Value::Object(schema.keywords.clone());
+    budget.spend(4 * weight(&document))?;
+    budget.lend(PATTERN_STEPS, PATTERN_STEP_PRICE, |fuel| read_document(&document, schema.strict, fuel))?
+}
+
+fn read_document(document: &Value, strict: bool, pattern_fuel: &mut Fuel) -> Result<Graph, String> {
     let mut reader = Reader {
-        references: References::new(&document),
+        references: References::new(document),
         ref_hides_siblings: document["$schema"].as_str().is_some_and(is_before_2019),
         nodes: vec![Vec::new()],
         ids: HashMap::new(),
         unread: Vec::new(),
         patterns: HashMap::new(),
-        pattern_fuel: Fuel(PATTERN_STEPS),
+        pattern_fuel,
     };
-    let root = reader.subschema(&document)?;
+    let root = reader.subschema(document)?;
     while let Some((id, object)) = reader.unread.pop() {
         for (name, value) in reader.keywords_in_force(object) {
             match reader.keyword(id, object, name, value) {
                 Ok(keywords) => reader.nodes[id.index].extend(keywords.into_iter().map(Arc::new)),
-                Err(fault) if schema.strict => {
-                    let place = pointer(&document, object).unwrap_or_default();
+                Err(fault) if strict => {
+                    let place = pointer(document, object).unwrap_or_default();
                     return Err(format!("`{name}` at #{} {fault}", cut_short(&place)));
                 }
                 Err(_) => {}
@@ -82,7 +90,7 @@ struct Reader<'a> {
     /// A chain of references may be too long to follow by recursion.
     unread: Vec<(Id, &'a Value)>,
     patterns: HashMap<&'a str, Arc<Pattern>>,
-    pattern_fuel: Fuel,
+    pattern_fuel: &'a mut Fuel,
 }
 
 impl<'a> Reader<'a> {
@@ -124,7 +132,7 @@ impl<'a> Reader<'a> {
 
     fn pattern(&mut self, source: &'a str) -> Result<Arc<Pattern>, Fault> {
         if !self.patterns.contains_key(source) {
-            self.patterns.insert(source, Arc::new(Pattern::parse(source, &mut self.pattern_fuel)?));
+            self.patterns.insert(source, Arc::new(Pattern::parse(source, self.pattern_fuel)?));
         }
         Ok(Arc::clone(&self.patterns[source]))
     }

@@ -27,7 +27,7 @@ const MAX_CASE_PROPERTIES: usize = 512;
 
 pub struct Alternatives<'g> {
     pub graph: &'g Graph,
-    pub fuel: Fuel,
+    pub fuel: &'g mut Fuel,
     /// Whether `if`, `not` and the "only" of `oneOf` are worked into the shapes.
     with_conditions: bool,
     known: HashMap<Vec<Id>, Rc<[Shape]>>,
@@ -35,7 +35,7 @@ pub struct Alternatives<'g> {
 }
 
 impl<'g> Alternatives<'g> {
-    pub fn new(graph: &'g Graph, fuel: Fuel, with_conditions: bool) -> Self {
+    pub fn new(graph: &'g Graph, fuel: &'g mut Fuel, with_conditions: bool) -> Self {
         Self { graph, fuel, with_conditions, known: HashMap::new(), in_progress: Vec::new() }
     }
 
@@ -65,7 +65,7 @@ impl<'g> Alternatives<'g> {
         if self.with_conditions {
             let share = MAX_CASE_PROPERTIES / shapes.len().max(1);
             for shape in std::mem::take(&mut shapes) {
-                let most = share / shape.names(&mut self.fuel)?.len().max(1);
+                let most = share / shape.names(self.fuel)?.len().max(1);
                 shapes.extend(self.cases(shape, most.clamp(1, MAX_CASES))?);
             }
         }
@@ -78,7 +78,7 @@ impl<'g> Alternatives<'g> {
     /// What is possible of `shape` and `more`, with a shape for each branch of their `anyOf`s and `oneOf`s.
     fn split(&mut self, shape: &Shape, more: Vec<Keyword>) -> Result<Vec<Shape>, Exhausted> {
         let more = Vec::from_iter(more.into_iter().map(Arc::new));
-        let mut stack = vec![shape.and(&more, shape.keywords.len(), self.graph, &mut self.fuel)?];
+        let mut stack = vec![shape.and(&more, shape.keywords.len(), self.graph, self.fuel)?];
         let mut shapes = Vec::new();
         while let Some(shape) = stack.pop() {
             let Some(mut shape) = self.narrow(shape)? else { continue };
@@ -94,7 +94,7 @@ impl<'g> Alternatives<'g> {
             for (at, &branch) in branches.iter().enumerate().rev() {
                 let others = rivals.iter().enumerate().filter(|&(other, _)| other != at).map(|(_, &rival)| !rival);
                 let chosen = Keyword::AllOf([branch].into_iter().chain(others).collect());
-                stack.push(shape.and(&[Arc::new(chosen)], place, self.graph, &mut self.fuel)?);
+                stack.push(shape.and(&[Arc::new(chosen)], place, self.graph, self.fuel)?);
             }
         }
         Ok(shapes)
@@ -139,7 +139,7 @@ impl<'g> Alternatives<'g> {
         let mut all_ways = Vec::new();
         for keyword in self.graph.keywords(schema) {
             self.fuel.spend(shape.keywords.len())?;
-            all_ways.extend(ways(keyword, shape, &mut self.fuel)?);
+            all_ways.extend(ways(keyword, shape, self.fuel)?);
         }
         // A way that takes a whole type covers every other way of that type.
         let (whole, partial): (Vec<_>, Vec<_>) = all_ways.into_iter().partition(|(_, keywords)| keywords.is_empty());
@@ -171,7 +171,7 @@ impl<'g> Alternatives<'g> {
 
     fn possible_values(&mut self, values: &IndexSet<Value>, shape: &Shape) -> Result<IndexSet<Value>, Exhausted> {
         self.fuel.spend(values.iter().map(|value| 4 * weight(value)).sum())?;
-        let mut evaluator = Evaluator::new(self.graph, &mut self.fuel);
+        let mut evaluator = Evaluator::new(self.graph, self.fuel);
         let mut kept = IndexSet::new();
         for value in values.iter().filter(|value| shape.types.overlaps(Types::of(value))) {
             let meets = shape.each().try_fold(true, |all, keyword| Ok(all && evaluator.meets(keyword, value)?))?;
@@ -192,7 +192,7 @@ impl<'g> Alternatives<'g> {
             Types::INTEGER | Types::FRACTION => return Ok(has_no_number(shape, of)),
             Types::ARRAY => {
                 for at in (0..=shape.prefix_length()).take_while(|&at| (at as u64) < min) {
-                    let item = shape.item(at, &mut self.fuel)?;
+                    let item = shape.item(at, self.fuel)?;
                     if self.is_impossible(&item)? {
                         return Ok(true);
                     }
@@ -200,7 +200,7 @@ impl<'g> Alternatives<'g> {
             }
             Types::OBJECT => {
                 for name in shape.required() {
-                    let property = shape.property(name, self.graph, &mut self.fuel)?;
+                    let property = shape.property(name, self.graph, self.fuel)?;
                     if self.is_impossible(&property)? {
                         return Ok(true);
                     }

@@ -14,22 +14,27 @@ use serde_json::{Map, Value, json};
 
 use self::rewrite::rewrite;
 use super::Schema;
-use super::parsed::fuel::Fuel;
+use super::parsed::budget::Budget;
 use super::parsed::read::read;
+use super::parsed::value::Types;
 
 /// For each of two attempts at rewriting.
 const REWRITING_STEPS: usize = 2_000_000;
 
 impl Schema {
-    /// `%json {...}`. Only a strict schema is ever refused, with the keyword, its place and the fix.
-    pub(crate) fn rule(&self) -> Result<String, String> {
-        let graph = read(self)?;
-        let attempt = |with_conditions| rewrite(&graph, Fuel(REWRITING_STEPS), with_conditions).ok();
-        let is_ready = self.strict && is_plain(&self.keywords);
-        let rewritten = if is_ready { None } else { attempt(true).or_else(|| attempt(false)) };
+    /// `%json {...}`. Only a strict schema is refused for a keyword, with its place and the fix.
+    pub(crate) fn rule(&self, budget: &mut Budget) -> Result<String, String> {
+        let graph = read(self, budget)?;
+        let mut attempt =
+            |with_conditions| budget.lend(REWRITING_STEPS, 1, |fuel| rewrite(&graph, fuel, with_conditions).ok());
+        let rewritten = if self.strict && is_plain(&self.keywords) {
+            None
+        } else {
+            attempt(true)?.map_or_else(|| attempt(false), |exact| Ok(Some(exact)))?
+        };
         let mut keywords = match rewritten {
             Some(Value::Object(rewritten)) => rewritten,
-            _ if !self.strict => Self::any_object(),
+            _ if !self.strict => self.only_type(),
             Some(_) => return Err("no value can meet it; look for keywords that contradict each other".into()),
             None => self.keywords.clone(),
         };
@@ -42,7 +47,13 @@ impl Schema {
             "lenient": true,
         });
         keywords.insert("x-guidance".into(), options);
-        Ok(format!("%json {}", Value::Object(keywords)))
+        let rule = format!("%json {}", Value::Object(keywords));
+        budget.spend(rule.len()).map(|()| rule)
+    }
+
+    fn only_type(&self) -> Map<String, Value> {
+        let name = self.keywords.get("type").filter(|name| name.as_str().and_then(Types::named).is_some());
+        Map::from_iter(name.map(|name| ("type".into(), name.clone())))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Writes a shape's numbers for llguidance, which holds a bound in 64 bits and a step in 32.
+//! Writes a shape's numbers for llguidance, whose bounds and steps have a limited range.
 
 use std::cmp::Ordering;
 
@@ -16,9 +16,10 @@ const ASTRONOMICAL: f64 = 1e20;
 const LARGEST_OPEN_START: f64 = 1e17;
 /// Each decimal place of a bound nests llguidance's pattern one deeper.
 const SMALLEST: f64 = 1e-20;
-/// llguidance's remainders overflow beyond these.
+/// llguidance's remainders overflow with more.
 const MAX_STEP_PLACES: i32 = 8;
-const MAX_STEP_DIGITS: u128 = 100_000_000;
+/// Its lexer has a state for each remainder. A million take half a gigabyte.
+const MAX_STEP_DIGITS: u128 = 100_000;
 
 pub fn write(shape: &Shape) -> Value {
     let mut schema = json!({ "type": if shape.types.overlaps(Types::FRACTION) { "number" } else { "integer" } });

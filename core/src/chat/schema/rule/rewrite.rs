@@ -20,7 +20,7 @@ const MAX_DEPTH: usize = 24;
 const MAX_LISTED_SET: usize = 4;
 
 /// Gives `false` if no value is valid.
-pub fn rewrite(graph: &Graph, fuel: Fuel, with_conditions: bool) -> Result<Value, Exhausted> {
+pub fn rewrite(graph: &Graph, fuel: &mut Fuel, with_conditions: bool) -> Result<Value, Exhausted> {
     let mut writer = Writer {
         alternatives: Alternatives::new(graph, fuel, with_conditions),
         written: HashMap::new(),
@@ -53,7 +53,7 @@ struct Writer<'g> {
 
 impl Writer<'_> {
     fn fuel(&mut self) -> &mut Fuel {
-        &mut self.alternatives.fuel
+        self.alternatives.fuel
     }
 
     /// The values that meet all of `schemas`.

@@ -40,7 +40,7 @@ impl Shape {
             match &**keyword {
                 Keyword::Type(types) => shape.types = shape.types & *types,
                 Keyword::AllOf(ids) => {
-                    fuel.spend(ids.len())?;
+                    fuel.spend(4 * ids.len())?;
                     for &id in ids.iter().rev() {
                         stack.extend(shape.include(id, graph).iter().rev());
                     }

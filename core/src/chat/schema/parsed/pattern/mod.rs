@@ -46,3 +46,68 @@ impl Pattern {
         search::is_found(&self.regex, text, fuel)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::random::Random;
+
+    fn parse(source: &str) -> Pattern {
+        Pattern::parse(source, &mut Fuel(usize::MAX)).unwrap()
+    }
+
+    fn is_found(pattern: &Pattern, text: &str) -> bool {
+        pattern.is_found_in(text, &mut Fuel(usize::MAX)).unwrap()
+    }
+
+    fn random_source(random: &mut Random, depth: usize) -> String {
+        let atoms = ["a", "b", " ", ".", "[^a]", "a?", ".*", "^", "$", r"\b", "(?<=a)", "(?<!b)"];
+        if depth == 0 {
+            return atoms[random.below(atoms.len())].into();
+        }
+        let [first, second] = [(); 2].map(|()| random_source(random, depth - 1));
+        match random.below(9) {
+            0 => format!("({first}|{second})"),
+            1 => format!("({first}b?)*"),
+            2 => format!("({first}.){{2,3}}"),
+            3 => format!("^(?={first}){second}"),
+            4 => format!("^(?!{first}){second}"),
+            5 => format!("(?!{first}){second}"),
+            _ => first + &second,
+        }
+    }
+
+    #[test]
+    fn a_search_agrees_with_backtracking_and_a_relaxed_pattern_loses_no_match() {
+        let mut random = Random::new(0);
+        for _ in 0..300 {
+            let source = random_source(&mut random, 3);
+            let pattern = parse(&source);
+            let backtracking = fancy_regex::Regex::new(&source).unwrap();
+            let relaxed = Vec::from_iter(pattern.relaxed.iter().map(|text| fancy_regex::Regex::new(text).unwrap()));
+            for length in (0..7).cycle().take(28) {
+                let text = String::from_iter((0..length).map(|_| ['a', 'b', ' '][random.below(3)]));
+                let expected = backtracking.is_match(&text).unwrap();
+                assert_eq!(is_found(&pattern, &text), expected, "{source} in {text:?}");
+                assert!(!expected || relaxed.iter().all(|each| each.is_match(&text).unwrap()), "{source} in {text:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_pattern_means_what_it_does_in_javascript() {
+        let cases = [
+            (r"^\d\w$", "1_", "١é"),
+            (r"^[\w-.]+$", "a-.", "/"),
+            (r"^[+-\d]+$", "+-1", ","),
+            (r"^[--/]$", ".", "0"),
+            (r"^[a[&&~~]+$", "[&~a", "b"),
+            (r"^[^]$|[]", "\n", "ab"),
+            (r"^\<\cJ\0\u00e9\/$", "<\n\0é/", ""),
+            (r"^a{2}.$", "aa-", "aa\r"),
+        ];
+        for (source, matching, other) in cases {
+            assert!(is_found(&parse(source), matching) && !is_found(&parse(source), other), "{source}");
+        }
+    }
+}

@@ -117,8 +117,8 @@ fn escape(rest: &mut Peekable<Chars>) -> String {
         Some('D') => "[^0-9]".into(),
         Some('w') => "[0-9A-Za-z_]".into(),
         Some('W') => "[^0-9A-Za-z_]".into(),
-        Some('s') => r"[\s\x{FEFF}]".into(),
-        Some('S') => r"[^\s\x{FEFF}]".into(),
+        Some('s') => r"[\s]".into(),
+        Some('S') => r"[^\s]".into(),
         Some(sign @ ('p' | 'P')) if rest.peek() == Some(&'{') => {
             format!(r"[\{sign}{}}}]", String::from_iter(rest.take_while(|&next| next != '}')))
         }
