@@ -100,7 +100,13 @@ impl<'a> Reader<'a> {
         }
         let declared = types(&object["type"]).unwrap_or(Types::ALL);
         let all = object.as_object().into_iter().flatten().map(|(name, value)| (name.as_str(), value));
-        all.filter(|(name, _)| subject(name).overlaps(declared)).collect()
+        let mut keywords = Vec::from_iter(all.filter(|(name, _)| subject(name).overlaps(declared)));
+        // llguidance orders the properties by whichever of these comes first, and a rewritten schema keeps that order.
+        let place = |wanted| keywords.iter().position(|&(name, _)| name == wanted);
+        if let (Some(rest), Some(named)) = (place("additionalProperties"), place("properties")) {
+            keywords.swap(rest.min(named), named);
+        }
+        keywords
     }
 
     fn node(&mut self, keywords: Vec<Keyword>) -> Id {

@@ -4,8 +4,8 @@ use llguidance::derivre::{RegexAst, RegexBuilder};
 
 use crate::chat::schema::parsed::fuel::{Exhausted, Fuel};
 
-/// A little under what llguidance allows for the same question.
-const LEXER_FUEL: u64 = 9_000;
+/// Half of what llguidance allows, since the cost depends on the order of the search.
+const LEXER_FUEL: u64 = 5_000;
 const STEPS_PER_LEXER_FUEL: usize = 4;
 
 #[derive(Clone, Copy, PartialEq)]
