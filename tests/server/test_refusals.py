@@ -59,7 +59,7 @@ BAD_CHATS = [
     ("tool_choice", {"tool_choice": "required"}),
     ("tool_choice", {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "other"}}}),
     ("response_format.type", {"response_format": {"type": "xml"}}),
-    ("response_format", schema({"type": "array", "uniqueItems": True})),
+    ("response_format", schema({"type": "string", "pattern": r"(a)\1"})),
     ("response_format", schema({"type": "integer", "minimum": 2, "maximum": 1})),
     ("response_format", schema({"$ref": "file:///schema.json"})),
     ("response_format.json_schema.schema", schema(nested(60))),
