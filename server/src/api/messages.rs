@@ -5,9 +5,9 @@ use serde_json::Value;
 
 use super::conversation::Conversation;
 use super::fields::Fields;
-use super::images::ImageSource;
 use super::tools::{take_format, take_tools};
 use crate::error::{ApiError, ApiResult};
+use crate::image_source::ImageSource;
 use crate::state::AppState;
 
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
