@@ -50,6 +50,7 @@ fn card(state: &AppState) -> Value {
         "weight_bytes": summary.resident_bytes,
         "can_chat": state.model.can_chat(),
         "tool_call_parser": state.model.prompter().call_syntax(),
+        "can_embed": state.model.can_embed(),
         "can_see": state.model.can_see(),
     })
 }
