@@ -70,7 +70,7 @@ pub async fn tokenize<T: Send + 'static>(
     decode: impl FnOnce(&AppState, Fields) -> ApiResult<Conversation> + Send + 'static,
     finish: impl FnOnce(Prompt) -> T + Send + 'static,
 ) -> ApiResult<T> {
-    let _permit = state.admit(1)?;
+    let _ticket = state.admission.enter().await?;
     let (bytes, _body_permit) = body::receive(state, body).await?;
     let read = move |state: &AppState, fields| {
         let Conversation { request, images } = decode(state, fields)?;

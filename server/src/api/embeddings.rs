@@ -80,12 +80,11 @@ pub async fn embeddings(
 ) -> ApiResult<Response> {
     let state = &record.state;
     state.check_health()?;
-    // The first permit is taken before any work, so that a full server refuses at once.
-    let mut permits = state.admit(1)?;
+    let mut ticket = state.admission.enter().await?;
     let Prepared { requests, shape, encoding } =
         prepare(state, body, move |state, fields| read(state, fields, &presence)).await?;
     let window = requests.len().min(MAX_SEQUENCES).min(state.settings.max_sequences);
-    permits.merge(state.admit(window - 1)?);
+    state.admission.extend(&mut ticket, window)?;
 
     let group = (requests.len() > 1).then(|| state.new_group());
     let runs = stream::iter(requests).map(|request| run(&record, Request { group, ..request }, shape));
@@ -99,7 +98,7 @@ pub async fn embeddings(
         ("model", json!(state.settings.name).into()),
         ("usage", json!({ "prompt_tokens": tokens, "total_tokens": tokens }).into()),
     ]);
-    Ok(threads::run(move || delivery::whole(answer, permits)).await?)
+    Ok(threads::run(move || delivery::whole(answer, ticket)).await?)
 }
 
 fn read(state: &AppState, mut fields: Fields, presence: &Presence) -> ApiResult<Prepared> {

@@ -14,6 +14,7 @@ use tokio::time::sleep;
 
 use super::delivery::{self, Delivery, Events};
 use super::endpoint::{Endpoint, Prepared};
+use crate::admission::Ticket;
 use crate::choices::{Choices, SequenceOutput};
 use crate::error::ApiResult;
 use crate::presence::Presence;
@@ -30,17 +31,16 @@ pub async fn generate<E: Endpoint>(
 ) -> ApiResult<Response> {
     let state = &record.state;
     state.check_health()?;
-    // The first permit is taken before any work, so that a full server refuses at once.
-    let first_permit = state.admit(1)?;
-    let Prepared { endpoint, jobs, grammar, delivery, mut permits } = E::prepare(&record, body, presence).await?;
+    let mut ticket = state.admission.enter().await?;
+    let Prepared { endpoint, jobs, grammar, delivery, permits } = E::prepare(&record, body, presence).await?;
     let count = jobs.len();
-    permits.extend([first_permit, state.admit(count.min(state.settings.max_sequences) - 1)?]);
+    state.admission.extend(&mut ticket, count)?;
     let guides = match grammar {
         Some(grammar) => state.grammars()?.compile(grammar, count, E::FIELD_NAMES).await?,
         None => Vec::new(),
     };
     let choices = Choices::start(&record, jobs, guides, E::FIELD_NAMES);
-    let run = Run { record, endpoint, choices, permits };
+    let run = Run { record, endpoint, choices, permits: (ticket, permits) };
     match delivery {
         Delivery::Whole => run.whole(count).await,
         Delivery::Stream => Ok(run.stream()),
@@ -52,7 +52,7 @@ struct Run<E> {
     endpoint: E,
     choices: Choices,
     /// They are held until the answer is written, so that they bound the answers that wait for slow readers too.
-    permits: Vec<OwnedSemaphorePermit>,
+    permits: (Ticket, Vec<OwnedSemaphorePermit>),
 }
 
 impl<E: Endpoint> Run<E> {

@@ -27,7 +27,7 @@ struct Rendered {
 }
 
 pub async fn render_chat(State(state): State<Arc<AppState>>, body: Body) -> ApiResult<Response> {
-    let _permit = state.admit(1)?;
+    let _ticket = state.admission.enter().await?;
     let render = |state: &AppState, mut fields| {
         let request = take_conversation(state, &mut fields)?.request;
         let text = conversation::render(state, &request, FieldNames::CHAT)?;
@@ -42,7 +42,7 @@ pub async fn render_completions(
     Extension(presence): Extension<Presence>,
     body: Body,
 ) -> ApiResult<Response> {
-    let _permit = state.admit(1)?;
+    let _ticket = state.admission.enter().await?;
     let render = move |state: &AppState, mut fields| {
         let render = |prompt: Prompt| {
             presence.check()?;

@@ -35,7 +35,7 @@ pub async fn tokenize(
     Extension(presence): Extension<Presence>,
     body: Body,
 ) -> ApiResult<Response> {
-    let _permit = state.admit(1)?;
+    let _ticket = state.admission.enter().await?;
     let read = |state: &AppState, mut fields: Fields| {
         take_name(state, &mut fields)?;
         let with_strings = fields.flag("return_token_strs")?;
@@ -72,7 +72,7 @@ pub async fn tokenize(
 }
 
 pub async fn detokenize(State(state): State<Arc<AppState>>, body: Body) -> ApiResult<Response> {
-    let _permit = state.admit(1)?;
+    let _ticket = state.admission.enter().await?;
     let decode = |state: &AppState, mut fields: Fields| {
         take_name(state, &mut fields)?;
         let tokens: Vec<TokenId> = fields.require("tokens")?;
