@@ -138,7 +138,7 @@ fn decode(state: &AppState, mut fields: Fields, record: Arc<Record>) -> ApiResul
     fields.only("add_special_tokens", &json!(false))?;
     fields.refuse(UNSUPPORTED_CHAT_FIELDS)?;
     fields.refuse(UNSUPPORTED_FIELDS)?;
-    fields.finish(IGNORED_FIELDS)?;
+    fields.finish(IGNORED_FIELDS);
     Ok(Decoded { endpoint, conversation, delivery, n })
 }
 

@@ -83,7 +83,7 @@ impl Completions {
         fields.only("add_special_tokens", &json!(true))?;
         fields.refuse(&["suffix", "continue_final_message"])?;
         fields.refuse(UNSUPPORTED_FIELDS)?;
-        fields.finish(IGNORED_FIELDS)?;
+        fields.finish(IGNORED_FIELDS);
         let (plan, grammar) = state.plan_reply(&request, None, NAMES)?;
 
         let options = &request.options;

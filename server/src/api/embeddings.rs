@@ -124,7 +124,7 @@ fn read(state: &AppState, mut fields: Fields, presence: &Presence) -> ApiResult<
     fields.only("truncate_prompt_tokens", &Value::Null)?;
     fields.only("normalize", &config.normalizes.into())?;
     fields.only("embed_dtype", &"float32".into())?;
-    fields.finish(&["user"])?;
+    fields.finish(&["user"]);
 
     let is_list = inputs.len() > 1;
     let request = |(index, input)| {

@@ -131,12 +131,11 @@ impl Fields {
     }
 
     /// Ignores the fields that have not been taken. The log names those that are not known to change nothing.
-    pub fn finish(self, harmless: &[&str]) -> ApiResult<()> {
-        let Some(unknown) = &self.unknown else { return Ok(()) };
+    pub fn finish(self, harmless: &[&str]) {
+        let Some(unknown) = &self.unknown else { return };
         for (name, _) in self.left.iter().filter(|(name, value)| !value.is_null() && !harmless.contains(&name.as_str()))
         {
             unknown.note(&self.prefix, name);
         }
-        Ok(())
     }
 }

@@ -1,10 +1,11 @@
 //! The fields of a chat completion that make its prompt.
 
-use halfbyte_core::chat::{ChatRequest, Content, Effort, Ending, Message, ToolCall};
+use halfbyte_core::chat::{ChatRequest, Effort, Ending, Message, ToolCall};
 use serde_json::Value;
 
 use super::conversation::Conversation;
 use super::fields::Fields;
+use super::parts::{self, Part};
 use super::tools::{take_format, take_tools};
 use crate::error::{ApiError, ApiResult};
 use crate::image_source::ImageSource;
@@ -91,27 +92,22 @@ fn add_parts(
     message: &mut Message,
     images: &mut Vec<ImageSource>,
 ) -> ApiResult<()> {
-    // `None` stands for an image.
-    let mut texts = Vec::new();
+    let mut said = Vec::new();
     for (index, part) in parts.into_iter().enumerate() {
         let mut part = Fields::at(&format!("{path}[{index}]"), part)?;
         match part.require::<String>("type")?.as_str() {
-            kind @ ("text" | "refusal") => texts.push(Some(part.require::<String>(kind)?)),
+            kind @ ("text" | "refusal") => said.push(Part::Text(part.require(kind)?)),
             kind @ ("thinking" | "reasoning") => {
                 let thought: Option<String> = part.take(kind)?.or(part.take("text")?);
                 message.reasoning.get_or_insert_default().extend(thought);
             }
-            "image_url" => {
-                images.push(ImageSource::take(state, &mut part)?);
-                texts.push(None);
-            }
+            "image_url" => said.push(Part::Image(ImageSource::take(state, &mut part)?)),
             kind => {
                 return Err(part.invalid("type", format_args!("is `{kind}`, but a part must be `text` or `image_url`")));
             }
         }
     }
-    let parts = texts.iter().map(|text| text.as_deref().map_or(Content::Image, Content::Text));
-    message.content = state.model.prompter().content(&Vec::from_iter(parts));
+    message.content = parts::join(state, said, images);
     Ok(())
 }
 

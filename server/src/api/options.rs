@@ -102,7 +102,7 @@ impl Manner {
         let mut with_usage = false;
         if let Some(mut options) = fields.child("stream_options")? {
             with_usage = options.flag("include_usage")?;
-            options.finish(&["include_obfuscation", "continuous_usage_stats"])?;
+            options.finish(&["include_obfuscation", "continuous_usage_stats"]);
         }
         let delivery = if fields.flag("stream")? { Delivery::Stream } else { Delivery::Whole };
         Ok(Self { delivery, with_usage, n: fields.within("n", 1..=MAX_SEQUENCES)?.unwrap_or(1) })

@@ -50,7 +50,7 @@ pub async fn tokenize(
             }
         };
         fields.refuse(&["chat_template", "messages"])?;
-        fields.finish(&[])?;
+        fields.finish(&[]);
         Ok((text, images, with_strings, adds_special_tokens))
     };
     let (bytes, _body_permit) = body::receive(&state, body).await?;
@@ -76,7 +76,7 @@ pub async fn detokenize(State(state): State<Arc<AppState>>, body: Body) -> ApiRe
     let decode = |state: &AppState, mut fields: Fields| {
         take_name(state, &mut fields)?;
         let tokens: Vec<TokenId> = fields.require("tokens")?;
-        fields.finish(&[])?;
+        fields.finish(&[]);
         check_count(state, "tokens", &tokens)?;
         if let Some(TokenId(id)) = tokens.iter().find(|&&token| state.tokenizer().piece(token).is_none()) {
             return Err(ApiError::invalid("tokens", format_args!("has {id}, which is no token of this model")));

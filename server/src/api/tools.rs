@@ -16,7 +16,7 @@ pub fn take_format(fields: &mut Fields) -> ApiResult<Option<Map<String, Value>>>
         _ => return Err(format.invalid("type", "must be text, json_object or json_schema")),
     };
     format.refuse(&["schema", "json_schema", "regex_schema"])?;
-    format.finish(&[])?;
+    format.finish(&[]);
     Ok(schema)
 }
 

@@ -51,7 +51,7 @@ fn encode_all(state: &AppState, mut fields: Fields, presence: &Presence) -> ApiR
     if matches!(&input, Texts::Many(texts) if texts.len() > MAX_TEXTS) {
         return Err(fields.invalid("input", format_args!("may have at most {MAX_TEXTS} texts")));
     }
-    fields.finish(&["model"])?;
+    fields.finish(&["model"]);
     let encode = |text: String| match (as_chat, add_bos) {
         (true, _) => encode_chat(state.model.prompter(), &[Message::user(text)]).map(|prompt| prompt.tokens),
         (false, true) => state.tokenizer().encode_raw_prompt(&text),

@@ -19,7 +19,7 @@ pub fn router(state: &Arc<AppState>) -> Router {
         ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], state.metrics.render(&state.model, state.admission.in_line()))
     };
     let no_route = "there is no such route; this server has /v1/chat/completions, /v1/completions, /v1/responses, \
-                    /v1/messages, /v1/models and /v1/encode";
+                    /v1/messages, /v1/embeddings, /v1/models, /v1/encode, /tokenize and /detokenize";
     Router::new()
         .route("/v1/chat/completions", post(api::generate::<Chat>))
         .route("/v1/completions", post(api::generate::<Completions>))

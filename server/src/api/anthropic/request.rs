@@ -36,7 +36,7 @@ pub fn decode(state: &AppState, mut fields: Fields) -> ApiResult<Request> {
     let delivery = if fields.flag("stream")? { Delivery::Stream } else { Delivery::Whole };
     refuse_hosted(&mut fields)?;
     fields.refuse(UNSUPPORTED_FIELDS)?;
-    fields.finish(HARMLESS)?;
+    fields.finish(HARMLESS);
     Ok(Request { conversation, delivery, omits_thinking })
 }
 
@@ -80,7 +80,7 @@ fn take_output_config(fields: &mut Fields, request: &mut ChatRequest) -> ApiResu
         request.effort = config.take("effort")?;
         format = config.child("format")?.or(format);
         config.refuse(&["task_budget"])?;
-        config.finish(&[])?;
+        config.finish(&[]);
     }
     if let Some(mut format) = format {
         format.only("type", &"json_schema".into())?;
@@ -102,7 +102,7 @@ fn take_thinking(fields: &mut Fields, request: &mut ChatRequest) -> ApiResult<bo
         _ => return Err(thinking.invalid("type", "must be enabled, adaptive or disabled")),
     };
     let is_omitted = thinking.take::<String>("display")?.is_some_and(|display| display == "omitted");
-    thinking.finish(&["budget_tokens"])?;
+    thinking.finish(&["budget_tokens"]);
     Ok(is_omitted)
 }
 

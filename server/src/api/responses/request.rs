@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use halfbyte_core::chat::{ChatRequest, Message};
+use halfbyte_core::chat::{ChatRequest, Message, Schema};
 use serde_json::{Map, Value};
 
 use super::output::Style;
@@ -85,7 +85,7 @@ pub fn decode(record: &Record, mut fields: Fields) -> ApiResult<Request> {
     if let Some(mut reasoning) = fields.child("reasoning")? {
         request.effort = reasoning.take("effort")?;
         reasoning.only("mode", &"standard".into())?;
-        reasoning.finish(&["context", "generate_summary", "summary"])?;
+        reasoning.finish(&["context", "generate_summary", "summary"]);
     }
     let (tools, namespaces) = tools::take(&mut fields)?;
     request.tools = tools;
@@ -102,7 +102,7 @@ pub fn decode(record: &Record, mut fields: Fields) -> ApiResult<Request> {
     fields.refuse(UNSUPPORTED_FIELDS)?;
     let mut conversation = Conversation { request, images: Vec::new() };
     let turn = take_messages(record, &mut fields, &mut conversation)?;
-    fields.finish(HARMLESS)?;
+    fields.finish(HARMLESS);
     Ok(Request { conversation, delivery, echo, style, turn })
 }
 
@@ -130,11 +130,11 @@ fn schema(fields: &mut Fields) -> ApiResult<Option<Map<String, Value>>> {
     let Some(mut text) = fields.child("text")? else { return Ok(None) };
     text.only("verbosity", &"medium".into())?;
     let format = text.child("format")?;
-    text.finish(&[])?;
+    text.finish(&[]);
     let Some(mut format) = format else { return Ok(None) };
     match format.require::<String>("type")?.as_str() {
         "text" => Ok(None),
-        "json_object" => Ok(Some(Map::from_iter([("type".into(), "object".into())]))),
+        "json_object" => Ok(Some(Schema::any_object())),
         "json_schema" => format.require("schema").map(Some),
         _ => Err(format.invalid("type", "must be text, json_object or json_schema")),
     }
