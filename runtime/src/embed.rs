@@ -10,6 +10,7 @@ use halfbyte_core::{Error, Result, TokenId};
 
 use crate::engine_thread::{RequestHandle, stopped};
 use crate::model::Model;
+use crate::reply::public_error;
 
 /// The least length that a vector is divided by, as in PyTorch's `normalize`.
 const MIN_LENGTH: f64 = 1e-12;
@@ -52,7 +53,7 @@ impl Model {
         let embedder = Embedder::new(self, options)?;
         let request = |(index, text): (usize, &str)| {
             let request = embedder.encode(text).map_err(Problem::from).and_then(|tokens| embedder.request(tokens));
-            request.map_err(|problem| Error::Request(format!("text {index}: {}", problem.into_error(|_| None))))
+            request.map_err(|problem| Error::Request(format!("text {index}: {}", public_error(problem))))
         };
         let requests: Vec<_> = texts.iter().map(AsRef::as_ref).enumerate().map(request).collect::<Result<_>>()?;
 
