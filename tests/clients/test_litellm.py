@@ -7,7 +7,7 @@ import pytest
 from errands import MODEL, QUESTION, TOO_LONG, assert_streamed, each_errand, whole_and_streamed
 
 # pydantic warns of LiteLLM's own types, whatever the server sends.
-pytestmark = pytest.mark.filterwarnings("ignore:Pydantic serializer warnings", "ignore:.*`ReadOnly` qualifier")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::pydantic.PydanticDeprecationWarning")
 each_provider = pytest.mark.parametrize("provider", ["openai", "openai/responses", "anthropic"])
 
 
