@@ -124,7 +124,7 @@ def test_a_forced_xml_call_has_free_strings_and_referenced_objects(tmp_path):
     body += '<parameter=to>\n{"id": 1}\n</parameter>\n</function>\n'
     parameters = {
         "properties": {"text": {"type": "string"}, "left_out": {"type": "boolean"}, "to": {"$ref": "#/$defs/Who"}},
-        "$defs": {"Who": {"type": "object", "properties": {"id": {"type": "integer"}}}},
+        "$defs": {"Who": {"type": "object", "properties": {"id": {"type": "integer"}, "then": {"$ref": "#"}}}},
     }
     closed = {"properties": {}, "additionalProperties": False}
     schemas = {"note": parameters, "anything": {}, "nothing": closed}
@@ -132,8 +132,10 @@ def test_a_forced_xml_call_has_free_strings_and_referenced_objects(tmp_path):
     with Server(
         model=scripted(tmp_path, ["<tool_call>", body, "</tool_call>"], [], template(LISTS_TOOLS, XML))
     ) as server:
-        choice = server.chat("Hi", tools=tools, tool_choice="required").choices[0]
-        assert summary(choice)[2] == [("note", '{"text": "a < b", "to": {"id": 1}}')]
+        for strict in [False, True]:
+            tools[0]["function"]["strict"] = strict
+            choice = server.chat("Hi", tools=tools, tool_choice="required").choices[0]
+            assert summary(choice)[2] == [("note", '{"text": "a < b", "to": {"id": 1}}')]
 
 
 def test_a_model_with_no_syntax_can_be_forced_to_call_and_reads_the_result():

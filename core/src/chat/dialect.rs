@@ -48,13 +48,16 @@ impl Dialect {
             true if render(&[calling(2)]).matches(CALLED).count() < 2 => 1,
             true => usize::MAX,
         };
+        // Some templates take every role but the user's for the assistant's.
+        let said_by = |role: &str| render(&[json!({ "role": role, "content": RESULT })]);
+        let late_system = said_by("system");
         let candidates = SYNTAXES.iter().filter(|syntax| wanted.is_none_or(|name| syntax.names.contains(&name)));
         let mut dialect = Self {
             syntax: None,
             shows_tools: sample.asked.contains(OFFERED),
             max_calls,
             writes_results: render(&[calling(1), result]).contains(RESULT),
-            writes_late_system: render(&[json!({ "role": "system", "content": RESULT })]).contains(RESULT),
+            writes_late_system: late_system.contains(RESULT) && late_system != said_by("assistant"),
         };
         let evidence = |syntax| dialect.evidence(syntax, &sample, tokenizer).or(wanted.map(|_| Evidence::Wanted));
         let best = candidates.filter_map(|syntax| Some((evidence(syntax)?, syntax))).min_by_key(|(rank, _)| *rank);

@@ -135,6 +135,7 @@ fn decode(state: &AppState, mut fields: Fields, record: Arc<Record>) -> ApiResul
     conversation.request.options = options;
     fields.only("modalities", &json!(["text"]))?;
     fields.only("verbosity", &json!("medium"))?;
+    fields.only("do_preprocess", &json!(true))?;
     fields.only("add_special_tokens", &json!(false))?;
     fields.refuse(UNSUPPORTED_CHAT_FIELDS)?;
     fields.refuse(UNSUPPORTED_FIELDS)?;

@@ -39,20 +39,24 @@ pub const IGNORED_FIELDS: &[&str] = &[
     "user",
 ];
 
-/// The fields of vLLM and lmdeploy that would change the answer, and that we cannot honour.
+/// The fields of vLLM, lmdeploy, SGLang and llama.cpp that would change the answer, and that we cannot honour.
 pub const UNSUPPORTED_FIELDS: &[&str] = &[
     "allowed_token_ids",
     "bad_words",
     "cache_salt",
+    "ebnf",
+    "grammar",
     "guided_choice",
     "guided_grammar",
     "guided_json",
     "guided_regex",
+    "json_schema",
     "logits_processors",
     "lora_path",
     "mm_processor_kwargs",
     "prompt_embeds",
     "prompt_logprobs",
+    "regex",
     "return_token_ids",
     "return_tokens_as_token_ids",
     "structural_tag",

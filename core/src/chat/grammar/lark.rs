@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::TokenId;
 use crate::chat::calls::{Body, Types, xml};
@@ -14,9 +14,8 @@ use crate::chat::tools::Tool;
 
 /// More tags than any model has, for thinking and calls together.
 pub(super) const MAX_TAGS: usize = 8;
-/// Each parameter of an XML call may repeat the tool's definitions.
+/// Each parameter of an XML call may repeat the tool's whole schema.
 const MAX_BYTES: usize = 32 << 20;
-const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
 
 /// A grammar that is not compiled yet.
 pub struct Grammar {
@@ -163,14 +162,32 @@ impl Writer<'_> {
     }
 }
 
-/// One property's schema, with the definitions that it may refer to.
+/// One property's schema. If it has references, the tool's whole schema becomes a definition in it, and they move there.
 fn subschema(root: &Schema, property: &Value) -> Schema {
-    let mut keywords: Map<_, _> = property.as_object().cloned().unwrap_or_default();
+    let mut keywords = property.as_object().cloned().unwrap_or_default();
     if property.to_string().contains("\"$ref\"") {
-        let definitions = root.keywords.iter().filter(|(keyword, _)| DEFINITIONS.contains(&keyword.as_str()));
-        keywords.extend(definitions.map(|(keyword, all)| (keyword.clone(), all.clone())));
+        let mut whole = root.keywords.clone();
+        whole.remove("$id");
+        keywords.insert("$defs".into(), json!({ "tool": whole }));
+        move_references(&mut keywords, "#/$defs/tool");
     }
     Schema { keywords, strict: root.strict }
+}
+
+/// Makes every pointer from the root start at `base`.
+fn move_references(schema: &mut Map<String, Value>, base: &str) {
+    for (keyword, value) in schema {
+        match value {
+            Value::String(to) if keyword == "$ref" && (to == "#" || to.starts_with("#/")) => {
+                to.replace_range(..1, base)
+            }
+            Value::Object(inner) => move_references(inner, base),
+            Value::Array(all) => {
+                all.iter_mut().filter_map(Value::as_object_mut).for_each(|inner| move_references(inner, base))
+            }
+            _ => {}
+        }
+    }
 }
 
 fn end_of_value() -> String {
