@@ -66,7 +66,10 @@ FAMILIES = [
         [*INTERNLM[:2], f"\n{WITH_PARAMETERS}", INTERNLM[2]],
         ['system name=<|plugin|>:[{"name": "book"', "environment name=<|plugin|>:Booked."],
     ),
-    ("granite", template(LISTS_TOOLS), ["<|tool_call|>"], ["<|tool_call|>", f"[{CALL}]"], []),
+    *[
+        ("granite", template(LISTS_TOOLS, call), ["<|tool_call|>"], ["<|tool_call|>", f"[{CALL}]"], [])
+        for call in ["", f"<|tool_call|>[{as_json('arguments')}]"]
+    ],
     (
         "phi4_mini_json",
         template(),

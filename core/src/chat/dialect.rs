@@ -59,18 +59,21 @@ impl Dialect {
             writes_results: render(&[calling(1), result]).contains(RESULT),
             writes_late_system: late_system.contains(RESULT) && late_system != said_by("assistant"),
         };
-        let evidence = |syntax| dialect.evidence(syntax, &sample, tokenizer).or(wanted.map(|_| Evidence::Wanted));
-        let best = candidates.filter_map(|syntax| Some((evidence(syntax)?, syntax))).min_by_key(|(rank, _)| *rank);
-        dialect.syntax = best.map(|(_, syntax)| syntax);
+        let ranked = candidates.filter_map(|syntax| {
+            let has_tokens =
+                !syntax.telltales.is_empty() && syntax.telltales.iter().all(|tag| tokenizer.token_id(tag).is_some());
+            let evidence = dialect.evidence(syntax, &sample, has_tokens).or(wanted.map(|_| Evidence::Wanted))?;
+            // Granite and Phi start their calls alike.
+            Some(((evidence, !has_tokens), syntax))
+        });
+        dialect.syntax = ranked.min_by_key(|(rank, _)| *rank).map(|(_, syntax)| syntax);
         dialect
     }
 
-    fn evidence(&self, syntax: &Syntax, sample: &Sample, tokenizer: &Tokenizer) -> Option<Evidence> {
+    fn evidence(&self, syntax: &Syntax, sample: &Sample, has_tokens: bool) -> Option<Evidence> {
         let start = syntax.start_of_call(CALLED);
         let squeezed = |text: &str| text.replace(char::is_whitespace, "");
         let after_question = |text: &str| squeezed(text.rsplit(QUESTION).next().unwrap_or_default());
-        let has_tokens =
-            !syntax.telltales.is_empty() && syntax.telltales.iter().all(|tag| tokenizer.token_id(tag).is_some());
         if syntax.is_bare() {
             let whole_turn = after_question(&sample.asked) + &squeezed(&start);
             (self.shows_tools && after_question(&sample.called).starts_with(&whole_turn))

@@ -14,8 +14,6 @@ use crate::chat::tools::Tool;
 
 /// More tags than any model has, for thinking and calls together.
 pub(super) const MAX_TAGS: usize = 8;
-/// Each parameter of an XML call may repeat the tool's whole schema.
-const MAX_BYTES: usize = 32 << 20;
 
 /// A grammar that is not compiled yet.
 pub struct Grammar {
@@ -152,9 +150,6 @@ impl Writer<'_> {
                     format!("{prefix}_{index} {}", quote(&end_of_value()))
                 }
             };
-            if self.lark.len() > MAX_BYTES {
-                return Err(format!("its grammar is over {} MiB; use fewer definitions", MAX_BYTES >> 20));
-            }
             let optional = if required.iter().any(|name| name == key) { "" } else { "?" };
             parameters.push(format!("({} {value}){optional}", quote(&format!("{}{key}>\n", xml::PARAMETER))));
         }
