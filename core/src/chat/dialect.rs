@@ -48,26 +48,32 @@ impl Dialect {
             true if render(&[calling(2)]).matches(CALLED).count() < 2 => 1,
             true => usize::MAX,
         };
+        // Some templates take every role but the user's for the assistant's.
+        let said_by = |role: &str| render(&[json!({ "role": role, "content": RESULT })]);
+        let late_system = said_by("system");
         let candidates = SYNTAXES.iter().filter(|syntax| wanted.is_none_or(|name| syntax.names.contains(&name)));
         let mut dialect = Self {
             syntax: None,
             shows_tools: sample.asked.contains(OFFERED),
             max_calls,
             writes_results: render(&[calling(1), result]).contains(RESULT),
-            writes_late_system: render(&[json!({ "role": "system", "content": RESULT })]).contains(RESULT),
+            writes_late_system: late_system.contains(RESULT) && late_system != said_by("assistant"),
         };
-        let evidence = |syntax| dialect.evidence(syntax, &sample, tokenizer).or(wanted.map(|_| Evidence::Wanted));
-        let best = candidates.filter_map(|syntax| Some((evidence(syntax)?, syntax))).min_by_key(|(rank, _)| *rank);
-        dialect.syntax = best.map(|(_, syntax)| syntax);
+        let ranked = candidates.filter_map(|syntax| {
+            let has_tokens =
+                !syntax.telltales.is_empty() && syntax.telltales.iter().all(|tag| tokenizer.token_id(tag).is_some());
+            let evidence = dialect.evidence(syntax, &sample, has_tokens).or(wanted.map(|_| Evidence::Wanted))?;
+            // Granite and Phi start their calls alike.
+            Some(((evidence, !has_tokens), syntax))
+        });
+        dialect.syntax = ranked.min_by_key(|(rank, _)| *rank).map(|(_, syntax)| syntax);
         dialect
     }
 
-    fn evidence(&self, syntax: &Syntax, sample: &Sample, tokenizer: &Tokenizer) -> Option<Evidence> {
+    fn evidence(&self, syntax: &Syntax, sample: &Sample, has_tokens: bool) -> Option<Evidence> {
         let start = syntax.start_of_call(CALLED);
         let squeezed = |text: &str| text.replace(char::is_whitespace, "");
         let after_question = |text: &str| squeezed(text.rsplit(QUESTION).next().unwrap_or_default());
-        let has_tokens =
-            !syntax.telltales.is_empty() && syntax.telltales.iter().all(|tag| tokenizer.token_id(tag).is_some());
         if syntax.is_bare() {
             let whole_turn = after_question(&sample.asked) + &squeezed(&start);
             (self.shows_tools && after_question(&sample.called).starts_with(&whole_turn))
