@@ -10,10 +10,13 @@ use halfbyte::Message;
 use halfbyte::internal::encode_chat;
 use halfbyte_core::TokenId;
 use halfbyte_core::chat::Problem;
+use halfbyte_core::engine::Logprobs;
 use serde::Serialize;
+use serde_json::json;
 
 use super::body::prepare;
 use super::fields::Fields;
+use super::lazy_json::LazyJson;
 use super::options::Texts;
 use crate::error::ApiResult;
 use crate::presence::Presence;
@@ -84,4 +87,19 @@ pub fn token_text(state: &AppState, token: TokenId) -> (String, Vec<u8>) {
     };
     let text = str::from_utf8(&bytes).map_or_else(|_| format!("bytes:{}", bytes.escape_ascii()), str::to_owned);
     (text, bytes)
+}
+
+/// Each token with its log-probability and the likeliest others, as chats and responses list them.
+pub fn logprobs_list(state: &Arc<AppState>, scored: Vec<(TokenId, Logprobs)>) -> LazyJson {
+    let state = Arc::clone(state);
+    let entries = scored.into_iter().map(move |(token, logprobs)| {
+        let entry = |token: TokenId, logprob: f32| {
+            let (text, bytes) = token_text(&state, token);
+            json!({ "token": text, "logprob": logprob, "bytes": bytes })
+        };
+        let mut chosen = entry(token, logprobs.actual);
+        chosen["top_logprobs"] = logprobs.top.iter().map(|&(token, logprob)| entry(token, logprob)).collect();
+        chosen
+    });
+    LazyJson::list(entries)
 }
