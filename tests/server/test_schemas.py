@@ -47,6 +47,7 @@ def test_the_unit_tests_expect_what_jsonschema_says(name):
 @pytest.mark.parametrize("name", CASES)
 def test_a_schema_is_accepted_and_no_finished_answer_fails_it(tiny, name):
     answers, errors = samples(tiny, SCHEMAS[name], 4)
+    assert answers
     assert all(is_valid(CASES[name]["schema"], json.loads(answer, parse_float=Decimal)) for answer in answers)
     assert all("answer fails the schema" in error for error in errors)
 
