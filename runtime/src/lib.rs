@@ -18,6 +18,7 @@
 //! for one that was left out is an error that names it.
 
 mod devices;
+mod embed;
 mod engine_thread;
 mod feature;
 mod files;
@@ -35,6 +36,7 @@ mod ranks;
 mod reply;
 mod report;
 
+pub use embed::EmbedOptions;
 pub use generation::Generation;
 pub use halfbyte_core::chat::{
     ChatRequest, Delta, Effort, Finish, GenerateOptions, Message, Tool, ToolCall, ToolChoice, Tools,
@@ -51,6 +53,7 @@ pub use report::Report;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::devices::{check_built_in, open_backend, thread_allowance};
+    pub use crate::embed::{Embedder, VectorShape};
     pub use crate::engine_thread::{EngineThread, RequestHandle, Status, stopped};
     pub use crate::feature::Feature;
     pub use crate::files::Files;

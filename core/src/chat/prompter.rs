@@ -215,6 +215,7 @@ impl Prompter {
         options: &GenerateOptions,
         model: &Summary,
     ) -> Result<(Request, Answer), Problem> {
+        model.check_generates()?;
         let max_tokens = options.max_tokens.unwrap_or(usize::MAX);
         let length = prompt.tokens.len();
         if length + max_tokens.min(1) > model.context {

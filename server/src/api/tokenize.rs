@@ -35,7 +35,7 @@ pub async fn tokenize(
     Extension(presence): Extension<Presence>,
     body: Body,
 ) -> ApiResult<Response> {
-    let _permit = state.admit(1)?;
+    let _ticket = state.admission.enter().await?;
     let read = |state: &AppState, mut fields: Fields| {
         take_name(state, &mut fields)?;
         let with_strings = fields.flag("return_token_strs")?;
@@ -50,7 +50,7 @@ pub async fn tokenize(
             }
         };
         fields.refuse(&["chat_template", "messages"])?;
-        fields.finish(&[])?;
+        fields.finish(&[]);
         Ok((text, images, with_strings, adds_special_tokens))
     };
     let (bytes, _body_permit) = body::receive(&state, body).await?;
@@ -72,11 +72,11 @@ pub async fn tokenize(
 }
 
 pub async fn detokenize(State(state): State<Arc<AppState>>, body: Body) -> ApiResult<Response> {
-    let _permit = state.admit(1)?;
+    let _ticket = state.admission.enter().await?;
     let decode = |state: &AppState, mut fields: Fields| {
         take_name(state, &mut fields)?;
         let tokens: Vec<TokenId> = fields.require("tokens")?;
-        fields.finish(&[])?;
+        fields.finish(&[]);
         check_count(state, "tokens", &tokens)?;
         if let Some(TokenId(id)) = tokens.iter().find(|&&token| state.tokenizer().piece(token).is_none()) {
             return Err(ApiError::invalid("tokens", format_args!("has {id}, which is no token of this model")));

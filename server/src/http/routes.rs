@@ -16,10 +16,10 @@ use crate::state::AppState;
 pub fn router(state: &Arc<AppState>) -> Router {
     type Shared = State<Arc<AppState>>;
     let metrics = async |State(state): Shared| {
-        ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], state.metrics.render(&state.model))
+        ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], state.metrics.render(&state.model, state.admission.in_line()))
     };
     let no_route = "there is no such route; this server has /v1/chat/completions, /v1/completions, /v1/responses, \
-                    /v1/messages, /v1/models and /v1/encode";
+                    /v1/messages, /v1/embeddings, /v1/models, /v1/encode, /tokenize and /detokenize";
     Router::new()
         .route("/v1/chat/completions", post(api::generate::<Chat>))
         .route("/v1/completions", post(api::generate::<Completions>))
@@ -29,6 +29,7 @@ pub fn router(state: &Arc<AppState>) -> Router {
         .route("/v1/messages/count_tokens", post(api::count_tokens))
         .route("/v1/chat/completions/render", post(api::render_chat))
         .route("/v1/completions/render", post(api::render_completions))
+        .route("/v1/embeddings", post(api::embeddings))
         .route("/v1/encode", post(api::encode))
         .route("/tokenize", post(api::tokenize))
         .route("/detokenize", post(api::detokenize))

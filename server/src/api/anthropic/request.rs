@@ -2,6 +2,7 @@
 
 use halfbyte_core::chat::{ChatRequest, Tool, ToolChoice, Tools};
 
+use super::errors::NO_THREADS;
 use super::history;
 use crate::api::conversation::Conversation;
 use crate::api::delivery::Delivery;
@@ -13,7 +14,7 @@ use crate::state::AppState;
 /// Fields that change nothing for a local model.
 const HARMLESS: &[&str] = &["cache_control", "diagnostics", "inference_geo", "metadata", "service_tier", "speed"];
 /// Fields that ask for work on Anthropic's side.
-const HOSTED: &[&str] = &["compaction", "container", "mcp_servers", "resumption", "thread"];
+const HOSTED: &[&str] = &["compaction", "container", "mcp_servers", "resumption"];
 
 pub struct Request {
     pub conversation: Conversation,
@@ -35,7 +36,7 @@ pub fn decode(state: &AppState, mut fields: Fields) -> ApiResult<Request> {
     let delivery = if fields.flag("stream")? { Delivery::Stream } else { Delivery::Whole };
     refuse_hosted(&mut fields)?;
     fields.refuse(UNSUPPORTED_FIELDS)?;
-    fields.finish(HARMLESS)?;
+    fields.finish(HARMLESS);
     Ok(Request { conversation, delivery, omits_thinking })
 }
 
@@ -79,7 +80,7 @@ fn take_output_config(fields: &mut Fields, request: &mut ChatRequest) -> ApiResu
         request.effort = config.take("effort")?;
         format = config.child("format")?.or(format);
         config.refuse(&["task_budget"])?;
-        config.finish(&[])?;
+        config.finish(&[]);
     }
     if let Some(mut format) = format {
         format.only("type", &"json_schema".into())?;
@@ -101,12 +102,13 @@ fn take_thinking(fields: &mut Fields, request: &mut ChatRequest) -> ApiResult<bo
         _ => return Err(thinking.invalid("type", "must be enabled, adaptive or disabled")),
     };
     let is_omitted = thinking.take::<String>("display")?.is_some_and(|display| display == "omitted");
-    thinking.finish(&["budget_tokens"])?;
+    thinking.finish(&["budget_tokens"]);
     Ok(is_omitted)
 }
 
 fn refuse_hosted(fields: &mut Fields) -> ApiResult<()> {
     fields.refuse(HOSTED)?;
+    fields.refuse(&["thread"]).map_err(|refusal| refusal.code(NO_THREADS))?;
     let Some(mut management) = fields.child("context_management")? else { return Ok(()) };
     for mut edit in management.children("edits")? {
         // The template decides how much earlier thinking the model sees.
