@@ -10,7 +10,7 @@ use super::parsed::graph::{Graph, Keyword};
 use super::parsed::read::{cut_short, read};
 use super::parsed::value::{Types, canonical};
 
-const BASE_STEPS: usize = 4_000_000;
+const BASE_STEPS: usize = 1_000_000;
 const STEPS_PER_BYTE: usize = 200;
 
 pub(crate) struct Validator {
