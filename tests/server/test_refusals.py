@@ -105,7 +105,7 @@ def test_a_bad_body_route_or_model_has_its_status(tiny):
     for body in [b"", b"{", b"[]", b'{"messages": "\xff"}', b'{"a":' + b"[" * 100_000]:
         assert error_of(tiny.call(CHAT, body)) == (400, None)
     assert error_of(tiny.call(CHAT, b"", Content_Length="9000000"))[0] == 413
-    assert error_of(tiny.call("/v1/embeddings", {}))[0] == 404
+    assert error_of(tiny.call("/v1/audio/speech", {}))[0] == 404
     assert error_of(tiny.call(CHAT))[0] == 405
     assert error_of(tiny.call("/v1/models/%ff")) == (404, "model")
     with pytest.raises(openai.NotFoundError, match="only the model `tiny`"):
@@ -131,7 +131,7 @@ def test_every_refusal_reaches_a_client_that_sends_before_it_reads():
         for status, request, headers in [
             (401, (CHAT, large), {}),
             (403, (CHAT, large), {**key, "Origin": "https://app.example"}),
-            (404, ("/v1/embeddings", large), key),
+            (404, ("/v1/audio/speech", large), key),
             (405, (CHAT, large, "PUT"), key),
             (413, (CHAT, large), key),
             (413, (CHAT, iter([large])), key),
