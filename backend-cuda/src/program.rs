@@ -153,11 +153,13 @@ impl Program {
 
     fn replay(&mut self, shape: Shape, step: &Step, receipt: &mut Receipt) -> Result<()> {
         let rows = step.tokens.len();
-        let Captured { graph, tap } = &self.captured[&Bucket::of(&self.graph, rows, shape.shortlisted)];
+        let Captured { graph, taps } = &self.captured[&Bucket::of(&self.graph, rows, shape.shortlisted)];
         graph.launch()?;
-        let Some(tap) = *tap else { return Ok(()) };
-        let words = receipt.layout.reserve_tap(rows, tap.width as usize, tap.padded());
-        self.stagings[receipt.staging].results.receive(words, tap.data)
+        for tap in taps {
+            let words = receipt.layout.reserve_tap(rows, tap.width as usize, tap.padded());
+            self.stagings[receipt.staging].results.receive(words, tap.data)?;
+        }
+        Ok(())
     }
 
     fn run(

@@ -31,10 +31,11 @@ impl Bucket {
         Self { rows: bucket(rows), shortlisted: shortlisted && graph.samples() }
     }
 
-    /// All that a program captures. None if its steps are fed, or have a tap before the last op: a graph holds no copies.
+    /// All that a program captures. None if its steps are fed, or have a tap before another kind of op: a graph holds no copies.
     pub fn all(gpu: &Gpu, graph: &Graph, limits: &Limits) -> Vec<Self> {
         let embeds = graph.ops.iter().any(|op| matches!(op, Op::Embed { .. }));
-        let taps_early = graph.ops.iter().rev().skip(1).any(|op| matches!(op, Op::Tap(_)));
+        let is_tap = |op: &&Op| matches!(op, Op::Tap(_));
+        let taps_early = graph.ops.iter().rev().skip_while(is_tap).any(|op| is_tap(&op));
         if !gpu.launching.uses_graphs() || !embeds || taps_early {
             return Vec::new();
         }
@@ -63,8 +64,8 @@ pub fn is_plain_decode(step: &Step) -> bool {
 /// A step's launches, for replay.
 pub struct Captured {
     pub graph: CudaGraph,
-    /// A value to copy down after it.
-    pub tap: Option<Rows>,
+    /// The values to copy down after it.
+    pub taps: Vec<Rows>,
 }
 
 impl Captured {
@@ -75,7 +76,7 @@ impl Captured {
             Command::Logits(_) | Command::Tap(..) | Command::Feed(..) => Ok(()),
         };
         let graph = CudaGraph::new(gpu, || commands.iter().try_for_each(queue))?;
-        let tap = if let Some(Command::Tap(rows, _)) = commands.last() { Some(*rows) } else { None };
-        Ok(Self { graph, tap })
+        let tapped = |command: &Command| if let Command::Tap(rows, _) = command { Some(*rows) } else { None };
+        Ok(Self { graph, taps: commands.iter().filter_map(tapped).collect() })
     }
 }

@@ -23,13 +23,16 @@ pub struct Job<'a> {
 impl<'a> Job<'a> {
     pub fn new(folder: &'a Folder, settings: Settings, listener: Listener) -> Result<Self> {
         let source = folder.source();
-        if folder.checkpoint.config.embedding.is_some() {
-            let problem = "is an embedding model, by its modules.json, and the quantizer writes only language models; \
+        let found = block_on(folder.checkpoint.tensors(source, Comparison::Whole))?;
+        let (tensors, Saved { mut config, mut notices }) = found.ok_or_else(|| no_weights(source))?;
+        if !config.has_head {
+            let problem = "is an embedding model with no head, and the quantizer writes only language models; \
                            round it as it loads, with `serve --quantize int8`";
             return Err(Error::file(source.name(), problem));
         }
-        let found = block_on(folder.checkpoint.tensors(source, Comparison::Whole))?;
-        let (tensors, Saved { config, notices }) = found.ok_or_else(|| no_weights(source))?;
+        if let Ok(Some(_)) = std::mem::replace(&mut config.embedding, Ok(None)) {
+            notices.push("modules.json and its pooling are not copied, so the result only generates text".into());
+        }
         let blueprint = Blueprint::new(&config, context(&config));
         if let Some(method) = block_on(WeightPlan::new(&blueprint.recipes, None, &tensors, source))?.method() {
             let problem = format!("is already quantized, as {method}; give the model's dense folder");

@@ -26,9 +26,9 @@ pub struct EmbedOptions {
 }
 
 impl Model {
-    /// Whether this is an embedding model. One gives vectors and no answers, and any other model the reverse.
+    /// Whether the model gives embeddings. One that was saved as a whole language model generates text too.
     pub fn can_embed(&self) -> bool {
-        self.summary().embedding.is_some()
+        matches!(self.summary().embedding, Ok(Some(_)))
     }
 
     /// The vector of each text, in order. They are batched, with those of other threads too. A text that does not fit
@@ -97,11 +97,14 @@ impl<'a> Embedder<'a> {
         Ok(Self { model, prompt, shape: VectorShape { dimensions, normalizes: config.normalizes } })
     }
 
-    /// The model's settings, if it is an embedding model.
+    /// The model's settings, or why it gives no embeddings.
     pub fn config(model: &Model) -> Result<&EmbeddingConfig> {
-        let problem = "this model generates text, and gives no embeddings; \
-                       load one whose modules.json has a pooling, such as Qwen/Qwen3-Embedding-0.6B";
-        model.summary().embedding.as_ref().ok_or_else(|| Error::Request(problem.into()))
+        let reason = match &model.summary().embedding {
+            Ok(Some(config)) => return Ok(config),
+            Ok(None) => "load one whose modules.json has a pooling, such as Qwen/Qwen3-Embedding-0.6B".into(),
+            Err(error) => error.to_string(),
+        };
+        Err(Error::Request(format!("this model generates text, and gives no embeddings; {reason}")))
     }
 
     /// The tokens of the prompt and `text` as one string, with those that the tokenizer puts around it.
@@ -119,7 +122,7 @@ impl<'a> Embedder<'a> {
         if length == 0 {
             return Err(Error::Request("there is no token to embed; leave out empty inputs".into()).into());
         }
-        let request = Request { prompt: tokens, ..Request::default() };
+        let request = Request { prompt: tokens, embeds: true, ..Request::default() };
         request.check(summary.context, summary.vocabulary).map_err(Error::Request)?;
         Ok(request)
     }

@@ -81,13 +81,13 @@ impl Folder {
         let files = Files::new(&path);
         let mut checkpoint = block_on(Checkpoint::open(&files))?;
         // Not in `Checkpoint::open`, since the npm package gives no embeddings, and its caches lack these files.
-        checkpoint.config.embedding = block_on(EmbeddingConfig::open(&files, checkpoint.config.hidden))?;
+        checkpoint.config.embedding = block_on(EmbeddingConfig::open(&files, checkpoint.config.hidden));
         Ok(Self { checkpoint, files, chat_template: None })
     }
 
-    /// Has an embedding model end in its head, so that it gives logits.
+    /// Ignores any pooling, so that even a model that would only embed gives logits.
     pub fn with_head(mut self) -> Self {
-        self.checkpoint.config.embedding = None;
+        self.checkpoint.config.embedding = Ok(None);
         self
     }
 

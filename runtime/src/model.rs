@@ -110,7 +110,7 @@ impl Model {
 
     /// Whether the model has a chat template. A base model has none, and only continues text.
     pub fn can_chat(&self) -> bool {
-        self.prompter.can_chat() && !self.can_embed()
+        self.prompter.can_chat() && self.summary.has_head
     }
 
     /// Whether messages may have images.

@@ -33,8 +33,8 @@ struct Ranks {
     group: Communicator,
     timeout: StepTimeout,
     outputs: Registry<Output>,
-    /// An embedding model has no logits to join: after the last all-reduce, every rank taps the whole rows.
-    embeds: bool,
+    /// Whether each rank's first tap is its part of the logits.
+    has_head: bool,
 }
 
 /// Runs `load` for each shard on a thread of its own, since a backend need not be `Send`.
@@ -51,7 +51,7 @@ pub fn start(
         group: communicators[0].clone(),
         timeout: step_timeout.map_or(timeout, |given| timeout.given(given)),
         outputs: Registry::default(),
-        embeds: false,
+        has_head: true,
     };
     let load = Arc::new(load);
     let (announce, loaded) = channel();
@@ -80,7 +80,7 @@ pub fn start(
         rank.program = program.id;
     }
     let (program, vision_encoder, pooler, first) = loaded.remove(0);
-    all.embeds = pooler.is_some();
+    all.has_head = first.has_head;
     let mut summary = loaded.into_iter().map(|(.., summary)| summary).fold(first, join_summaries);
     summary.device = format!("{} ranks: {}", all.ranks.len(), summary.device);
     Ok(Compiled { backend: Box::new(all), program, vision_encoder, pooler, summary })
@@ -172,7 +172,7 @@ impl Ranks {
             task(*program, own)
         });
         let mut outputs = self.ask(tasks.collect())?;
-        if self.embeds {
+        if !self.has_head {
             return Ok(outputs.swap_remove(0));
         }
         let row_outputs = step.output_rows.iter().enumerate().map(|(index, output_row)| {
@@ -183,7 +183,9 @@ impl Ranks {
             let copy = output_row.wants_logits.then(|| logits.clone());
             RowOutput { token: output_row.sampling.sample(&mut logits), logits: copy }
         });
-        Ok(Output { row_outputs: row_outputs.collect(), taps: Vec::new() })
+        let row_outputs = row_outputs.collect();
+        // An embedding model's tap follows the last all-reduce, so every rank has the whole rows.
+        Ok(Output { row_outputs, taps: outputs[0].taps.split_off(1) })
     }
 }
 

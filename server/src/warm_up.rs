@@ -14,7 +14,8 @@ use crate::state::AppState;
 pub fn warm_up(state: &AppState) -> Result<()> {
     let vocabulary = state.model.summary().vocabulary;
     let word = state.tokenizer().encode("Hello")?.into_iter().find(|token| token.index() < vocabulary);
-    let request = Request { prompt: vec![word.unwrap_or(TokenId(0))], ..Request::default() };
+    let embeds = !state.model.summary().has_head;
+    let request = Request { prompt: vec![word.unwrap_or(TokenId(0))], embeds, ..Request::default() };
     let (listener, events) = channel();
     state.model.engine().submit(request, move |event| drop(listener.send(event)))?;
     let cause = match events.recv_timeout(state.settings.step_timeout) {

@@ -1,8 +1,11 @@
 //! The embedding model on the reference and the CPU, and what is refused in its folder.
 
-use halfbyte::{Backend, EmbedOptions, GenerateOptions, LoadOptions, Model};
+use halfbyte::{Backend, EmbedOptions, GenerateOptions, LoadOptions, Model, Report};
 use halfbyte_core::conformance::row_error;
-use halfbyte_test_kit::embeddings::{assert_embeddings, assert_embeddings_on_two_ranks, worst_embedding_error};
+use halfbyte_test_kit::embeddings::{
+    answer_tokens, assert_embeddings, assert_embeddings_on_two_ranks, assert_generates_while_it_embeds, start_answer,
+    whole_language_model, worst_embedding_error,
+};
 use halfbyte_test_kit::{
     Altered, EMBEDDER, Expected, F32_TOLERANCE, FRANCE, HostBackend, Tensor, checkpoint, halfbyte,
 };
@@ -42,6 +45,43 @@ fn embeddings_are_upstreams_in_batches_in_chunks_and_after_a_prefix_hit() {
 }
 
 #[test]
+fn a_whole_language_model_generates_while_it_embeds() {
+    for backend in HostBackend::all() {
+        assert_generates_while_it_embeds(&backend.options(2));
+    }
+}
+
+#[test]
+fn a_whole_language_model_with_a_head_of_its_own_chats_and_embeds() {
+    let untied = whole_language_model().config(|config| config["tie_word_embeddings"] = json!(false));
+    let folder = untied.tensors(|tensors| {
+        let table = &tensors["model.embed_tokens.weight"];
+        let head = Tensor::f32(&table.shape, &table.floats());
+        tensors.insert("lm_head.weight".into(), head);
+    });
+    let model = load(&folder.path).unwrap();
+    assert!(model.can_chat() && model.can_embed());
+    assert!(worst_embedding_error(&model) <= F32_TOLERANCE);
+    let plain = whole_language_model().without("modules.json");
+    assert_eq!(answer_tokens(start_answer(&model)), answer_tokens(start_answer(&load(&plain.path).unwrap())));
+}
+
+#[test]
+fn a_whole_language_model_is_benched_and_quantized_whatever_its_pooling() {
+    let quantized = |folder: Altered| {
+        halfbyte("bench", &folder.path)
+            .args(["--backend=cpu", "--prompt-tokens=8", "--new-tokens=4", "--runs=1"])
+            .succeeds();
+        let output = folder.home.path().join("quantized");
+        halfbyte("quantize", &folder.path).args(["--w-bits=8", "--backend=cpu", "-o"]).args([&output]).succeeds();
+        answer_tokens(start_answer(&load(&output).unwrap()))
+    };
+    let plain = quantized(whole_language_model().without("modules.json"));
+    assert_eq!(quantized(whole_language_model()), plain);
+    assert_eq!(quantized(whole_language_model().without(POOLING)), plain);
+}
+
+#[test]
 fn eval_gives_the_logits_of_an_embedding_models_tied_head() {
     assert!(Expected::of(EMBEDDER).worst_error(&checkpoint(EMBEDDER), &[]) <= F32_TOLERANCE);
 }
@@ -54,12 +94,11 @@ fn other_spellings_of_the_folder_give_the_same_vectors() {
         .json("modules.json", |modules| {
             modules[1]["type"] = json!("sentence_transformers.sentence_transformer.modules.pooling.Pooling");
         });
-    let prefixed = Altered::of(EMBEDDER).tensors(|tensors| {
-        *tensors = std::mem::take(tensors).into_iter().map(|(name, tensor)| (format!("model.{name}"), tensor)).collect()
-    });
+    let headless = whole_language_model().config(|config| config["tie_word_embeddings"] = json!(false));
     let untied = set("config.json", "tie_word_embeddings", json!(false));
-    for folder in [newer, prefixed, untied] {
-        assert!(worst_embedding_error(&load(&folder.path).unwrap()) <= F32_TOLERANCE);
+    for folder in [newer, headless, untied] {
+        let model = load(&folder.path).unwrap();
+        assert!(worst_embedding_error(&model) <= F32_TOLERANCE && !model.can_chat());
     }
 }
 
@@ -77,30 +116,56 @@ fn the_default_prompt_and_the_lack_of_a_normalize_module_are_followed() {
     assert!((length(&ours) - 128f32.sqrt()).abs() < 1e-3);
 }
 
-#[test]
-fn what_is_not_implemented_is_refused_by_name() {
+/// Copies of `folder` whose embedding settings are unsupported or damaged, each with words of the reason.
+fn unable_to_embed(folder: &Altered) -> Vec<(Altered, &'static str)> {
+    let set = |file: &str, name: &str, value: Value| folder.copy().json(file, |settings| settings[name] = value);
+    let cut = |file: &str| folder.copy().bytes(file, |bytes| bytes.truncate(9));
     let module = |index: usize, class: &str, path: &str| {
-        Altered::of(EMBEDDER).json("modules.json", |modules| modules[index] = json!({"type": class, "path": path}))
+        folder.copy().json("modules.json", |modules| modules[index] = json!({"type": class, "path": path}))
     };
-    for (folder, problem) in [
+    vec![
         (set(POOLING, "pooling_mode_lasttoken", json!(false)), "config.json: pooling by `mean` is not supported"),
         (set(POOLING, "pooling_mode_cls_token", json!(true)), "`cls_token` and `lasttoken`"),
         (set(POOLING, "pooling_mode", json!(["lasttoken", "max"])), "`lasttoken` and `max`"),
-        (Altered::of(EMBEDDER).without(POOLING), "has no 1_Pooling/config.json"),
+        (folder.copy().without(POOLING), "has no 1_Pooling/config.json"),
         (module(2, "sentence_transformers.models.Dense", "2_Dense"), "Dense in `2_Dense`"),
         (module(1, "custom_st.Pooling", "1_Pooling"), "custom_st.Pooling"),
         (set("config.json", "is_causal", json!(false)), "`is_causal` false"),
         (set("sentence_bert_config.json", "do_lower_case", json!(true)), "`do_lower_case` true"),
         (set("sentence_bert_config.json", "modality_config", json!({"message": {}})), "`modality_config`"),
         (set(PROMPTS, "default_prompt_name", json!("passage")), "no prompt `passage`; it has `query`, `document`"),
-    ] {
-        let error = load(&folder.path).err().expect(problem).to_string();
-        assert!(error.contains(problem), "{error}");
+        (cut("modules.json"), "modules.json: "),
+        (cut(POOLING), "1_Pooling/config.json: "),
+        (cut(PROMPTS), "config_sentence_transformers.json: "),
+    ]
+}
+
+#[test]
+fn a_model_that_can_neither_generate_nor_embed_is_refused_with_the_reason() {
+    for (folder, reason) in unable_to_embed(&Altered::of(EMBEDDER)) {
+        let error = load(&folder.path).err().expect(reason).to_string();
+        assert!(error.contains(reason), "{error}");
     }
 }
 
 #[test]
-fn a_model_either_embeds_or_generates() {
+fn a_whole_language_model_that_cannot_embed_says_why_and_generates() {
+    let plain = whole_language_model().without("modules.json");
+    let expected = answer_tokens(start_answer(&load(&plain.path).unwrap()));
+    let options = HostBackend::cpu().next().unwrap().options(1);
+    for (folder, reason) in unable_to_embed(&whole_language_model()) {
+        let mut is_told = false;
+        let listen = |report: Report| is_told |= matches!(report, Report::Notice(notice) if notice.contains(reason));
+        let model = Model::load_reporting(&folder.path, &options, listen).unwrap();
+        assert!(is_told && model.can_chat() && !model.can_embed(), "{reason}");
+        let error = embed(&model, FRANCE).unwrap_err();
+        assert!(matches!(&error, halfbyte::Error::Request(message) if message.contains(reason)), "{error}");
+        assert_eq!(answer_tokens(start_answer(&model)), expected, "{reason}");
+    }
+}
+
+#[test]
+fn a_model_needs_a_head_to_generate_and_a_pooling_to_embed() {
     let embedder = load(checkpoint(EMBEDDER)).unwrap();
     assert!(embedder.can_embed() && !embedder.can_chat());
     let refusal = embedder.generate(&embedder.raw_prompt(FRANCE).unwrap(), &GenerateOptions::default()).err().unwrap();

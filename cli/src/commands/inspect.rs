@@ -73,10 +73,10 @@ impl Inspect {
             }));
         }
         let attention = layer.attention();
-        let head = match (&config.embedding, config.tied) {
-            (Some(_), _) => "no head: an embedding model",
-            (None, true) => "tied head",
-            (None, false) => "own head",
+        let head = match (config.has_head, config.tied) {
+            (false, _) => "no head: an embedding model",
+            (true, true) => "tied head",
+            (true, false) => "own head",
         };
         let mut rows = vec![
             ("architecture", config.architecture.into()),

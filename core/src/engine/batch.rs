@@ -1,5 +1,6 @@
 //! A step in the making, and what comes of it.
 
+use super::pooler::Pooler;
 use super::vision::ImageSlice;
 use crate::step::{RowOutput, Step};
 
@@ -23,17 +24,16 @@ pub struct Budget {
 }
 
 /// What a step gave for each of its output rows.
-pub enum Results {
-    Sampled(Vec<RowOutput>),
-    /// An embedding model's vectors. One that is not finite is `None`.
-    Pooled(Vec<Option<Vec<f32>>>),
+pub struct Results<'a> {
+    /// Empty if the model has no head.
+    pub sampled: Vec<RowOutput>,
+    /// An embedding model's rows before the final norm, with what makes vectors of them.
+    pub tapped: Option<(Vec<f32>, &'a Pooler)>,
 }
 
-impl Results {
-    pub fn rows(&self) -> usize {
-        match self {
-            Self::Sampled(rows) => rows.len(),
-            Self::Pooled(rows) => rows.len(),
-        }
+impl Results<'_> {
+    /// An output row's vector, if it is finite. It is made on demand, since most rows of a step may be generating.
+    pub fn embedding(&self, output_row: usize) -> Option<Vec<f32>> {
+        self.tapped.as_ref().and_then(|(tap, pooler)| pooler.pool(tap, output_row))
     }
 }

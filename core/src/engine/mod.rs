@@ -63,7 +63,7 @@ impl Engine {
         }
     }
 
-    /// With a pooler the program is an embedding model's, and each request gets its prompt's [`Event::Embedding`].
+    /// With a pooler the program is an embedding model's, and a request may ask to [embed](Request::embeds).
     pub fn with_pooler(self, pooler: Option<Pooler>) -> Self {
         Self { pooler, ..self }
     }
@@ -73,11 +73,11 @@ impl Engine {
         if self.vision_encoder.is_none() && !request.tiles.is_empty() {
             return Err(Error::Request("the model takes only text; leave out the images".into()));
         }
-        let needs_head = request.max_tokens > 0 || request.logits_from.is_some();
-        if self.pooler.is_some() && needs_head {
-            return Err(Error::Request(EMBEDS_ONLY.into()));
+        match &self.pooler {
+            None if request.embeds => Err(Error::Request("the model gives no embeddings".into())),
+            Some(pooler) if pooler.replaces_head && !request.embeds => Err(Error::Request(EMBEDS_ONLY.into())),
+            _ => self.scheduler.add(id, request),
         }
-        self.scheduler.add(id, request)
     }
 
     /// Drops a request and frees its pages, even with steps in flight. An id that has already ended is ignored.
@@ -126,11 +126,9 @@ impl Engine {
         }
         self.idle = self.in_flight.is_empty();
         let Some(ticket) = self.in_flight.pop_front() else { return Ok(Vec::new()) };
-        let output = self.backend.read(ticket).await?;
-        Ok(self.scheduler.advance(match &self.pooler {
-            Some(pooler) => Results::Pooled(pooler.pool(&output.taps.concat())),
-            None => Results::Sampled(output.row_outputs),
-        }))
+        let mut output = self.backend.read(ticket).await?;
+        let tapped = output.taps.pop().zip(self.pooler.as_ref());
+        Ok(self.scheduler.advance(Results { sampled: output.row_outputs, tapped }))
     }
 
     async fn submit(&mut self, Batch { mut step, image_slices, .. }: Batch) -> Result<()> {

@@ -1,4 +1,4 @@
-//! The end of an embedding model. Its graph has no head, and taps each output row before the final norm.
+//! The end of an embedding model. Its graph's last op taps each output row before the final norm.
 
 /// Applies the final norm on the host. That is one row for each input, so no backend needs a kernel for it.
 #[derive(Clone, Debug)]
@@ -7,15 +7,15 @@ pub struct Pooler {
     pub gains: Vec<f32>,
     /// The norm's epsilon.
     pub epsilon: f32,
+    /// Whether the graph has no head, so that the model only embeds.
+    pub replaces_head: bool,
 }
 
 impl Pooler {
-    /// The vector of each tapped row, or `None` where a number is NaN or infinite.
-    pub(super) fn pool(&self, tap: &[f32]) -> Vec<Option<Vec<f32>>> {
-        tap.chunks(self.gains.len()).map(|row| self.rms_norm(row)).collect()
-    }
-
-    fn rms_norm(&self, row: &[f32]) -> Option<Vec<f32>> {
+    /// The vector of one tapped row, or `None` if a number is NaN or infinite.
+    pub(super) fn pool(&self, tap: &[f32], output_row: usize) -> Option<Vec<f32>> {
+        let width = self.gains.len();
+        let row = &tap[output_row * width..][..width];
         let mean_square = row.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>() / row.len() as f64;
         let scale = (mean_square + f64::from(self.epsilon)).sqrt().recip() as f32;
         let vector = Vec::from_iter(row.iter().zip(&self.gains).map(|(x, gain)| x * scale * gain));

@@ -5,8 +5,8 @@ use crate::image::Tile;
 use crate::sampling::{SamplingParams, TokenMask};
 use crate::{Error, TokenId};
 
-/// Why an embedding model refuses to generate.
-pub const EMBEDS_ONLY: &str = "this is an embedding model, by its modules.json, and generates no text; \
+/// Why an embedding model with no head refuses to generate.
+pub const EMBEDS_ONLY: &str = "this is an embedding model, saved without a head, and generates no text; \
                                use /v1/embeddings or `Model::embed`, or load a chat model";
 
 /// Names a request. The caller picks it, and does not reuse it while the request lives.
@@ -59,6 +59,8 @@ pub struct Request {
     pub guided: bool,
     /// `None` for a request that came alone.
     pub group: Option<GroupId>,
+    /// Ends with the prompt's [`Event::Embedding`], in place of an answer. `max_tokens` is then 0.
+    pub embeds: bool,
 }
 
 impl Request {
@@ -102,7 +104,7 @@ pub enum Event {
     Logprobs(Logprobs),
     /// The answer's next token.
     Token(TokenId),
-    /// From an embedding model, the prompt's last row after the final norm.
+    /// For a request that embeds, the prompt's last row after the final norm.
     Embedding(Vec<f32>),
     /// The answer is whole.
     Finished(FinishReason),

@@ -242,7 +242,7 @@ impl Scheduler {
     pub fn advance(&mut self, mut results: Results) -> Vec<(RequestId, Event)> {
         let step = self.steps_read;
         self.steps_read += 1;
-        let mut events = Vec::with_capacity(results.rows());
+        let mut events = Vec::with_capacity(results.sampled.len());
         self.running.retain_mut(|sequence| {
             let id = sequence.id;
             let report = |event| events.push((id, event));

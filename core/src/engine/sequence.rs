@@ -39,6 +39,7 @@ pub struct Sequence {
     logits_from: usize,
     /// See [`Request::logprobs`].
     logprobs: Option<usize>,
+    embeds: bool,
     allocation: Allocation,
     /// How many positions are in the cache, or will be once the submitted steps have run. A draft's do not count.
     scheduled: usize,
@@ -59,6 +60,7 @@ impl Sequence {
             content: Prompt { tokens: request.prompt, tiles: request.tiles },
             logits_from: request.logits_from.unwrap_or(usize::MAX),
             logprobs: request.logprobs,
+            embeds: request.embeds,
             allocation: Allocation::default(),
             scheduled: 0,
             in_flight: VecDeque::new(),
@@ -225,9 +227,10 @@ impl Sequence {
         }
         self.has_results = true;
         let own_rows = span.output_rows.clone();
-        let outcome = match results {
-            Results::Sampled(rows) => self.accept(&span, &mut rows[own_rows], &mut report),
-            Results::Pooled(rows) => accept_embedding(&mut rows[own_rows], &mut report),
+        let outcome = if self.embeds {
+            accept_embedding(results, own_rows, &mut report)
+        } else {
+            self.accept(&span, &mut results.sampled[own_rows], &mut report)
         };
         match outcome {
             Ok(finish) => {
@@ -294,12 +297,13 @@ impl Sequence {
 
 /// Only the span that ends a prompt has a row.
 fn accept_embedding(
-    rows: &mut [Option<Vec<f32>>],
+    results: &Results,
+    mut output_rows: Range<usize>,
     report: &mut impl FnMut(Event),
 ) -> Result<Option<FinishReason>, Error> {
-    let Some(row) = rows.last_mut() else { return Ok(None) };
+    let Some(row) = output_rows.next_back() else { return Ok(None) };
     let problem = "the model produced a NaN or infinite embedding; its weights are damaged or overflow";
-    report(Event::Embedding(row.take().ok_or_else(|| Error::Backend(problem.into()))?));
+    report(Event::Embedding(results.embedding(row).ok_or_else(|| Error::Backend(problem.into()))?));
     Ok(Some(FinishReason::Stop))
 }
 

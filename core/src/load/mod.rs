@@ -62,8 +62,10 @@ pub struct Summary {
     pub context: usize,
     /// The number of logits.
     pub vocabulary: usize,
-    /// Present for an embedding model.
-    pub embedding: Option<EmbeddingConfig>,
+    /// See [`Config::embedding`].
+    pub embedding: Result<Option<EmbeddingConfig>>,
+    /// See [`Config::has_head`].
+    pub has_head: bool,
     /// The memory that the weights take on the backend.
     pub resident_bytes: u64,
     /// The weight bytes that decoding one greedy token reads.
@@ -85,9 +87,9 @@ pub struct Summary {
 }
 
 impl Summary {
-    /// Fails for an embedding model, which is loaded with no head.
+    /// Fails for an embedding model that has no head.
     pub fn check_generates(&self) -> Result<()> {
-        if self.embedding.is_some() { Err(Error::Request(EMBEDS_ONLY.into())) } else { Ok(()) }
+        if self.has_head { Ok(()) } else { Err(Error::Request(EMBEDS_ONLY.into())) }
     }
 }
 
@@ -194,6 +196,9 @@ impl<'a> LoadPlan<'a> {
         if let (Some(method), None) = (declared.and_then(QuantizationConfig::method), plan.method()) {
             notices.push(format!("the settings say {method}, but every tensor is dense; loading them as dense"));
         }
+        if let Err(reason) = &config.embedding {
+            notices.push(format!("the model generates text, but gives no embeddings: {reason}"));
+        }
         Ok(Some(Self { source, config, blueprint, plan, constants, kv_format: KvFormat::F16, notices }))
     }
 
@@ -277,7 +282,8 @@ impl<'a> LoadPlan<'a> {
         }
         let mut pooler = None;
         if let Some(Norm { gains, epsilon }) = self.blueprint.pooling_norm {
-            pooler = Some(Pooler { gains: self.plan.read_numbers(gains, self.source).await?, epsilon });
+            let gains = self.plan.read_numbers(gains, self.source).await?;
+            pooler = Some(Pooler { gains, epsilon, replaces_head: !config.has_head });
         }
         if let Some(timeout) = workload.step_timeout {
             backend.set_step_timeout(timeout);
@@ -293,6 +299,7 @@ impl<'a> LoadPlan<'a> {
             context,
             vocabulary: config.vocabulary,
             embedding: config.embedding.clone(),
+            has_head: config.has_head,
             resident_bytes,
             bytes_per_token: self.blueprint.graph.weights().map(read_per_token).sum(),
             kv_budget_bytes: budget.bytes_of_pages(&limits.pages),

@@ -33,8 +33,10 @@ pub struct Config {
     pub chat: Option<ChatMl>,
     /// How it sees images.
     pub vision: Option<Arc<dyn Vision>>,
-    /// Present if it ends in a pooling, in place of the head.
-    pub embedding: Option<EmbeddingConfig>,
+    /// The pooling that the folder names, or why that cannot run.
+    pub embedding: Result<Option<EmbeddingConfig>>,
+    /// False for an embedding model that was not saved as a whole language model.
+    pub has_head: bool,
 }
 
 /// A dialect of ChatML.
@@ -67,7 +69,8 @@ impl Config {
             },
             chat: None,
             vision: None,
-            embedding: None,
+            embedding: Ok(None),
+            has_head: true,
         })
     }
 

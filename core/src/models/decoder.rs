@@ -22,7 +22,7 @@ pub struct Blueprint {
     pub recipes: Vec<Recipe>,
     /// What turns an image's tile into rows for port 0 of `graph`.
     pub tower: Option<Tower>,
-    /// An embedding model's final norm, which the host applies to the rows that `graph` taps.
+    /// An embedding model's final norm, which the host applies to the rows that `graph` taps last.
     pub pooling_norm: Option<Norm>,
 }
 
@@ -39,9 +39,12 @@ impl Blueprint {
         for index in 0..config.layers.len() {
             decoder.layer(index, index + 1 == config.layers.len());
         }
-        match config.embedding {
-            Some(_) => decoder.pooling(),
-            None => decoder.lm_head(table),
+        let norm = decoder.final_norm();
+        if config.has_head {
+            decoder.lm_head(table, norm);
+        }
+        if let Ok(Some(_)) = config.embedding {
+            decoder.pooling(norm);
         }
 
         let mut model = decoder.model;
@@ -110,7 +113,7 @@ impl<'a> Decoder<'a> {
     }
 
     fn embedding(&mut self) -> WeightId {
-        let is_head = self.config.tied && self.config.embedding.is_none();
+        let is_head = self.config.tied && self.config.has_head;
         let role = if is_head { self.head_role() } else { Role::Table };
         let table = self.vocabulary(role, self.config.names.embedding, self.is_sharded());
         self.model.recipes[table.0].is_table = true;
@@ -189,15 +192,14 @@ impl<'a> Decoder<'a> {
     }
 
     /// Only a sequence's last token has an output row, so the pooling is already done.
-    fn pooling(&mut self) {
-        self.model.pooling_norm = Some(self.final_norm());
+    fn pooling(&mut self, norm: Norm) {
+        self.model.pooling_norm = Some(norm);
         self.push(Op::Tap(self.residual));
     }
 
-    fn lm_head(&mut self, table: WeightId) {
+    fn lm_head(&mut self, table: WeightId, norm: Norm) {
         let &Config { names, tied, .. } = self.config;
         let input = self.residual;
-        let norm = self.final_norm();
         let head = if tied { table } else { self.vocabulary(self.head_role(), names.head, false) };
         if self.is_sharded() {
             let output = self.model.graph.value(Rows::Outputs, self.model.recipes[head.0].outputs());

@@ -60,7 +60,8 @@ impl Saved {
         comparison: Comparison,
     ) -> Result<Self> {
         let mut saved = Self { config: config.clone(), notices: Vec::new() };
-        saved.follow_names(tensors);
+        let is_base_model = saved.follow_names(tensors);
+        saved.follow_pooling(tensors, is_base_model)?;
         let rows = compared_rows(config.vocabulary, end_tokens, source, comparison);
         let followed = async {
             saved.follow_head(tensors, source, &rows).await?;
@@ -73,21 +74,35 @@ impl Saved {
         Ok(saved)
     }
 
-    /// As in transformers, a model that was saved without its head's class loads too.
-    fn follow_names(&mut self, tensors: &Tensors) {
+    /// As in transformers, a model that was saved without its head's class loads too. Says whether this is one.
+    fn follow_names(&mut self, tensors: &Tensors) -> bool {
         let has_layers = |names: Names| {
             let in_layers = format!("{}{}.", names.prefix, names.layers);
             tensors.starting_with(&in_layers).next().is_some()
         };
         let base = self.config.names.of_base_model();
-        if has_layers(self.config.names) || !has_layers(base) {
-            return;
+        let is_base_model = !has_layers(self.config.names) && has_layers(base);
+        if is_base_model {
+            self.config.names = base;
         }
-        self.config.names = base;
-        if self.config.embedding.is_none() {
+        is_base_model
+    }
+
+    /// A whole language model keeps its head, whatever its pooling. Any other is there to embed, and must be able to.
+    fn follow_pooling(&mut self, tensors: &Tensors, is_base_model: bool) -> Result<()> {
+        let Config { names, tied, .. } = self.config;
+        let head = format!("{}{}.", names.prefix, names.head);
+        let is_whole = !is_base_model && (tied || tensors.starting_with(&head).next().is_some());
+        if is_whole {
+            return Ok(());
+        }
+        if self.config.embedding.clone()?.is_some() {
+            self.config.has_head = false;
+        } else if is_base_model {
             let notice = "the tensors' names lack `model.`, as an embedding model's do; running it as a language model";
             self.notices.push(notice.into());
         }
+        Ok(())
     }
 
     /// As in transformers 5, a tied model keeps a head that differs, and ties to its head if that alone was saved.

@@ -18,7 +18,10 @@ use crate::program::halfbyte;
 pub use crate::any_backend::{
     a_window_gives_upstreams_logits_in_chunks_and_after_a_prefix_hit, every_depth_gives_the_same_tokens,
 };
-pub use crate::embeddings::embeddings_are_upstreams_in_batches_in_chunks_and_after_a_prefix_hit;
+pub use crate::embeddings::{
+    a_whole_language_model_generates_while_it_embeds,
+    embeddings_are_upstreams_in_batches_in_chunks_and_after_a_prefix_hit,
+};
 pub use crate::int8_cache::{
     a_nan_is_not_lost_in_an_int8_cache, an_int8_cache_gives_upstreams_answers_in_a_batch_with_drafts,
     an_int8_cache_holds_1_85_times_the_tokens,
@@ -36,6 +39,7 @@ macro_rules! any_gpu_tests {
             every_depth_gives_the_same_tokens
             a_window_gives_upstreams_logits_in_chunks_and_after_a_prefix_hit
             embeddings_are_upstreams_in_batches_in_chunks_and_after_a_prefix_hit
+            a_whole_language_model_generates_while_it_embeds
             a_seed_gives_the_references_tokens
             extreme_sampling_settings_give_the_best_tokens
             a_nan_anywhere_in_the_pass_is_an_error_and_not_token_zero

@@ -1,8 +1,7 @@
 //! What goes into a step, one step at a time.
 
-use super::toy::{Key, Toy, VOCABULARY, config, request};
+use super::toy::{Key, Toy, VOCABULARY, config, request, sampled};
 use crate::TokenId;
-use crate::engine::batch::Results;
 use crate::engine::scheduler::Scheduler;
 use crate::engine::{EngineConfig, Event, FinishReason, Request, RequestId};
 use crate::sampling::SamplingParams;
@@ -85,7 +84,7 @@ fn repetition_covers_the_prompt_but_presence_and_frequency_only_the_answer() {
     scheduler.add(RequestId(0), Request { sampling, ..request(1, 9) }).unwrap();
     for _ in 0..2 {
         scheduler.schedule();
-        scheduler.advance(Results::Sampled(vec![RowOutput { token: Some(TokenId(9)), logits: None }]));
+        scheduler.advance(sampled(vec![RowOutput { token: Some(TokenId(9)), logits: None }]));
     }
     assert_eq!(penalized(&mut scheduler), [2.0, 3.0, 3.0, 3.0, 3.0, 3.0, 3.0, 3.0, 3.0, 0.5]);
 }
@@ -97,8 +96,8 @@ fn a_row_with_nan_logits_fails_its_own_request_only() {
         scheduler.add(RequestId(id), request(3, 9)).unwrap();
     }
     scheduler.schedule();
-    let events = scheduler
-        .advance(Results::Sampled([None, Some(TokenId(4))].map(|token| RowOutput { token, logits: None }).into()));
+    let events =
+        scheduler.advance(sampled([None, Some(TokenId(4))].map(|token| RowOutput { token, logits: None }).into()));
     assert!(matches!(events[..], [(RequestId(0), Event::Failed(_)), (RequestId(1), Event::Token(TokenId(4)))]));
     assert_eq!(scheduler.stats().held_pages, 1);
 }
@@ -128,8 +127,7 @@ fn a_guided_request_waits_for_each_mask_and_holds_up_no_other() {
             output_rows.iter().map(|output_row| output_row.sampling.allowed.as_ref().map(|mask| mask.words()[0])),
         );
         assert_eq!(masks, Vec::from_iter(mask.map(|token| Some(1 << token)).into_iter().chain([None])));
-        scheduler
-            .advance(Results::Sampled(vec![RowOutput { token: Some(TokenId(9)), logits: None }; output_rows.len()]));
+        scheduler.advance(sampled(vec![RowOutput { token: Some(TokenId(9)), logits: None }; output_rows.len()]));
     }
 }
 
@@ -143,7 +141,7 @@ fn bias_and_a_minimum_length_add_to_penalties() {
     for expected in [[-1.0, -1e30, 5.0], [-1.0, 3.0, 4.0]] {
         let logits = penalized(&mut scheduler);
         assert_eq!([logits[0], logits[5], logits[8]], expected);
-        scheduler.advance(Results::Sampled(vec![RowOutput { token: Some(TokenId(8)), logits: None }]));
+        scheduler.advance(sampled(vec![RowOutput { token: Some(TokenId(8)), logits: None }]));
     }
 }
 

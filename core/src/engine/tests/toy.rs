@@ -55,6 +55,11 @@ pub fn config(rows: usize, output_rows: usize, pages: usize) -> EngineConfig {
     }
 }
 
+/// The results of a model that does not embed.
+pub fn sampled(rows: Vec<RowOutput>) -> Results<'static> {
+    Results { sampled: rows, tapped: None }
+}
+
 pub fn request(length: usize, max_tokens: usize) -> Request {
     Request { prompt: (0..length).map(|at| TokenId((at % 7) as u32)).collect(), max_tokens, ..Request::default() }
 }
@@ -104,7 +109,7 @@ impl Toy {
             assert!(stats.requests == 0 || stats.awaiting_masks > 0, "work must advance");
             return false;
         };
-        for (id, event) in self.scheduler.advance(Results::Sampled(output.row_outputs)) {
+        for (id, event) in self.scheduler.advance(sampled(output.row_outputs)) {
             self.events.entry(id).or_default().push(event);
         }
         true
