@@ -3,8 +3,8 @@
 use halfbyte::{Backend, EmbedOptions, GenerateOptions, LoadOptions, Model, Report};
 use halfbyte_core::conformance::row_error;
 use halfbyte_test_kit::embeddings::{
-    answer_tokens, assert_embeddings, assert_embeddings_on_two_ranks, assert_generates_while_it_embeds, start_answer,
-    whole_language_model, worst_embedding_error,
+    assert_embeddings, assert_embeddings_on_two_ranks, assert_generates_while_it_embeds, whole_language_model,
+    worst_embedding_error,
 };
 use halfbyte_test_kit::{
     Altered, EMBEDDER, Expected, F32_TOLERANCE, FRANCE, HostBackend, Tensor, checkpoint, halfbyte,
@@ -20,6 +20,18 @@ fn load(folder: impl AsRef<std::path::Path>) -> halfbyte::Result<Model> {
 
 fn embed(model: &Model, text: &str) -> halfbyte::Result<Vec<f32>> {
     Ok(model.embed(&[text], &EmbedOptions::default())?.remove(0))
+}
+
+/// The tokens of a greedy answer.
+fn answer(model: &Model) -> Vec<u32> {
+    let mut options = GenerateOptions::default();
+    options.max_tokens = Some(12);
+    options.temperature = Some(0.0);
+    options.ignore_eos = true;
+    let mut answer = model.generate(&model.raw_prompt(FRANCE).unwrap(), &options).unwrap();
+    answer.by_ref().for_each(|text| drop(text.unwrap()));
+    assert_eq!(answer.token_ids().len(), 12);
+    answer.token_ids().to_vec()
 }
 
 fn length(vector: &[f32]) -> f32 {
@@ -55,15 +67,13 @@ fn a_whole_language_model_generates_while_it_embeds() {
 fn a_whole_language_model_with_a_head_of_its_own_chats_and_embeds() {
     let untied = whole_language_model().config(|config| config["tie_word_embeddings"] = json!(false));
     let folder = untied.tensors(|tensors| {
-        let table = &tensors["model.embed_tokens.weight"];
-        let head = Tensor::f32(&table.shape, &table.floats());
-        tensors.insert("lm_head.weight".into(), head);
+        tensors.insert("lm_head.weight".into(), tensors["model.embed_tokens.weight"].clone());
     });
     let model = load(&folder.path).unwrap();
     assert!(model.can_chat() && model.can_embed());
     assert!(worst_embedding_error(&model) <= F32_TOLERANCE);
     let plain = whole_language_model().without("modules.json");
-    assert_eq!(answer_tokens(start_answer(&model)), answer_tokens(start_answer(&load(&plain.path).unwrap())));
+    assert_eq!(answer(&model), answer(&load(&plain.path).unwrap()));
 }
 
 #[test]
@@ -74,7 +84,7 @@ fn a_whole_language_model_is_benched_and_quantized_whatever_its_pooling() {
             .succeeds();
         let output = folder.home.path().join("quantized");
         halfbyte("quantize", &folder.path).args(["--w-bits=8", "--backend=cpu", "-o"]).args([&output]).succeeds();
-        answer_tokens(start_answer(&load(&output).unwrap()))
+        answer(&load(&output).unwrap())
     };
     let plain = quantized(whole_language_model().without("modules.json"));
     assert_eq!(quantized(whole_language_model()), plain);
@@ -151,7 +161,7 @@ fn a_model_that_can_neither_generate_nor_embed_is_refused_with_the_reason() {
 #[test]
 fn a_whole_language_model_that_cannot_embed_says_why_and_generates() {
     let plain = whole_language_model().without("modules.json");
-    let expected = answer_tokens(start_answer(&load(&plain.path).unwrap()));
+    let expected = answer(&load(&plain.path).unwrap());
     let options = HostBackend::cpu().next().unwrap().options(1);
     for (folder, reason) in unable_to_embed(&whole_language_model()) {
         let mut is_told = false;
@@ -160,7 +170,7 @@ fn a_whole_language_model_that_cannot_embed_says_why_and_generates() {
         assert!(is_told && model.can_chat() && !model.can_embed(), "{reason}");
         let error = embed(&model, FRANCE).unwrap_err();
         assert!(matches!(&error, halfbyte::Error::Request(message) if message.contains(reason)), "{error}");
-        assert_eq!(answer_tokens(start_answer(&model)), expected, "{reason}");
+        assert_eq!(answer(&model), expected, "{reason}");
     }
 }
 

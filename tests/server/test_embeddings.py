@@ -6,6 +6,7 @@ import http.server
 import json
 import math
 import os
+import shutil
 import struct
 import subprocess
 import threading
@@ -119,7 +120,7 @@ def test_the_key_and_the_models_name_are_checked(embedder):
         embedder.client.embeddings.create(model="other", input="a")
 
 
-def test_a_model_either_embeds_or_generates(embedder, tiny):
+def test_a_model_needs_a_head_to_generate_and_a_pooling_to_embed(embedder, tiny):
     assert [server.client.models.retrieve("tiny").can_embed for server in (embedder, tiny)] == [True, False]
     with pytest.raises(openai.BadRequestError, match="gives no embeddings"):
         embed(tiny, "a")
@@ -127,6 +128,20 @@ def test_a_model_either_embeds_or_generates(embedder, tiny):
         embedder.chat(FRANCE, stream=True)
     with pytest.raises(openai.BadRequestError, match="/v1/embeddings"):
         embedder.complete("a")
+
+
+def test_a_chat_model_with_a_pooling_chats_and_embeds_or_says_why_not(tiny, tmp_path):
+    folder = shutil.copytree(CHECKPOINTS / "qwen2-awq", tmp_path / "both")
+    shutil.copy(CHECKPOINTS / MODEL / "modules.json", folder)
+    answer = tiny.answer(temperature=0)
+    with Server(model=folder) as server:
+        assert server.answer(temperature=0) == answer
+        with pytest.raises(openai.BadRequestError, match="has no 1_Pooling"):
+            embed(server, "a")
+    shutil.copytree(CHECKPOINTS / MODEL / "1_Pooling", folder / "1_Pooling")
+    with Server(model=folder) as server:
+        assert server.answer(temperature=0) == answer
+        assert math.hypot(*embed(server, "a").data[0].embedding) == pytest.approx(1)
 
 
 def test_a_full_server_refuses_and_a_client_that_leaves_ends_its_work():

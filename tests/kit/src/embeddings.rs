@@ -1,8 +1,12 @@
 //! Tests of the embedding model on a real backend, which the host's backends and the GPUs' all pass.
 
-use halfbyte::internal::Workload;
-use halfbyte::{Backend, EmbedOptions, GenerateOptions, Generation, LoadOptions, Model};
+use std::collections::BTreeMap;
+
+use halfbyte::internal::{Fetch, Folder, Workload, compile};
+use halfbyte::{Backend, EmbedOptions, LoadOptions, Model};
+use halfbyte_core::TokenId;
 use halfbyte_core::conformance::row_error;
+use halfbyte_core::engine::{Event, Request, RequestId};
 
 use crate::altered::Altered;
 use crate::checkpoints::{EMBEDDER, F32_TOLERANCE, FRANCE, open, options_for};
@@ -46,35 +50,49 @@ pub fn whole_language_model() -> Altered {
     })
 }
 
-/// The answer is under way before the texts arrive, so they share steps with it.
+/// A text joins every other step of an answer, which must be that of the same folder with no pooling.
 pub fn assert_generates_while_it_embeds(options: &LoadOptions) {
-    let folder = whole_language_model();
-    let model = Model::load(&folder.path, options).unwrap();
-    let answer = start_answer(&model);
-    let error = worst_embedding_error(&model);
-    println!("{} on {:?} ranks, with a head: {error:.5}", model.backend(), options.tensor_parallel);
-    assert!(error <= F32_TOLERANCE, "{error}");
-    let tokens = answer_tokens(answer);
-    drop(model);
+    let expected = Expected::of(EMBEDDER);
+    let upstream = &expected.tensors["embeddings"];
+    let vectors = upstream.floats();
+    let cases = expected.embeddings.iter().zip(vectors.chunks(upstream.shape[1]));
+    let (texts, theirs): (Vec<_>, Vec<_>) =
+        cases.filter(|(case, _)| case.prompt_name.is_none()).map(|(case, vector)| (&*case.text, vector)).unzip();
 
-    let plain = folder.without("modules.json");
-    assert_eq!(tokens, answer_tokens(start_answer(&Model::load(&plain.path, options).unwrap())));
+    let (tokens, ours) = interleave(&whole_language_model(), options, &texts);
+    assert_eq!((tokens.len(), ours.len()), (ANSWER_TOKENS, theirs.len()));
+    assert_eq!(tokens, interleave(&whole_language_model().without("modules.json"), options, &[]).0);
+    for (ours, theirs) in ours.values().zip(theirs) {
+        let length = ours.iter().map(|x| x * x).sum::<f32>().sqrt();
+        let error = row_error(&Vec::from_iter(ours.iter().map(|x| x / length)), theirs);
+        println!("{:?} on {:?} ranks, with a head: {error:.5}", options.backend, options.tensor_parallel);
+        assert!(error <= F32_TOLERANCE, "{error}");
+    }
 }
 
-/// A greedy answer of a fixed length.
-pub fn start_answer(model: &Model) -> Generation {
-    let mut options = GenerateOptions::default();
-    options.max_tokens = Some(ANSWER_TOKENS);
-    options.temperature = Some(0.0);
-    options.ignore_eos = true;
-    model.generate(&model.raw_prompt(FRANCE).unwrap(), &options).unwrap()
-}
-
-/// Waits for all the tokens of [`start_answer`].
-pub fn answer_tokens(mut answer: Generation) -> Vec<u32> {
-    answer.by_ref().for_each(|text| drop(text.unwrap()));
-    assert_eq!(answer.token_ids().len(), ANSWER_TOKENS);
-    answer.token_ids().to_vec()
+/// A greedy answer's tokens, and each text's vector by its number.
+fn interleave(folder: &Altered, options: &LoadOptions, texts: &[&str]) -> (Vec<TokenId>, BTreeMap<u64, Vec<f32>>) {
+    let folder = Folder::open(&folder.path, Fetch::Everything, &mut |_| {}).unwrap();
+    let tokenizer = folder.tokenizer().unwrap();
+    let request = |text| Request { prompt: tokenizer.encode_raw_prompt(text).unwrap(), ..Request::default() };
+    let (mut engine, _) = compile(&folder, options, Workload::default()).unwrap().into_engine();
+    engine.add(RequestId(0), Request { max_tokens: ANSWER_TOKENS, ..request(FRANCE) }).unwrap();
+    let mut arrivals = (1..).zip(texts).flat_map(|arrival| [None, Some(arrival)]);
+    let mut tokens = Vec::new();
+    let mut vectors = BTreeMap::new();
+    while engine.stats().requests > 0 {
+        if let Some((id, text)) = arrivals.next().flatten() {
+            engine.add(RequestId(id), Request { embeds: true, ..request(text) }).unwrap();
+        }
+        for (RequestId(id), event) in pollster::block_on(engine.step()).unwrap() {
+            match event {
+                Event::Token(token) => tokens.push(token),
+                Event::Embedding(vector) => drop(vectors.insert(id, vector)),
+                _ => {}
+            }
+        }
+    }
+    (tokens, vectors)
 }
 
 /// The worst error beside sentence-transformers, of a model that should be [`EMBEDDER`] in all that matters.
