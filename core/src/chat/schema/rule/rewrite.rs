@@ -10,6 +10,7 @@ use serde_json::{Map, Value, json};
 use super::alternatives::Alternatives;
 use super::shape::Shape;
 use super::{numbers, strings};
+use crate::chat::schema::MAX_PROPERTIES;
 use crate::chat::schema::parsed::fuel::{Exhausted, Fuel};
 use crate::chat::schema::parsed::graph::{Graph, Id, Keyword};
 use crate::chat::schema::parsed::value::{Types, weight};
@@ -166,7 +167,7 @@ impl Writer<'_> {
             Keyword::PropertyNames(schema) => Some(schema),
             _ => None,
         }));
-        let listed_keys = self.listed(&key_schemas)?;
+        let listed_keys = self.listed(&key_schemas)?.filter(|keys| keys.len() <= MAX_PROPERTIES);
         let required = HashSet::<&String>::from_iter(shape.required());
         let (min, max) = shape.size(Types::OBJECT);
         let is_full = max.is_some_and(|max| max <= required.len() as u64);
@@ -200,10 +201,8 @@ impl Writer<'_> {
         }
         // llguidance counts optional properties only as far as one, and only in a closed object.
         let counts_to = |size: u64| possible == needed || (rest == false && patterns.is_empty() && size == needed + 1);
-        let sizes = [("minProperties", Some(min).filter(|&min| min > needed)), ("maxProperties", max)];
-        let sizes = Vec::from_iter(
-            sizes.into_iter().filter_map(|(name, size)| Some((name, size.filter(|&size| counts_to(size))?))),
-        );
+        let min = Some(min).filter(|&min| min > needed && counts_to(min));
+        let max = max.filter(|&max| counts_to(max));
         let mut schema = json!({
             "type": "object",
             "properties": properties,
@@ -211,8 +210,10 @@ impl Writer<'_> {
             "patternProperties": patterns,
             "additionalProperties": rest,
         });
-        for (name, size) in sizes {
-            schema[name] = size.into();
+        for (keyword, size) in [("minProperties", min), ("maxProperties", max)] {
+            if let Some(size) = size {
+                schema[keyword] = size.into();
+            }
         }
         Ok(Some(schema))
     }
@@ -240,8 +241,8 @@ impl Writer<'_> {
             return Ok((patterns, rest));
         }
         let each = keys.into_iter().map(strings::key_pattern).map(|key| self.fuel().spend_on(&key).map(|()| key));
-        let any = each.collect::<Result<Vec<_>, _>>()?.join("|");
-        Ok((Map::from_iter((!any.is_empty()).then_some((any, rest))), false.into()))
+        let each = each.collect::<Result<Vec<_>, _>>()?;
+        Ok((Map::from_iter((!each.is_empty()).then(|| (each.join("|"), rest))), false.into()))
     }
 
     fn pattern_properties(&mut self, shape: &Shape) -> Result<Map<String, Value>, Exhausted> {
