@@ -121,7 +121,9 @@ impl Serve {
             console::notice("--eager-mode changes nothing: only CUDA records graphs");
         }
         self.describe(&model);
-        self.choose_call_syntax(model.prompter_mut());
+        if model.summary().check_generates().is_ok() {
+            self.choose_call_syntax(model.prompter_mut());
+        }
         if api_keys.is_empty() && !listener.local_addr()?.ip().is_loopback() {
             console::notice("anyone who can reach this port can use the model; --api-keys prevents that");
         }

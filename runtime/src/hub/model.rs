@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use halfbyte_core::checkpoint::EmbeddingConfig;
 use halfbyte_core::{Error, Result};
 
 use super::api::{Api, Listing};
@@ -53,10 +54,11 @@ impl HubModel {
         let damaged = files_that_are(Condition::Damaged);
         let cached = current.filter(|snapshot| damaged.is_empty() && snapshot.can_serve(&documents, weights));
         // A commit never changes, so for a whole copy of one the hub can only supply hashes.
-        let is_final = id.commit().is_some()
-            && cached.as_ref().is_some_and(|snapshot| snapshot.unaccounted(&documents).is_empty());
+        let is_final =
+            id.commit().is_some() && cached.as_ref().is_some_and(|snapshot| in_doubt(snapshot, &documents).is_empty());
         if let Some(snapshot) = &cached
             && is_final
+            && snapshot.unaccounted(&documents).is_empty()
             && files_that_are(Condition::Unidentified).is_empty()
         {
             return Ok(snapshot.folder());
@@ -97,10 +99,16 @@ fn document_name(name: &str) -> Result<FileName> {
     FileName::parse(name).ok_or_else(|| Error::Download(format!("{name:?} is not a path inside a repository")))
 }
 
+/// The documents that the cache may lack. Those of embedding models do not count: few models have them, and the first
+/// release kept no record of them.
+fn in_doubt<'a>(snapshot: &Snapshot, documents: &'a [FileName]) -> Vec<&'a str> {
+    snapshot.unaccounted(documents).into_iter().filter(|name| !EmbeddingConfig::FILES.contains(name)).collect()
+}
+
 /// Another program may have cached only the documents that it needed, and without the hub nobody can say whether the
 /// rest exist. Refusing would make most such caches useless offline.
 fn use_unchecked(id: &ModelId, snapshot: &Snapshot, documents: &[FileName], report: Reporter) -> PathBuf {
-    let names = snapshot.unaccounted(documents).join(", ");
+    let names = in_doubt(snapshot, documents).join(", ");
     if !names.is_empty() {
         report(Report::Notice(&format!(
             "the cached copy of {id} has no {names}; run once online to fetch any that exist"

@@ -90,7 +90,10 @@ pub async fn embeddings(
     let runs = stream::iter(requests).map(|request| run(&record, Request { group, ..request }, shape));
     let vectors: Vec<_> = runs.buffered(window).try_collect().await?;
 
-    let item = move |(index, vector): (usize, Vec<f32>)| json!({ "object": "embedding", "index": index, "embedding": encoding.write(&vector) });
+    let item = move |(index, vector): (usize, Vec<f32>)| {
+        let embedding = encoding.write(&vector);
+        json!({ "object": "embedding", "index": index, "embedding": embedding })
+    };
     let tokens = record.stats().prompt_tokens;
     let answer = LazyJson::object([
         ("object", json!("list").into()),

@@ -1,6 +1,5 @@
 //! Arguments from JavaScript, and errors for it.
 
-use halfbyte_core::chat::{Hint, Problem};
 use halfbyte_core::{Error, Result};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -17,11 +16,6 @@ const OPTION_OF_FLAG: [(&str, &str); 5] = [
 
 pub fn reword(message: &str) -> String {
     OPTION_OF_FLAG.iter().fold(message.to_owned(), |message, (flag, option)| message.replace(flag, option))
-}
-
-/// A problem in the words of the package.
-pub fn explain(problem: Problem) -> Error {
-    problem.into_error(|hint| (hint == Hint::RaiseContext).then_some("raise `contextLength`"))
 }
 
 pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use halfbyte_core::Result;
-use halfbyte_core::chat::{self, Answer, ChatRequest, Content, GenerateOptions, Prompter};
+use halfbyte_core::chat::{self, Answer, ChatRequest, Content, GenerateOptions, Hint, Problem, Prompter};
 use halfbyte_core::checkpoint::read_documents;
 use halfbyte_core::engine::{Engine, Prompt, RequestId};
 use halfbyte_core::image::check_count;
@@ -11,11 +10,12 @@ use halfbyte_core::load::{Host, LoadPlan, Summary, Weights, Workload, no_weights
 use halfbyte_core::models::Checkpoint;
 use halfbyte_core::text;
 use halfbyte_core::weights::Bits;
+use halfbyte_core::{Error, Result};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use wasm_bindgen::prelude::*;
 
-use crate::boundary::{describe, explain, parse, reword, thrown};
+use crate::boundary::{describe, parse, reword, thrown};
 use crate::devices::{DeviceOptions, public_name};
 use crate::files::{Files, Folder};
 use crate::pictures::{Picture, TileCache};
@@ -102,6 +102,11 @@ impl Question {
         options.ignore_eos = self.ignore_eos == Some(true);
         options
     }
+}
+
+/// A problem in the words of the package.
+fn explain(problem: Problem) -> Error {
+    problem.into_error(|hint| (hint == Hint::RaiseContext).then_some("raise `contextLength`"))
 }
 
 /// A loaded model.

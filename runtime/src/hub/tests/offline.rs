@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use halfbyte_core::checkpoint::EmbeddingConfig;
 use serde_json::json;
 
 use super::fixture::*;
@@ -82,4 +83,16 @@ fn refusal_is_not_hidden_by_the_cache() {
     hub.assert_fetches();
     hub.intercept(|_, _| Response::new(401, ""));
     hub.assert_fails(&["401", "HF_HUB_OFFLINE=1"]);
+}
+
+#[test]
+fn pinned_copy_with_no_record_of_embedding_settings_needs_no_hub() {
+    let mut hub = Fixture::new();
+    hub.assert_fetches();
+    hub.intercept(|_, _| Response::new(401, ""));
+    let documents = [&DOCUMENTS, EmbeddingConfig::FILES].concat();
+    let pinned = format!("owner/name@{FIRST}");
+    hub.model(&pinned).fetch(&documents, true, &mut |_| {}).unwrap();
+    hub.set("HF_HUB_OFFLINE", 1);
+    hub.model(&pinned).fetch(&documents, true, &mut |report| panic!("{report:?}")).unwrap();
 }
