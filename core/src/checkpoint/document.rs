@@ -21,8 +21,11 @@ impl Document {
     pub fn new(path: impl Into<String>, bytes: Vec<u8>) -> Result<Self> {
         let path = path.into();
         refuse_lfs_pointer(&path, &bytes)?;
-        let text = decode(bytes).ok_or_else(|| Error::file(&path, "is not UTF-8 text; save it as UTF-8"))?;
-        Ok(Self { path, text })
+        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+        if is_malformed {
+            return Err(Error::file(path, "is not UTF-8 text; save it as UTF-8"));
+        }
+        Ok(Self { path, text: text.into_owned() })
     }
 
     /// The file's name, without its folder.
@@ -44,20 +47,6 @@ impl Document {
     /// An error that names this file.
     pub fn error(&self, problem: impl ToString) -> Error {
         Error::file(&self.path, problem)
-    }
-}
-
-/// encoding_rs does this in one call, but links the tables of every legacy encoding: a tenth of the wasm's download.
-fn decode(bytes: Vec<u8>) -> Option<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, []) = bytes.as_chunks() else { return None };
-        char::decode_utf16(pairs.iter().copied().map(unit)).map(Result::ok).collect()
-    };
-    match &bytes[..] {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] => String::from_utf8(rest.to_vec()).ok(),
-        _ => String::from_utf8(bytes).ok(),
     }
 }
 
