@@ -6,7 +6,8 @@ import { after, test } from "node:test";
 import { QWEN_05B, madeUp } from "./made-up.js";
 import { CHECKPOINTS, FRANCE, PARIS, WEB, expected, launch, packagePage, serve } from "./rig.js";
 
-const ALL = readdirSync(CHECKPOINTS).filter((name) => !["expected", "images", "qwen3-embedding"].includes(name));
+const WITHOUT_UPSTREAM_CHATS = ["expected", "images", "qwen2-agent", "qwen3-embedding"];
+const ALL = readdirSync(CHECKPOINTS).filter((name) => !WITHOUT_UPSTREAM_CHATS.includes(name));
 /** The software adapter is slow, so it gets only these chats. A model's chats run as one batch. */
 const ON_WEBGPU = {
   "internvl2-awq": [2, 5],
