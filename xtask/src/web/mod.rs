@@ -52,6 +52,8 @@ pub fn cargo(verb: &str) -> Result<Command> {
     let mut cargo = command("cargo", &format!("{verb} --locked --package halfbyte-wasm --target {WASM}"));
     cargo.args(["--lib", "--examples", "--config", THREADS_CONFIG]).env("RUSTC_BOOTSTRAP", "1");
     cargo.env("PATH", path).env_remove("RUSTC").env_remove("CARGO");
+    // rustup points this at its compiler's library, whose sysroot any rustc of the same version would then take.
+    cargo.env_remove("LD_LIBRARY_PATH");
     Ok(cargo)
 }
 
