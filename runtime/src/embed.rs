@@ -8,7 +8,7 @@ use halfbyte_core::checkpoint::EmbeddingConfig;
 use halfbyte_core::engine::{Event, Request};
 use halfbyte_core::{Error, Result, TokenId};
 
-use crate::engine_thread::{RequestHandle, stopped};
+use crate::engine_thread::{CancelOnDrop, stopped};
 use crate::model::Model;
 use crate::reply::public_error;
 
@@ -146,14 +146,15 @@ impl VectorShape {
 
 /// One text in the engine. Dropping it stops the work.
 struct Running {
-    handle: RequestHandle,
+    _guard: CancelOnDrop,
     events: Receiver<Option<Event>>,
 }
 
 impl Running {
     fn start(model: &Model, request: Request) -> Result<Self> {
         let (listener, events) = channel();
-        Ok(Self { handle: model.engine().submit(request, move |event| drop(listener.send(event)))?, events })
+        let handle = model.engine().submit(request, move |event| drop(listener.send(event)))?;
+        Ok(Self { _guard: CancelOnDrop(handle), events })
     }
 
     fn wait(self) -> Result<Vec<f32>> {
@@ -164,11 +165,5 @@ impl Running {
                 _ => {}
             }
         }
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        self.handle.cancel();
     }
 }

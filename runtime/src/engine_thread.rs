@@ -65,6 +65,15 @@ impl RequestHandle {
     }
 }
 
+/// Cancels its request when it is dropped.
+pub struct CancelOnDrop(pub RequestHandle);
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        self.0.cancel();
+    }
+}
+
 /// An engine that any thread can use.
 pub struct EngineThread {
     commands: Sender<Command>,

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use halfbyte::internal::{RequestHandle, stopped};
+use halfbyte::internal::{CancelOnDrop, RequestHandle, stopped};
 use halfbyte_core::TokenId;
 use halfbyte_core::chat::{Answer, Delta, Finish};
 use halfbyte_core::engine::{Event, Logprobs, Request};
@@ -125,14 +125,6 @@ struct Task {
     prefilling: Option<watch::Sender<()>>,
     outputs: UnboundedSender<ApiResult<SequenceOutput>>,
     backlog: Arc<Backlog>,
-}
-
-pub struct CancelOnDrop(pub RequestHandle);
-
-impl Drop for CancelOnDrop {
-    fn drop(&mut self) {
-        self.0.cancel();
-    }
 }
 
 impl Task {
