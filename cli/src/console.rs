@@ -2,12 +2,27 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 use halfbyte::Report;
 use halfbyte::internal::{Summary, readable_bytes};
 use halfbyte_core::chat::Problem;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+/// How standard error is written, if not as plain lines.
+#[derive(PartialEq, Eq)]
+pub enum Style {
+    /// Only errors, and what the user asked for.
+    Quiet,
+}
+
+static STYLE: OnceLock<Style> = OnceLock::new();
+
+/// A command calls this once, before it writes anything.
+pub fn set_style(style: Style) {
+    STYLE.set(style).ok();
+}
 
 /// Writes part of a result at once.
 pub fn emit(text: impl Display) -> Result<()> {
@@ -28,8 +43,20 @@ pub fn emit_table(rows: &[(&str, String)]) -> Result<()> {
     Ok(())
 }
 
-pub fn log(line: impl Display) {
+/// Writes a line that the user asked for, and so also under `--quiet`.
+pub fn tell(line: impl Display) {
     writeln!(io::stderr(), "{line}").ok();
+}
+
+pub fn log(line: impl Display) {
+    if STYLE.get() != Some(&Style::Quiet) {
+        tell(line);
+    }
+}
+
+/// Writes an error with its causes.
+pub fn error(error: impl Display) {
+    tell(format_args!("error: {error:#}"));
 }
 
 pub fn notice(line: impl Display) {
@@ -88,6 +115,9 @@ fn download_bar(file: &str, done: u64, total: u64) -> ProgressBar {
 
 /// A bar that shows only on a terminal, and leaves nothing behind.
 pub fn progress_bar(total: u64, template: &str) -> ProgressBar {
+    if STYLE.get().is_some() {
+        return ProgressBar::hidden();
+    }
     let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
     ProgressBar::new(total).with_style(style).with_finish(ProgressFinish::AndClear)
 }

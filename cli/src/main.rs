@@ -74,7 +74,7 @@ fn main() -> ExitCode {
         // A closed pipe means that the reader, such as `head`, has all that it wants.
         Err(error) if console::is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
-            console::log(format_args!("error: {error:#}"));
+            console::error(&error);
             ExitCode::from(if error.is::<flags::Usage>() { 2 } else { 1 })
         }
     }

@@ -53,7 +53,7 @@ impl Chat {
                 let path = Path::new(path.trim().trim_matches(['"', '\'']));
                 match input::check_vision(&model, path).and_then(|()| input::read_image(path)) {
                     Ok(image) => images.push(image),
-                    Err(refusal) => console::log(format_args!("error: {refusal:#}")),
+                    Err(refusal) => console::error(refusal),
                 }
                 continue;
             }
@@ -75,7 +75,7 @@ impl Chat {
                         console::emit("\n")?;
                         conversation.turns.push([question, Message::assistant(text)]);
                     }
-                    Err(refusal @ Error::Request(_)) => console::log(format_args!("error: {refusal}")),
+                    Err(refusal @ Error::Request(_)) => console::error(refusal),
                     Err(failure) => return Err(failure.into()),
                 },
             }

@@ -1,31 +1,18 @@
-//! Flags that several commands share.
+//! Which model is loaded, and where it runs.
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
-use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use halfbyte::internal::{Fetch, Folder, Summary, Weights, WgpuKernels, Workload, compile};
-use halfbyte::{Backend, GenerateOptions, Image, KvCache, LoadOptions, Model, Quantize};
+use halfbyte::{Backend, KvCache, LoadOptions, Model, Quantize};
 use halfbyte_core::engine::Engine;
-use halfbyte_core::image::check_count;
-use halfbyte_core::sampling::SamplingParams;
 use halfbyte_cpu::Kernels;
 
-use crate::{console, input};
-
-/// A mistake in the command line that the parser cannot see.
-#[derive(Debug)]
-pub struct Usage(pub String);
-
-impl std::fmt::Display for Usage {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        out.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Usage {}
+use super::Usage;
+use crate::console;
 
 #[derive(Clone, Copy, ValueEnum)]
 enum BackendName {
@@ -138,11 +125,6 @@ pub struct LoadFlags {
     wgpu_kernels: Option<WgpuKernels>,
 }
 
-/// Parses a whole number from 1 to `max`.
-pub fn count(max: u64) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=max)
-}
-
 fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
     all: [T; N],
     name_of: fn(T) -> &'static str,
@@ -208,105 +190,4 @@ pub fn load_engine(folder: &Folder, options: &LoadOptions, workload: Workload) -
     }
     console::describe(&summary);
     Ok((engine, summary))
-}
-
-#[derive(Args)]
-pub struct SamplingFlags {
-    /// 0 always takes the best token [default, as for the next four: the model's generation_config.json]
-    #[arg(long, value_name = "T", allow_negative_numbers = true)]
-    temperature: Option<f32>,
-    /// Keep this many of the best tokens; 0 keeps all
-    #[arg(long, value_name = "K")]
-    top_k: Option<usize>,
-    /// Keep the fewest best tokens whose probabilities reach this sum
-    #[arg(long, value_name = "P", allow_negative_numbers = true)]
-    top_p: Option<f32>,
-    /// Drop tokens less than this share as likely as the best
-    #[arg(long, value_name = "P", allow_negative_numbers = true)]
-    min_p: Option<f32>,
-    /// Divide the logits of tokens in the prompt or the answer; 1 is off
-    #[arg(long, value_name = "X", allow_negative_numbers = true)]
-    repetition_penalty: Option<f32>,
-    /// Subtract once from the logits of tokens in the answer
-    #[arg(long, value_name = "X", allow_negative_numbers = true)]
-    presence_penalty: Option<f32>,
-    /// Subtract for each time that a token is in the answer
-    #[arg(long, value_name = "X", allow_negative_numbers = true)]
-    frequency_penalty: Option<f32>,
-    /// The same seed gives the same answer [default: a new one]
-    #[arg(long, value_name = "N")]
-    seed: Option<u64>,
-}
-
-impl SamplingFlags {
-    pub fn options(&self) -> Result<GenerateOptions> {
-        let mut options = GenerateOptions::default();
-        options.temperature = self.temperature;
-        options.top_k = self.top_k;
-        options.top_p = self.top_p;
-        options.min_p = self.min_p;
-        options.repetition_penalty = self.repetition_penalty;
-        options.presence_penalty = self.presence_penalty;
-        options.frequency_penalty = self.frequency_penalty;
-        options.seed = self.seed;
-        options.sampling(SamplingParams::default()).check().map_err(Usage)?;
-        Ok(options)
-    }
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Answering")]
-pub struct AnswerFlags {
-    /// Continue the text as it is, with no chat template
-    #[arg(long)]
-    pub raw: bool,
-    /// A system message
-    #[arg(long, value_name = "TEXT", conflicts_with = "raw", allow_hyphen_values = true)]
-    pub system: Option<String>,
-    /// An image for a vision model; repeatable
-    #[arg(long, value_name = "FILE", conflicts_with = "raw")]
-    image: Vec<PathBuf>,
-    /// The most tokens in the answer [default: to the end of the context]
-    #[arg(long, value_name = "N")]
-    max_tokens: Option<usize>,
-    #[command(flatten)]
-    sampling: SamplingFlags,
-    /// End the answer before this text; repeatable
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    stop: Vec<String>,
-    /// Go on past the model's end tokens
-    #[arg(long)]
-    ignore_eos: bool,
-}
-
-impl AnswerFlags {
-    pub fn options(&self) -> Result<GenerateOptions> {
-        let mut options = self.sampling.options()?;
-        options.max_tokens = self.max_tokens;
-        options.stop.clone_from(&self.stop);
-        options.ignore_eos = self.ignore_eos;
-        Ok(options)
-    }
-
-    pub fn images(&self) -> Result<Vec<Image>> {
-        check_count(self.image.len())?;
-        self.image.iter().map(|path| input::read_image(path)).collect()
-    }
-
-    /// Refuses images for a model that cannot take them.
-    pub fn check_vision(&self, model: &Model) -> Result<()> {
-        self.image.first().map_or(Ok(()), |path| input::check_vision(model, path))
-    }
-
-    /// Whether prompts go through the chat template. A base model has none, which the user is told.
-    pub fn uses_template(&self, model: &Model) -> Result<bool> {
-        model.summary().check_generates()?;
-        if !self.raw && !model.can_chat() {
-            if self.system.is_some() {
-                bail!("the model has no chat template, so --system has no place to go; put it in the prompt");
-            }
-            console::notice("the model has no chat template, so it continues the raw text");
-        }
-        Ok(!self.raw && model.can_chat())
-    }
 }

@@ -1,0 +1,28 @@
+//! Flags that several commands share.
+
+mod answer;
+mod load;
+mod sampling;
+
+use clap::builder::RangedU64ValueParser;
+
+pub use answer::AnswerFlags;
+pub use load::{BackendFlags, HubFlags, LoadFlags, load_engine, open_folder};
+pub use sampling::SamplingFlags;
+
+/// A mistake in the command line that the parser cannot see.
+#[derive(Debug)]
+pub struct Usage(pub String);
+
+impl std::fmt::Display for Usage {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
+/// Parses a whole number from 1 to `max`.
+pub fn count(max: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=max)
+}
