@@ -55,6 +55,7 @@ fn microseconds_per_step(batch: usize, sampling: SamplingParams) -> Result<f64> 
         context: CONTEXT,
         vocabulary: VOCABULARY,
         speculation_budget: 8,
+        idle_cache_tokens: None,
     };
     let backend = NullBackend { random: Random::new(1), in_flight: VecDeque::new() };
     let mut engine = Engine::new(Box::new(backend), ProgramId(0), None, config);

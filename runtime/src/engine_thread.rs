@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -16,8 +16,11 @@ use halfbyte_core::{Error, Result};
 /// How long a step waits for a guided request's mask. Most take less, and would otherwise miss every other step.
 const MASK_PATIENCE: Duration = Duration::from_micros(500);
 
-/// Hears a request's events on the engine's thread, so it must not block. `None` says that it was cancelled.
-type Listener = Box<dyn Fn(Option<Event>) + Send>;
+struct Listener {
+    /// Takes a request's events on the engine's thread, so it must not block. `None` says that it was cancelled.
+    hear: Box<dyn Fn(Option<Event>) + Send>,
+    started: Arc<OnceLock<Instant>>,
+}
 
 enum Command {
     Add(RequestId, Box<Request>, Listener),
@@ -51,9 +54,15 @@ impl SharedStatus {
 pub struct RequestHandle {
     id: RequestId,
     commands: Sender<Command>,
+    started: Arc<OnceLock<Instant>>,
 }
 
 impl RequestHandle {
+    /// When the request's first step began. It is known before the first event.
+    pub fn started(&self) -> Option<Instant> {
+        self.started.get().copied()
+    }
+
     /// See [`Engine::guide`].
     pub fn guide(&self, allowed: TokenMask) {
         self.commands.send(Command::Guide(self.id, allowed)).ok();
@@ -106,7 +115,7 @@ impl EngineThread {
                 {
                     shared.get().failure = Some(error.clone());
                     for listener in listeners.values() {
-                        listener(Some(Event::Failed(error.clone())));
+                        (listener.hear)(Some(Event::Failed(error.clone())));
                     }
                 }
             }
@@ -119,8 +128,10 @@ impl EngineThread {
     /// Queues a request. `listener` must not block.
     pub fn submit(&self, request: Request, listener: impl Fn(Option<Event>) + Send + 'static) -> Result<RequestHandle> {
         let id = RequestId(self.next_id.fetch_add(1, Ordering::Relaxed));
-        self.commands.send(Command::Add(id, Box::new(request), Box::new(listener))).map_err(|_| stopped())?;
-        Ok(RequestHandle { id, commands: self.commands.clone() })
+        let started = Arc::default();
+        let listener = Listener { hear: Box::new(listener), started: Arc::clone(&started) };
+        self.commands.send(Command::Add(id, Box::new(request), listener)).map_err(|_| stopped())?;
+        Ok(RequestHandle { id, commands: self.commands.clone(), started })
     }
 
     /// How it is doing. This answers even while a step hangs.
@@ -160,26 +171,30 @@ fn serve(
             match command {
                 Command::Add(id, request, listener) => match engine.add(id, *request) {
                     Ok(()) => drop(listeners.insert(id, listener)),
-                    Err(error) => listener(Some(Event::Failed(error))),
+                    Err(error) => (listener.hear)(Some(Event::Failed(error))),
                 },
                 Command::Guide(id, allowed) => engine.guide(id, allowed),
                 Command::Cancel(id) => {
                     if let Some(listener) = listeners.remove(&id) {
                         engine.cancel(id);
-                        listener(None);
+                        (listener.hear)(None);
                     }
                 }
                 Command::Stop => return Ok(()),
             }
         }
 
-        *status.get() = Status { stats: engine.stats(), stepping_since: Some(Instant::now()), failure: None };
+        let step_began = Instant::now();
+        *status.get() = Status { stats: engine.stats(), stepping_since: Some(step_began), failure: None };
         let events = pollster::block_on(engine.step())?;
         *status.get() = Status { stats: engine.stats(), stepping_since: None, failure: None };
+        for listener in engine.started().iter().filter_map(|id| listeners.get(id)) {
+            listener.started.set(step_began).ok();
+        }
         for (id, event) in events {
             let last = matches!(event, Event::Finished(_) | Event::Failed(_));
             if let Some(listener) = listeners.get(&id) {
-                listener(Some(event));
+                (listener.hear)(Some(event));
             }
             if last {
                 listeners.remove(&id);

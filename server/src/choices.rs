@@ -58,6 +58,15 @@ impl SequenceOutput {
     }
 }
 
+/// OpenAI's word for how a sequence ended.
+pub fn finish_name(finish: &Finish) -> &'static str {
+    match finish {
+        Finish::Length => "length",
+        Finish::ToolCalls => "tool_calls",
+        _ => "stop",
+    }
+}
+
 pub struct Choices {
     outputs: UnboundedReceiver<ApiResult<SequenceOutput>>,
     unfinished: usize,
@@ -84,14 +93,14 @@ impl Choices {
                 prefill_done = prefilling.subscribe();
             }
             let mut prefill_done = prefill_done.clone();
-            let sender = sender.clone();
-            let task = Task {
+            let mut task = Task {
                 record: Arc::clone(record),
                 index,
                 names,
                 prefilling,
                 outputs: sender.clone(),
                 backlog: Arc::clone(&backlog),
+                finish_reason: "abort",
             };
             tasks.spawn(async move {
                 // A repeat waits for the first sequence's prefill, to find the prompt in the prefix cache.
@@ -99,7 +108,8 @@ impl Choices {
                     prefill_done.changed().await.ok();
                 }
                 if let Err(error) = task.run(job, guide).await {
-                    sender.send(Err(error)).ok();
+                    task.finish_reason = "error";
+                    task.outputs.send(Err(error)).ok();
                 }
             });
         }
@@ -125,10 +135,18 @@ struct Task {
     prefilling: Option<watch::Sender<()>>,
     outputs: UnboundedSender<ApiResult<SequenceOutput>>,
     backlog: Arc<Backlog>,
+    /// What the sequence is counted as, if the task ends now.
+    finish_reason: &'static str,
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.record.state.metrics.finished.get_or_create(&[("reason", self.finish_reason)]).inc();
+    }
 }
 
 impl Task {
-    async fn run(mut self, Job { request, mut answer, .. }: Job, mut guide: Option<Guide>) -> ApiResult<()> {
+    async fn run(&mut self, Job { request, mut answer, .. }: Job, mut guide: Option<Guide>) -> ApiResult<()> {
         let state = Arc::clone(&self.record.state);
         let prompt_tokens = request.prompt.len();
         let mut last_token_at = None;
@@ -152,7 +170,7 @@ impl Task {
                 continue;
             }
             match last_token_at.replace(Instant::now()) {
-                None => self.count_prompt(prompt_tokens, answer.cached_tokens),
+                None => self.count_prompt(&handle.0, prompt_tokens, answer.cached_tokens),
                 Some(last) if token.is_some() => state.metrics.next_token.observe(last.elapsed().as_secs_f64()),
                 Some(_) => {}
             }
@@ -162,7 +180,9 @@ impl Task {
                 stats.reasoning_tokens += answer.reasoning_tokens() - earlier_reasoning_tokens;
                 state.metrics.output_tokens.inc();
             }
-            self.outputs.send(Ok(SequenceOutput::new(self.index, deltas))).ok();
+            let output = SequenceOutput::new(self.index, deltas);
+            self.finish_reason = output.finish().map_or(self.finish_reason, finish_name);
+            self.outputs.send(Ok(output)).ok();
             if answer.finish_reason.is_none() {
                 guide = send_mask(guide, token, &handle.0).await?;
             }
@@ -171,8 +191,8 @@ impl Task {
     }
 
     /// Counts a prompt once, as OpenAI does, however many choices it has.
-    fn count_prompt(&mut self, tokens: usize, cached: usize) {
-        self.record.count_first_result();
+    fn count_prompt(&mut self, sequence: &RequestHandle, tokens: usize, cached: usize) {
+        self.record.count_first_result(sequence);
         if self.prefilling.take().is_some() {
             self.record.count_prompt(tokens, cached);
         }

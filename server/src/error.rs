@@ -20,6 +20,8 @@ pub struct ApiError {
     message: String,
     param: Option<String>,
     code: Option<&'static str>,
+    /// Whether the message may hold some of a prompt or an answer, and so must stay out of the log.
+    may_quote: bool,
 }
 
 fn shortened(text: impl Display) -> String {
@@ -27,13 +29,23 @@ fn shortened(text: impl Display) -> String {
 }
 
 impl ApiError {
+    /// An error in the server's own words.
     pub fn new(status: StatusCode, message: impl Display) -> Self {
-        Self { status, message: shortened(message), param: None, code: None }
+        Self { status, message: shortened(message), param: None, code: None, may_quote: false }
+    }
+
+    /// An error whose message may quote the request.
+    pub fn quoting(status: StatusCode, message: impl Display) -> Self {
+        Self { may_quote: true, ..Self::new(status, message) }
+    }
+
+    pub fn quoting_nothing(self) -> Self {
+        Self { may_quote: false, ..self }
     }
 
     /// A 400, whose message is the field's name and then `problem`.
     pub fn invalid(field: &str, problem: impl Display) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, format_args!("`{field}` {problem}")).about(field)
+        Self::quoting(StatusCode::BAD_REQUEST, format_args!("`{field}` {problem}")).about(field)
     }
 
     pub fn about(self, field: &str) -> Self {
@@ -46,6 +58,16 @@ impl ApiError {
 
     pub fn message(&self) -> &str {
         &self.message
+    }
+
+    /// As much of the message as may be logged.
+    pub fn cause(&self) -> String {
+        if !self.may_quote {
+            return self.message.clone();
+        }
+        let subject = self.param.as_ref().map_or("the request".into(), |field| format!("`{field}`"));
+        let code = self.code.map(|code| format!(": {code}")).unwrap_or_default();
+        format!("{subject} cannot be used{code}")
     }
 
     pub fn has_code(&self, code: &str) -> bool {
@@ -93,9 +115,9 @@ impl FieldNames {
             Subject::Schema => self.schema.into(),
             Subject::Option(name) => name.into(),
         };
-        let refusal = ApiError::new(StatusCode::BAD_REQUEST, problem.message(&field, advise)).about(&field);
+        let refusal = ApiError::quoting(StatusCode::BAD_REQUEST, problem.message(&field, advise)).about(&field);
         match problem {
-            Problem::ContextFull { .. } => refusal.code("context_length_exceeded"),
+            Problem::ContextFull { .. } => refusal.code("context_length_exceeded").quoting_nothing(),
             Problem::SchemaViolated(..) => refusal.code("json_validate_failed"),
             Problem::Field(..) | Problem::Other(Error::Request(_)) => refusal,
             Problem::Other(failure) => failure.into(),
@@ -113,8 +135,10 @@ pub fn advise(hint: Hint) -> Option<&'static str> {
 
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
-        let is_clients_fault = matches!(error, Error::Request(_));
-        Self::new(if is_clients_fault { StatusCode::BAD_REQUEST } else { StatusCode::INTERNAL_SERVER_ERROR }, error)
+        match error {
+            Error::Request(_) => Self::quoting(StatusCode::BAD_REQUEST, error),
+            _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
+        }
     }
 }
 
@@ -133,7 +157,7 @@ impl IntoResponse for ApiError {
             _ => None,
         };
         response.headers_mut().extend(advice.map(|(name, value)| (name, HeaderValue::from_static(value))));
-        // An API with another shape of error writes the body again from this.
+        // The log takes the cause from this, and an API with another shape of error writes the body again.
         response.extensions_mut().insert(self);
         response
     }

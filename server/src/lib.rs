@@ -13,9 +13,11 @@ mod grammar;
 mod http;
 mod image_source;
 mod light_pool;
+mod log;
 mod metrics;
 mod presence;
 mod record;
+mod server;
 mod settings;
 mod state;
 mod store;
@@ -23,37 +25,9 @@ mod threads;
 mod unknown_fields;
 mod warm_up;
 
-use std::net::TcpListener;
-use std::sync::Arc;
-
-use halfbyte::{Error, Model, Result};
-
 pub use arenas::limit_arenas;
 pub use error::advise;
 pub use grammar::{TRIAL_COMMAND, run_trial};
-use light_pool::LightPool;
+pub use log::{Entry, RequestEntry, timestamp};
+pub use server::{Offline, Reply, Server};
 pub use settings::Settings;
-use state::AppState;
-use threads::{MAX_BLOCKING_THREADS, MAX_LIGHT_THREADS, STACK_BYTES};
-use warm_up::warm_up;
-
-/// Serves until a signal has been drained, or until the engine fails. The program must have [`TRIAL_COMMAND`].
-pub fn serve(listener: TcpListener, model: Model, settings: Settings) -> Result<()> {
-    let cannot = |cause: std::io::Error| Error::Backend(format!("the server cannot run: {cause}"));
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        // Workers are few, because the CPU backend wants the cores, and they only move small pieces of text.
-        .worker_threads(2)
-        .max_blocking_threads(MAX_BLOCKING_THREADS)
-        .thread_stack_size(STACK_BYTES)
-        .enable_all()
-        .build()
-        .map_err(cannot)?;
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let light_pool = LightPool::new(cores.min(MAX_LIGHT_THREADS), STACK_BYTES).map_err(cannot)?;
-    let state = Arc::new(AppState::new(model, settings, light_pool));
-    let outcome = warm_up(&state).and_then(|()| runtime.block_on(http::run(listener, &state)).map_err(cannot)?);
-    runtime.shutdown_background();
-    // Dropping the model waits for its step, which may never end.
-    std::mem::forget(state);
-    outcome
-}

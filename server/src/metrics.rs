@@ -14,22 +14,29 @@ pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; cha
 pub struct Metrics {
     /// By route and status.
     pub requests: Family<[(&'static str, String); 2], Counter>,
+    /// Sequences, by finish reason.
+    pub finished: Family<[(&'static str, &'static str); 1], Counter>,
     pub prompt_tokens: Counter,
     pub cached_tokens: Counter,
     pub output_tokens: Counter,
+    pub latency: Histogram,
+    pub queue_time: Histogram,
     pub first_token: Histogram,
     pub next_token: Histogram,
 }
 
 impl Metrics {
     pub fn new() -> Self {
-        // The buckets run from 1 ms to 131 s.
-        let seconds = || Histogram::new(exponential_buckets(0.001, 2.0, 18));
+        // The buckets run from 1 ms to 17 minutes.
+        let seconds = || Histogram::new(exponential_buckets(0.001, 2.0, 21));
         Self {
             requests: Family::default(),
+            finished: Family::default(),
             prompt_tokens: Counter::default(),
             cached_tokens: Counter::default(),
             output_tokens: Counter::default(),
+            latency: seconds(),
+            queue_time: seconds(),
             first_token: seconds(),
             next_token: seconds(),
         }
@@ -60,6 +67,9 @@ impl Metrics {
             ("kv_cache_capacity_tokens", "The KV cache in all", model.summary().limits.kv_tokens()),
         ];
         all.register("requests", "Requests that have ended", self.requests.clone());
+        all.register("sequences_finished", "Sequences that have ended", self.finished.clone());
+        all.register("request_latency_seconds", "From a request's arrival to its end", self.latency.clone());
+        all.register("request_queue_time_seconds", "From its arrival to its first step", self.queue_time.clone());
         all.register("time_to_first_token_seconds", "From a request's arrival", self.first_token.clone());
         all.register("time_per_output_token_seconds", "Between two tokens of a sequence", self.next_token.clone());
         for (name, help, counter) in counters {

@@ -26,8 +26,6 @@ use crate::unknown_fields::UnknownFields;
 const LIGHT_BYTES: usize = 64 << 10;
 /// As many tiles as one request can have: 1.3 GB, at 448 pixels a side.
 const MAX_QUEUED_TILES: usize = MAX_IMAGES * (MAX_TILES + 1);
-/// For the stored responses of all keys together.
-const MAX_STORED_BYTES: usize = 256 << 20;
 
 pub struct AppState {
     pub model: Model,
@@ -65,7 +63,7 @@ impl AppState {
             started: chrono::Utc::now().timestamp(),
             draining: AtomicBool::new(false),
             cut_off: SetOnce::new(),
-            responses: ResponseStore::new(MAX_STORED_BYTES),
+            responses: ResponseStore::new(settings.stored_bytes),
             light_pool,
             heavy_work: Arc::new(Semaphore::new(2)),
             downloads: Arc::new(Semaphore::new(MAX_BLOCKING_THREADS / 2)),

@@ -3,17 +3,19 @@
 use std::collections::HashSet;
 use std::sync::{Mutex, PoisonError};
 
+use crate::log::{Entry, Log};
+
 /// A client can make up names for ever.
 const MAX_NAMES: usize = 64;
 const MAX_CHARACTERS: usize = 64;
 
 pub struct UnknownFields {
     named: Mutex<HashSet<String>>,
-    log: fn(&str),
+    log: Log,
 }
 
 impl UnknownFields {
-    pub fn new(log: fn(&str)) -> Self {
+    pub fn new(log: Log) -> Self {
         Self { named: Mutex::default(), log }
     }
 
@@ -27,7 +29,7 @@ impl UnknownFields {
         let path = String::from_iter(path.take(MAX_CHARACTERS));
         if !named.contains(&path) {
             let last = if named.len() + 1 == MAX_NAMES { "; no more will be named" } else { "" };
-            (self.log)(&format!("note: ignoring the unknown field \"{}\"{last}", path.escape_default()));
+            (self.log)(Entry::Warning(&format!("ignoring the unknown field \"{}\"{last}", path.escape_default())));
             named.insert(path);
         }
     }

@@ -13,7 +13,7 @@ use halfbyte_core::TokenId;
 use halfbyte_core::engine::Request;
 use halfbyte_core::image::Tile;
 use halfbyte_core::load::CacheSize;
-use halfbyte_server::{Settings, serve};
+use halfbyte_server::{Server, Settings};
 use serde_json::{Value, json};
 
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -39,22 +39,6 @@ fn submit_broken_request(model: &Model) -> RequestHandle {
     model.engine().submit(request, |_| {}).unwrap()
 }
 
-fn settings() -> Settings {
-    Settings {
-        name: "tiny".into(),
-        api_keys: Vec::new(),
-        origins: Vec::new(),
-        media_hosts: Vec::new(),
-        streams_tool_calls: false,
-        max_sequences: 8,
-        client_timeout: PATIENCE,
-        step_timeout: PATIENCE,
-        drain_timeout: PATIENCE,
-        logs_routine: false,
-        log: |_| {},
-    }
-}
-
 /// Sends a request in HTTP/1.0, whose reply ends with the connection.
 fn send(address: SocketAddr, route: &str, body: Option<Value>) -> TcpStream {
     let body = body.map(|body| body.to_string()).unwrap_or_default();
@@ -74,7 +58,7 @@ fn requests_get_an_error_and_the_server_fails_after_two_seconds_of_503() {
     let broken = submit_broken_request(&model);
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
-    let server = thread::spawn(move || serve(listener, model, settings()));
+    let server = thread::spawn(move || Server::listen(listener, Settings::new("tiny".into()))?.serve(model));
     let get = |path: &str| reply(send(address, &format!("GET {path}"), None));
     let chat = |stream: bool| {
         let endless = json!({ "messages": "Hello", "ignore_eos": true, "stream": stream });

@@ -40,6 +40,8 @@ pub struct Prompter {
     pictures: Option<ImageProcessor>,
     /// The name of the syntax that the user wants calls in.
     wanted_syntax: Option<String>,
+    /// Template variables for the requests that do not set them.
+    default_variables: Map<String, Value>,
     /// These two are found when first needed, since most chats need neither.
     dialect: OnceLock<Dialect>,
     efforts: OnceLock<Vec<Effort>>,
@@ -77,6 +79,7 @@ impl Prompter {
             real_tokens: is_head_padded.then(|| (0..tokenizer.vocabulary() as u32).map(TokenId).collect()),
             tokenizer: Arc::new(tokenizer),
             wanted_syntax: None,
+            default_variables: Map::new(),
             dialect: OnceLock::new(),
             efforts: OnceLock::new(),
         })
@@ -89,6 +92,12 @@ impl Prompter {
         self.wanted_syntax = is_known.then_some(name);
         self.dialect.take();
         is_known
+    }
+
+    /// Sets template variables that a request's own, and its wishes about thinking, overrule.
+    pub fn set_default_variables(&mut self, mut variables: Map<String, Value>) {
+        set_switches(&mut variables, None);
+        self.default_variables = variables;
     }
 
     /// The name of the syntax that the model's own calls are read in, if they can be.
@@ -205,6 +214,9 @@ impl Prompter {
             variables.entry(EFFORT_VARIABLE).or_insert(json!(effort));
         }
         variables.entry("add_generation_prompt").or_insert((request.ending == Ending::NewTurn).into());
+        for (name, value) in &self.default_variables {
+            variables.entry(name).or_insert_with(|| value.clone());
+        }
         variables
     }
 

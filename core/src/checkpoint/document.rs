@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
 
 use crate::{Error, Result};
 
@@ -47,6 +48,16 @@ impl Document {
     /// An error that names this file.
     pub fn error(&self, problem: impl ToString) -> Error {
         Error::file(&self.path, problem)
+    }
+}
+
+/// Lays `patch` over `base`. Objects are merged at every depth, and any other value replaces the one before.
+pub fn merge_json(base: &mut Map<String, Value>, patch: &Map<String, Value>) {
+    for (name, value) in patch {
+        match (base.entry(name).or_insert(Value::Null), value) {
+            (Value::Object(inner), Value::Object(patch)) => merge_json(inner, patch),
+            (old, _) => old.clone_from(value),
+        }
     }
 }
 

@@ -20,6 +20,10 @@ impl<'a> Fields<'a> {
         Ok(Some(Self { document, object }))
     }
 
+    pub fn object_mut(&mut self) -> &mut Map<String, Value> {
+        &mut self.object
+    }
+
     pub fn error(&self, problem: impl ToString) -> Error {
         self.document.error(problem)
     }

@@ -25,7 +25,7 @@ mod weight_files;
 mod zero_points;
 
 pub use declared::QuantizationConfig;
-pub use document::{Document, Documents, refuse_lfs_pointer};
+pub use document::{Document, Documents, merge_json, refuse_lfs_pointer};
 pub use embedding::EmbeddingConfig;
 pub(crate) use fields::Fields;
 pub use generation::GenerationDefaults;

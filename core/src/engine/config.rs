@@ -16,4 +16,6 @@ pub struct EngineConfig {
     pub vocabulary: usize,
     /// Drafts fill steps up to this many rows. 0 switches speculation off.
     pub speculation_budget: usize,
+    /// The cache evicts before it touches more memory, once it keeps this many tokens that no sequence holds.
+    pub idle_cache_tokens: Option<usize>,
 }

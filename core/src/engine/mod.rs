@@ -111,6 +111,11 @@ impl Engine {
         self.idle
     }
 
+    /// The requests that the last [`Self::step`] took from the queue, for the first time or after a preemption.
+    pub fn started(&self) -> &[RequestId] {
+        &self.scheduler.started
+    }
+
     /// Submits as many steps as may be in flight, and then reads the oldest, so the device works while the caller deals
     /// with the events. An error is the backend's, and every later call returns it too.
     pub async fn step(&mut self) -> Result<Vec<(RequestId, Event)>> {
@@ -121,6 +126,7 @@ impl Engine {
     }
 
     async fn submit_and_read(&mut self) -> Result<Vec<(RequestId, Event)>> {
+        self.scheduler.started.clear();
         while let Some(batch) = self.scheduler.schedule() {
             self.submit(batch).await?;
         }

@@ -26,6 +26,8 @@ pub struct Scheduler {
     waiting: VecDeque<Sequence>,
     /// The oldest first, as [`Self::rank_running`] counts age.
     running: Vec<Sequence>,
+    /// Those that have left the queue since this was last cleared.
+    pub started: Vec<RequestId>,
     steps_scheduled: u64,
     steps_read: u64,
     reused_tokens: u64,
@@ -57,10 +59,11 @@ impl Scheduler {
             config.context = config.context.min(longest_sequence(pool, pages));
         }
         Self {
-            memory: SequenceMemory::new(&config.pools, &config.limits.pages),
+            memory: SequenceMemory::new(&config.pools, &config.limits.pages, config.idle_cache_tokens),
             config,
             waiting: VecDeque::new(),
             running: Vec::new(),
+            started: Vec::new(),
             steps_scheduled: 0,
             steps_read: 0,
             reused_tokens: 0,
@@ -230,6 +233,7 @@ impl Scheduler {
             sequence.release(&mut self.memory);
             return false;
         }
+        self.started.push(sequence.id);
         self.reused_tokens += reused as u64;
         self.running.extend(self.waiting.remove(place));
         if group.is_some() {

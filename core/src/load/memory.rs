@@ -11,6 +11,8 @@ use crate::{Error, Result};
 pub enum CacheSize {
     /// Of the memory that the weights and working space leave.
     Percent(f64),
+    /// Of the free memory, for the weights and working space too, as vLLM counts.
+    PercentWithWeights(f64),
     /// However much memory that takes.
     Tokens(usize),
 }
@@ -26,6 +28,16 @@ pub enum FreeMemory {
     Device(u64),
     /// The system's, if that is known.
     Host(Option<u64>),
+}
+
+impl FreeMemory {
+    fn part(self, percent: f64) -> Self {
+        let part = |bytes: u64| (bytes as f64 * percent / 100.0) as u64;
+        match self {
+            Self::Device(bytes) => Self::Device(part(bytes)),
+            Self::Host(bytes) => Self::Host(bytes.map(part)),
+        }
+    }
 }
 
 /// The memory that is left for the KV cache.
@@ -48,9 +60,10 @@ impl KvBudget {
     ) -> Result<Self> {
         let percent = match size {
             Some(CacheSize::Percent(percent)) => percent,
-            Some(CacheSize::Tokens(_)) => 100.0,
+            Some(CacheSize::PercentWithWeights(_) | CacheSize::Tokens(_)) => 100.0,
             None => USUAL_PERCENT,
         };
+        let free = if let Some(CacheSize::PercentWithWeights(percent)) = size { free.part(percent) } else { free };
         let bytes = kv_bytes(free, weight_bytes, needs, percent)?;
         let mut budget = Self { bytes, pools: pools.iter().copied().zip(needs.pools.clone()).collect(), sequences };
         if let Some(CacheSize::Tokens(tokens)) = size {
@@ -172,12 +185,23 @@ pub fn readable_bytes(bytes: u64) -> String {
 mod tests {
     use super::*;
 
-    /// 1 GB of weights and 0.2 GB of working space, and pools that each take 100 kB a token.
     fn budget(free_bytes: u64, windows: &[Option<usize>]) -> Result<KvBudget> {
+        sized_budget(free_bytes, windows, None)
+    }
+
+    /// 1 GB of weights and 0.2 GB of working space, and pools that each take 100 kB a token.
+    fn sized_budget(free_bytes: u64, windows: &[Option<usize>], size: Option<CacheSize>) -> Result<KvBudget> {
         let pool = PoolNeeds { bytes_per_token: 100_000, max_tokens: usize::MAX };
         let needs = MemoryNeeds { working_bytes: 200_000_000, pools: vec![pool; windows.len()] };
         let pools = Vec::from_iter(windows.iter().map(|&window| CachePool { window }));
-        KvBudget::new(FreeMemory::Device(free_bytes), 1_000_000_000, &needs, &pools, 16, None)
+        KvBudget::new(FreeMemory::Device(free_bytes), 1_000_000_000, &needs, &pools, 16, size)
+    }
+
+    #[test]
+    fn a_share_with_the_weights_bounds_all_that_is_taken() {
+        let size = Some(CacheSize::PercentWithWeights(50.0));
+        assert_eq!(sized_budget(4_000_000_000, &[None], size).unwrap().max_context(), 8000);
+        assert!(sized_budget(2_200_000_000, &[None], size).is_err());
     }
 
     #[test]

@@ -37,6 +37,8 @@ pub struct Workload {
     pub kv_tokens: Option<usize>,
     /// Sizes the cache for many sequences, in place of `kv_tokens`. A context that does not fit in it is shortened.
     pub shared_cache: Option<CacheSize>,
+    /// See [`EngineConfig::idle_cache_tokens`]. By default old prefixes stay until the cache is full.
+    pub idle_cache_tokens: Option<usize>,
     /// Tokens in a step; longer prompts are chunked. By default, what suits the device.
     pub rows: Option<usize>,
     /// Sequences that decode in one step. By default, what suits the device.
@@ -82,6 +84,8 @@ pub struct Summary {
     pub pools: Vec<CachePool>,
     /// Speculation fills steps up to this many rows. 0 if it is off.
     pub speculation_budget: usize,
+    /// As the workload asked.
+    pub idle_cache_tokens: Option<usize>,
     /// Choices made on the user's behalf.
     pub notices: Vec<String>,
 }
@@ -110,9 +114,10 @@ pub struct Compiled {
 impl Compiled {
     /// An engine for the model.
     pub fn into_engine(self) -> (Engine, Summary) {
-        let Summary { context, vocabulary, speculation_budget, .. } = self.summary;
+        let Summary { context, vocabulary, speculation_budget, idle_cache_tokens, .. } = self.summary;
         let pools = self.summary.pools.clone();
-        let config = EngineConfig { limits: self.program.limits, pools, context, vocabulary, speculation_budget };
+        let limits = self.program.limits;
+        let config = EngineConfig { limits, pools, context, vocabulary, speculation_budget, idle_cache_tokens };
         let engine = Engine::new(self.backend, self.program.id, self.vision_encoder, config);
         (engine.with_pooler(self.pooler), self.summary)
     }
@@ -305,6 +310,7 @@ impl<'a> LoadPlan<'a> {
             kv_budget_bytes: budget.bytes_of_pages(&limits.pages),
             kv_format: self.kv_format,
             kv_bytes_per_token: needs.kv_bytes_per_token(),
+            idle_cache_tokens: workload.idle_cache_tokens,
             speculation_budget: if workload.no_speculation {
                 0
             } else {

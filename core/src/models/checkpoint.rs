@@ -1,12 +1,14 @@
 //! A folder's settings files, parsed once into typed values.
 
+use serde_json::{Map, Value};
+
 use super::config::Config;
 use super::families;
 use super::saved::{Comparison, Saved};
 use crate::Result;
 use crate::checkpoint::{
-    Documents, Fields, GenerationDefaults, QuantizationConfig, Source, Tensors, add_documents, named_weight_files,
-    read_documents, unless_unreachable,
+    Documents, Fields, GenerationDefaults, QuantizationConfig, Source, Tensors, add_documents, merge_json,
+    named_weight_files, read_documents, unless_unreachable,
 };
 
 /// Every settings file that [`Checkpoint::open`] may read.
@@ -31,10 +33,15 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Reads the settings files and no weights.
     pub async fn open(source: &dyn Source) -> Result<Self> {
+        Self::open_overridden(source, &Map::new()).await
+    }
+
+    /// [`Self::open`], as if `overrides` had been merged into `config.json`.
+    pub async fn open_overridden(source: &dyn Source, overrides: &Map<String, Value>) -> Result<Self> {
         let (cached, newer) = FILES.split_at(ALWAYS_CACHED);
         let mut documents = read_documents(source, cached).await?;
         unless_unreachable(source, add_documents(&mut documents, source, newer).await)?;
-        Self::parse(&documents)
+        Self::parse(&documents, overrides)
     }
 
     /// Reads the weights' headers, and corrects the config by them. `None` if the folder has no weights.
@@ -44,10 +51,11 @@ impl Checkpoint {
         Ok(Some((tensors, saved)))
     }
 
-    pub(super) fn parse(documents: &Documents) -> Result<Self> {
-        let config = Fields::of(documents, "config.json")?.ok_or_else(|| {
+    pub(super) fn parse(documents: &Documents, overrides: &Map<String, Value>) -> Result<Self> {
+        let mut config = Fields::of(documents, "config.json")?.ok_or_else(|| {
             documents.error("has no config.json; give the folder that holds a model's config.json and safetensors")
         })?;
+        merge_json(config.object_mut(), overrides);
         Ok(Self {
             config: families::parse(&config)?,
             declared: QuantizationConfig::find(&config, documents)?,

@@ -17,7 +17,7 @@ fn parse(changes: Value, files: &[(&str, Value)]) -> Result<Checkpoint> {
     for (name, content) in files.iter().chain([&("config.json", config)]) {
         documents.insert(name, content.to_string().into_bytes())?;
     }
-    Checkpoint::parse(&documents)
+    Checkpoint::parse(&documents, &Default::default())
 }
 
 fn config(changes: Value) -> Config {

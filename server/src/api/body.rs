@@ -103,8 +103,6 @@ fn bad(problem: String) -> ApiError {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use halfbyte::{Backend, LoadOptions, Model};
 
     use super::*;
@@ -116,20 +114,7 @@ mod tests {
         let mut options = LoadOptions::default();
         options.backend = Backend::Cpu;
         let model = Model::load(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/checkpoints/qwen2-awq"), &options);
-        let patience = Duration::from_secs(60);
-        let settings = Settings {
-            name: "tiny".into(),
-            api_keys: Vec::new(),
-            origins: Vec::new(),
-            media_hosts: Vec::new(),
-            streams_tool_calls: false,
-            max_sequences: 1,
-            client_timeout: patience,
-            step_timeout: patience,
-            drain_timeout: patience,
-            logs_routine: false,
-            log: |_| {},
-        };
+        let settings = Settings::new("tiny".into());
         Arc::new(AppState::new(model.unwrap(), settings, LightPool::new(1, STACK_BYTES).unwrap()))
     }
 

@@ -160,13 +160,13 @@ fn request(state: &AppState, embedder: &Embedder, field: &str, input: Input) -> 
 async fn run(record: &Record, request: Request, shape: VectorShape) -> ApiResult<Vec<f32>> {
     let tokens = request.prompt.len();
     let (listener, mut events) = unbounded_channel();
-    let _running = CancelOnDrop(record.state.model.engine().submit(request, move |event| drop(listener.send(event)))?);
+    let running = CancelOnDrop(record.state.model.engine().submit(request, move |event| drop(listener.send(event)))?);
     let mut cached = 0;
     loop {
         match events.recv().await.flatten().ok_or_else(stopped)? {
             Event::Reused(count) => cached = count,
             Event::Embedding(vector) => {
-                record.count_first_result();
+                record.count_first_result(&running.0);
                 record.count_prompt(tokens, cached);
                 return Ok(shape.apply(vector));
             }

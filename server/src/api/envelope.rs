@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::delivery::{Events, event};
 use super::lazy_json::LazyJson;
+use crate::choices::finish_name;
 use crate::error::ApiError;
 use crate::record::Record;
 use crate::state::AppState;
@@ -62,9 +63,5 @@ impl Envelope {
 }
 
 pub fn finish_reason(finish: Option<&Finish>) -> Value {
-    json!(finish.map(|finish| match finish {
-        Finish::Length => "length",
-        Finish::ToolCalls => "tool_calls",
-        _ => "stop",
-    }))
+    json!(finish.map(finish_name))
 }

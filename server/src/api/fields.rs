@@ -40,6 +40,10 @@ impl Fields {
         ApiError::invalid(&self.path(name), problem)
     }
 
+    fn missing(&self, name: &str) -> ApiError {
+        self.invalid(name, "is required").quoting_nothing()
+    }
+
     /// `null` is as good as absent.
     pub fn value(&mut self, name: &str) -> Option<Value> {
         self.left.swap_remove(name).filter(|value| !value.is_null())
@@ -59,7 +63,7 @@ impl Fields {
     }
 
     pub fn require<T: DeserializeOwned>(&mut self, name: &str) -> ApiResult<T> {
-        self.take(name)?.ok_or_else(|| self.invalid(name, "is required"))
+        self.take(name)?.ok_or_else(|| self.missing(name))
     }
 
     pub fn flag(&mut self, name: &str) -> ApiResult<bool> {
@@ -73,8 +77,8 @@ impl Fields {
     ) -> ApiResult<Option<T>> {
         match self.take(name)? {
             Some(value) if !range.contains(&value) => {
-                Err(self
-                    .invalid(name, format_args!("is {value}; it must be from {} to {}", range.start(), range.end())))
+                let problem = format!("is {value}; it must be from {} to {}", range.start(), range.end());
+                Err(self.invalid(name, problem).quoting_nothing())
             }
             value => Ok(value),
         }
@@ -85,7 +89,7 @@ impl Fields {
     }
 
     pub fn required_child(&mut self, name: &str) -> ApiResult<Self> {
-        self.child(name)?.ok_or_else(|| self.invalid(name, "is required"))
+        self.child(name)?.ok_or_else(|| self.missing(name))
     }
 
     /// The objects in a list, of which there are none if it is absent.

@@ -69,14 +69,15 @@ impl<E: Endpoint> Run<E> {
         let first = iter([self.endpoint.open()]);
         delivery::stream(first.chain(unfold(Some(self), move |run| async move {
             let mut run = run?;
-            let (events, status) = run.next_events().await;
-            run.record.stats().status = status.map(|status| status.as_u16());
-            Some((events, status.is_none().then_some(run)))
+            let (events, outcome) = run.next_events().await;
+            let Some(outcome) = outcome else { return Some((events, Some(run))) };
+            run.record.end(StatusCode::OK, outcome.err().as_ref());
+            Some((events, None))
         })))
     }
 
-    /// The next events, with the request's status if they are the last.
-    async fn next_events(&mut self) -> (Events, Option<StatusCode>) {
+    /// The next events, with the request's outcome if they are the last.
+    async fn next_events(&mut self) -> (Events, Option<ApiResult<()>>) {
         let next = tokio::select! {
             // The error overtakes what a slow reader has yet to read, for which there is no time.
             biased;
@@ -89,8 +90,8 @@ impl<E: Endpoint> Run<E> {
                 self.choices.backlog.remove(&output.scored);
                 (self.endpoint.events(output), None)
             }
-            Ok(None) => (self.endpoint.close(), Some(StatusCode::OK)),
-            Err(error) => (self.endpoint.fail(&error), Some(error.status)),
+            Ok(None) => (self.endpoint.close(), Some(Ok(()))),
+            Err(error) => (self.endpoint.fail(&error), Some(Err(error))),
         }
     }
 }

@@ -100,13 +100,14 @@ async fn cut(state: &AppState, file: ImageFile, max_tiles: Option<usize>, presen
     let tiling = state.model.prompter().pictures()?.tiling;
     // A model that does not tile has nothing to choose.
     let can_tile = tiling.tiles.1 > 1;
+    let max_tiles = max_tiles.or(state.settings.max_tiles).filter(|_| can_tile);
     let decode_and_cut = move || {
         let image = match file {
             ImageFile::DataUrl(url) => Image::from_data_url(&url)?,
             ImageFile::Fetched(bytes, _permit) => Image::decode(&bytes)?,
         };
         presence.check()?;
-        Ok(tiling.cut(&image, max_tiles.filter(|_| can_tile)))
+        Ok(tiling.cut(&image, max_tiles))
     };
     threads::run_in_turn(&state.decoding, decode_and_cut).await?
 }

@@ -13,14 +13,15 @@ use crate::error::{ApiError, ApiResult};
 use crate::state::AppState;
 
 pub async fn models(State(state): State<Arc<AppState>>) -> Json<Value> {
-    Json(json!({ "object": "list", "data": [card(&state)] }))
+    Json(json!({ "object": "list", "data": Vec::from_iter(state.settings.names().map(|name| card(&state, name))) }))
 }
 
 pub async fn model(
     State(state): State<Arc<AppState>>,
     id: Result<Path<String>, PathRejection>,
 ) -> ApiResult<Json<Value>> {
-    check_name(&state, id.as_deref().map_or("", String::as_str)).map(|()| Json(card(&state)))
+    let name = id.as_deref().map_or("", String::as_str);
+    check_name(&state, name).map(|()| Json(card(&state, name)))
 }
 
 /// Takes `model`, which may be left out.
@@ -29,17 +30,17 @@ pub fn take_name(state: &AppState, fields: &mut Fields) -> ApiResult<()> {
 }
 
 pub fn check_name(state: &AppState, name: &str) -> ApiResult<()> {
-    if name == state.settings.name {
+    if state.settings.names().any(|own| own == name) {
         return Ok(());
     }
     let problem = format!("this server has only the model `{}`, not `{name}`", state.settings.name);
-    Err(ApiError::new(StatusCode::NOT_FOUND, problem).about("model").code("model_not_found"))
+    Err(ApiError::quoting(StatusCode::NOT_FOUND, problem).about("model").code("model_not_found"))
 }
 
-fn card(state: &AppState) -> Value {
+fn card(state: &AppState, name: &str) -> Value {
     let summary = state.model.summary();
     json!({
-        "id": state.settings.name,
+        "id": name,
         "object": "model",
         "created": state.started,
         "owned_by": "halfbyte",

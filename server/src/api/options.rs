@@ -147,6 +147,7 @@ pub fn take(state: &AppState, fields: &mut Fields) -> ApiResult<GenerateOptions>
 pub fn jobs(state: &AppState, prompt: &Prompt, options: &GenerateOptions, n: usize) -> Result<Vec<Job>, Problem> {
     let job = |choice: usize| {
         let mut options = options.clone();
+        options.max_tokens = options.max_tokens.into_iter().chain(state.settings.max_tokens).min();
         // The first choice has the answer that the seed gives alone.
         options.seed = options.seed.map(|seed| if choice == 0 { seed } else { draw(seed, choice as u64) });
         let (request, answer) = state.model.prompter().start(prompt.clone(), &options, state.model.summary())?;

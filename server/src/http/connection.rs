@@ -10,18 +10,18 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use axum::Router;
 use axum::http::{HeaderValue, Request, header};
 use hyper::body::{Body, Bytes, Frame, Incoming, SizeHint};
 use hyper::server::conn::http1;
-use hyper::service::{Service, service_fn};
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncWriteExt, copy, sink};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_io_timeout::TimeoutStream;
+
+use super::gate::Gate;
 
 const MAX_HEADER_BYTES: usize = 64 << 10;
 /// hyper skips an unread body that its buffer holds, and keeps the connection.
@@ -30,20 +30,19 @@ const MAX_SKIPPED_BYTES: u64 = MAX_HEADER_BYTES as u64;
 const MAX_SILENCE: Duration = Duration::from_secs(5);
 
 /// Serves requests until either side ends the connection. After `closing` has changed, the present request is the last.
-pub async fn serve(stream: TcpStream, router: Router, client_timeout: Duration, mut closing: watch::Receiver<()>) {
+pub async fn serve(stream: TcpStream, gate: Gate, client_timeout: Duration, mut closing: watch::Receiver<()>) {
     stream.set_nodelay(true).ok();
     let mut stream = TimeoutStream::new(stream);
     stream.set_write_timeout(Some(client_timeout));
     let mut stream = pin!(stream);
 
     let is_unread = Arc::new(AtomicBool::new(false));
-    let router = TowerToHyperService::new(router);
     let service = service_fn(|request: Request<Incoming>| {
         let is_large = request.body().size_hint().upper().is_none_or(|bytes| bytes > MAX_SKIPPED_BYTES);
         let is_unread = Arc::clone(&is_unread);
-        let response = router.call(request.map(|body| WatchedBody::new(body, &is_unread)));
+        let response = gate.answer(request.map(|body| axum::body::Body::new(WatchedBody::new(body, &is_unread))));
         async move {
-            let mut response = response.await?;
+            let mut response = response.await;
             if is_large && is_unread.load(Ordering::Relaxed) {
                 response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
             }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use axum::Extension;
-use axum::extract::{MatchedPath, Request, State};
-use axum::http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, header};
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use subtle::ConstantTimeEq;
@@ -12,21 +12,19 @@ use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use crate::error::{ApiError, ApiResult};
 use crate::presence::Presence;
-use crate::record::Record;
+use crate::record::{REQUEST_ID, Record};
+use crate::settings::Settings;
 use crate::state::AppState;
 
-const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
-
 pub async fn record(State(state): State<Arc<AppState>>, mut request: Request, next: Next) -> Response {
-    let route = request.extensions().get().map_or("-", MatchedPath::as_str);
-    let record = Arc::new(Record::new(&state, route));
+    let record = Arc::new(Record::new(&state, &request));
     request.extensions_mut().insert(Arc::clone(&record));
     let mut response = next.run(request).await;
     // A stream sets its own status when it ends.
     if response.headers().get(header::CONTENT_TYPE).is_none_or(|kind| kind != "text/event-stream") {
-        record.stats().status = Some(response.status().as_u16());
+        record.end(response.status(), response.extensions().get());
     }
-    response.headers_mut().extend(HeaderValue::from_str(&record.id).map(|id| (REQUEST_ID, id)));
+    response.headers_mut().extend(HeaderValue::from_str(&record.request_id).map(|id| (REQUEST_ID, id)));
     response
 }
 
@@ -45,9 +43,10 @@ fn is_listed(origins: &[String], origin: &HeaderValue) -> bool {
     origins.iter().any(|listed| listed == "*" || listed.as_bytes().eq_ignore_ascii_case(origin.as_bytes()))
 }
 
-pub fn cors(origins: &[String]) -> CorsLayer {
-    let origins = origins.to_vec();
+pub fn cors(settings: &Settings) -> CorsLayer {
+    let origins = settings.origins.clone();
     CorsLayer::new()
+        .allow_credentials(settings.allows_credentials)
         .allow_origin(AllowOrigin::predicate(move |origin, _| is_listed(&origins, origin)))
         .allow_methods([Method::GET, Method::POST, Method::DELETE])
         .allow_headers(AllowHeaders::mirror_request())

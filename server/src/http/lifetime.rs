@@ -1,6 +1,7 @@
 //! Accepts connections until a signal or a failed engine ends the server.
 
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -10,11 +11,13 @@ use halfbyte::{Error, Result};
 use socket2::SockRef;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
+use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use super::connection;
-use super::routes::router;
+use super::gate::Gate;
 use crate::error::ApiError;
+use crate::log::Entry;
 use crate::settings::Settings;
 use crate::state::AppState;
 
@@ -26,36 +29,56 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 /// Open files beyond one for each request: idle and refused connections, devices, downloads and trials.
 const SPARE_FILES: usize = 1024;
 
-/// The outer error is the system's, and the inner one the engine's.
-pub async fn run(listener: std::net::TcpListener, state: &Arc<AppState>) -> io::Result<Result<()>> {
-    make_room_for_connections(&listener, &state.settings)?;
-    listener.set_nonblocking(true)?;
-    let listener = TcpListener::from_std(listener)?;
-    // Each connection holds a receiver until it has closed.
-    let closing = watch::Sender::new(());
-    let mut signals = Signals::new()?;
-    let log = state.settings.log;
-    log(&format!("serving {} at http://{}", state.settings.name, listener.local_addr()?));
-    tokio::select! {
-        () = accept(listener, state, &closing) => {}
-        failure = failed(state) => return Ok(Err(failure)),
-        () = signals.next() => {}
+/// A port that takes connections.
+pub struct Port {
+    address: SocketAddr,
+    gate: Gate,
+    accepting: JoinHandle<()>,
+    /// Each connection holds a receiver until it has closed.
+    closing: watch::Sender<()>,
+}
+
+impl Port {
+    pub async fn open(listener: std::net::TcpListener, settings: &Settings) -> io::Result<Self> {
+        make_room_for_connections(&listener, settings)?;
+        listener.set_nonblocking(true)?;
+        let address = listener.local_addr()?;
+        let gate = Gate::default();
+        let closing = watch::Sender::new(());
+        let accepting =
+            accept(TcpListener::from_std(listener)?, gate.clone(), settings.client_timeout, closing.clone());
+        Ok(Self { address, gate, accepting: tokio::spawn(accepting), closing })
     }
 
-    state.draining.store(true, Ordering::Relaxed);
-    closing.send_replace(());
-    let limit = state.settings.drain_timeout;
-    log(&format!("finishing the requests in flight, for at most {limit:?}; a second signal stops at once"));
-    tokio::select! {
-        () = closing.closed() => return Ok(Ok(())),
-        failure = failed(state) => return Ok(Err(failure)),
-        () = signals.next() => log("stopped with requests in flight"),
-        () = sleep(limit) => log("stopped with requests in flight, after --drain-timeout"),
+    /// The outer error is the system's, and the inner one the engine's.
+    pub async fn serve(self, state: &Arc<AppState>) -> io::Result<Result<()>> {
+        // Until here a signal ends the program at once, since there is nothing to finish.
+        let mut signals = Signals::new()?;
+        let log = |line: &str| (state.settings.log)(Entry::Info(line));
+        self.gate.open(state);
+        log(&format!("serving {} at http://{}", state.settings.name, self.address));
+        tokio::select! {
+            failure = failed(state) => return Ok(Err(failure)),
+            () = signals.next() => {}
+        }
+
+        self.accepting.abort();
+        self.accepting.await.ok();
+        state.draining.store(true, Ordering::Relaxed);
+        self.closing.send_replace(());
+        let limit = state.settings.drain_timeout;
+        log(&format!("finishing the requests in flight, for at most {limit:?}; a second signal stops at once"));
+        tokio::select! {
+            () = self.closing.closed() => return Ok(Ok(())),
+            failure = failed(state) => return Ok(Err(failure)),
+            () = signals.next() => log("stopped with requests in flight"),
+            () = sleep(limit) => log("stopped with requests in flight, after --drain-timeout"),
+        }
+        let problem = "the server shut down before the answer was whole; send the request again";
+        state.cut_off.set(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, problem)).ok();
+        timeout(LAST_WORDS, self.closing.closed()).await.ok();
+        Ok(Ok(()))
     }
-    let problem = "the server shut down before the answer was whole; send the request again";
-    state.cut_off.set(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, problem)).ok();
-    timeout(LAST_WORDS, closing.closed()).await.ok();
-    Ok(Ok(()))
 }
 
 /// Lets as many clients connect at once as may wait. The usual backlog is 128, and the usual limit 1,024 open files.
@@ -65,20 +88,20 @@ fn make_room_for_connections(listener: &std::net::TcpListener, settings: &Settin
     let allowed = rlimit::increase_nofile_limit(wanted as u64)?;
     if allowed < wanted as u64 {
         let advice = format!("raise `ulimit -Hn` to {wanted}, or lower --max-concurrent-requests");
-        (settings.log)(&format!("only {allowed} files may be open, so clients may wait to be accepted; {advice}"));
+        let warning = format!("only {allowed} files may be open, so clients may wait to be accepted; {advice}");
+        (settings.log)(Entry::Warning(&warning));
     }
     Ok(())
 }
 
-async fn accept(listener: TcpListener, state: &Arc<AppState>, closing: &watch::Sender<()>) {
-    let router = router(state);
+async fn accept(listener: TcpListener, gate: Gate, client_timeout: Duration, closing: watch::Sender<()>) {
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             // The process is most likely out of file descriptors, until some connection ends.
             sleep(POLL_INTERVAL).await;
             continue;
         };
-        tokio::spawn(connection::serve(stream, router.clone(), state.settings.client_timeout, closing.subscribe()));
+        tokio::spawn(connection::serve(stream, gate.clone(), client_timeout, closing.subscribe()));
     }
 }
 

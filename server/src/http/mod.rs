@@ -1,9 +1,11 @@
 //! Connections and routes.
 
 mod connection;
+mod gate;
 mod guard;
 mod lifetime;
 mod page;
 mod routes;
 
-pub use lifetime::run;
+pub use gate::Gate;
+pub use lifetime::Port;

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::routing::{get, post};
-use axum::{Router, middleware};
+use axum::{Json, Router, middleware};
+use serde_json::json;
 
 use super::{guard, page};
 use crate::api::{self, Chat, Completions, Messages, Responses};
@@ -38,6 +39,7 @@ pub fn router(state: &Arc<AppState>) -> Router {
         .route_layer(middleware::from_fn_with_state(Arc::clone(state), guard::attend))
         .route_layer(middleware::from_fn(guard::authorize))
         .route("/health", get(async |State(state): Shared| state.check_health()))
+        .route("/version", get(async || Json(json!({ "version": env!("CARGO_PKG_VERSION") }))))
         .route("/metrics", get(metrics))
         .merge(page::routes())
         .fallback(async move || ApiError::new(StatusCode::NOT_FOUND, no_route))
@@ -45,7 +47,7 @@ pub fn router(state: &Arc<AppState>) -> Router {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")
         })
         .layer(middleware::from_fn(api::reshape_errors))
-        .layer(guard::cors(&state.settings.origins))
+        .layer(guard::cors(&state.settings))
         .layer(middleware::from_fn_with_state(Arc::clone(state), guard::record))
         .with_state(Arc::clone(state))
 }

@@ -101,8 +101,10 @@ pub struct SequenceMemory {
 }
 
 impl SequenceMemory {
-    pub fn new(kinds: &[CachePool], pages: &[usize]) -> Self {
-        let pools = kinds.iter().zip(pages).map(|(&kind, &pages)| Pool { kind, pages: PagePool::new(pages) });
+    pub fn new(kinds: &[CachePool], pages: &[usize], idle_tokens: Option<usize>) -> Self {
+        let max_evictable = idle_tokens.map_or(usize::MAX, |tokens| tokens / PAGE_TOKENS);
+        let pools =
+            kinds.iter().zip(pages).map(|(&kind, &pages)| Pool { kind, pages: PagePool::new(pages, max_evictable) });
         Self { pools: pools.collect() }
     }
 

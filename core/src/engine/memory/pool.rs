@@ -17,6 +17,8 @@ struct Page {
 
 pub struct PagePool {
     capacity: usize,
+    /// With more pages evictable than this, the pool evicts before it grows.
+    max_evictable: usize,
     /// Every page used so far. Growing this last keeps untouched memory untouched.
     pages: Vec<Page>,
     /// Pages with no holder and nothing worth keeping.
@@ -28,9 +30,10 @@ pub struct PagePool {
 }
 
 impl PagePool {
-    pub fn new(capacity: usize) -> Self {
+    pub fn new(capacity: usize, max_evictable: usize) -> Self {
         Self {
             capacity,
+            max_evictable,
             pages: Vec::new(),
             blank: Vec::new(),
             evictable: BTreeMap::new(),
@@ -50,9 +53,10 @@ impl PagePool {
 
     /// A page to write to, if any has no holder.
     pub fn take(&mut self) -> Option<PageId> {
+        let may_grow = self.pages.len() < self.capacity && self.evictable.len() <= self.max_evictable;
         let id = match self.blank.pop() {
             Some(id) => id,
-            None if self.pages.len() < self.capacity => {
+            None if may_grow => {
                 self.pages.push(Page::default());
                 PageId(self.pages.len() as u32 - 1)
             }

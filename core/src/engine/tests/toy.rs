@@ -52,6 +52,7 @@ pub fn config(rows: usize, output_rows: usize, pages: usize) -> EngineConfig {
         context: usize::MAX,
         vocabulary: VOCABULARY + 1,
         speculation_budget: 0,
+        idle_cache_tokens: None,
     }
 }
 

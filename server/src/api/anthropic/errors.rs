@@ -34,7 +34,7 @@ pub fn body(error: &ApiError, record: &Record) -> Value {
     if error.has_code(NO_THREADS) {
         described["details"] = json!({ "error_code": NO_THREADS });
     }
-    json!({ "type": "error", "error": described, "request_id": record.id })
+    json!({ "type": "error", "error": described, "request_id": record.request_id })
 }
 
 /// Gives that shape to every error under `/v1/messages`, whichever layer it came from.
@@ -44,10 +44,10 @@ pub async fn reshape_errors(Extension(record): Extension<Arc<Record>>, request: 
     if !is_anthropics {
         return response;
     }
-    response.headers_mut().extend(HeaderValue::from_str(&record.id).map(|id| (REQUEST_ID, id)));
-    if let Some(error) = response.extensions_mut().remove::<ApiError>() {
+    response.headers_mut().extend(HeaderValue::from_str(&record.request_id).map(|id| (REQUEST_ID, id)));
+    if let Some(reshaped) = response.extensions().get().map(|error| body(error, &record)) {
         response.headers_mut().remove(header::CONTENT_LENGTH);
-        *response.body_mut() = Body::from(body(&error, &record).to_string());
+        *response.body_mut() = Body::from(reshaped.to_string());
     }
     response
 }
