@@ -8,13 +8,18 @@ use anyhow::{Context, Result};
 use halfbyte::Report;
 use halfbyte::internal::{Summary, readable_bytes};
 use halfbyte_core::chat::Problem;
+use halfbyte_server::{Entry, RequestEntry, timestamp};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde::Serialize;
+use serde_json::{Value, json};
 
 /// How standard error is written, if not as plain lines.
 #[derive(PartialEq, Eq)]
 pub enum Style {
     /// Only errors, and what the user asked for.
     Quiet,
+    /// Each line is an object, with its time and level.
+    Json,
 }
 
 static STYLE: OnceLock<Style> = OnceLock::new();
@@ -30,7 +35,7 @@ pub fn emit(text: impl Display) -> Result<()> {
     write!(stdout, "{text}").and_then(|()| stdout.flush()).context("cannot write the output")
 }
 
-pub fn emit_json(object: &serde_json::Value) -> Result<()> {
+pub fn emit_json(object: &Value) -> Result<()> {
     emit(format_args!("{object}\n"))
 }
 
@@ -43,24 +48,55 @@ pub fn emit_table(rows: &[(&str, String)]) -> Result<()> {
     Ok(())
 }
 
-/// Writes a line that the user asked for, and so also under `--quiet`.
+/// Writes a line that the user asked for, and so also under `--quiet`. It is one write, so lines never mix.
 pub fn tell(line: impl Display) {
-    writeln!(io::stderr(), "{line}").ok();
+    io::stderr().write_all(format!("{line}\n").as_bytes()).ok();
 }
 
 pub fn log(line: impl Display) {
-    if STYLE.get() != Some(&Style::Quiet) {
-        tell(line);
-    }
+    write_message("info", "", line);
+}
+
+pub fn notice(line: impl Display) {
+    write_message("warning", "note: ", line);
 }
 
 /// Writes an error with its causes.
 pub fn error(error: impl Display) {
-    tell(format_args!("error: {error:#}"));
+    write_message("error", "error: ", format_args!("{error:#}"));
 }
 
-pub fn notice(line: impl Display) {
-    log(format_args!("note: {line}"));
+pub fn server_log(entry: Entry<'_>) {
+    match entry {
+        Entry::Info(line) => log(line),
+        Entry::Warning(line) => notice(line),
+        Entry::Request(request) if STYLE.get() == Some(&Style::Json) => {
+            write_object(request.level(), "request", Some(request));
+        }
+        Entry::Request(request) => log(request),
+    }
+}
+
+fn write_message(level: &str, prefix: &str, message: impl Display) {
+    match STYLE.get() {
+        Some(Style::Json) => write_object(level, &message.to_string(), None),
+        Some(Style::Quiet) if level != "error" => {}
+        _ => tell(format_args!("{prefix}{message}")),
+    }
+}
+
+/// A line of the log in JSON.
+#[derive(Serialize)]
+struct LogObject<'a> {
+    time: String,
+    level: &'a str,
+    message: &'a str,
+    #[serde(flatten)]
+    request: Option<&'a RequestEntry<'a>>,
+}
+
+fn write_object(level: &str, message: &str, request: Option<&RequestEntry<'_>>) {
+    tell(json!(LogObject { time: timestamp().to_string(), level, message, request }));
 }
 
 /// A problem in the words of the command line.

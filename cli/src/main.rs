@@ -1,10 +1,12 @@
 //! The `halfbyte` command. Results go to stdout, all else to stderr. It exits 0, 1 for a failure, or 2 for bad usage.
 
+mod chat_template;
 mod commands;
 mod console;
 mod flags;
 mod foreign;
 mod input;
+mod tips;
 #[cfg(all(target_os = "linux", feature = "wgpu"))]
 #[expect(unsafe_code, reason = "a C library takes this setting only from the environment")]
 mod wayland;
@@ -14,7 +16,7 @@ use std::process::ExitCode;
 use clap::{Arg, CommandFactory, FromArgMatches, Parser};
 use clap_complete::Shell;
 
-use commands::{bench, chat, doctor, eval, inspect, quantize, run, serve};
+use commands::{batch, bench, chat, doctor, eval, inspect, quantize, run, serve};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -34,6 +36,8 @@ enum Command {
     Chat(chat::Chat),
     /// Serve OpenAI's HTTP API
     Serve(serve::Serve),
+    /// Answer a file of prompts or requests
+    Batch(batch::Batch),
     /// Make an AWQ or int8 folder from a dense model
     Quantize(quantize::Quantize),
     /// Measure speed and memory
@@ -56,11 +60,13 @@ fn main() -> ExitCode {
     #[cfg(all(target_os = "linux", feature = "wgpu"))]
     wayland::rule_out_if_absent();
     let parser = Command::command().mut_subcommands(|command| command.mut_args(accept_underscores));
-    let matches = parser.get_matches_from(foreign::arguments());
+    let words = foreign::respell(&parser, std::env::args_os().collect());
+    let matches = parser.try_get_matches_from(words).unwrap_or_else(|usage| tips::without_false_tip(usage).exit());
     let outcome = match Command::from_arg_matches(&matches).unwrap_or_else(|usage| usage.exit()) {
         Command::Run(command) => command.execute(),
         Command::Chat(command) => command.execute(),
         Command::Serve(command) => command.execute(),
+        Command::Batch(command) => command.execute(),
         Command::Quantize(command) => command.execute(),
         Command::Bench(command) => command.execute(),
         Command::Eval(command) => command.execute(),

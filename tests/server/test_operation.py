@@ -54,7 +54,7 @@ def test_metrics_and_the_log_count_requests_and_hold_no_text():
     with Server() as server:
         secret = [{"role": "user", "content": "swordfish " * 20}]
         usages = [server.chat(secret, max_tokens=5, extra_body={"ignore_eos": True}).usage for _ in range(2)]
-        server.call("/swordfish", {"swordfish": 1})
+        server.call("/nowhere?swordfish", {"swordfish": 1})
         eventually(lambda: sum(" id=" in line for line in server.log) == 3)
         cached = usages[1].prompt_tokens_details.cached_tokens
         assert cached == (usages[0].prompt_tokens - 1) // 32 * 32 > 0

@@ -69,11 +69,13 @@ def prose(chance: random.Random, words: int) -> str:
     return " ".join(chance.choices(WORDS, k=words))
 
 
-async def race(port: int, seed: int) -> dict[str, float]:
-    chance, answers = random.Random(seed), list[Answer]()
-    prompts = [
-        f"{prose(chance, RACE_WORDS)}\nWrite a long story with these words." for _ in range(RACE_CLIENTS * RACE_CHATS)
-    ]
+def story_prompts(seed: int, count: int) -> list[str]:
+    chance = random.Random(seed)
+    return [f"{prose(chance, RACE_WORDS)}\nWrite a long story with these words." for _ in range(count)]
+
+
+async def race(port: int, prompts: list[str]) -> dict[str, float]:
+    answers = list[Answer]()
 
     async def work(number: int) -> None:
         answers.append(await chat(port, prompts[number], RACE_TOKENS))
@@ -125,7 +127,9 @@ async def soak(port: int, process: int) -> dict[str, object]:
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case [("race" | "soak") as mode, port, number]:
-            print(json.dumps(asyncio.run((race if mode == "race" else soak)(int(port), int(number)))))
+        case ["race", port, seed]:
+            print(json.dumps(asyncio.run(race(int(port), story_prompts(int(seed), RACE_CLIENTS * RACE_CHATS)))))
+        case ["soak", port, process]:
+            print(json.dumps(asyncio.run(soak(int(port), int(process)))))
         case _:
             sys.exit(__doc__)

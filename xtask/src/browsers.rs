@@ -2,18 +2,13 @@
 
 use std::ffi::OsString;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use crate::shell::{Checked, command, conda};
+use crate::shell::{conda, debian};
 
 /// Installs Debian's Chromium, unless there is a `chromium`.
 pub fn install_chromium() -> Result<()> {
-    if command("chromium", "--version").read().is_ok() {
-        return Ok(());
-    }
-    let advice = "put a `chromium` on the PATH, or on Debian run this once as root";
-    command("apt-get", "update -qq").run().context(advice)?;
-    command("apt-get", "install -qq --yes --no-install-recommends chromium").read().context(advice).map(drop)
+    debian("chromium", "chromium")
 }
 
 /// Installs conda-forge's Firefox, and returns the variable that names it to the tests.

@@ -107,6 +107,7 @@ fn pack(binary: &Path) -> Result<()> {
     for file in ["README.md", "LICENSE"] {
         fs::copy(file, folder.join(file))?;
     }
+    fs::copy("deploy/halfbyte.service", folder.join("halfbyte.service"))?;
     for (shell, file) in COMPLETIONS {
         fs::write(folder.join("completions").join(file), command(binary, "completions").arg(shell).read()?)?;
     }

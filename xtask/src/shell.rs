@@ -103,3 +103,13 @@ pub fn python_tools() -> Result<PathBuf> {
     })?;
     Ok(environment.join("bin"))
 }
+
+/// Installs Debian's `package`, unless there is a `program`.
+pub fn debian(program: &str, package: &str) -> Result<()> {
+    if command(program, "--version").read().is_ok() {
+        return Ok(());
+    }
+    let advice = || format!("put a `{program}` on the PATH, or on Debian run this once as root");
+    command("apt-get", "update -qq").run().with_context(advice)?;
+    command("apt-get", "install -qq --yes --no-install-recommends").arg(package).read().with_context(advice).map(drop)
+}

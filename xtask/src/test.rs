@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use crate::clients::Clients;
 use crate::cuda::{self, Simulation};
 use crate::mesa::Mesa;
-use crate::shell::{Checked, command, python_tools};
+use crate::shell::{Checked, command, debian, python_tools};
 use crate::{browsers, counts, lavapipe, web};
 
 pub const REAL_MODEL: &str = "../shared/models/smollm2-135m-awq";
@@ -35,6 +35,7 @@ pub fn run_all() -> Result<()> {
         cuda::ptx("check")?;
         lint_web()?;
         browsers::install_chromium()?;
+        debian("systemd-analyze", "systemd")?;
         let mut environment = lavapipe::environment()?;
         environment.push(("HALFBYTE_MESA", Mesa::install()?.prefix.into()));
         environment.push(browsers::install_firefox()?);

@@ -1,5 +1,6 @@
 //! One file for each command.
 
+pub mod batch;
 pub mod bench;
 pub mod chat;
 pub mod doctor;

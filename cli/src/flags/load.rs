@@ -148,7 +148,14 @@ impl LoadFlags {
         options.no_speculation = self.no_speculation;
         options.cpu_kernels = self.cpu_kernels;
         options.wgpu_kernels = self.wgpu_kernels;
-        options.device.clone_from(&self.device);
+        // lmdeploy's `--device` is a kind of hardware.
+        match self.device.as_deref() {
+            Some("cuda") if matches!(options.backend, Backend::Auto | Backend::Cuda) => options.backend = Backend::Cuda,
+            Some(kind @ ("ascend" | "npu" | "maca" | "camb")) => {
+                bail!(Usage(format!("--device {kind} is not supported: models run on CUDA, WebGPU or the CPU")));
+            }
+            _ => options.device.clone_from(&self.device),
+        }
         Ok(options)
     }
 
@@ -159,8 +166,8 @@ impl LoadFlags {
         });
         let Some(policy) = &self.quant_policy else { return Ok(named.unwrap_or_default()) };
         let by_policy = match policy.as_str() {
-            "0" => KvCache::F16,
-            "8" => KvCache::Int8,
+            "0" | "none" => KvCache::F16,
+            "8" | "int8" => KvCache::Int8,
             _ => bail!(Usage(format!("--quant-policy {policy} is not supported: the KV cache is f16 (0) or int8 (8)"))),
         };
         let contradiction = format!("--quant-policy {policy} contradicts --kv-cache; give only one of them");

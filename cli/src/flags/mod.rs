@@ -1,14 +1,20 @@
 //! Flags that several commands share.
 
 mod answer;
+mod defaults;
+mod json;
 mod load;
+mod model;
 mod sampling;
+mod serving;
 
 use clap::builder::RangedU64ValueParser;
 
 pub use answer::AnswerFlags;
 pub use load::{BackendFlags, HubFlags, LoadFlags, load_engine, open_folder};
+pub use model::ModelFlags;
 pub use sampling::SamplingFlags;
+pub use serving::ServingFlags;
 
 /// A mistake in the command line that the parser cannot see.
 #[derive(Debug)]

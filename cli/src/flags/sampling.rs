@@ -7,7 +7,7 @@ use halfbyte_core::sampling::SamplingParams;
 
 use super::Usage;
 
-#[derive(Args)]
+#[derive(Args, serde::Deserialize)]
 pub struct SamplingFlags {
     /// 0 always takes the best token [default, as for the next four: the model's generation_config.json]
     #[arg(long, value_name = "T", allow_negative_numbers = true)]
@@ -32,7 +32,8 @@ pub struct SamplingFlags {
     frequency_penalty: Option<f32>,
     /// The same seed gives the same answer [default: a new one]
     #[arg(long, value_name = "N")]
-    seed: Option<u64>,
+    #[serde(skip)]
+    pub seed: Option<u64>,
 }
 
 impl SamplingFlags {

@@ -1,6 +1,7 @@
 //! `cargo xtask bench`: halfbyte and llama.cpp take turns, so that a noisy machine slows both alike.
 
 mod baseline;
+mod batch;
 mod browser;
 mod chart;
 mod compare;
@@ -54,6 +55,7 @@ enum Part {
     Wasm,
     Server,
     Soak,
+    Batch,
     QuantizeQuality,
     QuantizeMemory,
 }
@@ -72,6 +74,7 @@ impl Part {
             Self::Wasm => browser::measure(binary, &Peer::download()?, rounds),
             Self::Server => server::race(binary, &Peer::download()?, threads, rounds),
             Self::Soak => server::soak(binary),
+            Self::Batch => batch::measure(binary, threads, rounds),
             Self::QuantizeQuality => quantizer::quality(binary),
             Self::QuantizeMemory => quantizer::memory(binary),
         }

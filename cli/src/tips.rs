@@ -1,0 +1,25 @@
+//! Keeps the parser from pointing to a flag that only looks like the unknown one.
+
+use clap::error::{ContextKind, ContextValue};
+
+/// `error`, without a suggestion that is more than a slip away from what was typed.
+pub fn without_false_tip(mut error: clap::Error) -> clap::Error {
+    if let Some(ContextValue::String(given)) = error.get(ContextKind::InvalidArg)
+        && let Some(ContextValue::String(suggested)) = error.get(ContextKind::SuggestedArg)
+        && !is_slip(given, suggested)
+    {
+        error.remove(ContextKind::SuggestedArg);
+        // The usage line shows the suggestion too.
+        error.remove(ContextKind::Usage);
+    }
+    error
+}
+
+/// Whether `given` is `flag` with one typo, or with its last word cut short. In a name of a few letters, one letter
+/// makes another flag.
+fn is_slip(given: &str, flag: &str) -> bool {
+    let given = given.to_ascii_lowercase().replace('_', "-");
+    let flag = flag.replace('_', "-");
+    let is_cut_short = flag.strip_prefix(&given).is_some_and(|rest| !rest.contains('-'));
+    given.len() >= "--port".len() && (is_cut_short || strsim::osa_distance(&given, &flag) == 1)
+}
