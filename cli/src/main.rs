@@ -14,7 +14,7 @@ use std::process::ExitCode;
 use clap::{Arg, CommandFactory, FromArgMatches, Parser};
 use clap_complete::Shell;
 
-use commands::{bench, chat, doctor, eval, inspect, quantize, run, serve};
+use commands::{bench, chat, doctor, eval, inspect, list, pull, quantize, rm, run, serve};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -34,6 +34,14 @@ enum Command {
     Chat(chat::Chat),
     /// Serve OpenAI's HTTP API
     Serve(serve::Serve),
+    /// Download a model from the hub
+    Pull(pull::Pull),
+    /// List the downloaded models
+    #[command(alias = "ls")]
+    List(list::List),
+    /// Remove a downloaded model
+    #[command(alias = "remove")]
+    Rm(rm::Rm),
     /// Make an AWQ or int8 folder from a dense model
     Quantize(quantize::Quantize),
     /// Measure speed and memory
@@ -61,6 +69,9 @@ fn main() -> ExitCode {
         Command::Run(command) => command.execute(),
         Command::Chat(command) => command.execute(),
         Command::Serve(command) => command.execute(),
+        Command::Pull(command) => command.execute(),
+        Command::List(command) => command.execute(),
+        Command::Rm(command) => command.execute(),
         Command::Quantize(command) => command.execute(),
         Command::Bench(command) => command.execute(),
         Command::Eval(command) => command.execute(),

@@ -10,6 +10,7 @@ use halfbyte_core::{Error, Result};
 use pollster::block_on;
 
 use crate::files::Files;
+use crate::gguf;
 use crate::hub::HubModel;
 use crate::report::Report;
 
@@ -47,7 +48,11 @@ impl Folder {
     ) -> Result<Self> {
         let path = expand_home(model);
         if path.is_dir() {
-            return Self::at(path);
+            return Self::at(path, fetch);
+        }
+        if let Some(advice) = gguf::advice_on_name(&path) {
+            let absence = if path.exists() { "" } else { "no such folder or file; " };
+            return Err(Error::file(path.display(), format!("{absence}{advice}")));
         }
         if path.exists() {
             return Err(Error::file(
@@ -70,16 +75,23 @@ impl Folder {
             })
         };
         // Settings come first, so that a model which cannot run is refused before gigabytes are fetched.
-        let settings = Self::at(download(&settings_files(), false)?)?;
+        let settings = Self::at(download(&settings_files(), false)?, Fetch::Settings)?;
         match fetch {
             Fetch::Settings => Ok(settings),
-            Fetch::Everything => Self::at(download(&all_documents(), true)?),
+            Fetch::Everything => Self::at(download(&all_documents(), true)?, fetch),
         }
     }
 
-    fn at(path: PathBuf) -> Result<Self> {
+    fn at(path: PathBuf, fetch: Fetch) -> Result<Self> {
         let files = Files::new(&path);
-        let mut checkpoint = block_on(Checkpoint::open(&files))?;
+        let checkpoint = block_on(Checkpoint::open(&files));
+        // Good settings beside GGUF weights serve a caller that reads nothing else.
+        if (fetch == Fetch::Everything || checkpoint.is_err())
+            && let Some(advice) = gguf::advice_on_folder(&path)
+        {
+            return Err(Error::file(files.name(), advice));
+        }
+        let mut checkpoint = checkpoint?;
         // Not in `Checkpoint::open`, since the npm package gives no embeddings, and its caches lack these files.
         checkpoint.config.embedding = block_on(EmbeddingConfig::open(&files, checkpoint.config.hidden));
         Ok(Self { checkpoint, files, chat_template: None })

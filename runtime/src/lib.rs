@@ -17,6 +17,7 @@
 //! The Cargo features `cuda`, `wgpu` and `hub` add the two GPU backends and downloads, and are on by default. Asking
 //! for one that was left out is an error that names it.
 
+mod cached;
 mod devices;
 mod embed;
 mod engine_thread;
@@ -24,6 +25,7 @@ mod feature;
 mod files;
 mod folder;
 mod generation;
+mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
 #[cfg(not(feature = "hub"))]
@@ -52,6 +54,7 @@ pub use report::Report;
 /// For halfbyte's own command line and tests. Anything here may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::cached::{CachedModel, CachedRevision, Readiness};
     pub use crate::devices::{check_built_in, open_backend, thread_allowance};
     pub use crate::embed::{Embedder, VectorShape};
     pub use crate::engine_thread::{CancelOnDrop, EngineThread, RequestHandle, Status, stopped};
@@ -60,7 +63,7 @@ pub mod internal {
     pub use crate::folder::{Fetch, Folder, expand_home};
     #[cfg(feature = "hub")]
     pub use crate::hub::DatasetFile;
-    pub use crate::hub::fetch_media;
+    pub use crate::hub::{HubCache, fetch_media};
     pub use crate::loader::{compile, compile_on, free_memory, load_plan, shards};
     pub use crate::model::encode_chat;
     pub use halfbyte_core::load::{Compiled, Summary, Weights, Workload, readable_bytes};

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use halfbyte_core::{Error, Result};
 
+use crate::cached::CachedModel;
 use crate::feature::Feature;
 use crate::report::Reporter;
 
@@ -18,6 +19,26 @@ impl HubModel {
     }
 
     pub fn fetch(&self, _documents: &[&str], _weights: bool, _report: Reporter) -> Result<PathBuf> {
+        match *self {}
+    }
+}
+
+/// Has no values, since [`Self::new`] always fails.
+pub enum HubCache {}
+
+impl HubCache {
+    /// Always fails.
+    pub fn new(_path: Option<PathBuf>) -> Result<Self> {
+        Err(Error::Download(format!("there is no hub cache: {}", Feature::Hub.missing())))
+    }
+
+    /// Cannot be called.
+    pub fn models(&self) -> Result<Vec<CachedModel>> {
+        match *self {}
+    }
+
+    /// Cannot be called.
+    pub fn remove(&self, _name: &str, _report: Reporter) -> Result<u64> {
         match *self {}
     }
 }

@@ -6,6 +6,7 @@ mod chat;
 mod command_line;
 mod embeddings;
 mod formats;
+mod gguf;
 mod int8_cache;
 mod invariance;
 mod loading;

@@ -1,15 +1,16 @@
 //! One model's part of the cache, laid out as `huggingface_hub` does it.
 //!
 //! ```text
-//! .locks/models--owner--name/ETAG.lock    held while that blob is written or linked
+//! .locks/models--owner--name/ETAG.lock        held while that blob is written or linked
+//! .locks/models--owner--name/halfbyte.lock    held while the model is downloaded or removed
 //! models--owner--name/
-//!     blobs/ETAG                          verified content; ETAG.incomplete until then
-//!     refs/REVISION                       a commit hash, with no newline
-//!     snapshots/COMMIT/FILE               a relative link to a blob
-//!     .no_exist/COMMIT/FILE               an empty file: the commit has no FILE
-//!     trees/COMMIT.json                   the commit's files, where huggingface_hub has listed them
-//!     .halfbyte/verdicts/PATH             whether the file at PATH in this folder matched its hash
-//!     .halfbyte/replaced/COMMIT/FILE      what a small FILE held when it was found changed
+//!     blobs/ETAG                              verified content; ETAG.incomplete until then
+//!     refs/REVISION                           a commit hash, with no newline
+//!     snapshots/COMMIT/FILE                   a relative link to a blob
+//!     .no_exist/COMMIT/FILE                   an empty file: the commit has no FILE
+//!     trees/COMMIT.json                       the commit's files, where huggingface_hub has listed them
+//!     .halfbyte/verdicts/PATH                 whether the file at PATH in this folder matched its hash
+//!     .halfbyte/replaced/COMMIT/FILE          what a small FILE held when it was found changed
 //! ```
 
 use std::fs::{self, File, TryLockError};
@@ -21,6 +22,7 @@ use halfbyte_core::Result;
 
 use super::disk::{create_parent, disk_error};
 use super::id::ModelId;
+use super::locks::{self, locks_of};
 use super::names::{Commit, Etag, FileName};
 use super::settings::Settings;
 use super::snapshot::Snapshot;
@@ -42,9 +44,8 @@ pub(super) struct BlobLock {
 
 impl<'a> Cache<'a> {
     pub(super) fn new(settings: &Settings, id: &'a ModelId) -> Self {
-        let folder = format!("models--{}", id.repo().replace('/', "--"));
-        let root = settings.cache.join(&folder);
-        let locks = settings.cache.join(".locks").join(&folder);
+        let root = settings.cache.join(id.folder());
+        let locks = settings.cache.join(locks_of(id.folder()));
         Self { id, root, locks, symlinks: settings.symlinks }
     }
 
@@ -66,15 +67,18 @@ impl<'a> Cache<'a> {
         self.replace(&self.ref_path(), |scratch| fs::write(scratch, commit.as_str()))
     }
 
+    /// Keeps the model from being removed until the result is dropped.
+    pub(super) fn exclude_removal(&self) -> Option<File> {
+        locks::exclude_removal(&self.locks)
+    }
+
     /// Takes the blob's lock, calling `on_wait` first if someone else has it.
     pub(super) fn lock_blob(&self, etag: &Etag, on_wait: impl FnOnce()) -> Result<BlobLock> {
         let path = self.locks.join(format!("{}.lock", etag.as_str()));
         let blob = self.root.join("blobs").join(etag.as_str());
         create_parent(&path)?;
         create_parent(&blob)?;
-        // Reading is enough to lock a file that another user of a shared cache created.
-        let lock = File::options().append(true).create(true).open(&path);
-        let lock = lock.or_else(|error| File::open(&path).map_err(|_| error)).map_err(disk_error(&path))?;
+        let lock = locks::open(&path).map_err(disk_error(&path))?;
         match lock.try_lock() {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => {

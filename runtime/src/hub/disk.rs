@@ -17,3 +17,7 @@ pub(super) fn disk_error(path: &Path) -> impl Fn(io::Error) -> Error {
         )
     }
 }
+
+pub(super) fn removal_error(path: &Path) -> impl Fn(io::Error) -> Error {
+    move |error| Error::file(path.display(), format!("cannot be removed: {error}; check its permissions and try again"))
+}

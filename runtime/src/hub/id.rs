@@ -25,6 +25,11 @@ impl ModelId {
         &self.repo
     }
 
+    /// The name of the repository's folder in the cache. No two share one, since no name has `--` in it or `-` at an end.
+    pub(super) fn folder(&self) -> String {
+        format!("models--{}", self.repo.replace('/', "--"))
+    }
+
     pub(super) fn revision(&self) -> &str {
         self.revision.as_deref().unwrap_or("main")
     }
@@ -42,6 +47,12 @@ impl fmt::Display for ModelId {
             None => f.write_str(&self.repo),
         }
     }
+}
+
+/// The repository that a folder of the cache is named for. A few old ones, such as `gpt2`, have no owner.
+pub(super) fn repo_of_folder(folder: &str) -> Option<String> {
+    let repo = folder.strip_prefix("models--")?.replacen("--", "/", 1);
+    repo.split('/').all(is_name).then_some(repo)
 }
 
 fn is_name(text: &str) -> bool {

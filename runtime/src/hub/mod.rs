@@ -1,4 +1,4 @@
-//! Downloads models from the Hugging Face hub into its standard cache.
+//! Downloads models from the Hugging Face hub into its standard cache, and lists and removes them.
 
 mod api;
 mod cache;
@@ -9,13 +9,18 @@ mod failure;
 mod http;
 mod id;
 mod integrity;
+mod inventory;
+mod locks;
 mod media;
 mod model;
 mod names;
 mod proxy;
+mod removal;
 mod retry;
 mod settings;
+mod shared_blobs;
 mod snapshot;
+mod store;
 #[cfg(test)]
 mod tests;
 mod url;
@@ -24,3 +29,4 @@ mod weights;
 pub use dataset::DatasetFile;
 pub use media::fetch_media;
 pub use model::HubModel;
+pub use store::HubCache;

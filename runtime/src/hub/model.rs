@@ -15,6 +15,7 @@ use super::names::FileName;
 use super::settings::Settings;
 use super::snapshot::Snapshot;
 use super::weights::{listed_entries, shards};
+use crate::gguf;
 use crate::report::{Report, Reporter};
 
 /// A model on the hub, and its place in the cache that is shared with `huggingface_hub`.
@@ -88,6 +89,10 @@ impl HubModel {
 
     fn not_cached(&self, damaged: &[&str], reason: &str) -> Error {
         let id = &self.id;
+        let current = Cache::new(&self.settings, id).current();
+        if let Some(advice) = current.and_then(|snapshot| gguf::advice_on_folder(&snapshot.folder())) {
+            return Error::Download(format!("{id}: the cached copy {advice}"));
+        }
         let cache = self.settings.cache.display();
         let damage =
             if damaged.is_empty() { String::new() } else { format!(" (damaged or changed: {})", damaged.join(", ")) };
@@ -127,6 +132,15 @@ fn update(
     weights: bool,
     report: Reporter,
 ) -> Result<PathBuf> {
+    // Some GGUF repositories have good settings, which are all that a caller without `weights` reads.
+    let advice = gguf::advice_on_files(&listing.files);
+    let refusal = advice.map(|advice| Error::Download(format!("{id}: the repository {advice}")));
+    if let Some(refusal) = &refusal
+        && (weights || !documents.iter().any(|document| listing.has(document)))
+    {
+        return Err(refusal.clone());
+    }
+    let _lock = cache.exclude_removal();
     let snapshot = cache.snapshot(listing.commit.clone());
     let entries = if weights { listed_entries(id, listing, &snapshot.named_weight_files())? } else { Vec::new() };
     snapshot.create()?;
@@ -137,6 +151,9 @@ fn update(
         } else {
             snapshot.mark_absent(document);
         }
+    }
+    if let Some(refusal) = refusal.filter(|_| snapshot.checkpoint().is_err()) {
+        return Err(refusal);
     }
     for entry in &entries {
         fetch(entry)?;

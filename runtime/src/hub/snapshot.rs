@@ -71,7 +71,7 @@ impl Snapshot {
         Some(if condition == Condition::Damaged && self.is_sound_json(file) { Condition::Edited } else { condition })
     }
 
-    fn is_sound_json(&self, file: &FileName) -> bool {
+    pub(super) fn is_sound_json(&self, file: &FileName) -> bool {
         let parses =
             |bytes| Document::new(file.as_str(), bytes).and_then(|text| text.json::<HashMap<String, IgnoredAny>>());
         file.as_str().ends_with(".json") && fs::read(self.path(file)).is_ok_and(|bytes| parses(bytes).is_ok())
@@ -119,10 +119,13 @@ impl Snapshot {
         Etag::parse(fs::read_link(self.path(file)).ok()?.file_name()?.to_str()?)
     }
 
+    pub(super) fn checkpoint(&self) -> Result<Checkpoint> {
+        pollster::block_on(Checkpoint::open(&Files::new(&self.folder())))
+    }
+
     /// The files of weights that the settings here prefer.
     pub(super) fn named_weight_files(&self) -> Vec<String> {
-        let checkpoint = pollster::block_on(Checkpoint::open(&Files::new(&self.folder())));
-        checkpoint.map_or_else(|_| WEIGHT_FILES.map(String::from).into(), |checkpoint| checkpoint.weight_files)
+        self.checkpoint().map_or_else(|_| WEIGHT_FILES.map(String::from).into(), |checkpoint| checkpoint.weight_files)
     }
 
     /// The files here that a loader would start from, even if they are links to nothing.

@@ -3,8 +3,10 @@
 use std::fs;
 use std::path::Path;
 
+use halfbyte_core::random::Random;
+
 use super::fixture::{FIRST, TOKEN, settings};
-use crate::hub::id::ModelId;
+use crate::hub::id::{ModelId, repo_of_folder};
 use crate::hub::names::{Etag, FileName};
 use crate::hub::url::Url;
 
@@ -27,6 +29,18 @@ fn paths_and_names_that_the_hub_forbids_are_not_ids() {
         revisions.map(|revision| format!("a/b@{revision}")).into_iter().chain([format!("a/{}", "b".repeat(97))]);
     for text in repos.map(String::from).into_iter().chain(others) {
         assert_eq!(ModelId::parse(&text), None, "{text:?}");
+    }
+}
+
+#[test]
+fn no_two_ids_share_a_folder() {
+    let mut random = Random::new(1);
+    let mut text =
+        || String::from_iter((0..3 + random.below(6)).map(|_| ['a', 'A', '_', '-', '-', '.', '/'][random.below(7)]));
+    let ids = Vec::from_iter((0..20_000).filter_map(|_| ModelId::parse(&text())));
+    assert!(ids.len() > 100);
+    for id in ids {
+        assert_eq!(repo_of_folder(&id.folder()).as_deref(), Some(id.repo()));
     }
 }
 
