@@ -16,7 +16,7 @@ use std::process::ExitCode;
 use clap::{Arg, CommandFactory, FromArgMatches, Parser};
 use clap_complete::Shell;
 
-use commands::{batch, bench, chat, doctor, eval, inspect, quantize, run, serve};
+use commands::{batch, bench, chat, doctor, eval, inspect, list, pull, quantize, rm, run, serve};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -38,6 +38,14 @@ enum Command {
     Serve(serve::Serve),
     /// Answer a file of prompts or requests
     Batch(batch::Batch),
+    /// Download a model from the hub
+    Pull(pull::Pull),
+    /// List the downloaded models
+    #[command(alias = "ls")]
+    List(list::List),
+    /// Remove a downloaded model
+    #[command(alias = "remove")]
+    Rm(rm::Rm),
     /// Make an AWQ or int8 folder from a dense model
     Quantize(quantize::Quantize),
     /// Measure speed and memory
@@ -67,6 +75,9 @@ fn main() -> ExitCode {
         Command::Chat(command) => command.execute(),
         Command::Serve(command) => command.execute(),
         Command::Batch(command) => command.execute(),
+        Command::Pull(command) => command.execute(),
+        Command::List(command) => command.execute(),
+        Command::Rm(command) => command.execute(),
         Command::Quantize(command) => command.execute(),
         Command::Bench(command) => command.execute(),
         Command::Eval(command) => command.execute(),
