@@ -4,12 +4,11 @@ import gzip
 import http.server
 import json
 import shutil
-import threading
 
 import pyarrow
 import pyarrow.parquet
 import pytest
-from converting import DENSE, SMALL, TEXT, command, contents, quantize, refused, succeed, weights
+from converting import DENSE, SMALL, TEXT, command, contents, quantize, refused, serving, succeed, weights
 from running import CHECKPOINTS
 
 PARAGRAPHS = [paragraph.strip() for paragraph in TEXT.split("\n\n")]
@@ -21,9 +20,9 @@ def lines(records):
     return "".join(f"{json.dumps(record)}\n" for record in records)
 
 
-def calibrated_on(folder, name, data):
+def calibrated_on(folder, name, data, model=DENSE):
     (file := folder / name).write_bytes(data)
-    quantize(output := folder / f"from-{name}", "--calib-dataset", file, *SMALL)
+    quantize(output := folder / f"from-{name}", "--calib-dataset", file, *SMALL, model=model)
     return weights(output)
 
 
@@ -42,6 +41,68 @@ def test_records_give_the_same_weights_in_every_spelling_and_chats_are_templated
     assert calibrated_on(tmp_path, "c.json", json.dumps(PLAIN, indent=1).encode()) == clean
     chats = calibrated_on(tmp_path, "d.jsonl", lines(CHATS).encode())
     assert chats != clean and chats == calibrated_on(tmp_path, "e.jsonl", lines(x["messages"] for x in CHATS).encode())
+
+
+def turns(**said):
+    return [{"from": speaker, "value": text} for speaker, text in said.items()]
+
+
+def messages(**said):
+    return [{"role": role, "content": text} for role, text in said.items()]
+
+
+SHAREGPT = [{"id": "a", "conversations": turns(human="Go on.", gpt=x), "system": ""} for x in PARAGRAPHS]
+COMPLETIONS = [{"prompt": "Go on.", "completion": x} for x in PARAGRAPHS]
+TRL = [{"prompt": messages(user="Go on."), "completion": messages(assistant=x)} for x in PARAGRAPHS]
+MIXED = [forms[index % 4] for index, forms in enumerate(zip(SHAREGPT, COMPLETIONS, TRL, CHATS, strict=True))]
+
+
+def test_sharegpt_and_completion_records_give_the_weights_of_the_same_messages(tmp_path):
+    clean = calibrated_on(tmp_path, "messages.jsonl", lines(CHATS).encode())
+    spellings = [{"conversations": turns(User="Go on.", assistant=x), "system": None} for x in PARAGRAPHS]
+    roles = [{"conversations": chat["messages"]} for chat in CHATS]
+    for index, records in enumerate([SHAREGPT, COMPLETIONS, TRL, spellings, roles, [{"conversations": []}, *MIXED]]):
+        assert calibrated_on(tmp_path, f"{index}.jsonl", lines(records).encode()) == clean, index
+    windows = "\ufeff" + json.dumps(MIXED, indent=2).replace("\n", "\r\n")
+    assert calibrated_on(tmp_path, "list.JSON", windows.encode("utf-16-le")) == clean
+
+
+def test_they_do_in_the_containers_of_the_hub_too(tmp_path, mirror, monkeypatch):
+    on_the_hub = [("gsm8k", parquet(records)) for records in (CHATS, SHAREGPT, COMPLETIONS, TRL)]
+    on_the_hub += [("c4", gzip.compress(lines(MIXED).encode()))]
+    on_the_hub += [("pileval", pyarrow.compress(lines(MIXED).encode(), "zstd", asbytes=True))]
+    for index, (name, data) in enumerate(on_the_hub):
+        monkeypatch.setitem(FILES, "/datasets/{}/resolve/main/{}".format(*DATASETS[name][:2]), data)
+        arguments = command(output := tmp_path / f"hub-{index}", "--calib-dataset", name, *SMALL)
+        succeed(arguments, HF_ENDPOINT=mirror, HF_HUB_OFFLINE="0")
+        assert weights(output) == weights(tmp_path / "hub-0"), index
+
+
+def test_sharegpts_system_prompts_and_tool_turns_are_those_of_messages(tmp_path):
+    model = shutil.copytree(DENSE, tmp_path / "model")
+    (model / "chat_template.jinja").write_text("{% for message in messages %}{{ message | tojson }}{% endfor %}")
+    call = {"name": "look_up", "arguments": {"word": "licence"}}
+    calling = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]}
+    chats = [
+        [*messages(system="Be brief.", user="Go on."), calling, *messages(tool="4", assistant=x)] for x in PARAGRAPHS
+    ]
+    said = [turns(human="Go on.", function_call=json.dumps(call), observation="4", gpt=x) for x in PARAGRAPHS]
+    forms = [
+        [{"messages": chat} for chat in chats],
+        [{"conversations": x, "system": "Be brief."} for x in said],
+        [{"conversations": turns(system="Be brief.") + x, "system": "Unused."} for x in said],
+    ]
+    found = [calibrated_on(tmp_path, f"{i}.jsonl", lines(form).encode(), model) for i, form in enumerate(forms)]
+    assert found[0] == found[1] == found[2]
+
+
+def test_a_list_beyond_the_limit_on_bytes_is_read_from_its_start(tmp_path):
+    padded = [record | {"id": " " * 200_000} for record in SHAREGPT * 2]
+    whole_records = (8 << 20) // 200_500
+    data = json.dumps(padded).encode()
+    assert len(data) > 8 << 20
+    start = calibrated_on(tmp_path, "start.jsonl", lines((CHATS * 2)[:whole_records]).encode())
+    assert calibrated_on(tmp_path, "all.json", data) == start
 
 
 def parquet(records):
@@ -101,10 +162,8 @@ class Mirror(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture(scope="module")
 def mirror():
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
+    with serving(Mirror) as address:
+        yield address
 
 
 def test_each_data_set_gives_the_weights_of_any_other_with_the_same_records(tmp_path, mirror):
@@ -133,6 +192,11 @@ def test_a_data_set_that_is_not_there_leaves_nothing(tmp_path, mirror):
         ("a.txt", bytes(9999), ["not text"]),
         ("a.jsonl", b'{"text": "a"}\n{"text": \n', ["line 3"]),
         ("a.jsonl", b'{"text": "a"}\n{"title": "b"}\n', ["record 2", "`text`"]),
+        ("a.json", b'[{"text": "a"}, {"title": "b"}]', ["item 2", "`conversations`"]),
+        ("a.jsonl", b'{"conversations": [{"from": "narrator", "value": "a"}]}', ["record 1", "`narrator`", "human"]),
+        ("a.jsonl", b'{"conversations": [{"from": "human"}]}', ["record 1", "`value`"]),
+        ("a.jsonl", b'{"prompt": "a"}', ["record 1", "`completion`"]),
+        ("a.jsonl", b'{"prompt": [1, 2], "completion": "a"}', ["record 1", "`role`"]),
         ("a.jsonl", b"[" * 9999, ["recursion limit"]),
     ],
 )

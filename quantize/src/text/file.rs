@@ -23,9 +23,12 @@ pub(super) fn read(path: &Path, max_bytes: u64, pool: &mut Pool) -> Result<()> {
     let is_cut = bytes.len() as u64 == max_bytes;
     refuse_lfs_pointer(&path.display().to_string(), &bytes)?;
     let refuse = |problem: &str| Error::file(path.display(), problem);
-    let text = decode(bytes, is_cut).ok_or_else(|| refuse("is not UTF-8 text; save it as UTF-8"))?;
+    let mut text = decode(bytes, is_cut).ok_or_else(|| refuse("is not UTF-8 text; save it as UTF-8"))?;
     let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
     if ["jsonl", "ndjson", "json"].iter().any(|json| extension == *json) {
+        if is_cut {
+            records::close_list(&mut text);
+        }
         return records::read(text.as_bytes(), || is_cut, pool).map_err(|problem| refuse(&problem));
     }
     if text.contains('\0') {

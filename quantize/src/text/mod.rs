@@ -1,5 +1,6 @@
 //! The tokens that a conversion is calibrated on, and those that it is scored on.
 
+mod chats;
 mod corpus;
 pub mod file;
 pub mod generated;
