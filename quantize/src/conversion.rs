@@ -14,14 +14,12 @@ use crate::mending::{self, Need};
 use crate::report::Report;
 use crate::settings::{Progress, Scheme, Settings};
 use crate::text::Corpus;
-use crate::workdir::{Opened, Workdir};
+use crate::workdir::{CHECKSUMS, Opened, Workdir};
 use crate::{awq, memory, output, quality};
 
 const CORPUS: &str = "tokens.json";
 /// Each finished layer's error. Saving this file is what finishes a layer.
 const ERRORS: &str = "layers.json";
-/// The checksum of each shard that need not be written again.
-const CHECKSUMS: &str = "checksums.json";
 
 /// Passes of a layer over the calibration windows: dense, quantized, and two for the Hessians.
 const CALIBRATION_PASSES: usize = 4;
@@ -31,7 +29,7 @@ const HELD_OUT_PASSES: usize = 3;
 /// Writes the model in `folder` as `settings` say, or goes on from where the same call was stopped, or mends what it
 /// left.
 pub fn quantize(folder: &Folder, settings: Settings, listener: &mut dyn FnMut(Progress<'_>)) -> Result<Report> {
-    let job = Job::new(folder, settings, listener)?;
+    let mut job = Job::new(folder, settings, listener)?;
     let (backend, reasons) = open_backend(&job.settings.load)?;
     let name = backend.device().backend;
     let details = [vec![backend.device().description.clone()], reasons].concat().join("; ");
@@ -39,7 +37,9 @@ pub fn quantize(folder: &Folder, settings: Settings, listener: &mut dyn FnMut(Pr
     memory::check(&job, &*backend, listener)?;
 
     let output = &job.settings.output;
-    let (workdir, finished) = match Workdir::open(output, folder.path(), &fingerprints(&job, listener)?)? {
+    let opened = Workdir::open(output, folder.path(), &fingerprints(&job, listener)?)?;
+    job.version = opened.version();
+    let (workdir, finished) = match opened {
         Opened::Unfinished(workdir) => (workdir, None),
         Opened::Finished(mut report) => match mending::examine(&job, &report, listener)? {
             Need::Nothing => return Ok(*report),
@@ -59,11 +59,12 @@ pub fn quantize(folder: &Folder, settings: Settings, listener: &mut dyn FnMut(Pr
     workdir.save_state(CORPUS, &corpus)?;
     // Until here a failure leaves a finished folder as it was.
     if let Some(report) = finished {
-        mending::unfinish(&job, &workdir, report, CHECKSUMS, listener)?;
+        mending::unfinish(&job, &workdir, report, listener)?;
     }
 
     let mut written: Checksums = workdir.load_state(CHECKSUMS)?.unwrap_or_default();
     let mut errors: Vec<f64> = workdir.load_state(ERRORS)?.unwrap_or_default();
+    output::merge::resume(&job, &workdir, &written, listener)?;
     if mending::clear_shards(&job, &workdir, errors.len(), &mut written, listener)? {
         // Only the latest layer's input is kept, so the text passes through every layer again.
         errors.clear();
@@ -109,7 +110,7 @@ fn convert_layers(
     Ok(())
 }
 
-/// A layer whose shard is as it was `written` is only run.
+/// A layer that is already `written` is only run.
 fn convert_layer(
     job: &Job,
     index: usize,
@@ -125,24 +126,24 @@ fn convert_layer(
     let dense = Layer::new(config, index, job.folder.source(), &job.tensors)?;
     dense.load(runner)?;
     let dense_output = dense.forward(runner, &inputs.dense, &all_windows, workdir, &Streams::dense_name(index + 1))?;
-    let shard_name = output::shard_name(index, config);
-    if !mending::has_checksum(job, &shard_name, written) {
-        let mut shard = workdir.create_partial()?;
+    let name = output::layout::holders(job, written).remove(index);
+    if !written.contains_key(&name) {
+        let mut part = workdir.create_partial()?;
         match &job.settings.scheme {
-            Scheme::Int8 => output::int8::write(&dense, &mut shard)?,
+            Scheme::Int8 => output::int8::write(&dense, &mut part)?,
             Scheme::Awq { .. } => {
                 let samples =
                     awq::Samples { input: &inputs.quantized, target: &dense_output, windows: &windows.calibration };
-                output::awq::write(&dense, &awq::quantize_layer(job, &dense, runner, &samples)?, &mut shard)?;
+                output::awq::write(&dense, &awq::quantize_layer(job, &dense, runner, &samples)?, &mut part)?;
             }
         }
-        workdir.publish(shard, &shard_name)?;
-        written.insert(shard_name.clone(), workdir.checksum(&shard_name)?);
+        workdir.publish(part, &name)?;
+        written.insert(name.clone(), workdir.checksum(&name)?);
     }
     dense.release(runner);
 
     let files = Files::new(workdir.folder());
-    let tensors = output::read_shard(&files, &shard_name)?;
+    let tensors = output::shard::read(&files, &name)?;
     let quantized = Layer::new(config, index, &files, &tensors)?;
     quantized.load(runner)?;
     quantized.forward(runner, &inputs.quantized, &all_windows, workdir, &Streams::quantized_name(index + 1))?;

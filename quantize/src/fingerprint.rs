@@ -48,7 +48,9 @@ pub fn fingerprints(job: &Job, listener: Listener) -> Result<Vec<String>> {
             }
         }
     }
-    Ok(vec![hex(whole.finish()), hex(sampled.finish())])
+    // Format 1 had no limit on shards, so a conversion with one is never among those.
+    let earlier = job.settings.max_shard_size.is_none().then(|| hex(sampled.finish()));
+    Ok([hex(whole.finish())].into_iter().chain(earlier).collect())
 }
 
 /// The options and `config.json`, whatever its spacing or order. No type of ours shapes it, so those are free to change.
@@ -70,6 +72,9 @@ fn settings_text(job: &Job, scheme: &Scheme) -> Result<String> {
         }
     };
     let mut settings = json!({ "scheme": scheme, "seed": job.settings.seed, "config": config });
+    if let Some(size) = job.settings.max_shard_size {
+        settings["max_shard_size"] = size.into();
+    }
     settings.sort_all_objects();
     Ok(settings.to_string())
 }

@@ -8,6 +8,8 @@ use halfbyte_core::models::{Blueprint, Comparison, Config, Saved};
 use halfbyte_core::{Error, Result};
 use pollster::block_on;
 
+use crate::licence::Licence;
+use crate::report::Version;
 use crate::settings::{Listener, Progress, Settings, context};
 
 pub struct Job<'a> {
@@ -17,6 +19,9 @@ pub struct Job<'a> {
     pub tensors: Tensors,
     pub blueprint: Blueprint,
     pub settings: Settings,
+    pub licence: Licence,
+    /// The latest, unless the output folder was begun in another.
+    pub version: Version,
     pub threads: rayon::ThreadPool,
 }
 
@@ -38,6 +43,10 @@ impl<'a> Job<'a> {
             let problem = format!("is already quantized, as {method}; give the model's dense folder");
             return Err(Error::file(source.name(), problem));
         }
+        let licence = Licence::of(folder).unwrap_or_else(|error| {
+            notices.push(format!("{error}; the new model card will name no licence"));
+            Licence::default()
+        });
         for notice in &notices {
             listener(Progress::Notice(notice));
         }
@@ -47,7 +56,7 @@ impl<'a> Job<'a> {
             .build()
             .map_err(|cause| Error::Backend(format!("cannot start {count} threads: {cause}; lower --threads")))?;
         let settings = Settings { scheme: settings.scheme.resolve(&config, listener)?, ..settings };
-        Ok(Self { folder, config, tensors, blueprint, settings, threads })
+        Ok(Self { folder, config, tensors, blueprint, settings, licence, version: Version::LATEST, threads })
     }
 
     pub fn config(&self) -> &Config {

@@ -3,15 +3,15 @@
 //! A module imports only from earlier lines:
 //!
 //! ```text
-//! checksum
+//! checksum, licence
 //! text_source, report
 //! settings
 //! job
 //! workdir, rounding, text
 //! calibration, fingerprint
 //! awq, quality
-//! output, memory
-//! mending
+//! output
+//! memory, mending
 //! conversion
 //! ```
 
@@ -21,6 +21,7 @@ mod checksum;
 mod conversion;
 mod fingerprint;
 mod job;
+mod licence;
 mod memory;
 mod mending;
 mod output;
@@ -33,7 +34,8 @@ mod text_source;
 mod workdir;
 
 pub use conversion::quantize;
+pub use licence::LICENCE_FILES;
 pub use output::shard::header as safetensors_header;
-pub use report::{LayerError, Report};
+pub use report::{LayerError, Report, Version};
 pub use settings::{Calibration, Progress, Scheme, Settings};
 pub use text_source::TextSource;

@@ -12,6 +12,7 @@ use pollster::block_on;
 use crate::awq::CHUNK_OUTPUTS;
 use crate::calibration::Layer;
 use crate::job::Job;
+use crate::output::layout::largest_part_bytes;
 use crate::quality::HEAD_SLICE;
 use crate::settings::{Listener, Progress, STEP_ROWS, Scheme};
 use crate::text::{self, HELD_OUT_LENGTH, HELD_OUT_WINDOWS, generated};
@@ -58,7 +59,7 @@ pub fn check(job: &Job, backend: &dyn Backend, listener: Listener) -> Result<()>
     }
     let rows = calibration.map_or(HELD_OUT_WINDOWS * HELD_OUT_LENGTH, text::needed_tokens);
     let memory = readable_bytes(converting.max(generating));
-    let disk = readable_bytes(STREAMS_ON_DISK * (rows * hidden) as u64 * F32);
+    let disk = readable_bytes(STREAMS_ON_DISK * (rows * hidden) as u64 * F32 + largest_part_bytes(job));
     listener(Progress::Notice(&format!("this takes at most {memory} of memory, and {disk} of disk beside the result")));
     Ok(())
 }

@@ -7,10 +7,11 @@ use halfbyte_core::checkpoint::{Tensor, Tensors};
 use crate::calibration::Layer;
 use crate::checksum::{self, Checksums};
 use crate::job::Job;
-use crate::output::{self, documents, shard_name};
+use crate::licence::CARD;
+use crate::output::{self, card, documents, layout, shard};
 use crate::report::Report;
 use crate::settings::{Listener, Progress};
-use crate::workdir::{self, CONFIG, REPORT, Workdir};
+use crate::workdir::{self, CHECKSUMS, CONFIG, REPORT, Workdir};
 
 /// What a finished folder needs.
 pub enum Need {
@@ -23,16 +24,15 @@ pub enum Need {
 
 /// Compares a finished folder with its report and its source, and says what differs. It writes nothing.
 pub fn examine(job: &Job, report: &Report, listener: Listener) -> Result<Need> {
-    let config = job.config();
-    let layers = config.layers.len();
+    let layers = job.config().layers.len();
     let written = &report.sha256;
     let mut damaged = Vec::new();
-    for index in 0..=layers {
-        listener(Progress::Step { task: "checking", done: index, total: layers + 1 });
-        damaged.extend((!is_intact(job, index, written)).then_some(index));
+    for (part, name) in files_to_check(job, layers + 1, written) {
+        listener(Progress::Step { task: "checking", done: part, total: layers + 1 });
+        damaged.extend((!is_intact(job, part, &name, written)).then_some(part));
     }
     match damaged.first() {
-        Some(&index) if index < layers => return Ok(Need::Layers),
+        Some(&part) if part < layers => return Ok(Need::Layers),
         Some(_) => return Ok(Need::Copies),
         None => {}
     }
@@ -42,6 +42,9 @@ pub fn examine(job: &Job, report: &Report, listener: Listener) -> Result<Need> {
         if !documents::holds(job, &name, &output::document(job, &name)?) {
             stale.push(name);
         }
+    }
+    if card::content(job, report)?.is_some_and(|card| card::is_due(job, report, &card)) {
+        stale.push(CARD.into());
     }
     if !stale.is_empty() {
         listener(Progress::Notice(&format!("mending what differs from the source: {}", stale.join(", "))));
@@ -61,7 +64,7 @@ pub fn clear(job: &Job, workdir: &Workdir, written: &mut Checksums, listener: Li
         workdir.remove(&name)?;
     }
     let names = documents::names(job)?;
-    written.retain(|name, _| names.contains(name) || name.ends_with(".safetensors"));
+    written.retain(|name, _| names.contains(name) || name == CARD || name.ends_with(".safetensors"));
     if clear_shards(job, workdir, job.config().layers.len() + 1, written, listener)? {
         documents::save_edits(workdir, CONFIG, &output::document(job, CONFIG)?, written, listener)?;
         workdir.remove(CONFIG)?;
@@ -69,15 +72,16 @@ pub fn clear(job: &Job, workdir: &Workdir, written: &mut Checksums, listener: Li
     Ok(())
 }
 
-/// Makes a finished folder an unfinished one, whose checksums are saved as the state called `name`.
-pub fn unfinish(job: &Job, workdir: &Workdir, report: Report, name: &str, listener: Listener) -> Result<()> {
+/// Makes a finished folder an unfinished one, whose checksums are saved in its state.
+pub fn unfinish(job: &Job, workdir: &Workdir, report: Report, listener: Listener) -> Result<()> {
     let mut written = report.sha256;
     clear(job, workdir, &mut written, listener)?;
-    workdir.save_state(name, &written)?;
+    workdir.save_state(CHECKSUMS, &written)?;
     workdir.remove(REPORT)
 }
 
-/// Checks the first `count` shards, and says whether any was lost or damaged. Afterwards `written` has the others.
+/// Checks the weights that are `written`, and the first `count` parts in any case, and says whether any file was lost
+/// or damaged. Afterwards `written` has the others.
 pub fn clear_shards(
     job: &Job,
     workdir: &Workdir,
@@ -86,9 +90,8 @@ pub fn clear_shards(
     listener: Listener,
 ) -> Result<bool> {
     let mut is_any_damaged = false;
-    for index in 0..count {
-        let name = shard_name(index, job.config());
-        if is_intact(job, index, written) {
+    for (part, name) in files_to_check(job, count, written) {
+        if is_intact(job, part, &name, written) {
             if !written.contains_key(&name) {
                 written.insert(name.clone(), workdir.checksum(&name)?);
             }
@@ -98,7 +101,7 @@ pub fn clear_shards(
         written.remove(&name);
         listener(Progress::Notice(&format!("{name} is lost or damaged, and will be written again")));
         // A shard that still opens may be one that someone has changed on purpose.
-        match output::read_shard(&Files::new(workdir.folder()), &name) {
+        match shard::read(&Files::new(workdir.folder()), &name) {
             Ok(_) => workdir.set_aside(&name, listener)?,
             Err(_) => workdir.remove(&name)?,
         }
@@ -106,24 +109,25 @@ pub fn clear_shards(
     Ok(is_any_damaged)
 }
 
-/// Whether the output's file called `name` is as it was `written`.
-pub fn has_checksum(job: &Job, name: &str, written: &Checksums) -> bool {
-    let found = || checksum::of_file(&job.settings.output.join(name));
-    written.get(name).is_some_and(|expected| found().is_ok_and(|found| found == *expected))
+/// Each file that is `written` or holds one of the first `count` parts, with the first part that it holds.
+fn files_to_check(job: &Job, count: usize, written: &Checksums) -> Vec<(usize, String)> {
+    let mut files = Vec::from_iter(layout::holders(job, written).into_iter().enumerate());
+    files.retain(|(part, name)| *part < count || written.contains_key(name));
+    files.dedup_by(|(_, one), (_, other)| one == other);
+    files
 }
 
-/// A shard with no checksum can only be held to its length, and its tensors' names and shapes.
-fn is_intact(job: &Job, index: usize, written: &Checksums) -> bool {
-    let name = shard_name(index, job.config());
-    if written.contains_key(&name) {
-        return has_checksum(job, &name, written);
+/// A file with no checksum has one part, and can only be held to its length, and its tensors' names and shapes.
+fn is_intact(job: &Job, part: usize, name: &str, written: &Checksums) -> bool {
+    if let Some(expected) = written.get(name) {
+        return checksum::of_file(&job.settings.output.join(name)).is_ok_and(|found| found == *expected);
     }
     let files = Files::new(&job.settings.output);
-    let has_its_tensors = |tensors: Tensors| match index < job.config().layers.len() {
-        true => Layer::new(job.config(), index, &files, &tensors).is_ok(),
-        false => outline(tensors.sorted()) == outline(output::outside_layers(job)),
+    let has_its_tensors = |tensors: Tensors| match part < job.config().layers.len() {
+        true => Layer::new(job.config(), part, &files, &tensors).is_ok(),
+        false => outline(tensors.sorted()) == outline(layout::outside_layers(job)),
     };
-    output::read_shard(&files, &name).is_ok_and(has_its_tensors)
+    shard::read(&files, name).is_ok_and(has_its_tensors)
 }
 
 fn outline(tensors: Vec<&Tensor>) -> Vec<(&str, &[usize])> {

@@ -56,6 +56,7 @@ pub fn report(
     worst_layers.sort_by(|one, other| other.error.total_cmp(&one.error));
     worst_layers.truncate(WORST_LAYERS);
     Ok(Report {
+        version: job.version,
         format: match job.settings.scheme {
             Scheme::Awq { group, .. } => format!("AWQ int4, groups of {}", group.unwrap_or_default()),
             Scheme::Int8 => "compressed-tensors int8, one scale for each output".into(),

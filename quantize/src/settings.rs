@@ -24,6 +24,8 @@ pub struct Settings {
     pub seed: u64,
     /// The limit on resident memory. By default, what is free.
     pub max_memory: Option<u64>,
+    /// The limit on the bytes of a shard's tensors. By default, the usual one.
+    pub max_shard_size: Option<u64>,
     /// The backend and the threads.
     pub load: LoadOptions,
 }

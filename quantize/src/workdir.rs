@@ -12,17 +12,21 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::checksum;
-use crate::report::Report;
+use crate::report::{Report, Version};
 use crate::settings::{Listener, Progress};
 
 pub const CONFIG: &str = "config.json";
 pub const REPORT: &str = "quantization_report.json";
+/// The state that has the checksum of each file that need not be written again.
+pub const CHECKSUMS: &str = "checksums.json";
 const STATE: &str = ".halfbyte-unfinished";
 const JOB: &str = "job.json";
+const VERSION: &str = "version.json";
 /// The temporary name of the one [`PartialFile`].
 const PARTIAL: &str = "draft";
 /// What systems put in an empty folder by themselves.
 const CLUTTER: [&str; 4] = [".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"];
+const TOO_NEW: &str = "was written by a newer halfbyte, in a format that this one does not know";
 
 pub enum Opened {
     /// The conversion ran to its end here. Its files may have changed since.
@@ -30,9 +34,19 @@ pub enum Opened {
     Unfinished(Workdir),
 }
 
+impl Opened {
+    pub fn version(&self) -> Version {
+        match self {
+            Self::Finished(report) => report.version,
+            Self::Unfinished(workdir) => workdir.version,
+        }
+    }
+}
+
 pub struct Workdir {
     folder: PathBuf,
     fingerprint: String,
+    version: Version,
     /// Whether `folder` was there before the conversion.
     existed: bool,
     lock: File,
@@ -49,6 +63,7 @@ impl Workdir {
             return refuse("is a file");
         }
         match read_report(folder) {
+            Some(report) if report.version > Version::LATEST => return refuse(TOO_NEW),
             Some(report) if fingerprints.contains(&report.fingerprint) => {
                 return Ok(Opened::Finished(Box::new(report)));
             }
@@ -62,15 +77,15 @@ impl Workdir {
         {
             return refuse(&format!("already holds other files, such as {}", name.display()));
         }
-        Self::take(folder, fingerprints).map(Opened::Unfinished)
+        Self::take(folder, fingerprints, Version::LATEST).map(Opened::Unfinished)
     }
 
     /// Takes the folder of a finished conversion, to mend it.
     pub fn reopen(folder: &Path, report: &Report) -> Result<Self> {
-        Self::take(folder, std::slice::from_ref(&report.fingerprint))
+        Self::take(folder, std::slice::from_ref(&report.fingerprint), report.version)
     }
 
-    fn take(folder: &Path, fingerprints: &[String]) -> Result<Self> {
+    fn take(folder: &Path, fingerprints: &[String], version: Version) -> Result<Self> {
         let refuse = |problem: &str| Err(refusal(folder, problem));
         let state = folder.join(STATE);
         let existed = folder.exists();
@@ -81,15 +96,20 @@ impl Workdir {
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
             return refuse("is being written by another conversion");
         }
-        let mut workdir = Self { folder: folder.into(), fingerprint: fingerprints[0].clone(), existed, lock };
+        let mut workdir = Self { folder: folder.into(), fingerprint: fingerprints[0].clone(), version, existed, lock };
         if let Some(started) = workdir.load_state(JOB)? {
             workdir.fingerprint = started;
+            workdir.version = workdir.load_state(VERSION)?.unwrap_or_default();
+        }
+        if workdir.version > Version::LATEST {
+            return refuse(TOO_NEW);
         }
         if !fingerprints.contains(&workdir.fingerprint) {
             return refuse(
                 "holds an unfinished conversion of another model, or with other settings; finish or remove that",
             );
         }
+        workdir.save_state(VERSION, &workdir.version)?;
         workdir.save_state(JOB, &workdir.fingerprint)?;
         Ok(workdir)
     }
@@ -178,6 +198,10 @@ impl Workdir {
         }
     }
 
+    pub fn unwritable(&self, cause: io::Error) -> Error {
+        unwritable(&self.folder, cause)
+    }
+
     /// The error for a file of ours that is not as it was left.
     pub fn damaged(path: &Path, cause: impl Display) -> Error {
         Error::file(path.display(), format!("cannot be read back: {cause}; remove the output folder and start again"))
@@ -206,6 +230,11 @@ pub struct PartialFile {
 impl PartialFile {
     pub fn write<T: bytemuck::Pod>(&mut self, items: &[T]) -> Result<()> {
         self.writer.write_all(bytemuck::cast_slice(items)).map_err(|cause| unwritable(&self.folder, cause))
+    }
+
+    /// Adds a hole, which takes no room on most file systems until it is written to.
+    pub fn set_len(&mut self, bytes: u64) -> Result<()> {
+        self.writer.get_ref().set_len(bytes).map_err(|cause| unwritable(&self.folder, cause))
     }
 }
 

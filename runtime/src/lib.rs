@@ -32,6 +32,7 @@ mod hub;
 mod loader;
 mod model;
 mod options;
+mod origin;
 mod ranks;
 mod reply;
 mod report;

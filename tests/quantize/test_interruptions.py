@@ -1,15 +1,11 @@
 """A conversion that is killed, or runs out of disk, leaves no model and resumes to the same bytes."""
 
-import json
 import random
-import shutil
 import subprocess
 import time
 
 import pytest
-from converting import DENSE, ENVIRONMENT, SMALL, attempt, command, contents, quantize, refused
-from running import BINARY
-from safetensors.numpy import load_file, save_file
+from converting import ENVIRONMENT, SMALL, attempt, command, contents, deepened, loads, quantize, refused
 
 SCHEMES = [SMALL, ["--w-bits=8"]]
 LAYERS = 6
@@ -18,18 +14,7 @@ LAYERS = 6
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """Deep enough that most moments fall between two layers."""
-    folder = shutil.copytree(DENSE, tmp_path_factory.mktemp("deep") / "model")
-    tensors = load_file(folder / "model.safetensors")
-    for layer in range(2, LAYERS):
-        tensors |= {name.replace(".1.", f".{layer}."): x for name, x in tensors.items() if ".1." in name}
-    save_file(tensors, folder / "model.safetensors")
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": LAYERS}))
-    return folder
-
-
-def loads(folder):
-    return attempt([BINARY, "run", folder, "hi", "--max-tokens=1"]).returncode == 0
+    return deepened(tmp_path_factory.mktemp("deep") / "model", LAYERS)
 
 
 @pytest.mark.parametrize("flags", SCHEMES)

@@ -6,14 +6,13 @@ import os
 import shutil
 
 import pytest
-from converting import DENSE, SMALL, attempt, command, contents, quantize, refused, weights
+from converting import DENSE, INDEX, INT8, REPORT, SMALL, attempt, command, contents, quantize, refused, weights
 from running import CHECKPOINTS
 from safetensors.numpy import load_file, save_file
 
-INT8 = "--w-bits=8"
+# No two layers fit, so each has a shard, as in the release.
+SHARDED = [INT8, "--max-shard-size=1kB"]
 SHARDS = [f"model-0000{number}-of-00003.safetensors" for number in (1, 2, 3)]
-INDEX = "model.safetensors.index.json"
-REPORT = "quantization_report.json"
 RELEASED = CHECKPOINTS.parent / "release/900f554/folders"
 
 
@@ -29,7 +28,7 @@ def cut(file):
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    quantize(folder := tmp_path_factory.mktemp("finished") / "out", INT8)
+    quantize(folder := tmp_path_factory.mktemp("finished") / "out", *SHARDED)
     return folder
 
 
@@ -45,7 +44,7 @@ def source(tmp_path):
 
 def mend(output, *flags, model=DENSE):
     """Returns the notices."""
-    result = attempt(command(output, *(flags or [INT8]), model=model))
+    result = attempt(command(output, *(flags or SHARDED), model=model))
     assert result.returncode == 0, result.stderr
     return result.stderr
 
@@ -72,7 +71,7 @@ def test_a_damaged_file_is_written_again_and_no_other_shard_is(finished, output,
 def test_a_calibrated_layer_is_mended_to_the_same_bytes(tmp_path):
     quantize(tmp_path, *SMALL)
     whole = contents(tmp_path)
-    os.remove(tmp_path / SHARDS[1])
+    os.remove(tmp_path / "model.safetensors")
     mend(tmp_path, *SMALL)
     assert contents(tmp_path) == whole
 
@@ -82,7 +81,7 @@ def test_files_that_change_appear_and_go_in_the_source_do_so_in_the_output(tmp_p
     (source / "generation_config.json").write_text("{}")
     (source / "special_tokens_map.json").unlink()
     mend(output, model=source)
-    quantize(tmp_path / "anew", INT8, model=source)
+    quantize(tmp_path / "anew", *SHARDED, model=source)
     assert contents(output) == contents(tmp_path / "anew")
     assert (output / "chat_template.jinja").read_text() == "{{ messages[0].content }}"
     assert not (output / "special_tokens_map.json").exists()
@@ -102,18 +101,19 @@ def test_nothing_that_someone_else_wrote_is_lost(source, output):
 
 
 def test_other_weights_or_settings_are_refused_and_the_folder_is_left_alone(finished, source, output):
-    refused(command(output, INT8, "--seed=1"), "other settings")
+    refused(command(output, *SHARDED, "--seed=1"), "other settings")
+    refused(command(output, INT8), "other settings")
     tensors = load_file(source / "model.safetensors")
     tensors["model.embed_tokens.weight"][-1, -1] += 1
     save_file(tensors, source / "model.safetensors")
-    refused(command(output, INT8, model=source), "other weights")
+    refused(command(output, *SHARDED, model=source), "other weights")
     assert contents(output) == contents(finished)
 
 
 def test_without_its_report_a_folder_is_not_known_to_be_ours(output):
     cut(output / REPORT)
     before = contents(output)
-    refused(command(output, INT8), "already holds other files")
+    refused(command(output, *SHARDED), "already holds other files")
     assert contents(output) == before
 
 
@@ -121,7 +121,7 @@ def test_without_its_report_a_folder_is_not_known_to_be_ours(output):
 def test_a_folder_of_the_release_is_mended_without_checksums(tmp_path, damage):
     output = shutil.copytree(RELEASED / "int8", tmp_path / "out")
     damage(output / SHARDS[0])
-    assert SHARDS[0] in mend(output, model=CHECKPOINTS / "llama3-bf16")
+    assert SHARDS[0] in mend(output, INT8, model=CHECKPOINTS / "llama3-bf16")
     assert contents(output) | {REPORT: None} == contents(RELEASED / "int8") | {REPORT: None}
 
 
@@ -131,15 +131,15 @@ def test_a_resume_checks_the_layers_that_were_finished(tmp_path):
     (source / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 128}))
     output = shutil.copytree(RELEASED / "int8-halfway", tmp_path / "out")
     cut(output / SHARDS[0])
-    assert SHARDS[0] in mend(output, model=source)
+    assert SHARDS[0] in mend(output, INT8, model=source)
     assert weights(output) == weights(RELEASED / "int8")
 
 
 def test_a_shard_with_no_checksum_must_still_have_its_tensors(tmp_path):
     output = shutil.copytree(RELEASED / "int8", tmp_path / "out")
-    assert "no checksums" in mend(output, model=CHECKPOINTS / "llama3-bf16")
+    assert "no checksums" in mend(output, INT8, model=CHECKPOINTS / "llama3-bf16")
     for name in SHARDS[1:]:
         (output / name).write_bytes((output / name).read_bytes().replace(b"norm.weight", b"nxrm.weight", 1))
-    mend(output, model=CHECKPOINTS / "llama3-bf16")
+    mend(output, INT8, model=CHECKPOINTS / "llama3-bf16")
     for name in [*SHARDS, INDEX]:
         assert (output / name).read_bytes() == (RELEASED / "int8" / name).read_bytes()

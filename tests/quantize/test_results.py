@@ -5,15 +5,11 @@ import shutil
 
 import numpy as np
 import pytest
-from converting import DENSE, SMALL, TEXT, attempt, command, contents, quantize, succeed
+from converting import DENSE, SMALL, TEXT, attempt, command, contents, quantize, succeed, tensors, weights
 from running import BINARY, CHECKPOINTS, PARIS, Server, expected
 from safetensors.numpy import load_file, save_file
 
 MODELS = ["qwen2-f16", "llama3-bf16", "qwen2-yarn-f32", "qwen1-bf16", "qwen2-bin"]
-
-
-def tensors(folder):
-    return {name: array for file in folder.glob("*.safetensors") for name, array in load_file(file).items()}
 
 
 def assert_answers(folder, name):
@@ -85,9 +81,7 @@ def test_a_seed_fixes_every_byte_on_any_number_of_threads(tmp_path):
     for name, flags in {"a": ["--threads=1"], "b": ["--threads=3"], "c": ["--seed=1"]}.items():
         quantize(tmp_path / name, *SMALL, *flags)
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
-    assert (tmp_path / "a" / (shard := "model-00001-of-00003.safetensors")).read_bytes() != contents(tmp_path / "c")[
-        shard
-    ]
+    assert weights(tmp_path / "a") != weights(tmp_path / "c")
 
 
 @pytest.mark.parametrize("flags", [[*SMALL, "--w-sym"], ["--w-sym", "--calib-samples=0"], SMALL, ["--w-bits=8"]])

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use clap::builder::PossibleValuesParser;
 use clap::builder::TypedValueParser;
 use halfbyte::internal::{check_built_in, expand_home};
-use halfbyte_quantize::{Calibration, LayerError, Progress, Report, Scheme, Settings, TextSource, quantize};
+use halfbyte_quantize::{Calibration, LICENCE_FILES, Progress, Scheme, Settings, TextSource, quantize};
 use indicatif::{HumanDuration, ProgressBar};
 
 use crate::console;
@@ -56,6 +56,9 @@ pub struct Quantize {
     /// Refuse to start unless it fits in this, such as 4GiB [default: what is free]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     max_memory: Option<u64>,
+    /// The most that a shard holds, unless one layer is more [default: 5GB]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    max_shard_size: Option<u64>,
     /// Print the report as one JSON object
     #[arg(long)]
     json: bool,
@@ -72,13 +75,28 @@ impl Quantize {
         self.foreign.check()?;
         let output = expand_home(&self.work_dir);
         let scheme = self.scheme()?;
-        let settings =
-            Settings { output, scheme, seed: self.seed, max_memory: self.max_memory, load: self.backend.options() };
+        let settings = Settings {
+            output,
+            scheme,
+            seed: self.seed,
+            max_memory: self.max_memory,
+            max_shard_size: self.max_shard_size,
+            load: self.backend.options(),
+        };
         check_built_in(&settings.load)?;
-        let folder = self.hub.open(self.model.or(self.model_dir).unwrap_or_default())?;
+        let model = self.model.or(self.model_dir).unwrap_or_default();
+        let is_hub_id = !expand_home(&model).is_dir();
+        let folder = self.hub.open(model)?;
+        if is_hub_id && let Err(error) = folder.fetch_also(LICENCE_FILES, &mut console::reporter()) {
+            console::notice(format_args!("{error}; the result may lack the model's licence"));
+        }
         let report = quantize(&folder, settings, &mut listener())?;
         console::log(format_args!("wrote {}", self.work_dir.display()));
-        if self.json { console::emit_json(&serde_json::to_value(report)?) } else { show(report) }
+        if self.json {
+            console::emit_json(&serde_json::to_value(report)?)
+        } else {
+            console::emit_table(&report.summary())
+        }
     }
 
     fn scheme(&self) -> Result<Scheme> {
@@ -130,22 +148,6 @@ fn listener() -> impl FnMut(Progress<'_>) {
             }
         }
     }
-}
-
-fn show(report: Report) -> Result<()> {
-    let before = report.perplexity_before;
-    let after = report.perplexity_after;
-    let worst =
-        report.worst_layers.iter().map(|LayerError { layer, error }| format!("{layer} ({:.1}%)", 100.0 * error));
-    console::emit_table(&[
-        ("format", report.format),
-        ("calibration", report.calibration),
-        ("held out", format!("{} tokens of {}", report.tokens, report.held_out)),
-        ("perplexity", format!("{before:.3} before, {after:.3} after ({:+.2}%)", 100.0 * (after / before - 1.0))),
-        ("KL divergence", format!("{:.4}", report.kl)),
-        ("same best token", format!("{:.1}%", 100.0 * report.top1)),
-        ("worst layers", Vec::from_iter(worst).join(", ")),
-    ])
 }
 
 fn number_of(allowed: &'static [&'static str]) -> impl TypedValueParser<Value = usize> {

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use halfbyte_core::{Error, Result, text};
 
+use super::layout::shards;
 use crate::checksum::{self, Checksums};
 use crate::job::Job;
 use crate::settings::Listener;
@@ -12,9 +13,12 @@ use crate::workdir::{CONFIG, Workdir};
 
 pub const INDEX: &str = "model.safetensors.index.json";
 
-/// Every text file but the report.
+/// Every text file but the report and the card. A lone shard has no index.
 pub fn names(job: &Job) -> Result<Vec<String>> {
-    Ok([copied_names(job.folder.path())?, vec![INDEX.into(), CONFIG.into()]].concat())
+    let mut names = copied_names(job.folder.path())?;
+    names.extend((shards(job).len() > 1).then(|| INDEX.into()));
+    names.push(CONFIG.into());
+    Ok(names)
 }
 
 /// The copies of files that the source no longer has. Where nothing says what was `written`, any may be such a copy.

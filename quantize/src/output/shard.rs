@@ -1,13 +1,16 @@
-//! Writes safetensors as a stream. The library's own writer wants each tensor whole in memory.
+//! Reads and writes safetensors as a stream. The library's own writer wants each tensor whole in memory.
 
+use std::cmp::Reverse;
+
+use halfbyte::internal::Files;
 use halfbyte_core::Result;
-use halfbyte_core::checkpoint::{Source, Tensor};
+use halfbyte_core::checkpoint::{Source, Tensor, Tensors};
 use halfbyte_core::weights::{Float, Floats};
 use pollster::block_on;
 use safetensors::Dtype;
 use serde_json::json;
 
-use crate::workdir::PartialFile;
+use crate::workdir::{PartialFile, Workdir};
 
 /// How much of a tensor is in memory while it is copied.
 const COPY_CHUNK_BYTES: u64 = 4 << 20;
@@ -24,6 +27,24 @@ pub fn header<'a>(tensors: impl IntoIterator<Item = (&'a str, Dtype, &'a [usize]
     let mut text = fields.to_string().into_bytes();
     text.resize(text.len().next_multiple_of(8), b' ');
     [&(text.len() as u64).to_le_bytes()[..], &text].concat()
+}
+
+/// The order of a file's tensors, which aligns every one.
+pub(crate) fn widest_first(dtype: Dtype) -> Reverse<usize> {
+    Reverse(dtype.bitsize())
+}
+
+/// The table of contents of a file that the conversion wrote.
+pub(crate) fn read(files: &Files, name: &str) -> Result<Tensors> {
+    let size = block_on(files.size(name))?.ok_or_else(|| Workdir::damaged(files.path(name).as_ref(), "it is gone"))?;
+    block_on(Tensors::of_file(files, name, size))
+}
+
+/// A tensor's bytes, a piece at a time.
+pub(crate) fn chunks(tensor: &Tensor, source: &dyn Source) -> impl Iterator<Item = Result<Vec<u8>>> {
+    let (file, extent) = tensor.extent();
+    let starts = extent.clone().step_by(COPY_CHUNK_BYTES as usize);
+    starts.map(move |start| block_on(source.read(file, start..extent.end.min(start + COPY_CHUNK_BYTES))))
 }
 
 type Writer<'a> = Box<dyn FnOnce(&mut PartialFile) -> Result<()> + 'a>;
@@ -51,9 +72,8 @@ impl<'a> Entry<'a> {
         let conversion = tensor.float().ok().map(|from| (from, float.unwrap_or(from)));
         let written_dtype = conversion.map_or(tensor.dtype, |(_, to)| dtype(to));
         Self::new(tensor.name.clone(), written_dtype, &tensor.shape, move |file| {
-            let (source_file, extent) = tensor.extent();
-            for start in extent.clone().step_by(COPY_CHUNK_BYTES as usize) {
-                let mut bytes = block_on(source.read(source_file, start..extent.end.min(start + COPY_CHUNK_BYTES)))?;
+            for bytes in chunks(tensor, source) {
+                let mut bytes = bytes?;
                 if let Some((from, to)) = conversion {
                     let stored = Floats { float: from, bytes };
                     if !stored.all_finite() {
@@ -85,9 +105,9 @@ pub(crate) fn dtype(float: Float) -> Dtype {
     }
 }
 
-/// Writes a shard. Wider types go first, which aligns every tensor, and equal ones keep their order.
+/// Writes a file. Tensors of equal width keep their order.
 pub(crate) fn write(mut entries: Vec<Entry>, file: &mut PartialFile) -> Result<()> {
-    entries.sort_by_key(|entry| std::cmp::Reverse(entry.dtype.bitsize()));
+    entries.sort_by_key(|entry| widest_first(entry.dtype));
     file.write(&header(entries.iter().map(|entry| (entry.name.as_str(), entry.dtype, &entry.shape[..]))))?;
     for entry in entries {
         (entry.write)(file)?;
