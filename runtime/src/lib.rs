@@ -34,6 +34,7 @@ mod hub;
 mod loader;
 mod model;
 mod options;
+mod origin;
 mod ranks;
 mod reply;
 mod report;
