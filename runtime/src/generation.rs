@@ -32,7 +32,7 @@ impl Iterator for Generation {
 
     fn next(&mut self) -> Option<Self::Item> {
         self.0.find_map(|delta| match delta {
-            Ok(Delta::Text(text)) => Some(Ok(text)),
+            Ok(Delta::Reasoning(text) | Delta::Text(text)) => Some(Ok(text)),
             Ok(_) => None,
             Err(error) => Some(Err(error)),
         })

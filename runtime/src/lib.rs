@@ -62,7 +62,7 @@ pub mod internal {
     pub use crate::hub::DatasetFile;
     pub use crate::hub::fetch_media;
     pub use crate::loader::{compile, compile_on, free_memory, load_plan, shards};
-    pub use crate::model::encode_chat;
+    pub use crate::model::{check_grammar, encode_chat};
     pub use halfbyte_core::load::{Compiled, Summary, Weights, Workload, readable_bytes};
     pub use halfbyte_shaders::wgsl::Variant as WgpuKernels;
 }

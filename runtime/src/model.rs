@@ -35,8 +35,8 @@ pub struct Model {
 pub struct Prompt {
     ids: Vec<u32>,
     whole: engine::Prompt,
-    /// Whether the answer continues its text, and is not a turn of a chat.
-    is_raw: bool,
+    /// The chat as its template wrote it. `None` if the answer continues raw text.
+    chat: Option<String>,
 }
 
 impl Prompt {
@@ -45,8 +45,8 @@ impl Prompt {
         &self.ids
     }
 
-    fn new(whole: engine::Prompt, is_raw: bool) -> Self {
-        Self { ids: whole.tokens.iter().map(|token| token.0).collect(), whole, is_raw }
+    fn new(whole: engine::Prompt, chat: Option<String>) -> Self {
+        Self { ids: whole.tokens.iter().map(|token| token.0).collect(), whole, chat }
     }
 }
 
@@ -140,27 +140,20 @@ impl Model {
 
     /// A conversation in the model's chat format, ready for the assistant's turn.
     pub fn chat_prompt(&self, messages: &[Message]) -> Result<Prompt> {
-        encode_chat(&self.prompter, messages).map(|whole| Prompt::new(whole, false))
+        self.request_prompt(&ChatRequest::new(messages.to_vec())).map_err(public_error)
     }
 
     /// Text to continue, with no chat format. The answer goes on from its last character, so it may start with a space.
     pub fn raw_prompt(&self, text: &str) -> Result<Prompt> {
-        self.prompter.tokenizer().encode_raw_prompt(text).map(|tokens| Prompt::new(tokens.into(), true))
+        self.prompter.tokenizer().encode_raw_prompt(text).map(|tokens| Prompt::new(tokens.into(), None))
     }
 
     /// Starts an answer. A prompt that does not fit the context, or an option out of range, is refused here.
     pub fn generate(&self, prompt: &Prompt, options: &GenerateOptions) -> Result<Generation> {
-        self.generate_or_explain(prompt, options).map_err(public_error)
-    }
-
-    /// [`Self::generate`], for a front end that words its own errors.
-    #[doc(hidden)]
-    pub fn generate_or_explain(&self, prompt: &Prompt, options: &GenerateOptions) -> Result<Generation, Problem> {
-        let (request, mut answer) = self.prompter.start(prompt.whole.clone(), options, &self.summary)?;
-        if prompt.is_raw {
-            answer.continue_from(&request.prompt);
-        }
-        Ok(Generation(Reply::start(&self.engine, request, answer, None)?))
+        let mut request = ChatRequest::default();
+        request.options = options.clone();
+        request.verbatim = true;
+        self.reply(prompt.clone(), &request).map(Generation).map_err(public_error)
     }
 
     /// Starts the answer to a chat, with its thinking and its tool calls told apart from its text.
@@ -186,28 +179,47 @@ impl Model {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn chat(&self, request: &ChatRequest) -> Result<Reply> {
-        let start = || {
-            let (text, prompt) = render(&self.prompter, request)?;
-            let (plan, grammar) = self.prompter.plan_reply(request, Some(&text))?;
-            let (sequence, mut answer) = self.prompter.start(prompt, &request.options, &self.summary)?;
-            answer.follow(&plan);
-            let matcher = grammar.map(|grammar| self.compile(&grammar)).transpose()?;
-            Ok(Reply::start(&self.engine, sequence, answer, matcher)?)
-        };
-        start().map_err(public_error)
+        self.request_prompt(request).and_then(|prompt| self.reply(prompt, request)).map_err(public_error)
     }
 
-    fn compile(&self, grammar: &Grammar) -> Result<Matcher, Problem> {
-        let built = self.grammar_compiler.get_or_init(|| self.prompter.grammar_compiler());
-        let compiler = built.as_ref().map_err(Problem::clone)?;
-        thread::scope(|scope| {
-            let builder = thread::Builder::new().stack_size(GRAMMAR_STACK_BYTES);
-            let compiling = builder.spawn_scoped(scope, || compiler.compile(&grammar.lark));
-            let compiling = compiling.map_err(|cause| Error::Backend(format!("cannot start a thread: {cause}")))?;
-            let outcome = compiling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-            outcome.map_err(|fault| grammar.refuse(fault))
-        })
+    /// The first half of [`Self::chat`], for a front end that measures its prompts and words its own errors.
+    #[doc(hidden)]
+    pub fn request_prompt(&self, request: &ChatRequest) -> Result<Prompt, Problem> {
+        render(&self.prompter, request).map(|(text, whole)| Prompt::new(whole, Some(text)))
     }
+
+    /// The second half, which takes a raw prompt too.
+    #[doc(hidden)]
+    pub fn reply(&self, prompt: Prompt, request: &ChatRequest) -> Result<Reply, Problem> {
+        let (plan, grammar) = self.prompter.plan_reply(request, prompt.chat.as_deref())?;
+        let (sequence, mut answer) = self.prompter.start(prompt.whole, &request.options, &self.summary)?;
+        if prompt.chat.is_none() {
+            answer.continue_from(&sequence.prompt);
+        }
+        answer.follow(&plan);
+        let matcher = grammar.map(|grammar| compile_grammar(self.grammar_compiler()?, &grammar)).transpose()?;
+        Ok(Reply::start(&self.engine, sequence, answer, matcher)?)
+    }
+
+    fn grammar_compiler(&self) -> Result<&GrammarCompiler, Problem> {
+        self.grammar_compiler.get_or_init(|| self.prompter.grammar_compiler()).as_ref().map_err(Problem::clone)
+    }
+}
+
+/// Refuses a grammar that would compile for no model.
+pub fn check_grammar(grammar: &Grammar) -> Result<(), Problem> {
+    let compiler = GrammarCompiler::over_bytes().map_err(|fault| grammar.refuse(fault))?;
+    compile_grammar(&compiler, grammar).map(drop)
+}
+
+fn compile_grammar(compiler: &GrammarCompiler, grammar: &Grammar) -> Result<Matcher, Problem> {
+    thread::scope(|scope| {
+        let builder = thread::Builder::new().stack_size(GRAMMAR_STACK_BYTES);
+        let compiling = builder.spawn_scoped(scope, || compiler.compile(&grammar.lark));
+        let compiling = compiling.map_err(|cause| Error::Backend(format!("cannot start a thread: {cause}")))?;
+        let outcome = compiling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        outcome.map_err(|fault| grammar.refuse(fault))
+    })
 }
 
 /// [`Model::chat_prompt`], for a caller that drives an engine itself.

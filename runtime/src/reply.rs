@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
+use std::time::Instant;
 use std::vec;
 
 use halfbyte_core::chat::{Answer, Delta, Hint, Matcher, Problem, too_complex};
@@ -13,7 +14,11 @@ use crate::engine_thread::{EngineThread, RequestHandle, stopped};
 /// A chat's answer in progress. Iterate for its [`Delta`]s, or collect them into a [`crate::Message`]. Dropping it stops
 /// the work. Under a schema or a forced call, it advances only as it is read.
 pub struct Reply {
-    events: Receiver<Option<Event>>,
+    /// Each has the engine's time for it, so that a slow reader does not pass for a slow model.
+    events: Receiver<(Option<Event>, Instant)>,
+    submitted: Instant,
+    /// When the first token was sampled, and the latest.
+    sampled: Option<(Instant, Instant)>,
     canceller: Canceller,
     pub(crate) answer: Answer,
     matcher: Option<Matcher>,
@@ -48,9 +53,12 @@ impl Reply {
     ) -> Result<Self> {
         let (listener, events) = channel();
         let request = Request { guided: matcher.is_some(), ..request };
-        let handle = engine.submit(request, move |event| drop(listener.send(event)))?;
+        let submitted = Instant::now();
+        let handle = engine.submit(request, move |event| drop(listener.send((event, Instant::now()))))?;
         let mut reply = Self {
             events,
+            submitted,
+            sampled: None,
             canceller: Canceller(handle),
             answer,
             matcher,
@@ -72,13 +80,26 @@ impl Reply {
         Canceller::clone(&self.canceller)
     }
 
+    /// The prompt's tokens that came from the prefix cache.
+    #[doc(hidden)]
+    pub fn cached_tokens(&self) -> usize {
+        self.answer.cached_tokens
+    }
+
+    /// The seconds until the first of [`Self::token_ids`], and from that to the last. `None` while there is none.
+    #[doc(hidden)]
+    pub fn prefill_and_decode_seconds(&self) -> Option<(f64, f64)> {
+        self.sampled.map(|(first, last)| ((first - self.submitted).as_secs_f64(), (last - first).as_secs_f64()))
+    }
+
     /// Waits for one event, and returns the deltas that it releases.
     fn advance(&mut self) -> Result<Vec<Delta>> {
-        let Some(event) = self.events.recv().map_err(|_| stopped())? else {
+        let (Some(event), time) = self.events.recv().map_err(|_| stopped())? else {
             self.finished = true;
             return Ok(Vec::new());
         };
         if let Event::Token(token) = event {
+            self.sampled.get_or_insert((time, time)).1 = time;
             self.send_mask(Some(token))?;
         }
         let deltas = self.answer.take(event).map_err(public_error)?;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::delta::{Delta, Finish};
 use super::problem::Problem;
 use super::reply::{Reply, ReplyPlan};
+use super::thinking::{ThinkTags, Thinking};
 use crate::TokenId;
 use crate::engine::{Event, FinishReason, Logprobs, Request};
 use crate::text::TextStream;
@@ -14,8 +15,10 @@ use crate::text::TextStream;
 /// An answer in progress. A stop string ends it without the engine's knowledge, so its owner cancels the request then.
 pub struct Answer {
     text: TextStream,
-    /// `None` while all that the model writes is text.
+    /// `None` while all that the model writes is passed on as it is.
     reply: Option<Reply>,
+    /// Where the thinking of such an answer stands, if it is to be told from the text.
+    thinking: Option<(ThinkTags, Thinking)>,
     /// The prompt's tokens whose logprobs are yet to come. A position's logprobs are those of the token after it.
     unscored: VecDeque<TokenId>,
     scored: Vec<(TokenId, Logprobs)>,
@@ -33,6 +36,7 @@ impl Answer {
         Self {
             text,
             reply: None,
+            thinking: None,
             unscored: request.logits_from.iter().flat_map(|from| &request.prompt[from + 1..]).copied().collect(),
             scored: Vec::new(),
             next_logprobs: None,
@@ -49,7 +53,10 @@ impl Answer {
 
     /// Has thinking and calls told apart from the text, and schemas checked. It must come before any event.
     pub fn follow(&mut self, plan: &Arc<ReplyPlan>) {
-        self.reply = Some(Reply::new(plan));
+        match plan.is_verbatim {
+            true => self.thinking = plan.think_tags.map(|tags| (tags, plan.thinking)),
+            false => self.reply = Some(Reply::new(plan)),
+        }
     }
 
     /// How many of [`Self::token_ids`] are thinking.
@@ -67,7 +74,7 @@ impl Answer {
                 self.release_logprobs(&mut deltas);
                 match &mut self.reply {
                     Some(reply) => reply.push(token, &mut self.text, &mut deltas)?,
-                    None => Delta::Text(self.text.push(token)?).append_to(&mut deltas),
+                    None => self.verbatim(token)?.append_to(&mut deltas),
                 }
                 if self.text.stopped() || self.reply.as_ref().is_some_and(Reply::is_complete) {
                     self.end(FinishReason::Stop, &mut deltas)?;
@@ -90,6 +97,12 @@ impl Answer {
             Event::Failed(error) => return Err(error.into()),
         }
         Ok(deltas)
+    }
+
+    fn verbatim(&mut self, token: TokenId) -> Result<Delta, Problem> {
+        let text = self.text.push(token)?;
+        let is_thought = self.thinking.as_mut().is_some_and(|(tags, thinking)| tags.advance(thinking, token, &text));
+        Ok(if is_thought { Delta::Reasoning(text) } else { Delta::Text(text) })
     }
 
     fn release_logprobs(&mut self, deltas: &mut Vec<Delta>) {

@@ -122,6 +122,15 @@ impl Prompter {
         !matches!(self.template, Ok(None))
     }
 
+    /// Whether [`ChatRequest::thinking`] makes any difference to a prompt.
+    pub fn has_thinking_switch(&self) -> bool {
+        let [on, off] = [true, false].map(|thinks| {
+            let request = ChatRequest { thinking: Some(thinks), ..ChatRequest::new(vec![Message::user("Hello.")]) };
+            self.render(&request, NaiveDateTime::default()).ok()
+        });
+        on != off
+    }
+
     /// The tokens that end an answer.
     pub fn end_tokens(&self) -> &[TokenId] {
         &self.end_tokens

@@ -16,7 +16,10 @@ use crate::text::TextStream;
 pub(super) type Check = Box<dyn Fn(&str) -> Result<(), String> + Send + Sync>;
 
 /// What is expected of the answers to one request.
+#[derive(Default)]
 pub struct ReplyPlan {
+    /// See [`super::ChatRequest::verbatim`].
+    pub(super) is_verbatim: bool,
     pub(super) thinking: Thinking,
     pub(super) think_tags: Option<ThinkTags>,
     /// Whether the prompt has the start of the answer, so that its first whitespace is no mere gap.

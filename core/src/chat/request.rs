@@ -25,6 +25,10 @@ pub struct ChatRequest {
     pub template_variables: Map<String, Value>,
     #[doc(hidden)]
     pub ending: Ending,
+    /// Leaves the answer as the model wrote it: thinking keeps its tags and gaps, and stop strings are sought in it. No
+    /// call is parsed, and no finished JSON checked.
+    #[doc(hidden)]
+    pub verbatim: bool,
     /// Sampling and limits. Stop strings are not sought in the thinking.
     pub options: GenerateOptions,
 }

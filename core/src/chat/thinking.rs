@@ -63,9 +63,10 @@ pub(super) fn split_thinking(text: &str) -> Option<(&str, &str)> {
 }
 
 /// Where a prompt leaves the model's thinking.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Thinking {
     /// The model has none, or the prompt has closed it.
+    #[default]
     Off,
     /// The answer may open it.
     Possible,
@@ -86,6 +87,19 @@ impl ThinkTags {
             let [open, close] = texts.map(|text| tokenizer.token_id(text));
             Some(Self { texts, tokens: [open?, close?] })
         })
+    }
+
+    /// Moves `thinking` past a token and its text. Returns whether that is part of the thinking, as the tags are.
+    pub fn advance(&self, thinking: &mut Thinking, token: TokenId, text: &str) -> bool {
+        let [open, close] = self.tokens;
+        let was_open = *thinking == Thinking::Open;
+        match thinking {
+            Thinking::Possible if token == open => *thinking = Thinking::Open,
+            Thinking::Possible if !text.trim().is_empty() => *thinking = Thinking::Off,
+            Thinking::Open if token == close => *thinking = Thinking::Off,
+            _ => {}
+        }
+        was_open || *thinking == Thinking::Open
     }
 
     /// `begun` is what the prompt already has of the answer.

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde_json::{Map, Value};
+
 use super::lark::{self, Grammar, unenforceable};
 use super::matcher::GrammarCompiler;
 use crate::TokenId;
@@ -23,10 +25,7 @@ impl Prompter {
         prompt: Option<&str>,
     ) -> Result<(Arc<ReplyPlan>, Option<Grammar>), Problem> {
         let ChatRequest { tools, options, .. } = request;
-        let content = request.schema.clone().map(|keywords| Schema { keywords, strict: true });
-        if let Some(schema) = &content {
-            schema.check_size().map_err(|limits| Problem::field(Subject::Schema, limits))?;
-        }
+        let content = request.schema.as_ref().map(content_schema).transpose()?;
         let last_message = request.messages.last().filter(|_| request.ending == Ending::Open);
         let begun = last_message.map_or("", |message| &message.content);
         let think_tags = self.think_tags();
@@ -42,6 +41,7 @@ impl Prompter {
         let mut budget = Budget::default();
         let mut check = |schema, subject| check(schema, subject, &mut budget);
         let plan = ReplyPlan {
+            is_verbatim: request.verbatim,
             thinking: think_tags.zip(prompt).map_or(Thinking::Off, |(tags, prompt)| tags.after(prompt, begun)),
             think_tags,
             is_begun: !begun.is_empty(),
@@ -85,6 +85,21 @@ impl Prompter {
         let call = self.dialect().syntax.into_iter().flat_map(|syntax| syntax.tags).copied();
         think.chain(call).filter_map(|tag| Some((tag, self.tokenizer().token_id(tag)?)))
     }
+}
+
+impl Grammar {
+    /// The grammar of an answer that is only JSON. It needs no model, so it finds a schema's faults before one loads.
+    pub fn of_schema(keywords: &Map<String, Value>) -> Result<Self, Problem> {
+        let schema = content_schema(keywords)?;
+        let text_check = Some(check(&schema, Subject::Format, &mut Budget::default())?);
+        lark::write(&ReplyPlan { text_check, ..ReplyPlan::default() }, Some(&schema), &[])
+    }
+}
+
+fn content_schema(keywords: &Map<String, Value>) -> Result<Schema, Problem> {
+    let schema = Schema { keywords: keywords.clone(), strict: true };
+    schema.check_size().map_err(|limits| Problem::field(Subject::Schema, limits))?;
+    Ok(schema)
 }
 
 fn check(schema: &Schema, subject: Subject, budget: &mut Budget) -> Result<Check, Problem> {
