@@ -1,5 +1,6 @@
 //! The `halfbyte` command. Results go to stdout, all else to stderr. It exits 0, 1 for a failure, or 2 for bad usage.
 
+mod answering;
 mod commands;
 mod console;
 mod flags;

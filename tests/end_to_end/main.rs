@@ -1,6 +1,7 @@
 //! Tests that cross crates. They use the binary and the Rust API as a user would, on the tiny checkpoints.
 
 mod agreement;
+mod answers;
 mod api;
 mod chat;
 mod command_line;
@@ -11,6 +12,10 @@ mod invariance;
 mod loading;
 mod numbers;
 mod ranks;
+#[cfg(unix)]
+mod saved_chats;
+#[cfg(unix)]
+mod terminal;
 mod text;
 mod upstream;
 mod vision;

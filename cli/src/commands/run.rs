@@ -3,8 +3,7 @@
 use std::io::{IsTerminal, stdin};
 
 use anyhow::Result;
-use halfbyte::{FinishReason, Message};
-use halfbyte_core::text::with_plain_newlines;
+use halfbyte::{Finish, FinishReason, Message};
 use serde_json::json;
 
 use crate::flags::{AnswerFlags, LoadFlags, Usage};
@@ -26,57 +25,49 @@ pub struct Run {
 
 impl Run {
     pub fn execute(self) -> Result<()> {
-        let options = self.answer.options()?;
-        let images = self.answer.images()?;
-        let text = self.prompt_text()?;
-        let model = self.load.load()?;
-        self.answer.check_vision(&model)?;
-        let prompt = if self.answer.uses_template(&model)? {
-            let system = self.answer.system.iter().map(Message::system);
-            let question = images.into_iter().fold(Message::user(text), Message::with_image);
-            model.chat_prompt(&Vec::from_iter(system.chain([question])))?
-        } else {
-            model.raw_prompt(&text)?
-        };
-
-        let mut answer = model.generate_or_explain(&prompt, &options).map_err(console::explain)?;
-        if self.json {
-            let text = answer.by_ref().collect::<Result<String, _>>()?;
-            return console::emit_json(&json!({
-                "text": text,
-                "prompt_ids": prompt.token_ids(),
-                "output_ids": answer.token_ids(),
-                "finish_reason": answer.finish_reason(),
-                "backend": model.backend(),
-                "kernels": model.kernels(),
-            }));
+        self.answer.set_style();
+        let request = self.answer.request()?;
+        let images = self.answer.pictures()?.into_iter().map(|picture| picture.image);
+        let question = images.fold(Message::user(self.prompt_text()?), Message::with_image);
+        let answerer = self.answer.load(&self.load, request)?;
+        let prompt = answerer.prompt(self.answer.system.iter().map(Message::system).chain([question]).collect())?;
+        if !self.json {
+            return answerer.stream(prompt, drop).map(drop);
         }
-        for piece in answer.by_ref() {
-            console::emit(piece?)?;
-        }
-        console::emit("\n")?;
-        let reached_max_tokens = options.max_tokens == Some(answer.token_ids().len());
-        if answer.finish_reason() == Some(FinishReason::Length) && !reached_max_tokens {
-            console::notice(format_args!(
-                "the answer was cut at the end of the context, {} tokens",
-                model.session_len()
-            ));
-        }
-        Ok(())
+        let prompt_ids = prompt.token_ids().to_vec();
+        let answer = answerer.collect(prompt)?;
+        let is_cut = answer.finish == Some(Finish::Length);
+        console::emit_json(&json!({
+            "text": answer.message.content,
+            "prompt_ids": prompt_ids,
+            "output_ids": answer.token_ids,
+            "finish_reason": if is_cut { FinishReason::Length } else { FinishReason::Stop },
+            "backend": answerer.model.backend(),
+            "kernels": answerer.model.kernels(),
+        }))
     }
 
+    /// The files, and then the argument or else standard input.
     fn prompt_text(&self) -> Result<String> {
+        let files = self.answer.read_files()?;
+        let is_stdin_waiting = !self.answer.takes_stdin() && input::is_stdin_fed();
         if let Some(prompt) = &self.prompt {
-            return Ok(prompt.clone());
+            // It may be the input of a script's loop, so it is left as it is.
+            if is_stdin_waiting {
+                console::notice("standard input is not read when a prompt is given; to include it, add `--file -`");
+            }
+            return Ok(self.answer.join(&files, prompt));
         }
-        if stdin().is_terminal() {
-            console::log("Type the prompt, then Ctrl-D.");
+        let mut text = String::new();
+        if is_stdin_waiting || self.answer.file.is_empty() {
+            if stdin().is_terminal() {
+                console::log("Type the prompt, then Ctrl-D.");
+            }
+            text = input::read_text(input::STDIN, stdin())?;
         }
-        let text = input::read_text("standard input", stdin())?;
-        if text.is_empty() {
+        if files.is_empty() && text.is_empty() {
             return Err(Usage("the prompt is empty; give it after MODEL or on standard input".into()).into());
         }
-        // Raw text is exact. A message's line ends are only how it was saved or piped.
-        Ok(if self.answer.raw { text } else { with_plain_newlines(&text).trim_end_matches('\n').to_owned() })
+        Ok(self.answer.join(&files, &self.answer.as_prompt(text)))
     }
 }
