@@ -1,16 +1,6 @@
 //! `halfbyte chat`, through a pipe and on a real terminal.
 
-use std::path::Path;
-
 use halfbyte_test_kit::{FRANCE, Halfbyte, PARIS, checkpoint, halfbyte};
-use serde_json::Value;
-
-/// The texts of one role in a saved chat.
-pub fn said_by(role: &str, file: &Path) -> Vec<String> {
-    let saved: Value = serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
-    let said = saved["messages"].as_array().unwrap().iter().filter(|message| message["role"] == role);
-    said.map(|message| message["content"].as_str().unwrap().to_owned()).collect()
-}
 
 fn chat() -> Halfbyte {
     halfbyte("chat", checkpoint("qwen2-awq"))
@@ -34,8 +24,11 @@ fn the_oldest_turns_are_dropped_to_fit_and_a_message_that_cannot_fit_is_refused(
     );
 }
 
+#[cfg(unix)]
 #[test]
 fn a_scripts_lines_go_to_the_model_unless_they_are_exactly_a_command() {
+    use crate::terminal::said_by;
+
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("chat.json");
     let data = ["/hlep", "/clear the table", "/save", r#""""Hi""""#, r#""""never closed"#, "  last"];
@@ -60,7 +53,10 @@ fn a_piped_file_with_nobody_to_type_is_the_one_message_and_must_fit() {
 
 #[test]
 fn an_answer_that_fails_its_schema_is_an_error_and_the_chat_goes_on() {
-    let schema = r#"{"type": "array", "items": {"type": "string", "pattern": "^a$"}, "minItems": 2, "maxItems": 2, "uniqueItems": true}"#;
+    let schema = r#"{
+        "type": "array", "items": {"type": "string", "pattern": "^a$"},
+        "minItems": 2, "maxItems": 2, "uniqueItems": true
+    }"#;
     let outcome = chat().args(["--json-schema", schema]).stdin("Hi\nHi\n").succeeds();
     assert_eq!(outcome.stderr.matches("against `uniqueItems`").count(), 2, "{}", outcome.stderr);
     assert_eq!(outcome.stdout.lines().count(), 2);

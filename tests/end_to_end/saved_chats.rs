@@ -6,7 +6,7 @@ use halfbyte_core::image::file_in_data_url;
 use halfbyte_test_kit::{FRANCE, Halfbyte, PARIS, checkpoint, halfbyte};
 use serde_json::{Value, json};
 
-use crate::terminal::Terminal;
+use crate::terminal::{Terminal, said_by};
 
 fn chat(model: &str) -> Halfbyte {
     halfbyte("chat", checkpoint(model))
@@ -152,7 +152,7 @@ fn only_a_saved_chat_is_overwritten_and_nothing_else_is_left() {
     std::os::unix::fs::symlink("real", folder.join("link")).unwrap();
     terminal.enter(FRANCE);
     save(&mut terminal, "chats/link");
-    assert_eq!(crate::chat::said_by("user", &folder.join("real")), [FRANCE]);
+    assert_eq!(said_by("user", &folder.join("real")), [FRANCE]);
     // The old file was replaced, and never written to.
     assert_eq!(serde_json::from_reader::<_, Value>(&mut old).unwrap()["messages"], json!([]));
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 3);

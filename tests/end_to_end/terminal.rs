@@ -1,10 +1,11 @@
 //! The binary on a real terminal, in a folder of its own.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use halfbyte_test_kit::Halfbyte;
 use rexpect::session::{PtySession, spawn_command};
+use serde_json::Value;
 use tempfile::TempDir;
 
 /// ECMA-48's "faint", and its return to plain text.
@@ -93,6 +94,13 @@ impl Terminal {
     /// The texts of one role in the conversation.
     pub fn said_by(&mut self, role: &str) -> Vec<String> {
         self.enter("/save so-far.json");
-        crate::chat::said_by(role, &self.file("so-far.json"))
+        said_by(role, &self.file("so-far.json"))
     }
+}
+
+/// The texts of one role in a saved chat.
+pub fn said_by(role: &str, file: &Path) -> Vec<String> {
+    let saved: Value = serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
+    let said = saved["messages"].as_array().unwrap().iter().filter(|message| message["role"] == role);
+    said.map(|message| message["content"].as_str().unwrap().to_owned()).collect()
 }
