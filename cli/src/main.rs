@@ -1,5 +1,6 @@
 //! The `halfbyte` command. Results go to stdout, all else to stderr. It exits 0, 1 for a failure, or 2 for bad usage.
 
+mod answering;
 mod chat_template;
 mod commands;
 mod console;
