@@ -23,10 +23,12 @@ fn every_command_says_what_to_use_in_place_of_gguf() {
     fs::write(&file, "GGUF").unwrap();
     let text = checkpoint("qwen2-awq/config.json");
     let output = home.path().join("output");
-    let commands: [(&str, &[&str]); 8] = [
+    let results = home.path().join("results.jsonl");
+    let commands: [(&str, &[&str]); 9] = [
         ("run", &["Hi"]),
         ("chat", &[]),
         ("serve", &["--server-name=127.0.0.1", "--port=0"]),
+        ("batch", &["-i", text.to_str().unwrap(), "-o", results.to_str().unwrap()]),
         ("pull", &[]),
         ("quantize", &["-o", output.to_str().unwrap()]),
         ("bench", &[]),

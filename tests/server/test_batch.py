@@ -32,7 +32,9 @@ class Job:
 
     def attempt(self, *flags, **env):
         flags = flags if env else ("--backend=cpu", *flags)
-        outcome = subprocess.run(self.command(*flags), capture_output=True, text=True, timeout=600, env=os.environ | env)
+        outcome = subprocess.run(
+            self.command(*flags), capture_output=True, text=True, timeout=600, env=os.environ | env
+        )
         assert "panicked" not in outcome.stderr and not outcome.stdout
         self.log = outcome.stderr
         return outcome.returncode
@@ -142,7 +144,17 @@ def test_each_prompt_gets_the_answer_that_run_gives_with_its_seed(tmp_path, mode
 
 
 def test_a_pipe_is_read_and_quiet_is_silent(tmp_path):
-    command = [BINARY, "batch", CHECKPOINTS / "qwen2-awq", "--backend=cpu", "--quiet", "-i", "-", "-o", tmp_path / "out"]
+    command = [
+        BINARY,
+        "batch",
+        CHECKPOINTS / "qwen2-awq",
+        "--backend=cpu",
+        "--quiet",
+        "-i",
+        "-",
+        "-o",
+        tmp_path / "out",
+    ]
     outcome = subprocess.run(command, input=QUESTION, capture_output=True, text=True, check=True)
     assert (outcome.stderr, text(json.loads((tmp_path / "out").read_text()))) == ("", PARIS)
 
@@ -247,7 +259,7 @@ def test_a_file_that_cannot_be_a_batch_is_an_error(tmp_path, content, flags, cod
 
 def test_what_a_failed_device_says_is_not_kept_as_an_answer(tmp_path):
     job = Job(tmp_path, [request(str(line)) for line in range(3)])
-    driver = {"LD_LIBRARY_PATH": os.environ["HALFBYTE_STAND_IN_DRIVER"], "HALFBYTE_SIM_FAIL_LAUNCH": "60"}
-    assert job.attempt("--backend=cuda", "--cache-max-entry-count=16", "--eager-mode", **driver) == 1
+    driver = {"LD_LIBRARY_PATH": os.environ["HALFBYTE_STAND_IN_DRIVER"], "HALFBYTE_SIM_FAIL_LAUNCH": "5"}
+    assert job.attempt("--backend=cuda", "--cache-max-entry-count=16", **driver) == 1
     assert "CUDA_ERROR_ILLEGAL_ADDRESS" in job.log and "first step" not in job.log
     assert [text(record) for record in job.run()] == [PARIS] * 3

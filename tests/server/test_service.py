@@ -13,7 +13,7 @@ from datetime import datetime
 from pathlib import Path
 
 import pytest
-from running import BINARY, CHAT, CHECKPOINTS, ENDLESS, FRANCE, PARIS, ROOMY, Client, Server, eventually, schema
+from running import BINARY, CHAT, CHECKPOINTS, ENDLESS, FRANCE, PARIS, ROOMY, TEXT, Client, Server, eventually, schema
 
 UNIT = Path(__file__).parents[2] / "deploy/halfbyte.service"
 SECRET = "swordfish"
@@ -51,10 +51,10 @@ def started(command, **options):
     [
         (["/v1/chat?key=secret"], ' - 404 id=* ms=* method=GET path="/v1/chat" cause="there is no such route; *"'),
         ([CHAT], f' {CHAT} 405 * method=GET path="{CHAT}" cause="this route takes another method"'),
-        ([CHAT, {}], ' 400 * method=POST * cause="`messages` is required"'),
+        ([TEXT, {}], ' 400 * method=POST * cause="`prompt` is required"'),
         ([CHAT, {"messages": FRANCE, "top_p": 2}], ' cause="`top_p` is 2; it must be from 0 to 1"'),
         ([CHAT, {"messages": FRANCE, "model": "other"}], ' cause="`model` cannot be used: model_not_found"'),
-        ([CHAT, {"messages": "word " * 900}], ' cause="the prompt has * the prompt is too long; *"'),
+        ([CHAT, {"messages": "word " * 5000}], ' cause="the prompt has * the prompt is too long; *"'),
         (["/v1/messages", b"{"], ' path="/v1/messages" cause="the body is not JSON*"'),
         (['/a%0Ab"\\'], ' path="/a%0Ab\\"\\\\" cause=*'),
         (["/" + "x" * 5000], f' path="/{"x" * 127}..." cause=*'),
@@ -87,14 +87,14 @@ def test_no_refusal_brings_the_requests_text_into_the_log(tmp_path):
         (CHAT, {"messages": [{"role": "user", "content": parts}]}),
         (CHAT, {"messages": said, "model": "tiny", "stop": ["a"], "seed": 1, **schema(shape)}),
         (CHAT, {"messages": said, "tools": [{"type": "function", "function": tool}], "tool_choice": "required"}),
-        ("/v1/completions", {"prompt": [[1, 2]], "logit_bias": {"1": 1}}),
+        (TEXT, {"prompt": [[1, 2]], "logit_bias": {"1": 1}}),
         ("/v1/messages", {"messages": said, "system": "a", "thinking": {"type": "disabled"}}),
         ("/v1/responses", {"input": [{"type": "item_reference", "id": SECRET}], "previous_response_id": None}),
     ]
     chance = random.Random(0)
     with Server("--chat-template", template, "--max-tokens=1", model="internvl2-awq") as server:
         answers = [server.call(path, body) for path, body in bodies]
-        for path, body in chance.choices(bodies, k=300):
+        for path, body in chance.choices(bodies, k=500):
             key = chance.choice(list(body))
             answers.append(server.call(path, body | {key: spoiled(body[key], chance)}))
         eventually(lambda: sum(" id=" in line for line in server.log) == len(answers))

@@ -3,16 +3,13 @@
 use std::io::stdin;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::Args;
-use halfbyte::ChatRequest;
-use halfbyte::internal::check_grammar;
-use halfbyte_core::chat::Grammar;
+use halfbyte::{ChatRequest, Model};
 use halfbyte_core::image::check_count;
 use halfbyte_core::text::with_plain_newlines;
-use serde_json::{Map, Value};
 
-use super::{LoadFlags, SamplingFlags};
+use super::{SamplingFlags, read_schema};
 use crate::answering::Answerer;
 use crate::console;
 use crate::input::{self, MAX_TEXT_BYTES, Picture, STDIN};
@@ -120,9 +117,8 @@ impl AnswerFlags {
         [first, second].join(if is_seamless { "" } else { "\n\n" })
     }
 
-    /// Loads the model, and holds the flags against what it can do.
-    pub fn load(&self, load: &LoadFlags, request: ChatRequest) -> Result<Answerer> {
-        let model = load.load()?;
+    /// Holds the flags against what the model can do.
+    pub fn answerer(&self, model: Model, request: ChatRequest) -> Result<Answerer> {
         if let Some(path) = self.image.first() {
             input::check_vision(&model, path)?;
         }
@@ -133,30 +129,20 @@ impl AnswerFlags {
             }
             console::notice("the model has no chat template, so it continues the raw text");
         }
-        if self.no_thinking && !model.prompter().has_thinking_switch() {
-            console::notice("--no-thinking changes nothing: the model's chat template has no such switch");
+        if self.no_thinking {
+            check_thinking_switch(&model);
         }
         Ok(Answerer { is_templated: !self.raw && model.can_chat(), model, request, shows_stats: self.stats })
     }
 }
 
-fn is_stdin(path: &Path) -> bool {
-    path == "-" || path == "/dev/stdin"
+/// Says so if `--no-thinking` cannot work.
+pub fn check_thinking_switch(model: &Model) {
+    if !model.prompter().has_thinking_switch() {
+        console::notice("--no-thinking changes nothing: the model's chat template has no such switch");
+    }
 }
 
-/// The schema that `--json-schema` holds or names, if it can be enforced.
-fn read_schema(argument: &str) -> Result<Map<String, Value>> {
-    let is_inline = argument.trim_start().starts_with(['{', '[']);
-    let (name, text) = match is_inline {
-        true => ("--json-schema", argument.to_owned()),
-        false => (argument, input::read_text(argument, input::open(Path::new(argument))?)?),
-    };
-    let schema: Map<String, Value> = serde_json::from_str(&text)
-        .map_err(|cause| anyhow!(r#"{name}: {cause}; give a JSON schema, such as {{"type": "object"}}"#))?;
-    // `schema` is no keyword, so OpenAI's wrapper would pass for a schema that allows anything.
-    let is_wrapped = schema.get("schema").is_some_and(Value::is_object) && !schema.contains_key("properties");
-    ensure!(!is_wrapped, "{name}: has the schema inside `schema`; give only that part");
-    let checked = Grammar::of_schema(&schema).and_then(|grammar| check_grammar(&grammar));
-    checked.map_err(|problem| anyhow!(problem.message(name, |_| None)))?;
-    Ok(schema)
+fn is_stdin(path: &Path) -> bool {
+    path == "-" || path == "/dev/stdin"
 }

@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use halfbyte::internal::{Fetch, Folder, Summary, Weights, WgpuKernels, Workload, compile};
-use halfbyte::{Backend, KvCache, LoadOptions, Model, Quantize};
+use halfbyte::{Backend, KvCache, LoadOptions, Quantize};
 use halfbyte_core::engine::Engine;
 use halfbyte_cpu::Kernels;
 
@@ -173,13 +173,6 @@ impl LoadFlags {
         let contradiction = format!("--quant-policy {policy} contradicts --kv-cache; give only one of them");
         ensure!(named.is_none_or(|named| named == by_policy), Usage(contradiction));
         Ok(by_policy)
-    }
-
-    /// Loads the model for text, and says how it runs.
-    pub fn load(&self) -> Result<Model> {
-        let model = Model::load_reporting(&self.model, &self.options()?, console::reporter())?;
-        console::describe(model.summary());
-        Ok(model)
     }
 }
 

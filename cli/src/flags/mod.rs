@@ -10,7 +10,8 @@ mod serving;
 
 use clap::builder::RangedU64ValueParser;
 
-pub use answer::AnswerFlags;
+pub use answer::{AnswerFlags, check_thinking_switch};
+pub use json::{Object, read_schema};
 pub use load::{BackendFlags, HubFlags, LoadFlags, load_engine, open_folder};
 pub use model::ModelFlags;
 pub use sampling::SamplingFlags;

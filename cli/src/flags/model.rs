@@ -41,14 +41,9 @@ impl ModelFlags {
         Ok(check_built_in(&self.load.options()?)?)
     }
 
-    /// Loads the model for one user.
-    pub fn load(&self) -> Result<Model> {
-        self.check()?;
-        self.load_folder(&self.folder()?, Workload::default())
-    }
-
     /// Finds or downloads the model, and changes its settings as asked.
     pub fn folder(&self) -> Result<Folder> {
+        self.check()?;
         let template = self.chat_template.as_deref().map(chat_template::Choice::read).transpose()?;
         let mut folder = self.hub.open(self.load.model.clone())?;
         if !self.hf_overrides.is_empty() {
@@ -66,7 +61,7 @@ impl ModelFlags {
     }
 
     /// Loads the weights, and says how they run.
-    pub fn load_folder(&self, folder: &Folder, workload: Workload) -> Result<Model> {
+    pub fn load(&self, folder: &Folder, workload: Workload) -> Result<Model> {
         let mut options = self.load.options()?;
         options.eager = self.eager_mode;
         let model = Model::from_folder(folder, &options, workload, console::reporter())?;

@@ -80,7 +80,7 @@ impl ServingFlags {
         let mut folder = self.model.folder()?;
         let sampling = &mut folder.checkpoint.generation.sampling;
         *sampling = defaults.sampling(*sampling);
-        let mut model = self.model.load_folder(&folder, workload)?;
+        let mut model = self.model.load(&folder, workload)?;
         model.prompter_mut().set_default_variables(defaults.template_variables);
 
         describe_limits(&model, cache);

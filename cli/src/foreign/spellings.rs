@@ -21,6 +21,7 @@ const NAMES: &[(&str, &str)] = &[
     ("--max-num-seqs", "max-batch-size"),
     ("--max-num-batched-tokens", "max-prefill-token-num"),
     ("--enforce-eager", "eager-mode"),
+    ("--shutdown-timeout", "drain-timeout"),
     ("--input-file", "input"),
     ("--output-file", "output"),
     ("--verbose", "stats"),

@@ -35,12 +35,13 @@ const ENGINE: &[Row] = &[
     ),
     (
         "enable-prefix-caching no-enable-prefix-caching disable-prefix-caching enable-mamba-shared-prefix-checkpoint \
-         prefix-cache-state-budget= prefix-cache-decode-state-interval=",
+         prefix-cache-state-budget= prefix-cache-decode-state-interval= prefix-caching-hash-algo=",
         Notice("the prefix cache is always on"),
     ),
     ("cache-block-seq-len= block-size= kernel-block-size= prefix-match-unit=", Notice("a page always holds 32 tokens")),
     (
-        "enable-chunked-prefill no-enable-chunked-prefill num-tokens-per-iter= max-prefill-iters=",
+        "enable-chunked-prefill no-enable-chunked-prefill num-tokens-per-iter= max-prefill-iters= \
+         prefill-schedule-interval=",
         Notice("long prompts are always chunked"),
     ),
     ("async= async-scheduling no-async-scheduling", Notice("a GPU always has steps in flight")),
@@ -49,12 +50,13 @@ const ENGINE: &[Row] = &[
         "optimization-level= compilation-config= attention-backend= attention-config= kernel-config= linear-backend= \
          moe-backend= ir-op-priority= additional-config= cudagraph-capture-batch-sizes=* mm-encoder-attn-backend= \
          mm-encoder-fp8-scale-path= mamba-backend= mamba-cache-philox-rounds= enable-mamba-cache-stochastic-rounding \
-         use-replayssm replayssm-buffer-len= engram-config=",
+         use-replayssm replayssm-buffer-len= engram-config= max-cudagraph-capture-size= model-impl=",
         Notice("it tunes kernels that are not ours"),
     ),
     (
         "communicator= distributed-executor-backend= disable-custom-all-reduce all2all-backend= enable-expert-parallel \
-         enable-eplb eplb-config= enable-microbatch enable-dbo enable-prefill-hold mm-encoder-tp-mode=",
+         enable-eplb eplb-config= enable-microbatch enable-dbo enable-prefill-hold prefill-hold-max-wait= \
+         prefill-hold-ttft-weight= mm-encoder-tp-mode= all2all-timeout-seconds= cpu-distributed-timeout-seconds=",
         Notice("--tp has one way to split a model and join its ranks"),
     ),
     ("numa-bind numa-bind-nodes=* numa-bind-cpus=*", Notice("threads keep the affinity that numactl gives them")),
@@ -66,7 +68,8 @@ const ENGINE: &[Row] = &[
     ("runner= task=", Notice("the model's folder says whether it generates or embeds")),
     ("language-model-only", Notice("a vision model's tower is always loaded")),
     (
-        "vision-max-batch-size= mm-processor-cache-type= mm-processor-cache-gb= mm-ipc-gpu-memory-gb=",
+        "vision-max-batch-size= mm-processor-cache-type= mm-processor-cache-gb= mm-ipc-gpu-memory-gb= \
+         mm-hasher-algorithm= skip-mm-profiling",
         Notice("tiles are encoded one at a time, and their cache has a fixed size"),
     ),
     ("model-loader-extra-config=", Notice("weights are always streamed from the folder")),
@@ -86,7 +89,10 @@ const ENGINE: &[Row] = &[
     ),
     ("load-format=", Refuse(&["auto", "safetensors", "pt"], "weights are read from the model's folder")),
     ("model-share-config= weight-transfer-config=", Refuse(&[], "weights are read from the model's folder")),
-    ("tokenizer= hf-config-path= pooler-config=", Refuse(&[], "put those files in the model's folder")),
+    (
+        "tokenizer= tokenizer-revision= hf-config-path= pooler-config=",
+        Refuse(&[], "put those files in the model's folder"),
+    ),
     ("tokenizer-mode=", Refuse(&["auto", "hf", "slow"], "the tokenizer is read from its Hugging Face files")),
     (
         "adapters=* enable-lora lora-modules=* max-loras= max-lora-rank= max-expert-lora-rank= max-lora-cls-labels= \
@@ -101,17 +107,21 @@ const ENGINE: &[Row] = &[
     ("node-rank= data-parallel-rank= data-parallel-start-rank=", Refuse(&["0"], ONE_REPLICA)),
     (
         "master-addr= master-port= dist-init-addr= headless data-parallel-address= data-parallel-rpc-port= \
-         data-parallel-backend= proxy-url= enable-scale-out",
+         data-parallel-backend= proxy-url= enable-scale-out data-parallel-external-lb data-parallel-hybrid-lb \
+         data-parallel-coordinator-startup-timeout-seconds= dp-sync-interval= enable-elastic-ep elastic-ep-max-dp-size= \
+         enable-fault-tolerance fault-tolerance-config=",
         Refuse(&[], ONE_REPLICA),
     ),
     (
-        "role= migration-backend= kv-transfer-config= ec-transfer-config= ec-events-config= mm-tensor-refs-config=",
+        "role= migration-backend= kv-transfer-config= ec-transfer-config= ec-events-config= mm-tensor-refs-config= \
+         kv-offloading-backend=",
         Refuse(&["Hybrid"], "one process encodes, prefills and decodes, and shares no cache"),
     ),
     (
         "dllm-block-length= dllm-unmasking-strategy= dllm-denoising-steps= dllm-confidence-threshold=",
         Refuse(&[], "diffusion models do not run here"),
     ),
+    ("device-ids=", Refuse(&[], "CUDA_VISIBLE_DEVICES picks the cards")),
     ("config=", Refuse(&[], "give the file's settings as flags")),
 ];
 
@@ -120,6 +130,13 @@ const REQUESTS: &[Row] = &[
     ("enable-auto-tool-choice", Notice("a request's tools are always offered to the model")),
     ("enable-prompt-tokens-details", Notice("usage always has cached_tokens")),
     ("limit-mm-per-prompt=", Notice("a conversation may have 32 images, and no video or audio")),
+    ("chat-template-content-format=", Notice("a message's parts are always joined into one text")),
+    (
+        "kv-cache-memory-bytes= num-gpu-blocks-override= enable-extensible-kv-cache",
+        Refuse(&[], "--cache-max-entry-count or --gpu-memory-utilization sizes the cache"),
+    ),
+    ("scheduling-policy=", Refuse(&["fcfs"], "requests run in order of arrival")),
+    ("response-role=", Refuse(&["assistant"], "the model answers as the assistant")),
     ("max-logprobs=", Notice("a request may ask for 20")),
     ("logprobs-mode=", Refuse(&["raw_logprobs"], "logprobs are the model's own, before sampling changes them")),
     ("mm-processor-kwargs=", Refuse(&[], "of its settings there is only --max-dynamic-patch")),
@@ -129,14 +146,17 @@ const REQUESTS: &[Row] = &[
     (
         "enable-prompt-embeds enable-mm-embeds tokens-only enable-return-routed-experts return-sampling-mask \
          aux-output-config= watermark-config= tool-strict-level= reasoning-config= reasoning-effort-map= \
-         enable-per-request-metrics per-request-spec-decode-metrics=",
+         enable-per-request-metrics per-request-spec-decode-metrics= return-tokens-as-token-ids skip-tokenizer-init \
+         tool-server= trust-request-chat-template trust-request-mm-kwargs enable-tokenizer-info-endpoint \
+         enable-trace-replay",
         Refuse(&[], "the API has no such feature"),
     ),
 ];
 
 const HTTP: &[Row] = &[
     (
-        "enable-metrics disable-metrics disable-log-stats custom-histogram-buckets=",
+        "enable-metrics disable-metrics disable-log-stats custom-histogram-buckets= enable-mfu-metrics \
+         kv-cache-metrics show-hidden-metrics-for-version=",
         Notice("/metrics is always on, and always the same"),
     ),
     (
@@ -154,15 +174,16 @@ const HTTP: &[Row] = &[
     ("api-server-count=", Notice("one process has threads for all requests")),
     ("allowed-origins=", Refuse(&[], "give a JSON list of origins, or use --allow-origins")),
     (
-        "ssl ssl-keyfile= ssl-certfile= ssl-ca-certs=",
+        "ssl ssl-keyfile= ssl-certfile= ssl-ca-certs= ssl-ciphers=",
         Refuse(&[], "the server speaks plain HTTP; put a proxy such as nginx or Caddy in front"),
     ),
     ("uds= grpc grpc-port=", Refuse(&[], "the server speaks HTTP on a TCP port")),
     (
         "allow-terminate-by-client enable-sleep-mode sleep-mode-backend= sleep-mode-offload-cudagraph \
-         sleep-preserve-parameter-names=* enable-nccl-comm-suspend",
+         sleep-preserve-parameter-names=* enable-nccl-comm-suspend checkpoint-prepare-on-startup",
         Refuse(&[], "no client can stop or suspend the server; send it SIGTERM"),
     ),
+    ("max-num-queued-reqs= max-num-queued-tokens=", Refuse(&[], "--max-concurrent-requests bounds the queue")),
     ("profiler-config=", Refuse(&[], "use `halfbyte bench --profile`")),
 ];
 

@@ -40,7 +40,7 @@ impl Fields {
         ApiError::invalid(&self.path(name), problem)
     }
 
-    fn missing(&self, name: &str) -> ApiError {
+    pub fn missing(&self, name: &str) -> ApiError {
         self.invalid(name, "is required").quoting_nothing()
     }
 

@@ -74,7 +74,7 @@ fn message(state: &AppState, mut fields: Fields, images: &mut Vec<ImageSource>) 
         Some(Value::Array(parts)) => add_parts(state, &fields.path("content"), parts, &mut message, images)?,
         Some(_) => return Err(fields.invalid("content", "must be a string or a list of parts")),
         None if message.role == "assistant" => {}
-        None => return Err(fields.invalid("content", "is required")),
+        None => return Err(fields.missing("content")),
     }
     message.name = fields.take("name")?;
     message.tool_call_id = fields.take("tool_call_id")?;

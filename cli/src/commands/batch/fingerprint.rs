@@ -33,6 +33,7 @@ const DECISIVE_FLAGS: &[&str] = &[
     "max_dynamic_patch",
     "raw",
     "system",
+    "json_schema",
     "no_thinking",
 ];
 

@@ -3,11 +3,11 @@
 use anyhow::{Result, ensure};
 use halfbyte::Model;
 use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::input::{Input, Line, MAX_LINE_BYTES};
 use crate::console;
-use crate::flags::Usage;
+use crate::flags::{Object, Usage, check_thinking_switch, read_schema};
 
 const CHAT: &str = "/v1/chat/completions";
 const TEXT: &str = "/v1/completions";
@@ -23,6 +23,9 @@ pub struct PromptFlags {
     /// A system message
     #[arg(long, value_name = "TEXT", conflicts_with = "raw", allow_hyphen_values = true)]
     system: Option<String>,
+    /// Answer in JSON that meets this schema: a file, or the JSON itself
+    #[arg(long, value_name = "SCHEMA")]
+    json_schema: Option<String>,
     /// Answer without thinking first
     #[arg(long, conflicts_with = "raw")]
     no_thinking: bool,
@@ -32,7 +35,7 @@ pub struct PromptFlags {
 #[derive(Clone)]
 pub struct Request {
     pub route: &'static str,
-    pub body: Map<String, Value>,
+    pub body: Object,
 }
 
 /// A line of OpenAI's batch input, but for its `custom_id`.
@@ -40,25 +43,33 @@ pub struct Request {
 struct Envelope {
     method: Option<String>,
     url: String,
-    body: Map<String, Value>,
+    body: Object,
 }
 
 impl PromptFlags {
     /// The fields that these flags give each prompt's request. `None` if the lines are requests already.
-    pub fn fields(&self, input: &Input) -> Result<Option<Map<String, Value>>> {
-        let mut fields = Map::new();
+    pub fn fields(&self, input: &Input) -> Result<Option<Object>> {
+        let mut fields = Object::new();
         fields
             .extend(self.system.iter().map(|text| ("messages".into(), json!([{ "role": "system", "content": text }]))));
         fields.extend(self.no_thinking.then(|| ("enable_thinking".into(), false.into())));
+        if let Some(schema) = self.json_schema.as_deref().map(read_schema).transpose()? {
+            let format =
+                json!({ "type": "json_schema", "json_schema": { "name": "answer", "schema": schema, "strict": true } });
+            fields.insert("response_format".into(), format);
+        }
         let problem = format!("{} has requests, which say for themselves what the flags for prompts would", input.name);
         ensure!(!input.has_requests || (fields.is_empty() && !self.raw), Usage(problem));
         Ok((!input.has_requests).then_some(fields))
     }
 
     /// The request that each prompt goes into.
-    pub fn template(&self, fields: Option<Map<String, Value>>, model: &Model) -> Result<Option<Request>> {
+    pub fn template(&self, fields: Option<Object>, model: &Model) -> Result<Option<Request>> {
         let Some(mut body) = fields else { return Ok(None) };
         if !self.raw && model.can_chat() {
+            if self.no_thinking {
+                check_thinking_switch(model);
+            }
             return Ok(Some(Request { route: CHAT, body }));
         }
         let needs_chat = self.system.is_some() || self.no_thinking;

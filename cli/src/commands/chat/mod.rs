@@ -9,11 +9,13 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
+use halfbyte::internal::Workload;
 use halfbyte::{Canceller, Error, Message};
 
 use crate::answering::Answerer;
 use crate::console;
-use crate::flags::{AnswerFlags, LoadFlags};
+use crate::flags::{AnswerFlags, ModelFlags};
+use crate::foreign::{ForChat, ForeignFlags};
 use crate::input::{self, Picture};
 use command::{Command, Line};
 use conversation::{Conversation, Entry};
@@ -22,20 +24,23 @@ use lines::Lines;
 #[derive(clap::Args)]
 pub struct Chat {
     #[command(flatten)]
-    load: LoadFlags,
+    model: ModelFlags,
     #[command(flatten)]
     answer: AnswerFlags,
+    #[command(flatten)]
+    foreign: ForeignFlags<ForChat>,
 }
 
 impl Chat {
     pub fn execute(self) -> Result<()> {
         let flags = &self.answer;
         flags.set_style();
+        self.foreign.check()?;
         let request = flags.request()?;
         let mut session = Session {
             pictures: flags.pictures()?,
             files: flags.read_files()?,
-            answerer: flags.load(&self.load, request)?,
+            answerer: flags.answerer(self.model.load(&self.model.folder()?, Workload::default())?, request)?,
             conversation: Conversation::new(flags.system.clone()),
             running: cancel_on_ctrl_c()?,
             flags,

@@ -50,7 +50,7 @@ impl History<'_> {
         }
         let blocks = fields.text_or_children("content", "text")?;
         let mut said = Vec::new();
-        for mut block in blocks.ok_or_else(|| fields.invalid("content", "is required"))? {
+        for mut block in blocks.ok_or_else(|| fields.missing("content"))? {
             let kind: String = block.require("type")?;
             let message = match (role.as_str(), kind.as_str()) {
                 ("assistant", "thinking") => thinking(&mut block)?,

@@ -76,7 +76,7 @@ fn function_call(fields: &mut Fields) -> ApiResult<Message> {
 }
 
 fn content(state: &AppState, fields: &mut Fields, name: &str) -> ApiResult<(String, Vec<ImageSource>)> {
-    let given = fields.text_or_children(name, "input_text")?.ok_or_else(|| fields.invalid(name, "is required"))?;
+    let given = fields.text_or_children(name, "input_text")?.ok_or_else(|| fields.missing(name))?;
     let all = given.into_iter().map(|fields| part(state, fields)).collect::<ApiResult<_>>()?;
     let mut images = Vec::new();
     let text = parts::join(state, all, &mut images);
