@@ -44,7 +44,7 @@ spec:
             limits: { nvidia.com/gpu: 1 }
           volumeMounts:
             - { name: models, mountPath: /models }
-          # Nothing answers until the model has been downloaded and loaded.
+          # /health is a 503 until the model has been downloaded and loaded.
           startupProbe:
             httpGet: { path: /health, port: http }
             periodSeconds: 5

@@ -26,7 +26,9 @@ def run_batch(command: list[str], prompts: Iterable[str], max_tokens: int) -> tu
         results = Path(folder, "results.jsonl")
         fields = {"temperature": 0, "ignore_eos": True, "max_tokens": max_tokens}
         bodies = [{"messages": [{"role": "user", "content": prompt}], **fields} for prompt in prompts]
-        requests.write_text("".join(json.dumps({"url": "/v1/chat/completions", "body": body}) + "\n" for body in bodies))
+        requests.write_text(
+            "".join(json.dumps({"url": "/v1/chat/completions", "body": body}) + "\n" for body in bodies)
+        )
 
         start = time.perf_counter()
         process = subprocess.Popen([*command, "--quiet", "-i", str(requests), "-o", str(results)])
