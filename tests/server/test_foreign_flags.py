@@ -103,7 +103,8 @@ def test_only_a_typo_gets_a_tip():
     for command in ["serve", "chat", "run", "batch"]:
         for flag in unknown.split():
             outcome = attempt(command, "model", flag, "1")
-            assert outcome.returncode == 2 and re.findall(r"--\w[\w-]*", outcome.stderr.replace(flag, "")) == ["--help"]
+            named = set(re.findall(r"--\w[\w-]*", outcome.stderr))
+            assert outcome.returncode == 2 and {flag} <= named <= {flag, "--input", "--output", "--help"}
     for typo, flag in [("--temprature", "--temperature"), ("--temp", "--temperature"), ("--api-kyes", "--api-keys")]:
         assert f"a similar argument exists: '{flag}'" in attempt("serve", "model", typo, "1").stderr
 

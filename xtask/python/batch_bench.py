@@ -24,7 +24,7 @@ def run_batch(command: list[str], prompts: Iterable[str], max_tokens: int) -> tu
     with tempfile.TemporaryDirectory() as folder:
         requests = Path(folder, "requests.jsonl")
         results = Path(folder, "results.jsonl")
-        fields = {"temperature": 0, "ignore_eos": True, "max_tokens": max_tokens}
+        fields = {"ignore_eos": True, "max_tokens": max_tokens}
         bodies = [{"messages": [{"role": "user", "content": prompt}], **fields} for prompt in prompts]
         requests.write_text(
             "".join(json.dumps({"url": "/v1/chat/completions", "body": body}) + "\n" for body in bodies)
@@ -48,7 +48,7 @@ def run_batch(command: list[str], prompts: Iterable[str], max_tokens: int) -> tu
 
 def race_batch(port: int, seed: int, command: list[str]) -> dict[str, float]:
     prompts = story_prompts(seed, RACE_LINES)
-    served = asyncio.run(race(port, prompts))
+    served = asyncio.run(race(port, prompts, temperature=None))
     seconds, _ = run_batch(command, prompts, RACE_TOKENS)
     return {"server_tokens_per_s": served["tokens_per_s"], "batch_tokens_per_s": RACE_LINES * RACE_TOKENS / seconds}
 

@@ -30,8 +30,11 @@ class Answer:
     first_token_seconds: float = 0.0
 
 
-async def chat(port: int, prompt: str, max_tokens: int, chunks_before_leaving: int = sys.maxsize) -> Answer:
-    fields = {"temperature": 0, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+async def chat(
+    port: int, prompt: str, max_tokens: int, chunks_before_leaving: int = sys.maxsize, temperature: float | None = 0
+) -> Answer:
+    """A `temperature` of `None` leaves sampling to the model."""
+    fields = {"temperature": temperature, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
     body = json.dumps({"messages": [{"role": "user", "content": prompt}], "max_tokens": max_tokens, **fields})
     answer, start = Answer(), time.perf_counter()
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
@@ -74,11 +77,11 @@ def story_prompts(seed: int, count: int) -> list[str]:
     return [f"{prose(chance, RACE_WORDS)}\nWrite a long story with these words." for _ in range(count)]
 
 
-async def race(port: int, prompts: list[str]) -> dict[str, float]:
+async def race(port: int, prompts: list[str], temperature: float | None = 0) -> dict[str, float]:
     answers = list[Answer]()
 
     async def work(number: int) -> None:
-        answers.append(await chat(port, prompts[number], RACE_TOKENS))
+        answers.append(await chat(port, prompts[number], RACE_TOKENS, temperature=temperature))
 
     start = time.perf_counter()
     await in_parallel(RACE_CLIENTS, len(prompts), work)

@@ -108,8 +108,8 @@ const ENGINE: &[Row] = &[
     (
         "master-addr= master-port= dist-init-addr= headless data-parallel-address= data-parallel-rpc-port= \
          data-parallel-backend= proxy-url= enable-scale-out data-parallel-external-lb data-parallel-hybrid-lb \
-         data-parallel-coordinator-startup-timeout-seconds= dp-sync-interval= enable-elastic-ep elastic-ep-max-dp-size= \
-         enable-fault-tolerance fault-tolerance-config=",
+         data-parallel-coordinator-startup-timeout-seconds= dp-sync-interval= enable-elastic-ep \
+         elastic-ep-max-dp-size= enable-fault-tolerance fault-tolerance-config=",
         Refuse(&[], ONE_REPLICA),
     ),
     (

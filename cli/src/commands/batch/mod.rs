@@ -26,7 +26,7 @@ use window::Window;
 
 /// What the prefix cache keeps of finished lines. A server keeps all that fits, but then memory would grow with the
 /// file.
-const IDLE_CACHE_TOKENS: usize = 16_384;
+const IDLE_CACHE_TOKENS: usize = 4096;
 
 #[derive(clap::Args)]
 pub struct Batch {

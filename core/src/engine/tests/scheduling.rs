@@ -33,6 +33,22 @@ fn a_repeated_prompt_computes_only_what_follows_its_full_pages() {
 }
 
 #[test]
+fn a_bounded_prefix_cache_evicts_old_prompts_though_it_has_room() {
+    let distinct = |first| Request { prompt: [vec![TokenId(first)], vec![TokenId(0); 32]].concat(), ..request(0, 1) };
+    for (idle_cache_tokens, oldest_reused) in [(None, 32), (Some(64), 0)] {
+        let mut toy = Toy::new(EngineConfig { idle_cache_tokens, ..config(64, 4, 100) });
+        let mut reused = Vec::new();
+        for (id, first) in [1, 2, 3, 4, 5, 6, 6, 1].into_iter().enumerate() {
+            let before = toy.scheduler.stats().reused_tokens;
+            toy.add(id as u64, distinct(first));
+            toy.finish();
+            reused.push(toy.scheduler.stats().reused_tokens - before);
+        }
+        assert_eq!(reused, [0, 0, 0, 0, 0, 0, 32, oldest_reused]);
+    }
+}
+
+#[test]
 fn a_long_prompt_is_chunked_and_never_stalls_a_decoding_request() {
     let mut toy = Toy::new(config(16, 4, 16));
     toy.add(0, request(3, 50));
