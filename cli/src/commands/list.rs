@@ -1,29 +1,16 @@
 //! `halfbyte list`: the models in the hub cache.
 
-use std::path::PathBuf;
 use std::time::SystemTime;
 
 use anyhow::Result;
-use halfbyte::internal::{CachedModel, CachedRevision, HubCache, Readiness, expand_home, readable_bytes};
+use halfbyte::internal::{CachedModel, CachedRevision, Readiness, readable_bytes};
 use indicatif::HumanDuration;
 use serde_json::{Value, json};
 
 use crate::console;
+use crate::flags::CacheFlags;
 
 const HEADINGS: [&str; 6] = ["MODEL", "SIZE", "FORMAT", "STATUS", "MODIFIED", "REVISIONS"];
-
-#[derive(clap::Args)]
-pub struct CacheFlags {
-    /// Where hub models are kept [default: the standard hub cache]
-    #[arg(long, value_name = "FOLDER")]
-    download_dir: Option<PathBuf>,
-}
-
-impl CacheFlags {
-    pub fn open(&self) -> Result<HubCache> {
-        Ok(HubCache::new(self.download_dir.as_deref().map(expand_home))?)
-    }
-}
 
 #[derive(clap::Args)]
 pub struct List {

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use halfbyte::internal::readable_bytes;
 
-use super::list::CacheFlags;
 use crate::console;
+use crate::flags::CacheFlags;
 
 #[derive(clap::Args)]
 pub struct Rm {

@@ -62,27 +62,6 @@ impl BackendFlags {
 }
 
 #[derive(Args)]
-pub struct HubFlags {
-    /// The hub model's branch, tag or commit
-    #[arg(long)]
-    revision: Option<String>,
-    /// Where hub models are kept [default: the standard hub cache]
-    #[arg(long, value_name = "FOLDER")]
-    download_dir: Option<PathBuf>,
-}
-
-impl HubFlags {
-    pub fn open(&self, mut model: PathBuf) -> Result<Folder> {
-        match &self.revision {
-            Some(_) if model.is_dir() => console::notice("--revision changes nothing: the model is a folder"),
-            Some(revision) => model.as_mut_os_string().push(format!("@{revision}")),
-            None => {}
-        }
-        Ok(Folder::open_in(self.download_dir.as_deref(), &model, Fetch::Everything, &mut console::reporter())?)
-    }
-}
-
-#[derive(Args)]
 #[command(next_help_heading = "Loading")]
 pub struct LoadFlags {
     /// A Hugging Face folder, or a hub id: owner/name[@revision]

@@ -2,6 +2,7 @@
 
 mod answer;
 mod defaults;
+mod hub;
 mod json;
 mod load;
 mod model;
@@ -11,8 +12,9 @@ mod serving;
 use clap::builder::RangedU64ValueParser;
 
 pub use answer::{AnswerFlags, check_thinking_switch};
+pub use hub::{CacheFlags, HubFlags};
 pub use json::{Object, read_schema};
-pub use load::{BackendFlags, HubFlags, LoadFlags, load_engine, open_folder};
+pub use load::{BackendFlags, LoadFlags, load_engine, open_folder};
 pub use model::ModelFlags;
 pub use sampling::SamplingFlags;
 pub use serving::ServingFlags;
