@@ -62,10 +62,12 @@ impl Halfbyte {
 
     /// Runs to the end, and checks only that the program did not panic.
     pub fn outcome(mut self) -> Outcome {
-        let mut child =
-            self.command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        // The program may refuse before it has read everything.
-        child.stdin.take().unwrap().write_all(&self.stdin).ok();
+        let stdin = if self.stdin.is_empty() { Stdio::null() } else { Stdio::piped() };
+        let mut child = self.command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        if let Some(mut pipe) = child.stdin.take() {
+            // The program may refuse before it has read everything.
+            pipe.write_all(&self.stdin).ok();
+        }
         let output = child.wait_with_output().unwrap();
         let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
         assert!(!stderr.contains("panicked"), "{stderr}");
