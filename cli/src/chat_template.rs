@@ -52,12 +52,15 @@ impl Choice {
             Err(_) if is_name => return Ok(Self::Name(given.to_owned())),
             Err(cause) => return Err(cause).with_context(|| format!("{given}: {FORMS}")),
         };
-        if let Ok(json @ Value::Object(_)) = serde_json::from_str(&text) {
-            let marks = serde_json::from_value(json).with_context(|| format!("{name}: {FORMS}"))?;
-            return Ok(Self::Marks(name.to_owned(), marks));
+        match serde_json::from_str(&text) {
+            Ok(object) => {
+                let marks =
+                    serde_json::from_value(Value::Object(object)).with_context(|| format!("{name}: {FORMS}"))?;
+                Ok(Self::Marks(name.to_owned(), marks))
+            }
+            Err(_) if text.contains("messages") => Ok(Self::Jinja(Document::new(name, text.into_bytes())?)),
+            Err(cause) => bail!("{name}: does not use `messages`, and is no JSON object: {cause}; {FORMS}"),
         }
-        ensure!(text.contains("messages"), "{name}: does not use `messages`; {FORMS}");
-        Ok(Self::Jinja(Document::new(name, text.into_bytes())?))
     }
 
     pub fn apply(self, folder: &mut Folder) -> Result<()> {

@@ -86,7 +86,7 @@ def test_openais_file_gets_openais_records_from_every_route(tmp_path):
 def test_a_bad_line_gets_an_error_with_its_number_and_the_rest_go_on(tmp_path):
     bad = [
         (b'{"custom_id": "cut", "body": {', "is not JSON"),
-        (b"[" * 200, "nested"),
+        (b'{"body": ' + b"[" * 200, "nested"),
         (b'{"prompt": "Hi"}', "missing field `url`"),
         (b'{"custom_id": "\xff"}', "not UTF-8"),
         (b" " * (64 << 20) + b"{}" * 9, "over the limit"),
@@ -249,6 +249,7 @@ def test_two_batches_cannot_write_one_file(tmp_path):
         (b"\r\n", [], 1, "in.jsonl: is empty"),
         (b"\x1f\x8b\x08\0\0", [], 1, "in.jsonl: is not text"),
         (b'{"text": "a"}\n{"text": "b"}\n', [], 1, "2 of 2 lines failed"),
+        (json.dumps([request()], indent=2).encode(), [], 1, "line 1: is not a request: it begins a JSON list"),
         ([request()], ["--system=Hi"], 2, "has requests"),
     ],
 )

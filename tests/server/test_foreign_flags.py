@@ -171,6 +171,7 @@ def test_its_stop_words_end_answers():
         ('{"model_name": "qwen", "meta_instruction": "Hi"}', 1, "needs `user` and `assistant`"),
         ('{"user": "", "assistant": "", "stop_words": ["two words"]}', 1, "must be one of the model's tokens"),
         ('{"usr": ""}', 1, "unknown field `usr`"),
+        ('{"user": "", "assistant": "",}', 1, "trailing comma at line 1 column 30"),
         ("missing.jinja", 1, "missing.jinja: "),
     ],
 )

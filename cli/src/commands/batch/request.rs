@@ -107,7 +107,7 @@ impl Requests {
         let request = text(line).and_then(|text| match &self.for_prompts {
             Some(template) => Ok(template.clone().with_prompt(text)),
             None => {
-                let mut json: Value = serde_json::from_str(text).map_err(not_json)?;
+                let mut json = json(text)?;
                 if let Some(own) = json.get_mut("custom_id") {
                     custom_id = own.take();
                 }
@@ -172,7 +172,12 @@ fn text(line: &Line) -> Result<&str, String> {
     Ok(text)
 }
 
-fn not_json(cause: serde_json::Error) -> String {
-    let column = cause.column();
-    format!("is not JSON at column {column}, or is nested over 128 deep; each request must be one whole line")
+fn json(text: &str) -> Result<Value, String> {
+    if text.trim_start().starts_with('[') {
+        return Err("is not a request: it begins a JSON list; give one to a line, as `jq -c '.[]'` prints them".into());
+    }
+    serde_json::from_str(text).map_err(|cause| {
+        let column = cause.column();
+        format!("is not JSON at column {column}, or is nested over 128 deep; each request must be one whole line")
+    })
 }
