@@ -65,7 +65,10 @@ fn requests_get_an_error_and_the_server_fails_after_two_seconds_of_503() {
         send(address, "POST /v1/chat/completions", Some(endless))
     };
 
-    assert!(get("/health").starts_with("HTTP/1.0 200"));
+    // The first waits for the warm-up, during which the probe would be 503.
+    for path in ["/version", "/health"] {
+        assert!(get(path).starts_with("HTTP/1.0 200"), "{path}");
+    }
     let whole = chat(false);
     let streamed = BufReader::new(chat(true));
     let start = Instant::now();
