@@ -75,7 +75,12 @@ impl Program {
 
         for op in &graph.ops {
             match op {
-                Op::Embed { table, output } => {
+                Op::Experts(_) | Op::Lora(_) | Op::DeltaNet(_) => {
+                    return Err(halfbyte_core::Error::Backend(
+                        "this backend has no kernel for experts, adapters or DeltaNet".into(),
+                    ));
+                }
+                Op::Embed { table, output, .. } => {
                     let Weight::Dense(table, _) = run.weights.get(*table)? else { return Err(misused(*table)) };
                     for (token, row) in step.tokens.iter().zip(values[output.0].chunks_mut(width(*output))) {
                         table.read_row(isa, token.index(), row);

@@ -37,6 +37,9 @@ impl<'a> Weights<'a> {
             Function::LayerNorm { gains, bias, epsilon } => {
                 map::Function::LayerNorm(RmsNorm { gains: self.vector(gains)?, epsilon }, self.vector(bias)?)
             }
+            Function::AddNormed(_) | Function::Gate | Function::Glu(_) => {
+                return Err(Error::Backend(format!("no kernel for {}", function.name())));
+            }
             Function::Gelu => map::Function::Gelu,
             Function::Add { gains } => map::Function::Add(gains.map(|gains| self.vector(gains)).transpose()?),
             Function::Copy { skip, column } => return Ok((map::Function::Copy(column), skip)),

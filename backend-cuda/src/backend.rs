@@ -65,6 +65,7 @@ impl Cuda {
     fn kernel(&self, graph: &Graph, op: &Op) -> Result<String> {
         let weight = |id: WeightId| self.weights.get(&id).ok_or_else(|| unallocated(id));
         let kernel = match op {
+            Op::Experts(_) | Op::Lora(_) | Op::DeltaNet(_) => "none".into(),
             Op::Embed { .. } => "embed".into(),
             Op::Linear(op) => format!("linear {}", weight(op.weight)?.kernel()),
             Op::Map(op) => op.function.name().into(),

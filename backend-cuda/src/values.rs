@@ -1,6 +1,5 @@
 //! What a graph's values need on the card: which are f16, and which may share memory.
 
-use halfbyte_core::gpu::values_of;
 use halfbyte_core::graph::{Function, Graph, Op, ValueId};
 use halfbyte_core::step::Step;
 
@@ -15,6 +14,7 @@ pub fn half_values(graph: &Graph) -> Vec<bool> {
             Op::Rope(op) => [Some(&op.qkv), Some(&op.queries)],
             Op::Attention(op) => [Some(&op.queries), None],
             Op::Gather { output, .. } => [Some(output), None],
+            Op::Experts(_) | Op::Lora(_) | Op::DeltaNet(_) => [None; 2],
             Op::Sample(op) => [Some(&op.input), None],
             Op::AllReduce(value) | Op::Tap(value) => [Some(value), None],
         };
@@ -53,7 +53,7 @@ pub fn aliases(graph: &Graph, is_half: &[bool]) -> Vec<ValueId> {
 }
 
 fn uses(op: &Op, value: ValueId) -> bool {
-    values_of(op).contains(&value)
+    op.values().contains(&value)
 }
 
 #[cfg(test)]

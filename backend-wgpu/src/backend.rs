@@ -93,6 +93,7 @@ impl WebGpu {
         let weight = |id: WeightId| self.weights.get(&id).ok_or_else(|| unallocated(id));
         let variant = self.kernels.target.variant.name();
         Ok(match op {
+            Op::Experts(_) | Op::Lora(_) | Op::DeltaNet(_) => "none".into(),
             Op::Embed { .. } => "wgsl embed".into(),
             Op::Linear(op) => format!("wgsl {variant} linear {}", weight(op.weight)?),
             Op::Map(op) => format!("wgsl {}", op.function.name()),

@@ -49,6 +49,7 @@ fn microseconds_per_step(batch: usize, sampling: SamplingParams) -> Result<f64> 
             rows: 2048,
             output_rows: batch.max(64),
             pages: vec![batch * CONTEXT / PAGE_TOKENS],
+            slots: 0,
             steps_in_flight: 2,
         },
         pools: vec![CachePool { window: None }],

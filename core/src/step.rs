@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use crate::TokenId;
-use crate::graph::{PoolId, Rows};
+use crate::graph::{AdapterId, PoolId, Rows};
 use crate::sampling::RowSampling;
 
 /// How many tokens' keys and values a page holds.
@@ -20,6 +20,17 @@ pub struct PageId(pub u32);
 
 impl PageId {
     /// The page's place in the pool.
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// Room for one sequence's recurrent state. It names the same place in each of the graph's states.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SlotId(pub u32);
+
+impl SlotId {
+    /// The slot's place among all.
     pub fn index(self) -> usize {
         self.0 as usize
     }
@@ -64,6 +75,15 @@ impl Step {
         self.spans.iter().flat_map(|span| span.positions.clone().map(move |position| (span, position)))
     }
 
+    /// The adapter of each row of a value.
+    pub fn adapters(&self, rows: Rows) -> Vec<Option<AdapterId>> {
+        let of_tokens = Vec::from_iter(self.places().map(|(span, _)| span.adapter));
+        match rows {
+            Rows::Tokens => of_tokens,
+            Rows::Outputs => self.output_rows.iter().map(|output_row| of_tokens[output_row.row]).collect(),
+        }
+    }
+
     /// Every pending token that it names, as an input or for a penalty.
     pub fn pending_tokens(&self) -> impl Iterator<Item = PendingToken> {
         let inputs = self.pending_inputs.iter().map(|(_, token)| token);
@@ -89,13 +109,22 @@ pub struct Span {
     pub positions: Range<usize>,
     /// The sequence's pages in each of the graph's pools. No other span of the step writes to them.
     pub leases: Vec<Lease>,
+    /// Where its recurrent state comes from and goes, if the graph has any.
+    pub state: StateLease,
+    /// The adapter whose updates its rows get.
+    pub adapter: Option<AdapterId>,
 }
 
 impl Span {
+    /// A span of the base model that starts from no recurrent state, and keeps none.
+    pub fn new(positions: Range<usize>, leases: Vec<Lease>) -> Self {
+        Self { positions, leases, state: StateLease::default(), adapter: None }
+    }
+
     /// A span of the only sequence in the only pool, whose pages are in order.
     pub fn alone(positions: Range<usize>) -> Self {
         let pages = (0..positions.end.div_ceil(PAGE_TOKENS) as u32).map(PageId).collect();
-        Self { positions, leases: vec![Lease { first: 0, pages }] }
+        Self::new(positions, vec![Lease { first: 0, pages }])
     }
 
     /// The page of `pool` that holds a position.
@@ -123,6 +152,24 @@ impl Lease {
     /// The ids of some pages within [`Self::range`].
     pub fn slice(&self, pages: Range<usize>) -> &[PageId] {
         &self.pages[pages.start - self.first..pages.end - self.first]
+    }
+}
+
+/// A span's slots. A state cannot be rewound, so it is saved at every row that the sequence may later go on from.
+///
+/// No other span of the step reads or writes a slot that this one writes. Several may read the same.
+#[derive(Clone, Debug, Default)]
+pub struct StateLease {
+    /// The state before its first row. `None` is all zeros, as before position 0.
+    pub read: Option<SlotId>,
+    /// Each slot takes the state after the row at that position. Positions rise, and slots differ. One may be `read`.
+    pub writes: Vec<(usize, SlotId)>,
+}
+
+impl StateLease {
+    /// The slot that takes the state after the row at `position`.
+    pub fn written_at(&self, position: usize) -> Option<SlotId> {
+        self.writes.iter().find(|(own, _)| *own == position).map(|&(_, slot)| slot)
     }
 }
 

@@ -137,7 +137,7 @@ fn load_head(job: &Job, runner: &mut Runner, tokens: Range<usize>) -> Result<Gra
     let norm = Some(Norm { gains: WeightId(0), ..sample.norm });
     graph.ops = vec![
         Op::Feed { port: 0, output: input },
-        Op::Linear(Linear { input, norm, weight: WeightId(1), bias: None, residual: false, output }),
+        Op::Linear(Linear { norm, ..Linear::new(input, WeightId(1), output) }),
         Op::Tap(output),
     ];
     Ok(graph)

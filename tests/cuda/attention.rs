@@ -44,7 +44,7 @@ fn layer(mask: Mask, format: KvFormat) -> Graph {
 /// A span whose page number `i` has the id `id_of(i)`.
 fn span(positions: Range<usize>, id_of: impl Fn(usize) -> usize) -> Span {
     let pages = pages_of(0..positions.end).map(|page| PageId(id_of(page) as u32)).collect();
-    Span { positions, leases: vec![Lease { first: 0, pages }] }
+    Span::new(positions, vec![Lease { first: 0, pages }])
 }
 
 fn step(random: &mut Random, spans: Vec<Span>) -> Step {
@@ -60,7 +60,7 @@ fn step(random: &mut Random, spans: Vec<Span>) -> Step {
 
 /// Each step's output.
 fn outputs(backend: &mut dyn Backend, graph: &Graph, steps: &[Step]) -> Vec<Vec<f32>> {
-    let limits = Limits { rows: MAX_ROWS, output_rows: 1, pages: vec![POOL_PAGES], steps_in_flight: 1 };
+    let limits = Limits { rows: MAX_ROWS, output_rows: 1, pages: vec![POOL_PAGES], slots: 0, steps_in_flight: 1 };
     let program = pollster::block_on(backend.compile(graph, limits, None)).unwrap().id;
     let run = |step| {
         let ticket = backend.submit(program, step).unwrap();

@@ -79,7 +79,7 @@ fn prefill_and_decode(mut model: Compiled) -> Vec<RowOutput> {
         let leases = vec![Lease { first: 0, pages: [PageId(0), PageId(299)][..positions.end.div_ceil(32)].into() }];
         let step = Step {
             tokens,
-            spans: vec![Span { positions, leases }],
+            spans: vec![Span::new(positions, leases)],
             output_rows: output_rows.into(),
             ..Step::default()
         };

@@ -75,7 +75,12 @@ impl Lowering<'_> {
         let mut commands = Vec::new();
         for (index, op) in self.graph.ops.iter().enumerate() {
             match op {
-                Op::Embed { table, output } => commands.push(self.embed(self.weight(*table)?, *output)?),
+                Op::Experts(_) | Op::Lora(_) | Op::DeltaNet(_) => {
+                    return Err(halfbyte_core::Error::Backend(
+                        "this backend has no kernel for experts, adapters or DeltaNet".into(),
+                    ));
+                }
+                Op::Embed { table, output, .. } => commands.push(self.embed(self.weight(*table)?, *output)?),
                 Op::Feed { port, output } => commands.push(Command::Feed(*port, *output, self.rows(*output))),
                 Op::Linear(op) if self.height(op.input) > 0 => commands.extend(self.linear(op)?),
                 Op::Map(op) if self.height(op.output) > 0 => commands.push(self.map(op)?),

@@ -50,7 +50,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn map(&self, op: &graph::Map) -> Result<Command> {
-        let MapOperands { function, vectors: [gains, bias], epsilon, skip, column } = op.function.into();
+        let MapOperands { function, vectors: [gains, bias], epsilon, skip, column, .. } = op.function.into();
         let gathers = self.graph.values[op.input.0].rows != self.graph.values[op.output.0].rows;
         let parameters = Map {
             input: self.rows(op.input),

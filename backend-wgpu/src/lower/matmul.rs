@@ -45,7 +45,7 @@ struct Regime {
 
 impl Lowering<'_> {
     pub(super) fn linear(&mut self, op: &graph::Linear) -> Result<()> {
-        let &graph::Linear { input, norm, weight, bias, residual, output } = op;
+        let &graph::Linear { input, norm, weight, bias, residual, output, .. } = op;
         self.matmul(self.matrix(weight)?.0, &Matmul { input, norm, bias, residual, output: self.value(output) })
     }
 

@@ -55,7 +55,12 @@ pub fn lower(
     let mut lowering = Lowering { graph, limits, weights, workspace, target, when: When::Always, commands: Vec::new() };
     for (index, op) in graph.ops.iter().enumerate() {
         match op {
-            Op::Embed { table, output } => lowering.embed(*table, *output)?,
+            Op::Experts(_) | Op::Lora(_) | Op::DeltaNet(_) => {
+                return Err(halfbyte_core::Error::Backend(
+                    "this backend has no kernel for experts, adapters or DeltaNet".into(),
+                ));
+            }
+            Op::Embed { table, output, .. } => lowering.embed(*table, *output)?,
             Op::Feed { port, output } => lowering.commands.push(Command::Feed(*port, *output)),
             Op::Linear(op) => lowering.linear(op)?,
             Op::Map(op) => lowering.map(op)?,

@@ -31,7 +31,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn map(&mut self, op: &graph::Map) -> Result<()> {
-        let MapOperands { function, vectors: [gains, bias], epsilon, skip, column } = op.function.into();
+        let MapOperands { function, vectors: [gains, bias], epsilon, skip, column, .. } = op.function.into();
         let input = self.graph.values[op.input.0];
         let output = self.graph.values[op.output.0];
         let parameters = Map {

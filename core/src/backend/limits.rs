@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use crate::graph::{Graph, Op, PoolId, Value};
-use crate::step::{Feed, MAX_STEPS_IN_FLIGHT, PAGE_TOKENS, Step, pages_of};
+use crate::step::{Feed, MAX_STEPS_IN_FLIGHT, PAGE_TOKENS, Span, Step, pages_of};
 use crate::{Error, Result};
 
 /// What a program is compiled for.
@@ -15,6 +15,8 @@ pub struct Limits {
     pub output_rows: usize,
     /// Pages in each of the graph's pools.
     pub pages: Vec<usize>,
+    /// Slots of recurrent state.
+    pub slots: usize,
     /// Steps that are submitted and not yet read, up to [`MAX_STEPS_IN_FLIGHT`]. A pending token is from one of them.
     pub steps_in_flight: usize,
 }
@@ -22,7 +24,7 @@ pub struct Limits {
 impl Limits {
     /// For one sequence of up to `length` tokens in one pool, a step at a time. See [`crate::step::Span::alone`].
     pub fn alone(rows: usize, output_rows: usize, length: usize) -> Self {
-        Self { rows, output_rows, pages: vec![length.div_ceil(PAGE_TOKENS)], steps_in_flight: 1 }
+        Self { rows, output_rows, pages: vec![length.div_ceil(PAGE_TOKENS)], slots: 0, steps_in_flight: 1 }
     }
 
     /// The tokens that the pools hold, added up.
@@ -35,6 +37,7 @@ impl Limits {
         let is_sound = self.holds_rows(step)
             && self.holds_pending_tokens(step)
             && graph.pool_ids().all(|pool| self.holds_leases(graph, pool, step))
+            && self.holds_states(step)
             && step.feeds.iter().all(|feed| fits(feed, graph, step));
         if !is_sound {
             return Err(Error::Backend(format!("a step of {} rows does not fit {self:?}", step.tokens.len())));
@@ -57,6 +60,24 @@ impl Limits {
             && step
                 .pending_tokens()
                 .all(|token| reach.contains(&token.steps_ago) && token.output_row < self.output_rows)
+    }
+
+    /// Whether each span saves its state in order, and in slots that no other span touches.
+    fn holds_states(&self, step: &Step) -> bool {
+        let mut written = HashSet::new();
+        let writes_are_sound = step.spans.iter().all(|Span { positions, state, .. }| {
+            state.writes.is_sorted_by(|one, next| one.0 < next.0)
+                && state.writes.iter().all(|&(position, slot)| {
+                    positions.contains(&position) && slot.index() < self.slots && written.insert(slot)
+                })
+        });
+        let reads_soundly = |Span { state, .. }: &Span| {
+            state.read.is_none_or(|read| {
+                let is_own = state.writes.iter().any(|&(_, slot)| slot == read);
+                read.index() < self.slots && (is_own || !written.contains(&read))
+            })
+        };
+        writes_are_sound && step.spans.iter().all(reads_soundly)
     }
 
     /// Whether each span has every page that it reads or writes, and no two write to the same one.

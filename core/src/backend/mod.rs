@@ -28,7 +28,8 @@ pub trait Backend: Executor {
     /// The memory that a weight would take here, with any padding or second copy.
     fn footprint(&self, spec: &WeightSpec) -> Footprint;
 
-    /// The memory that a program would take beside its weights. The pools do not count, and `limits` may have none yet.
+    /// The memory that a program would take beside its weights. Pools and slots do not count, and `limits` may have
+    /// none yet. A slot takes [`Graph::slot_bytes`] on every backend.
     fn memory_needs(&self, graph: &Graph, _weights: &[WeightSpec], _limits: &Limits) -> Result<MemoryNeeds> {
         let pools = PoolNeeds::of_graph(graph, |cache| Ok(cache.bytes_per_token()), None)?;
         Ok(MemoryNeeds { working_bytes: HOST_WORKING_BYTES, pools })

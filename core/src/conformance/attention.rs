@@ -63,7 +63,11 @@ impl Layer {
 
     /// Adds its ops, with a rotary of its own. Returns the rotated queries and the output.
     fn add_to(self, rig: &mut Rig) -> [ValueId; 2] {
-        let frequencies = rig.numbers(self.head_dim / 2, 0.0, 1.0);
+        let mut frequencies = rig.numbers(self.head_dim / 2, 0.0, 1.0);
+        // Normed heads have a partial rope too, which leaves the last pairs alone.
+        if self.normed {
+            frequencies[self.head_dim * 3 / 8..].fill(0.0);
+        }
         let rotary = Rotary { frequencies, gain: 1.1, log_gain: if self.normed { 0.2 } else { 0.0 } };
         let qkv = rig.any_input(self.qkv_width());
         self.add_over(rig, qkv, rotary)

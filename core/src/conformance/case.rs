@@ -34,6 +34,11 @@ impl Tolerance {
     /// Rounding evenly spread activations to the nearest of ±127 steps costs 1 / 254, or 3.9e-3. Truncating doubles that.
     pub const ROUNDED_MATMUL: Self = Self { int8: 5e-3, ..Self::MATMUL };
 
+    /// Rounding a SwiGLU's results, a few of which are far larger than the rest, costs several times as much.
+    pub const EXPERTS: Self = Self { int8: 1.5e-2, ..Self::MATMUL };
+    /// A state carries its f32 rounding from token to token, and chunks sum in another order.
+    pub const DELTA_NET: Self = Self { f16: Self::MATMUL.f16, ..Self::always(5e-5) };
+
     const fn always(limit: f64) -> Self {
         Self { f32: limit, f16: limit, int8: limit }
     }

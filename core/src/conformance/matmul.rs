@@ -2,7 +2,7 @@
 
 use super::case::{Case, Tolerance};
 use super::rig::Rig;
-use crate::graph::{Function, Linear, Map, Op, Rows};
+use crate::graph::{Function, Glu, Linear, Map, Op, Rows};
 use crate::weights::{Float, Format, Role};
 
 /// One for each height at which some backend changes kernels.
@@ -13,17 +13,20 @@ pub enum Fusion {
     None,
     BiasAndResidual,
     NormAndSwiGlu,
+    NormAndGeGlu,
 }
 
 pub fn linear(mut rig: Rig, format: Format, [inputs, outputs]: [usize; 2], fusion: Fusion, heights: &[usize]) -> Case {
-    let is_gated = fusion == Fusion::NormAndSwiGlu;
+    let is_gated = matches!(fusion, Fusion::NormAndSwiGlu | Fusion::NormAndGeGlu);
+    let glu = if fusion == Fusion::NormAndGeGlu { Glu::GeGlu } else { Glu::SwiGlu };
     let (norm, gains) = is_gated.then(|| rig.norm(inputs)).unzip();
     let input = rig.int8_input(&gains.unwrap_or_else(|| vec![1.0; inputs]), format);
     let weight = rig.weight(if is_gated { Role::Gated } else { Role::Projection }, format, outputs, inputs);
     let bias = (fusion != Fusion::None).then(|| rig.weight(Role::Vector, Format::Dense(Float::F16), outputs, 1));
     let width = if is_gated { outputs / 2 } else { outputs };
     let output = rig.any_input(width);
-    rig.test(Op::Linear(Linear { input, norm, weight, bias, residual: fusion == Fusion::BiasAndResidual, output }));
+    let residual = fusion == Fusion::BiasAndResidual;
+    rig.test(Op::Linear(Linear { input, norm, weight, bias, glu, residual, output }));
     rig.graph.ops.push(Op::Tap(output));
     rig.steps_of(heights);
     let name = format!("linear {format}, {inputs} → {outputs}, fused: {fusion:?}");
@@ -49,7 +52,7 @@ pub fn mlp_chain(mut rig: Rig) -> Case {
     let norm = Some(rig.norm(width).0);
     let weight = rig.weight(Role::Gated, dense, 2 * 150, width);
     let mlp_hidden = rig.graph.value(Rows::Tokens, 150);
-    rig.graph.ops.push(Op::Linear(Linear { input, norm, weight, bias: None, residual: false, output: mlp_hidden }));
+    rig.graph.ops.push(Op::Linear(Linear { norm, ..Linear::new(input, weight, mlp_hidden) }));
     let (down, raised) = rig.projection(mlp_hidden, dense, 170);
     let activated = rig.graph.value(Rows::Tokens, 170);
     rig.graph.ops.extend([down, Op::Map(Map { input: raised, function: Function::Gelu, output: activated })]);

@@ -5,6 +5,9 @@
 
 mod attention;
 mod case;
+mod delta_net;
+mod experts;
+mod lora;
 mod matmul;
 mod rig;
 mod rows;
@@ -52,6 +55,12 @@ pub enum Suite {
     Int8Cache,
     /// Heads of 160 to 256 numbers, in both formats of cache.
     WideHeads,
+    /// Mixtures of experts.
+    Experts,
+    /// Gated DeltaNet and its slots.
+    DeltaNet,
+    /// LoRA, with several adapters in a step.
+    Adapters,
     /// Qwen2.5-0.5B's and 7B's shapes, at every batch size where a backend may change kernels.
     RealShapes,
     /// Work that a GPU shares out: each weight format in tiles of every height, and a vocabulary in many slices.
@@ -70,6 +79,9 @@ pub fn check(backend: &mut dyn Backend, suite: Suite, seed: u64) -> impl Future<
         Suite::Awkward => suites::awkward(seed),
         Suite::Int8Cache => suites::int8_cache(seed),
         Suite::WideHeads => suites::wide_heads(seed),
+        Suite::Experts => suites::experts(seed),
+        Suite::DeltaNet => suites::delta_net(seed),
+        Suite::Adapters => suites::adapters(seed),
         Suite::RealShapes => suites::real_shapes(seed),
         Suite::Tiles => suites::tiles(seed),
         Suite::Long => suites::long(seed),
@@ -125,5 +137,15 @@ fn a_backend_that_keeps_an_int8_cache_in_f16_fails_every_case() {
         let errors = found.iter().zip(&expected).map(|(found, expected)| step_error(found, expected, case.width));
         let error = errors.fold(0.0, f64::max);
         assert!(error > case.tolerance.limit(crate::backend::Precision::F16), "{}: {error}", case.name);
+    }
+}
+
+/// The rig would also refuse a step that breaks the rules on slots.
+#[test]
+fn the_reference_gives_finite_numbers_for_experts_states_and_adapters() {
+    for suite in [Suite::Experts, Suite::DeltaNet, Suite::Adapters] {
+        for verdict in pollster::block_on(check(&mut Reference::default(), suite, 0)).unwrap() {
+            assert_eq!(verdict.error, 0.0, "{verdict}");
+        }
     }
 }

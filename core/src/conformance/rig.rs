@@ -13,6 +13,7 @@ use crate::{Result, TokenId};
 /// Rows in each input table.
 pub const TOKENS: usize = 61;
 pub const STEPS_IN_FLIGHT: usize = 4;
+const SLOTS: usize = 12;
 
 pub struct Rig {
     pub random: Random,
@@ -78,7 +79,7 @@ impl Rig {
     pub fn input(&mut self, width: usize, table: &[f32]) -> ValueId {
         let table = self.weight_of(Role::Table, width, table);
         let output = self.graph.value(Rows::Tokens, width);
-        self.graph.ops.push(Op::Embed { table, output });
+        self.graph.ops.push(Op::Embed { table, scale: 1.0, output });
         output
     }
 
@@ -118,7 +119,7 @@ impl Rig {
         let Value { rows, width } = self.graph.values[input.0];
         let weight = self.weight(Role::Projection, format, outputs, width);
         let output = self.graph.value(rows, outputs);
-        (Op::Linear(Linear { input, norm: None, weight, bias: None, residual: false, output }), output)
+        (Op::Linear(Linear::new(input, weight, output)), output)
     }
 
     /// Adds a step with a span for each of up to three sequences. Their pages are interleaved, run backwards, and differ
@@ -132,7 +133,7 @@ impl Rig {
                 let id = |page: usize| PageId((self.pages - 1 - 3 * page - sequence - index) as u32);
                 Lease { first: needed.start, pages: needed.map(id).collect() }
             });
-            step.spans.push(Span { positions: positions.clone(), leases: leases.collect() });
+            step.spans.push(Span::new(positions.clone(), leases.collect()));
         }
         self.steps.push_mut(step)
     }
@@ -153,7 +154,7 @@ impl Rig {
             }
         }
         let pages = vec![self.pages; self.graph.pools.len()];
-        let limits = Limits { rows: 256, output_rows: 16, pages, steps_in_flight: STEPS_IN_FLIGHT };
+        let limits = Limits { rows: 256, output_rows: 16, pages, slots: SLOTS, steps_in_flight: STEPS_IN_FLIGHT };
         let mut program = backend.compile(&self.graph, limits, None).await?;
 
         let mut steps = self.steps.iter();

@@ -2,18 +2,18 @@
 
 use super::case::{Case, Tolerance};
 use super::rig::{Rig, TOKENS};
-use crate::graph::{Function, Map, Op, Rows};
+use crate::graph::{Function, Glu, Map, Norm, Op, Rows};
 use crate::step::{Feed, OutputRow};
 use crate::weights::{Format, Role};
 
-pub fn embed(mut rig: Rig, format: Format) -> Case {
+pub fn embed(mut rig: Rig, format: Format, scale: f32) -> Case {
     let width = 100;
     let table = rig.weight(Role::Table, format, TOKENS, width);
     let output = rig.graph.value(Rows::Tokens, width);
-    rig.test(Op::Embed { table, output });
+    rig.test(Op::Embed { table, scale, output });
     rig.graph.ops.push(Op::Tap(output));
     rig.step(&[0..9, 0..2]);
-    Case { name: format!("embed {format}"), rig, width, tolerance: Tolerance::EXACT }
+    Case { name: format!("embed {format} × {scale}"), rig, width, tolerance: Tolerance::EXACT }
 }
 
 pub fn feed(mut rig: Rig) -> Case {
@@ -39,15 +39,33 @@ pub enum MapKind {
     AddScaled,
     Permute,
     Copy,
+    AddNormed,
+    Gate,
+    Glu(Glu),
 }
 
 impl MapKind {
-    pub const ALL: [Self; 6] = [Self::LayerNorm, Self::Gelu, Self::Add, Self::AddScaled, Self::Permute, Self::Copy];
+    pub const ALL: [Self; 10] = [
+        Self::LayerNorm,
+        Self::Gelu,
+        Self::Add,
+        Self::AddScaled,
+        Self::Permute,
+        Self::Copy,
+        Self::AddNormed,
+        Self::Gate,
+        Self::Glu(Glu::SwiGlu),
+        Self::Glu(Glu::GeGlu),
+    ];
 }
 
 pub fn map(mut rig: Rig, kind: MapKind) -> Case {
     let inputs = 300;
-    let width = if matches!(kind, MapKind::Permute | MapKind::Copy) { 650 } else { inputs };
+    let width = match kind {
+        MapKind::Permute | MapKind::Copy => 650,
+        MapKind::Glu(_) => inputs / 2,
+        _ => inputs,
+    };
     let table = rig.numbers(TOKENS * inputs, -5.0, 9.0);
     let input = rig.input(inputs, &table);
     let mut output = rig.any_input(width);
@@ -65,6 +83,9 @@ pub fn map(mut rig: Rig, kind: MapKind) -> Case {
             output = rig.gather(output);
             Function::Copy { skip: 2, column: 301 }
         }
+        MapKind::AddNormed => Function::AddNormed(Norm { gains, epsilon: 0.01 }),
+        MapKind::Gate => Function::Gate,
+        MapKind::Glu(glu) => Function::Glu(glu),
     };
     rig.test(Op::Map(Map { input, function, output }));
     rig.graph.ops.push(Op::Tap(output));

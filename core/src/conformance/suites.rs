@@ -2,10 +2,12 @@
 
 use super::attention::{self, Layer};
 use super::case::Case;
+use super::experts::{self, Mixture};
 use super::matmul::{self, AWKWARD_ROWS, Fusion};
 use super::rig::Rig;
 use super::rows::{self, MapKind};
-use super::sample;
+use super::{delta_net, lora, sample};
+use crate::graph::{Rows, StateShape};
 use crate::weights::{Bits, Float, Format, Grouping};
 
 const F32: Format = Format::Dense(Float::F32);
@@ -44,7 +46,8 @@ pub fn awkward(seed: u64) -> Vec<Case> {
     let heads = [(F32, 160), (F16, 576), (BF16, 256), (F16, 100), (int4(64), 128)];
 
     let rig = || Rig::new(seed);
-    let mut cases = Vec::from([F32, F16, BF16].map(|format| rows::embed(rig(), format)));
+    let mut cases =
+        Vec::from([(F32, 1.0), (F16, 1.0), (BF16, 33.9)].map(|(format, scale)| rows::embed(rig(), format, scale)));
     cases.push(rows::feed(rig()));
     cases.extend(MapKind::ALL.map(|kind| rows::map(rig(), kind)));
     for (format, inputs) in dense.into_iter().chain(in_int4).chain(in_int8) {
@@ -56,6 +59,7 @@ pub fn awkward(seed: u64) -> Vec<Case> {
     // WebGPU keeps a matrix this narrow from its GEMM for all but the tallest steps.
     let tall = [(int4(64), Fusion::NormAndSwiGlu), (F16, Fusion::BiasAndResidual)];
     cases.extend(tall.map(|(format, fusion)| matmul::linear(rig(), format, [192, 70], fusion, &[197])));
+    cases.push(matmul::linear(rig(), int4(64), [192, 70], Fusion::NormAndGeGlu, &[1, 5, 197]));
     cases.push(matmul::mlp_chain(rig()));
     cases.extend(layers.map(|layer| attention::ragged(rig(), layer)));
     cases.extend([attention::bidirectional(rig()), attention::hybrid(rig())]);
@@ -101,6 +105,45 @@ pub fn wide_heads(seed: u64) -> Vec<Case> {
     let mut cases = Vec::from_iter(layers.map(|layer| attention::ragged(rig(), layer)));
     cases.extend(both_formats(in_a_long_chunk).map(|layer| prefill_then_decode(rig(), layer)));
     cases
+}
+
+pub fn experts(seed: u64) -> Vec<Case> {
+    const ROWS: &[usize] = &[1, 2, 5, 23, 150];
+    let granite = Mixture {
+        hidden: 160,
+        channels: 96,
+        experts: 7,
+        top_k: 3,
+        renormalizes: true,
+        has_shared: false,
+        residual: true,
+    };
+    let with_shared = Mixture { hidden: 128, channels: 64, experts: 12, top_k: 2, has_shared: true, ..granite };
+    let later_rank = Mixture { hidden: 256, channels: 128, renormalizes: false, residual: false, ..granite };
+    let many = Mixture { hidden: 64, channels: 32, experts: 300, top_k: 10, ..with_shared };
+    let cases = [
+        (BF16, granite, ROWS),
+        (int4(32), granite, &[1, 40]),
+        (int4(64), with_shared, ROWS),
+        (int4(128), later_rank, ROWS),
+        (int8(32), with_shared, &[1, 40]),
+        (F16, many, &[1, 9]),
+    ];
+    cases.map(|(format, layer, heights)| experts::mixture(Rig::new(seed), format, layer, heights)).into()
+}
+
+pub fn delta_net(seed: u64) -> Vec<Case> {
+    let shapes = [
+        StateShape { key_heads: 1, value_heads: 2, key_dim: 128, value_dim: 128 },
+        StateShape { key_heads: 3, value_heads: 3, key_dim: 64, value_dim: 32 },
+        StateShape { key_heads: 2, value_heads: 6, key_dim: 32, value_dim: 64 },
+    ];
+    shapes.map(|shape| delta_net::recurrence(Rig::new(seed), shape)).into()
+}
+
+pub fn adapters(seed: u64) -> Vec<Case> {
+    let cases = [(Rows::Tokens, true), (Rows::Tokens, false), (Rows::Outputs, true)];
+    cases.map(|(rows, is_normed)| lora::adapters(Rig::new(seed), rows, is_normed)).into()
 }
 
 /// Qwen2.5-0.5B's and 7B's.

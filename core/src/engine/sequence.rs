@@ -168,7 +168,7 @@ impl Sequence {
         }
         self.add_inputs(batch, positions.clone());
         batch.step.tokens.extend(&draft);
-        batch.step.spans.push(Span { positions: positions.start..end + draft.len(), leases: self.allocation.leases() });
+        batch.step.spans.push(Span::new(positions.start..end + draft.len(), self.allocation.leases()));
 
         let output_rows = first_output_row..batch.step.output_rows.len();
         self.in_flight.push_back(ScheduledSpan {

@@ -15,4 +15,4 @@ pub use operands::{MapOperands, vocabulary, window_operand};
 pub use results::ResultLayout;
 pub use rows::{Inputs, RowEncoder, bucket};
 pub use tables::{NONE, Shape};
-pub use values::{stored_values, values_of};
+pub use values::stored_values;

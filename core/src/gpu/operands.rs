@@ -1,6 +1,6 @@
 //! Parts of a graph as kernels take them.
 
-use crate::graph::{Function, Graph, Mask};
+use crate::graph::{Function, Graph, Mask, Norm};
 use crate::weights::{Role, WeightId, WeightSpec};
 
 /// A [`Function`] as its kernels take it.
@@ -12,6 +12,8 @@ pub struct MapOperands {
     pub vectors: [Option<WeightId>; 2],
     /// Of a norm.
     pub epsilon: f32,
+    /// Of a GLU: see [`crate::graph::Glu::coefficients`].
+    pub glu: [f32; 2],
     /// Of a copy.
     pub skip: u32,
     /// Of a copy.
@@ -31,6 +33,11 @@ impl From<Function> for MapOperands {
             }
             Function::Copy { skip, column } => Self { function: 4, skip: skip as u32, column: column as u32, ..blank },
             Function::Permute { order } => Self { function: 5, vectors: [Some(order), None], ..blank },
+            Function::AddNormed(Norm { gains, epsilon }) => {
+                Self { function: 6, vectors: [Some(gains), None], epsilon, ..blank }
+            }
+            Function::Gate => Self { function: 7, ..blank },
+            Function::Glu(glu) => Self { function: 8, glu: glu.coefficients(), ..blank },
         }
     }
 }

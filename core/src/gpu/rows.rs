@@ -5,11 +5,14 @@
 
 use std::collections::HashMap;
 
-use super::tables::{NONE, PENDING, Place, SamplingRow, Shape};
+use super::tables::{NONE, PENDING, Place, RowLease, SamplingRow, Shape, SpanRows};
 use crate::backend::Limits;
 use crate::graph::{Attention, Graph, Mask, PoolId, intern};
 use crate::screen::exact_shortlist;
-use crate::step::{OutputRow, PendingToken, Step};
+use crate::step::{OutputRow, PendingToken, Span, Step};
+
+/// DeltaNet takes a span of up to this many rows a token at a time: a decoded token, with or without a draft.
+const MAX_RECURRENT_ROWS: usize = 8;
 
 /// The batch size of the CUDA graph that serves `rows` decoded rows.
 pub fn bucket(rows: usize) -> usize {
@@ -41,6 +44,8 @@ impl Inputs {
 /// Packs one program's steps, each once and in order.
 pub struct RowEncoder {
     pools: usize,
+    has_states: bool,
+    has_adapters: bool,
     /// What each plan of attention is for.
     pub plans: Vec<(PoolId, Mask)>,
     banks: usize,
@@ -58,6 +63,8 @@ impl RowEncoder {
         }
         Self {
             pools: graph.pools.len(),
+            has_states: !graph.states.is_empty(),
+            has_adapters: graph.has_adapters(),
             plans,
             banks: limits.steps_in_flight,
             bank_slots: bucket(limits.output_rows),
@@ -78,11 +85,17 @@ impl RowEncoder {
 
     /// The step's shape, with no attention tasks yet.
     pub fn shape(&self, step: &Step) -> Shape {
+        let stateful_spans = if self.has_states { &step.spans[..] } else { &[] };
+        let chunked_spans = stateful_spans.iter().filter(|span| is_chunked(span)).count();
         Shape {
             rows: step.tokens.len(),
             output_rows: step.output_rows.len(),
             pools: self.pools,
             plans: self.plans.len(),
+            has_leases: self.has_states || self.has_adapters,
+            recurrent_spans: stateful_spans.len() - chunked_spans,
+            chunked_spans,
+            is_adapted: self.has_adapters && step.spans.iter().any(|span| span.adapter.is_some()),
             shortlisted: step.output_rows.iter().all(is_shortlisted),
             ..Shape::default()
         }
@@ -98,6 +111,12 @@ impl RowEncoder {
             let mut pages = Vec::from_iter(step.places().map(|(span, position)| span.page(pool, position).0));
             pages.resize(shape.rows, NONE);
             put(&mut words, shape.pages_offset(pool), &pages);
+        }
+        if shape.has_leases {
+            put(&mut words, shape.leases_offset(), &leases(step, shape));
+        }
+        if self.has_states {
+            put(&mut words, shape.spans_offset(), &span_rows(step, shape));
         }
 
         let first_token_slot = self.bank * self.bank_slots;
@@ -161,6 +180,47 @@ impl RowEncoder {
         });
         table.collect()
     }
+}
+
+fn is_chunked(span: &Span) -> bool {
+    span.positions.len() > MAX_RECURRENT_ROWS
+}
+
+/// Each span with its first row.
+fn placed_spans(step: &Step) -> impl Iterator<Item = (u32, &Span)> {
+    step.spans.iter().scan(0, |next_row, span| {
+        let first_row = *next_row;
+        *next_row += span.positions.len() as u32;
+        Some((first_row, span))
+    })
+}
+
+/// A row that only pads the step is a span of its own, with no slot and no adapter.
+fn leases(step: &Step, shape: Shape) -> Vec<RowLease> {
+    let mut leases = Vec::with_capacity(shape.rows);
+    for (first_row, Span { positions, state, adapter, .. }) in placed_spans(step) {
+        leases.extend(positions.clone().map(|position| RowLease {
+            first_row,
+            read_slot: state.read.map_or(NONE, |slot| slot.0),
+            write_slot: state.written_at(position).map_or(NONE, |slot| slot.0),
+            adapter: adapter.map_or(NONE, |adapter| adapter.0),
+        }));
+    }
+    let padding = leases.len() as u32..shape.rows as u32;
+    leases.extend(padding.map(|first_row| RowLease { first_row, read_slot: NONE, write_slot: NONE, adapter: NONE }));
+    leases
+}
+
+/// In a shape with no chunked spans, all are recurrent.
+fn span_rows(step: &Step, shape: Shape) -> Vec<SpanRows> {
+    let mut recurrent = Vec::new();
+    let mut chunked = Vec::new();
+    for (first_row, span) in placed_spans(step) {
+        let list = if shape.chunked_spans > 0 && is_chunked(span) { &mut chunked } else { &mut recurrent };
+        list.push(SpanRows { first_row, rows: span.positions.len() as u32 });
+    }
+    recurrent.resize(shape.recurrent_spans, SpanRows::default());
+    [recurrent, chunked].concat()
 }
 
 fn is_shortlisted(output_row: &OutputRow) -> bool {

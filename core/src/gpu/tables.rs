@@ -22,6 +22,8 @@ plain_structs! {
         penalties, penalty_count, pending, pending_count, token_slot: u32
     }
     pub Place { token, position, output_source: u32 }
+    pub RowLease { first_row, read_slot, write_slot, adapter: u32 }
+    pub SpanRows { first_row, rows: u32 }
     pub Task {
         first_row, rows, first_position, last_position, first_query, end_query: u32;
         page_table, first_page, end_page, part, parts: u32
@@ -29,7 +31,7 @@ plain_structs! {
     pub Split { row, first_part, parts: u32 }
 }
 
-/// No page, part, mask or token.
+/// No page, slot, adapter, part, mask or token.
 pub const NONE: u32 = u32::MAX;
 /// Marks a [`Place::token`] that is a slot among the sampled tokens.
 pub const PENDING: u32 = 1 << 31;
@@ -45,6 +47,15 @@ pub struct Shape {
     pub pools: usize,
     /// The graph's distinct masks. Each has its own tables of attention.
     pub plans: usize,
+    /// Whether the graph has states or adapters, and so a table of [`RowLease`]: for each row, the first row and the read
+    /// slot of its span, the slot that takes the state after it, and its adapter.
+    pub has_leases: bool,
+    /// Entries for the spans that DeltaNet takes a token at a time. Those with no rows are padding.
+    pub recurrent_spans: usize,
+    /// The spans that it takes in chunks. Their entries follow.
+    pub chunked_spans: usize,
+    /// Whether any row has an adapter.
+    pub is_adapted: bool,
     /// WebGPU's pieces of attention for each KV head, in each plan.
     pub tasks: usize,
     /// WebGPU's rows whose attention is split along the keys, in each plan.
@@ -73,9 +84,21 @@ impl Shape {
         self.places_offset() + self.rows.max(self.output_rows) * words::<Place>() + pool.0 * self.rows
     }
 
+    /// Each row's [`RowLease`].
+    pub fn leases_offset(&self) -> usize {
+        self.pages_offset(PoolId(self.pools))
+    }
+
+    /// The [`SpanRows`] of the recurrent spans, and then of the chunked ones.
+    pub fn spans_offset(&self) -> usize {
+        self.leases_offset() + usize::from(self.has_leases) * self.rows * words::<RowLease>()
+    }
+
     /// One plan's tasks. Attention's tables come last.
     pub fn tasks_offset(&self, plan: usize) -> usize {
-        self.pages_offset(PoolId(self.pools)) + plan * self.tasks * words::<Task>()
+        self.spans_offset()
+            + (self.recurrent_spans + self.chunked_spans) * words::<SpanRows>()
+            + plan * self.tasks * words::<Task>()
     }
 
     /// One plan's splits.

@@ -306,7 +306,7 @@ impl<'a> LoadPlan<'a> {
             embedding: config.embedding.clone(),
             has_head: config.has_head,
             resident_bytes,
-            bytes_per_token: self.blueprint.graph.weights().map(read_per_token).sum(),
+            bytes_per_token: self.blueprint.graph.bytes_per_token(read_per_token),
             kv_budget_bytes: budget.bytes_of_pages(&limits.pages),
             kv_format: self.kv_format,
             kv_bytes_per_token: needs.kv_bytes_per_token(),

@@ -30,7 +30,7 @@ pub fn choices(workload: &Workload, device: &Device) -> Vec<Limits> {
     loop {
         let sequences = workload.output_rows.unwrap_or(output_rows);
         let tokens = workload.rows.unwrap_or(rows.max(sequences));
-        choices.push(Limits { rows: tokens, output_rows: sequences, pages: Vec::new(), steps_in_flight });
+        choices.push(Limits { rows: tokens, output_rows: sequences, pages: Vec::new(), slots: 0, steps_in_flight });
         let is_smallest = rows <= FEWEST_ROWS && output_rows <= FEWEST_OUTPUT_ROWS;
         if is_smallest || device.free_bytes.is_none() {
             return choices;

@@ -117,7 +117,7 @@ impl<'a> Decoder<'a> {
         let role = if is_head { self.head_role() } else { Role::Table };
         let table = self.vocabulary(role, self.config.names.embedding, self.is_sharded());
         self.model.recipes[table.0].is_table = true;
-        self.push(Op::Embed { table, output: self.residual });
+        self.push(Op::Embed { table, scale: 1.0, output: self.residual });
         self.all_reduce();
         if self.config.vision.is_some() {
             self.push(Op::Feed { port: 0, output: self.residual });
@@ -149,7 +149,15 @@ impl<'a> Decoder<'a> {
         let (weight, bias) =
             self.linear(Role::Projection, hidden, &names.qkv.parts(prefix, &taken), attention.qkv_bias);
         let qkv = self.activation(Activation::Qkv, query_width + 2 * own_kv_heads.len() * head_dim);
-        self.push(Op::Linear(Linear { input: self.residual, norm, weight, bias, residual: false, output: qkv }));
+        self.push(Op::Linear(Linear {
+            input: self.residual,
+            norm,
+            weight,
+            bias,
+            glu: crate::graph::Glu::SwiGlu,
+            residual: false,
+            output: qkv,
+        }));
 
         let cache = self.model.graph.cache(mask, own_kv_heads.len(), head_dim);
         let rotary = self.model.graph.rotary(attention.rope.rotary(head_dim, self.context));
@@ -182,7 +190,15 @@ impl<'a> Decoder<'a> {
             [gate, up].map(|module| Part { outputs: channels.clone(), ..Part::whole(module, mlp.intermediate) });
         let (weight, bias) = self.linear(Role::Gated, hidden, &gate_up, mlp.bias);
         let mlp_hidden = self.activation(Activation::MlpHidden, channels.len());
-        self.push(Op::Linear(Linear { input: self.residual, norm, weight, bias, residual: false, output: mlp_hidden }));
+        self.push(Op::Linear(Linear {
+            input: self.residual,
+            norm,
+            weight,
+            bias,
+            glu: crate::graph::Glu::SwiGlu,
+            residual: false,
+            output: mlp_hidden,
+        }));
         self.row_parallel(mlp_hidden, down, channels, mlp.intermediate, mlp.bias);
     }
 
@@ -208,6 +224,7 @@ impl<'a> Decoder<'a> {
                 norm: Some(norm),
                 weight: head,
                 bias: None,
+                glu: crate::graph::Glu::SwiGlu,
                 residual: false,
                 output,
             }));
@@ -224,7 +241,15 @@ impl<'a> Decoder<'a> {
         let modules = [Part::whole(module, self.config.hidden)];
         let (weight, bias) = self.linear(Role::Projection, inputs, &modules, biased && is_first);
         self.model.recipes[weight.0].inputs = own_inputs;
-        self.push(Op::Linear(Linear { input, norm: None, weight, bias, residual: is_first, output: self.residual }));
+        self.push(Op::Linear(Linear {
+            input,
+            norm: None,
+            weight,
+            bias,
+            glu: crate::graph::Glu::SwiGlu,
+            residual: is_first,
+            output: self.residual,
+        }));
         self.all_reduce();
     }
 

@@ -128,6 +128,7 @@ impl<'a> Builder<'a> {
             norm: None,
             weight,
             bias: None,
+            glu: crate::graph::Glu::SwiGlu,
             residual: true,
             output: hidden_states,
         }));
@@ -192,13 +193,29 @@ impl<'a> Builder<'a> {
         let dot = if modules[0].name.ends_with('_') { "" } else { "." };
         let weight = self.matrix(input, suffixed(modules, &format!("{dot}weight")), false);
         let bias = Some(declare(self.recipes, Recipe::new(Role::Vector, 1, suffixed(modules, &format!("{dot}bias")))));
-        self.graph.ops.push(Op::Linear(Linear { input, norm: None, weight, bias, residual, output }));
+        self.graph.ops.push(Op::Linear(Linear {
+            input,
+            norm: None,
+            weight,
+            bias,
+            glu: crate::graph::Glu::SwiGlu,
+            residual,
+            output,
+        }));
     }
 
     /// A bare matmul with the tensor `name`.
     pub fn matmul(&mut self, input: ValueId, name: String, is_transposed: bool, output: ValueId) {
         let weight = self.matrix(input, vec![Part::whole(name, self.graph.values[output.0].width)], is_transposed);
-        self.graph.ops.push(Op::Linear(Linear { input, norm: None, weight, bias: None, residual: false, output }));
+        self.graph.ops.push(Op::Linear(Linear {
+            input,
+            norm: None,
+            weight,
+            bias: None,
+            glu: crate::graph::Glu::SwiGlu,
+            residual: false,
+            output,
+        }));
     }
 
     fn matrix(&mut self, input: ValueId, parts: Vec<Part>, is_transposed: bool) -> WeightId {

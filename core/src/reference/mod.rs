@@ -1,5 +1,8 @@
 //! The specification: every op in plain scalar code with f64 sums. Upstream's numbers test it; it tests every kernel.
 
+mod delta_net;
+mod experts;
+mod matrix;
 mod ops;
 
 use std::collections::HashMap;
@@ -12,20 +15,21 @@ use crate::graph::Graph;
 use crate::step::{Output, RecentTokens, Step};
 use crate::weights::{Slab, WeightId, WeightSpec};
 use crate::{Pending, Result, ready};
+use matrix::Matrix;
 
 /// A graph, and what it keeps between steps.
 struct Compiled {
     graph: Graph,
     limits: Limits,
     communicator: Option<Communicator>,
-    cache: ops::Cache,
+    memory: ops::Memory,
     recent_tokens: RecentTokens,
 }
 
 /// The slow, obviously right backend.
 pub struct Reference {
     device: Device,
-    weights: HashMap<WeightId, ops::Matrix>,
+    weights: HashMap<WeightId, Matrix>,
     programs: Registry<Compiled>,
     outputs: Registry<Output>,
 }
@@ -53,7 +57,7 @@ impl Backend for Reference {
     }
 
     fn allocate(&mut self, id: WeightId, spec: &WeightSpec) -> Result<()> {
-        self.weights.insert(id, ops::Matrix { spec: *spec, numbers: vec![0.0; spec.outputs * spec.inputs] });
+        self.weights.insert(id, Matrix { spec: *spec, numbers: vec![0.0; spec.outputs * spec.inputs] });
         Ok(())
     }
 
@@ -80,7 +84,7 @@ impl Backend for Reference {
             graph: graph.clone(),
             limits: limits.clone(),
             communicator,
-            cache: ops::Cache::new(),
+            memory: ops::Memory::default(),
             recent_tokens: RecentTokens::default(),
         };
         let id = ProgramId(self.programs.insert(compiled));
@@ -94,9 +98,9 @@ impl Backend for Reference {
 
 impl Executor for Reference {
     fn submit(&mut self, program: ProgramId, step: &Step) -> Result<Ticket> {
-        let Compiled { graph, limits, communicator, cache, recent_tokens } = self.programs.get_mut(program.0)?;
+        let Compiled { graph, limits, communicator, memory, recent_tokens } = self.programs.get_mut(program.0)?;
         limits.check(graph, step)?;
-        let output = ops::run(graph, &self.weights, communicator.as_ref(), cache, &recent_tokens.resolve(step))?;
+        let output = ops::run(graph, &self.weights, communicator.as_ref(), memory, &recent_tokens.resolve(step))?;
         recent_tokens.record(&output);
         Ok(Ticket(self.outputs.insert(output)))
     }

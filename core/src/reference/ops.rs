@@ -3,38 +3,36 @@
 use std::collections::HashMap;
 use std::f64::consts::SQRT_2;
 
+use super::delta_net::{self, State};
+use super::experts;
+use super::matrix::{Matrix, add, add_scaled, dot, glu, rms_norm, sigmoid, softmax};
 use crate::Result;
 use crate::backend::other_ranks;
 use crate::communicator::Communicator;
-use crate::graph::{Attention, CacheId, Function, Graph, Linear, Map, Norm, Op, Rope, Rotary, Sample};
-use crate::step::{Output, PAGE_TOKENS, PageId, RowOutput, Span, Step};
-use crate::weights::{Role, WeightId, WeightSpec};
+use crate::graph::{
+    Attention, CacheId, DeltaNet, Experts, Function, Graph, Linear, Lora, Map, Norm, Op, Rope, Rotary, Sample,
+};
+use crate::step::{Output, PAGE_TOKENS, PageId, RowOutput, SlotId, Span, Step};
+use crate::weights::{Role, WeightId};
 
-pub struct Matrix {
-    pub spec: WeightSpec,
-    /// `[output][input]`.
-    pub numbers: Vec<f32>,
+/// A layer, a page, and a token of that page.
+type CacheEntry = (usize, PageId, usize);
+
+/// What lasts from step to step.
+#[derive(Default)]
+pub struct Memory {
+    /// Each token's keys and its values.
+    cache: HashMap<CacheEntry, (Vec<f32>, Vec<f32>)>,
+    /// By layer and slot.
+    states: HashMap<(usize, SlotId), State>,
 }
-
-impl Matrix {
-    fn row(&self, output: usize) -> &[f32] {
-        &self.numbers[output * self.spec.inputs..][..self.spec.inputs]
-    }
-
-    fn matvec(&self, input: &[f32]) -> Vec<f32> {
-        (0..self.spec.outputs).map(|output| dot(self.row(output), input) as f32).collect()
-    }
-}
-
-/// Each token's keys and its values, by layer, page and slot.
-pub type Cache = HashMap<(usize, PageId, usize), (Vec<f32>, Vec<f32>)>;
 
 type Rows = Vec<Vec<f32>>;
 
 struct Run<'a> {
     graph: &'a Graph,
     weights: &'a HashMap<WeightId, Matrix>,
-    cache: &'a mut Cache,
+    memory: &'a mut Memory,
     step: &'a Step,
     values: Vec<Rows>,
 }
@@ -43,15 +41,16 @@ pub fn run(
     graph: &Graph,
     weights: &HashMap<WeightId, Matrix>,
     communicator: Option<&Communicator>,
-    cache: &mut Cache,
+    memory: &mut Memory,
     step: &Step,
 ) -> Result<Output> {
-    let mut run = Run { graph, weights, cache, step, values: vec![Vec::new(); graph.values.len()] };
+    let mut run = Run { graph, weights, memory, step, values: vec![Vec::new(); graph.values.len()] };
     let mut result = Output::default();
     for op in &graph.ops {
         match op {
-            Op::Embed { table, output } => {
-                run.values[output.0] = step.tokens.iter().map(|id| weights[table].row(id.index()).to_vec()).collect();
+            Op::Embed { table, scale, output } => {
+                let rows = step.tokens.iter().map(|id| weights[table].row(id.index()));
+                run.values[output.0] = rows.map(|row| row.iter().map(|x| x * scale).collect()).collect();
             }
             Op::Feed { port, output } => {
                 let value = graph.values[output.0];
@@ -64,9 +63,12 @@ pub fn run(
                 }
             }
             Op::Linear(op) => run.values[op.output.0] = run.linear(op),
+            Op::Experts(op) => run.values[op.output.0] = run.experts(op),
+            Op::Lora(op) => run.values[op.output.0] = run.lora(op),
             Op::Map(op) => run.values[op.output.0] = run.map(op),
             Op::Rope(op) => run.values[op.queries.0] = run.rope(op),
             Op::Attention(op) => run.values[op.output.0] = run.attention(op),
+            Op::DeltaNet(op) => run.values[op.output.0] = run.delta_net(op),
             Op::Gather { input, output } => {
                 run.values[output.0] =
                     step.output_rows.iter().map(|output_row| run.values[input.0][output_row.row].clone()).collect();
@@ -86,8 +88,7 @@ pub fn run(
 impl Run<'_> {
     fn normalize(&self, norm: Option<Norm>, row: &[f32]) -> Vec<f32> {
         let Some(Norm { gains, epsilon }) = norm else { return row.to_vec() };
-        let root = (dot(row, row) / row.len() as f64 + f64::from(epsilon)).sqrt();
-        row.iter().zip(&self.weights[&gains].numbers).map(|(&x, gain)| (f64::from(x) / root) as f32 * gain).collect()
+        rms_norm(row, &self.weights[&gains].numbers, epsilon)
     }
 
     fn linear(&self, op: &Linear) -> Rows {
@@ -99,7 +100,7 @@ impl Run<'_> {
             }
             if weight.spec.role == Role::Gated {
                 let (gates, ups) = result.split_at(weight.spec.written_width());
-                result = gates.iter().zip(ups).map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect();
+                result = glu(op.glu, gates, ups);
             }
             if op.residual {
                 add(&mut result, &self.values[op.output.0][index]);
@@ -107,6 +108,37 @@ impl Run<'_> {
             result
         });
         rows.collect()
+    }
+
+    fn experts(&self, op: &Experts) -> Rows {
+        let rows = self.values[op.input.0].iter().zip(&self.values[op.router_logits.0]).enumerate();
+        let rows = rows.map(|(index, (row, logits))| {
+            let row = self.normalize(Some(op.norm), row);
+            let mut result = experts::mix(op, &self.weights[&op.gate_up], &self.weights[&op.down], logits, &row);
+            if let Some(shared) = op.shared {
+                add_scaled(&mut result, &self.values[shared.0][index], sigmoid(logits[op.experts]));
+            }
+            if op.residual {
+                add(&mut result, &self.values[op.output.0][index]);
+            }
+            result
+        });
+        rows.collect()
+    }
+
+    fn lora(&self, op: &Lora) -> Rows {
+        let mut rows = self.values[op.output.0].clone();
+        let adapters = self.step.adapters(self.graph.values[op.input.0].rows);
+        for ((result, row), adapter) in rows.iter_mut().zip(&self.values[op.input.0]).zip(adapters) {
+            let row = self.normalize(op.norm, row);
+            for update in op.updates_of(adapter) {
+                for rank in update.ranks.clone() {
+                    let weight = f64::from(update.scale) * dot(self.weights[&op.a].row(rank), &row);
+                    add_scaled(&mut result[update.columns.clone()], self.weights[&op.b].row(rank), weight);
+                }
+            }
+        }
+        rows
     }
 
     fn map(&self, &Map { input, function, output }: &Map) -> Rows {
@@ -136,6 +168,9 @@ impl Run<'_> {
                     row[column..][..x.len()].copy_from_slice(&self.values[input.0][source + skip])
                 }
                 Function::Permute { order } => *row = numbers(order).iter().map(|&at| x[at as usize]).collect(),
+                Function::AddNormed(norm) => add(row, &self.normalize(Some(norm), x)),
+                Function::Gate => row.iter_mut().zip(x).for_each(|(number, &x)| *number *= sigmoid(x) as f32),
+                Function::Glu(kind) => *row = glu(kind, &x[..value.width], &x[value.width..]),
             }
         }
         rows
@@ -157,7 +192,7 @@ impl Run<'_> {
             let round =
                 |heads: &[f32]| heads.chunks(shape.head_dim).flat_map(|head| shape.format.round(head)).collect();
             let stored = (round(&rotate_heads(keys, op.key_norm)), round(values));
-            self.cache.insert(self.slot(op.cache, span, position), stored);
+            self.memory.cache.insert(self.entry(op.cache, span, position), stored);
         }
         all_queries
     }
@@ -166,7 +201,8 @@ impl Run<'_> {
         let head_dim = self.graph.caches[op.cache.0].head_dim;
         let rows = self.values[op.queries.0].iter().zip(self.step.places()).map(|(queries, (span, position))| {
             let visible = op.mask.visible(position, span.positions.end);
-            let past = Vec::from_iter(visible.map(|position| &self.cache[&self.slot(op.cache, span, position)]));
+            let past =
+                Vec::from_iter(visible.map(|position| &self.memory.cache[&self.entry(op.cache, span, position)]));
             let mut result = Vec::new();
             for (query, kv_head) in queries.chunks(head_dim).zip(&op.kv_head_of) {
                 let head = kv_head * head_dim..(kv_head + 1) * head_dim;
@@ -180,7 +216,25 @@ impl Run<'_> {
         rows.collect()
     }
 
-    fn slot(&self, cache: CacheId, span: &Span, position: usize) -> (usize, PageId, usize) {
+    fn delta_net(&mut self, op: &DeltaNet) -> Rows {
+        let shape = self.graph.states[op.state.0];
+        let [convolution, a_log, dt_bias, gains] =
+            [op.convolution, op.a_log, op.dt_bias, op.norm.gains].map(|id| &self.weights[&id].numbers[..]);
+        let layer = delta_net::Layer { shape, convolution, a_log, dt_bias, gains, epsilon: op.norm.epsilon };
+        let states = &mut self.memory.states;
+        let mut inputs = self.values[op.qkvz.0].iter().zip(&self.values[op.gates.0]);
+        let mut rows = Vec::new();
+        for Span { positions, state: lease, .. } in &self.step.spans {
+            let mut state = lease.read.map_or_else(|| State::zeroed(shape), |slot| states[&(op.state.0, slot)].clone());
+            for (position, (qkvz, gates)) in positions.clone().zip(&mut inputs) {
+                rows.push(layer.advance(&mut state, qkvz, gates));
+                states.extend(lease.written_at(position).map(|slot| ((op.state.0, slot), state.clone())));
+            }
+        }
+        rows
+    }
+
+    fn entry(&self, cache: CacheId, span: &Span, position: usize) -> CacheEntry {
         (cache.0, span.page(self.graph.caches[cache.0].pool, position), position % PAGE_TOKENS)
     }
 
@@ -205,19 +259,4 @@ fn rotate(rotary: &Rotary, mut head: Vec<f32>, position: usize) -> Vec<f32> {
         head[pair + half] = y * cos + x * sin;
     }
     head
-}
-
-fn dot(a: &[f32], b: &[f32]) -> f64 {
-    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
-}
-
-fn add(sums: &mut [f32], terms: &[f32]) {
-    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
-}
-
-fn softmax(scores: Vec<f64>) -> Vec<f64> {
-    let max = scores.iter().copied().fold(f64::MIN, f64::max);
-    let exps = Vec::from_iter(scores.iter().map(|score| (score - max).exp()));
-    let sum: f64 = exps.iter().sum();
-    exps.iter().map(|exp| exp / sum).collect()
 }

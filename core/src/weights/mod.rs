@@ -17,11 +17,11 @@ pub struct WeightId(pub usize);
 pub enum Role {
     /// A bias or a norm's gains: dense, with one input.
     Vector,
-    /// An embedding table, read a row at a time.
+    /// An embedding table or an adapter's factors, read a row at a time.
     Table,
     /// The matrix of a `Linear`.
     Projection,
-    /// The matrix of a SwiGLU `Linear`: the gate's outputs, then as many of the up projection's.
+    /// The matrix of a gated `Linear`: the gate's outputs, then as many of the up projection's.
     Gated,
     /// The output head. A dense one may double as the embedding table.
     Head,

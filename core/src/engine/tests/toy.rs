@@ -47,7 +47,7 @@ impl Key {
 /// One pool with full attention, one step in flight and no speculation.
 pub fn config(rows: usize, output_rows: usize, pages: usize) -> EngineConfig {
     EngineConfig {
-        limits: Limits { rows, output_rows, pages: vec![pages], steps_in_flight: 1 },
+        limits: Limits { rows, output_rows, pages: vec![pages], slots: 0, steps_in_flight: 1 },
         pools: vec![CachePool { window: None }],
         context: usize::MAX,
         vocabulary: VOCABULARY + 1,
