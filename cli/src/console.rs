@@ -117,7 +117,12 @@ pub fn describe(summary: &Summary) {
     let weights = readable_bytes(summary.resident_bytes);
     let cache = readable_bytes(summary.kv_budget_bytes);
     let format = summary.kv_format.name();
-    log(format_args!("memory:  {weights} of weights; {format} KV cache up to {cache}; context {}", summary.context));
+    let states = match summary.limits.slots {
+        0 => String::new(),
+        slots => format!("up to {slots} recurrent states of {}; ", readable_bytes(summary.slot_bytes)),
+    };
+    let context = summary.context;
+    log(format_args!("memory:  {weights} of weights; {format} KV cache up to {cache}; {states}context {context}"));
 }
 
 /// Shows downloads and notices: a bar on a terminal, a line for each file elsewhere.

@@ -103,6 +103,7 @@ fn join_summaries(mut all: Summary, one: Summary) -> Summary {
     all.bytes_per_token += one.bytes_per_token;
     all.kv_budget_bytes += one.kv_budget_bytes;
     all.kv_bytes_per_token += one.kv_bytes_per_token;
+    all.slot_bytes += one.slot_bytes;
     all
 }
 

@@ -6,7 +6,7 @@ use crate::graph::CachePool;
 /// A model's limits, and how it is to be run.
 #[derive(Clone, Debug)]
 pub struct EngineConfig {
-    /// The largest step, the pages in each pool, and how many steps may be in flight.
+    /// The largest step, the pages in each pool, the slots of a model with recurrent state, and the steps in flight.
     pub limits: Limits,
     /// The graph's pools.
     pub pools: Vec<CachePool>,

@@ -15,7 +15,7 @@ mod vision;
 
 pub use config::EngineConfig;
 pub use logprobs::Logprobs;
-pub use memory::page_quota;
+pub use memory::{SNAPSHOTS_PER_SEQUENCE, max_sequences, page_quota};
 pub use pooler::Pooler;
 pub use request::{EMBEDS_ONLY, Event, FinishReason, GroupId, Prompt, Request, RequestId};
 pub use scheduler::EngineStats;

@@ -1,6 +1,7 @@
 //! What callers ask of the engine, and what they hear back.
 
 use super::logprobs::Logprobs;
+use crate::graph::AdapterId;
 use crate::image::Tile;
 use crate::sampling::{SamplingParams, TokenMask};
 use crate::{Error, TokenId};
@@ -61,6 +62,8 @@ pub struct Request {
     pub group: Option<GroupId>,
     /// Ends with the prompt's [`Event::Embedding`], in place of an answer. `max_tokens` is then 0.
     pub embeds: bool,
+    /// One of the adapters that the model was loaded with. `None` is the base model.
+    pub adapter: Option<AdapterId>,
 }
 
 impl Request {

@@ -10,7 +10,7 @@ use std::collections::VecDeque;
 
 use super::batch::{Batch, Budget, Results};
 use super::config::EngineConfig;
-use super::memory::{SequenceMemory, longest_sequence};
+use super::memory::{SequenceMemory, longest_sequence, max_sequences};
 use super::request::{Event, Request, RequestId};
 use super::sequence::Sequence;
 use super::shares::Shares;
@@ -39,12 +39,14 @@ pub struct Scheduler {
 pub struct EngineStats {
     /// Requests that have not ended.
     pub requests: usize,
-    /// Requests that wait for pages or for a row.
+    /// Requests that wait for memory or for a row.
     pub waiting: usize,
     /// Running requests that wait for a grammar's mask.
     pub awaiting_masks: usize,
     /// KV pages that they hold, over all pools.
     pub held_pages: usize,
+    /// Slots of recurrent state that they hold.
+    pub held_slots: usize,
     /// Tokens that the prefix cache has saved from being computed, since the start.
     pub reused_tokens: u64,
     /// How often a request has gone back to the queue for lack of pages, or to give another caller a place.
@@ -59,7 +61,7 @@ impl Scheduler {
             config.context = config.context.min(longest_sequence(pool, pages));
         }
         Self {
-            memory: SequenceMemory::new(&config.pools, &config.limits.pages, config.idle_cache_tokens),
+            memory: SequenceMemory::new(&config.pools, &config.limits, config.idle_cache_tokens),
             config,
             waiting: VecDeque::new(),
             running: Vec::new(),
@@ -96,6 +98,7 @@ impl Scheduler {
             waiting: self.waiting.len(),
             awaiting_masks: self.running.iter().filter(|sequence| sequence.sampler.awaits_mask()).count(),
             held_pages: self.memory.held_pages(),
+            held_slots: self.memory.held_slots(),
             reused_tokens: self.reused_tokens,
             preemptions: self.preemptions,
             encoded_tiles: 0,
@@ -116,7 +119,7 @@ impl Scheduler {
         if batch.step.tokens.is_empty() {
             return None;
         }
-        // Only now, so that no page which this step reads is given away within it.
+        // Only now, so that no page or slot which this step reads is given away within it.
         for sequence in &mut self.running {
             sequence.commit(&mut self.memory);
         }
@@ -165,7 +168,7 @@ impl Scheduler {
             }
             let is_long = self.is_long(&self.running[index]);
             let budget = self.budget(batch, index, is_long);
-            self.running[index].schedule(batch, budget);
+            self.running[index].schedule(batch, budget, &mut self.memory);
             admits_long &= !is_long;
             index += 1;
         }
@@ -199,9 +202,11 @@ impl Scheduler {
         self.preemptions += 1;
     }
 
-    /// Whether one more request could have an output row in every step.
+    /// Whether one more request could have an output row in every step, and a slot if it needs one.
     fn has_free_row(&self) -> bool {
-        self.running.len() < self.config.limits.output_rows
+        let limits = &self.config.limits;
+        self.running.len() < limits.output_rows
+            && (limits.slots == 0 || self.running.len() < max_sequences(limits.slots))
     }
 
     /// The place in the queue of the request to start next, if the batch has room.
@@ -224,7 +229,7 @@ impl Scheduler {
         self.next_waiting(admits_long).is_some_and(|place| self.start(place))
     }
 
-    /// Starts a waiting request, if there are pages for its prompt. The rest of its group goes to the back of the queue.
+    /// Starts a waiting request, if there is memory for its prompt. The rest of its group goes to the back of the queue.
     fn start(&mut self, place: usize) -> bool {
         let sequence = &mut self.waiting[place];
         let group = sequence.group;

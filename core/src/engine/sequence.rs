@@ -10,7 +10,7 @@ use super::memory::{Allocation, SequenceMemory};
 use super::request::{Event, FinishReason, GroupId, Prompt, Request, RequestId};
 use super::sampler::Sampler;
 use super::vision::ImageSlice;
-use crate::step::{OutputRow, PendingToken, RowOutput, Span};
+use crate::step::{OutputRow, PendingToken, RowOutput};
 use crate::{Error, TokenId};
 
 /// A sequence's part of a step that has been submitted and not read.
@@ -57,11 +57,11 @@ impl Sequence {
             rank: 0,
             sampler: Sampler::new(&request),
             max_length: request.prompt.len().saturating_add(request.max_tokens).min(context),
+            allocation: Allocation::new(request.prompt.len(), request.adapter),
             content: Prompt { tokens: request.prompt, tiles: request.tiles },
             logits_from: request.logits_from.unwrap_or(usize::MAX),
             logprobs: request.logprobs,
             embeds: request.embeds,
-            allocation: Allocation::default(),
             scheduled: 0,
             in_flight: VecDeque::new(),
             lookup: PromptLookup::default(),
@@ -126,12 +126,12 @@ impl Sequence {
         memory.reserve(&mut self.allocation, length)
     }
 
-    /// See [`SequenceMemory::commit`]. A page with a pending token in it cannot be hashed yet.
+    /// See [`SequenceMemory::commit`].
     pub fn commit(&mut self, memory: &mut SequenceMemory) {
-        memory.commit(&mut self.allocation, &self.content, self.scheduled.min(self.content.tokens.len()));
+        memory.commit(&mut self.allocation, &self.content, self.scheduled);
     }
 
-    /// Gives up its pages and its results in flight. If it runs again, it recomputes what the prefix cache has not kept.
+    /// Gives up its memory and its results in flight. If it runs again, it recomputes what the cache has not kept.
     pub fn release(&mut self, memory: &mut SequenceMemory) {
         memory.release(&mut self.allocation);
         self.in_flight.clear();
@@ -139,7 +139,7 @@ impl Sequence {
     }
 
     /// Adds as much of its work to `batch` as `budget` and its pages allow.
-    pub fn schedule(&mut self, batch: &mut Batch, budget: Budget) {
+    pub fn schedule(&mut self, batch: &mut Batch, budget: Budget, memory: &mut SequenceMemory) {
         let length = self.length();
         let first_output = self.first_output().max(self.scheduled);
         let ready = if self.sampler.awaits_mask() { length - 1 } else { self.input_length() };
@@ -151,7 +151,7 @@ impl Sequence {
         }
         let samples = end == length;
         let is_decoding = samples && positions.len() == 1;
-        let draft = if is_decoding { self.draft(budget.draft_rows) } else { Vec::new() };
+        let draft = if is_decoding { self.draft(budget.draft_rows.min(memory.draft_room())) } else { Vec::new() };
 
         let first_row = batch.step.tokens.len();
         let first_output_row = batch.step.output_rows.len();
@@ -168,7 +168,7 @@ impl Sequence {
         }
         self.add_inputs(batch, positions.clone());
         batch.step.tokens.extend(&draft);
-        batch.step.spans.push(Span::new(positions.start..end + draft.len(), self.allocation.leases()));
+        batch.step.spans.push(memory.span(&mut self.allocation, positions.start..end + draft.len(), draft.len()));
 
         let output_rows = first_output_row..batch.step.output_rows.len();
         self.in_flight.push_back(ScheduledSpan {
@@ -234,6 +234,9 @@ impl Sequence {
         };
         match outcome {
             Ok(finish) => {
+                if !span.draft.is_empty() {
+                    memory.settle_draft(&mut self.allocation, self.scheduled);
+                }
                 self.commit(memory);
                 finish.map(Event::Finished)
             }

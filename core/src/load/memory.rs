@@ -1,4 +1,4 @@
-//! Decides, before anything is loaded, whether a model fits and how much KV cache each pool gets.
+//! Decides, before anything is loaded, whether a model fits and what each pool of pages and the slots get.
 
 use crate::backend::{MemoryNeeds, PoolNeeds};
 use crate::engine::page_quota;
@@ -46,6 +46,8 @@ pub struct KvBudget {
     pools: Vec<(CachePool, PoolNeeds)>,
     /// The most sequences that run at once.
     sequences: usize,
+    /// A page of each pool, or the most that [`Self::require`] has promised.
+    required_bytes: u64,
 }
 
 impl KvBudget {
@@ -65,7 +67,9 @@ impl KvBudget {
         };
         let free = if let Some(CacheSize::PercentWithWeights(percent)) = size { free.part(percent) } else { free };
         let bytes = kv_bytes(free, weight_bytes, needs, percent)?;
-        let mut budget = Self { bytes, pools: pools.iter().copied().zip(needs.pools.clone()).collect(), sequences };
+        let pools = pools.iter().copied().zip(needs.pools.clone()).collect();
+        let required_bytes = needs.kv_bytes_per_token() * PAGE_TOKENS as u64;
+        let mut budget = Self { bytes, pools, sequences, required_bytes };
         if let Some(CacheSize::Tokens(tokens)) = size {
             budget.require(tokens, sequences, "lower --cache-max-entry-count")?;
             for (_, needs) in &mut budget.pools {
@@ -101,9 +105,11 @@ impl KvBudget {
     }
 
     /// Refuses `tokens`, spread over up to so many sequences, unless they fit.
-    pub fn require(&self, tokens: usize, sequences: usize, fix: &str) -> Result<()> {
+    pub fn require(&mut self, tokens: usize, sequences: usize, fix: &str) -> Result<()> {
         let capacity = self.max_tokens(sequences);
         if tokens <= capacity {
+            let bytes = self.bytes_of(self.held_tokens(tokens.next_multiple_of(PAGE_TOKENS), sequences));
+            self.required_bytes = self.required_bytes.max(bytes);
             return Ok(());
         }
         let needed = self.size(tokens, sequences);
@@ -111,6 +117,17 @@ impl KvBudget {
         Err(Error::Memory(format!(
             "{tokens} tokens need {needed} of KV cache, but there is room for {capacity} ({room}); {fix}"
         )))
+    }
+
+    /// How many slots of `slot_bytes` there is room for: in half of the budget, and beside all that was required.
+    pub fn room_for_slots(&self, slot_bytes: u64) -> usize {
+        let bytes = self.bytes.saturating_sub(self.required_bytes.max(self.bytes / 2));
+        usize::try_from(bytes / slot_bytes).unwrap_or(usize::MAX)
+    }
+
+    /// Leaves the KV cache so much less.
+    pub fn set_aside(&mut self, bytes: u64) {
+        self.bytes -= bytes;
     }
 
     fn max_tokens(&self, sequences: usize) -> usize {
@@ -207,6 +224,16 @@ mod tests {
     #[test]
     fn the_cache_gets_its_share_of_what_the_weights_leave() {
         assert_eq!(budget(2_200_000_000, &[None]).unwrap().max_context(), 8000);
+    }
+
+    #[test]
+    fn slots_take_at_most_half_and_nothing_that_a_context_was_promised() {
+        let mut budget = budget(2_200_000_000, &[None]).unwrap();
+        assert_eq!(budget.room_for_slots(20_000_000), 20);
+        budget.require(6400, 1, "").unwrap();
+        assert_eq!(budget.room_for_slots(20_000_000), 8);
+        budget.set_aside(8 * 20_000_000);
+        assert_eq!(budget.max_context(), 6400);
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! From a folder to a compiled program: check everything, plan the memory, and only then read the weights.
 
 mod memory;
+mod slots;
 mod steps;
 
 pub use memory::{CacheSize, readable_bytes};
@@ -10,7 +11,7 @@ use std::time::Duration;
 use crate::backend::{Backend, Device, Executor, Limits, MemoryNeeds, Program};
 use crate::checkpoint::{EmbeddingConfig, QuantizationConfig, Source, WeightPlan};
 use crate::communicator::Communicator;
-use crate::engine::{EMBEDS_ONLY, Engine, EngineConfig, Pooler, VisionEncoder};
+use crate::engine::{EMBEDS_ONLY, Engine, EngineConfig, Pooler, VisionEncoder, max_sequences};
 use crate::graph::{CachePool, Norm};
 use crate::kv::KvFormat;
 use crate::models::{Blueprint, Checkpoint, Comparison, Config, Saved, Shard, Tower, Vision};
@@ -78,7 +79,9 @@ pub struct Summary {
     pub kv_format: KvFormat,
     /// What one token takes in the KV cache.
     pub kv_bytes_per_token: u64,
-    /// The largest step, the pages in each pool, and the steps in flight.
+    /// What one slot of recurrent state takes. 0 for a model that has none.
+    pub slot_bytes: u64,
+    /// The largest step, the pages in each pool, the slots, and the steps in flight.
     pub limits: Limits,
     /// The pools of the KV cache.
     pub pools: Vec<CachePool>,
@@ -154,7 +157,7 @@ pub struct Host {
 }
 
 impl Host {
-    /// Ranks have the same pages and take the same steps, so the fullest rank decides the size of both.
+    /// Ranks have the same pages and slots and take the same steps, so the fullest rank decides the size of each.
     fn least_of_ranks(&self, count: usize) -> Result<usize> {
         self.communicator.as_ref().map_or(Ok(count), |communicator| Ok(communicator.bounds(count)?.0))
     }
@@ -256,7 +259,10 @@ impl<'a> LoadPlan<'a> {
         let resident_bytes = self.plan.specs().map(|spec| backend.footprint(spec).resident).sum();
         let mut limits = self.step_limits(&*backend, &workload, &host, resident_bytes)?;
         let needs = self.memory_needs(&*backend, &limits)?;
-        let budget = self.budget(&device, &workload, &host, resident_bytes, &needs, &limits)?;
+        let mut budget = self.budget(&device, &workload, &host, resident_bytes, &needs, &limits)?;
+        let speculation_budget =
+            if workload.no_speculation { 0 } else { device.speculation_budget.min(limits.output_rows) };
+        limits.slots = self.slots(&mut budget, &workload, &host, limits.output_rows, speculation_budget)?;
         let pools = self.blueprint.graph.pools.clone();
         let context = self.context(&budget, &host)?;
         limits.pages = match (workload.shared_cache, workload.kv_tokens) {
@@ -310,12 +316,9 @@ impl<'a> LoadPlan<'a> {
             kv_budget_bytes: budget.bytes_of_pages(&limits.pages),
             kv_format: self.kv_format,
             kv_bytes_per_token: needs.kv_bytes_per_token(),
+            slot_bytes: self.blueprint.graph.slot_bytes(),
             idle_cache_tokens: workload.idle_cache_tokens,
-            speculation_budget: if workload.no_speculation {
-                0
-            } else {
-                device.speculation_budget.min(limits.output_rows)
-            },
+            speculation_budget,
             limits,
             pools,
             notices: self.notices,
@@ -333,10 +336,11 @@ impl<'a> LoadPlan<'a> {
         }
     }
 
-    /// The language model's needs, with all of a vision tower's as working space.
+    /// The language model's needs, with its first slot and all of a vision tower's needs as working space.
     fn memory_needs(&self, backend: &dyn Backend, limits: &Limits) -> Result<MemoryNeeds> {
         let specs = Vec::from_iter(self.plan.specs().copied());
         let mut needs = backend.memory_needs(&self.blueprint.graph, &specs, limits)?;
+        needs.working_bytes += self.blueprint.graph.slot_bytes();
         if let Some(tower) = &self.blueprint.tower {
             let own = backend.memory_needs(&tower.graph, &specs, &VisionEncoder::limits(tower))?;
             needs.working_bytes += own.working_bytes + own.kv_bytes_per_token() * tower.patches.len() as u64;
@@ -356,7 +360,7 @@ impl<'a> LoadPlan<'a> {
     ) -> Result<KvBudget> {
         let free = device.free_bytes.map_or(FreeMemory::Host(host.free_bytes), FreeMemory::Device);
         let pools = &self.blueprint.graph.pools;
-        let budget = KvBudget::new(free, resident_bytes, needs, pools, limits.output_rows, workload.shared_cache)?;
+        let mut budget = KvBudget::new(free, resident_bytes, needs, pools, limits.output_rows, workload.shared_cache)?;
         if let Some(context) = host.context {
             budget.require(context, 1, "lower --session-len")?;
         }
@@ -393,6 +397,32 @@ impl<'a> LoadPlan<'a> {
             ));
         }
         Ok(taken.clone())
+    }
+
+    /// How many slots of recurrent state every rank gets. All but the first come out of `budget`.
+    fn slots(
+        &mut self,
+        budget: &mut KvBudget,
+        workload: &Workload,
+        host: &Host,
+        output_rows: usize,
+        speculation_budget: usize,
+    ) -> Result<usize> {
+        let slot_bytes = self.blueprint.graph.slot_bytes();
+        if slot_bytes == 0 {
+            return Ok(0);
+        }
+        let wanted = slots::wanted(workload, output_rows, speculation_budget.saturating_sub(1));
+        let slots = host.least_of_ranks(wanted.min(budget.room_for_slots(slot_bytes).saturating_add(1)))?;
+        budget.set_aside((slots as u64 - 1) * slot_bytes);
+        let sequences = slots::sequences(workload, output_rows);
+        if max_sequences(slots) < sequences {
+            self.notices.push(format!(
+                "{} sequences run at once, not {sequences}: there is no room for more of their recurrent states",
+                max_sequences(slots)
+            ));
+        }
+        Ok(slots)
     }
 
     /// The context that was asked for, or else as much of the model's own as fits.

@@ -1,17 +1,25 @@
-//! All the memory that sequences have on the device: a pool of pages for each kind of layer, and the prefix cache.
+//! All the memory that sequences have on the device: a pool of pages for each kind of attention, slots of recurrent
+//! state, and the prefix cache.
 //!
 //! Steps run in the order they were submitted, so this follows submission and never waits for a result. A page that a
 //! submitted step writes can be shared at once, and one that a submitted step reads can be given away at once: whoever
-//! gets it uses it in a later step.
+//! gets it uses it in a later step. The same goes for slots.
 
 mod pool;
+mod states;
+
+pub use states::{SNAPSHOTS_PER_SEQUENCE, max_sequences};
+
+use std::ops::Range;
 
 use sha2::{Digest, Sha256};
 
 use super::request::Prompt;
-use crate::graph::CachePool;
-use crate::step::{Lease, MAX_STEPS_IN_FLIGHT, PAGE_TOKENS};
-use pool::{PagePool, PrefixHash};
+use crate::backend::Limits;
+use crate::graph::{AdapterId, CachePool};
+use crate::step::{Lease, MAX_STEPS_IN_FLIGHT, PAGE_TOKENS, PageId, Span};
+use pool::{BlockPool, PrefixHash};
+use states::{HeldStates, StatePool};
 
 /// The most pages that one sequence holds in a pool, however long it grows.
 pub fn page_quota(pool: CachePool) -> usize {
@@ -30,7 +38,7 @@ pub fn longest_sequence(pool: CachePool, pages: usize) -> usize {
 
 struct Pool {
     kind: CachePool,
-    pages: PagePool,
+    pages: BlockPool,
 }
 
 impl Pool {
@@ -57,9 +65,11 @@ impl Pool {
     }
 }
 
-/// One sequence's pages. Only [`SequenceMemory`] changes it.
-#[derive(Default)]
+/// One sequence's pages and slots. Only [`SequenceMemory`] changes it.
 pub struct Allocation {
+    /// It changes every key, value and state, so sequences share a prefix only under the same one.
+    adapter: Option<AdapterId>,
+    states: HeldStates,
     /// One for each pool, or none while the sequence waits.
     leases: Vec<Lease>,
     /// For each full page hashed so far. Tokens only ever grow, so these outlast a preemption.
@@ -69,9 +79,9 @@ pub struct Allocation {
 }
 
 impl Allocation {
-    /// Its page tables, for a span.
-    pub fn leases(&self) -> Vec<Lease> {
-        self.leases.clone()
+    /// Holds nothing yet.
+    pub fn new(prompt_length: usize, adapter: Option<AdapterId>) -> Self {
+        Self { adapter, states: HeldStates::new(prompt_length), leases: Vec::new(), hashes: Vec::new(), published: 0 }
     }
 
     /// The first position that some pool has no page for.
@@ -83,6 +93,7 @@ impl Allocation {
     fn hash(&mut self, content: &Prompt, pages: usize) -> &[PrefixHash] {
         for page in self.hashes.len()..pages {
             let mut hasher = Sha256::new_with_prefix(self.hashes.last().unwrap_or(&[0; 32]));
+            hasher.update(self.adapter.map_or(u32::MAX, |adapter| adapter.0).to_le_bytes());
             let tokens: [_; PAGE_TOKENS] = content.tokens.as_chunks().0[page];
             hasher.update(tokens.map(|token| token.0.to_le_bytes()).as_flattened());
             for (first, tile) in content.tiles.iter().filter(|(first, _)| first / PAGE_TOKENS == page) {
@@ -98,14 +109,18 @@ impl Allocation {
 /// Owns every pool.
 pub struct SequenceMemory {
     pools: Vec<Pool>,
+    /// `None` for a model with no recurrent state.
+    states: Option<StatePool>,
 }
 
 impl SequenceMemory {
-    pub fn new(kinds: &[CachePool], pages: &[usize], idle_tokens: Option<usize>) -> Self {
+    pub fn new(kinds: &[CachePool], limits: &Limits, idle_tokens: Option<usize>) -> Self {
         let max_evictable = idle_tokens.map_or(usize::MAX, |tokens| tokens / PAGE_TOKENS);
-        let pools =
-            kinds.iter().zip(pages).map(|(&kind, &pages)| Pool { kind, pages: PagePool::new(pages, max_evictable) });
-        Self { pools: pools.collect() }
+        let sizes = kinds.iter().zip(&limits.pages);
+        Self {
+            pools: sizes.map(|(&kind, &pages)| Pool { kind, pages: BlockPool::new(pages, max_evictable) }).collect(),
+            states: (limits.slots > 0).then(|| StatePool::new(limits.slots, idle_tokens.is_none())),
+        }
     }
 
     /// The pages that sequences hold, over all pools.
@@ -113,73 +128,118 @@ impl SequenceMemory {
         self.pools.iter().map(|pool| pool.pages.held()).sum()
     }
 
-    /// Starts a sequence from the longest prefix, of up to `max_length` tokens, that every pool has cached. Returns its
-    /// length.
+    /// The slots that sequences hold.
+    pub fn held_slots(&self) -> usize {
+        self.states.as_ref().map_or(0, StatePool::held)
+    }
+
+    /// Starts a sequence from the longest prefix, of up to `max_length` tokens, that every pool has cached and, if the
+    /// model has recurrent state, that a snapshot ends. Returns its length.
     pub fn resume(&mut self, allocation: &mut Allocation, content: &Prompt, max_length: usize) -> usize {
-        let hashes = allocation.hash(content, max_length / PAGE_TOKENS);
+        allocation.hash(content, max_length / PAGE_TOKENS);
+        let hashes = &allocation.hashes[..max_length / PAGE_TOKENS];
         let mut resumable = vec![true; hashes.len() + 1];
         for pool in &self.pools {
             for (in_all, in_pool) in resumable.iter_mut().zip(pool.resumable(hashes)) {
                 *in_all &= in_pool;
             }
         }
-        let pages = resumable.iter().rposition(|&in_all| in_all).unwrap_or(0);
+        let mut pages = resumable.iter().rposition(|&in_all| in_all).unwrap_or(0);
+        if let Some(states) = &mut self.states {
+            let cached_pages = pages;
+            pages = (1..=pages).rfind(|&end| resumable[end] && states.has_snapshot(&hashes[end - 1])).unwrap_or(0);
+            states.resume(&mut allocation.states, &hashes[..pages], cached_pages);
+        }
         let leases = self.pools.iter_mut().map(|pool| {
             let first = pool.first_needed(pages * PAGE_TOKENS);
-            Lease { first, pages: hashes[first..pages].iter().filter_map(|hash| pool.pages.share(hash)).collect() }
+            let shared = hashes[first..pages].iter().filter_map(|hash| pool.pages.share(hash));
+            Lease { first, pages: shared.map(PageId).collect() }
         });
         allocation.leases = leases.collect();
         allocation.published = pages;
         pages * PAGE_TOKENS
     }
 
-    /// Takes pages for `length` tokens from every pool, or from none if one has too few. A windowed pool gives no more
-    /// than its quota, so [`Allocation::end`] says how far the sequence can be computed for now.
+    /// Takes a slot, and pages for `length` tokens from every pool, or nothing if one has too few. A windowed pool gives
+    /// no more than its quota, so [`Allocation::end`] says how far the sequence can be computed for now.
     pub fn reserve(&mut self, allocation: &mut Allocation, length: usize) -> bool {
         let has_room = |(pool, lease): (&Pool, &Lease)| pool.missing(lease, length) <= pool.pages.available();
         if !self.pools.iter().zip(&allocation.leases).all(has_room) {
             return false;
         }
+        if self.states.as_mut().is_some_and(|states| !states.reserve(&mut allocation.states)) {
+            return false;
+        }
         for (pool, lease) in self.pools.iter_mut().zip(&mut allocation.leases) {
             let missing = pool.missing(lease, length);
-            lease.pages.extend(std::iter::from_fn(|| pool.pages.take()).take(missing));
+            lease.pages.extend(std::iter::from_fn(|| pool.pages.take()).take(missing).map(PageId));
         }
         true
     }
 
-    /// Notes that submitted steps compute the first `length` tokens of `content`. It publishes the pages that they fill,
-    /// and gives back those that a window has passed.
-    pub fn commit(&mut self, allocation: &mut Allocation, content: &Prompt, length: usize) {
+    /// How many more rows of drafts there are slots for.
+    pub fn draft_room(&self) -> usize {
+        self.states.as_ref().map_or(usize::MAX, StatePool::draft_room)
+    }
+
+    /// A span over reserved `positions`. If it ends in `draft_rows`, [`Self::settle_draft`] must follow its result.
+    pub fn span(&mut self, allocation: &mut Allocation, positions: Range<usize>, draft_rows: usize) -> Span {
+        let state =
+            self.states.as_mut().map(|states| states.lease(&mut allocation.states, positions.clone(), draft_rows));
+        let leases = allocation.leases.clone();
+        Span { positions, leases, state: state.unwrap_or_default(), adapter: allocation.adapter }
+    }
+
+    /// Notes that a draft has held as far as `length` tokens in all. Later rows overwrite the keys of the rest.
+    pub fn settle_draft(&mut self, allocation: &mut Allocation, length: usize) {
+        if let Some(states) = &mut self.states {
+            states.settle_draft(&mut allocation.states, length);
+        }
+    }
+
+    /// Notes that submitted steps compute `scheduled` tokens. It publishes the pages that they fill and the snapshots
+    /// that they save, and gives back the pages that a window has passed. Pending tokens cannot be hashed yet.
+    pub fn commit(&mut self, allocation: &mut Allocation, content: &Prompt, scheduled: usize) {
+        let length = scheduled.min(content.tokens.len());
         let filled = allocation.published..length / PAGE_TOKENS;
         allocation.hash(content, filled.end);
         allocation.published = filled.end;
         for (pool, lease) in self.pools.iter_mut().zip(&mut allocation.leases) {
             for (&page, &hash) in lease.slice(filled.clone()).iter().zip(&allocation.hashes[filled.clone()]) {
-                pool.pages.publish(page, hash);
+                pool.pages.publish(page.0, hash);
             }
             let passed = pool.first_needed(length) - lease.first;
-            pool.pages.release(lease.pages.drain(..passed));
+            pool.pages.release(lease.pages.drain(..passed).map(|page| page.0));
             lease.first += passed;
+        }
+        if let Some(states) = &mut self.states {
+            states.commit(&mut allocation.states, &allocation.hashes[..filled.end], scheduled);
         }
     }
 
-    /// Takes a failed sequence's pages out of the prefix cache, since its NaNs may have spread to them.
+    /// Takes a failed sequence's pages and snapshots out of the prefix cache, since its NaNs may have spread to them.
     pub fn unpublish(&mut self, allocation: &Allocation) {
         for (pool, lease) in self.pools.iter_mut().zip(&allocation.leases) {
             for &page in &lease.pages {
-                pool.pages.unpublish(page);
+                pool.pages.unpublish(page.0);
             }
+        }
+        if let Some(states) = &mut self.states {
+            states.unpublish(&allocation.hashes);
         }
     }
 
-    /// Takes back all of a sequence's pages. Those most likely to be hit again are evicted last: its first under full
-    /// attention, and its last under a window.
+    /// Takes back all that a sequence holds. The pages most likely to be hit again are evicted last: its first under
+    /// full attention, and its last under a window.
     pub fn release(&mut self, allocation: &mut Allocation) {
         for (pool, Lease { mut pages, .. }) in self.pools.iter_mut().zip(allocation.leases.drain(..)) {
             if pool.kind.window.is_none() {
                 pages.reverse();
             }
-            pool.pages.release(pages.into_iter());
+            pool.pages.release(pages.into_iter().map(|page| page.0));
+        }
+        if let Some(states) = &mut self.states {
+            states.release(&mut allocation.states);
         }
     }
 }

@@ -1,5 +1,6 @@
 mod overlap;
 mod scheduling;
 mod sharing;
+mod states;
 mod toy;
 mod windows;

@@ -3,7 +3,7 @@
 use super::toy::{Key, POISON, Toy, VOCABULARY, config, request};
 use crate::TokenId;
 use crate::engine::{Event, FinishReason, GroupId, Request, RequestId, page_quota};
-use crate::graph::CachePool;
+use crate::graph::{AdapterId, CachePool};
 use crate::random::Random;
 use crate::step::MAX_STEPS_IN_FLIGHT;
 
@@ -16,7 +16,7 @@ fn toy_at_depth(depth: usize, speculation_budget: usize) -> Toy {
 
 /// The answer that a request must get, worked out with no scheduler, and how it ends. `None` is a failure.
 fn expected(request: &Request) -> (Vec<TokenId>, Option<FinishReason>) {
-    let mut key = Key::after(&request.prompt);
+    let mut key = Key::after(&request.prompt, request.adapter);
     let mut answer: Vec<TokenId> = Vec::new();
     loop {
         let is_penalized = request.sampling.frequency_penalty != 0.0;
@@ -36,7 +36,7 @@ fn expected(request: &Request) -> (Vec<TokenId>, Option<FinishReason>) {
 }
 
 /// Prompts share prefixes. Some requests stop early, some have penalties, some want logits, and some fail. Half
-/// are in one of two groups.
+/// are in one of two groups, and some have adapters.
 fn random_request(random: &mut Random) -> Request {
     let mut request = request(1 + random.below(110), random.below(50));
     let length = request.prompt.len();
@@ -44,6 +44,7 @@ fn random_request(random: &mut Random) -> Request {
     request.end_tokens = (0..random.below(8)).map(|_| TokenId(7 + random.below(VOCABULARY - 7) as u32)).collect();
     request.sampling.frequency_penalty = random.below(2) as f32;
     request.group = [None, None, Some(GroupId(0)), Some(GroupId(1))][random.below(4)];
+    request.adapter = [None, None, None, Some(AdapterId(0)), Some(AdapterId(1))][random.below(5)];
     match random.below(8) {
         0 | 1 => request.logits_from = Some(random.below(length)),
         2 => request.prompt[length - 1] = POISON,
@@ -52,24 +53,27 @@ fn random_request(random: &mut Random) -> Request {
     request
 }
 
-/// Pools that hold little more than the longest request, so that preemption is common.
+/// Pools that hold little more than the longest request, so that preemption is common. Half have recurrent state.
 fn random_toy(random: &mut Random, depth: usize) -> Toy {
     let mut config = config(1 + random.below(70), 1 + random.below(6), 0);
     let window = Some(2 + random.below(60));
     let windows = &[vec![None], vec![window], vec![None, window]][random.below(3)];
     config.pools = windows.iter().map(|&window| CachePool { window }).collect();
     config.limits.pages = config.pools.iter().map(|&pool| page_quota(pool).min(5) + random.below(8)).collect();
+    config.limits.slots = random.below(2) * (1 + random.below(14));
     config.limits.steps_in_flight = depth;
     config.speculation_budget = random.below(20);
     Toy::new(config)
 }
 
 #[test]
-fn any_traffic_gives_the_same_tokens_at_every_depth_and_leaks_no_page() {
+fn any_traffic_gives_the_same_tokens_at_every_depth_and_leaks_nothing() {
     for depth in 1..=MAX_STEPS_IN_FLIGHT {
         let mut preemptions = 0;
+        // Spans with drafts, preemptions, and pages reused.
+        let mut with_state = [0; 3];
         let mut endings = Vec::new();
-        for seed in 0..150 {
+        for seed in 0..300 {
             let mut random = Random::new(seed);
             let mut toy = random_toy(&mut random, depth);
             // A cancelled request's id goes to the next one, which must get none of its results.
@@ -92,11 +96,19 @@ fn any_traffic_gives_the_same_tokens_at_every_depth_and_leaks_no_page() {
             }
             toy.finish();
             let place = format!("seed {seed} at depth {depth}");
-            assert_eq!(toy.scheduler.stats().held_pages, 0, "{place}");
-            preemptions += toy.scheduler.stats().preemptions;
+            let stats = toy.scheduler.stats();
+            assert_eq!([stats.held_pages, stats.held_slots], [0, 0], "{place}");
+            preemptions += stats.preemptions;
+            let spans = toy.submitted.iter().flat_map(|(step, _)| &step.spans);
+            with_state[0] += spans.filter(|span| span.state.writes.len() > 2).count() as u64;
+            if !toy.submitted[0].0.spans[0].state.writes.is_empty() {
+                with_state[1] += stats.preemptions;
+                with_state[2] += stats.reused_tokens / 32;
+            }
             endings.extend((0..).zip(&requests).map(|(id, request)| assert_served(&toy, id, request, &place)));
         }
         assert!(preemptions > 50, "{preemptions}");
+        assert!(with_state.iter().all(|&count| count > 30), "{with_state:?}");
         assert!([None, Some(FinishReason::Stop), Some(FinishReason::Length)].iter().all(|end| endings.contains(end)));
     }
 }

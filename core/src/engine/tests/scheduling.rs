@@ -27,8 +27,7 @@ fn a_repeated_prompt_computes_only_what_follows_its_full_pages() {
         toy.add(1, request(length, 1));
         assert_eq!(toy.next_step().tokens.len(), computed);
         assert_eq!(toy.scheduler.stats().reused_tokens as usize, length - computed);
-        let reported = if let Event::Reused(tokens) = toy.events[&RequestId(1)][0] { tokens } else { 0 };
-        assert_eq!(reported, length - computed);
+        assert_eq!(toy.reused(1), length - computed);
     }
 }
 
@@ -64,7 +63,7 @@ fn a_long_prompt_is_chunked_and_never_stalls_a_decoding_request() {
 fn an_answer_ends_before_an_end_token_or_with_the_context() {
     let mut toy = Toy::new(config(16, 4, 1));
     toy.add(0, request(30, usize::MAX));
-    let end_tokens = vec![Key::after(&request(5, 0).prompt).next_token(0).unwrap()];
+    let end_tokens = vec![Key::after(&request(5, 0).prompt, None).next_token(0).unwrap()];
     toy.add(1, Request { end_tokens, ..request(5, 9) });
     toy.finish();
     assert!(matches!(toy.events[&RequestId(0)][..], [_, _, Event::Finished(FinishReason::Length)]));

@@ -1,4 +1,5 @@
 //! The scheduler against a toy model whose "keys" are a hash chain of the tokens, so any paging fault shows.
+//! Its recurrent state is the latest key.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -7,7 +8,7 @@ use crate::backend::Limits;
 use crate::engine::batch::Results;
 use crate::engine::scheduler::Scheduler;
 use crate::engine::{EngineConfig, Event, Request, RequestId};
-use crate::graph::{CachePool, Graph, PoolId};
+use crate::graph::{AdapterId, CachePool, Graph, PoolId};
 use crate::random::draw;
 use crate::step::{Output, PAGE_TOKENS, RecentTokens, RowOutput, Span, Step};
 
@@ -25,8 +26,9 @@ pub struct Key {
 }
 
 impl Key {
-    pub fn after(tokens: &[TokenId]) -> Self {
-        tokens.iter().fold(Self::default(), |key, &token| key.then(token))
+    pub fn after(tokens: &[TokenId], adapter: Option<AdapterId>) -> Self {
+        let start = Self { hash: adapter.map_or(0, |adapter| u64::from(adapter.0) + 1), ..Self::default() };
+        tokens.iter().fold(start, |key, &token| key.then(token))
     }
 
     pub fn then(mut self, token: TokenId) -> Self {
@@ -72,8 +74,10 @@ pub struct Toy {
     pub submitted: Vec<(Step, usize)>,
     limits: Limits,
     graph: Graph,
-    /// By pool and slot.
+    /// By pool and place.
     caches: Vec<Vec<Key>>,
+    /// By slot.
+    states: Vec<Key>,
     recent_tokens: RecentTokens,
     in_flight: VecDeque<Output>,
 }
@@ -86,6 +90,7 @@ impl Toy {
             limits: config.limits.clone(),
             graph: Graph { pools: config.pools.clone(), ..Graph::default() },
             caches: config.limits.pages.iter().map(|pages| vec![Key::default(); pages * PAGE_TOKENS]).collect(),
+            states: vec![Key::default(); config.limits.slots],
             recent_tokens: RecentTokens::default(),
             in_flight: VecDeque::new(),
             scheduler: Scheduler::new(config),
@@ -131,6 +136,11 @@ impl Toy {
         events.filter_map(|event| if let Event::Token(token) = event { Some(*token) } else { None }).collect()
     }
 
+    /// How many of a request's tokens the prefix cache had.
+    pub fn reused(&self, id: u64) -> usize {
+        if let Event::Reused(tokens) = self.events[&RequestId(id)][0] { tokens } else { 0 }
+    }
+
     fn key(&mut self, pool: PoolId, span: &Span, position: usize) -> &mut Key {
         &mut self.caches[pool.0][span.page(pool, position).index() * PAGE_TOKENS + position % PAGE_TOKENS]
     }
@@ -140,9 +150,17 @@ impl Toy {
         let mut keys = Vec::new();
         for ((span, position), &token) in step.places().zip(&step.tokens) {
             let before = position.checked_sub(1).map(|before| *self.key(PoolId(0), span, before));
-            let key = *keys.push_mut(before.unwrap_or_default().then(token));
+            let before = before.unwrap_or(Key::after(&[], span.adapter));
+            if position == span.positions.start && !self.states.is_empty() {
+                let state = span.state.read.map_or(Key::after(&[], span.adapter), |slot| self.states[slot.index()]);
+                assert_eq!(state.hash, before.hash, "a foreign state at {position}");
+            }
+            let key = *keys.push_mut(before.then(token));
             for pool in self.graph.pool_ids() {
                 *self.key(pool, span, position) = key;
+            }
+            if let Some(slot) = span.state.written_at(position) {
+                self.states[slot.index()] = key;
             }
         }
         for ((span, position), key) in step.places().zip(&keys) {

@@ -2,7 +2,6 @@
 
 use super::toy::{Toy, config, request};
 use crate::TokenId;
-use crate::engine::{Event, RequestId};
 use crate::graph::CachePool;
 
 fn toy(windows: &[Option<usize>], pages: &[usize]) -> Toy {
@@ -39,7 +38,6 @@ fn a_hit_is_the_longest_prefix_that_every_pool_can_serve() {
         second.prompt.extend([TokenId(9); 5]);
         toy.add(1, second);
         toy.finish();
-        let found = if let Event::Reused(tokens) = toy.events[&RequestId(1)][0] { tokens } else { 0 };
-        assert_eq!(found, reused, "{window_pages} pages, {shared} tokens shared");
+        assert_eq!(toy.reused(1), reused, "{window_pages} pages, {shared} tokens shared");
     }
 }
