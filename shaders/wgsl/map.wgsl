@@ -1,15 +1,19 @@
-// Row-wise functions: layer norm, GELU, add, copy and permute. Bound by memory. Rows are f32, padded to whole k-blocks. A
-// workgroup owns a row.
+// Row-wise functions: norms, activations, gates, add, copy and permute. Bound by memory. Rows are f32, padded to whole
+// k-blocks. A workgroup owns a row.
 
-const THREADS = 64u;
+const THREADS = 256u;
 
 const LAYER_NORM = 0u;
 const GELU = 1u;
 const ADD = 2u;
 const ADD_SCALED = 3u;
 const PERMUTE = 5u;
+const ADD_NORMED = 6u;
+const GATE = 7u;
+const GLU = 8u;
 
 struct Map {
+    glu: vec2f,
     kind: u32,
     input_width: u32,
     output_width: u32,
@@ -37,13 +41,15 @@ fn gelu(x: f32) -> f32 {
 @compute @workgroup_size(THREADS)
 fn map(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id: vec3u) {
     let start = (select(id.x, place_of(id.x).output_source, op.gathers != 0) + op.skip) * padded(op.input_width);
-    let width = select(op.input_width, op.output_width, op.kind == PERMUTE);
+    let width = select(op.input_width, op.output_width, op.kind == PERMUTE || op.kind == GLU);
     var mean = 0f;
     var factor = 1f;
     if op.kind == LAYER_NORM {
         var sum = 0f;
         for (var at = thread; at < width; at += THREADS) { sum += input[start + at]; }
         mean = workgroup_sum(thread, sum) / f32(width);
+    }
+    if op.kind == LAYER_NORM || op.kind == ADD_NORMED {
         var squares = 0f;
         for (var at = thread; at < width; at += THREADS) {
             squares += (input[start + at] - mean) * (input[start + at] - mean);
@@ -58,6 +64,9 @@ fn map(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id: 
             case ADD: { output[into] += input[start + at]; }
             case ADD_SCALED: { output[into] += input[start + at] * gains[at]; }
             case PERMUTE: { output[into] = input[start + u32(gains[at])]; }
+            case ADD_NORMED: { output[into] += input[start + at] * factor * gains[at]; }
+            case GATE: { output[into] *= sigmoid(input[start + at]); }
+            case GLU: { output[into] = activation(vec4f(input[start + at]), op.glu).x * input[start + width + at]; }
             default: { output[into] = input[start + at]; }
         }
     }

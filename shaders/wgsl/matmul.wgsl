@@ -1,4 +1,4 @@
-// What `gemv.wgsl` and `gemm.wgsl` share: the bindings, and the epilogue of bias, SwiGLU and residual add. Both fuse the
+// What `gemv.wgsl` and `gemm.wgsl` share: the bindings, and the epilogue of bias, GLU and residual add. Both fuse the
 // RMS norm before the matmul. Accumulators are f32, and are reduced in a fixed order.
 //
 // The host defines NORMED.
@@ -12,6 +12,7 @@ struct Linear {
     epsilon: f32,
     biased: u32,
     residual: u32,
+    glu: vec2f,
 }
 
 @group(0) @binding(0) var<uniform> op: Linear;
@@ -64,9 +65,8 @@ fn epilogue(row: u32, n_tile: u32, half: u32, first: vec4f, second: vec4f) {
     if row >= height() || n_tile >= op.matrix.n_tiles { return; }
     let column = (op.matrix.first_n_tile + n_tile) * select(16u, 8u, op.matrix.gated != 0) + 4 * half;
     if op.matrix.gated != 0 {
-        let gate = with_bias(first, column);
-        // Some drivers' `exp` gives NaN where it should overflow.
-        store_output(row, column, gate / (1 + exp(min(-gate, vec4f(80)))) * with_bias(second, op.matrix.width + column));
+        let gate = activation(with_bias(first, column), op.glu);
+        store_output(row, column, gate * with_bias(second, op.matrix.width + column));
     } else {
         store_output(row, column, with_bias(first, column));
         store_output(row, column + 8, with_bias(second, column + 8));

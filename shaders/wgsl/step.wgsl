@@ -50,6 +50,17 @@ fn padded(width: u32) -> u32 { return (width + 31) & ~31u; }
 
 fn are_finite(x: vec4f) -> bool { return all((bitcast<vec4u>(x) & vec4u(0x7F800000)) != vec4u(0x7F800000)); }
 
+// Some drivers' `exp` gives NaN where it should overflow.
+fn one_plus_exp(x: vec4f) -> vec4f { return 1 + exp(min(x, vec4f(80))); }
+
+// `min` may drop a NaN, so what is not finite is passed on.
+fn sigmoid(x: f32) -> f32 { return select(x, 1 / one_plus_exp(vec4f(-x)).x, are_finite(vec4f(x))); }
+
+// SiLU or GELU, by the `coefficients` of core's `Glu`.
+fn activation(x: vec4f, coefficients: vec2f) -> vec4f {
+    return x / one_plus_exp(-x * (coefficients.x + coefficients.y * x * x));
+}
+
 // What an RMS norm multiplies by. An overflow is passed on, where the root would turn it into zeros.
 fn norm_factor(squares: f32, width: u32, epsilon: f32) -> f32 {
     return select(squares, inverseSqrt(squares / f32(width) + epsilon), are_finite(vec4f(squares)));

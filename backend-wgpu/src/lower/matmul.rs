@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use halfbyte_core::Result;
-use halfbyte_core::graph::{self, Norm, Rows, ValueId};
+use halfbyte_core::graph::{self, Glu, Norm, Rows, ValueId};
 use halfbyte_core::weights::{Format, WeightId};
 use halfbyte_shaders::wgsl::{Module, Variant};
 
@@ -22,7 +22,7 @@ const MIN_GEMV_ROWS: usize = 16;
 const MAX_GEMV_ROWS: usize = 3 * GEMM_ROWS;
 
 halfbyte_core::plain_structs! {
-    Linear { matrix: Layout; height: u32; epsilon: f32; biased, residual: u32 }
+    Linear { matrix: Layout; height: u32; epsilon: f32; biased, residual: u32; glu: [f32; 2] }
 }
 
 /// A matmul's operands, apart from its matrix.
@@ -30,8 +30,16 @@ pub(super) struct Matmul<'a> {
     pub input: ValueId,
     pub norm: Option<Norm>,
     pub bias: Option<WeightId>,
+    pub glu: Glu,
     pub residual: bool,
     pub output: &'a Buffer,
+}
+
+impl<'a> Matmul<'a> {
+    /// With no bias and no residual add, and SwiGLU if the matrix is gated.
+    pub fn new(input: ValueId, norm: Option<Norm>, output: &'a Buffer) -> Self {
+        Self { input, norm, bias: None, glu: Glu::SwiGlu, residual: false, output }
+    }
 }
 
 /// A matmul kernel, and the steps that it serves.
@@ -45,8 +53,8 @@ struct Regime {
 
 impl Lowering<'_> {
     pub(super) fn linear(&mut self, op: &graph::Linear) -> Result<()> {
-        let &graph::Linear { input, norm, weight, bias, residual, output, .. } = op;
-        self.matmul(self.matrix(weight)?.0, &Matmul { input, norm, bias, residual, output: self.value(output) })
+        let &graph::Linear { input, norm, weight, bias, glu, residual, output } = op;
+        self.matmul(self.matrix(weight)?.0, &Matmul { input, norm, bias, glu, residual, output: self.value(output) })
     }
 
     fn regimes(&self, matrix: &Matrix, is_normed: bool) -> [Regime; 3] {
@@ -79,6 +87,7 @@ impl Lowering<'_> {
                     epsilon: op.norm.map_or(0.0, |norm| norm.epsilon),
                     biased: op.bias.is_some().into(),
                     residual: op.residual.into(),
+                    glu: op.glu.coefficients(),
                 };
                 let launch = self
                     .launch(regime.kernel.clone(), &parameters)

@@ -60,7 +60,7 @@ pub fn lower(
                     "this backend has no kernel for experts, adapters or DeltaNet".into(),
                 ));
             }
-            Op::Embed { table, output, .. } => lowering.embed(*table, *output)?,
+            Op::Embed { table, scale, output } => lowering.embed(*table, *scale, *output)?,
             Op::Feed { port, output } => lowering.commands.push(Command::Feed(*port, *output)),
             Op::Linear(op) => lowering.linear(op)?,
             Op::Map(op) => lowering.map(op)?,

@@ -9,16 +9,19 @@ use halfbyte_shaders::wgsl::{Module, Shader};
 use super::Lowering;
 use crate::kernels::Kernel;
 use crate::schedule::Grid;
+use crate::weight::Layout;
 
 halfbyte_core::plain_structs! {
-    Map { function, input_width, output_width, gathers, skip, column: u32; epsilon: f32 }
+    Embed { table: Layout; scale: f32 }
+    Map { glu: [f32; 2]; function, input_width, output_width, gathers, skip, column: u32; epsilon: f32 }
 }
 
 impl Lowering<'_> {
-    pub(super) fn embed(&mut self, table: WeightId, output: ValueId) -> Result<()> {
+    pub(super) fn embed(&mut self, table: WeightId, scale: f32, output: ValueId) -> Result<()> {
         let (table, _) = self.matrix(table)?;
         for (layout, weights) in &table.pieces {
-            let launch = self.launch(Kernel::new(table.shader(Module::Embed), "embed"), layout).reads(weights);
+            let parameters = Embed { table: *layout, scale };
+            let launch = self.launch(Kernel::new(table.shader(Module::Embed), "embed"), &parameters).reads(weights);
             self.push(launch.reads(&self.workspace.tokens).writes(self.value(output)), Grid::per_row(Rows::Tokens, 1));
         }
         Ok(())
@@ -31,10 +34,11 @@ impl Lowering<'_> {
     }
 
     pub(super) fn map(&mut self, op: &graph::Map) -> Result<()> {
-        let MapOperands { function, vectors: [gains, bias], epsilon, skip, column, .. } = op.function.into();
+        let MapOperands { function, vectors: [gains, bias], epsilon, glu, skip, column } = op.function.into();
         let input = self.graph.values[op.input.0];
         let output = self.graph.values[op.output.0];
         let parameters = Map {
+            glu,
             function,
             input_width: input.width as u32,
             output_width: output.width as u32,

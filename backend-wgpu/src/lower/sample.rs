@@ -26,8 +26,7 @@ impl Lowering<'_> {
     pub(super) fn sample(&mut self, op: &graph::Sample) -> Result<()> {
         let workspace = self.workspace;
         let (head, screen) = self.matrix(op.head)?;
-        let matmul =
-            Matmul { input: op.input, norm: Some(op.norm), bias: None, residual: false, output: &workspace.logits };
+        let matmul = Matmul::new(op.input, Some(op.norm), &workspace.logits);
         let input = self.value(op.input);
         let gains = self.gains(Some(op.norm))?;
         let first = &head.pieces[0];
