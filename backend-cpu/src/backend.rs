@@ -51,13 +51,11 @@ impl<I: Isa> Cpu<I> {
     fn kernel(&self, graph: &Graph, op: &Op) -> Result<String> {
         let of = |id: WeightId| self.weights.get(&id).map(Weight::kernel).ok_or_else(|| unallocated(id));
         let kernel = match op {
-            Op::Experts(_) | Op::Lora(_) | Op::DeltaNet(_) => {
-                return Err(halfbyte_core::Error::Backend(
-                    "this backend has no kernel for experts, adapters or DeltaNet".into(),
-                ));
-            }
             Op::Embed { .. } => "embed".into(),
             Op::Linear(linear) => format!("linear {}", of(linear.weight)?),
+            Op::Experts(op) => format!("grouped experts {}", of(op.gate_up)?),
+            Op::Lora(op) => format!("lora {}", of(op.a)?),
+            Op::DeltaNet(_) => "recurrent deltanet".into(),
             Op::Map(map) => map.function.name().into(),
             Op::AllReduce(_) => return Ok("all-reduce in host memory".into()),
             Op::Rope(_) => "rope".into(),

@@ -12,7 +12,7 @@ use crate::kernels::dense::Dense;
 use crate::kernels::matmul::Epilogue;
 use crate::kernels::screen::Screen;
 use crate::pool::Pool;
-use crate::run::{Run, misused};
+use crate::run::{Run, misused, pick};
 use crate::weight::Weight;
 
 /// The tokens that a thread rescores at a time: several microseconds of reading.
@@ -54,8 +54,7 @@ impl Head {
         let mut outputs = Vec::from_iter(outcomes.iter().map(screened));
         let left = Vec::from_iter((0..rows.len()).filter(|&index| outputs[index].token.is_none()));
         let logits = grown(&mut self.logits, left.len() * vocabulary);
-        let epilogue = Epilogue { bias: None, residual: false, output: logits };
-        run.matmul(&pick(hidden, &left), Some(op.norm), op.head, epilogue)?;
+        run.matmul(&pick(hidden, &left), Some(op.norm), op.head, Epilogue::store(logits))?;
         let sampled = run.pool.map_chunks(logits, vocabulary, |row, logits| {
             let OutputRow { sampling, wants_logits, .. } = &rows[left[row]];
             let copy = wants_logits.then(|| logits.to_vec());
@@ -111,8 +110,4 @@ impl<I: Isa> screen::Rescorer for Rescorer<'_, I> {
     fn vectorized<R>(&self, pass: impl FnOnce() -> R) -> R {
         self.isa.enter(pass)
     }
-}
-
-fn pick<'a>(rows: &[&'a [f32]], indices: &[usize]) -> Vec<&'a [f32]> {
-    indices.iter().map(|&index| rows[index]).collect()
 }

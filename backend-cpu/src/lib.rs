@@ -1,6 +1,7 @@
 //! The CPU backend: one set of generic kernels, built for each instruction set and chosen at run time.
 
 mod backend;
+mod experts;
 mod head;
 #[expect(unsafe_code, reason = "SIMD intrinsics")]
 mod isa;
@@ -113,12 +114,21 @@ mod tests {
     use super::*;
 
     fn assert_conforms(mut backend: Box<dyn Backend>) {
-        let seeds = [(Suite::Awkward, 0..3), (Suite::Int8Cache, 0..2), (Suite::WideHeads, 0..1)];
+        let seeds = [
+            (Suite::Awkward, 0..3),
+            (Suite::Int8Cache, 0..2),
+            (Suite::WideHeads, 0..1),
+            (Suite::Experts, 0..2),
+            (Suite::DeltaNet, 0..2),
+            (Suite::Adapters, 0..2),
+        ];
+        let mut failures = Vec::new();
         for (suite, seed) in seeds.into_iter().flat_map(|(suite, seeds)| seeds.map(move |seed| (suite, seed))) {
-            let mut verdicts = pollster::block_on(conformance::check(&mut *backend, suite, seed)).unwrap();
-            verdicts.retain(|verdict| !verdict.passed());
-            assert!(verdicts.is_empty(), "seed {seed}: {verdicts:#?}");
+            let verdicts = pollster::block_on(conformance::check(&mut *backend, suite, seed)).unwrap();
+            let failed = verdicts.iter().filter(|verdict| !verdict.passed());
+            failures.extend(failed.map(|verdict| format!("seed {seed}: {verdict}")));
         }
+        assert!(failures.is_empty(), "{failures:#?}");
     }
 
     #[test]

@@ -10,15 +10,19 @@ use halfbyte_core::step::{Output, RecentTokens, Step};
 use halfbyte_core::weights::WeightId;
 use halfbyte_core::{Error, Result};
 
+use crate::experts::Mixture;
 use crate::head::Head;
 use crate::isa::Isa;
 use crate::kernels::activations::{ByteRows, FloatRows};
 use crate::kernels::attention::Attention;
 use crate::kernels::cache::Cache;
+use crate::kernels::delta_net::DeltaNet;
+use crate::kernels::lora::Lora;
 use crate::kernels::matmul::Epilogue;
 use crate::kernels::rope::{Angles, Rope, slots};
+use crate::kernels::slots::Slots;
 use crate::pool::Pool;
-use crate::run::{Run, Weights, misused};
+use crate::run::{Run, Weights, misused, pick};
 use crate::weight::Weight;
 
 pub struct Program {
@@ -27,9 +31,11 @@ pub struct Program {
     communicator: Option<Communicator>,
     recent_tokens: RecentTokens,
     caches: Vec<Cache>,
+    states: Slots,
     values: Vec<Vec<f32>>,
     floats: FloatRows,
     bytes: ByteRows,
+    mixture: Mixture,
     head: Head,
 }
 
@@ -40,12 +46,14 @@ impl Program {
         Ok(Self {
             graph: graph.clone(),
             caches: caches.collect::<Result<_>>()?,
+            states: Slots::new(&graph.states, limits.slots)?,
             limits,
             communicator,
             recent_tokens: RecentTokens::default(),
             values: vec![Vec::new(); graph.values.len()],
             floats: FloatRows::default(),
             bytes: ByteRows::default(),
+            mixture: Mixture::default(),
             head: Head::default(),
         })
     }
@@ -63,7 +71,7 @@ impl Program {
     ) -> Result<Output> {
         self.limits.check(&self.graph, step)?;
         let step = &*self.recent_tokens.resolve(step);
-        let Self { graph, communicator, caches, values, floats, bytes, head, .. } = self;
+        let Self { graph, communicator, caches, states, values, floats, bytes, mixture, head, .. } = self;
         for (numbers, value) in values.iter_mut().zip(&graph.values) {
             numbers.resize(step.height(value.rows) * value.width, 0.0);
         }
@@ -75,15 +83,11 @@ impl Program {
 
         for op in &graph.ops {
             match op {
-                Op::Experts(_) | Op::Lora(_) | Op::DeltaNet(_) => {
-                    return Err(halfbyte_core::Error::Backend(
-                        "this backend has no kernel for experts, adapters or DeltaNet".into(),
-                    ));
-                }
-                Op::Embed { table, output, .. } => {
+                Op::Embed { table, scale, output } => {
                     let Weight::Dense(table, _) = run.weights.get(*table)? else { return Err(misused(*table)) };
                     for (token, row) in step.tokens.iter().zip(values[output.0].chunks_mut(width(*output))) {
                         table.read_row(isa, token.index(), row);
+                        row.iter_mut().for_each(|number| *number *= scale);
                     }
                 }
                 Op::Feed { port, output } => {
@@ -96,7 +100,17 @@ impl Program {
                     let (input, output) = operands(values, op.input, op.output)?;
                     let bias = op.bias.map(|bias| run.weights.vector(bias)).transpose()?;
                     let rows: Vec<_> = input.chunks(width(op.input)).collect();
-                    run.matmul(&rows, op.norm, op.weight, Epilogue { bias, residual: op.residual, output })?;
+                    let epilogue = Epilogue { bias, glu: op.glu, residual: op.residual, output };
+                    run.matmul(&rows, op.norm, op.weight, epilogue)?;
+                }
+                Op::Experts(op) => mixture.run(&mut run, op, graph, values)?,
+                Op::Lora(op) => {
+                    let (input, output) = operands(values, op.input, op.output)?;
+                    let adapters = step.adapters(graph.values[op.input.0].rows);
+                    let lora = Lora::new(op, &adapters, run.weights.f16_table(op.a)?, run.weights.f16_table(op.b)?);
+                    let rows: Vec<_> = input.chunks(width(op.input)).collect();
+                    run.normalize(&pick(&rows, lora.rows()), op.norm, width(op.input))?;
+                    lora.run(isa, run.pool, run.floats, output, width(op.output));
                 }
                 Op::Map(op) => {
                     let (input, output) = operands(values, op.input, op.output)?;
@@ -123,6 +137,20 @@ impl Program {
                     let attention = Attention { step, op, cache: &caches[op.cache.0], queries };
                     attention.run(isa, run.pool, output);
                 }
+                Op::DeltaNet(op) => {
+                    let [qkvz, gates, output] = distinct(values, [op.qkvz, op.gates, op.output])?;
+                    let delta_net = DeltaNet {
+                        spans: &step.spans,
+                        shape: graph.states[op.state.0],
+                        qkvz,
+                        gates,
+                        convolution: run.weights.vector(op.convolution)?,
+                        a_log: run.weights.vector(op.a_log)?,
+                        dt_bias: run.weights.vector(op.dt_bias)?,
+                        norm: run.weights.rms_norm(op.norm)?,
+                    };
+                    delta_net.run(isa, run.pool, &states.layer(op.state), output);
+                }
                 Op::Gather { input, output } => {
                     let width = width(*input);
                     let (input, output) = operands(values, *input, *output)?;
@@ -144,8 +172,10 @@ impl Program {
 }
 
 fn operands(values: &mut [Vec<f32>], input: ValueId, output: ValueId) -> Result<(&[f32], &mut [f32])> {
-    let [input, output] = values
-        .get_disjoint_mut([input.0, output.0])
-        .map_err(|cause| Error::Backend(format!("an op reads {input:?} and writes {output:?}: {cause}")))?;
+    let [input, output] = distinct(values, [input, output])?;
     Ok((input, output))
+}
+
+fn distinct<const N: usize>(values: &mut [Vec<f32>], ids: [ValueId; N]) -> Result<[&mut Vec<f32>; N]> {
+    values.get_disjoint_mut(ids.map(|id| id.0)).map_err(|cause| Error::Backend(format!("an op takes {ids:?}: {cause}")))
 }

@@ -3,15 +3,16 @@
 use std::collections::HashMap;
 
 use halfbyte_core::graph::{Function, Norm};
-use halfbyte_core::weights::WeightId;
+use halfbyte_core::weights::{Float, Format, WeightId, WeightSpec};
 use halfbyte_core::{Error, Result};
 
 use crate::isa::Isa;
 use crate::kernels::activations::{ByteRows, FloatRows};
+use crate::kernels::dense::Dense;
 use crate::kernels::map;
 use crate::kernels::math::RmsNorm;
-use crate::kernels::matmul::Epilogue;
-use crate::kernels::panels::Panels;
+use crate::kernels::matmul::{Epilogue, Grouped};
+use crate::kernels::panels::Blocking;
 use crate::pool::Pool;
 use crate::weight::Weight;
 
@@ -31,15 +32,22 @@ impl<'a> Weights<'a> {
         if let Weight::Vector(numbers) = self.get(id)? { Ok(numbers) } else { Err(misused(id)) }
     }
 
+    pub fn f16_table(self, id: WeightId) -> Result<&'a Dense> {
+        match self.get(id)? {
+            Weight::Dense(table, _) if table.spec.format == Format::Dense(Float::F16) => Ok(table),
+            _ => Err(misused(id)),
+        }
+    }
+
     /// With the rows that it skips.
     pub fn function(self, function: Function) -> Result<(map::Function<'a>, usize)> {
         let function = match function {
             Function::LayerNorm { gains, bias, epsilon } => {
                 map::Function::LayerNorm(RmsNorm { gains: self.vector(gains)?, epsilon }, self.vector(bias)?)
             }
-            Function::AddNormed(_) | Function::Gate | Function::Glu(_) => {
-                return Err(Error::Backend(format!("no kernel for {}", function.name())));
-            }
+            Function::AddNormed(norm) => map::Function::AddNormed(self.rms_norm(norm)?),
+            Function::Gate => map::Function::Gate,
+            Function::Glu(glu) => map::Function::Glu(glu),
             Function::Gelu => map::Function::Gelu,
             Function::Add { gains } => map::Function::Add(gains.map(|gains| self.vector(gains)).transpose()?),
             Function::Copy { skip, column } => return Ok((map::Function::Copy(column), skip)),
@@ -48,8 +56,12 @@ impl<'a> Weights<'a> {
         Ok((function, 0))
     }
 
+    pub fn rms_norm(self, Norm { gains, epsilon }: Norm) -> Result<RmsNorm<'a>> {
+        Ok(RmsNorm { gains: self.vector(gains)?, epsilon })
+    }
+
     pub fn norm(self, norm: Option<Norm>) -> Result<Option<RmsNorm<'a>>> {
-        norm.map(|Norm { gains, epsilon }| Ok(RmsNorm { gains: self.vector(gains)?, epsilon })).transpose()
+        norm.map(|norm| self.rms_norm(norm)).transpose()
     }
 }
 
@@ -64,12 +76,40 @@ pub struct Run<'a, I> {
 
 impl<I: Isa> Run<'_, I> {
     pub fn matmul(&mut self, rows: &[&[f32]], norm: Option<Norm>, weight: WeightId, epilogue: Epilogue) -> Result<()> {
+        let spec = self.prepare(rows, None, norm, weight)?;
+        self.multiply(weight, &Grouped::plain(&spec, rows.len()), epilogue)
+    }
+
+    /// Leaves `rows`, or those of them that `picks` names, in the form that `weight` multiplies. Returns its spec.
+    pub fn prepare(
+        &mut self,
+        rows: &[&[f32]],
+        picks: Option<&[usize]>,
+        norm: Option<Norm>,
+        weight: WeightId,
+    ) -> Result<WeightSpec> {
         match self.weights.get(weight)? {
             Weight::Dense(dense, _) => {
-                self.normalize(rows, norm, dense.spec.inputs)?;
-                dense.matmul(self.isa, self.pool, self.floats, epilogue);
+                let picked = picks.map(|picks| pick(rows, picks));
+                self.normalize(picked.as_deref().unwrap_or(rows), norm, dense.spec.inputs)?;
+                Ok(dense.spec)
             }
-            Weight::Quantized(panels) => self.matmul_quantized(rows, self.weights.norm(norm)?, panels, epilogue),
+            Weight::Quantized(panels) => {
+                self.quantize(rows, norm, panels.spec.inputs, panels.layout.blocking)?;
+                if let Some(picks) = picks {
+                    self.bytes.gather(self.pool, picks);
+                }
+                Ok(panels.spec)
+            }
+            Weight::Vector(_) => Err(misused(weight)),
+        }
+    }
+
+    /// Multiplies what [`Self::prepare`] left for the same weight.
+    pub fn multiply(&mut self, weight: WeightId, grouped: &Grouped, epilogue: Epilogue) -> Result<()> {
+        match self.weights.get(weight)? {
+            Weight::Dense(dense, _) => dense.matmul(self.isa, self.pool, self.floats, grouped, epilogue),
+            Weight::Quantized(panels) => panels.matmul(self.isa, self.pool, self.bytes, grouped, epilogue),
             Weight::Vector(_) => return Err(misused(weight)),
         }
         Ok(())
@@ -81,14 +121,19 @@ impl<I: Isa> Run<'_, I> {
         Ok(())
     }
 
-    fn matmul_quantized(&mut self, rows: &[&[f32]], norm: Option<RmsNorm>, panels: &Panels, epilogue: Epilogue) {
+    /// The same for `self.bytes`.
+    fn quantize(&mut self, rows: &[&[f32]], norm: Option<Norm>, width: usize, blocking: Blocking) -> Result<()> {
         if norm.is_some() {
-            self.floats.fill(self.isa, self.pool, norm, rows, panels.spec.inputs);
+            self.normalize(rows, norm, width)?;
             let normalized: Vec<_> = (0..rows.len()).map(|row| self.floats.row(row)).collect();
-            self.bytes.fill(self.isa, self.pool, &normalized, panels.layout.blocking);
+            self.bytes.fill(self.isa, self.pool, &normalized, blocking);
         } else {
-            self.bytes.fill(self.isa, self.pool, rows, panels.layout.blocking);
+            self.bytes.fill(self.isa, self.pool, rows, blocking);
         }
-        panels.matmul(self.isa, self.pool, self.bytes, epilogue);
+        Ok(())
     }
+}
+
+pub fn pick<'a>(rows: &[&'a [f32]], indices: &[usize]) -> Vec<&'a [f32]> {
+    indices.iter().map(|&index| rows[index]).collect()
 }

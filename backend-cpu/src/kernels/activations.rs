@@ -14,19 +14,18 @@ const GRAIN_NUMBERS: usize = 1 << 14;
 pub struct FloatRows {
     lines: Vec<Line>,
     width: usize,
-    count: usize,
 }
 
+/// A cache line of numbers.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(64))]
-struct Line([f32; MAX_LANES]);
+pub struct Line([f32; MAX_LANES]);
 
 impl FloatRows {
     /// Replaces the rows with `rows`, through the norm if there is one.
     pub fn fill<I: Isa>(&mut self, isa: I, pool: &mut Pool, norm: Option<RmsNorm>, rows: &[&[f32]], width: usize) {
         let lines = width.div_ceil(MAX_LANES);
         self.width = width;
-        self.count = rows.len();
         let all = grown(&mut self.lines, rows.len() * lines);
         pool.run_chunks(all, lines, GRAIN_NUMBERS.div_ceil(width), |index, into| {
             let into: &mut [f32] = bytemuck::cast_slice_mut(into);
@@ -36,10 +35,6 @@ impl FloatRows {
             );
             into[width..].fill(0.0);
         });
-    }
-
-    pub fn count(&self) -> usize {
-        self.count
     }
 
     /// A row with its padding.
@@ -68,7 +63,7 @@ pub struct ByteRows {
     /// `[row][k_block]`.
     pub(super) scales: Vec<KBlockScale>,
     pub(super) blocking: Blocking,
-    pub(super) count: usize,
+    count: usize,
 }
 
 impl ByteRows {
@@ -92,6 +87,22 @@ impl ByteRows {
                     }
                 },
             );
+        });
+    }
+
+    /// Replaces the rows with those of them that `picks` names, in its order. It may name one many times.
+    pub fn gather(&mut self, pool: &mut Pool, picks: &[usize]) {
+        let k_blocks = self.blocking.k_blocks;
+        let width = k_blocks * self.blocking.padded;
+        let levels = self.levels[..self.count * width].to_vec();
+        let scales = std::mem::take(&mut self.scales);
+        self.count = picks.len();
+        for pick in picks {
+            self.scales.extend_from_slice(&scales[pick * k_blocks..][..k_blocks]);
+        }
+        let gathered = grown(&mut self.levels, picks.len() * width);
+        pool.run_chunks(gathered, width, GRAIN_NUMBERS.div_ceil(width), |index, row| {
+            row.copy_from_slice(&levels[picks[index] * width..][..width]);
         });
     }
 }

@@ -4,25 +4,30 @@
 //! Weights stay `[output][input]`, padded with zeros to whole vectors, because embedding and rescoring read single
 //! rows. Lanes are inputs: a tile is four outputs by up to six rows, each reduced across its lanes at the end.
 
+use std::ops::Range;
+
 use halfbyte_core::Result;
 use halfbyte_core::sampling::Candidate;
 use halfbyte_core::weights::{Float, Floats, Slab, WeightSpec};
 
 use super::activations::FloatRows;
 use super::math::{load_some, store_some};
-use super::matmul::{Columns, Epilogue, Matmul, matmul};
+use super::matmul::{Columns, Epilogue, Grouped, Matmul, matmul};
 use crate::isa::{Isa, MAX_LANES};
 use crate::memory::{Arena, Buffer};
 use crate::pool::Pool;
 
 /// Outputs in a tile.
-const TILE_OUTPUTS: usize = 4;
+pub const TILE_OUTPUTS: usize = 4;
+/// How far along its own rows a tile prefetches, if no other is known to follow it.
+const PREFETCH_BYTES: usize = 512;
 
 /// Where the weights of the tile after this one are.
 #[derive(Clone, Copy)]
-enum NextTile {
+pub enum NextTile {
     Adjacent,
     Scattered([usize; TILE_OUTPUTS]),
+    Unknown,
 }
 
 /// A float type, known at compile time.
@@ -107,6 +112,12 @@ impl Dense {
         &self.bytes[output * row_bytes..][..row_bytes]
     }
 
+    /// Some outputs' weights, each row with its padding.
+    pub(super) fn rows(&self, outputs: Range<usize>) -> &[u8] {
+        let row_bytes = Self::row_bytes(&self.spec, self.float);
+        &self.bytes[outputs.start * row_bytes..outputs.end * row_bytes]
+    }
+
     /// Widens one output's weights.
     pub fn read_row<I: Isa>(&self, isa: I, output: usize, into: &mut [f32]) {
         with_element!(self.float, |E| isa.enter(
@@ -122,9 +133,15 @@ impl Dense {
         ));
     }
 
-    pub fn matmul<I: Isa>(&self, isa: I, pool: &mut Pool, rows: &FloatRows, epilogue: Epilogue) {
+    pub fn matmul<I: Isa>(&self, isa: I, pool: &mut Pool, rows: &FloatRows, grouped: &Grouped, epilogue: Epilogue) {
         with_element!(self.float, |E| {
-            matmul(isa, pool, &Operands::<E> { weights: self, rows, element: std::marker::PhantomData }, epilogue)
+            matmul(
+                isa,
+                pool,
+                &Operands::<E> { weights: self, rows, element: std::marker::PhantomData },
+                grouped,
+                epilogue,
+            )
         });
     }
 
@@ -150,7 +167,7 @@ impl Dense {
 
     /// The dot product of each row with each output's weights.
     #[inline(always)]
-    fn dots<I: Isa, E: Element, const R: usize>(
+    pub(super) fn dots<I: Isa, E: Element, const R: usize>(
         &self,
         isa: I,
         outputs: [usize; TILE_OUTPUTS],
@@ -174,6 +191,11 @@ impl Dense {
                 NextTile::Scattered(outputs) => {
                     for output in outputs {
                         isa.prefetch(self.bytes.as_ptr().wrapping_add((output * length + at) * E::BYTES));
+                    }
+                }
+                NextTile::Unknown => {
+                    for own in weights {
+                        isa.prefetch(own.wrapping_add(at * E::BYTES + PREFETCH_BYTES));
                     }
                 }
             }
@@ -211,10 +233,6 @@ impl<I: Isa, E: Element> Matmul<I> for Operands<'_, E> {
 
     fn spec(&self) -> &WeightSpec {
         &self.weights.spec
-    }
-
-    fn rows(&self) -> usize {
-        self.rows.count()
     }
 
     #[inline(always)]

@@ -1,6 +1,8 @@
-//! Row-wise functions: layer norm, GELU, add, copy and permute. Bound by memory; a thread owns whole rows.
+//! Row-wise functions: norms, activations, add, copy and permute. Bound by memory; a thread owns whole rows.
 
-use super::math::{RmsNorm, exp, load_some, normalize, store_some};
+use halfbyte_core::graph::Glu;
+
+use super::math::{RmsNorm, exp, glu, load_some, normalize, store_some, times_sigmoid};
 use crate::isa::Isa;
 use crate::pool::Pool;
 
@@ -16,6 +18,9 @@ pub enum Function<'a> {
     /// Copies the row to this column of the output.
     Copy(usize),
     Permute(&'a [f32]),
+    AddNormed(RmsNorm<'a>),
+    Gate,
+    Glu(Glu),
 }
 
 impl Function<'_> {
@@ -62,6 +67,24 @@ impl Function<'_> {
             Self::Permute(order) => {
                 for (number, &at) in output.iter_mut().zip(order) {
                     *number = input[at as usize];
+                }
+            }
+            Self::AddNormed(norm) => {
+                let inverse_rms = norm.inverse_rms(isa, input);
+                for ((sum, term), gain) in output.iter_mut().zip(input).zip(norm.gains) {
+                    *sum += term * inverse_rms * gain;
+                }
+            }
+            Self::Gate => {
+                for (logits, output) in input.chunks(I::LANES).zip(output.chunks_mut(I::LANES)) {
+                    store_some(isa, output, times_sigmoid(isa, load_some(isa, output), load_some(isa, logits)));
+                }
+            }
+            Self::Glu(kind) => {
+                let (gates, ups) = input.split_at(output.len());
+                let pairs = gates.chunks(I::LANES).zip(ups.chunks(I::LANES));
+                for ((gates, ups), output) in pairs.zip(output.chunks_mut(I::LANES)) {
+                    store_some(isa, output, glu(isa, kind.coefficients(), load_some(isa, gates), load_some(isa, ups)));
                 }
             }
         }

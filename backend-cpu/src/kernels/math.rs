@@ -64,11 +64,32 @@ pub fn exp<I: Isa>(isa: I, powers: I::Floats) -> I::Floats {
     isa.mul(series, isa.exp2(exponents))
 }
 
-/// `gate * sigmoid(gate) * up`.
+/// `values * sigmoid(logits)`.
 #[inline(always)]
-pub fn swiglu<I: Isa>(isa: I, gate: I::Floats, up: I::Floats) -> I::Floats {
-    let exp_minus_gate = exp(isa, isa.mul(gate, isa.splat(-1.0)));
-    isa.mul(isa.div(gate, isa.add(isa.splat(1.0), exp_minus_gate)), up)
+pub fn times_sigmoid<I: Isa>(isa: I, values: I::Floats, logits: I::Floats) -> I::Floats {
+    isa.div(values, isa.add(isa.splat(1.0), exp(isa, isa.mul(logits, isa.splat(-1.0)))))
+}
+
+#[inline(always)]
+pub fn silu<I: Isa>(isa: I, values: I::Floats) -> I::Floats {
+    times_sigmoid(isa, values, values)
+}
+
+/// `activation(gate) * up`, for the activation that has these [coefficients](halfbyte_core::graph::Glu::coefficients).
+#[inline(always)]
+pub fn glu<I: Isa>(isa: I, [linear, cubic]: [f32; 2], gate: I::Floats, up: I::Floats) -> I::Floats {
+    let slope = isa.mul_add(isa.mul(isa.splat(cubic), gate), gate, isa.splat(linear));
+    isa.mul(times_sigmoid(isa, gate, isa.mul(gate, slope)), up)
+}
+
+pub fn sigmoid(logit: f32) -> f32 {
+    (1.0 + (-logit).exp()).recip()
+}
+
+/// `1 / √(square + epsilon)`, or NaN if the square overflowed: scaling its row to zeros would hide the fault.
+#[inline(always)]
+pub fn inverse_root(square: f32, epsilon: f32) -> f32 {
+    if square.is_finite() { (square + epsilon).sqrt().recip() } else { f32::NAN }
 }
 
 /// An RMS norm, with its gains resolved to a slice.
@@ -78,14 +99,20 @@ pub struct RmsNorm<'a> {
     pub epsilon: f32,
 }
 
+impl RmsNorm<'_> {
+    /// What it multiplies `row` by, before the gains.
+    #[inline(always)]
+    pub fn inverse_rms<I: Isa>(self, isa: I, row: &[f32]) -> f32 {
+        inverse_root(sum_of_squares(isa, row) / row.len() as f32, self.epsilon)
+    }
+}
+
 /// Copies `row` to the start of `into`, through the norm if there is one.
 #[inline(always)]
 pub fn normalize<I: Isa>(isa: I, norm: Option<RmsNorm>, row: &[f32], into: &mut [f32]) {
-    let Some(RmsNorm { gains, epsilon }) = norm else { return into[..row.len()].copy_from_slice(row) };
-    let mean_square = sum_of_squares(isa, row) / row.len() as f32;
-    // An overflowed sum would scale the row to zeros, and hide the fault.
-    let inverse_rms = if mean_square.is_finite() { (mean_square + epsilon).sqrt().recip() } else { f32::NAN };
-    for ((into, number), gain) in into.iter_mut().zip(row).zip(gains) {
+    let Some(norm) = norm else { return into[..row.len()].copy_from_slice(row) };
+    let inverse_rms = norm.inverse_rms(isa, row);
+    for ((into, number), gain) in into.iter_mut().zip(row).zip(norm.gains) {
         *into = number * inverse_rms * gain;
     }
 }

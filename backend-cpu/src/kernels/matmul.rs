@@ -1,21 +1,28 @@
-//! What every matmul shares: the loops around the microkernel, and the epilogue of bias, SwiGLU and residual add. The
+//! What every matmul shares: the loops around the microkernel, and the epilogue of bias, GLU and residual add. The
 //! same loops are the gemv of decode, bound by memory, and the gemm of prefill, bound by multiplications.
 //!
 //! Outputs (N) are cut into panels of two vectors. A thread owns a panel and takes it through all rows (M), a tile of
 //! rows at a time, so each weight comes from memory once per step and then stays in the nearest cache. There is no
 //! split-k.
+//!
+//! A weight may be a stack of matrices, one for each expert. Each then meets only its own [`Group`] of rows.
 
 use std::ops::Range;
 
+use halfbyte_core::graph::Glu;
 use halfbyte_core::weights::{Role, WeightSpec};
 
-use super::math::{load_some, store_some, swiglu};
+use super::math::{glu, load_some, store_some};
 use super::with_rows;
 use crate::isa::Isa;
 use crate::pool::{Disjoint, Pool};
 
 /// The multiplications that a thread claims at a time: a microsecond or two of work.
 const GRAIN_MULTIPLIES: usize = 1 << 16;
+/// A matrix of up to this many outputs, such as a router, has too few panels for the threads. They share its rows too.
+const NARROW_OUTPUTS: usize = 256;
+/// The rows that a thread takes through a narrow matrix: whole tiles of every height.
+const NARROW_GROUP_ROWS: usize = 24;
 
 /// Which outputs each panel holds. A gated panel pairs a vector of gates with its vector of up projections.
 #[derive(Clone, Copy)]
@@ -45,11 +52,38 @@ impl Columns {
 
     /// The panels that may hold any of `outputs`.
     pub fn panels_of(&self, outputs: &Range<usize>) -> Range<usize> {
-        if self.gated {
-            0..self.panels()
-        } else {
-            outputs.start / (2 * self.lanes)..outputs.end.div_ceil(2 * self.lanes)
+        let holding = |base: usize, panel_outputs: usize| {
+            (outputs.start - base) / panel_outputs..(outputs.end - base).div_ceil(panel_outputs)
+        };
+        match self.gated {
+            false => holding(0, 2 * self.lanes),
+            true if outputs.end <= self.width => holding(0, self.lanes),
+            true if outputs.start >= self.width => holding(self.width, self.lanes),
+            true => 0..self.panels(),
         }
+    }
+}
+
+/// Consecutive rows that one matrix of a stack multiplies.
+pub struct Group {
+    pub matrix: usize,
+    pub rows: Range<usize>,
+}
+
+/// Which rows meet which part of a weight.
+pub struct Grouped {
+    /// How many the weight stacks. If there are several, each has whole panels.
+    pub matrices: usize,
+    /// In the order of their rows, of which no two share one.
+    pub groups: Vec<Group>,
+}
+
+impl Grouped {
+    /// All of `rows` meet all of a weight.
+    pub fn plain(spec: &WeightSpec, rows: usize) -> Self {
+        let height = if spec.outputs <= NARROW_OUTPUTS { NARROW_GROUP_ROWS } else { rows.max(1) };
+        let group = |first: usize| Group { matrix: 0, rows: first..rows.min(first + height) };
+        Self { matrices: 1, groups: (0..rows).step_by(height).map(group).collect() }
     }
 }
 
@@ -60,8 +94,6 @@ pub trait Matmul<I: Isa>: Sync {
 
     fn spec(&self) -> &WeightSpec;
 
-    fn rows(&self) -> usize;
-
     /// The microkernel: one panel's outputs for `R` rows from `first_row`. Lanes past the last output hold anything.
     fn tile<const R: usize>(&self, isa: I, panel: usize, first_row: usize) -> [[I::Floats; 2]; R];
 }
@@ -69,38 +101,50 @@ pub trait Matmul<I: Isa>: Sync {
 /// Where a matmul's results go, and what happens to them on the way.
 pub struct Epilogue<'a> {
     pub bias: Option<&'a [f32]>,
+    pub glu: Glu,
     pub residual: bool,
-    /// `[row][written width]`.
+    /// `[row][one matrix's written width]`.
     pub output: &'a mut [f32],
+}
+
+impl<'a> Epilogue<'a> {
+    /// Only stores the results, after SwiGLU if the weight is gated.
+    pub fn store(output: &'a mut [f32]) -> Self {
+        Self { bias: None, glu: Glu::SwiGlu, residual: false, output }
+    }
 }
 
 /// An [`Epilogue`] that threads share.
 struct SharedEpilogue<'a> {
     columns: Columns,
     bias: Option<&'a [f32]>,
+    glu: [f32; 2],
     residual: bool,
     output: Disjoint<'a, f32>,
 }
 
-pub fn matmul<I: Isa, P: Matmul<I>>(isa: I, pool: &mut Pool, operands: &P, epilogue: Epilogue) {
-    let rows = operands.rows();
-    let columns = Columns::new::<I>(operands.spec());
-    if rows == 0 {
-        return;
-    }
-    let Epilogue { bias, residual, output } = epilogue;
-    let epilogue = SharedEpilogue { columns, bias, residual, output: Disjoint::new(output) };
-    let grain = GRAIN_MULTIPLIES.div_ceil(2 * I::LANES * operands.spec().inputs * rows);
-    pool.run(columns.panels(), grain, |panels| {
-        for panel in panels {
-            for first_row in (0..rows).step_by(P::TILE_ROWS) {
-                with_rows!(P::TILE_ROWS.min(rows - first_row), P::TILE_ROWS, |R| {
+pub fn matmul<I: Isa, P: Matmul<I>>(isa: I, pool: &mut Pool, operands: &P, grouped: &Grouped, epilogue: Epilogue) {
+    let Grouped { matrices, groups } = grouped;
+    let Some(last) = groups.last() else { return };
+    let spec = operands.spec();
+    let columns = Columns::new::<I>(&WeightSpec { outputs: spec.outputs / matrices, ..*spec });
+    let panels = columns.panels();
+    let Epilogue { bias, glu, residual, output } = epilogue;
+    let epilogue = SharedEpilogue { columns, bias, glu: glu.coefficients(), residual, output: Disjoint::new(output) };
+    let mean_rows = last.rows.end.div_ceil(groups.len());
+    let grain = GRAIN_MULTIPLIES.div_ceil(2 * I::LANES * spec.inputs * mean_rows);
+    pool.run(groups.len() * panels, grain, |items| {
+        for item in items {
+            let Group { matrix, rows } = &groups[item / panels];
+            let panel = item % panels;
+            for first_row in rows.clone().step_by(P::TILE_ROWS) {
+                with_rows!(P::TILE_ROWS.min(rows.end - first_row), P::TILE_ROWS, |R| {
                     isa.enter(
                         #[inline(always)]
                         || {
-                            let tile = operands.tile::<R>(isa, panel, first_row);
+                            let tile = operands.tile::<R>(isa, matrix * panels + panel, first_row);
                             for row in 0..R {
-                                // SAFETY: the pool gives each panel to one thread.
+                                // SAFETY: the pool gives each panel of a group to one thread, and groups share no row.
                                 unsafe { epilogue.write(isa, panel, first_row + row, tile[row]) };
                             }
                         },
@@ -113,7 +157,7 @@ pub fn matmul<I: Isa, P: Matmul<I>>(isa: I, pool: &mut Pool, operands: &P, epilo
 
 impl SharedEpilogue<'_> {
     /// # Safety
-    /// No other thread may write the same panel.
+    /// No other thread may write the same panel of the same row.
     #[inline(always)]
     unsafe fn write<I: Isa>(&self, isa: I, panel: usize, row: usize, mut halves: [I::Floats; 2]) {
         if let Some(bias) = self.bias {
@@ -122,7 +166,7 @@ impl SharedEpilogue<'_> {
             }
         }
         if self.columns.gated {
-            halves[0] = swiglu(isa, halves[0], halves[1]);
+            halves[0] = glu(isa, self.glu, halves[0], halves[1]);
         }
         let written_halves = if self.columns.gated { 1 } else { 2 };
         for half in 0..written_halves {
@@ -132,5 +176,16 @@ impl SharedEpilogue<'_> {
             let values = if self.residual { isa.add(halves[half], load_some(isa, into)) } else { halves[half] };
             store_some(isa, into, values);
         }
+    }
+}
+
+#[test]
+fn one_experts_slab_of_a_gated_matrix_falls_in_its_own_panels() {
+    // Four experts of 64 channels, at 16 lanes.
+    let columns = Columns { lanes: 16, gated: true, width: 256 };
+    for (outputs, panels) in
+        [(64..128, 4..8), (192..256, 12..16), (256..320, 0..4), (330..340, 4..6), (250..260, 0..16)]
+    {
+        assert_eq!(columns.panels_of(&outputs), panels);
     }
 }

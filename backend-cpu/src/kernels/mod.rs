@@ -8,7 +8,9 @@
 pub mod activations;
 pub mod attention;
 pub mod cache;
+pub mod delta_net;
 pub mod dense;
+pub mod lora;
 pub mod map;
 pub mod math;
 pub mod matmul;
@@ -16,7 +18,9 @@ pub mod panels;
 pub mod peaks;
 pub mod quantized;
 pub mod rope;
+pub mod routing;
 pub mod screen;
+pub mod slots;
 
 /// The most rows in any tile.
 const MAX_ROWS: usize = 6;

@@ -8,7 +8,7 @@
 use halfbyte_core::weights::{Bits, WeightSpec};
 
 use super::activations::ByteRows;
-use super::matmul::{Epilogue, Matmul, matmul};
+use super::matmul::{Epilogue, Grouped, Matmul, matmul};
 use super::panels::{Panels, RUN};
 use crate::isa::Isa;
 use crate::pool::Pool;
@@ -17,11 +17,11 @@ use crate::pool::Pool;
 const PREFETCH_BYTES: usize = 2048;
 
 impl Panels {
-    pub fn matmul<I: Isa>(&self, isa: I, pool: &mut Pool, rows: &ByteRows, epilogue: Epilogue) {
+    pub fn matmul<I: Isa>(&self, isa: I, pool: &mut Pool, rows: &ByteRows, grouped: &Grouped, epilogue: Epilogue) {
         assert!(rows.blocking == self.layout.blocking && self.layout.width == 2 * I::LANES);
         match self.layout.bits {
-            Bits::Four => matmul(isa, pool, &Operands::<4> { weights: self, rows }, epilogue),
-            Bits::Eight => matmul(isa, pool, &Operands::<8> { weights: self, rows }, epilogue),
+            Bits::Four => matmul(isa, pool, &Operands::<4> { weights: self, rows }, grouped, epilogue),
+            Bits::Eight => matmul(isa, pool, &Operands::<8> { weights: self, rows }, grouped, epilogue),
         }
     }
 }
@@ -39,10 +39,6 @@ impl<I: Isa, const BITS: usize> Matmul<I> for Operands<'_, BITS> {
 
     fn spec(&self) -> &WeightSpec {
         &self.weights.spec
-    }
-
-    fn rows(&self) -> usize {
-        self.rows.count
     }
 
     #[inline(always)]

@@ -8,7 +8,7 @@ use halfbyte_core::weights::{Bits, Format, Grouping, Role, WeightSpec};
 use super::activations::ByteRows;
 use super::dense::Dense;
 use super::math::load_some;
-use super::matmul::Epilogue;
+use super::matmul::{Epilogue, Grouped};
 use super::panels::{KBlock, Layout, MAX_K_BLOCK, Panels};
 use crate::isa::Isa;
 use crate::memory::Arena;
@@ -66,7 +66,7 @@ impl Screen {
     pub fn score<I: Isa>(&self, isa: I, pool: &mut Pool, bytes: &mut ByteRows, queries: &[Query], scores: &mut [f32]) {
         let inputs = Vec::from_iter(queries.iter().map(|query| &query.input[..]));
         bytes.fill(isa, pool, &inputs, self.copy.layout.blocking);
-        self.copy.matmul(isa, pool, bytes, Epilogue { bias: None, residual: false, output: scores });
+        self.copy.matmul(isa, pool, bytes, &Grouped::plain(&self.copy.spec, queries.len()), Epilogue::store(scores));
     }
 
     /// Raises one query's scores to ceilings.

@@ -52,6 +52,11 @@ impl Buffer {
     pub fn sparse(length: usize) -> Result<Self> {
         Ok(Self { chunk: Arc::new(map(length, PageSize::Small)?), start: 0, length })
     }
+
+    /// Zeroed bytes that are touched megabytes at a time, or never.
+    pub fn sparse_in_huge_pages(length: usize) -> Result<Self> {
+        Ok(Self { chunk: Arc::new(map(length, PageSize::Huge)?), start: 0, length })
+    }
 }
 
 impl std::ops::Deref for Buffer {

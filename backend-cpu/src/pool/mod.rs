@@ -234,9 +234,15 @@ impl<'a, T> Disjoint<'a, T> {
     #[expect(clippy::mut_from_ref, reason = "the caller promises exclusivity")]
     #[inline(always)]
     pub unsafe fn part(&self, start: usize, length: usize) -> &mut [T] {
-        assert!(start <= self.length && length <= self.length - start);
         // SAFETY: the range is in bounds, and the caller promises that it is exclusive.
-        unsafe { std::slice::from_raw_parts_mut(self.start.add(start), length) }
+        unsafe { std::slice::from_raw_parts_mut(self.raw_part(start, length), length) }
+    }
+
+    /// The start of a part that is in bounds, for kernels that may share it or update it in place.
+    #[inline(always)]
+    pub fn raw_part(&self, start: usize, length: usize) -> *mut T {
+        assert!(start <= self.length && length <= self.length - start);
+        self.start.wrapping_add(start)
     }
 }
 
