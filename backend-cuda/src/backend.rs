@@ -65,9 +65,11 @@ impl Cuda {
     fn kernel(&self, graph: &Graph, op: &Op) -> Result<String> {
         let weight = |id: WeightId| self.weights.get(&id).ok_or_else(|| unallocated(id));
         let kernel = match op {
-            Op::Experts(_) | Op::Lora(_) | Op::DeltaNet(_) => "none".into(),
             Op::Embed { .. } => "embed".into(),
             Op::Linear(op) => format!("linear {}", weight(op.weight)?.kernel()),
+            Op::Experts(op) => format!("experts {}", weight(op.gate_up)?.kernel()),
+            Op::Lora(_) => "lora f16".into(),
+            Op::DeltaNet(_) => "gated DeltaNet, recurrent in f32 or chunked with mma".into(),
             Op::Map(op) => op.function.name().into(),
             Op::AllReduce(_) => return Ok("NCCL all-reduce".into()),
             Op::Rope(_) => "rope".into(),

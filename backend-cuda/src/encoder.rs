@@ -1,10 +1,12 @@
-//! Packs a step into the words that the kernels read: the tables that every GPU has, attention's tasks, and then the lists.
+//! Packs a step into the words that the kernels read: the tables that every GPU has, attention's tasks, the step's
+//! heights, and then the lists.
 
 use halfbyte_core::backend::Limits;
 use halfbyte_core::gpu::{Inputs, NONE, RowEncoder, Shape, bucket};
-use halfbyte_core::graph::{Attention, Graph, PoolId};
+use halfbyte_core::graph::{Attention, Graph, PoolId, Rows};
 use halfbyte_core::step::Step;
 
+use crate::chunks::Chunks;
 use crate::plan::{Plan, Planner, Task, is_decoded};
 
 const TASK_WORDS: usize = size_of::<Task>() / size_of::<u32>();
@@ -18,20 +20,27 @@ pub fn prefill_offset(shape: Shape, plan: usize) -> usize {
     decode_offset(shape, plan) + shape.decode_tasks * TASK_WORDS
 }
 
+/// Where the step says how many rows of a kind it has. A padded shape has more.
+pub fn height_offset(shape: Shape, rows: Rows) -> usize {
+    decode_offset(shape, shape.plans) + usize::from(rows == Rows::Outputs)
+}
+
 fn table_words(shape: Shape) -> usize {
-    decode_offset(shape, shape.plans)
+    height_offset(shape, Rows::Outputs) + 1
 }
 
 /// Packs one program's steps, each once and in order.
 pub struct StepEncoder {
     rows: RowEncoder,
+    has_states: bool,
     pub planner: Planner,
 }
 
 impl StepEncoder {
     /// For a card that so many `blocks` of decode attention keep busy.
     pub fn new(graph: &Graph, limits: &Limits, blocks: usize) -> Self {
-        Self { rows: RowEncoder::new(graph, limits), planner: Planner::new(graph, blocks) }
+        let has_states = !graph.states.is_empty();
+        Self { rows: RowEncoder::new(graph, limits), has_states, planner: Planner::new(graph, blocks) }
     }
 
     /// The slots in the ring of sampled tokens.
@@ -50,22 +59,25 @@ impl StepEncoder {
     }
 
     /// A shape that holds any step of up to `rows` rows that it [can pad](Self::can_pad).
-    pub fn padded_shape(&self, rows: usize, shortlisted: bool) -> Shape {
-        let decode_tasks = self.planner.max_decode_tasks(rows);
-        Shape { rows, output_rows: rows, decode_tasks, shortlisted, ..self.rows.shape(&Step::default()) }
+    pub fn padded_shape(&self, rows: usize) -> Shape {
+        Shape {
+            rows,
+            output_rows: rows,
+            recurrent_spans: if self.has_states { rows } else { 0 },
+            decode_tasks: self.planner.max_decode_tasks(rows),
+            ..self.rows.shape(&Step::default())
+        }
     }
 
     /// The most words that a step of up to `rows` rows has before its page tables, masks and penalties.
     pub fn max_table_words(&self, rows: usize) -> usize {
-        table_words(Shape {
-            prefill_tasks: self.planner.max_prefill_tasks(rows),
-            ..self.padded_shape(bucket(rows), false)
-        })
+        let shape = Shape { prefill_tasks: self.planner.max_prefill_tasks(rows), ..self.padded_shape(bucket(rows)) };
+        table_words(shape) + if self.has_states { Chunks::max_words(rows) } else { 0 }
     }
 
-    /// With `padded`, the shape depends on nothing but the step's [`bucket`] and whether it can be screened. Kernels skip
-    /// the tasks that are left as zeros.
-    pub fn encode(&mut self, step: &Step, padded: bool) -> Inputs {
+    /// With `padded`, the shape depends on nothing but the step's [`bucket`], whether it can be screened and whether it
+    /// has adapters. Kernels skip the tasks and spans that are left as zeros.
+    pub fn encode(&mut self, step: &Step, padded: bool) -> (Inputs, Chunks) {
         let plans = self.rows.plans.iter().map(|&(pool, mask)| self.planner.plan(&step.spans, pool, mask));
         let plans = Vec::from_iter(plans);
         let exact = Shape {
@@ -73,9 +85,13 @@ impl StepEncoder {
             prefill_tasks: plans.iter().map(|plan| plan.prefill.len()).max().unwrap_or(0),
             ..self.rows.shape(step)
         };
-        let shape = if padded { self.padded_shape(bucket(exact.rows), exact.shortlisted) } else { exact };
+        let Shape { rows, shortlisted, is_adapted, .. } = exact;
+        let shape = if padded { Shape { shortlisted, is_adapted, ..self.padded_shape(bucket(rows)) } } else { exact };
 
         let mut inputs = self.rows.encode(step, shape, table_words(shape));
+        for rows in [Rows::Tokens, Rows::Outputs] {
+            inputs.put(height_offset(shape, rows), &[step.height(rows) as u32]);
+        }
         // `rope` leaves decoded rows to `attention_decode`.
         for (row, _) in step.places().enumerate().filter(|(_, (span, _))| is_decoded(span)) {
             for pool in (0..shape.pools).map(PoolId) {
@@ -90,6 +106,7 @@ impl StepEncoder {
             inputs.put(decode_offset(shape, index), &decode);
             inputs.put(prefill_offset(shape, index), &prefill);
         }
-        inputs
+        let chunks = Chunks::append(&mut inputs, step);
+        (inputs, chunks)
     }
 }

@@ -1,6 +1,7 @@
 //! The CUDA backend. It loads the driver at run time and brings its own PTX, so it needs no toolkit.
 
 mod backend;
+mod chunks;
 #[expect(unsafe_code, reason = "the driver's C interface")]
 mod driver;
 mod encoder;

@@ -1,16 +1,19 @@
 //! Adds up the memory that a program will take on the card, so that a load which cannot fit is refused before it starts.
 
+use std::collections::HashMap;
+
 use halfbyte_core::Result;
-use halfbyte_core::backend::{Limits, MemoryNeeds, PoolNeeds};
+use halfbyte_core::backend::{Limits, MemoryNeeds, PoolNeeds, unallocated};
 use halfbyte_core::gpu::stored_values;
 use halfbyte_core::gpu::{bucket, vocabulary};
 use halfbyte_core::graph::{Graph, Op, Rows};
 use halfbyte_core::step::PAGE_TOKENS;
-use halfbyte_core::weights::{Role, WeightSpec};
+use halfbyte_core::weights::{Role, WeightId, WeightSpec};
 
 use crate::driver::{Gpu, MAPPING_BYTES, mapped_bytes};
 use crate::kv_cache::kv_bytes_per_token;
-use crate::lower::{attention, matmul, sample};
+use crate::lower::experts::Mixture;
+use crate::lower::{attention, delta_net, lora, matmul, sample};
 use crate::parameters::K_BLOCK;
 use crate::values::half_values;
 use crate::weight::Weight;
@@ -33,24 +36,31 @@ pub fn of(gpu: &Gpu, free_bytes: u64, graph: &Graph, weights: &[WeightSpec], lim
     let vocabulary = vocabulary(graph, weights.iter());
     let encoder = workspace::encoder(gpu, graph, &limits);
     let input_words = transfer::Sizes::new(graph, &limits, &encoder, vocabulary).inputs;
+    let spec_of = |id: WeightId| weights.get(id.0).copied().ok_or_else(|| unallocated(id));
     let parts = [
-        scratch(gpu, graph, &limits, vocabulary).total(),
+        scratch(gpu, graph, &limits, vocabulary, spec_of)?.total(),
         mapped_bytes(input_words * size_of::<u32>()),
         replay::bytes(gpu, graph, &limits),
         weights.iter().map(rounding).sum(),
-        // Each cache is rounded up too, whatever size it gets.
-        graph.caches.len() * MAPPING_BYTES,
+        // Each cache and each layer's slots are rounded up too, whatever size they get.
+        (graph.caches.len() + graph.states.len()) * MAPPING_BYTES,
         DRIVER_BYTES,
         if graph.is_sharded() { NCCL_BYTES } else { 0 },
     ];
     Ok(MemoryNeeds { working_bytes: parts.iter().sum::<usize>() as u64, pools })
 }
 
-/// The size of every buffer but the caches. `vocabulary` is the widest head's.
-pub fn scratch(gpu: &Gpu, graph: &Graph, limits: &Limits, vocabulary: usize) -> Scratch<usize> {
+/// The size of every buffer but the caches and the slots. `vocabulary` is the widest head's.
+pub fn scratch(
+    gpu: &Gpu,
+    graph: &Graph,
+    limits: &Limits,
+    vocabulary: usize,
+    spec_of: impl Fn(WeightId) -> Result<WeightSpec>,
+) -> Result<Scratch<usize>> {
     let card = &gpu.card;
     let output_rows = bucket(limits.output_rows);
-    let rows = limits.rows.max(output_rows);
+    let rows = workspace::max_rows(limits);
     let padded = |width: usize| width.next_multiple_of(K_BLOCK);
     let values = graph.values.iter().zip(half_values(graph)).zip(stored_values(graph));
     let values = values.map(|((value, is_half), is_stored)| {
@@ -60,23 +70,41 @@ pub fn scratch(gpu: &Gpu, graph: &Graph, limits: &Limits, vocabulary: usize) -> 
     });
     let inputs = graph.ops.iter().filter_map(|op| match op {
         Op::Linear(op) => Some(op.input),
+        Op::Experts(op) => Some(op.input),
         Op::Sample(op) => Some(op.input),
         _ => None,
     });
     let widest = inputs.map(|input| graph.values[input.0].width).max().unwrap_or(0);
     let encoder = workspace::encoder(gpu, graph, limits);
     let attention = attention::ScratchBytes::new(graph, encoder.planner, rows);
-    Scratch {
+    let [prepared_rows, recurrent_arrivals] = delta_net::scratch_bytes(graph, rows);
+    let mut experts = HashMap::new();
+    let mut lora_parts = 0;
+    for op in &graph.ops {
+        match op {
+            Op::Experts(op) => {
+                let mixture = Mixture::of(graph, op, &spec_of(op.down)?);
+                experts.insert(mixture, mixture.scratch_bytes(rows));
+            }
+            Op::Lora(op) => lora_parts = lora_parts.max(lora::scratch_bytes(graph, op, rows)),
+            _ => {}
+        }
+    }
+    Ok(Scratch {
         values: values.collect(),
         f16_input: rows * padded(widest) * 2,
         split_k: matmul::scratch_bytes(card),
         packed_queries: attention.packed_queries,
         attention_parts: attention.parts,
         attention_arrivals: attention.arrivals,
+        experts,
+        prepared_rows,
+        recurrent_arrivals,
+        lora_parts,
         logits: output_rows * padded(vocabulary) * 4,
         sampling: sample::scratch_bytes(output_rows, vocabulary),
         tokens: encoder.token_slots() * 4,
-    }
+    })
 }
 
 /// What the driver adds to a weight. A head and its screen have three allocations that may be large.

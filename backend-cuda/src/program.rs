@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::iter::successors;
 use std::rc::Rc;
 
-use halfbyte_core::backend::Limits;
+use halfbyte_core::backend::{Limits, unallocated};
 use halfbyte_core::communicator::Communicator;
 use halfbyte_core::gpu::{Inputs, ResultLayout, Shape, vocabulary};
 use halfbyte_core::graph::Graph;
@@ -13,6 +13,7 @@ use halfbyte_core::step::{Output, OutputRow, Span, Step};
 use halfbyte_core::weights::WeightId;
 use halfbyte_core::{Error, Result, TokenId};
 
+use crate::chunks::Chunks;
 use crate::driver::{Buffer, Gpu};
 use crate::lower::{Command, Lowering};
 use crate::needs;
@@ -55,7 +56,9 @@ impl Program {
         weights: &Weights,
     ) -> Result<Self> {
         let vocabulary = vocabulary(graph, weights.values().map(|weight| &weight.spec));
-        let workspace = Workspace::new(gpu, graph, &limits, &needs::scratch(gpu, graph, &limits, vocabulary))?;
+        let spec_of = |id| weights.get(&id).map(|weight| weight.spec).ok_or_else(|| unallocated(id));
+        let scratch = needs::scratch(gpu, graph, &limits, vocabulary, spec_of)?;
+        let workspace = Workspace::new(gpu, graph, &limits, &scratch)?;
         let sizes = Sizes::new(graph, &limits, &workspace.encoder, vocabulary);
         let mut program = Self {
             gpu: Rc::clone(gpu),
@@ -74,8 +77,9 @@ impl Program {
             gpu.join(communicator)?;
         }
         for bucket in Bucket::all(gpu, graph, &program.limits) {
-            let shape = program.workspace.encoder.padded_shape(bucket.rows, bucket.shortlisted);
-            let captured = Captured::new(gpu, &program.lower(weights, shape, true)?)?;
+            let Bucket { rows, shortlisted, is_adapted } = bucket;
+            let shape = Shape { shortlisted, is_adapted, ..program.workspace.encoder.padded_shape(rows) };
+            let captured = Captured::new(gpu, &program.lower(weights, shape, Chunks::default(), true)?)?;
             program.captured.insert(bucket, captured);
         }
         // Allocating may wait for every card, so no rank starts a step's all-reduce while another still loads.
@@ -91,15 +95,15 @@ impl Program {
             span.leases = vec![span.leases[0].clone(); self.graph.pools.len()];
             let output_rows = Vec::from_iter((0..rows.min(max_output_rows)).map(OutputRow::greedy));
             let step = Step { tokens: vec![TokenId(0); rows], spans: vec![span], output_rows, ..Step::default() };
-            let shape = self.workspace.encoder.encode(&step, false).shape;
+            let (Inputs { shape, .. }, chunks) = self.workspace.encoder.encode(&step, false);
             for shortlisted in [false, true] {
-                self.lower(weights, Shape { shortlisted, ..shape }, false)?;
+                self.lower(weights, Shape { shortlisted, is_adapted: true, ..shape }, chunks, false)?;
             }
         }
-        self.lower(weights, self.workspace.encoder.padded_shape(1, false), true).map(drop)
+        self.lower(weights, self.workspace.encoder.padded_shape(1), Chunks::default(), true).map(drop)
     }
 
-    fn lower(&self, weights: &Weights, shape: Shape, outputs_every_row: bool) -> Result<Vec<Command>> {
+    fn lower(&self, weights: &Weights, shape: Shape, chunks: Chunks, outputs_every_row: bool) -> Result<Vec<Command>> {
         let step = self.inputs.address();
         Lowering {
             gpu: &self.gpu,
@@ -108,6 +112,7 @@ impl Program {
             workspace: &self.workspace,
             step,
             shape,
+            chunks,
             outputs_every_row,
         }
         .commands()
@@ -126,13 +131,14 @@ impl Program {
 
         let has_graph = !self.captured.is_empty() && is_plain_decode(step) && self.workspace.encoder.can_pad(step);
         let replays = has_graph && profiler.is_none();
-        let Inputs { shape, words, first_token_slot } = self.workspace.encoder.encode(step, replays);
+        let (Inputs { shape, words, first_token_slot }, chunks) = self.workspace.encoder.encode(step, replays);
         if !step.tokens.is_empty() {
             staging.send(&words, &self.inputs)?;
             if replays {
                 self.replay(shape, step, &mut receipt)?;
             } else {
-                self.run(&self.lower(weights, shape, outputs_every_row(step))?, step, &mut receipt, profiler)?;
+                let commands = self.lower(weights, shape, chunks, outputs_every_row(step))?;
+                self.run(&commands, step, &mut receipt, profiler)?;
             }
         }
         if sampled_rows > 0 {
@@ -153,7 +159,7 @@ impl Program {
 
     fn replay(&mut self, shape: Shape, step: &Step, receipt: &mut Receipt) -> Result<()> {
         let rows = step.tokens.len();
-        let Captured { graph, taps } = &self.captured[&Bucket::of(&self.graph, rows, shape.shortlisted)];
+        let Captured { graph, taps } = &self.captured[&Bucket::of(&self.graph, shape)];
         graph.launch()?;
         for tap in taps {
             let words = receipt.layout.reserve_tap(rows, tap.width as usize, tap.padded());

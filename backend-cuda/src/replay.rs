@@ -1,10 +1,11 @@
-//! CUDA graphs for plain decoding: one for each bucket of batch sizes, with the screened head and with the full one.
+//! CUDA graphs for plain decoding: one for each bucket of batch sizes, with the screened head and with the full one, with
+//! adapters and without.
 
 use std::rc::Rc;
 
 use halfbyte_core::Result;
 use halfbyte_core::backend::Limits;
-use halfbyte_core::gpu::bucket;
+use halfbyte_core::gpu::{Shape, bucket};
 use halfbyte_core::graph::{Graph, Op};
 use halfbyte_core::step::Step;
 
@@ -24,11 +25,16 @@ const NODE_BYTES: usize = 16 << 10;
 pub struct Bucket {
     pub rows: usize,
     pub shortlisted: bool,
+    pub is_adapted: bool,
 }
 
 impl Bucket {
-    pub fn of(graph: &Graph, rows: usize, shortlisted: bool) -> Self {
-        Self { rows: bucket(rows), shortlisted: shortlisted && graph.samples() }
+    pub fn of(graph: &Graph, shape: Shape) -> Self {
+        Self {
+            rows: bucket(shape.rows),
+            shortlisted: shape.shortlisted && graph.samples(),
+            is_adapted: shape.is_adapted && graph.has_adapters(),
+        }
     }
 
     /// All that a program captures. None if its steps are fed, or have a tap before another kind of op: a graph holds no copies.
@@ -39,19 +45,32 @@ impl Bucket {
         if !gpu.launching.uses_graphs() || !embeds || taps_early {
             return Vec::new();
         }
-        let of_head = |shortlisted| (1..=limits.output_rows).map(move |rows| Self::of(graph, rows, shortlisted));
-        let mut all = Vec::from_iter(of_head(false).chain(of_head(true).filter(|bucket| bucket.shortlisted)));
-        all.dedup();
+        let mut all = Vec::new();
+        for (shortlisted, is_adapted) in [(false, false), (true, false), (false, true), (true, true)] {
+            for rows in 1..=limits.output_rows {
+                let bucket = Self::of(graph, Shape { rows, shortlisted, is_adapted, ..Shape::default() });
+                if !all.contains(&bucket) {
+                    all.push(bucket);
+                }
+            }
+        }
         all
     }
 }
 
 /// What a program's CUDA graphs take on the card.
 pub fn bytes(gpu: &Gpu, graph: &Graph, limits: &Limits) -> usize {
-    // Most ops are one kernel, and at most every other one is two.
-    let nodes = graph.ops.len() + graph.ops.len() / 2;
+    let nodes = |bucket: &Bucket| {
+        let in_halves = graph.ops.iter().map(|op| match op {
+            Op::Experts(_) => 8,
+            Op::Lora(_) => 4 * usize::from(bucket.is_adapted),
+            // Most of these are one kernel, and at most every other one is two.
+            _ => 3,
+        });
+        in_halves.sum::<usize>() / 2
+    };
     let node_bytes = if gpu.card.driver < LEAN_GRAPHS_DRIVER { OLD_NODE_BYTES } else { NODE_BYTES };
-    Bucket::all(gpu, graph, limits).len() * nodes * node_bytes
+    Bucket::all(gpu, graph, limits).iter().map(nodes).sum::<usize>() * node_bytes
 }
 
 /// Whether every row samples a token, and nothing else goes up or comes down. Such steps have few shapes.

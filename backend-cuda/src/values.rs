@@ -6,23 +6,33 @@ use halfbyte_core::step::Step;
 /// A value that only goes into matmuls as it is would be rounded to f16 there anyway. Writing it so saves a kernel.
 pub fn half_values(graph: &Graph) -> Vec<bool> {
     let mut is_half = vec![true; graph.values.len()];
-    for op in &graph.ops {
-        let need_f32 = match op {
-            Op::Embed { output, .. } | Op::Feed { output, .. } => [Some(output), None],
-            Op::Linear(op) => [op.norm.and(Some(&op.input)), op.residual.then_some(&op.output)],
-            Op::Map(op) => [Some(&op.input), matches!(op.function, Function::Add { .. }).then_some(&op.output)],
-            Op::Rope(op) => [Some(&op.qkv), Some(&op.queries)],
-            Op::Attention(op) => [Some(&op.queries), None],
-            Op::Gather { output, .. } => [Some(output), None],
-            Op::Experts(_) | Op::Lora(_) | Op::DeltaNet(_) => [None; 2],
-            Op::Sample(op) => [Some(&op.input), None],
-            Op::AllReduce(value) | Op::Tap(value) => [Some(value), None],
-        };
-        for value in need_f32.into_iter().flatten() {
-            is_half[value.0] = false;
-        }
+    for value in graph.ops.iter().flat_map(f32_operands) {
+        is_half[value.0] = false;
     }
     is_half
+}
+
+/// The values that an op's kernels take only in f32. They take its others in either type.
+fn f32_operands(op: &Op) -> Vec<ValueId> {
+    let operands = match op {
+        Op::Linear(op) => [op.norm.and(Some(op.input)), op.residual.then_some(op.output)],
+        Op::Lora(op) => [op.norm.and(Some(op.input)), Some(op.output)],
+        Op::Map(op) => {
+            let adds = matches!(op.function, Function::Add { .. } | Function::AddNormed(_));
+            [Some(op.input), adds.then_some(op.output)]
+        }
+        Op::Attention(op) => [Some(op.queries), None],
+        Op::DeltaNet(op) => [Some(op.qkvz), Some(op.gates)],
+        Op::Gather { output, .. } => [Some(*output), None],
+        Op::Embed { .. }
+        | Op::Feed { .. }
+        | Op::Experts(_)
+        | Op::Rope(_)
+        | Op::Sample(_)
+        | Op::AllReduce(_)
+        | Op::Tap(_) => return op.values(),
+    };
+    operands.into_iter().flatten().collect()
 }
 
 /// Whether each row is the output row of the same number.
@@ -40,10 +50,9 @@ pub fn aliases(graph: &Graph, is_half: &[bool]) -> Vec<ValueId> {
         let after = &graph.ops[index + 1..];
         let lives_overlap = before.iter().any(|op| uses(op, output)) || after.iter().any(|op| uses(op, input));
         let takes_alias = |op: &Op| match op {
-            Op::Linear(op) if op.input == output && op.norm.is_none() => true,
             // A feed names its buffer, not its address.
             Op::Feed { .. } => false,
-            _ => !is_half[input.0],
+            _ => !is_half[input.0] || !f32_operands(op).contains(&output),
         };
         if !lives_overlap && after.iter().filter(|op| uses(op, output)).all(takes_alias) {
             aliases[output.0] = aliases[input.0];

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use halfbyte_core::Result;
 use halfbyte_core::backend::Footprint;
-use halfbyte_core::weights::{Float, Format, Grouping, Role, Slab, SlabData, WeightSpec};
+use halfbyte_core::weights::{Float, Floats, Format, Grouping, Role, Slab, SlabData, WeightSpec};
 
 use crate::driver::{Buffer, Gpu};
 use crate::parameters::{K_BLOCK, Matrix, N_TILE, PACK_THREADS, float_kind, vector_bytes};
@@ -75,10 +75,15 @@ fn layout(spec: &WeightSpec) -> Matrix {
     }
 }
 
+/// The numbers from one row of a table to the next. Rows are padded with zeros, so that each starts at a 16-byte load.
+pub fn table_stride(spec: &WeightSpec) -> usize {
+    spec.inputs.next_multiple_of(8)
+}
+
 fn bytes(spec: &WeightSpec) -> usize {
     match spec.role {
         Role::Vector => vector_bytes(spec.outputs),
-        Role::Table => spec.bytes() as usize,
+        Role::Table => WeightSpec { inputs: table_stride(spec), ..*spec }.bytes() as usize,
         Role::Projection | Role::Gated | Role::Head => layout(spec).bytes(),
     }
 }
@@ -131,11 +136,22 @@ impl Weight {
             (Role::Vector, _) => {
                 self.numbers.write(slab.outputs.start * size_of::<f32>(), bytemuck::cast_slice(&slab.to_f32()))
             }
-            (Role::Table, SlabData::Dense(rows)) => {
-                self.numbers.write(slab.outputs.start * self.spec.inputs * rows.float.bytes(), &rows.bytes)
-            }
+            (Role::Table, SlabData::Dense(rows)) => self.write_rows(slab.outputs.start, rows),
             _ => self.pack(gpu, staging, &slab),
         }
+    }
+
+    fn write_rows(&self, first: usize, rows: &Floats) -> Result<()> {
+        let row_bytes = self.spec.inputs * rows.float.bytes();
+        let stride = table_stride(&self.spec) * rows.float.bytes();
+        if stride == row_bytes {
+            return self.numbers.write(first * stride, &rows.bytes);
+        }
+        let mut padded = vec![0; rows.bytes.len() / row_bytes * stride];
+        for (into, row) in padded.chunks_mut(stride).zip(rows.bytes.chunks(row_bytes)) {
+            into[..row_bytes].copy_from_slice(row);
+        }
+        self.numbers.write(first * stride, &padded)
     }
 
     fn pack(&self, gpu: &Rc<Gpu>, staging: &mut Buffer, slab: &Slab) -> Result<()> {

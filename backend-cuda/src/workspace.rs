@@ -1,21 +1,24 @@
 //! A program's memory on the card. All of it is taken at compile time.
 
 use std::collections::HashMap;
+use std::convert::Infallible;
 use std::rc::Rc;
 
 use halfbyte_core::Result;
 use halfbyte_core::backend::Limits;
 use halfbyte_core::gpu::stored_values;
 use halfbyte_core::gpu::{self};
-use halfbyte_core::graph::{CacheShape, Graph, ValueId};
+use halfbyte_core::graph::{CacheShape, Graph, Op, StateShape, ValueId};
 use halfbyte_core::step::PAGE_TOKENS;
 
 use crate::driver::{Buffer, Gpu, mapped_bytes};
 use crate::encoder::StepEncoder;
 use crate::kv_cache::kv_bytes_per_token;
+use crate::lower::experts::Mixture;
+use crate::lower::lora;
 use crate::values::{aliases, half_values};
 
-/// Every buffer but the caches: first as sizes, so that they can be added up before any is taken, then as memory.
+/// Every buffer but the caches and the slots: first as sizes, so that they can be added up before any is taken, then as memory.
 pub struct Scratch<T> {
     pub values: Vec<T>,
     /// A GEMM's input, normalised and in f16.
@@ -25,6 +28,11 @@ pub struct Scratch<T> {
     pub packed_queries: T,
     pub attention_parts: T,
     pub attention_arrivals: T,
+    pub experts: HashMap<Mixture, T>,
+    /// What DeltaNet's scan reads.
+    pub prepared_rows: T,
+    pub recurrent_arrivals: T,
+    pub lora_parts: T,
     pub logits: T,
     pub sampling: T,
     /// The ring of sampled tokens.
@@ -33,43 +41,38 @@ pub struct Scratch<T> {
 
 impl Scratch<usize> {
     pub fn total(&self) -> usize {
-        let Self {
-            values,
-            f16_input,
-            split_k,
-            packed_queries,
-            attention_parts,
-            attention_arrivals,
-            logits,
-            sampling,
-            tokens,
-        } = self;
-        values
-            .iter()
-            .chain([f16_input, split_k, packed_queries, attention_parts, attention_arrivals, logits, sampling, tokens])
-            .copied()
-            .map(mapped_bytes)
-            .sum()
+        let mut total = 0;
+        let Ok(_) = self.map(|bytes| {
+            total += mapped_bytes(bytes);
+            Ok::<_, Infallible>(())
+        });
+        total
     }
 
-    fn allocate(&self, gpu: &Rc<Gpu>) -> Result<Scratch<Buffer>> {
-        let buffer = |bytes: usize| Buffer::zeroed(gpu, bytes);
+    fn map<T, E>(&self, mut of_size: impl FnMut(usize) -> Result<T, E>) -> Result<Scratch<T>, E> {
+        let experts = self.experts.iter().map(|(&mixture, &bytes)| Ok((mixture, of_size(bytes)?)));
         Ok(Scratch {
-            values: self.values.iter().copied().map(buffer).collect::<Result<_>>()?,
-            f16_input: buffer(self.f16_input)?,
-            split_k: buffer(self.split_k)?,
-            packed_queries: buffer(self.packed_queries)?,
-            attention_parts: buffer(self.attention_parts)?,
-            attention_arrivals: buffer(self.attention_arrivals)?,
-            logits: buffer(self.logits)?,
-            sampling: buffer(self.sampling)?,
-            tokens: buffer(self.tokens)?,
+            experts: experts.collect::<Result<_, E>>()?,
+            values: self.values.iter().copied().map(&mut of_size).collect::<Result<_, E>>()?,
+            f16_input: of_size(self.f16_input)?,
+            split_k: of_size(self.split_k)?,
+            packed_queries: of_size(self.packed_queries)?,
+            attention_parts: of_size(self.attention_parts)?,
+            attention_arrivals: of_size(self.attention_arrivals)?,
+            prepared_rows: of_size(self.prepared_rows)?,
+            recurrent_arrivals: of_size(self.recurrent_arrivals)?,
+            lora_parts: of_size(self.lora_parts)?,
+            logits: of_size(self.logits)?,
+            sampling: of_size(self.sampling)?,
+            tokens: of_size(self.tokens)?,
         })
     }
 }
 
 pub struct Workspace {
     pub scratch: Scratch<Buffer>,
+    /// The rows that it has room for.
+    pub max_rows: usize,
     /// Which values are f16.
     pub is_half: Vec<bool>,
     /// Which values have memory.
@@ -77,6 +80,10 @@ pub struct Workspace {
     /// The value whose memory each one uses, when every row is an output row.
     pub aliases: Vec<ValueId>,
     pub caches: Vec<Buffer>,
+    /// Each layer's slots.
+    pub states: Vec<Buffer>,
+    /// The updates of each `Lora` op, by its index.
+    pub adapters: HashMap<usize, Buffer>,
     /// One for each rotary.
     pub frequencies: Vec<Buffer>,
     /// For each map from query heads to KV heads: each KV head's first query head, then the number of query heads.
@@ -89,6 +96,13 @@ impl Workspace {
         let cache = |shape: &CacheShape| {
             Buffer::zeroed(gpu, limits.pages[shape.pool.0] * PAGE_TOKENS * kv_bytes_per_token(shape)?)
         };
+        let state = |shape: &StateShape| Buffer::zeroed(gpu, limits.slots * shape.bytes() as usize);
+        let mut adapters = HashMap::new();
+        for (index, op) in graph.ops.iter().enumerate() {
+            if let Op::Lora(op) = op {
+                adapters.insert(index, Buffer::holding(gpu, &lora::adapters(op))?);
+            }
+        }
         let frequencies = graph.rotaries.iter().map(|rotary| Buffer::holding(gpu, &rotary.frequencies));
         let mut first_heads = HashMap::new();
         for op in graph.attentions() {
@@ -98,16 +112,24 @@ impl Workspace {
         }
         let is_half = half_values(graph);
         Ok(Self {
-            scratch: sizes.allocate(gpu)?,
+            scratch: sizes.map(|bytes| Buffer::zeroed(gpu, bytes))?,
+            max_rows: max_rows(limits),
             aliases: aliases(graph, &is_half),
             is_half,
             is_stored: stored_values(graph),
             caches: graph.caches.iter().map(cache).collect::<Result<_>>()?,
+            states: graph.states.iter().map(state).collect::<Result<_>>()?,
+            adapters,
             frequencies: frequencies.collect::<Result<_>>()?,
             first_heads,
             encoder: encoder(gpu, graph, limits),
         })
     }
+}
+
+/// In a step, with those that pad it.
+pub fn max_rows(limits: &Limits) -> usize {
+    limits.rows.max(gpu::bucket(limits.output_rows))
 }
 
 pub fn encoder(gpu: &Gpu, graph: &Graph, limits: &Limits) -> StepEncoder {

@@ -5,7 +5,6 @@
 #pragma once
 #include "rope.cuh"
 
-constexpr float LOG2_E = 1.4426950409f;
 // The row_max of a row that has seen no key. Finite, so that it subtracts to 0 and not to NaN.
 constexpr float NO_SCORE = -1e30f;
 

@@ -14,6 +14,7 @@ typedef unsigned long long u64;
 #define TURING (__CUDA_ARCH__ < 800)
 
 constexpr u32 ALL_LANES = 0xFFFFFFFF;
+constexpr float LOG2_E = 1.4426950409f;
 constexpr float MAX_FLOAT = 3.4028234664e38f;
 
 INLINE float infinity() { return __uint_as_float(0x7F800000); }

@@ -4,6 +4,7 @@
 // Weights are mma's 16-row operand and tokens its 8-column one, so a single token wastes little. `g` and `t` are a lane's
 // coordinates in an mma fragment. Accumulators are f32, and are added in a fixed order.
 #pragma once
+#include "activations.cuh"
 #include "matrix.cuh"
 
 // A chunk is 16 bytes: eight f16 activations, or what a lane copies at once.
@@ -19,6 +20,7 @@ struct Linear {
     const float* bias;
     u32 rows;
     u32 residual;
+    Glu glu;
 
     __device__ const uint4* k_block(u32 n_tile, u32 index) const {
         return reinterpret_cast<const uint4*>(matrix.data) + (u64(n_tile) * matrix.k_blocks + index) * WEIGHT_CHUNKS;
@@ -33,8 +35,6 @@ struct Linear {
         return {__ldg(bias + column), __ldg(bias + column + (matrix.gated ? matrix.width : 8))};
     }
 };
-
-INLINE float swiglu(float gate, float up) { return gate * rcp_approx(1 + exp2_approx(-1.4426950409f * gate)) * up; }
 
 // A warp's room for k-blocks of weights in shared memory, from one lane's view. Each is named by its offset in bytes.
 struct WeightStages {

@@ -88,13 +88,16 @@ struct Head {
             const float angle = within_half_a_turn(__fmul_rn(position, frequencies[i]));
             cos[i] = __cosf(angle);
             sin[i] = __sinf(angle);
+            // A pair that does not turn gets no gain either.
+            const float gain = frequencies[i] == 0 ? 1 : op.gain;
+            gains[i] *= gain;
+            gains[i + LANE_PAIRS] *= gain;
 #if __CUDA_ARCH__ >= 900
             // Keeps the compiler from putting them off until after the wait.
             asm volatile("" ::"f"(cos[i]), "f"(sin[i]));
 #endif
         }
-        float factor = is_value ? 1 : op.gain;
-        if (is_query) factor *= fmaxf(1, __log2f(position + 1) * op.log_gain);
+        float factor = is_query ? fmaxf(1, __log2f(position + 1) * op.log_gain) : 1;
 
         wait_for_previous_kernel();
         load(numbers, op.qkv.floats(row) + index * head_dim, true, 0);

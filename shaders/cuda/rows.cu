@@ -1,6 +1,7 @@
-// Ops on whole rows. Each is bound by its launch; a block of threads owns one row.
+// Ops on whole rows. Each is bound by its launch; a block of threads owns one row, or a slice of one.
 //
 // module rows for sm_75 sm_90
+#include "activations.cuh"
 #include "matrix.cuh"
 #include "step.cuh"
 
@@ -15,6 +16,9 @@ struct Embed {
     const u32* tokens;
     u32 kind;
     u32 is_head;
+    float scale;
+    // The numbers from one row of a table to the next.
+    u32 stride;
 };
 
 // A thread takes one number, so that the row comes from memory in one round trip.
@@ -27,8 +31,9 @@ KERNEL(THREADS) embed(const Embed op) {
     const WeightRow in_head(op.table, token);
     const u32 i = blockIdx.y * THREADS + threadIdx.x;
     if (i >= op.output.width) return;
-    op.output.floats(blockIdx.x)[i] = op.is_head ? load_float(&in_head.halves(i / 8 * 8), i % 8, 1)
-                                                 : load_float(op.table.data, u64(token) * op.output.width + i, op.kind);
+    const float x = op.is_head ? load_float(&in_head.halves(i / 8 * 8), i % 8, 1)
+                               : load_float(op.table.data, u64(token) * op.stride + i, op.kind);
+    op.output.floats(blockIdx.x)[i] = x * op.scale;
 }
 
 struct Move {
@@ -59,7 +64,9 @@ KERNEL(THREADS) to_f16(const Move op) {
     row_to_half<THREADS>(op.input, blockIdx.x, op.norm, op.output.halves(blockIdx.x));
 }
 
-enum Function : u32 { LAYER_NORM, GELU, ADD, ADD_SCALED, COPY, PERMUTE };
+enum Function : u32 { LAYER_NORM, GELU, ADD, ADD_SCALED, COPY, PERMUTE, ADD_NORMED, GATE, GLU };
+
+INLINE bool adds(u32 function) { return function == ADD || function == ADD_SCALED || function == ADD_NORMED; }
 
 struct Map {
     Rows input;
@@ -73,6 +80,7 @@ struct Map {
     u32 skip;
     u32 column;
     u32 unused;
+    Glu glu;
 };
 
 // The normal distribution's tail is from Abramowitz and Stegun's 7.1.26, which is within 1e-7 of it.
@@ -82,28 +90,33 @@ INLINE float gelu(float x) {
     return fmaxf(x, 0) - 0.5f * fabsf(x) * series * __expf(-0.5f * x * x);
 }
 
+// A few rows are each cut among several blocks, which all work out the norm.
 KERNEL(THREADS) map(const Map op) {
     wait_for_previous_kernel();
     const u32 row = blockIdx.x;
-    const u32 width = op.function == PERMUTE ? op.output.width : op.input.width;
+    const u32 width = op.function == PERMUTE || op.function == GLU ? op.output.width : op.input.width;
     const float* x = op.input.floats((op.places ? op.places[row].output_source : row) + op.skip);
     float mean = 0;
     float factor = 1;
     if (op.function == LAYER_NORM) {
         float sum = 0;
-        float squares = 0;
         for (u32 i = threadIdx.x; i < width; i += THREADS) sum += x[i];
         mean = block_reduce<THREADS>(sum, Sum()) / width;
+    }
+    if (op.function == LAYER_NORM || op.function == ADD_NORMED) {
+        float squares = 0;
         for (u32 i = threadIdx.x; i < width; i += THREADS) squares += (x[i] - mean) * (x[i] - mean);
         factor = op.norm.factor(block_reduce<THREADS>(squares, Sum()), width);
     }
 #pragma unroll 1
-    for (u32 i = threadIdx.x; i < width; i += THREADS) {
+    for (u32 i = blockIdx.y * THREADS + threadIdx.x; i < width; i += gridDim.y * THREADS) {
         const float gain = op.norm.gains ? op.norm.gains[i] : 1;
         float y = x[op.function == PERMUTE ? u32(gain) : i];
         if (op.function == LAYER_NORM) y = (y - mean) * factor * gain + op.bias[i];
         else if (op.function == GELU) y = gelu(y);
-        else if (op.function == ADD || op.function == ADD_SCALED) y = op.output.floats(row)[i] + y * gain;
+        else if (op.function == GATE) y = op.output.load(row, i) * sigmoid(y);
+        else if (op.function == GLU) y = op.glu(y, x[width + i]);
+        else if (adds(op.function)) y = op.output.floats(row)[i] + y * factor * gain;
         op.output.store(row, op.column + i, y);
     }
 }

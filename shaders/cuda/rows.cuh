@@ -1,4 +1,4 @@
-// Activations. A row is f32, or f16 if only matmuls read it, and is padded with zeros to whole k-blocks.
+// Activations. A row is f32, or f16 if only matmuls take it in, and is padded with zeros to whole k-blocks.
 #pragma once
 #include "reduce.cuh"
 
@@ -13,6 +13,8 @@ struct Rows {
     __device__ u32 padded() const { return (width + K_BLOCK - 1) / K_BLOCK * K_BLOCK; }
     __device__ float* floats(u32 row) const { return reinterpret_cast<float*>(data) + u64(row) * padded(); }
     __device__ u16* halves(u32 row) const { return reinterpret_cast<u16*>(data) + u64(row) * padded(); }
+
+    __device__ float load(u32 row, u32 column) const { return is_half ? from_half(halves(row)[column]) : floats(row)[column]; }
 
     __device__ void store(u32 row, u32 column, float x) const {
         if (is_half) halves(row)[column] = to_half(x);

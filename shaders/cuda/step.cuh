@@ -14,6 +14,16 @@ struct Place {
     u32 output_source;
 };
 
+// One for each row, if the graph has states or adapters.
+struct RowLease {
+    // Of the row's span.
+    u32 first_row;
+    u32 read_slot;
+    // Takes the state after this row.
+    u32 write_slot;
+    u32 adapter;
+};
+
 // One for each output row. Offsets count words from the start of the step's buffer.
 struct Sampling {
     u64 key;

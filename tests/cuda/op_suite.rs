@@ -64,6 +64,21 @@ fn every_gemm_tile_of_every_format_agrees_with_the_reference_whole_and_split() {
 }
 
 #[test]
+fn experts_agree_with_the_reference() {
+    assert_conforms(Suite::Experts);
+}
+
+#[test]
+fn delta_net_agrees_with_the_reference() {
+    assert_conforms(Suite::DeltaNet);
+}
+
+#[test]
+fn adapters_agree_with_the_reference() {
+    assert_conforms(Suite::Adapters);
+}
+
+#[test]
 fn attention_agrees_with_the_reference_over_an_int8_cache() {
     assert_conforms(Suite::Int8Cache);
 }

@@ -1,6 +1,9 @@
 //! Lowers a graph to kernel launches, for steps of one shape.
 
 pub mod attention;
+pub mod delta_net;
+pub mod experts;
+pub mod lora;
 pub mod matmul;
 mod rows;
 pub mod sample;
@@ -16,6 +19,7 @@ use halfbyte_core::graph::{self, Graph, Op, ValueId};
 use halfbyte_core::step::Step;
 use halfbyte_core::weights::WeightId;
 
+use crate::chunks::Chunks;
 use crate::driver::{Gpu, Launch};
 use crate::parameters::{Norm, Rows};
 use crate::weight::Weight;
@@ -66,6 +70,7 @@ pub struct Lowering<'a> {
     /// The address of the step's inputs.
     pub step: u64,
     pub shape: Shape,
+    pub chunks: Chunks,
     /// Whether each row is the output row of the same number.
     pub outputs_every_row: bool,
 }
@@ -75,16 +80,18 @@ impl Lowering<'_> {
         let mut commands = Vec::new();
         for (index, op) in self.graph.ops.iter().enumerate() {
             match op {
-                Op::Experts(_) | Op::Lora(_) | Op::DeltaNet(_) => {
-                    return Err(halfbyte_core::Error::Backend(
-                        "this backend has no kernel for experts, adapters or DeltaNet".into(),
-                    ));
+                Op::Embed { table, scale, output } => {
+                    commands.push(self.embed(self.weight(*table)?, *scale, *output)?)
                 }
-                Op::Embed { table, output, .. } => commands.push(self.embed(self.weight(*table)?, *output)?),
                 Op::Feed { port, output } => commands.push(Command::Feed(*port, *output, self.rows(*output))),
                 Op::Linear(op) if self.height(op.input) > 0 => commands.extend(self.linear(op)?),
+                Op::Experts(op) if self.height(op.input) > 0 => commands.extend(self.experts(op)?),
+                Op::Lora(op) if self.shape.is_adapted && self.height(op.input) > 0 => {
+                    commands.extend(self.lora(index, op)?)
+                }
                 Op::Map(op) if self.height(op.output) > 0 => commands.push(self.map(op)?),
                 Op::Rope(_) | Op::Attention(_) => commands.extend(self.attention(index)?),
+                Op::DeltaNet(op) => commands.extend(self.delta_net(op)?),
                 Op::Gather { input, output } if self.shape.output_rows > 0 && self.alias(*output) == *output => {
                     commands.push(self.gather(*input, *output)?)
                 }
@@ -94,10 +101,27 @@ impl Lowering<'_> {
                     let rows = self.rows(*value);
                     commands.push(Command::AllReduce(rows.data, self.height(*value) * rows.padded()));
                 }
-                Op::AllReduce(_) | Op::Linear(_) | Op::Map(_) | Op::Gather { .. } | Op::Sample(_) => {}
+                Op::AllReduce(_)
+                | Op::Linear(_)
+                | Op::Experts(_)
+                | Op::Lora(_)
+                | Op::Map(_)
+                | Op::Gather { .. }
+                | Op::Sample(_) => {}
             }
         }
         Ok(commands)
+    }
+
+    /// A launch that a profile names by its kernel alone. `block` is its threads and its shared bytes.
+    fn launch(
+        &self,
+        kernel: (&str, &'static str),
+        grid: [usize; 3],
+        block: (usize, usize),
+        parameters: &impl bytemuck::Pod,
+    ) -> Result<Command> {
+        Ok(Command::Launch(self.gpu.prepare(kernel, grid, block, parameters)?, String::new()))
     }
 
     fn weight(&self, id: WeightId) -> Result<&Weight> {

@@ -27,7 +27,7 @@ const ROUND_TRIP_CLOCKS: f64 = 750.0;
 /// The share of its instructions' time that a block cannot hide behind what bounds it.
 const EXPOSED_ISSUE: f64 = 0.25;
 
-/// One kernel's tile, for one weight format and PTX target. It follows `Tile` in `gemm.cu`.
+/// One kernel's tile, for one weight format and PTX target. It follows `Tile` in `gemm.cuh`.
 #[derive(Clone, Copy, Debug)]
 pub struct Tile {
     pub kernel: &'static str,
@@ -41,18 +41,30 @@ pub struct Tile {
 impl Tile {
     /// From the smallest up.
     pub fn all(matrix: &Matrix, target: u32) -> [Self; 4] {
+        KERNELS.map(|(kernel, rows, max_parts)| Self { max_parts, ..Self::new(matrix, target, kernel, rows, rows / 8) })
+    }
+
+    /// With all of its warps side by side along the outputs.
+    pub fn widest(matrix: &Matrix, target: u32, kernel: &'static str, rows: usize) -> Self {
+        Self::new(matrix, target, kernel, rows, usize::MAX)
+    }
+
+    fn new(matrix: &Matrix, target: u32, kernel: &'static str, rows: usize, max_n_warps: usize) -> Self {
         let warps = if matrix.bits == 4 { 8 } else { 4 };
-        KERNELS.map(|(kernel, rows, max_parts)| {
-            let n_warps = (rows / 8).min(warps);
-            let stage_bytes = warps / n_warps * rows * 2 * K_BLOCK + warps * 2 * matrix.k_block_bytes();
-            let stages = if target < 80 { 1 } else { (STAGES_BYTES / stage_bytes).clamp(2, 4) };
-            // A warp turns this many rows of 36 floats at a time.
-            let turned_rows = (rows * n_warps / warps).clamp(8, if target < 80 { 32 } else { 64 });
-            let k_warp_sums = if n_warps < warps { warps * rows * 32 } else { 0 };
-            let epilogue_bytes = (warps * turned_rows * 36).max(k_warp_sums) * size_of::<f32>();
-            let shared_bytes = epilogue_bytes.max(stages * stage_bytes);
-            Self { kernel, rows, n_tiles: 2 * n_warps, max_parts, threads: 32 * warps, shared_bytes }
-        })
+        let n_warps = max_n_warps.min(warps);
+        let stage_bytes = warps / n_warps * rows * 2 * K_BLOCK + warps * 2 * matrix.k_block_bytes();
+        let stages = if target < 80 { 1 } else { (STAGES_BYTES / stage_bytes).clamp(2, 4) };
+        // A warp turns this many rows of 36 floats at a time.
+        let turned_rows = (rows * n_warps / warps).clamp(8, if target < 80 { 32 } else { 64 });
+        let k_warp_sums = if n_warps < warps { warps * rows * 32 } else { 0 };
+        let epilogue_bytes = (warps * turned_rows * 36).max(k_warp_sums) * size_of::<f32>();
+        let shared_bytes = epilogue_bytes.max(stages * stage_bytes);
+        Self { kernel, rows, n_tiles: 2 * n_warps, max_parts: 1, threads: 32 * warps, shared_bytes }
+    }
+
+    /// How many cover the matrix's outputs.
+    pub fn across(&self, matrix: &Matrix) -> usize {
+        (matrix.n_tiles as usize).div_ceil(self.n_tiles)
     }
 }
 
@@ -83,7 +95,7 @@ impl Schedule {
 
     /// With no tile split.
     fn whole(matrix: &Matrix, rows: usize, tile: Tile, multiprocessors: usize) -> Self {
-        let tiles_across = (matrix.n_tiles as usize).div_ceil(tile.n_tiles);
+        let tiles_across = tile.across(matrix);
         let whole_tiles = tiles_across * rows.div_ceil(tile.rows);
         let blocks = whole_tiles.min(multiprocessors);
         Self { tile, blocks, tiles_across, whole_tiles, streamed_k_blocks: 0, k_blocks: matrix.k_blocks as usize }
