@@ -21,7 +21,7 @@ use crate::gpu::{Buffer, Gpu};
 use crate::kernels::{Kernels, Target};
 use crate::program::{Launches, Program};
 use crate::weight::Weight;
-use crate::workspace::{self, Workspace};
+use crate::workspace::{self, Sizes, Workspace};
 
 /// Loading waits after sending this much. Until then the driver holds a copy of it.
 const MAX_UPLOAD_BYTES: usize = 16 << 20;
@@ -93,21 +93,28 @@ impl WebGpu {
         let weight = |id: WeightId| self.weights.get(&id).ok_or_else(|| unallocated(id));
         let variant = self.kernels.target.variant.name();
         Ok(match op {
-            Op::Experts(_) | Op::Lora(_) | Op::DeltaNet(_) => "none".into(),
             Op::Embed { .. } => "wgsl embed".into(),
             Op::Linear(op) => format!("wgsl {variant} linear {}", weight(op.weight)?),
+            Op::Experts(op) => format!("wgsl {variant} experts {}, down {}", weight(op.gate_up)?, weight(op.down)?),
+            Op::Lora(op) => format!("wgsl lora {}", weight(op.a)?),
             Op::Map(op) => format!("wgsl {}", op.function.name()),
             Op::AllReduce(_) => "all-reduce in host memory".into(),
             Op::Rope(_) => "wgsl rope".into(),
             Op::Attention(op) => format!("wgsl paged {} attention", graph.caches[op.cache.0].format.name()),
+            Op::DeltaNet(_) => "wgsl recurrent and chunked delta rule".into(),
             Op::Feed { .. } | Op::Gather { .. } | Op::Tap(_) => "wgsl copy".into(),
             Op::Sample(op) => format!("wgsl {variant} head {}", weight(op.head)?),
         })
     }
 
+    fn workspace(&self, graph: &Graph, limits: &Limits) -> Result<Workspace> {
+        let sizes = Sizes::new(graph, limits, vocabulary(graph, self.specs.values()), &|id| self.specs.get(&id))?;
+        Workspace::new(&self.gpu, graph, limits, sizes)
+    }
+
     /// Makes a program's buffers and pipelines, and keeps only the pipelines.
     async fn try_out(&mut self, graph: Graph, limits: Limits) -> Result<()> {
-        let workspace = Workspace::new(&self.gpu, &graph, &limits, vocabulary(&graph, self.specs.values()))?;
+        let workspace = self.workspace(&graph, &limits)?;
         for weight in self.weights.values() {
             weight.compile_loaders(&mut self.kernels, &workspace.nothing);
         }
@@ -124,7 +131,7 @@ impl WebGpu {
         let kernels = graph.ops.iter().map(|op| self.kernel(&graph, op)).collect::<Result<_>>()?;
         self.staging = None;
         self.gpu.finish_loading().await?;
-        let workspace = Workspace::new(&self.gpu, &graph, &limits, vocabulary(&graph, self.specs.values()))?;
+        let workspace = self.workspace(&graph, &limits)?;
         for weight in self.weights.values_mut() {
             weight.finish(&mut self.kernels, &workspace.nothing)?;
         }
@@ -146,7 +153,8 @@ impl Backend for WebGpu {
     }
 
     fn memory_needs(&self, graph: &Graph, weights: &[WeightSpec], limits: &Limits) -> Result<MemoryNeeds> {
-        workspace::memory_needs(&self.gpu, graph, limits, vocabulary(graph, weights.iter()))
+        let sizes = Sizes::new(graph, limits, vocabulary(graph, weights.iter()), &|id| weights.get(id.0))?;
+        workspace::memory_needs(&self.gpu, graph, limits, sizes)
     }
 
     fn set_step_timeout(&mut self, timeout: Duration) {

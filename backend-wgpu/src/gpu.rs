@@ -72,6 +72,8 @@ pub struct Readback {
 
 pub enum Usage {
     Storage,
+    /// Storage that can also be bound as a uniform.
+    Vector,
     Uniform,
     Readback,
     Timestamps,
@@ -162,13 +164,14 @@ impl Gpu {
     pub(crate) fn buffer(self: &Rc<Self>, usage: Usage, bytes: usize) -> Result<Buffer> {
         let size = (bytes as u64).max(64).next_multiple_of(16);
         let usage = match usage {
-            Usage::Storage if size > self.binding_bytes => {
+            Usage::Storage | Usage::Vector if size > self.binding_bytes => {
                 return Err(Error::Memory(format!(
                     "the model needs a buffer of {size} bytes, but the GPU's largest is {}; use a smaller model or batch",
                     self.binding_bytes
                 )));
             }
             Usage::Storage => BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST,
+            Usage::Vector => BufferUsages::STORAGE | BufferUsages::UNIFORM | BufferUsages::COPY_DST,
             Usage::Uniform => BufferUsages::UNIFORM | BufferUsages::COPY_DST,
             Usage::Readback => BufferUsages::MAP_READ | BufferUsages::COPY_DST,
             Usage::Timestamps => BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC,

@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use halfbyte_core::Result;
 use halfbyte_shaders::wgsl::{Shader, Variant};
+use wgpu::BufferBindingType;
 
 use crate::gpu::{Buffer, Gpu, Usage};
 
@@ -24,16 +25,16 @@ impl Kernel {
     }
 }
 
-/// A kernel and its arguments. Binding 0 is the parameters, and storage buffers follow in order.
+/// A kernel and its arguments. Binding 0 is the parameters, and its buffers follow in order.
 pub struct Launch {
     pub kernel: Kernel,
     parameters: Vec<u8>,
-    buffers: Vec<Storage>,
+    buffers: Vec<Binding>,
 }
 
-struct Storage {
+struct Binding {
     buffer: wgpu::Buffer,
-    read_only: bool,
+    kind: BufferBindingType,
 }
 
 impl Launch {
@@ -43,13 +44,21 @@ impl Launch {
         Self { kernel, parameters, buffers: Vec::new() }
     }
 
-    pub fn reads(mut self, buffer: &Buffer) -> Self {
-        self.buffers.push(Storage { buffer: buffer.raw.clone(), read_only: true });
-        self
+    pub fn reads(self, buffer: &Buffer) -> Self {
+        self.binds(buffer, BufferBindingType::Storage { read_only: true })
     }
 
-    pub fn writes(mut self, buffer: &Buffer) -> Self {
-        self.buffers.push(Storage { buffer: buffer.raw.clone(), read_only: false });
+    /// For a short vector. It does not count among a kernel's eight storage buffers.
+    pub fn reads_uniform(self, buffer: &Buffer) -> Self {
+        self.binds(buffer, BufferBindingType::Uniform)
+    }
+
+    pub fn writes(self, buffer: &Buffer) -> Self {
+        self.binds(buffer, BufferBindingType::Storage { read_only: false })
+    }
+
+    fn binds(mut self, buffer: &Buffer, kind: BufferBindingType) -> Self {
+        self.buffers.push(Binding { buffer: buffer.raw.clone(), kind });
         self
     }
 }
@@ -101,8 +110,8 @@ impl Kernels {
                 offset: (index * PARAMETER_BYTES) as u64,
                 size: wgpu::BufferSize::new(PARAMETER_BYTES as u64),
             });
-            let storage = launch.buffers.iter().map(|storage| storage.buffer.as_entire_binding());
-            let resources = [uniform].into_iter().chain(storage);
+            let buffers = launch.buffers.iter().map(|binding| binding.buffer.as_entire_binding());
+            let resources = [uniform].into_iter().chain(buffers);
             let entries = &Vec::from_iter(
                 (0..).zip(resources).map(|(binding, resource)| wgpu::BindGroupEntry { binding, resource }),
             );
@@ -172,9 +181,8 @@ impl Pipeline {
 }
 
 fn bind_group_layout(device: &wgpu::Device, launch: &Launch) -> wgpu::BindGroupLayout {
-    let storage =
-        launch.buffers.iter().map(|&Storage { read_only, .. }| wgpu::BufferBindingType::Storage { read_only });
-    let entries = (0..).zip([wgpu::BufferBindingType::Uniform].into_iter().chain(storage)).map(|(binding, ty)| {
+    let kinds = launch.buffers.iter().map(|binding| binding.kind);
+    let entries = (0..).zip([BufferBindingType::Uniform].into_iter().chain(kinds)).map(|(binding, ty)| {
         let ty = wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None };
         wgpu::BindGroupLayoutEntry { binding, visibility: wgpu::ShaderStages::COMPUTE, ty, count: None }
     });

@@ -7,8 +7,11 @@ mod gpu;
 mod kernels;
 mod lower;
 mod program;
+mod routes;
 mod schedule;
+mod states;
 mod timer;
+mod updates;
 mod weight;
 mod workspace;
 

@@ -16,6 +16,7 @@ use crate::gpu::{Buffer, Gpu, Readback, Usage};
 use crate::kernels::{Bound, Kernels};
 use crate::lower::{Command, lower};
 use crate::schedule::Extent;
+use crate::states::{bands, chunked_spans_offset};
 use crate::timer::{Timer, WORDS_PER_LAUNCH};
 use crate::weight::Weight;
 use crate::workspace::{Workspace, row_bytes};
@@ -26,7 +27,10 @@ const SUBMIT_WORK: u64 = 20_000_000_000;
 const WORD_BYTES: usize = size_of::<u32>();
 
 halfbyte_core::plain_structs! {
-    Header { rows, output_rows, places, pages, tasks, splits, task_count, split_count, cos_sin: u32; steepest_penalty: f32 }
+    Header {
+        rows, output_rows, places, pages, tasks, splits, leases, recurrent_spans, chunked_spans, bands: u32;
+        task_count, split_count, cos_sin: u32; steepest_penalty: f32
+    }
 }
 
 type Weights = HashMap<WeightId, Weight>;
@@ -141,7 +145,8 @@ impl Program {
     }
 
     /// The step as `step.wgsl` reads it.
-    fn pack(&self, step: &Step, Inputs { shape, words, .. }: &Inputs) -> Vec<u32> {
+    fn pack(&self, step: &Step, inputs @ Inputs { shape, words, .. }: &Inputs) -> Vec<u32> {
+        let bands = if shape.chunked_spans > 0 { bands(step, inputs) } else { Vec::new() };
         let repetitions = step.output_rows.iter().map(|output_row| output_row.sampling.penalties.repetition);
         let header = Header {
             rows: shape.rows as u32,
@@ -150,12 +155,16 @@ impl Program {
             pages: shape.pages_offset(PoolId(0)) as u32,
             tasks: shape.tasks_offset(0) as u32,
             splits: shape.splits_offset(0) as u32,
+            leases: shape.leases_offset() as u32,
+            recurrent_spans: shape.spans_offset() as u32,
+            chunked_spans: chunked_spans_offset(inputs) as u32,
+            bands: words.len() as u32,
             task_count: shape.tasks as u32,
             split_count: shape.splits as u32,
-            cos_sin: words.len() as u32,
+            cos_sin: (words.len() + bands.len()) as u32,
             steepest_penalty: repetitions.map(|factor| factor.max(factor.recip())).fold(1.0, f32::max).min(1e20),
         };
-        let mut all = [bytemuck::cast_slice(&[header]), &words[..]].concat();
+        let mut all = [bytemuck::cast_slice(&[header]), &words[..], &bands].concat();
         for rotary in &self.graph.rotaries {
             let cos_sin = step.places().flat_map(|(_, position)| rotary.cos_sin(position));
             all.extend(cos_sin.flat_map(|(cos, sin)| [cos.to_bits(), sin.to_bits()]));

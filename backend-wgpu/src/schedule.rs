@@ -6,6 +6,8 @@ use halfbyte_core::gpu::{Shape, is_short};
 use halfbyte_core::graph::Rows;
 use halfbyte_core::step::Step;
 
+use crate::routes::Routes;
+
 /// All that a step's launches depend on.
 #[derive(Clone, Copy)]
 pub struct Extent {
@@ -30,6 +32,10 @@ pub enum When {
     Screened(bool),
     /// Those with a prefill chunk, or the others.
     Prefill(bool),
+    /// Those with a span that DeltaNet takes in chunks.
+    Chunked,
+    /// Those in which a row has an adapter.
+    Adapted,
 }
 
 /// What the first dimension counts, and the size of the second.
@@ -41,8 +47,17 @@ pub enum Grid {
         heights: RangeInclusive<usize>,
         across: usize,
     },
+    /// A workgroup for each route to an expert that there can be, in steps of these `heights`.
+    Routes {
+        rows: Rows,
+        routes: Routes,
+        heights: RangeInclusive<usize>,
+        across: usize,
+    },
     Tasks(usize),
     Splits(usize),
+    RecurrentSpans(usize),
+    ChunkedSpans(usize),
 }
 
 impl Grid {
@@ -64,19 +79,30 @@ pub struct Schedule {
 impl Schedule {
     /// The grid and its multiply-adds, if it runs in the step.
     pub fn plan(&self, Extent { shape, keys, has_prefill }: Extent) -> Option<([usize; 2], u64)> {
+        let height_within = |rows, heights: &RangeInclusive<usize>| {
+            let height = if rows == Rows::Tokens { shape.rows } else { shape.output_rows };
+            heights.contains(&height).then_some(height)
+        };
         let (grid, units) = match self.grid {
             Grid::Rows { rows, each, ref heights, across } => {
-                let height = if rows == Rows::Tokens { shape.rows } else { shape.output_rows };
-                let workgroups = if heights.contains(&height) { height.div_ceil(each) } else { 0 };
-                ([workgroups, across], height as u64)
+                let height = height_within(rows, heights)?;
+                ([height.div_ceil(each), across], height as u64)
+            }
+            Grid::Routes { rows, routes, ref heights, across } => {
+                let height = height_within(rows, heights)?;
+                ([routes.most(height), across], height as u64)
             }
             Grid::Tasks(across) => ([shape.tasks, across], keys),
             Grid::Splits(across) => ([shape.splits, across], 0),
+            Grid::RecurrentSpans(across) => ([shape.recurrent_spans, across], 0),
+            Grid::ChunkedSpans(across) => ([shape.chunked_spans, across], shape.rows as u64),
         };
         let is_due = match self.when {
             When::Always => true,
             When::Screened(screened) => screened == shape.shortlisted,
             When::Prefill(prefill) => prefill == has_prefill,
+            When::Chunked => shape.chunked_spans > 0,
+            When::Adapted => shape.is_adapted,
         };
         (grid[0] > 0 && is_due).then_some((grid, units * self.work))
     }

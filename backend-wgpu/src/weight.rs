@@ -28,10 +28,9 @@ impl Layout {
         let width = spec.written_width();
         let gated = spec.role == Role::Gated;
         let groups = group(format).map_or(0, |group| spec.inputs.div_ceil(group));
-        let n_tile_width = if gated { N_TILE_OUTPUTS / 2 } else { N_TILE_OUTPUTS };
         Self {
             first_n_tile: 0,
-            n_tiles: width.div_ceil(n_tile_width) as u32,
+            n_tiles: width.div_ceil(n_tile_width(gated)) as u32,
             n_tile_vectors: 4 * (bits(format) * k_blocks + groups) as u32,
             k_blocks: k_blocks as u32,
             inputs: spec.inputs as u32,
@@ -45,15 +44,26 @@ impl Layout {
         u64::from(self.n_tiles) * u64::from(self.n_tile_vectors) * VECTOR_BYTES as u64
     }
 
-    /// Whether this buffer may hold any of `outputs`. A gated matrix interleaves its outputs, so any of its buffers may.
+    /// The numbers that an n-tile writes for each row.
+    pub fn n_tile_width(&self) -> u32 {
+        n_tile_width(self.gated != 0) as u32
+    }
+
+    /// Whether this buffer holds any of `outputs`. If gated, it has a range of gates and the same range of their ups.
     fn overlaps(&self, outputs: &Range<usize>) -> bool {
-        let own = self.slots();
-        self.gated != 0 || (own.start < outputs.end && outputs.start < own.end)
+        let start = self.first_n_tile * self.n_tile_width();
+        let end = (start + self.n_tiles * self.n_tile_width()).min(self.width);
+        let meets = |half: u32| ((half + start) as usize) < outputs.end && outputs.start < (half + end) as usize;
+        meets(0) || (self.gated != 0 && meets(self.width))
     }
 
     fn slots(&self) -> Range<usize> {
         self.first_n_tile as usize * N_TILE_OUTPUTS..(self.first_n_tile + self.n_tiles) as usize * N_TILE_OUTPUTS
     }
+}
+
+fn n_tile_width(is_gated: bool) -> usize {
+    if is_gated { N_TILE_OUTPUTS / 2 } else { N_TILE_OUTPUTS }
 }
 
 fn bits(format: Format) -> usize {
@@ -190,7 +200,7 @@ impl Weight {
     }
 
     pub fn new(gpu: &Rc<Gpu>, spec: &WeightSpec) -> Result<Self> {
-        let vector = || gpu.buffer(Usage::Storage, vector_bytes(spec.outputs));
+        let vector = || gpu.buffer(Usage::Vector, vector_bytes(spec.outputs));
         if spec.role == Role::Vector {
             return vector().map(Self::Vector);
         }

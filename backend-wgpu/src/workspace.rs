@@ -1,17 +1,20 @@
-//! A program's buffers. The cache grows as its pages are first used, and the rest is taken at compile time.
+//! A program's buffers. Pages and slots grow as they are first used, and the rest is taken at compile time.
 
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use halfbyte_core::backend::{Limits, MemoryNeeds, PoolNeeds};
+use halfbyte_core::backend::{Limits, MemoryNeeds, PoolNeeds, unallocated};
 use halfbyte_core::gpu::{StepEncoder, first_heads};
-use halfbyte_core::graph::{CacheShape, Graph, PoolId, Rows};
+use halfbyte_core::graph::{CacheShape, Graph, Op, PoolId, Rows, Value};
 use halfbyte_core::kv::KvFormat;
 use halfbyte_core::step::{PAGE_TOKENS, Step};
+use halfbyte_core::weights::{WeightId, WeightSpec};
 use halfbyte_core::{Error, Result};
 use halfbyte_shaders::wgsl::K_BLOCK;
 
 use crate::gpu::{Buffer, Gpu, Usage};
+use crate::routes::Routes;
+use crate::{states, updates};
 
 const MAX_HEAD_DIM: usize = 256;
 /// The words before an output row's list of tokens, as `sampling.wgsl` has them.
@@ -26,6 +29,10 @@ const ENOUGH_TASKS: usize = 256;
 const USUAL_INPUT_BYTES: usize = 1 << 20;
 /// The cache grows by a sixteenth, or by this much if that is more.
 const MIN_GROWTH_BYTES: usize = 8 << 20;
+/// States grow by this many slots at a time.
+const GROWTH_SLOTS: usize = 4;
+/// The most buffers that one op has for passing results between its launches.
+const SCRATCH_BUFFERS: usize = 4;
 /// For staging, pipelines and what the allocator leaves unused.
 const DRIVER_BYTES: usize = 64 << 20;
 
@@ -51,27 +58,59 @@ pub fn row_bytes(width: usize) -> usize {
     width.next_multiple_of(K_BLOCK) * size_of::<f32>()
 }
 
+/// The most rows that a value can have.
+pub fn tallest(limits: &Limits, rows: Rows) -> usize {
+    if rows == Rows::Tokens { limits.rows } else { limits.output_rows }
+}
+
+type Specs<'a> = dyn Fn(WeightId) -> Option<&'a WeightSpec> + 'a;
+
+/// What an op needs of each scratch buffer.
+fn scratch_bytes(graph: &Graph, limits: &Limits, specs: &Specs<'_>, op: &Op) -> Result<[usize; SCRATCH_BUFFERS]> {
+    Ok(match op {
+        Op::Experts(op) => {
+            let Value { rows, width } = graph.values[op.input.0];
+            let height = tallest(limits, rows);
+            let pairs = height * op.top_k;
+            let channels = specs(op.down).ok_or_else(|| unallocated(op.down))?.inputs;
+            let choices = pairs * size_of::<[u32; 2]>();
+            let [gemv, gemm] = Routes::of(op).map(|routes| routes.words(height) * size_of::<u32>());
+            [pairs * row_bytes(width), pairs * row_bytes(channels), choices, gemv + gemm]
+        }
+        Op::DeltaNet(op) => [states::prepared_bytes(&graph.states[op.state.0], limits.rows), 0, 0, 0],
+        Op::Lora(op) => [updates::shrunk_bytes(op, tallest(limits, graph.values[op.input.0].rows)), 0, 0, 0],
+        _ => [0; SCRATCH_BUFFERS],
+    })
+}
+
 /// The sizes of the buffers that never grow.
-struct Sizes {
+pub struct Sizes {
     values: Vec<usize>,
+    scratch: [usize; SCRATCH_BUFFERS],
     attention_parts: usize,
     logits: usize,
     lists: usize,
 }
 
 impl Sizes {
-    fn new(graph: &Graph, limits: &Limits, vocabulary: usize) -> Result<Self> {
+    /// `vocabulary` is the widest head's.
+    pub fn new(graph: &Graph, limits: &Limits, vocabulary: usize, specs: &Specs<'_>) -> Result<Self> {
         let head_dim = graph.caches.iter().map(|shape| shape.head_dim).max().unwrap_or(0);
         if head_dim > MAX_HEAD_DIM {
             return Err(Error::Backend(format!(
                 "the WebGPU kernels take heads of up to {MAX_HEAD_DIM} numbers, not {head_dim}; use --backend cpu"
             )));
         }
-        let height = |rows| if rows == Rows::Tokens { limits.rows } else { limits.output_rows };
+        let mut scratch = [0; SCRATCH_BUFFERS];
+        for op in &graph.ops {
+            let needed = scratch_bytes(graph, limits, specs, op)?;
+            scratch = std::array::from_fn(|index| needed[index].max(scratch[index]));
+        }
         let heads = graph.attentions().map(|op| op.kv_head_of.len()).max().unwrap_or(0);
         let max_parts = StepEncoder::new(graph, limits, ENOUGH_TASKS).max_parts();
         Ok(Self {
-            values: graph.values.iter().map(|value| height(value.rows) * row_bytes(value.width)).collect(),
+            values: graph.values.iter().map(|value| tallest(limits, value.rows) * row_bytes(value.width)).collect(),
+            scratch,
             attention_parts: max_parts * heads * (head_dim + 2) * size_of::<f32>(),
             logits: limits.output_rows * row_bytes(vocabulary),
             lists: limits.output_rows * (row_bytes(vocabulary) + LIST_HEADER_WORDS * size_of::<u32>()),
@@ -79,10 +118,17 @@ impl Sizes {
     }
 }
 
-/// `vocabulary` is the widest head's.
-pub fn memory_needs(gpu: &Gpu, graph: &Graph, limits: &Limits, vocabulary: usize) -> Result<MemoryNeeds> {
-    let Sizes { values, attention_parts, logits, lists } = Sizes::new(graph, limits, vocabulary)?;
-    let working = values.into_iter().chain([attention_parts, logits, lists, DRIVER_BYTES]);
+/// A layer's slots are one binding.
+fn max_slots(gpu: &Gpu, graph: &Graph) -> usize {
+    graph.states.iter().map(|shape| gpu.binding_bytes() / states::slot_bytes(shape)).min().unwrap_or(usize::MAX)
+}
+
+pub fn memory_needs(gpu: &Gpu, graph: &Graph, limits: &Limits, sizes: Sizes) -> Result<MemoryNeeds> {
+    let Sizes { values, scratch, attention_parts, logits, lists } = sizes;
+    // The loader budgets a slot as if value heads shared the past of their key.
+    let slot_excess: usize = graph.states.iter().map(|shape| states::slot_bytes(shape) - shape.bytes() as usize).sum();
+    let others = [attention_parts, logits, lists, limits.slots * slot_excess, DRIVER_BYTES];
+    let working = values.into_iter().chain(scratch).chain(others);
     // A layer's cache is one binding.
     let pools = PoolNeeds::of_graph(graph, |cache| Ok(token_bytes(cache) as u64), Some(gpu.binding_bytes() as u64))?;
     Ok(MemoryNeeds { working_bytes: working.map(|bytes| bytes as u64).sum(), pools })
@@ -93,50 +139,67 @@ pub struct Workspace {
     pub encoder: StepEncoder,
     pub inputs: Buffer,
     pub values: Vec<Buffer>,
+    /// Each op may use these as it likes.
+    pub scratch: [Buffer; SCRATCH_BUFFERS],
     pub attention_parts: Buffer,
     pub logits: Buffer,
     pub lists: Buffer,
     /// The ring of sampled tokens.
     pub tokens: Buffer,
     pub first_heads: HashMap<Vec<usize>, Buffer>,
+    /// The table of LoRA updates.
+    pub updates: Buffer,
     /// Stands in for a bias or gains that an op lacks.
     pub nothing: Buffer,
     pub caches: Vec<Buffer>,
     /// How many pages each pool's caches hold so far.
     pages: Vec<usize>,
+    pub states: Vec<Buffer>,
+    /// How many slots those hold so far.
+    slots: usize,
 }
 
 impl Workspace {
-    pub fn new(gpu: &Rc<Gpu>, graph: &Graph, limits: &Limits, vocabulary: usize) -> Result<Self> {
-        let sizes = Sizes::new(graph, limits, vocabulary)?;
+    pub fn new(gpu: &Rc<Gpu>, graph: &Graph, limits: &Limits, sizes: Sizes) -> Result<Self> {
+        let max_slots = max_slots(gpu, graph);
+        if limits.slots > max_slots {
+            return Err(Error::Memory(format!(
+                "the GPU's largest buffer holds {max_slots} slots of a layer's recurrent state, not {}; use a smaller batch",
+                limits.slots
+            )));
+        }
         let buffer = |bytes| gpu.buffer(Usage::Storage, bytes);
+        let table = |words: &[u32]| buffer(size_of_val(words)).inspect(|table| table.write(0, words));
         let mut head_tables = HashMap::new();
         for op in graph.attentions() {
             if !head_tables.contains_key(&op.kv_head_of) {
-                let firsts = first_heads(&op.kv_head_of);
-                let table = buffer(size_of_val(&firsts[..]))?;
-                table.write(0, &firsts);
-                head_tables.insert(op.kv_head_of.clone(), table);
+                head_tables.insert(op.kv_head_of.clone(), table(&first_heads(&op.kv_head_of))?);
             }
         }
         let encoder = StepEncoder::new(graph, limits, ENOUGH_TASKS);
+        let [first, second, third, fourth] = sizes.scratch.map(buffer);
         let mut workspace = Self {
             gpu: Rc::clone(gpu),
             inputs: buffer(USUAL_INPUT_BYTES.min(gpu.binding_bytes()))?,
             values: sizes.values.into_iter().map(buffer).collect::<Result<_>>()?,
+            scratch: [first?, second?, third?, fourth?],
             attention_parts: buffer(sizes.attention_parts)?,
             logits: buffer(sizes.logits)?,
             lists: buffer(sizes.lists)?,
             tokens: buffer(encoder.token_slots() * size_of::<u32>())?,
             encoder,
             first_heads: head_tables,
+            updates: table(bytemuck::cast_slice(&updates::table(graph)))?,
             nothing: buffer(0)?,
             caches: graph.caches.iter().map(|_| buffer(0)).collect::<Result<_>>()?,
             pages: vec![0; graph.pools.len()],
+            states: graph.states.iter().map(|_| buffer(0)).collect::<Result<_>>()?,
+            slots: 0,
         };
         for pool in graph.pool_ids() {
             workspace.grow_pool(graph, limits, pool, 1)?;
         }
+        workspace.grow_states(graph, limits, 1)?;
         Ok(workspace)
     }
 
@@ -154,23 +217,43 @@ impl Workspace {
                 has_grown = true;
             }
         }
+        // A slot is written before it is read.
+        let written = step.spans.iter().flat_map(|span| &span.state.writes);
+        let slots = written.map(|(_, slot)| slot.index() + 1).max().unwrap_or(0);
+        if slots > self.slots {
+            self.grow_states(graph, limits, slots)?;
+            has_grown = true;
+        }
         Ok(has_grown)
+    }
+
+    fn grow_states(&mut self, graph: &Graph, limits: &Limits, slots: usize) -> Result<()> {
+        let slots = slots.next_multiple_of(GROWTH_SLOTS).min(limits.slots);
+        for (state, shape) in self.states.iter_mut().zip(&graph.states) {
+            grow(&self.gpu, state, slots * states::slot_bytes(shape), self.slots > 0)?;
+        }
+        self.slots = slots;
+        Ok(())
     }
 
     fn grow_pool(&mut self, graph: &Graph, limits: &Limits, pool: PoolId, pages: usize) -> Result<()> {
         let spare = (pages / 16).max(MIN_GROWTH_BYTES / graph.caches_of(pool).map(page_bytes).sum::<usize>());
         let pages = (pages + spare).min(limits.pages[pool.0]).max(1);
         for (cache, shape) in self.caches.iter_mut().zip(&graph.caches).filter(|(_, shape)| shape.pool == pool) {
-            let larger = self.gpu.buffer(Usage::Storage, pages * page_bytes(shape))?;
-            let smaller = std::mem::replace(cache, larger);
-            if self.pages[pool.0] > 0 {
-                self.gpu.copy(&smaller, cache);
-                drop(smaller);
-                // Waiting frees the old buffer, so only one layer is ever in memory twice.
-                self.gpu.block()?;
-            }
+            grow(&self.gpu, cache, pages * page_bytes(shape), self.pages[pool.0] > 0)?;
         }
         self.pages[pool.0] = pages;
         Ok(())
     }
+}
+
+fn grow(gpu: &Rc<Gpu>, buffer: &mut Buffer, bytes: usize, keeps_contents: bool) -> Result<()> {
+    let smaller = std::mem::replace(buffer, gpu.buffer(Usage::Storage, bytes)?);
+    if keeps_contents {
+        gpu.copy(&smaller, buffer);
+        drop(smaller);
+        // Waiting frees the old buffer, so only one layer is ever in memory twice.
+        gpu.block()?;
+    }
+    Ok(())
 }

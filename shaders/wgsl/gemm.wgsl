@@ -36,9 +36,9 @@ fn dequant_four(at: u32, levels: mat4x4f, group: Group) {
     weight_tile[at + 48] = Staged(fma(levels[3], group.scales, offsets));
 }
 
-fn stage_weights(thread: u32, first_n_tile: u32, first_input: u32) {
+fn stage_weights(tile: Tile, thread: u32, first_input: u32) {
     let column = thread % 16;
-    let quad = 4 * min(first_n_tile + column % 8 / 2, op.matrix.n_tiles - 1) + column / 8 * 2 + column % 2;
+    let quad = first_quad_of(tile, column % 8 / 2) + column / 8 * 2 + column % 2;
     let eighth = first_input / 8 + thread / 16;
     var group = Group(vec4f(1), vec4f());
     if IS_QUANTIZED { group = group_of(op.matrix, quad, eighth / 4); }
@@ -58,17 +58,19 @@ fn staged_inputs(at: u32) -> mat4x4f {
 }
 
 // Undoes the staging factor, unless it is the norm's own, and runs the epilogue on one of the thread's rows.
-fn row_epilogue(id: vec3u, thread: u32, index: u32, first: vec4f, second: vec4f) {
+fn row_epilogue(tile: Tile, thread: u32, index: u32, first: vec4f, second: vec4f) {
     let row = thread / 8 * 4 + index;
     let factor = select(1 / factor_at(swizzle(row)), 1, NORMED);
-    epilogue(TILE * id.x + row, 4 * id.y + thread % 8 / 2, thread % 2, first * factor, second * factor);
+    epilogue(tile, row, thread % 8 / 2, thread % 2, first * factor, second * factor);
 }
 
 @compute @workgroup_size(THREADS)
 fn gemm(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id: vec3u) {
+    let tile = tile_of(id, TILE, 4u);
+    if is_idle(tile) { return; }
     // Two threads stage each row.
     let place = thread % TILE;
-    let start = 8 * first_k_block_of(TILE * id.x + place % 16 * 4 + place / 16);
+    let start = 8 * first_k_block_of(tile, place % 16 * 4 + place / 16);
     let half = thread / TILE;
     if rescales() {
         var squares = vec4f();
@@ -84,7 +86,7 @@ fn gemm(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
     var first = mat4x4f();
     var second = mat4x4f();
     for (var first_input = 0u; first_input < 32 * op.matrix.k_blocks; first_input += TILE_K) {
-        if thread < 2 * TILE_K { stage_weights(thread, 4 * id.y, first_input); }
+        if thread < 2 * TILE_K { stage_weights(tile, thread, first_input); }
         for (var index = 0u; index < TILE_K / 8; index++) {
             let four = half * TILE_K / 8 + index;
             var x = input[start + first_input / 4 + four] * factor;
@@ -92,7 +94,7 @@ fn gemm(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
             input_tile[TILE * four + place] = Staged(x);
         }
         workgroupBarrier();
-        let has_rows = TILE * id.x + thread / 8 * 4 < height();
+        let has_rows = thread / 8 * 4 < tile.rows;
         if has_rows {
             for (var at = 0u; at < TILE_K * TILE / 4; at += TILE) {
                 let x = staged_inputs(at + thread / 8);
@@ -102,8 +104,8 @@ fn gemm(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
         }
         workgroupBarrier();
     }
-    row_epilogue(id, thread, 0u, first[0], second[0]);
-    row_epilogue(id, thread, 1u, first[1], second[1]);
-    row_epilogue(id, thread, 2u, first[2], second[2]);
-    row_epilogue(id, thread, 3u, first[3], second[3]);
+    row_epilogue(tile, thread, 0u, first[0], second[0]);
+    row_epilogue(tile, thread, 1u, first[1], second[1]);
+    row_epilogue(tile, thread, 2u, first[2], second[2]);
+    row_epilogue(tile, thread, 3u, first[3], second[3]);
 }

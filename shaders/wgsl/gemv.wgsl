@@ -44,11 +44,12 @@ var<workgroup> totals: array<vec4f, 3 * ACROSS>;
 
 @compute @workgroup_size(THREADS)
 fn gemv(lane: Lane, @builtin(workgroup_id) id: vec3u) {
+    let tile = tile_of(id, ROWS, 2u);
+    if is_idle(tile) { return; }
     let thread = thread_of(lane);
-    let n_tile = 2 * id.y + thread % ACROSS / 2;
+    let n_tile = thread % ACROSS / 2;
     let half = thread % 2;
-    let first_row = ROWS * id.x;
-    let sums = accumulate(thread, 4 * min(n_tile, op.matrix.n_tiles - 1) + half, first_row);
+    let sums = accumulate(tile, thread, first_quad_of(tile, n_tile) + half);
 
     var first: vec4f;
     var second: vec4f;
@@ -79,5 +80,5 @@ fn gemv(lane: Lane, @builtin(workgroup_id) id: vec3u) {
         let squares = totals[squares_at] + totals[squares_at + 1] + totals[squares_at + 2] + totals[squares_at + 3];
         factor = norm_factor(squares[row], op.matrix.inputs, op.epsilon);
     }
-    epilogue(first_row + row, n_tile, half, first * factor, second * factor);
+    epilogue(tile, row, n_tile, half, first * factor, second * factor);
 }

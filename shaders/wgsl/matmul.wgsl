@@ -1,7 +1,7 @@
 // What `gemv.wgsl` and `gemm.wgsl` share: the bindings, and the epilogue of bias, GLU and residual add. Both fuse the
 // RMS norm before the matmul. Accumulators are f32, and are reduced in a fixed order.
 //
-// The host defines NORMED.
+// The host defines NORMED. `dense_tiles.wgsl` or `expert_tiles.wgsl` says which tile a workgroup has.
 
 const THREADS = 128u;
 
@@ -13,16 +13,34 @@ struct Linear {
     biased: u32,
     residual: u32,
     glu: vec2f,
+    // Of a stack of experts, whose `matrix.width` is one expert's: the n-tiles in each, where its routes start, and how many
+    // pairs share a row of the input.
+    expert_n_tiles: u32,
+    list: u32,
+    pairs_per_input: u32,
 }
 
 @group(0) @binding(0) var<uniform> op: Linear;
 @group(0) @binding(5) var<storage> bias: array<f32>;
 @group(0) @binding(6) var<storage, read_write> output: array<vec4f>;
 
-fn height() -> u32 { return inputs.heights[op.height]; }
+// A workgroup's rows and n-tiles, which kernels count from 0. Those past the end are clamped to the last, and the epilogue
+// drops their results.
+struct Tile {
+    // What `input_row` and `output_row` find its rows by.
+    start: u32,
+    rows: u32,
+    // Within this buffer of the matrix.
+    first_n_tile: u32,
+    n_tiles: u32,
+    // Where the first goes in a row of the output.
+    output_n_tile: u32,
+}
 
-// A row's first k-block in the input. Rows past the end are clamped to the last, and the epilogue drops their results.
-fn first_k_block_of(row: u32) -> u32 { return min(row, height() - 1) * op.matrix.k_blocks; }
+// A row's first k-block in the input.
+fn first_k_block_of(tile: Tile, row: u32) -> u32 { return input_row(tile, min(row, tile.rows - 1)) * op.matrix.k_blocks; }
+
+fn first_quad_of(tile: Tile, n_tile: u32) -> u32 { return 4 * (tile.first_n_tile + min(n_tile, tile.n_tiles - 1)); }
 
 // sum + w · x, column by column, so that every term is a fused multiply-add onto the sum.
 fn fma_row(sum: vec4f, w: mat4x4f, x: vec4f) -> vec4f {
@@ -61,9 +79,10 @@ fn store_output(row: u32, column: u32, x: vec4f) {
 }
 
 // `first` and `second` are the accumulators of an n-tile's quads `half` and `half + 2`: if gated, gates and their ups.
-fn epilogue(row: u32, n_tile: u32, half: u32, first: vec4f, second: vec4f) {
-    if row >= height() || n_tile >= op.matrix.n_tiles { return; }
-    let column = (op.matrix.first_n_tile + n_tile) * select(16u, 8u, op.matrix.gated != 0) + 4 * half;
+fn epilogue(tile: Tile, tile_row: u32, n_tile: u32, half: u32, first: vec4f, second: vec4f) {
+    if tile_row >= tile.rows || n_tile >= tile.n_tiles { return; }
+    let row = output_row(tile, tile_row);
+    let column = (tile.output_n_tile + n_tile) * select(16u, 8u, op.matrix.gated != 0) + 4 * half;
     if op.matrix.gated != 0 {
         let gate = activation(with_bias(first, column), op.glu);
         store_output(row, column, gate * with_bias(second, op.matrix.width + column));

@@ -18,7 +18,12 @@ struct Step {
     pages: u32,
     tasks: u32,
     splits: u32,
-    // The length of each plan's tables.
+    leases: u32,
+    // The spans that DeltaNet takes a token at a time, the others, and how `delta_chunked.wgsl` cuts those.
+    recurrent_spans: u32,
+    chunked_spans: u32,
+    bands: u32,
+    // The length of each attention plan's tables.
     task_count: u32,
     split_count: u32,
     // Rope's cosines and sines, as `[rotary][row][pair]`. A GPU's own are only accurate within half a turn.
@@ -46,9 +51,26 @@ fn place_of(row: u32) -> Place {
     return Place(word(at), word(at + 1), word(at + 2));
 }
 
+struct Lease {
+    // Of the row's span.
+    first_row: u32,
+    read_slot: u32,
+    // It takes the state after the row.
+    write_slot: u32,
+    adapter: u32,
+}
+
+fn lease_of(row: u32) -> Lease {
+    let at = inputs.leases + 4 * row;
+    return Lease(word(at), word(at + 1), word(at + 2), word(at + 3));
+}
+
 fn padded(width: u32) -> u32 { return (width + 31) & ~31u; }
 
 fn are_finite(x: vec4f) -> bool { return all((bitcast<vec4u>(x) & vec4u(0x7F800000)) != vec4u(0x7F800000)); }
+
+// x ⊗ y, with a column for each component of `x`.
+fn outer(x: vec4f, y: vec4f) -> mat4x4f { return mat4x4f(x.x * y, x.y * y, x.z * y, x.w * y); }
 
 // Some drivers' `exp` gives NaN where it should overflow.
 fn one_plus_exp(x: vec4f) -> vec4f { return 1 + exp(min(x, vec4f(80))); }

@@ -35,6 +35,22 @@ fn kernels_agree_with_the_reference_at_real_shapes() {
     }
 }
 
+/// As above, these variants have every matmul between them.
+#[test]
+fn experts_agree_with_the_reference() {
+    for variant in Variant::ALL.into_iter().filter(|variant| variant.f16 == variant.subgroups) {
+        assert_conforms(Suite::Experts, Options::strict(variant));
+    }
+}
+
+/// Their kernels are the same in every variant, and this one has the tightest tolerances.
+#[test]
+fn delta_net_and_adapters_agree_with_the_reference() {
+    for suite in [Suite::DeltaNet, Suite::Adapters] {
+        assert_conforms(suite, Options::strict(Variant::default()));
+    }
+}
+
 /// Variants differ only in their matmuls.
 #[test]
 fn attention_agrees_with_the_reference_in_an_int8_cache_with_wide_heads_and_past_position_32000() {

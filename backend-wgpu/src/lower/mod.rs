@@ -1,6 +1,9 @@
 //! Lowers a graph to every launch that any step may need.
 
 mod attention;
+mod delta_net;
+mod experts;
+mod lora;
 mod matmul;
 mod rows;
 mod sample;
@@ -9,14 +12,14 @@ use std::collections::HashMap;
 
 use halfbyte_core::Result;
 use halfbyte_core::backend::{Limits, unallocated};
-use halfbyte_core::graph::{Graph, Norm, Op, ValueId};
+use halfbyte_core::graph::{Graph, Norm, Op, Rows, ValueId};
 use halfbyte_core::weights::WeightId;
 
 use crate::gpu::Buffer;
 use crate::kernels::{Kernel, Launch, Target};
 use crate::schedule::{Grid, Schedule, When};
 use crate::weight::{Matrix, Screen, Weight};
-use crate::workspace::Workspace;
+use crate::workspace::{Workspace, tallest};
 
 pub enum Command {
     Launch(Launch, Schedule),
@@ -42,6 +45,8 @@ struct Lowering<'a> {
     target: Target,
     /// Of the launches that are pushed next.
     when: When,
+    /// Where the next `Lora` op's entries start in the table of updates.
+    first_adapter: usize,
     commands: Vec<Command>,
 }
 
@@ -52,19 +57,26 @@ pub fn lower(
     workspace: &Workspace,
     target: Target,
 ) -> Result<Vec<Command>> {
-    let mut lowering = Lowering { graph, limits, weights, workspace, target, when: When::Always, commands: Vec::new() };
+    let mut lowering = Lowering {
+        graph,
+        limits,
+        weights,
+        workspace,
+        target,
+        when: When::Always,
+        first_adapter: 0,
+        commands: Vec::new(),
+    };
     for (index, op) in graph.ops.iter().enumerate() {
         match op {
-            Op::Experts(_) | Op::Lora(_) | Op::DeltaNet(_) => {
-                return Err(halfbyte_core::Error::Backend(
-                    "this backend has no kernel for experts, adapters or DeltaNet".into(),
-                ));
-            }
             Op::Embed { table, scale, output } => lowering.embed(*table, *scale, *output)?,
             Op::Feed { port, output } => lowering.commands.push(Command::Feed(*port, *output)),
             Op::Linear(op) => lowering.linear(op)?,
+            Op::Experts(op) => lowering.experts(op)?,
+            Op::Lora(op) => lowering.lora(op)?,
             Op::Map(op) => lowering.map(op)?,
             Op::Rope(_) | Op::Attention(_) => lowering.attention(index)?,
+            Op::DeltaNet(op) => lowering.delta_net(op)?,
             Op::Gather { input, output } => lowering.gather(*input, *output),
             Op::Sample(op) => lowering.sample(op)?,
             Op::AllReduce(value) => lowering.commands.push(Command::AllReduce(*value)),
@@ -91,6 +103,10 @@ impl<'a> Lowering<'a> {
 
     fn value(&self, value: ValueId) -> &'a Buffer {
         &self.workspace.values[value.0]
+    }
+
+    fn tallest(&self, rows: Rows) -> usize {
+        tallest(self.limits, rows)
     }
 
     /// Every kernel takes the step first.

@@ -26,8 +26,8 @@ impl Lowering<'_> {
     pub(super) fn sample(&mut self, op: &graph::Sample) -> Result<()> {
         let workspace = self.workspace;
         let (head, screen) = self.matrix(op.head)?;
-        let matmul = Matmul::new(op.input, Some(op.norm), &workspace.logits);
         let input = self.value(op.input);
+        let matmul = Matmul::new(Rows::Outputs, input, Some(op.norm), &workspace.logits);
         let gains = self.gains(Some(op.norm))?;
         let first = &head.pieces[0];
         let vocabulary = first.0.width as usize;

@@ -12,10 +12,14 @@ pub use variant::Variant;
 #[expect(missing_docs, reason = "each file says what it does")]
 pub enum Module {
     Attention,
+    DeltaChunked,
+    DeltaRecurrent,
     Embed,
+    Experts,
     Gather,
     Gemv,
     Gemm,
+    Lora,
     Map,
     Pack,
     Probe,
@@ -51,6 +55,7 @@ impl From<bool> for Constant {
 pub struct Shader {
     module: Module,
     variant: Variant,
+    is_routed: bool,
     constants: Vec<(&'static str, Constant)>,
 }
 
@@ -67,12 +72,17 @@ const ENABLE_SUBGROUPS: &str = if cfg!(target_arch = "wasm32") { "enable subgrou
 impl Shader {
     /// With no optional feature and no constant yet.
     pub fn new(module: Module) -> Self {
-        Self { module, variant: Variant::default(), constants: Vec::new() }
+        Self { module, variant: Variant::default(), is_routed: false, constants: Vec::new() }
     }
 
     /// Uses these features, where the module has a use for them.
     pub fn in_variant(self, variant: Variant) -> Self {
         Self { variant, ..self }
+    }
+
+    /// Whether a matmul takes its tiles from the routes to a stack of experts.
+    pub fn routed(self, is_routed: bool) -> Self {
+        Self { is_routed, ..self }
     }
 
     /// Defines a constant.
@@ -102,18 +112,25 @@ impl Shader {
         let step = wgsl!("step");
         let matrix = wgsl!("matrix");
         let weights = wgsl!("weights");
-        let matmul = wgsl!("matmul");
+        let routes = wgsl!("routes");
+        let placing = if self.is_routed { [routes, wgsl!("expert_tiles")] } else { ["", wgsl!("dense_tiles")] };
+        let matmul = |own: &[_]| [own, &[step, matrix, weights, wgsl!("matmul")], &placing].concat();
+        let delta_net = wgsl!("delta_net");
         let cache = wgsl!("cache");
         let heads = wgsl!("heads");
         let reduce = wgsl!("reduce");
         let sampling = wgsl!("sampling");
         match self.module {
             Module::Attention => vec![step, cache, heads, wgsl!("attention")],
+            Module::DeltaChunked => vec![step, delta_net, wgsl!("delta_chunked")],
+            Module::DeltaRecurrent => vec![step, delta_net, wgsl!("delta_recurrent")],
             Module::Embed => vec![step, matrix, weights, wgsl!("embed")],
+            Module::Experts => vec![step, reduce, routes, wgsl!("experts")],
             Module::Gather => vec![step, wgsl!("gather")],
-            Module::Gemv => vec![enable_lanes, lanes, step, matrix, weights, matmul, rounding, products, wgsl!("gemv")],
-            Module::Gemm if dot4 => vec![step, matrix, weights, matmul, rounding, wgsl!("dot4_gemm")],
-            Module::Gemm => vec![enable_tiles, tiles, step, matrix, weights, matmul, wgsl!("gemm")],
+            Module::Gemv => matmul(&[enable_lanes, lanes, rounding, products, wgsl!("gemv")]),
+            Module::Gemm if dot4 => matmul(&[rounding, wgsl!("dot4_gemm")]),
+            Module::Gemm => matmul(&[enable_tiles, tiles, wgsl!("gemm")]),
+            Module::Lora => vec![step, matrix, weights, wgsl!("lora")],
             Module::Map => vec![step, reduce, wgsl!("map")],
             Module::Pack => vec![matrix, wgsl!("pack")],
             Module::Probe => vec![enable_lanes, lanes, wgsl!("probe")],

@@ -42,10 +42,10 @@ fn level_sum(levels: vec4u) -> i32 {
     return dot4I8Packed(levels.x, ones) + dot4I8Packed(levels.y, ones) + dot4I8Packed(levels.z, ones) + dot4I8Packed(levels.w, ones);
 }
 
-// Returns the k-block's sum of squares.
-fn stage(thread: u32, row: u32, k_block: u32) -> f32 {
-    var low = input[2 * (first_k_block_of(row) + k_block)];
-    var high = input[2 * (first_k_block_of(row) + k_block) + 1];
+// Returns the k-block's sum of squares. `start` is the row's first k-block.
+fn stage(thread: u32, start: u32, k_block: u32) -> f32 {
+    var low = input[2 * (start + k_block)];
+    var high = input[2 * (start + k_block) + 1];
     let squares = dot(add_squares(add_squares(vec4f(), low), high), vec4f(1));
     if NORMED {
         low = multiply_columns(low, gains[2 * k_block]);

@@ -72,9 +72,9 @@ fn k_block_dots(quad: u32, k_block: u32, starts: vec4u) -> Dots {
 fn squares_at(at: u32) -> f32 { return dot(add_squares(vec4f(), input[at]), vec4f(1)); }
 
 // The thread's sums for `quad` and the quad two further on.
-fn accumulate(thread: u32, quad: u32, first_row: u32) -> Sums {
-    let starts = 2 * vec4u(first_k_block_of(first_row), first_k_block_of(first_row + 1),
-        first_k_block_of(first_row + 2), first_k_block_of(first_row + 3));
+fn accumulate(tile: Tile, thread: u32, quad: u32) -> Sums {
+    let starts = 2 * vec4u(first_k_block_of(tile, 0u), first_k_block_of(tile, 1u),
+        first_k_block_of(tile, 2u), first_k_block_of(tile, 3u));
     var sums = Sums();
     for (var k_block = thread / ACROSS; k_block < op.matrix.k_blocks; k_block += K_LANES) {
         let dots = k_block_dots(quad, k_block, starts);
