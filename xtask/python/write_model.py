@@ -2,6 +2,7 @@
 
 write_model.py gguf SHAPES FILE              with the types that llama.cpp's quantizer picks for Q4_0
 write_model.py awq SHAPES FOLDER VOCABULARY  as AutoAWQ saves Qwen2.5, with the tokens of a GGUF vocabulary
+write_model.py lora SHAPES FOLDER            an adapter of rank 16 for every projection, as PEFT saves it
 """
 
 import json
@@ -16,6 +17,8 @@ from safetensors.numpy import save_file
 
 GROUP = 128
 CONTEXT = 32768
+RANK = 16
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "gemm"}
 QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -24,6 +27,8 @@ CHAT_TEMPLATE = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant\n"
 )
+
+Tensors = dict[str, NDArray[np.generic]]
 
 random = np.random.default_rng(0)
 
@@ -60,6 +65,19 @@ class Shapes:
             Projection("mlp.down_proj", "ffn_down", self.hidden, self.intermediate),
         ]
 
+    def config(self) -> dict[str, object]:
+        return {
+            "model_type": self.family,
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.hidden,
+            "intermediate_size": self.intermediate,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "vocab_size": self.vocabulary,
+            "max_position_embeddings": CONTEXT,
+            "tie_word_embeddings": self.tied,
+        }
+
 
 SHAPES = {
     "Qwen2.5-0.5B": Shapes(
@@ -86,7 +104,8 @@ def add_matrix(writer: GGUFWriter, name: str, outputs: int, inputs: int, kind: G
     writer.add_tensor(f"{name}.weight", blocks.reshape(outputs, -1), raw_dtype=kind)
 
 
-def write_gguf(shapes: Shapes, file: Path) -> None:
+def start_gguf(shapes: Shapes, file: Path) -> GGUFWriter:
+    """A file that has all but its layers."""
     writer = GGUFWriter(file, shapes.family)
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(shapes.vocabulary)
@@ -98,27 +117,47 @@ def write_gguf(shapes: Shapes, file: Path) -> None:
     writer.add_head_count_kv(shapes.kv_heads)
     writer.add_layer_norm_rms_eps(1e-6)
 
-    gains = np.ones(shapes.hidden, np.float32)
     q4_0, head = GGMLQuantizationType.Q4_0, GGMLQuantizationType["Q8_0" if shapes.hidden % 256 else "Q6_K"]
     for name, kind in ({"token_embd": head} if shapes.tied else {"token_embd": q4_0, "output": head}).items():
         add_matrix(writer, name, shapes.vocabulary, shapes.hidden, kind)
-    writer.add_tensor("output_norm.weight", gains)
-    for layer in range(shapes.layers):
-        writer.add_tensor(f"blk.{layer}.attn_norm.weight", gains)
-        writer.add_tensor(f"blk.{layer}.ffn_norm.weight", gains)
-        for part in shapes.projections():
-            add_matrix(writer, f"blk.{layer}.{part.gguf_name}", part.outputs, part.inputs, q4_0)
-            if part.biased:
-                writer.add_tensor(f"blk.{layer}.{part.gguf_name}.bias", gaussian(part.outputs).astype(np.float32))
+    writer.add_tensor("output_norm.weight", np.ones(shapes.hidden, np.float32))
+    return writer
+
+
+def finish_gguf(writer: GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def awq_tensors(shapes: Shapes) -> dict[str, NDArray[np.generic]]:
+def write_gguf(shapes: Shapes, file: Path) -> None:
+    writer = start_gguf(shapes, file)
+    gains = np.ones(shapes.hidden, np.float32)
+    for layer in range(shapes.layers):
+        writer.add_tensor(f"blk.{layer}.attn_norm.weight", gains)
+        writer.add_tensor(f"blk.{layer}.ffn_norm.weight", gains)
+        for part in shapes.projections():
+            add_matrix(writer, f"blk.{layer}.{part.gguf_name}", part.outputs, part.inputs, GGMLQuantizationType.Q4_0)
+            if part.biased:
+                writer.add_tensor(f"blk.{layer}.{part.gguf_name}.bias", gaussian(part.outputs).astype(np.float32))
+    finish_gguf(writer)
+
+
+def awq_matrix(module: str, outputs: int, inputs: int) -> Tensors:
+    groups = inputs // GROUP
+    words = outputs // 8
+    return {
+        f"{module}.qweight": random.integers(-(2**31), 2**31, (inputs, words), np.int32),
+        # Zero points of 7 and 8 keep the weights centred.
+        f"{module}.qzeros": np.full((groups, words), 0x78787878, np.int32),
+        f"{module}.scales": random.uniform(0.002, 0.006, (groups, outputs)).astype(np.float16),
+    }
+
+
+def awq_tensors(shapes: Shapes) -> Tensors:
     gains = np.ones(shapes.hidden, np.float16)
-    tensors: dict[str, NDArray[np.generic]] = {
+    tensors: Tensors = {
         "model.embed_tokens.weight": gaussian(shapes.vocabulary, shapes.hidden),
         "model.norm.weight": gains,
     }
@@ -128,11 +167,8 @@ def awq_tensors(shapes: Shapes) -> dict[str, NDArray[np.generic]]:
         tensors[f"model.layers.{layer}.input_layernorm.weight"] = gains
         tensors[f"model.layers.{layer}.post_attention_layernorm.weight"] = gains
         for part in shapes.projections():
-            module, groups, words = f"model.layers.{layer}.{part.module}", part.inputs // GROUP, part.outputs // 8
-            tensors[f"{module}.qweight"] = random.integers(-(2**31), 2**31, (part.inputs, words), np.int32)
-            # Zero points of 7 and 8 keep the weights centred.
-            tensors[f"{module}.qzeros"] = np.full((groups, words), 0x78787878, np.int32)
-            tensors[f"{module}.scales"] = random.uniform(0.002, 0.006, (groups, part.outputs)).astype(np.float16)
+            module = f"model.layers.{layer}.{part.module}"
+            tensors |= awq_matrix(module, part.outputs, part.inputs)
             if part.biased:
                 tensors[f"{module}.bias"] = gaussian(part.outputs)
     return tensors
@@ -164,21 +200,10 @@ def qwen_tokenizer(vocabulary: Path) -> dict[str, object]:
     }
 
 
-def write_awq(shapes: Shapes, folder: Path, vocabulary: Path) -> None:
-    save_file(awq_tensors(shapes), folder / "model.safetensors")
+def write_folder(folder: Path, tensors: Tensors, config: dict[str, object], vocabulary: Path) -> None:
+    save_file(tensors, folder / "model.safetensors")
     documents: dict[str, object] = {
-        "config.json": {
-            "model_type": shapes.family,
-            "num_hidden_layers": shapes.layers,
-            "hidden_size": shapes.hidden,
-            "intermediate_size": shapes.intermediate,
-            "num_attention_heads": shapes.heads,
-            "num_key_value_heads": shapes.kv_heads,
-            "vocab_size": shapes.vocabulary,
-            "max_position_embeddings": CONTEXT,
-            "tie_word_embeddings": shapes.tied,
-            "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "gemm"},
-        },
+        "config.json": config | {"quantization_config": AWQ},
         "generation_config.json": {
             "do_sample": True,
             "temperature": 0.7,
@@ -193,11 +218,26 @@ def write_awq(shapes: Shapes, folder: Path, vocabulary: Path) -> None:
         (folder / name).write_text(json.dumps(content, ensure_ascii=False, indent=2), encoding="utf-8")
 
 
+def write_lora(shapes: Shapes, folder: Path) -> None:
+    tensors: Tensors = {}
+    for layer in range(shapes.layers):
+        for part in shapes.projections():
+            module = f"base_model.model.model.layers.{layer}.{part.module}"
+            tensors[f"{module}.lora_A.weight"] = gaussian(RANK, part.inputs).astype(np.float32)
+            tensors[f"{module}.lora_B.weight"] = gaussian(part.outputs, RANK).astype(np.float32)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    targets = [part.module.split(".")[-1] for part in shapes.projections()]
+    config = {"peft_type": "LORA", "r": RANK, "lora_alpha": 2 * RANK, "bias": "none", "target_modules": targets}
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+
+
 if __name__ == "__main__":
     match sys.argv[1:]:
         case ["gguf", shapes, file]:
             write_gguf(SHAPES[shapes], Path(file))
         case ["awq", shapes, folder, vocabulary]:
-            write_awq(SHAPES[shapes], Path(folder), Path(vocabulary))
+            write_folder(Path(folder), awq_tensors(SHAPES[shapes]), SHAPES[shapes].config(), Path(vocabulary))
+        case ["lora", shapes, folder]:
+            write_lora(SHAPES[shapes], Path(folder))
         case _:
             sys.exit(__doc__)

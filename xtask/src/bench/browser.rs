@@ -24,7 +24,7 @@ pub fn measure(binary: &Path, peer: &Peer, rounds: usize) -> Result<Vec<Row>> {
     browsers::install_chromium()?;
     let mut race = command("node", &format!("web/bench/race.js {rounds} {PROMPT_TOKENS} {NEW_TOKENS}"));
     let report: Value =
-        serde_json::from_str(&race.args(peer.smollm2(binary, SMOLLM2_135M)?).arg(release_package()?).read()?)?;
+        serde_json::from_str(&race.args(peer.real(binary, SMOLLM2_135M)?).arg(release_package()?).read()?)?;
     println!("Browser: {}, where halfbyte and its release ran on {}", report["browser"], report["devices"]);
     let rates = |program: &str, work: &str| -> Result<Vec<f64>> {
         report["rates"][program].as_array().context("no rounds")?.iter().map(|round| number(round, work)).collect()

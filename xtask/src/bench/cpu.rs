@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::compare::take_turns;
 use super::ours::Ours;
 use super::peer::{self, Peer, SMOLLM2_135M};
 use super::report::{Row, median, number, speed_row, spread};
-use super::{chart, real};
+use super::{chart, real, speculation};
 use crate::shell::command;
 use crate::test::REAL_MODEL;
 
@@ -63,7 +63,7 @@ pub fn measure(binary: &Path, peer: &Peer, threads: usize, rounds: usize) -> Res
         (Work::Prompt, compute_bound_ratio),
         (batch, compute_bound_ratio),
     ];
-    let [_, real_gguf] = peer.smollm2(binary, SMOLLM2_135M)?;
+    let [_, real_gguf] = peer.real(binary, SMOLLM2_135M)?;
     let subjects = [
         (SMALL, &small, peer.q4_0(SMALL.name)?, &on_small[..]),
         (
@@ -89,7 +89,7 @@ pub fn measure(binary: &Path, peer: &Peer, threads: usize, rounds: usize) -> Res
     let mut rows = Vec::from_iter(races.into_iter().map(|(row, _)| row));
     std::fs::write(CHART, chart::draw(&bars, &format!("{}, {threads} threads", peer::processor("model name")?)))?;
     rows.extend([memory(&SMALL, &small)?, memory(&REAL, &real)?, time_to_first_token(&small, rounds)?]);
-    rows.extend(speculation(&real, rounds)?);
+    rows.extend(speculation::prompt_lookup(REAL.name, &real, rounds)?);
     Ok(rows)
 }
 
@@ -193,28 +193,4 @@ fn memory(shapes: &Shapes, ours: &Ours) -> Result<Row> {
         format!("{:.0}% of it", 100.0 * peak / limit),
     ];
     Ok(Row { cells, met: peak <= limit })
-}
-
-/// Decode with and without speculation, on an answer that quotes its prompt and on one that has nothing to quote.
-fn speculation(ours: &Ours, rounds: usize) -> Result<Vec<Row>> {
-    const TOKENS: usize = 160;
-    let code = include_str!("code_to_edit.txt").trim_end();
-    let tasks = [
-        ("editing code", format!("Repeat this code, but rename `bars` to `results`.\n\n```rust\n{code}\n```"), "0.0"),
-        ("a story", "Tell me a story about a lighthouse.".into(), "0.7"),
-    ];
-    let mut rows = Vec::new();
-    for (name, prompt, temperature) in tasks {
-        let mut rates = [Vec::new(), Vec::new()];
-        let mut texts = Vec::new();
-        for (index, flag) in (0..rounds).flat_map(|_| ["", "--no-speculation"].into_iter().enumerate()) {
-            let flags = format!("--max-tokens {TOKENS} --ignore-eos --seed 1 --temperature {temperature} {flag}");
-            let answer = ours.answer(&prompt, &flags)?;
-            rates[index].push((TOKENS - 1) as f64 / (answer.last_token_seconds - answer.first_token_seconds));
-            texts.push(answer.text);
-        }
-        ensure!(texts.iter().all(|text| *text == texts[0]), "speculation changed the answer");
-        rows.push(speed_row(format!("{}, speculation, {name}", REAL.name), &rates[0], ("without", &rates[1]), 0.0));
-    }
-    Ok(rows)
 }

@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: halfbyte and llama.cpp take turns, so that a noisy machine slows both alike.
 
+mod adapters;
 mod baseline;
 mod batch;
 mod browser;
@@ -7,6 +8,7 @@ mod chart;
 mod compare;
 mod cpu;
 mod engine;
+mod families;
 mod growth;
 mod ours;
 mod peer;
@@ -15,6 +17,7 @@ mod real;
 mod report;
 mod sampling;
 mod server;
+mod speculation;
 mod story;
 mod webgpu;
 
@@ -48,6 +51,9 @@ pub struct Bench {
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
     Cpu,
+    Families,
+    Adapters,
+    Draft,
     Sampling,
     Engine,
     Growth,
@@ -64,6 +70,9 @@ impl Part {
     fn measure(self, binary: &Path, threads: usize, rounds: usize) -> Result<Vec<Row>> {
         match self {
             Self::Cpu => cpu::measure(binary, &Peer::download()?, threads, rounds),
+            Self::Families => families::measure(binary, &Peer::download()?, threads, rounds),
+            Self::Adapters => adapters::measure(binary, &Peer::download()?, threads, rounds),
+            Self::Draft => speculation::draft_model(binary, threads, rounds),
             Self::Sampling => sampling::measure(binary, &Peer::download()?, threads, rounds),
             Self::Engine => engine::measure(rounds),
             Self::Growth => {

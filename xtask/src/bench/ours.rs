@@ -12,10 +12,11 @@ use serde_json::Value;
 use crate::shell::{Checked, command};
 
 /// The binary with a model and the flags that load it.
+#[derive(Clone)]
 pub struct Ours {
     pub binary: PathBuf,
     pub model: OsString,
-    pub flags: String,
+    pub flags: Vec<OsString>,
     pub environment: Vec<(&'static str, OsString)>,
 }
 
@@ -29,13 +30,20 @@ pub struct Answer {
 
 impl Ours {
     pub fn on_cpu(binary: &Path, model: impl Into<OsString>, threads: usize) -> Self {
-        let flags = format!("--backend cpu --threads {threads}");
-        Self { binary: binary.into(), model: model.into(), flags, environment: Vec::new() }
+        let bare = Self { binary: binary.into(), model: model.into(), flags: Vec::new(), environment: Vec::new() };
+        bare.with(["--backend", "cpu", "--threads", &threads.to_string()])
+    }
+
+    /// The same with more flags, a word each.
+    pub fn with(&self, flags: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        let mut extended = self.clone();
+        extended.flags.extend(flags.into_iter().map(Into::into));
+        extended
     }
 
     fn command(&self, name: &str, flags: &str) -> Command {
         let mut command = command(&self.binary, name);
-        command.arg(&self.model).args(self.flags.split_whitespace()).args(flags.split_whitespace());
+        command.arg(&self.model).args(&self.flags).args(flags.split_whitespace());
         command.envs(self.environment.clone());
         command
     }

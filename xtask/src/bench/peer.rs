@@ -14,7 +14,8 @@ const RELEASE: &str = "0.3.38";
 const CMAKE_OPTIONS: &str = "-G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF \
     -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF";
 const MODEL_WRITER: &str = "xtask/python/write_model.py";
-const CONVERTER: &str = "xtask/python/convert_smollm2.py";
+const QWEN3_5_WRITER: &str = "xtask/python/write_qwen3_5.py";
+const CONVERTER: &str = "xtask/python/convert_model.py";
 pub const SMOLLM2_135M: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 pub const SMOLLM2_360M: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 
@@ -34,6 +35,11 @@ pub fn processor(field: &str) -> Result<String> {
 /// A program of conda-forge's build. That is no use for timing the CPU, but its Vulkan kernels are all shaders.
 pub fn packaged(program: &str) -> Result<PathBuf> {
     Ok(conda("llama.cpp-packaged", "llama.cpp=9222=cpu_mkl*")?.join("bin").join(program))
+}
+
+/// The folder of a model on the hub, in the user's own cache.
+pub fn pull(halfbyte: &Path, model: &str) -> Result<PathBuf> {
+    Ok(command(halfbyte, "pull").arg(model).read()?.trim_end().into())
 }
 
 /// Turns `f16.gguf` in `folder` into `q4_0.gguf`. llama.cpp's own quantizer picks each tensor's type.
@@ -79,19 +85,31 @@ impl Peer {
         Ok(folder.join("q4_0.gguf"))
     }
 
-    /// A real SmolLM2's own folder, which `halfbyte` downloads, and a Q4_0 file made from it.
-    pub fn smollm2(&self, halfbyte: &Path, model: &str) -> Result<[PathBuf; 2]> {
-        let name = model.replace('/', "--");
-        let snapshot = |cache: &Path| {
-            let snapshots = cache.join(format!("models--{name}/snapshots"));
-            anyhow::Ok(fs::read_dir(snapshots)?.next().context("nothing was downloaded")??.path())
-        };
-        let folder = cached(&name, &fs::read_to_string(CONVERTER)?, |folder| {
-            command(halfbyte, "run --max-tokens 1").args([model, "Hi"]).env("HF_HUB_CACHE", folder).read()?;
-            self.python(CONVERTER).arg(snapshot(folder)?).arg(folder.join("f16.gguf")).run()?;
+    /// A real model's own folder, which `halfbyte` downloads, and a Q4_0 file made from it.
+    pub fn real(&self, halfbyte: &Path, model: &str) -> Result<[PathBuf; 2]> {
+        let snapshot = pull(halfbyte, model)?;
+        let recipe = format!("{}\n{}", snapshot.display(), fs::read_to_string(CONVERTER)?);
+        let folder = cached(&model.replace('/', "--"), &recipe, |folder| {
+            self.python(CONVERTER).arg(&snapshot).arg(folder.join("f16.gguf")).run()?;
             quantize(folder)
         })?;
-        Ok([snapshot(&folder)?, folder.join("q4_0.gguf")])
+        Ok([snapshot, folder.join("q4_0.gguf")])
+    }
+
+    /// An AWQ folder and a Q4_0 file with Qwen3.5-0.8B's shapes and random weights.
+    pub fn qwen3_5(&self) -> Result<[PathBuf; 2]> {
+        let recipe = fs::read_to_string(MODEL_WRITER)? + &fs::read_to_string(QWEN3_5_WRITER)?;
+        let folder = cached("Qwen3.5-0.8B", &recipe, |folder| {
+            self.python(QWEN3_5_WRITER).arg(folder).arg(self.source.join("models/ggml-vocab-qwen35.gguf")).run()
+        })?;
+        Ok([folder.clone(), folder.join("q4_0.gguf")])
+    }
+
+    /// A random adapter of rank 16 for all projections of [`Self::awq_folder`].
+    pub fn adapter(&self, shapes: &str) -> Result<PathBuf> {
+        cached(&format!("{shapes}-lora"), &fs::read_to_string(MODEL_WRITER)?, |folder| {
+            self.python(MODEL_WRITER).args(["lora", shapes]).arg(folder).run()
+        })
     }
 
     /// An AWQ folder with these shapes, random weights and Qwen's real vocabulary, which llama.cpp's tests carry.

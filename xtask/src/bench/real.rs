@@ -24,7 +24,7 @@ pub fn race(binary: &Path, peer: &Peer, threads: usize, rounds: usize) -> Result
     let [small, large] = RealModel::both(binary, peer, threads)?;
     let mut rows = Vec::new();
     for (model, samplings) in [(small, &[AWQ_DEFAULT, TOP_P, GREEDY][..]), (large, &[QWEN])] {
-        let [_, gguf] = peer.smollm2(binary, model.source)?;
+        let [_, gguf] = peer.real(binary, model.source)?;
         let serve = |flash_attention: &str| {
             let flags = format!("-t {threads} -np 1 -c {CONTEXT} --samplers {SAMPLERS} -fa {flash_attention} -m");
             Listening::start(command(&llama_server, &flags).arg(&gguf))

@@ -33,7 +33,7 @@ fn load(mode: &str, server: &Listening, argument: u32) -> Result<Value> {
 }
 
 pub fn race(binary: &Path, peer: &Peer, threads: usize, rounds: usize) -> Result<Vec<Row>> {
-    let [folder, gguf] = peer.smollm2(binary, SMOLLM2_135M)?;
+    let [folder, gguf] = peer.real(binary, SMOLLM2_135M)?;
     let llama_server = peer.native("llama-server")?;
     let ours = format!("serve --backend cpu --quantize int4 --threads {threads}");
     let mut servers = vec![Listening::start(command(binary, &ours).arg(folder))?];

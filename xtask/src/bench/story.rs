@@ -42,9 +42,8 @@ pub struct RealModel {
 impl RealModel {
     /// SmolLM2-135M in AWQ, and SmolLM2-360M rounded as it loads.
     pub fn both(binary: &Path, peer: &Peer, threads: usize) -> Result<[Self; 2]> {
-        let [dense, _] = peer.smollm2(binary, SMOLLM2_360M)?;
-        let mut rounded = Ours::on_cpu(binary, dense, threads);
-        rounded.flags += " --quantize int4";
+        let [dense, _] = peer.real(binary, SMOLLM2_360M)?;
+        let rounded = Ours::on_cpu(binary, dense, threads).with(["--quantize", "int4"]);
         Ok([
             Self { name: "SmolLM2-135M", source: SMOLLM2_135M, ours: Ours::on_cpu(binary, REAL_MODEL, threads) },
             Self { name: "SmolLM2-360M", source: SMOLLM2_360M, ours: rounded },

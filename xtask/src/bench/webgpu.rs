@@ -40,12 +40,12 @@ pub fn measure(binary: &Path, baseline: Option<&Path>, peer: &Peer, rounds: usiz
     };
     let adapter = adapter_in_log(theirs(), &gguf)?;
     println!("WebGPU adapter: {adapter}");
-    // Flags are split at spaces, so the adapter is named by its longest word.
+    // llama.cpp spells the adapter its own way, so it is named by its longest word.
     let word = adapter.split(' ').max_by_key(|word| word.len()).unwrap_or_default();
     let on_adapter = |binary: &Path| Ours {
         binary: binary.into(),
         model: model.clone().into(),
-        flags: format!("--device {word}"),
+        flags: vec!["--device".into(), word.into()],
         environment: environment.clone(),
     };
     let ours = on_adapter(binary);
@@ -60,7 +60,7 @@ pub fn measure(binary: &Path, baseline: Option<&Path>, peer: &Peer, rounds: usiz
             their_rates,
             tokens,
             rounds,
-            MIN_RATIO_ON_HARDWARE,
+            [MIN_RATIO_ON_HARDWARE; 2],
         )
     } else {
         compare(
@@ -69,7 +69,7 @@ pub fn measure(binary: &Path, baseline: Option<&Path>, peer: &Peer, rounds: usiz
             their_rates,
             SOFTWARE_TOKENS,
             rounds,
-            0.0,
+            [0.0; 2],
         )
     }
 }
