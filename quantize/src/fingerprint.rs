@@ -83,8 +83,11 @@ fn settings_text(job: &Job, scheme: &Scheme) -> Result<String> {
 /// a change to any type that is printed here strands such a conversion.
 fn version_1_text(job: &Job, scheme: &Scheme) -> String {
     let config @ Config { architecture, names, vocabulary, hidden, epsilon, float, chat, vision, .. } = job.config();
-    let attention = config.layers[0].attention();
-    let DenseMlp { intermediate, bias: mlp_bias } = config.layers[0].dense_mlp();
+    let first = &config.layers[0];
+    let Some((attention, DenseMlp { intermediate, bias: mlp_bias, .. })) = first.attention().zip(first.dense_mlp())
+    else {
+        return String::new();
+    };
     let flat = std::fmt::from_fn(|out| {
         out.debug_struct("Config")
             .field("architecture", architecture)

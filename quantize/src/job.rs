@@ -43,6 +43,13 @@ impl<'a> Job<'a> {
             let problem = format!("is already quantized, as {method}; give the model's dense folder");
             return Err(Error::file(source.name(), problem));
         }
+        if !config.is_plain() {
+            let problem = format!(
+                "is a {}, which the quantizer does not write; round it as it loads, with `run --quantize int4`",
+                config.architecture
+            );
+            return Err(Error::file(source.name(), problem));
+        }
         let licence = Licence::of(folder).unwrap_or_else(|error| {
             notices.push(format!("{error}; the new model card will name no licence"));
             Licence::default()

@@ -99,8 +99,9 @@ impl Scheme {
 }
 
 fn choose_group_size(asked: Option<usize>, config: &Config, listener: Listener) -> Result<usize> {
-    let mut of_layers = Vec::from_iter(config.layers.iter().map(|layer| {
-        [config.hidden, layer.attention().heads * layer.attention().head_dim, layer.dense_mlp().intermediate]
+    let mut of_layers = Vec::from_iter(config.layers.iter().filter_map(|layer| {
+        let attention = layer.attention()?;
+        Some([config.hidden, attention.heads * attention.head_dim, layer.dense_mlp()?.intermediate])
     }));
     of_layers.dedup();
     let widths = of_layers.concat();

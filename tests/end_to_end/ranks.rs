@@ -59,8 +59,8 @@ fn assert_even(sizes: impl Iterator<Item = usize> + Clone, unit: usize) {
 }
 
 fn assert_sharded_well(config: &Config, group: usize, ranks: usize) {
-    let attention = config.layers[0].attention();
-    let mlp = config.layers[0].dense_mlp();
+    let attention = config.layers[0].attention().unwrap();
+    let mlp = config.layers[0].dense_mlp().unwrap();
     let shards = Shard::split(config, Some(group), ranks).unwrap();
     assert_even(shards.iter().map(|shard| shard.heads(attention).len()), 1);
     assert_even(shards.iter().map(|shard| shard.tokens.len()), 1);
@@ -116,9 +116,11 @@ fn shards_of_random_shapes_cover_every_weight_once_and_evenly() {
         let vocabulary = 60 + random.below(9999);
         let output_bias = random.below(2) == 0;
         let mlp_bias = random.below(2) == 0;
-        let attention = AttentionConfig { heads, kv_heads, output_bias, ..base.layers[0].attention().clone() };
-        let layer =
-            Layer { mixer: Mixer::Attention(attention), mlp: Mlp::Dense(DenseMlp { intermediate, bias: mlp_bias }) };
+        let attention = AttentionConfig { heads, kv_heads, output_bias, ..base.layers[0].attention().unwrap().clone() };
+        let layer = Layer {
+            mixer: Mixer::Attention(attention),
+            mlp: Mlp::Dense(DenseMlp { bias: mlp_bias, ..DenseMlp::new(intermediate) }),
+        };
         let config = Config { layers: vec![layer; 2], vocabulary, tied, ..base.clone() };
         assert_sharded_well(&config, group, 1 + random.below(heads.min(intermediate / 8)));
     }

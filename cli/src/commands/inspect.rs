@@ -6,7 +6,7 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 use halfbyte::internal::{Weights, load_plan, readable_bytes, shards};
 use halfbyte_core::load::LoadPlan;
-use halfbyte_core::models::{Config, Layer, Shard};
+use halfbyte_core::models::{AttentionConfig, Config, Layer, Mixer, Mlp, Shard};
 use halfbyte_core::weights::Format;
 use serde_json::json;
 
@@ -39,10 +39,10 @@ impl Inspect {
         let whole = stored.map_or_else(|| load_plan(&everything), Ok)?;
         whole.notices().iter().for_each(console::notice);
         let LoadPlan { config, blueprint, plan, .. } = &whole;
-        let layer = &config.layers[0];
+        let attention = config.attentions().next().context("config.json describes no attention")?;
         let rank = |shard: Shard| match shard.ranks {
-            1 => Ok(Rank::new(&whole, shard, layer)),
-            _ => Ok(Rank::new(&load_plan(&shard)?, shard, layer)),
+            1 => Ok(Rank::new(&whole, shard, attention)),
+            _ => Ok(Rank::new(&load_plan(&shard)?, shard, attention)),
         };
         let ranks = shards(&folder, &options)?.into_iter().map(rank).collect::<Result<Vec<_>>>()?;
         let layers = plan.specs().filter(|spec| spec.role.is_projection());
@@ -55,6 +55,7 @@ impl Inspect {
         let formats = Vec::from_iter(formats.iter().map(Format::to_string).collect::<BTreeSet<_>>());
         let parameters: u64 = plan.specs().map(|spec| spec.outputs as u64 * spec.inputs as u64).sum();
         let weight_bytes: u64 = plan.specs().map(|spec| spec.bytes()).sum();
+        let active_bytes = blueprint.graph.bytes_per_token(|id| plan.spec(id).bytes());
         let kv_bytes = blueprint.graph.kv_bytes_per_token();
         let kv_format = options.kv_format().name();
         let context = config.own_context();
@@ -67,12 +68,13 @@ impl Inspect {
                 "weight_bytes": weight_bytes,
                 "kv_cache": kv_format,
                 "kv_bytes_per_token": kv_bytes,
+                "state_bytes_per_sequence": blueprint.graph.slot_bytes(),
+                "active_weight_bytes": active_bytes,
                 "context": context,
                 "takes_images": config.vision.is_some(),
                 "ranks": Vec::from_iter(ranks.iter().map(Rank::json)),
             }));
         }
-        let attention = layer.attention();
         let head = match (config.has_head, config.tied) {
             (false, _) => "no head: an embedding model",
             (true, true) => "tied head",
@@ -83,7 +85,7 @@ impl Inspect {
             ("quantization", format!("{quantization} ({})", formats.join(", "))),
             (
                 "layers",
-                format!("{}, hidden {}, MLP {}", config.layers.len(), config.hidden, layer.dense_mlp().intermediate),
+                format!("{}, hidden {}, {}", config.layers.len(), config.hidden, describe_mlp(main_mlp(config))),
             ),
             ("heads", format!("{} query, {} KV, size {}", attention.heads, attention.kv_heads, attention.head_dim)),
             ("vocabulary", format!("{}, {head}", config.vocabulary)),
@@ -94,6 +96,10 @@ impl Inspect {
         ];
         let names = Vec::from_iter((0..ranks.len()).map(|rank| format!("rank {rank}")));
         rows.extend(describe_windows(config).map(|windows| ("window", windows)));
+        rows.extend(describe_delta_net(config, blueprint.graph.slot_bytes()).map(|words| ("DeltaNet", words)));
+        if let Mlp::Experts(_) = main_mlp(config) {
+            rows.push(("active", format!("{} of weights a token", readable_bytes(active_bytes))));
+        }
         if ranks.len() > 1 {
             rows.extend(names.iter().map(String::as_str).zip(ranks.iter().map(Rank::words)));
         }
@@ -101,7 +107,7 @@ impl Inspect {
     }
 }
 
-/// What one rank of `--tp` holds. Heads and channels are those of the first layer.
+/// What one rank of `--tp` holds. Heads are those of the first attention layer, and channels those of [`main_mlp`].
 struct Rank {
     heads: Range<usize>,
     kv_heads: Range<usize>,
@@ -112,11 +118,14 @@ struct Rank {
 }
 
 impl Rank {
-    fn new(LoadPlan { blueprint, plan, .. }: &LoadPlan, shard: Shard, layer: &Layer) -> Self {
+    fn new(LoadPlan { config, blueprint, plan, .. }: &LoadPlan, shard: Shard, attention: &AttentionConfig) -> Self {
         Self {
-            heads: shard.heads(layer.attention()),
-            kv_heads: shard.kv_heads(layer.attention()),
-            mlp_channels: shard.mlp_channels(layer.dense_mlp()),
+            heads: shard.heads(attention),
+            kv_heads: shard.kv_heads(attention),
+            mlp_channels: match main_mlp(config) {
+                Mlp::Dense(mlp) => shard.mlp_channels(mlp),
+                Mlp::Experts(experts) => shard.expert_channels(experts),
+            },
             tokens: shard.tokens,
             weight_bytes: plan.specs().map(|spec| spec.bytes()).sum(),
             kv_bytes: blueprint.graph.kv_bytes_per_token(),
@@ -141,6 +150,35 @@ impl Rank {
         let kv = readable_bytes(self.kv_bytes);
         format!("heads {heads}, KV heads {kv_heads}, MLP {mlp_channels}, tokens {tokens}; {weights}, and {kv} a token")
     }
+}
+
+/// The first mixture of experts, or else the first MLP.
+fn main_mlp(config: &Config) -> &Mlp {
+    &config.layers.iter().find(|layer| layer.experts().is_some()).unwrap_or(&config.layers[0]).mlp
+}
+
+fn describe_mlp(mlp: &Mlp) -> String {
+    match mlp {
+        Mlp::Dense(mlp) => format!("MLP {}", mlp.intermediate),
+        Mlp::Experts(experts) => {
+            let shared = experts.shared.map(|shared| format!(", and a shared one of {}", shared.intermediate));
+            format!(
+                "{} of {} experts of {}{}",
+                experts.top_k,
+                experts.count,
+                experts.intermediate,
+                shared.unwrap_or_default()
+            )
+        }
+    }
+}
+
+/// Which layers have a recurrent state, if any does.
+fn describe_delta_net(config: &Config, slot_bytes: u64) -> Option<String> {
+    let is_delta_net = |layer: &&Layer| matches!(layer.mixer, Mixer::DeltaNet(_));
+    let count = config.layers.iter().filter(is_delta_net).count();
+    let state = readable_bytes(slot_bytes);
+    (count > 0).then(|| format!("in {count} of {} layers, with {state} of state a sequence", config.layers.len()))
 }
 
 /// Which layers have a sliding window, if any does.

@@ -128,6 +128,22 @@ impl<'a> Fields<'a> {
         Ok(self.optional(name)?.map(|object| Self { document: self.document, object }))
     }
 
+    /// This object, with `defaults` for the fields that it does not mention.
+    pub fn with_defaults(&self, defaults: impl IntoIterator<Item = (&'static str, Value)>) -> Self {
+        let mut fields = self.clone();
+        for (name, value) in defaults {
+            fields.object.entry(name).or_insert(value);
+        }
+        fields
+    }
+
+    /// The language model's settings: those in `text_config` with what it inherits, or else these.
+    pub fn text_config(&self) -> Result<Self> {
+        let inherited = ["tie_word_embeddings", "dtype", "torch_dtype"].into_iter();
+        let inherited = inherited.filter_map(|name| Some((name, self.object.get(name)?.clone())));
+        Ok(self.child("text_config")?.map_or_else(|| self.clone(), |nested| nested.with_defaults(inherited)))
+    }
+
     /// Every field, each of which must be an object.
     pub fn children(&self) -> Result<Vec<Self>> {
         self.object.keys().filter_map(|name| self.child(name).transpose()).collect()

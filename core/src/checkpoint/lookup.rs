@@ -3,7 +3,7 @@
 use super::act_order::ActOrder;
 use super::agreement::Agreement;
 use super::packed::Module;
-use super::slice::{OutputRun, SortedInputs, Stored, TensorSlice, bounding_range};
+use super::slice::{OutputRun, SortedInputs, Stored, TensorSlice};
 use super::{Part, Recipe, Tensors};
 use crate::Result;
 use crate::weights::Role;
@@ -21,15 +21,14 @@ pub fn slices_of(recipe: &Recipe, found: Vec<Found>) -> Vec<TensorSlice> {
     let mut next_output = 0;
     for (parts, (stored, order)) in by_tensor(recipe).zip(found) {
         let stored_outputs = parts[0].stored_outputs;
-        let first_output = next_output;
         let mut runs = Vec::new();
         for part in parts {
             runs.push(OutputRun { stored: part.outputs.clone(), first_output: next_output });
             next_output += part.outputs.len();
         }
         // Parts with nothing between them are read together.
-        let is_contiguous = bounding_range(parts.iter().map(|part| &part.outputs)).len() == next_output - first_output;
-        slices.extend(runs.chunks(if is_contiguous { runs.len() } else { 1 }).map(|runs| TensorSlice {
+        runs.sort_by_key(|run| run.stored.start);
+        slices.extend(runs.chunk_by(|one, next| one.stored.end == next.stored.start).map(|runs| TensorSlice {
             stored: stored.clone(),
             stored_outputs,
             runs: runs.to_vec(),
@@ -58,11 +57,20 @@ pub async fn find_stored(
                 );
             }
             let order = ActOrder::new(&layer, g_idx.as_deref(), &recipe.inputs);
+            if recipe.is_stack && order.is_some() {
+                let problem = "is an expert in act-order, which is not supported; use a copy made without `desc_act`";
+                return Err(layer.error(problem));
+            }
             let stored = if transposed.is_some() { Stored::PackedTransposed } else { Stored::Packed };
             return Ok((stored(Box::new(layer)), order));
         }
     }
-    let tensor = tensors.get(&part.name)?.as_matrix();
+    let tensor = tensors.get(&part.name)?;
+    let tensor = match &recipe.stored_shape {
+        Some(shape) if recipe.role == Role::Vector => tensor.reshaped(shape, &[outputs])?,
+        Some(shape) => tensor.reshaped(shape, &[outputs, inputs])?,
+        None => tensor.as_matrix(),
+    };
     let float = tensor.float()?;
     let stored = match (recipe.role, recipe.is_transposed) {
         (Role::Vector, _) => tensor.expect_shape(&[outputs]).map(|()| Stored::Dense(tensor, float)),

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::agreement::Agreement;
 use super::lookup::{by_tensor, find_stored, slices_of};
 use super::slice::{DEQUANTIZED, SortedInputs, Stored, TensorSlice};
-use super::{Method, QuantizationConfig, Recipe, Source, Tensor, Tensors};
+use super::{Affine, Method, QuantizationConfig, Recipe, Source, Tensor, Tensors};
 use crate::graph::{Function, Graph, Map, Op, Sample};
 use crate::weights::{Bits, Float, Floats, Format, Grouping, Role, Slab, SlabData, WeightId, WeightSpec};
 use crate::{Error, Result};
@@ -34,6 +34,7 @@ struct Weight {
     /// The act-order permutation. For a matrix, the activation that each input takes. For a vector, the stored number
     /// at each position; a vector with no slices holds these indices themselves.
     order: Option<Vec<usize>>,
+    affine: Option<Affine>,
 }
 
 impl WeightPlan {
@@ -90,6 +91,8 @@ impl WeightPlan {
     fn add(&mut self, recipe: &Recipe, mut slices: Vec<TensorSlice>) {
         let order = self.join_orders(recipe, &mut slices);
         let format = match &Vec::from_iter(slices.iter().map(TensorSlice::format))[..] {
+            _ if recipe.affine.is_some() => Format::Dense(Float::F32),
+            [] => Format::Dense(Float::F16),
             [first, rest @ ..] if rest.iter().all(|format| format == first) => *first,
             _ => {
                 self.widened += usize::from(recipe.role.is_projection());
@@ -98,7 +101,8 @@ impl WeightPlan {
         };
         let inputs = order.as_ref().map_or(recipe.inputs.len(), Vec::len);
         let spec = WeightSpec { role: recipe.role, format, outputs: recipe.outputs(), inputs };
-        self.weights.push(Weight { spec, slices, stays_dense: recipe.stays_dense, is_table: recipe.is_table, order });
+        let &Recipe { stays_dense, is_table, affine, .. } = recipe;
+        self.weights.push(Weight { spec, slices, stays_dense, is_table, order, affine });
     }
 
     /// The activation that each of a fused weight's inputs takes, if they are sorted.
@@ -160,6 +164,7 @@ impl WeightPlan {
                     stays_dense: true,
                     is_table: false,
                     order: Some(order),
+                    affine: None,
                 });
                 graph.ops.push(Op::Map(Map { input: std::mem::replace(input, output), function, output }));
             }
@@ -248,15 +253,13 @@ impl WeightPlan {
         source: &dyn Source,
         mut on_slab: impl AsyncFnMut(Slab) -> Result<()>,
     ) -> Result<()> {
-        let Weight { spec, slices, order, .. } = &self.weights[id.0];
-        if let Some(order) = order
-            && spec.role == Role::Vector
-        {
+        let Weight { spec, slices, order, affine, .. } = &self.weights[id.0];
+        if spec.role == Role::Vector && (order.is_some() || affine.is_some()) {
             let stored = self.read_numbers(id, source).await?;
-            let numbers =
-                Vec::from_iter(order.iter().map(|&index| if slices.is_empty() { index as f32 } else { stored[index] }));
+            let number_at = |&index: &usize| if slices.is_empty() { index as f32 } else { stored[index] };
+            let numbers = order.as_ref().map_or_else(|| stored.clone(), |order| order.iter().map(number_at).collect());
             let data = SlabData::Dense(Floats::from_f32(Float::F32, &numbers));
-            return on_slab(Slab { outputs: 0..order.len(), inputs: 0..1, data }).await;
+            return on_slab(Slab { outputs: 0..numbers.len(), inputs: 0..1, data }).await;
         }
         for slice in slices {
             slice.stream(source, async |slab| on_slab(slab.convert(spec.format)).await).await?;
@@ -266,7 +269,7 @@ impl WeightPlan {
 
     /// Reads one dense weight whole, as `[output][input]`.
     pub async fn read_numbers(&self, id: WeightId, source: &dyn Source) -> Result<Vec<f32>> {
-        let Weight { spec: WeightSpec { outputs, inputs, .. }, slices, .. } = &self.weights[id.0];
+        let Weight { spec: WeightSpec { outputs, inputs, .. }, slices, affine, .. } = &self.weights[id.0];
         let mut numbers = vec![0.0; outputs * inputs];
         for slice in slices {
             let copy = async |slab: Slab| {
@@ -274,6 +277,9 @@ impl WeightPlan {
                 Ok(())
             };
             slice.stream(source, copy).await?;
+        }
+        if let Some(Affine { offset, scale }) = affine {
+            numbers.iter_mut().for_each(|number| *number = (*number + offset) * scale);
         }
         Ok(numbers)
     }

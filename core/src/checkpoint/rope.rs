@@ -19,7 +19,7 @@ pub struct RopeConfig {
     log_n: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 enum Scaling {
     None,
     Linear {
@@ -44,6 +44,13 @@ enum Scaling {
         truncate: bool,
         gain: f64,
     },
+    /// Each pair has a factor for sessions of up to `original` tokens, and one for longer ones.
+    LongRope {
+        original: usize,
+        short_factors: Vec<f64>,
+        long_factors: Vec<f64>,
+        gain: f64,
+    },
 }
 
 impl RopeConfig {
@@ -51,22 +58,38 @@ impl RopeConfig {
         let positions = config.count("max_position_embeddings", MAX_POSITIONS)?.unwrap_or(usual_positions);
         let mut theta = 10_000.0;
         let mut scaling = Scaling::None;
-        // `rope_scaling` comes last because users add it by hand to a config that has the others.
-        let objects = [Some(config.clone()), config.child("rope_parameters")?, config.child("rope_scaling")?];
-        for (index, fields) in objects.iter().flatten().enumerate() {
+        for (index, fields) in places(config)?.iter().enumerate() {
             let is_nested = index > 0;
             theta = fields.positive("rope_theta")?.unwrap_or(theta);
-            if let Some(share) = fields.positive("partial_rotary_factor")?.filter(|&share| share != 1.0) {
-                return Err(fields.unsupported(format_args!("`partial_rotary_factor` {share}"), "rope on whole heads"));
-            }
             let legacy_kind = if is_nested { fields.word("type")? } else { None };
             match fields.word("rope_type")?.or(legacy_kind) {
+                Some(kind) if kind == "longrope" => scaling = Scaling::long_rope(config, fields, positions)?,
                 Some(kind) => scaling = Scaling::parse(&kind, fields, positions as f64)?,
                 None if is_nested && fields.mentions("factor") => return Err(fields.missing("rope_type")),
                 None => {}
             }
         }
         Ok(Self { theta, positions, scaling, log_n: false })
+    }
+
+    /// The share of a head that turns.
+    pub(crate) fn rotated_share(config: &Fields) -> Result<f64> {
+        places(config)?
+            .iter()
+            .try_fold(1.0, |share, fields| Ok(fields.positive("partial_rotary_factor")?.unwrap_or(share)))
+    }
+
+    /// Refuses factors that are not one for each pair of `rotated` numbers.
+    pub(crate) fn check_width(&self, config: &Fields, rotated: usize) -> Result<()> {
+        let Scaling::LongRope { short_factors, long_factors, .. } = &self.scaling else { return Ok(()) };
+        for (name, factors) in [("short_factor", short_factors), ("long_factor", long_factors)] {
+            if factors.len() != rotated / 2 || factors.iter().any(|&factor| factor <= 0.0) {
+                return Err(
+                    config.error(format!("`{name}` must have {} numbers above 0, one for each pair", rotated / 2))
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Qwen 1's rope, which passes the `positions` that it was trained on by dynamic NTK, log-n attention or both.
@@ -86,6 +109,7 @@ impl RopeConfig {
             Scaling::Yarn { factor, original, .. } => {
                 ((factor * original) as usize).clamp(self.positions, MAX_POSITIONS)
             }
+            Scaling::LongRope { original, .. } => original.min(self.positions),
             _ => self.positions,
         }
     }
@@ -97,14 +121,15 @@ impl RopeConfig {
             Scaling::Linear { factor } => {
                 ((factor * self.positions as f64) as usize).clamp(self.positions, MAX_POSITIONS)
             }
+            Scaling::LongRope { .. } => self.positions,
             _ => self.own_context(),
         }
     }
 
-    /// The encoding for sessions of `context` tokens. Dynamic scaling follows this fixed length, not each prompt's,
-    /// so that chunking and caching cannot change an answer.
-    pub fn rotary(&self, head_dim: usize, context: usize) -> Rotary {
-        let dim = head_dim as f64;
+    /// The encoding of `rotated` numbers, for sessions of `context` tokens. Dynamic scaling and LongRoPE follow this fixed
+    /// length, not each prompt's, so that chunking and caching cannot change an answer.
+    pub fn rotary(&self, rotated: usize, context: usize) -> Rotary {
+        let dim = rotated as f64;
         let theta = match self.scaling {
             Scaling::Dynamic { factor } if context > self.positions => {
                 self.theta * (factor * context as f64 / self.positions as f64 - factor + 1.0).powf(dim / (dim - 2.0))
@@ -115,12 +140,15 @@ impl RopeConfig {
             }
             _ => self.theta,
         };
-        let frequencies = (0..head_dim / 2).map(|pair| {
+        let frequencies = (0..rotated / 2).map(|pair| {
             let frequency = theta.powf(-2.0 * pair as f64 / dim);
             let interpolate = |factor: f64, share: f64| frequency * (1.0 - share) + frequency / factor * share;
             match self.scaling {
                 Scaling::None | Scaling::Dynamic { .. } | Scaling::Doubling => frequency,
                 Scaling::Linear { factor } => frequency / factor,
+                Scaling::LongRope { original, ref short_factors, ref long_factors, .. } => {
+                    frequency / if context > original { long_factors[pair] } else { short_factors[pair] }
+                }
                 Scaling::Llama3 { factor, original, low_turns, high_turns } => {
                     interpolate(factor, 1.0 - ramp(original * frequency / TAU, low_turns, high_turns))
                 }
@@ -137,13 +165,35 @@ impl RopeConfig {
                 }
             }
         });
-        let gain = if let Scaling::Yarn { gain, .. } = self.scaling { gain } else { 1.0 };
+        let gain =
+            if let Scaling::Yarn { gain, .. } | Scaling::LongRope { gain, .. } = self.scaling { gain } else { 1.0 };
         let log_gain = if self.log_n { (self.positions.max(2) as f32).log2().recip() } else { 0.0 };
         Rotary { frequencies: frequencies.map(|frequency| frequency as f32).collect(), gain: gain as f32, log_gain }
     }
 }
 
+/// The objects that hold rope's settings. `rope_scaling` comes last because users add it by hand to a config that has the
+/// others.
+fn places<'a>(config: &Fields<'a>) -> Result<Vec<Fields<'a>>> {
+    let objects = [Some(config.clone()), config.child("rope_parameters")?, config.child("rope_scaling")?];
+    Ok(objects.into_iter().flatten().collect())
+}
+
 impl Scaling {
+    fn long_rope(config: &Fields, fields: &Fields, positions: usize) -> Result<Self> {
+        let original_in = |fields: &Fields| fields.count("original_max_position_embeddings", MAX_POSITIONS);
+        let original = original_in(config)?.or(original_in(fields)?).unwrap_or(positions);
+        let factors = |name| fields.optional(name)?.ok_or_else(|| fields.missing(name));
+        let stretch = fields.positive("factor")?.unwrap_or(positions as f64 / original as f64);
+        let usual_gain = (1.0 + stretch.max(1.0).log(original.max(2) as f64)).sqrt();
+        Ok(Self::LongRope {
+            original,
+            short_factors: factors("short_factor")?,
+            long_factors: factors("long_factor")?,
+            gain: fields.positive("attention_factor")?.unwrap_or(usual_gain),
+        })
+    }
+
     fn parse(kind: &str, fields: &Fields, positions: f64) -> Result<Self> {
         let required = |name| fields.positive(name)?.ok_or_else(|| fields.missing(name));
         let original = fields.positive("original_max_position_embeddings")?.unwrap_or(positions);
@@ -174,7 +224,10 @@ impl Scaling {
                     gain: fields.positive("attention_factor")?.unwrap_or(usual_gain),
                 }
             }
-            _ => return Err(fields.unsupported(format_args!("rope type `{kind}`"), "linear, dynamic, llama3 and yarn")),
+            _ => {
+                return Err(fields
+                    .unsupported(format_args!("rope type `{kind}`"), "linear, dynamic, llama3, yarn and longrope"));
+            }
         })
     }
 }

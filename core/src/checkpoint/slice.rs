@@ -206,7 +206,7 @@ impl TensorSlice {
 }
 
 /// The shortest range that holds all of `ranges`.
-pub(super) fn bounding_range<'a>(ranges: impl Iterator<Item = &'a Range<usize>>) -> Range<usize> {
+fn bounding_range<'a>(ranges: impl Iterator<Item = &'a Range<usize>>) -> Range<usize> {
     ranges.cloned().reduce(|all, range| all.start.min(range.start)..all.end.max(range.end)).unwrap_or_default()
 }
 

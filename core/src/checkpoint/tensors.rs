@@ -46,10 +46,8 @@ impl Tensors {
     /// Reads the headers of a single or sharded checkpoint, or gives `None` if the folder has neither. It starts from
     /// the first of `names` that exists, or else from the only weights that the folder lists.
     pub async fn open(source: &dyn Source, names: &[impl AsRef<str>]) -> Result<Option<Self>> {
-        for file in names {
-            if let Some(tensors) = Self::starting_from(source, file.as_ref()).await? {
-                return Ok(Some(tensors));
-            }
+        if let Some(tensors) = Self::first_of(source, names).await? {
+            return Ok(Some(tensors));
         }
         let listing = source.list().await?;
         let mut all: Option<Self> = None;
@@ -63,6 +61,16 @@ impl Tensors {
             }
         }
         Ok(all)
+    }
+
+    /// Starts from the first of `names` that exists.
+    pub(super) async fn first_of(source: &dyn Source, names: &[impl AsRef<str>]) -> Result<Option<Self>> {
+        for file in names {
+            if let Some(tensors) = Self::starting_from(source, file.as_ref()).await? {
+                return Ok(Some(tensors));
+            }
+        }
+        Ok(None)
     }
 
     async fn starting_from(source: &dyn Source, file: &str) -> Result<Option<Self>> {
@@ -179,6 +187,12 @@ impl Tensor {
             }
             _ => self.clone(),
         }
+    }
+
+    /// The tensor, which must have the `stored` shape, in another with as many elements.
+    pub(super) fn reshaped(&self, stored: &[usize], shape: &[usize]) -> Result<Self> {
+        self.expect_shape(stored)?;
+        Ok(Self { shape: shape.into(), ..self.clone() })
     }
 
     /// A scalar or a vector as one column.

@@ -21,10 +21,20 @@ pub struct Config {
     pub vocabulary: usize,
     /// The width of the residual stream.
     pub hidden: usize,
-    /// The decoder layers, in order. There is at least one.
+    /// The decoder layers, in order. At least one has attention.
     pub layers: Vec<Layer>,
     /// The epsilon of every norm.
     pub epsilon: f32,
+    /// Added to every norm's saved gains. Some families save them less one.
+    pub norm_offset: f32,
+    /// Whether each block's result is normalised too, before it joins the residual stream.
+    pub has_post_norms: bool,
+    /// Multiplies the embedding's rows.
+    pub embedding_scale: f32,
+    /// Multiplies the logits.
+    pub logit_scale: f32,
+    /// The layers of a multi-token prediction head that the folder is said to have.
+    pub mtp_layers: usize,
     /// Whether the head is the embedding table.
     pub tied: bool,
     /// The type that the dense weights are said to have.
@@ -53,7 +63,11 @@ pub struct ChatMl {
 impl Config {
     /// Reads the fields that every family shares, as Llama spells them, for a model whose layers are all alike.
     pub(super) fn uniform(fields: &Fields, attention: AttentionConfig, mlp: DenseMlp) -> Result<Self> {
-        let layer = Layer { mixer: Mixer::Attention(attention), mlp: Mlp::Dense(mlp) };
+        Self::repeating(fields, Layer { mixer: Mixer::Attention(attention), mlp: Mlp::Dense(mlp) })
+    }
+
+    /// The same, with any kind of layer.
+    pub(super) fn repeating(fields: &Fields, layer: Layer) -> Result<Self> {
         Ok(Self {
             architecture: "",
             names: Names::STANDARD,
@@ -61,6 +75,11 @@ impl Config {
             hidden: fields.size("hidden_size", MAX_WIDTH)?,
             layers: vec![layer; fields.size("num_hidden_layers", MAX_LAYERS)?],
             epsilon: fields.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
+            norm_offset: 0.0,
+            has_post_norms: false,
+            embedding_scale: 1.0,
+            logit_scale: 1.0,
+            mtp_layers: 0,
             tied: fields.flag("tie_word_embeddings")?,
             float: match fields.word("dtype")?.or(fields.word("torch_dtype")?).as_deref() {
                 Some("float32") => Float::F32,
@@ -76,12 +95,22 @@ impl Config {
 
     /// Each attention layer's settings.
     pub fn attentions(&self) -> impl Iterator<Item = &AttentionConfig> {
-        self.layers.iter().map(Layer::attention)
+        self.layers.iter().filter_map(Layer::attention)
     }
 
     /// The same, to change.
     pub fn attentions_mut(&mut self) -> impl Iterator<Item = &mut AttentionConfig> {
-        self.layers.iter_mut().map(|Layer { mixer: Mixer::Attention(attention), .. }| attention)
+        self.layers
+            .iter_mut()
+            .filter_map(|layer| if let Mixer::Attention(attention) = &mut layer.mixer { Some(attention) } else { None })
+    }
+
+    /// Whether it is no more than Llama's layers under some names: what the quantizer knows how to calibrate and write.
+    pub fn is_plain(&self) -> bool {
+        let is_plain = |layer: &Layer| {
+            layer.attention().is_some_and(|attention| !attention.has_partial_rope()) && layer.dense_mlp().is_some()
+        };
+        self.layers.iter().all(is_plain) && self.norm_offset == 0.0 && !self.names.stacks_gate_and_up()
     }
 
     /// The context that the model was made for.

@@ -1,9 +1,14 @@
 //! Finds the family that a config names.
 
 use super::config::Config;
-use super::{internlm2, internvl, llama, mistral, qwen_vl, qwen2, qwen3};
-use crate::Result;
+use super::{
+    gemma3, granite_moe, internlm2, internvl, llama, mistral, phi3, qwen_vl, qwen2, qwen3, qwen3_5, qwen3_moe,
+};
 use crate::checkpoint::Fields;
+use crate::{Error, Result};
+
+/// How many supported architectures an error puts first.
+const NEAREST: usize = 3;
 
 struct Family {
     model_type: &'static str,
@@ -11,13 +16,22 @@ struct Family {
     parse: fn(&Fields) -> Result<Config>,
 }
 
-const FAMILIES: [Family; 7] = [
+const FAMILIES: [Family; 16] = [
     Family { model_type: "llama", class: "LlamaForCausalLM", parse: llama::parse },
     Family { model_type: "mistral", class: "MistralForCausalLM", parse: mistral::parse },
     // Qwen-VL goes by the same names.
     Family { model_type: "qwen", class: "QWenLMHeadModel", parse: qwen_vl::parse },
     Family { model_type: "qwen2", class: "Qwen2ForCausalLM", parse: qwen2::parse },
     Family { model_type: "qwen3", class: "Qwen3ForCausalLM", parse: qwen3::parse },
+    Family { model_type: "qwen3_moe", class: "Qwen3MoeForCausalLM", parse: qwen3_moe::parse },
+    Family { model_type: "qwen3_5", class: "Qwen3_5ForConditionalGeneration", parse: qwen3_5::parse },
+    Family { model_type: "qwen3_5_text", class: "Qwen3_5ForCausalLM", parse: qwen3_5::parse },
+    Family { model_type: "qwen3_5_moe", class: "Qwen3_5MoeForConditionalGeneration", parse: qwen3_5::parse_moe },
+    Family { model_type: "qwen3_5_moe_text", class: "Qwen3_5MoeForCausalLM", parse: qwen3_5::parse_moe },
+    Family { model_type: "gemma3", class: "Gemma3ForConditionalGeneration", parse: gemma3::parse },
+    Family { model_type: "gemma3_text", class: "Gemma3ForCausalLM", parse: gemma3::parse },
+    Family { model_type: "granitemoe", class: "GraniteMoeForCausalLM", parse: granite_moe::parse },
+    Family { model_type: "phi3", class: "Phi3ForCausalLM", parse: phi3::parse },
     Family { model_type: "internlm2", class: "InternLM2ForCausalLM", parse: internlm2::parse },
     Family { model_type: "internvl_chat", class: "InternVLChatModel", parse: |fields| internvl::parse(fields, parse) },
 ];
@@ -31,8 +45,16 @@ pub fn parse(fields: &Fields) -> Result<Config> {
         let base_class = family.class.replace("ForCausalLM", "Model");
         [family.model_type, family.class, &base_class].iter().any(|own| own.eq_ignore_ascii_case(&name))
     };
-    let family = FAMILIES.iter().find(is_named).ok_or_else(|| {
-        fields.unsupported(format_args!("architecture `{name}`"), &FAMILIES.map(|family| family.class).join(", "))
-    })?;
+    let family = FAMILIES.iter().find(is_named).ok_or_else(|| unsupported(fields, &name))?;
     Ok(Config { architecture: family.class, ..(family.parse)(fields)? })
+}
+
+fn unsupported(fields: &Fields, name: &str) -> Error {
+    // Most classes end alike, which says nothing of how near they are.
+    let stem = |class: &str| class.split("For").next().unwrap_or_default().to_lowercase();
+    let mut classes = FAMILIES.map(|family| family.class);
+    classes.sort_by_cached_key(|class| (-1e6 * strsim::jaro_winkler(&stem(class), &stem(name))) as i32);
+    let (nearest, others) = classes.split_at(NEAREST);
+    let supported = format!("{}, which are the nearest, and {}", nearest.join(", "), others.join(", "));
+    fields.unsupported(format_args!("architecture `{name}`"), &supported)
 }

@@ -1,18 +1,25 @@
 //! Architectures. A family is one file that reads its settings into a [`Config`], and knows no backend.
 
+mod adapter;
 mod checkpoint;
 mod config;
 mod decoder;
+mod experts;
 mod families;
+mod gemma3;
+mod granite_moe;
 mod internlm2;
 mod internvl;
 mod layer;
 mod llama;
 mod mistral;
 mod names;
+mod phi3;
 mod qwen1;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
+mod qwen3_moe;
 mod qwen_vl;
 mod recipes;
 mod saved;
@@ -20,9 +27,11 @@ mod shard;
 mod sizes;
 mod vit;
 
+pub use adapter::{Adapter, AdapterTables};
 pub use checkpoint::{Checkpoint, FILES};
 pub use config::{ChatMl, Config};
 pub use decoder::Blueprint;
+pub use experts::ExpertsConfig;
 pub use layer::{AttentionConfig, DenseMlp, Layer, Mixer, Mlp};
 pub use names::Names;
 pub use saved::{Comparison, Saved};

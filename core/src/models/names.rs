@@ -17,7 +17,7 @@ pub struct Names {
     pub(super) qkv: Qkv,
     pub(super) output: &'static str,
     pub(super) mlp_norm: &'static str,
-    /// The gate, the up projection and the down projection.
+    /// The gate, the up projection and the down projection. The first two may be one module, which has the gate first.
     pub(super) mlp: [&'static str; 3],
 }
 
@@ -42,10 +42,40 @@ impl Names {
         Self { embedding, norm, layers, ..self }
     }
 
+    /// Where a model with a tower keeps its language model, since transformers 4.52.
+    pub(super) const NESTED: Self = Self {
+        embedding: "model.language_model.embed_tokens",
+        norm: "model.language_model.norm",
+        layers: "model.language_model.layers",
+        ..Self::STANDARD
+    };
+
+    /// The same layers in each other place where tools put a language model: alone, and beside a tower in two ways.
+    pub(super) fn elsewhere(self) -> [Self; 3] {
+        let places = [Self::STANDARD, Self::NESTED, Self { prefix: "language_model.", ..Self::STANDARD }];
+        places.map(|Self { prefix, embedding, norm, layers, .. }| Self { prefix, embedding, norm, layers, ..self })
+    }
+
+    /// Our name for a module of a layer, wherever its namer had the language model.
+    pub(super) fn own_module(self, module: &str) -> Option<String> {
+        let mut places = [self, self.of_base_model()].into_iter().chain(self.elsewhere());
+        let rest = places.find_map(|place| module.strip_prefix(&format!("{}{}.", place.prefix, place.layers)))?;
+        Some(format!("{}{}.{rest}", self.prefix, self.layers))
+    }
+
+    pub(super) fn stacks_gate_and_up(&self) -> bool {
+        self.mlp[0] == self.mlp[1]
+    }
+
+    /// What the names of a layer's tensors start with.
+    pub(super) fn layer(&self, index: usize) -> String {
+        format!("{}{}.{index}.", self.prefix, self.layers)
+    }
+
     /// A layer's linear modules, in the sets that have a bias together or not at all.
     pub(super) fn linear_modules(&self) -> [&[&'static str]; 3] {
         let qkv = match &self.qkv {
-            Qkv::Apart(modules) => &modules[..],
+            Qkv::Apart(modules) | Qkv::Gated(modules) => &modules[..],
             Qkv::Stacked(module) | Qkv::Interleaved(module) => std::slice::from_ref(module),
         };
         [qkv, std::slice::from_ref(&self.output), &self.mlp]
@@ -55,6 +85,8 @@ impl Names {
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Qkv {
     Apart([&'static str; 3]),
+    /// As `Apart`, but in the first module each query head is followed by a gate for its attention's output.
+    Gated([&'static str; 3]),
     /// One module: all queries, all keys, all values.
     Stacked(&'static str),
     /// One module, by KV head: its queries, its key, its value.
@@ -94,6 +126,10 @@ impl Qkv {
                 part(k_proj, kv, taken_kv.start, taken_kv.len()),
                 part(v_proj, kv, taken_kv.start, taken_kv.len()),
             ],
+            Self::Gated([q_proj, k_proj, v_proj]) => {
+                let q_heads = taken_queries.clone().map(|head| part(q_proj, 2 * queries, 2 * head, 1));
+                q_heads.chain([k_proj, v_proj].map(|module| part(module, kv, taken_kv.start, taken_kv.len()))).collect()
+            }
             Self::Stacked(module) => vec![
                 part(module, fused_heads, taken_queries.start, taken_queries.len()),
                 part(module, fused_heads, queries + taken_kv.start, taken_kv.len()),
@@ -108,5 +144,19 @@ impl Qkv {
                 q_heads.chain(k_heads).chain(v_heads).map(|head| part(module, fused_heads, head, 1)).collect()
             }
         }
+    }
+
+    /// The outputs that gate each query head's attention, if there are any.
+    pub fn gates(self, layer: &str, heads: &Heads) -> Option<Vec<Part>> {
+        let Self::Gated([q_proj, ..]) = self else { return None };
+        let width = heads.width;
+        let gate = |head: usize| {
+            Part::of(
+                format!("{layer}{q_proj}"),
+                2 * heads.queries * width,
+                (2 * head + 1) * width..(2 * head + 2) * width,
+            )
+        };
+        Some(heads.taken_queries.clone().map(gate).collect())
     }
 }

@@ -36,7 +36,7 @@ pub fn parse(fields: &Fields) -> Result<Config> {
 
     // Its `intermediate_size` counts the gate and the up projection together.
     let intermediate = (DenseMlp::parse(fields)?.intermediate / 2).max(1);
-    let config = Config::uniform(fields, attention, DenseMlp { intermediate, bias })?;
+    let config = Config::uniform(fields, attention, DenseMlp { bias, ..DenseMlp::new(intermediate) })?;
     Ok(Config {
         names: NAMES,
         epsilon: fields.positive("layer_norm_epsilon")?.unwrap_or(1e-6) as f32,

@@ -1,7 +1,7 @@
 //! Qwen1.5, Qwen2 and Qwen2.5: queries, keys and values have a bias.
 
 use super::config::Config;
-use super::layer::{AttentionConfig, DenseMlp, sliding_mask};
+use super::layer::{AttentionConfig, DenseMlp, layers_of_type, sliding_mask};
 use crate::Result;
 use crate::checkpoint::Fields;
 
@@ -29,18 +29,7 @@ pub fn with_windows(fields: &Fields, mut config: Config) -> Result<Config> {
 
 /// Whether each layer slides.
 fn sliding_layers(fields: &Fields, layers: usize) -> Result<Vec<bool>> {
-    let Some(kinds) = fields.optional::<Vec<String>>("layer_types")? else {
-        let full_layers = fields.optional("max_window_layers")?.unwrap_or(USUAL_FULL_LAYERS);
-        return Ok((0..layers).map(|layer| layer >= full_layers).collect());
-    };
-    if kinds.len() < layers {
-        let problem = format!("`layer_types` names {} layers, but `num_hidden_layers` is {layers}", kinds.len());
-        return Err(fields.error(problem));
-    }
-    let slides = |kind: &String| match kind.as_str() {
-        "full_attention" => Ok(false),
-        "sliding_attention" => Ok(true),
-        _ => Err(fields.unsupported(format_args!("layer type `{kind}`"), "full_attention and sliding_attention")),
-    };
-    kinds.iter().map(slides).collect()
+    let full_layers = fields.optional("max_window_layers")?.unwrap_or(USUAL_FULL_LAYERS);
+    let listed = layers_of_type(fields, "sliding_attention", layers)?;
+    Ok(listed.unwrap_or_else(|| (0..layers).map(|layer| layer >= full_layers).collect()))
 }

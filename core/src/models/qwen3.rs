@@ -7,8 +7,12 @@ use crate::Result;
 use crate::checkpoint::Fields;
 
 pub fn parse(fields: &Fields) -> Result<Config> {
-    let bias = fields.flag("attention_bias")?;
-    let plain = AttentionConfig::parse(fields, 32_768, Some(128))?;
-    let attention = AttentionConfig { qkv_bias: bias, output_bias: bias, qk_norm: true, ..plain };
+    let attention = normed(fields, AttentionConfig::parse(fields, 32_768, Some(128))?)?;
     with_windows(fields, Config::uniform(fields, attention, DenseMlp::parse(fields)?)?)
+}
+
+/// Gives plain attention its norms, and any biases.
+pub fn normed(fields: &Fields, plain: AttentionConfig) -> Result<AttentionConfig> {
+    let bias = fields.flag("attention_bias")?;
+    Ok(AttentionConfig { qkv_bias: bias, output_bias: bias, qk_norm: true, ..plain })
 }

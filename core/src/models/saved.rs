@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::config::Config;
 use super::decoder::Blueprint;
+use super::experts::Storage;
 use super::layer::{Layer, Mixer, Mlp};
 use super::names::Names;
 use crate::checkpoint::{SUFFIXES, Source, Tensor, Tensors, unless_unreachable};
@@ -61,6 +62,7 @@ impl Saved {
     ) -> Result<Self> {
         let mut saved = Self { config: config.clone(), notices: Vec::new() };
         let is_base_model = saved.follow_names(tensors);
+        saved.follow_experts(tensors);
         saved.follow_pooling(tensors, is_base_model)?;
         let rows = compared_rows(config.vocabulary, end_tokens, source, comparison);
         let followed = async {
@@ -74,18 +76,34 @@ impl Saved {
         Ok(saved)
     }
 
-    /// As in transformers, a model that was saved without its head's class loads too. Says whether this is one.
+    /// As in transformers, a language model loads from where another of its classes saved it. Says whether that class has
+    /// no head.
     fn follow_names(&mut self, tensors: &Tensors) -> bool {
         let has_layers = |names: Names| {
             let in_layers = format!("{}{}.", names.prefix, names.layers);
             tensors.starting_with(&in_layers).next().is_some()
         };
-        let base = self.config.names.of_base_model();
-        let is_base_model = !has_layers(self.config.names) && has_layers(base);
-        if is_base_model {
-            self.config.names = base;
+        let names = &mut self.config.names;
+        if has_layers(*names) {
+            return false;
         }
+        let is_base_model = has_layers(names.of_base_model());
+        let mut places = std::iter::once(names.of_base_model()).chain(names.elsewhere());
+        *names = places.find(|&place| has_layers(place)).unwrap_or(*names);
         is_base_model
+    }
+
+    /// transformers 5 may save a layer's experts stacked, whatever their makers did.
+    fn follow_experts(&mut self, tensors: &Tensors) {
+        let Config { names, layers, .. } = &mut self.config;
+        for (index, layer) in layers.iter_mut().enumerate() {
+            if let Mlp::Experts(experts) = &mut layer.mlp
+                && let Storage::Stacked { gate_up, .. } = Storage::RESTACKED
+                && tensors.has(&(names.layer(index) + gate_up))
+            {
+                experts.storage = Storage::RESTACKED;
+            }
+        }
     }
 
     /// A whole language model keeps its head, whatever its pooling. Any other is there to embed, and must be able to.
@@ -138,11 +156,10 @@ impl Saved {
         let names = self.config.names;
         let mut first = None;
         for (index, layer) in self.config.layers.iter_mut().enumerate() {
-            let Layer { mixer: Mixer::Attention(attention), mlp: Mlp::Dense(mlp) } = layer;
-            let flags = [&mut attention.qkv_bias, &mut attention.output_bias, &mut mlp.bias];
-            for (is_biased, modules) in flags.into_iter().zip(names.linear_modules()) {
+            for (is_biased, modules) in bias_flags(layer).into_iter().zip(names.linear_modules()) {
+                let Some(is_biased) = is_biased else { continue };
                 for module in modules {
-                    let name = format!("{}{}.{index}.{module}.bias", names.prefix, names.layers);
+                    let name = format!("{}{module}.bias", names.layer(index));
                     if !*is_biased && tensors.has(&name) && !is_zero(tensors.get(&name)?, source).await? {
                         *is_biased = true;
                         first.get_or_insert(name);
@@ -195,6 +212,15 @@ impl Saved {
             }));
         }
         Ok(())
+    }
+}
+
+/// Whether each set of [`Names::linear_modules`] has a bias, if the layer has that set.
+fn bias_flags(Layer { mixer, mlp }: &mut Layer) -> [Option<&mut bool>; 3] {
+    let of_mlp = if let Mlp::Dense(mlp) = mlp { Some(&mut mlp.bias) } else { None };
+    match mixer {
+        Mixer::Attention(attention) => [Some(&mut attention.qkv_bias), Some(&mut attention.output_bias), of_mlp],
+        Mixer::DeltaNet(_) => [None, None, of_mlp],
     }
 }
 

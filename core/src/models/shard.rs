@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use super::config::Config;
-use super::layer::{AttentionConfig, DenseMlp};
+use super::experts::ExpertsConfig;
+use super::layer::{AttentionConfig, DenseMlp, Layer, Mixer, Mlp};
+use crate::graph::{Experts, StateShape};
 use crate::{Error, Result, TokenId};
 
 /// The MLP of a model without groups is cut as if it had these, which every usual group divides.
@@ -32,9 +34,7 @@ impl Shard {
 
     /// Every rank's shard, where quantized layers have groups of `group` inputs.
     pub fn split(config: &Config, group: Option<usize>, ranks: usize) -> Result<Vec<Self>> {
-        let of_layers = config.layers.iter().flat_map(|layer| {
-            [(layer.attention().heads, "query heads"), (layer.dense_mlp().intermediate.div_ceil(WORD), "words of MLP")]
-        });
+        let of_layers = config.layers.iter().flat_map(smallest_units);
         if let Some((count, what)) = of_layers.chain([(config.vocabulary, "tokens")]).find(|(count, _)| ranks > *count)
         {
             return Err(Error::Request(format!("--tp {ranks} is more than the model's {count} {what}; lower --tp")));
@@ -56,21 +56,48 @@ impl Shard {
         heads.start / heads_per_kv..heads.end.div_ceil(heads_per_kv)
     }
 
+    /// Its key heads in a DeltaNet layer. It has their value heads too.
+    pub fn key_heads(&self, shape: &StateShape) -> Range<usize> {
+        even_part(shape.key_heads, self.rank, self.ranks)
+    }
+
     /// Its channels of an MLP.
     pub fn mlp_channels(&self, mlp: &DenseMlp) -> Range<usize> {
+        self.channels(mlp.intermediate, self.group)
+    }
+
+    /// Its channels of every expert. Each rank has part of each, so that all have the same work whatever is chosen.
+    pub fn expert_channels(&self, experts: &ExpertsConfig) -> Range<usize> {
+        self.channels(experts.intermediate, self.group.max(Experts::ALIGNMENT))
+    }
+
+    fn channels(&self, width: usize, mut unit: usize) -> Range<usize> {
         // With fewer groups than ranks, groups are split, and each piece repeats its scale and zero.
-        let mut unit = self.group;
-        while mlp.intermediate.div_ceil(unit) < self.ranks {
+        while width.div_ceil(unit) < self.ranks {
             unit /= 2;
         }
-        let units = even_part(mlp.intermediate.div_ceil(unit), self.rank, self.ranks);
-        units.start * unit..mlp.intermediate.min(units.end * unit)
+        let units = even_part(width.div_ceil(unit), self.rank, self.ranks);
+        units.start * unit..width.min(units.end * unit)
     }
 
     /// A token's row in this rank's table. Another rank's token gets the row of zeros at its end.
     pub fn row_of(&self, token: TokenId) -> TokenId {
         TokenId(token.0.wrapping_sub(self.tokens.start as u32).min(self.tokens.len() as u32))
     }
+}
+
+/// How many of the pieces that no cut may split a layer has, and what they are.
+fn smallest_units(layer: &Layer) -> impl Iterator<Item = (usize, &'static str)> {
+    let of_dense = |mlp: DenseMlp| (mlp.intermediate.div_ceil(WORD), "words of MLP");
+    let of_mixer = match &layer.mixer {
+        Mixer::Attention(attention) => (attention.heads, "query heads"),
+        Mixer::DeltaNet(shape) => (shape.key_heads, "DeltaNet key heads"),
+    };
+    let of_mlp = match layer.mlp {
+        Mlp::Dense(mlp) => of_dense(mlp),
+        Mlp::Experts(experts) => (experts.intermediate / Experts::ALIGNMENT, "blocks of channels in an expert"),
+    };
+    [of_mixer, of_mlp].into_iter().chain(layer.experts().and_then(|experts| experts.shared).map(of_dense))
 }
 
 fn even_part(count: usize, rank: usize, ranks: usize) -> Range<usize> {

@@ -25,7 +25,7 @@ fn config(changes: Value) -> Config {
 }
 
 fn rope(changes: Value) -> RopeConfig {
-    config(changes).layers[0].attention().rope.clone()
+    config(changes).layers[0].attention().unwrap().rope.clone()
 }
 
 #[test]
@@ -80,7 +80,7 @@ fn optional_fields_may_be_null_renamed_or_explicit() {
         "tie_word_embeddings": null, "eos_token_id": null, "torch_dtype": null, "sliding_window": null});
     let plain = format!("{:?}", config(json!({})));
     assert_eq!(format!("{:?}", config(nulls)), plain);
-    assert_eq!(config(json!({"head_dim": 32})).layers[0].attention().head_dim, 32);
+    assert_eq!(config(json!({"head_dim": 32})).layers[0].attention().unwrap().head_dim, 32);
     assert_eq!(config(json!({"torch_dtype": "bfloat16"})).float, Float::Bf16);
     assert_eq!(config(json!({"dtype": "bfloat16"})).float, Float::Bf16);
     assert_eq!(format!("{:?}", config(json!({"architectures": null, "model_type": "qwen2"}))), plain);
@@ -113,12 +113,12 @@ fn each_layer_gets_its_own_shape_rope_and_scale() {
         heads: 4,
         kv_heads: 2,
         head_dim: 4,
+        rotated: 4,
         rope: other,
         scale: 0.25,
-        ..config.layers[1].attention().clone()
+        ..config.layers[1].attention().unwrap().clone()
     };
-    config.layers[1] =
-        Layer { mixer: Mixer::Attention(attention), mlp: Mlp::Dense(DenseMlp { intermediate: 32, bias: false }) };
+    config.layers[1] = Layer { mixer: Mixer::Attention(attention), mlp: Mlp::Dense(DenseMlp::new(32)) };
     let mut model = Blueprint::new(&config, 64);
     model.set_context(&config, 32);
 
@@ -163,7 +163,8 @@ fn what_is_not_implemented_or_makes_no_sense_is_refused_by_name() {
             json!({"architectures": ["Qwen2ForSequenceClassification"], "model_type": "qwen2"}),
             "ForSequenceClassification",
         ),
-        (json!({"rope_scaling": {"type": "longrope"}}), "rope type `longrope`"),
+        (json!({"rope_scaling": {"type": "proportional"}}), "rope type `proportional`"),
+        (json!({"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [1]}}), "must have 4 numbers"),
         (json!({"rope_scaling": {"factor": 2}}), "`rope_type` is missing"),
         (json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor` 0.5"),
         (json!({"hidden_act": "gelu"}), "activation `gelu`"),

@@ -6,7 +6,7 @@ use super::sizes::{MAX_HEADS, MAX_LAYERS, MAX_WIDTH, checked_head_dim};
 use crate::Result;
 use crate::checkpoint::{Fields, Part, Recipe};
 use crate::graph::{
-    Attention, CacheId, CacheShape, Function, Graph, Linear, Map, Mask, Op, Rope, Rotary, Rows, ValueId,
+    Attention, CacheId, CacheShape, Function, Glu, Graph, Linear, Map, Mask, Op, Rope, Rotary, Rows, ValueId,
 };
 use crate::image::{Markup, Tiling};
 use crate::weights::{Role, WeightId};
@@ -128,7 +128,7 @@ impl<'a> Builder<'a> {
             norm: None,
             weight,
             bias: None,
-            glu: crate::graph::Glu::SwiGlu,
+            glu: Glu::SwiGlu,
             residual: true,
             output: hidden_states,
         }));
@@ -193,15 +193,7 @@ impl<'a> Builder<'a> {
         let dot = if modules[0].name.ends_with('_') { "" } else { "." };
         let weight = self.matrix(input, suffixed(modules, &format!("{dot}weight")), false);
         let bias = Some(declare(self.recipes, Recipe::new(Role::Vector, 1, suffixed(modules, &format!("{dot}bias")))));
-        self.graph.ops.push(Op::Linear(Linear {
-            input,
-            norm: None,
-            weight,
-            bias,
-            glu: crate::graph::Glu::SwiGlu,
-            residual,
-            output,
-        }));
+        self.graph.ops.push(Op::Linear(Linear { input, norm: None, weight, bias, glu: Glu::SwiGlu, residual, output }));
     }
 
     /// A bare matmul with the tensor `name`.
@@ -212,7 +204,7 @@ impl<'a> Builder<'a> {
             norm: None,
             weight,
             bias: None,
-            glu: crate::graph::Glu::SwiGlu,
+            glu: Glu::SwiGlu,
             residual: false,
             output,
         }));

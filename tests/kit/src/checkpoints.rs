@@ -11,8 +11,19 @@ pub const BASIC_SET: [&str; 7] =
 /// Qwen2 in the other weight formats.
 pub const OTHER_FORMATS: [&str; 5] = ["qwen2-w8a16", "qwen2-w4a16", "qwen2-gptq-int4", "qwen2-gptq-int8", "qwen2-bin"];
 /// The other architectures.
-pub const OTHER_FAMILIES: [&str; 5] =
-    ["internlm2-awq", "internvl2-awq", "qwen1-bf16", "qwen-vl-gptq", "mistral-window"];
+pub const OTHER_FAMILIES: [&str; 11] = [
+    "internlm2-awq",
+    "internvl2-awq",
+    "qwen1-bf16",
+    "qwen-vl-gptq",
+    "mistral-window",
+    "gemma3-w4a16",
+    "phi3-awq",
+    "granite-moe",
+    "qwen3-moe-awq",
+    "qwen3_5-awq",
+    "qwen3_5-moe-w4a16",
+];
 /// The checkpoints that have a vision tower.
 pub const VISION_SET: [&str; 2] = ["internvl2-awq", "qwen-vl-gptq"];
 /// The embedding model. It has no chats, so [`every_checkpoint`] leaves it out.
@@ -50,7 +61,16 @@ pub fn compiled(name: &str, backend: Backend, ranks: usize) -> Compiled {
 
 /// [`compiled`], for a workload other than the default.
 pub fn compiled_for(name: &str, backend: Backend, ranks: usize, workload: Workload) -> Compiled {
-    compile(&open(name), &options_for(backend, ranks), workload).unwrap()
+    compile_checkpoint(name, options_for(backend, ranks), workload)
+}
+
+/// Loads a checkpoint as upstream ran it.
+pub(crate) fn compile_checkpoint(name: &str, mut options: LoadOptions, workload: Workload) -> Compiled {
+    // Its chats were answered with LongRoPE's long factors.
+    if name == "phi3-awq" {
+        options.session_len = 4096.try_into().ok();
+    }
+    compile(&open(name), &options, workload).unwrap()
 }
 
 /// The options for `ranks` tensor-parallel ranks of `backend`.
@@ -64,7 +84,7 @@ pub fn options_for(backend: Backend, ranks: usize) -> LoadOptions {
 /// Every checkpoint, paired with each of `rank_counts` that it has enough heads for.
 pub fn tensor_parallel_cases(rank_counts: &[usize]) -> impl Iterator<Item = (&'static str, usize)> {
     every_checkpoint().flat_map(move |name| {
-        let heads = open(name).checkpoint.config.layers[0].attention().heads;
+        let heads = open(name).checkpoint.config.attentions().next().unwrap().heads;
         rank_counts.iter().filter(move |&&ranks| ranks <= heads).map(move |&ranks| (name, ranks))
     })
 }

@@ -7,8 +7,8 @@ mod gptq;
 mod scheme;
 mod settings;
 
-pub(super) use self::scheme::Scheme;
-use self::scheme::{Modules, Rule};
+use self::scheme::Rule;
+pub(super) use self::scheme::{Modules, Scheme};
 use self::settings::Settings;
 use super::fields::Fields;
 use super::packed::Layout;

@@ -107,7 +107,10 @@ impl Modules {
     pub fn include(&self, module: &str, is_table: bool) -> bool {
         match self {
             Self::Named(name) => module == name,
-            Self::Containing(part) => module.contains(part),
+            Self::Containing(part) => {
+                // Lists that were made on the language model alone lack its place in a model with a tower.
+                module.contains(part) || module.replacen("language_model.", "", 1).contains(part)
+            }
             Self::Matching(pattern) => pattern.is_match(module).unwrap_or(false),
             Self::Tables => is_table,
             Self::All => true,

@@ -1,16 +1,19 @@
 //! Lowers a config's list of layers to a graph: the one decoder that every family shares.
 
+mod attention;
+mod delta_net;
+mod mlp;
+
 use std::collections::HashMap;
 use std::ops::Range;
 
 use super::config::Config;
-use super::layer::{AttentionConfig, DenseMlp, Mixer, Mlp};
-use super::names::Heads;
+use super::layer::{Layer, Mixer, Mlp};
 use super::recipes::{declare, suffixed, vector};
 use super::shard::Shard;
 use super::vit::Tower;
-use crate::checkpoint::{Part, Recipe};
-use crate::graph::{Attention, Graph, Linear, Norm, Op, Rope, Rows, Sample, ValueId};
+use crate::checkpoint::{Affine, Part, Recipe};
+use crate::graph::{Function, Glu, Graph, Linear, Map, Norm, Op, Rows, Sample, ValueId};
 use crate::weights::{Role, WeightId};
 
 /// A model as data.
@@ -36,8 +39,8 @@ impl Blueprint {
     pub fn of_rank(config: &Config, context: usize, shard: &Shard) -> Self {
         let mut decoder = Decoder::new(config, context, shard);
         let table = decoder.embedding();
-        for index in 0..config.layers.len() {
-            decoder.layer(index, index + 1 == config.layers.len());
+        for (index, layer) in config.layers.iter().enumerate() {
+            decoder.layer(&config.names.layer(index), layer, index + 1 == config.layers.len());
         }
         let norm = decoder.final_norm();
         if config.has_head {
@@ -59,7 +62,7 @@ impl Blueprint {
         let whole = Shard::whole(config);
         let mut decoder = Decoder::new(config, context, &whole);
         decoder.push(Op::Feed { port: 0, output: decoder.residual });
-        decoder.layer(index, false);
+        decoder.layer(&config.names.layer(index), &config.layers[index], false);
         decoder.model
     }
 
@@ -70,7 +73,7 @@ impl Blueprint {
         let ropes = ops.iter_mut().filter_map(|op| if let Op::Rope(op) = op { Some(op) } else { None });
         self.graph.rotaries.clear();
         for (rope, attention) in ropes.zip(config.attentions()) {
-            rope.rotary = self.graph.rotary(attention.rope.rotary(attention.head_dim, context));
+            rope.rotary = self.graph.rotary(attention.rotary(context));
         }
         self.graph.ops = ops;
     }
@@ -82,7 +85,41 @@ enum Activation {
     Qkv,
     Queries,
     AttnOut,
+    /// Attention's output gate, or DeltaNet's `a` and `b`.
+    Gates,
     MlpHidden,
+    RouterLogits,
+    /// A block's result, or a shared expert's, before it joins the residual stream.
+    Branch,
+}
+
+/// The modules that one matmul of the residual stream fuses.
+struct Matrix {
+    role: Role,
+    modules: Vec<Part>,
+    is_biased: bool,
+    stays_dense: bool,
+    glu: Glu,
+}
+
+impl Matrix {
+    fn of(modules: Vec<Part>) -> Self {
+        Self { role: Role::Projection, modules, is_biased: false, stays_dense: false, glu: Glu::SwiGlu }
+    }
+
+    /// For one whose few outputs decide much, so that rounding it would save little and cost accuracy.
+    fn dense(modules: Vec<Part>) -> Self {
+        Self { stays_dense: true, ..Self::of(modules) }
+    }
+}
+
+/// The matmul that ends a block. Ranks share its inputs.
+struct RowParallel {
+    input: ValueId,
+    module: String,
+    inputs: usize,
+    own_inputs: Range<usize>,
+    is_biased: bool,
 }
 
 /// A model in the making.
@@ -117,94 +154,41 @@ impl<'a> Decoder<'a> {
         let role = if is_head { self.head_role() } else { Role::Table };
         let table = self.vocabulary(role, self.config.names.embedding, self.is_sharded());
         self.model.recipes[table.0].is_table = true;
-        self.push(Op::Embed { table, scale: 1.0, output: self.residual });
-        self.all_reduce();
+        self.push(Op::Embed { table, scale: self.config.embedding_scale, output: self.residual });
+        self.all_reduce(self.residual);
         if self.config.vision.is_some() {
             self.push(Op::Feed { port: 0, output: self.residual });
         }
         table
     }
 
-    fn layer(&mut self, index: usize, is_last: bool) {
-        let config = self.config;
-        let prefix = format!("{}{}.{index}.", config.names.prefix, config.names.layers);
-        match &config.layers[index].mixer {
-            Mixer::Attention(attention) => self.attention(&prefix, attention, is_last),
+    /// `prefix` starts the names of its tensors, and ends in a dot.
+    fn layer(&mut self, prefix: &str, layer: &Layer, is_last: bool) {
+        match &layer.mixer {
+            Mixer::Attention(attention) => self.attention(prefix, attention, is_last),
+            Mixer::DeltaNet(shape) => self.delta_net(prefix, shape, is_last),
         }
-        match &config.layers[index].mlp {
-            Mlp::Dense(mlp) => self.dense_mlp(&prefix, mlp),
+        match &layer.mlp {
+            Mlp::Dense(mlp) => self.dense_mlp(prefix, mlp),
+            Mlp::Experts(experts) => self.experts(prefix, experts),
         }
     }
 
-    fn attention(&mut self, prefix: &str, attention: &AttentionConfig, is_last: bool) {
-        let &AttentionConfig { heads, kv_heads, head_dim, mask, scale, .. } = attention;
-        let &Config { names, hidden, .. } = self.config;
-        let own_heads = self.shard.heads(attention);
-        let own_kv_heads = self.shard.kv_heads(attention);
-        let query_width = own_heads.len() * head_dim;
-
-        let norm = Some(self.rms_norm(format!("{prefix}{}", names.attention_norm), hidden));
-        let all_heads = Heads::all(heads, kv_heads, head_dim);
-        let taken = Heads { taken_queries: own_heads.clone(), taken_kv: own_kv_heads.clone(), ..all_heads };
-        let (weight, bias) =
-            self.linear(Role::Projection, hidden, &names.qkv.parts(prefix, &taken), attention.qkv_bias);
-        let qkv = self.activation(Activation::Qkv, query_width + 2 * own_kv_heads.len() * head_dim);
-        self.push(Op::Linear(Linear {
-            input: self.residual,
-            norm,
-            weight,
-            bias,
-            glu: crate::graph::Glu::SwiGlu,
-            residual: false,
-            output: qkv,
-        }));
-
-        let cache = self.model.graph.cache(mask, own_kv_heads.len(), head_dim);
-        let rotary = self.model.graph.rotary(attention.rope.rotary(head_dim, self.context));
-        let [query_norm, key_norm] = ["self_attn.q_norm", "self_attn.k_norm"]
-            .map(|module| attention.qk_norm.then(|| self.rms_norm(format!("{prefix}{module}"), head_dim)));
-        let queries = self.activation(Activation::Queries, query_width);
-        self.push(Op::Rope(Rope { qkv, query_norm, key_norm, rotary, cache, queries }));
-
-        let kv_head_of = own_heads.clone().map(|head| head / (heads / kv_heads) - own_kv_heads.start).collect();
-        let mut attn_out = self.activation(Activation::AttnOut, query_width);
-        self.push(Op::Attention(Attention { queries, cache, kv_head_of, mask, scale, output: attn_out }));
-
-        // After the last attention no row feeds another, so only the output rows go on.
-        if is_last {
-            self.residual = self.gather(self.residual);
-            attn_out = self.gather(attn_out);
+    /// After the last mixer no row feeds another, so only the output rows go on. Returns what is left of `mixed`.
+    fn narrow(&mut self, mixed: ValueId, is_last: bool) -> ValueId {
+        if !is_last {
+            return mixed;
         }
-        let own_inputs = own_heads.start * head_dim..own_heads.end * head_dim;
-        let module = format!("{prefix}{}", names.output);
-        self.row_parallel(attn_out, module, own_inputs, heads * head_dim, attention.output_bias);
+        self.residual = self.gather(self.residual);
+        self.gather(mixed)
     }
 
-    fn dense_mlp(&mut self, prefix: &str, mlp: &DenseMlp) {
-        let &Config { names, hidden, .. } = self.config;
-        let channels = self.shard.mlp_channels(mlp);
-        let [gate, up, down] = names.mlp.map(|module| format!("{prefix}{module}"));
-
-        let norm = Some(self.rms_norm(format!("{prefix}{}", names.mlp_norm), hidden));
-        let gate_up =
-            [gate, up].map(|module| Part { outputs: channels.clone(), ..Part::whole(module, mlp.intermediate) });
-        let (weight, bias) = self.linear(Role::Gated, hidden, &gate_up, mlp.bias);
-        let mlp_hidden = self.activation(Activation::MlpHidden, channels.len());
-        self.push(Op::Linear(Linear {
-            input: self.residual,
-            norm,
-            weight,
-            bias,
-            glu: crate::graph::Glu::SwiGlu,
-            residual: false,
-            output: mlp_hidden,
-        }));
-        self.row_parallel(mlp_hidden, down, channels, mlp.intermediate, mlp.bias);
-    }
-
+    /// Its gains carry the logits' scale.
     fn final_norm(&mut self) -> Norm {
-        let &Config { names, hidden, .. } = self.config;
-        self.rms_norm(format!("{}{}", names.prefix, names.norm), hidden)
+        let &Config { names, hidden, norm_offset, logit_scale, .. } = self.config;
+        let norm = self.rms_norm(format!("{}{}", names.prefix, names.norm), hidden);
+        self.model.recipes[norm.gains.0].affine = Affine::new(norm_offset, logit_scale);
+        norm
     }
 
     /// Only a sequence's last token has an output row, so the pooling is already done.
@@ -219,43 +203,52 @@ impl<'a> Decoder<'a> {
         let head = if tied { table } else { self.vocabulary(self.head_role(), names.head, false) };
         if self.is_sharded() {
             let output = self.model.graph.value(Rows::Outputs, self.model.recipes[head.0].outputs());
-            self.push(Op::Linear(Linear {
-                input,
-                norm: Some(norm),
-                weight: head,
-                bias: None,
-                glu: crate::graph::Glu::SwiGlu,
-                residual: false,
-                output,
-            }));
+            self.push(Op::Linear(Linear { norm: Some(norm), ..Linear::new(input, head, output) }));
             self.push(Op::Tap(output));
         } else {
             self.push(Op::Sample(Sample { input, norm, head }));
         }
     }
 
-    /// Projects into the residual stream. Each rank multiplies its own inputs, and only the first keeps the old stream
-    /// and adds the bias, so that the all-reduce counts them once.
-    fn row_parallel(&mut self, input: ValueId, module: String, own_inputs: Range<usize>, inputs: usize, biased: bool) {
-        let is_first = self.shard.rank == 0;
-        let modules = [Part::whole(module, self.config.hidden)];
-        let (weight, bias) = self.linear(Role::Projection, inputs, &modules, biased && is_first);
-        self.model.recipes[weight.0].inputs = own_inputs;
-        self.push(Op::Linear(Linear {
-            input,
-            norm: None,
-            weight,
-            bias,
-            glu: crate::graph::Glu::SwiGlu,
-            residual: is_first,
-            output: self.residual,
-        }));
-        self.all_reduce();
+    /// Projects the residual stream through its norm `module`. Each matmul has a norm of its own, which act-order may sort.
+    fn project(&mut self, module: String, kind: Activation, matrix: Matrix) -> ValueId {
+        let norm = Some(self.rms_norm(module, self.config.hidden));
+        let Matrix { role, modules, is_biased, stays_dense, glu } = matrix;
+        let (weight, bias) = self.linear(role, self.config.hidden, &modules, is_biased);
+        let recipe = &mut self.model.recipes[weight.0];
+        recipe.stays_dense = stays_dense;
+        let width = if role == Role::Gated { recipe.outputs() / 2 } else { recipe.outputs() };
+        let output = self.activation(kind, width);
+        self.push(Op::Linear(Linear { norm, bias, glu, ..Linear::new(self.residual, weight, output) }));
+        output
     }
 
-    fn all_reduce(&mut self) {
+    /// Ends a block, and adds its result to the residual stream: through the norm `post_norm`, if the model has such.
+    fn join(&mut self, projection: RowParallel, post_norm: String) {
+        if !self.config.has_post_norms {
+            // Only the first rank keeps the old stream, so that the all-reduce counts it once.
+            self.row_parallel(projection, self.residual, self.shard.rank == 0);
+            return self.all_reduce(self.residual);
+        }
+        let branch = self.activation(Activation::Branch, self.config.hidden);
+        self.row_parallel(projection, branch, false);
+        self.all_reduce(branch);
+        let function = Function::AddNormed(self.rms_norm(post_norm, self.config.hidden));
+        self.push(Op::Map(Map { input: branch, function, output: self.residual }));
+    }
+
+    /// Each rank multiplies its own inputs, and only the first adds the bias.
+    fn row_parallel(&mut self, projection: RowParallel, output: ValueId, residual: bool) {
+        let RowParallel { input, module, inputs, own_inputs, is_biased } = projection;
+        let modules = [Part::whole(module, self.config.hidden)];
+        let (weight, bias) = self.linear(Role::Projection, inputs, &modules, is_biased && self.shard.rank == 0);
+        self.model.recipes[weight.0].inputs = own_inputs;
+        self.push(Op::Linear(Linear { bias, residual, ..Linear::new(input, weight, output) }));
+    }
+
+    fn all_reduce(&mut self, value: ValueId) {
         if self.is_sharded() {
-            self.push(Op::AllReduce(self.residual));
+            self.push(Op::AllReduce(value));
         }
     }
 
@@ -277,8 +270,12 @@ impl<'a> Decoder<'a> {
     }
 
     fn rms_norm(&mut self, module: String, width: usize) -> Norm {
-        let gains = declare(&mut self.model.recipes, vector(module + ".weight", width));
-        Norm { gains, epsilon: self.config.epsilon }
+        let recipe = Recipe { affine: Affine::new(self.config.norm_offset, 1.0), ..vector(module + ".weight", width) };
+        Norm { gains: self.declare(recipe), epsilon: self.config.epsilon }
+    }
+
+    fn declare(&mut self, recipe: Recipe) -> WeightId {
+        declare(&mut self.model.recipes, recipe)
     }
 
     /// A matrix with a row for each of this rank's tokens, and perhaps a blank one for [`Shard::row_of`].
@@ -286,7 +283,7 @@ impl<'a> Decoder<'a> {
         let &Config { names, vocabulary, hidden, .. } = self.config;
         let whole = Part::whole(format!("{}{module}.weight", names.prefix), vocabulary);
         let recipe = Recipe::new(role, hidden, vec![Part { outputs: self.shard.tokens.clone(), ..whole }]);
-        declare(&mut self.model.recipes, Recipe { blank_outputs: has_blank.into(), stays_dense: true, ..recipe })
+        self.declare(Recipe { blank_outputs: has_blank.into(), stays_dense: true, ..recipe })
     }
 
     /// The matrix and, if there is one, the bias of some modules that share an input.
