@@ -32,7 +32,7 @@ fn compress_ptx(out: &Path) -> Result<(), Box<dyn std::error::Error>> {
 
     println!("cargo::rerun-if-changed=ptx");
     // The fastest level is for debug builds, which run this after every change to a kernel.
-    let level = if std::env::var("PROFILE")? == "release" { 6 } else { 1 };
+    let level = if std::env::var("PROFILE")? == "release" { 9 } else { 1 };
     let mut files: Vec<_> = fs::read_dir("ptx")?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<_>>()?;
     files.sort();
     let mut table = String::new();

@@ -76,7 +76,7 @@ struct Squares {
 };
 
 // A warp convolves one part of its rows, four channels to a lane. Rows past the chunk's end repeat its last input.
-INLINE void convolve_rows(const DeltaNet& op, u32 head, u32 part, Chunk chunk, RowLease lease, Prepared* rows) {
+INLINE void convolve_rows(float4 (&into)[WARP_ROWS], const DeltaNet& op, u32 head, u32 part, Chunk chunk, RowLease lease) {
     const u32 first = threadIdx.x / 32 * WARP_ROWS;
     const u32 column = threadIdx.x % 32 * 4;
     const bool exists = column < (part == VALUE ? op.value_dim : KEY_DIM);
@@ -95,8 +95,7 @@ INLINE void convolve_rows(const DeltaNet& op, u32 head, u32 part, Chunk chunk, R
         const float4 y = {convolve(taps[0], x[i].x, x[i + 1].x, x[i + 2].x, x[i + 3].x), convolve(taps[1], x[i].y, x[i + 1].y, x[i + 2].y, x[i + 3].y),
                           convolve(taps[2], x[i].z, x[i + 1].z, x[i + 2].z, x[i + 3].z), convolve(taps[3], x[i].w, x[i + 1].w, x[i + 2].w, x[i + 3].w)};
         const float factor = part == VALUE ? 1 : unit_factor(warp_reduce(dot(y, y), Sum()));
-        uint2* const into = reinterpret_cast<uint2*>(rows + first + i) + (part * KEY_DIM + column) / 4;
-        if (exists || part == VALUE) *into = {to_halves(y.x * factor, y.y * factor), to_halves(y.z * factor, y.w * factor)};
+        into[i] = {y.x * factor, y.y * factor, y.z * factor, y.w * factor};
     }
 }
 
@@ -107,6 +106,28 @@ struct Preparation {
     alignas(16) float lower[CHUNK_ROWS][CHUNK_ROWS + 4];
     float log_gammas[CHUNK_ROWS];
     float betas[CHUNK_ROWS];
+    // P's diagonal, from queries and keys that are not yet rounded. It is all of the result of a head that forgets fast, so
+    // where it nearly cancels, the norm would magnify their rounding.
+    float own_scores[CHUNK_ROWS];
+
+    __device__ __forceinline__ void convolve(const DeltaNet& op, u32 head, Chunk chunk, RowLease lease) {
+        const u32 lane = threadIdx.x % 32;
+        float4 previous[WARP_ROWS] = {};
+#pragma unroll 1
+        for (u32 part = QUERY; part <= VALUE; part++) {
+            float4 x[WARP_ROWS];
+            convolve_rows(x, op, head, part, chunk, lease);
+#pragma unroll
+            for (int i = 0; i < WARP_ROWS; i++) {
+                const u32 row = threadIdx.x / 32 * WARP_ROWS + i;
+                uint2* const into = reinterpret_cast<uint2*>(rows + row) + part * KEY_DIM / 4 + lane;
+                if (4 * lane < KEY_DIM || part == VALUE) *into = {to_halves(x[i].x, x[i].y), to_halves(x[i].z, x[i].w)};
+                const float score = part == KEY ? warp_reduce(dot(previous[i], x[i]), Sum()) : 0;
+                if (part == KEY && lane == 0) own_scores[row] = score;
+                previous[i] = x[i];
+            }
+        }
+    }
 
     // One warp does this, with a lane for each row.
     __device__ __forceinline__ void gate(const DeltaNet& op, u32 head, Chunk chunk) {
@@ -143,7 +164,8 @@ struct Preparation {
             const u32 row = 16 * down + i % 2 * 8 + threadIdx.x % 32 / 4;
             const u32 column = 16 * across + i / 2 * 8 + threadIdx.x % 4 * 2;
             const auto decayed = [&](int j) {
-                return column + j <= row ? acc[i / 2][i % 2 * 2 + j] * exp2_approx(log_gammas[row] - log_gammas[column + j]) : 0;
+                if (column + j == row) return own_scores[row];
+                return column + j < row ? acc[i / 2][i % 2 * 2 + j] * exp2_approx(log_gammas[row] - log_gammas[column + j]) : 0;
             };
             const float2 pair = {decayed(0), decayed(1)};
             if (is_keys) *reinterpret_cast<float2*>(lower[row] + column) = {betas[row] * pair.x, betas[row] * pair.y};
@@ -176,8 +198,7 @@ KERNEL(THREADS, 2) delta_prepare(const Chunked chunked) {
     const bool is_first_warp = uniform_warp() == 0;
     wait_for_previous_kernel();
     if (is_first_warp) own.gate(op, head, chunk);
-#pragma unroll 1
-    for (u32 part = QUERY; part <= VALUE; part++) convolve_rows(op, head, part, chunk, lease, own.rows);
+    own.convolve(op, head, chunk, lease);
     __syncthreads();
     own.score();
     __syncthreads();
@@ -357,7 +378,6 @@ KERNEL(THREADS, 1) delta_scan(const Chunked chunked) {
         const u32 end_row = chunk.first_row + chunk.rows;
         const u32 first_row = chunk.first_row + warp * WARP_ROWS;
         const u32 write_slot = op.leases[end_row - 1].write_slot;
-        const Chunk after_next = chunked.chunks[min(index + 2, last)];
         float4 z[WARP_ROWS];
 #pragma unroll
         for (int i = 0; i < WARP_ROWS; i++) {
@@ -365,17 +385,20 @@ KERNEL(THREADS, 1) delta_scan(const Chunked chunked) {
         }
         cp_async_wait<0>();
         __syncthreads();
-        if (Scan::STAGES == 2 && index < last) own.fetch(stage ^ 1, chunked.vectors(head, next), next.rows);
+        const u32 rows = chunk.rows;
+        chunk = next;
+        if (Scan::STAGES == 2 && index < last) own.fetch(stage ^ 1, chunked.vectors(head, chunk), chunk.rows);
+        next = chunked.chunks[min(index + 2, last)];
         if (has_values) {
             ByRow results = {};
-            state.advance(results, own.stages[stage], chunk.rows);
+            state.advance(results, own.stages[stage], rows);
 #pragma unroll
             for (int i = 0; i < CHUNK_ROWS / 2; i++) {
                 own.results[i / 4 * 8 + lane % 4 * 2 + i % 2][warp * WARP_VALUES + i % 4 / 2 * 8 + lane / 4] = results[i / 4][i % 4] * rsqrtf(KEY_DIM);
             }
         }
         __syncthreads();
-        if (Scan::STAGES == 1 && index < last) own.fetch(0, chunked.vectors(head, next), next.rows);
+        if (Scan::STAGES == 1 && index < last) own.fetch(0, chunked.vectors(head, chunk), chunk.rows);
 #pragma unroll
         for (int i = 0; i < WARP_ROWS; i++) {
             if (first_row + i < end_row) store_row(op, first_row + i, head, own.results[warp * WARP_ROWS + i], gains, z[i]);
@@ -391,7 +414,5 @@ KERNEL(THREADS, 1) delta_scan(const Chunked chunked) {
             }
             unseen = end_row;
         }
-        chunk = next;
-        next = after_next;
     }
 }

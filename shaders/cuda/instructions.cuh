@@ -195,6 +195,10 @@ INLINE u32 load_or_zero(const u32* from, bool exists) {
     return x;
 }
 
+INLINE float load_or_zero(const float* from, bool exists) {
+    return __uint_as_float(load_or_zero(reinterpret_cast<const u32*>(from), exists));
+}
+
 // One 16-byte store, which the compiler would otherwise split to save moves.
 INLINE void store_if(bool wanted, float4* into, float4 x) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(into), "f"(x.x),

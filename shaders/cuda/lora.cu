@@ -4,7 +4,7 @@
 // the distinct adapters of a tile, and a block owns the rows that have its adapter.
 //
 // module lora for sm_75 sm_80 sm_90
-#include "rows.cuh"
+#include "matrix.cuh"
 #include "step.cuh"
 
 constexpr int WARPS = 8;
@@ -85,48 +85,62 @@ struct Members {
     __device__ u32 source(u32 row) const { return first_row + (has(row) ? row : 31 - __clz(rows)); }
 };
 
-// A lane's share of one row's k-block, times the norm's gains, as f16 operands.
-struct Scaled {
-    uint4 chunks[K_BLOCK / 32];
+// A lane's share of one row's k-block as f16 operands: inputs 8t to 8t + 7 of each k-step.
+struct Operand {
+    uint4 chunks[K_STEPS];
     // What they were divided by. The norm's factor needs the whole row, and without it they might not fit in f16.
-    float peak;
+    float peak = 1;
     float squares = 0;
 
-    __device__ __forceinline__ Scaled(const Lora& op, u32 row, u32 first) {
-        float x[K_BLOCK / 32][8];
-        if (op.input.is_half) {
-#pragma unroll
-            for (int k_step = 0; k_step < K_BLOCK / 32; k_step++) chunks[k_step] = *reinterpret_cast<const uint4*>(op.input.halves(row) + first + 32 * k_step);
-            peak = 1;
-            return;
-        }
+    // `gains` are the k-block's, from the lane's first input on.
+    __device__ __forceinline__ void round(float4 (&x)[2 * K_STEPS], const float4* gains) {
         peak = 1e-20f;
 #pragma unroll
-        for (int i = 0; i < K_BLOCK / 16; i++) {
-            const u32 at = first + i / 2 * 32 + i % 2 * 4;
-            const float4 four = *reinterpret_cast<const float4*>(op.input.floats(row) + at);
-            const float4 gains = op.norm.gains ? *reinterpret_cast<const float4*>(op.norm.gains + at) : float4{1, 1, 1, 1};
-            squares += four.x * four.x + four.y * four.y + four.z * four.z + four.w * four.w;
-            reinterpret_cast<float4*>(x[i / 2])[i % 2] = {four.x * gains.x, four.y * gains.y, four.z * gains.z, four.w * gains.w};
+        for (int i = 0; i < 2 * K_STEPS; i++) {
+            const float4 gain = gains[i / 2 * 8 + i % 2];
+            squares += x[i].x * x[i].x + x[i].y * x[i].y + x[i].z * x[i].z + x[i].w * x[i].w;
+            x[i] = {x[i].x * gain.x, x[i].y * gain.y, x[i].z * gain.z, x[i].w * gain.w};
+            peak = fmaxf(fmaxf(fmaxf(peak, fabsf(x[i].x)), fmaxf(fabsf(x[i].y), fabsf(x[i].z))), fabsf(x[i].w));
         }
-#pragma unroll
-        for (int i = 0; i < K_BLOCK / 4; i++) peak = fmaxf(peak, fabsf(x[i / 8][i % 8]));
         peak = warp_reduce<4>(peak, Max());
         squares = warp_reduce<4>(squares, Sum());
-        const float inverse = 1 / peak;
+        const float inverse = rcp_approx(peak);
+        const auto pair = [&](float low, float high) { return to_halves(low * inverse, high * inverse); };
 #pragma unroll
-        for (int k_step = 0; k_step < K_BLOCK / 32; k_step++) {
-            const auto pair = [&](int j) { return to_halves(x[k_step][j] * inverse, x[k_step][j + 1] * inverse); };
-            chunks[k_step] = {pair(0), pair(2), pair(4), pair(6)};
+        for (int k_step = 0; k_step < K_STEPS; k_step++) {
+            const float4 low = x[2 * k_step];
+            const float4 high = x[2 * k_step + 1];
+            chunks[k_step] = {pair(low.x, low.y), pair(low.z, low.w), pair(high.x, high.y), pair(high.z, high.w)};
         }
     }
 };
+
+// Of two rows, in one round trip.
+INLINE void load_operands(Operand (&into)[2], const Rows& input, const u32 (&rows)[2], u32 first, const float4* gains) {
+    if (input.is_half) {
+#pragma unroll
+        for (int i = 0; i < 2 * K_STEPS; i++) {
+            into[i % 2].chunks[i / 2] = *reinterpret_cast<const uint4*>(input.halves(rows[i % 2]) + first + i / 2 * 32);
+        }
+        return;
+    }
+    float4 x[2][2 * K_STEPS];
+#pragma unroll
+    for (int i = 0; i < 4 * K_STEPS; i++) {
+        x[i % 2][i / 2] = reinterpret_cast<const float4*>(input.floats(rows[i % 2]) + first)[i / 4 * 8 + i / 2 % 2];
+    }
+    // Keeps the compiler from putting off the second row's loads.
+    __syncwarp();
+    into[0].round(x[0], gains);
+    into[1].round(x[1], gains);
+}
 
 // A x on tensor cores. A block takes 16 ranks over a slice of K, in which each warp has one k-block, so that all loads are
 // in flight at once.
 KERNEL(THREADS, 2) lora_shrink(const Lora op) {
     // After the ranks come the squares.
     __shared__ float sums[WARPS][TILE_ROWS][TILE_RANKS + 1];
+    __shared__ float4 gains[THREADS];
     const u32 warp = uniform_warp();
     const u32 g = threadIdx.x % 32 / 4;
     const u32 t = threadIdx.x % 4;
@@ -137,24 +151,28 @@ KERNEL(THREADS, 2) lora_shrink(const Lora op) {
     if (first_rank >= ranks) return wait_for_previous_kernel();
 
     const u32 first_input = (slice * WARPS + warp) * K_BLOCK + 8 * t;
-    uint4 weights[TILE_RANKS / 8][K_BLOCK / 32];
+    uint4 weights[TILE_RANKS / 8][K_STEPS];
 #pragma unroll
-    for (int i = 0; i < TILE_RANKS / 8 * K_BLOCK / 32; i++) {
+    for (int i = 0; i < TILE_RANKS / 8 * K_STEPS; i++) {
         const u32 rank = op.adapters[members.adapter].first_rank + min(first_rank + i / 4 * 8 + g, ranks - 1);
         const u32 input = first_input + i % 4 * 32;
         const float4 bits = load_or_zero(reinterpret_cast<const float4*>(op.a.row(rank) + input), input < op.a.stride);
         weights[i / 4][i % 4] = {__float_as_uint(bits.x), __float_as_uint(bits.y), __float_as_uint(bits.z), __float_as_uint(bits.w)};
     }
+    const u32 warps = min(WARPS, op.input.padded() / K_BLOCK - slice * WARPS);
+    const bool has_gains = op.norm.gains && warp < warps;
+    gains[threadIdx.x] = has_gains ? reinterpret_cast<const float4*>(op.norm.gains)[slice * THREADS + threadIdx.x] : float4{1, 1, 1, 1};
+    __syncwarp();
     wait_for_previous_kernel();
 
-    const u32 warps = min(WARPS, op.input.padded() / K_BLOCK - slice * WARPS);
     if (warp < warps) {
-        const Scaled x[2] = {{op, members.source(g), first_input}, {op, members.source(g + 8), first_input}};
+        Operand x[2];
+        load_operands(x, op.input, {members.source(g), members.source(g + 8)}, first_input, gains + 32 * warp + 2 * t);
 #pragma unroll
         for (int n = 0; n < TILE_RANKS / 8; n++) {
             float acc[4] = {};
 #pragma unroll
-            for (int k_step = 0; k_step < K_BLOCK / 32; k_step++) {
+            for (int k_step = 0; k_step < K_STEPS; k_step++) {
                 const uint4 upper = x[0].chunks[k_step];
                 const uint4 lower = x[1].chunks[k_step];
                 mma(acc, {upper.x, lower.x, upper.y, lower.y}, weights[n][k_step].x, weights[n][k_step].y);
@@ -212,19 +230,29 @@ KERNEL(THREADS, 2) lora_expand(const Lora op) {
     const auto writes = [&](int row) { return column < update.columns && members.has(row); };
     float before[TILE_ROWS];
 #pragma unroll
-    for (int row = 0; row < TILE_ROWS; row++) {
-        before[row] = __uint_as_float(load_or_zero(reinterpret_cast<const u32*>(output + row * op.output.padded()), writes(row)));
-    }
+    for (int row = 0; row < TILE_ROWS; row++) before[row] = load_or_zero(output + row * op.output.padded(), writes(row));
     // Whole tiles of ranks are filled in, with zeros past the last.
 #pragma unroll 1
     for (u32 rank = threadIdx.x / TILE_ROWS; rank / TILE_RANKS * TILE_RANKS < update.ranks; rank += TILE_RANKS) {
         const u32 row = members.source(threadIdx.x % TILE_ROWS);
         float sum = 0;
         float squares = 0;
-#pragma unroll 4
-        for (u32 slice = 0; slice < op.slices; slice++) {
-            sum += op.part(row, slice)[update.first_rank + min(rank, update.ranks - 1)];
-            squares += op.part(row, slice)[op.ranks];
+        // Enough for an input of 8,192.
+        constexpr int BATCH = 8;
+#pragma unroll 1
+        for (u32 first = 0; first < op.slices; first += BATCH) {
+            float2 loaded[BATCH];
+#pragma unroll
+            for (int i = 0; i < BATCH; i++) {
+                const float* const part = op.part(row, first + i);
+                const bool exists = first + i < op.slices && rank < update.ranks;
+                loaded[i] = {load_or_zero(part + update.first_rank + rank, exists), load_or_zero(part + op.ranks, exists)};
+            }
+#pragma unroll
+            for (int i = 0; i < BATCH; i++) {
+                sum += loaded[i].x;
+                squares += loaded[i].y;
+            }
         }
         const float factor = op.norm.gains ? op.norm.factor(squares, op.input.width) : 1;
         shrunk[rank][threadIdx.x % TILE_ROWS] = rank < update.ranks ? sum * factor * update.scale : 0;

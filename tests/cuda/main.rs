@@ -3,9 +3,13 @@
 //! `cargo xtask test` runs these with the stand-in driver on `LD_LIBRARY_PATH`.
 
 mod attention;
+mod delta_net;
+mod experts;
 mod failures;
 mod launching;
 mod limits;
+mod lora;
+mod made_up;
 mod models;
 mod op_suite;
 mod overlap;

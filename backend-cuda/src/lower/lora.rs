@@ -67,7 +67,8 @@ impl Lowering<'_> {
     /// The launches for `op`, which is the graph's number `index`.
     pub(super) fn lora(&self, index: usize, op: &graph::Lora) -> Result<Vec<Command>> {
         let ranks = most_ranks(op);
-        if ranks == 0 {
+        let column_blocks = most(op, |update| update.columns.len().div_ceil(THREADS));
+        if ranks == 0 || column_blocks == 0 {
             return Ok(Vec::new());
         }
         let rows = self.height(op.input);
@@ -91,10 +92,7 @@ impl Lowering<'_> {
             let grid = [rows.div_ceil(TILE_ROWS), blocks, op.updates.len().min(rows).min(TILE_ROWS)];
             self.launch(("lora", kernel), grid, (THREADS, 0), &lora)
         };
-        Ok(vec![
-            launch("lora_shrink", slices * ranks.div_ceil(TILE_RANKS))?,
-            launch("lora_expand", most(op, |update| update.columns.len().div_ceil(THREADS)))?,
-        ])
+        Ok(vec![launch("lora_shrink", slices * ranks.div_ceil(TILE_RANKS))?, launch("lora_expand", column_blocks)?])
     }
 
     fn lora_table(&self, id: WeightId) -> Result<Table> {
