@@ -86,12 +86,9 @@ struct Head {
         for (int i = 0; i < LANE_PAIRS; i++) {
             // The angle is an f32 product because upstream's is.
             const float angle = within_half_a_turn(__fmul_rn(position, frequencies[i]));
-            cos[i] = __cosf(angle);
-            sin[i] = __sinf(angle);
-            // A pair that does not turn gets no gain either.
-            const float gain = frequencies[i] == 0 ? 1 : op.gain;
-            gains[i] *= gain;
-            gains[i + LANE_PAIRS] *= gain;
+            // A pair that does not turn gets no gain either. Its sine is 0.
+            cos[i] = frequencies[i] == 0 ? 1 : __cosf(angle) * op.gain;
+            sin[i] = __sinf(angle) * op.gain;
 #if __CUDA_ARCH__ >= 900
             // Keeps the compiler from putting them off until after the wait.
             asm volatile("" ::"f"(cos[i]), "f"(sin[i]));
