@@ -57,6 +57,7 @@ fn microseconds_per_step(batch: usize, sampling: SamplingParams) -> Result<f64> 
         vocabulary: VOCABULARY,
         speculation_budget: 8,
         idle_cache_tokens: None,
+        drafter: None,
     };
     let backend = NullBackend { random: Random::new(1), in_flight: VecDeque::new() };
     let mut engine = Engine::new(Box::new(backend), ProgramId(0), None, config);

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use halfbyte_core::chat::Prompter;
 use halfbyte_core::checkpoint::{Document, EmbeddingConfig, Source, read_documents};
+use halfbyte_core::load::Weights;
 use halfbyte_core::models::{self, Checkpoint};
 use halfbyte_core::text::{self, Tokenizer};
 use halfbyte_core::{Error, Result};
@@ -21,6 +22,13 @@ pub enum Fetch {
     Settings,
     /// All that running it needs.
     Everything,
+}
+
+impl Fetch {
+    /// As much as `weights` need.
+    pub fn of(weights: Weights) -> Self {
+        if weights == Weights::Random { Self::Settings } else { Self::Everything }
+    }
 }
 
 /// A model's folder, with its settings read and checked.

@@ -19,6 +19,7 @@
 
 mod cached;
 mod devices;
+mod drafter;
 mod embed;
 mod engine_thread;
 mod feature;
@@ -48,7 +49,7 @@ pub use halfbyte_core::engine::FinishReason;
 pub use halfbyte_core::image::Image;
 pub use halfbyte_core::{Error, Result};
 pub use model::{Model, Prompt};
-pub use options::{Backend, KvCache, LoadOptions, Quantize};
+pub use options::{Backend, Drafter, KvCache, LoadOptions, Quantize};
 pub use reply::{Canceller, Reply};
 pub use report::Report;
 
@@ -65,7 +66,7 @@ pub mod internal {
     #[cfg(feature = "hub")]
     pub use crate::hub::DatasetFile;
     pub use crate::hub::{HubCache, fetch_media};
-    pub use crate::loader::{compile, compile_on, free_memory, load_plan, shards};
+    pub use crate::loader::{compile, compile_on, download_companions, free_memory, load_plan, shards};
     pub use crate::model::{check_grammar, encode_chat};
     pub use halfbyte_core::load::{Compiled, Summary, Weights, Workload, readable_bytes};
     pub use halfbyte_shaders::wgsl::Variant as WgpuKernels;

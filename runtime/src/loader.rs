@@ -1,5 +1,7 @@
 //! Loads a folder onto one of this machine's backends.
 
+use std::path::Path;
+
 use halfbyte_core::backend::Backend;
 use halfbyte_core::checkpoint::Method;
 use halfbyte_core::load::{Compiled, Host, LoadPlan, Weights, Workload, no_weights};
@@ -10,8 +12,23 @@ use pollster::block_on;
 use sysinfo::{Pid, Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::devices::{open_backend, open_rank};
-use crate::folder::Folder;
-use crate::{LoadOptions, Quantize, ranks};
+use crate::drafter::open_draft_model;
+use crate::folder::{Fetch, Folder};
+use crate::{Drafter, LoadOptions, Quantize, Report, ranks};
+
+/// `options`, with a folder in place of each hub id. Loading would download those too, but could not `report` it.
+pub fn download_companions(
+    options: &LoadOptions,
+    cache: Option<&Path>,
+    fetch: Fetch,
+    report: &mut dyn FnMut(Report<'_>),
+) -> Result<LoadOptions> {
+    let mut options = options.clone();
+    if let Some(Drafter::Model(path)) = options.drafter.as_mut().filter(|_| !options.no_speculation) {
+        *path = Folder::open_in(cache, path, fetch, report)?.path().into();
+    }
+    Ok(options)
+}
 
 /// Each rank's part of the model.
 pub fn shards(folder: &Folder, options: &LoadOptions) -> Result<Vec<Shard>> {
@@ -26,9 +43,12 @@ pub fn load_plan<'a>(
     weights: Weights,
     shard: &Shard,
 ) -> Result<Option<LoadPlan<'a>>> {
-    let Some(mut load_plan) = block_on(LoadPlan::of_rank(folder.source(), &folder.checkpoint, weights, shard))? else {
-        return Ok(None);
-    };
+    let load_plan = block_on(LoadPlan::of_rank(folder.source(), &folder.checkpoint, weights, shard))?;
+    load_plan.map(|load_plan| with_formats(load_plan, folder, options)).transpose()
+}
+
+/// Checks and sets the formats that `options` name.
+fn with_formats<'a>(mut load_plan: LoadPlan<'a>, folder: &Folder, options: &LoadOptions) -> Result<LoadPlan<'a>> {
     let found = load_plan.plan.method().map_or("hf", Method::name);
     if let Some(claimed) = options.model_format.as_ref().filter(|claimed| !claimed.eq_ignore_ascii_case(found)) {
         let problem = format!("--model-format says `{claimed}`, but the tensors are `{found}`; leave the flag out");
@@ -40,7 +60,7 @@ pub fn load_plan<'a>(
         None => {}
     }
     load_plan.set_kv_format(options.kv_format());
-    Ok(Some(load_plan))
+    Ok(load_plan)
 }
 
 /// Loads a model onto the backend that `options` ask for.
@@ -85,13 +105,28 @@ fn compile_shard(
     shard: &Shard,
     open: impl FnOnce() -> Result<(Box<dyn Backend>, Host)>,
 ) -> Result<Compiled> {
-    let mut plan = load_plan(folder, options, workload.weights, shard)?.ok_or_else(|| no_weights(folder.source()))?;
     let workload = Workload { no_speculation: workload.no_speculation || options.no_speculation, ..workload };
+    let weights = workload.weights;
+    let draft = match options.drafter.as_ref().filter(|_| !workload.no_speculation) {
+        Some(Drafter::Model(path)) if shard.rank == 0 => Some(open_draft_model(folder, path, weights)?),
+        _ => None,
+    };
+    let plan = block_on(LoadPlan::of_rank(folder.source(), &folder.checkpoint, weights, shard))?;
+    let mut plan = plan.ok_or_else(|| no_weights(folder.source()))?;
+    if let Some(draft) = &draft {
+        block_on(plan.add_draft_model(draft.source(), &draft.checkpoint, weights))?;
+    }
+    let mut plan = with_formats(plan, folder, options)?;
     let (backend, host) = open()?;
     if options.int8_embedding {
         plan.round_embedding(&*backend);
     }
-    block_on(plan.compile(backend, workload, Host { context: options.session_len.map(usize::from), ..host }))
+    let host = Host { context: options.session_len.map(usize::from), ..host };
+    let mut compiled = block_on(plan.compile(backend, workload, host))?;
+    if options.drafter.is_some() && workload.no_speculation {
+        compiled.summary.notices.push("--draft-model changes nothing: speculation is off".into());
+    }
+    Ok(compiled)
 }
 
 /// The memory that this process can still take: the system's, within any cgroup limit. `None` where that is unknown.

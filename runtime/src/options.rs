@@ -1,6 +1,7 @@
 //! What a caller can ask for. Every default is what the model's own files say.
 
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 
 use halfbyte_core::kv::KvFormat;
 
@@ -25,7 +26,9 @@ pub struct LoadOptions {
     pub int8_embedding: bool,
     /// How keys and values are kept.
     pub kv_cache: KvCache,
-    /// Switches off prompt-lookup speculation, which changes only the speed.
+    /// Drafts tokens for the model to verify, wherever that pays. It changes only the speed.
+    pub drafter: Option<Drafter>,
+    /// Switches off speculation, by prompt lookup or by a drafter. It changes only the speed.
     pub no_speculation: bool,
     #[doc(hidden)]
     pub cpu_kernels: Option<halfbyte_cpu::Kernels>,
@@ -68,6 +71,16 @@ pub enum Backend {
     Cpu,
     /// Slow scalar code that defines the right answer.
     Reference,
+}
+
+/// What drafts tokens, beside prompt lookup.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Drafter {
+    /// A smaller model with the same tokenizer: a folder, or a hub id.
+    Model(PathBuf),
+    /// The multi-token prediction head in the model's own folder, as Qwen3.5 has.
+    Mtp,
 }
 
 /// How the KV cache stores keys and values.

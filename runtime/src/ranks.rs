@@ -62,8 +62,8 @@ pub fn start(
         let load = Arc::clone(&load);
         let announce = announce.clone();
         let work = move || match guarded(&communicator, || load(&shard, communicator.clone())) {
-            Ok(Compiled { mut backend, program, vision_encoder, pooler, summary }) => {
-                announce.send((rank, Ok((program, vision_encoder, pooler, summary)))).ok();
+            Ok(Compiled { mut backend, program, vision_encoder, pooler, drafter, summary }) => {
+                announce.send((rank, Ok((program, vision_encoder, pooler, drafter, summary)))).ok();
                 for job in inbox {
                     job(&mut *backend);
                 }
@@ -79,11 +79,11 @@ pub fn start(
     for (rank, (program, ..)) in all.ranks.iter_mut().zip(&loaded) {
         rank.program = program.id;
     }
-    let (program, vision_encoder, pooler, first) = loaded.remove(0);
+    let (program, vision_encoder, pooler, drafter, first) = loaded.remove(0);
     all.has_head = first.has_head;
     let mut summary = loaded.into_iter().map(|(.., summary)| summary).fold(first, join_summaries);
     summary.device = format!("{} ranks: {}", all.ranks.len(), summary.device);
-    Ok(Compiled { backend: Box::new(all), program, vision_encoder, pooler, summary })
+    Ok(Compiled { backend: Box::new(all), program, vision_encoder, pooler, drafter, summary })
 }
 
 /// An error or a panic in `work` fails the group, so that no other rank waits for this one.
@@ -157,7 +157,7 @@ impl Ranks {
                 pollster::block_on(backend.read(ticket))
             }
         };
-        // Any other program is the vision tower, which only the first rank has.
+        // Any other program is the vision tower or a drafter, which only the first rank has.
         if program != self.ranks[0].program {
             return Ok(self.ask(vec![task(program, step.clone())])?.remove(0));
         }

@@ -24,13 +24,14 @@ TREATMENTS = {
         --rope-scaling '{"rope_type":"yarn","factor":4.0}'; --hf-overrides '{"a": 1}'; --hf-overrides.a.b 1;
         --mm-processor-kwargs '{"max_dynamic_patch": 4}'; --default-chat-template-kwargs '{"enable_thinking": false}';
         --allowed-origins '["*"]'; --allow-credentials; --tokenizer-mode auto; --load-format safetensors; -dp 1;
-        --tool-call-parser hermes; --device cuda; --quant-policy int8; --cp 1; --node-rank 0; --role Hybrid""",
+        --tool-call-parser hermes; --device cuda; --quant-policy int8; --cp 1; --node-rank 0; --role Hybrid;
+        --speculative-config '{"method": "mtp"}'; -sc '{"method": "ngram"}'; --speculative-algorithm qwen3_5_mtp""",
     ("serve", "notice"): """
         --enable-auto-tool-choice; --enable-reasoning; --reasoning-parser deepseek_r1; --dtype bfloat16; --seed 0;
         --max-log-len 0; --disable-fastapi-docs; --communicator nccl; --disable-metrics; --disable-log-requests;
         --enable-expert-parallel; --mm-encoder-tp-mode data; --async-scheduling; --no-enable-prefix-caching;
         --limit-mm-per-prompt.video 0; --limit-mm-per-prompt '{"image":2}'; --language-model-only; --swap-space 16;
-        --speculative-config '{"method": "mtp"}'; --distributed-executor-backend mp; --mm-processor-cache-type shm;
+        --speculative-config '{"method": "eagle"}'; --distributed-executor-backend mp; --mm-processor-cache-type shm;
         -O3; -cc.mode=3; --runner pooling; --speculative-algorithm eagle3; --allow-methods GET POST; --async 0""",
     ("serve", "refused"): """
         --ssl; --quantization fp8; --kv-cache-dtype fp8; --pipeline-parallel-size 2; --data-parallel-size 4;

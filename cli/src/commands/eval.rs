@@ -174,7 +174,7 @@ impl Scorer {
         let (engine, summary) = load_engine(
             &folder.clone().with_head(),
             options,
-            Workload { kv_tokens: Some(tokens), ..Workload::default() },
+            Workload { kv_tokens: Some(tokens), no_speculation: true, ..Workload::default() },
         )?;
         let context = summary.context;
         ensure!(

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
-use halfbyte::internal::{Fetch, Folder, HubCache, expand_home};
+use halfbyte::LoadOptions;
+use halfbyte::internal::{Fetch, Folder, HubCache, download_companions, expand_home};
 
 use crate::console;
 
@@ -25,6 +26,12 @@ impl HubFlags {
             None => {}
         }
         Ok(Folder::open_in(self.cache.download_dir.as_deref(), &model, Fetch::Everything, &mut console::reporter())?)
+    }
+
+    /// Fetches the other folders that `options` name, into the same cache.
+    pub fn download_companions(&self, options: &LoadOptions) -> Result<LoadOptions> {
+        let cache = self.cache.download_dir.as_deref();
+        Ok(download_companions(options, cache, Fetch::Everything, &mut console::reporter())?)
     }
 }
 

@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
-use halfbyte::internal::{Fetch, Folder, Summary, Weights, WgpuKernels, Workload, compile};
+use halfbyte::internal::{Fetch, Folder, Summary, Weights, WgpuKernels, Workload, compile, download_companions};
 use halfbyte::{Backend, KvCache, LoadOptions, Quantize};
 use halfbyte_core::engine::Engine;
 use halfbyte_cpu::Kernels;
 
-use super::Usage;
+use super::{Usage, speculation};
 use crate::console;
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -90,7 +90,10 @@ pub struct LoadFlags {
     /// lmdeploy's spelling of --kv-cache: the bits, or 0 for f16
     #[arg(long, value_name = "BITS", hide = true)]
     quant_policy: Option<String>,
-    /// Never draft tokens where an answer repeats earlier text; this changes only the speed
+    /// A smaller model that drafts tokens where that pays, or `mtp` for Qwen3.5's own head; answers stay the same
+    #[arg(long, value_name = "MODEL")]
+    draft_model: Option<PathBuf>,
+    /// Never draft tokens, even where an answer repeats earlier text; this changes only the speed
     #[arg(long)]
     no_speculation: bool,
     /// Fail unless the tensors have this format; it is detected either way
@@ -124,6 +127,7 @@ impl LoadFlags {
         options.int8_embedding = self.embedding.is_some();
         options.kv_cache = self.kv_cache()?;
         options.model_format.clone_from(&self.model_format);
+        options.drafter = self.draft_model.clone().map(speculation::drafter);
         options.no_speculation = self.no_speculation;
         options.cpu_kernels = self.cpu_kernels;
         options.wgpu_kernels = self.wgpu_kernels;
@@ -157,13 +161,13 @@ impl LoadFlags {
 
 /// Finds or downloads as much of a model as `weights` need.
 pub fn open_folder(model: &Path, weights: Weights) -> Result<Folder> {
-    let fetch = if weights == Weights::Random { Fetch::Settings } else { Fetch::Everything };
-    Ok(Folder::open(model, fetch, &mut console::reporter())?)
+    Ok(Folder::open(model, Fetch::of(weights), &mut console::reporter())?)
 }
 
 /// Loads an engine for this thread to drive, and says how it runs.
 pub fn load_engine(folder: &Folder, options: &LoadOptions, workload: Workload) -> Result<(Engine, Summary)> {
-    let (engine, summary) = compile(folder, options, workload)?.into_engine();
+    let options = download_companions(options, None, Fetch::of(workload.weights), &mut console::reporter())?;
+    let (engine, summary) = compile(folder, &options, workload)?.into_engine();
     for notice in &summary.notices {
         console::notice(notice);
     }

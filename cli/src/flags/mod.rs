@@ -8,6 +8,7 @@ mod load;
 mod model;
 mod sampling;
 mod serving;
+mod speculation;
 
 use clap::builder::RangedU64ValueParser;
 

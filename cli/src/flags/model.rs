@@ -7,6 +7,7 @@ use halfbyte::internal::{Folder, Workload, check_built_in};
 use halfbyte_core::models::Checkpoint;
 
 use super::json::{Object, merged, object};
+use super::speculation::SpeculationFlags;
 use super::{HubFlags, LoadFlags, Usage};
 use crate::{chat_template, console};
 
@@ -16,6 +17,8 @@ pub struct ModelFlags {
     pub load: LoadFlags,
     #[command(flatten)]
     hub: HubFlags,
+    #[command(flatten)]
+    speculation: SpeculationFlags,
     /// Jinja or lmdeploy's JSON, to use in place of the model's chat template
     #[arg(long, value_name = "FILE")]
     chat_template: Option<String>,
@@ -44,6 +47,7 @@ impl ModelFlags {
     /// Finds or downloads the model, and changes its settings as asked.
     pub fn folder(&self) -> Result<Folder> {
         self.check()?;
+        self.speculation.show_notices();
         let template = self.chat_template.as_deref().map(chat_template::Choice::read).transpose()?;
         let mut folder = self.hub.open(self.load.model.clone())?;
         if !self.hf_overrides.is_empty() {
@@ -64,6 +68,8 @@ impl ModelFlags {
     pub fn load(&self, folder: &Folder, workload: Workload) -> Result<Model> {
         let mut options = self.load.options()?;
         options.eager = self.eager_mode;
+        options.drafter = options.drafter.or(self.speculation.drafter().unwrap_or_default());
+        let options = self.hub.download_companions(&options)?;
         let model = Model::from_folder(folder, &options, workload, console::reporter())?;
         if self.eager_mode && model.backend() != "cuda" {
             console::notice("--eager-mode changes nothing: only CUDA records graphs");

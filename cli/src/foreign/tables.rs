@@ -60,10 +60,7 @@ const ENGINE: &[Row] = &[
         Notice("--tp has one way to split a model and join its ranks"),
     ),
     ("numa-bind numa-bind-nodes=* numa-bind-cpus=*", Notice("threads keep the affinity that numactl gives them")),
-    (
-        "speculative-config= speculative-algorithm= speculative-draft-model= speculative-num-draft-tokens=",
-        Notice("drafts come from prompt lookup"),
-    ),
+    ("speculative-num-draft-tokens=", Notice("each draft is as long as pays")),
     ("reasoning-parser= enable-reasoning", Notice("the format of thinking is read from the tokenizer")),
     ("runner= task=", Notice("the model's folder says whether it generates or embeds")),
     ("language-model-only", Notice("a vision model's tower is always loaded")),

@@ -29,6 +29,8 @@ pub struct Results<'a> {
     pub sampled: Vec<RowOutput>,
     /// An embedding model's rows before the final norm, with what makes vectors of them.
     pub tapped: Option<(Vec<f32>, &'a Pooler)>,
+    /// For an MTP head, every row of the step before the final norm.
+    pub hidden: Option<Vec<f32>>,
 }
 
 impl Results<'_> {

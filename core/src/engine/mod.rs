@@ -3,6 +3,7 @@
 mod batch;
 mod config;
 mod draft;
+mod drafter;
 mod logprobs;
 mod memory;
 mod pooler;
@@ -13,10 +14,12 @@ mod sequence;
 mod shares;
 mod vision;
 
-pub use config::EngineConfig;
+pub use config::{DrafterConfig, EngineConfig, MtpNorms};
+pub use draft::DraftCosts;
+pub use drafter::DraftStats;
 pub use logprobs::Logprobs;
 pub use memory::{SNAPSHOTS_PER_SEQUENCE, max_sequences, page_quota};
-pub use pooler::Pooler;
+pub use pooler::{HostNorm, Pooler};
 pub use request::{EMBEDS_ONLY, Event, FinishReason, GroupId, Prompt, Request, RequestId};
 pub use scheduler::EngineStats;
 pub use vision::VisionEncoder;
@@ -34,6 +37,9 @@ use scheduler::Scheduler;
 pub struct Engine {
     backend: Box<dyn Executor>,
     program: ProgramId,
+    draft_program: Option<ProgramId>,
+    /// Whether each step's last tap is for an MTP head.
+    taps_hidden: bool,
     vision_encoder: Option<VisionEncoder>,
     pooler: Option<Pooler>,
     scheduler: Scheduler,
@@ -54,6 +60,8 @@ impl Engine {
         Self {
             backend,
             program,
+            draft_program: config.drafter.as_ref().map(|drafter| drafter.program),
+            taps_hidden: config.drafter.as_ref().is_some_and(|drafter| drafter.mtp.is_some()),
             vision_encoder,
             pooler: None,
             scheduler: Scheduler::new(config),
@@ -127,14 +135,27 @@ impl Engine {
 
     async fn submit_and_read(&mut self) -> Result<Vec<(RequestId, Event)>> {
         self.scheduler.started.clear();
+        self.draft().await?;
         while let Some(batch) = self.scheduler.schedule() {
             self.submit(batch).await?;
         }
         self.idle = self.in_flight.is_empty();
         let Some(ticket) = self.in_flight.pop_front() else { return Ok(Vec::new()) };
         let mut output = self.backend.read(ticket).await?;
+        let hidden = output.taps.pop_if(|_| self.taps_hidden);
         let tapped = output.taps.pop().zip(self.pooler.as_ref());
-        Ok(self.scheduler.advance(Results { sampled: output.row_outputs, tapped }))
+        Ok(self.scheduler.advance(Results { sampled: output.row_outputs, tapped, hidden }))
+    }
+
+    /// Runs a round of the drafter, if there is one and it pays.
+    async fn draft(&mut self) -> Result<()> {
+        let Some(program) = self.draft_program else { return Ok(()) };
+        self.scheduler.start_drafts();
+        while let Some(step) = self.scheduler.schedule_drafts() {
+            let ticket = self.backend.submit(program, &step)?;
+            self.scheduler.advance_drafts(&self.backend.read(ticket).await?);
+        }
+        Ok(())
     }
 
     async fn submit(&mut self, Batch { mut step, image_slices, .. }: Batch) -> Result<()> {

@@ -10,11 +10,13 @@ use std::collections::VecDeque;
 
 use super::batch::{Batch, Budget, Results};
 use super::config::EngineConfig;
+use super::drafter::{DraftStats, Drafter};
 use super::memory::{SequenceMemory, longest_sequence, max_sequences};
 use super::request::{Event, Request, RequestId};
 use super::sequence::Sequence;
 use super::shares::Shares;
 use crate::sampling::TokenMask;
+use crate::step::{Output, Step};
 use crate::{Error, Result};
 
 /// A prefill that needs more steps than this is a long one.
@@ -23,6 +25,7 @@ const LONG_PREFILL_STEPS: usize = 4;
 pub struct Scheduler {
     config: EngineConfig,
     memory: SequenceMemory,
+    drafter: Option<Drafter>,
     waiting: VecDeque<Sequence>,
     /// The oldest first, as [`Self::rank_running`] counts age.
     running: Vec<Sequence>,
@@ -43,7 +46,7 @@ pub struct EngineStats {
     pub waiting: usize,
     /// Running requests that wait for a grammar's mask.
     pub awaiting_masks: usize,
-    /// KV pages that they hold, over all pools.
+    /// KV pages that they hold, over all pools, a drafter's included.
     pub held_pages: usize,
     /// Slots of recurrent state that they hold.
     pub held_slots: usize,
@@ -53,6 +56,10 @@ pub struct EngineStats {
     pub preemptions: u64,
     /// Tiles of images that have gone through the vision tower, since the start.
     pub encoded_tiles: u64,
+    /// Steps of the model, since the start.
+    pub steps: u64,
+    /// What a draft model or an MTP head has done.
+    pub drafter: DraftStats,
 }
 
 impl Scheduler {
@@ -62,6 +69,7 @@ impl Scheduler {
         }
         Self {
             memory: SequenceMemory::new(&config.pools, &config.limits, config.idle_cache_tokens),
+            drafter: config.drafter.take().map(|drafter| Drafter::new(drafter, config.idle_cache_tokens)),
             config,
             waiting: VecDeque::new(),
             running: Vec::new(),
@@ -82,7 +90,7 @@ impl Scheduler {
     pub fn cancel(&mut self, id: RequestId) {
         self.waiting.retain(|sequence| sequence.id != id);
         if let Some(index) = self.running.iter().position(|sequence| sequence.id == id) {
-            self.running.remove(index).release(&mut self.memory);
+            release(&mut self.running.remove(index), &mut self.memory, &mut self.drafter);
         }
     }
 
@@ -93,16 +101,50 @@ impl Scheduler {
     }
 
     pub fn stats(&self) -> EngineStats {
+        let memories = [&self.memory].into_iter().chain(self.drafter.as_ref().map(Drafter::memory));
         EngineStats {
             requests: self.waiting.len() + self.running.len(),
             waiting: self.waiting.len(),
             awaiting_masks: self.running.iter().filter(|sequence| sequence.sampler.awaits_mask()).count(),
-            held_pages: self.memory.held_pages(),
-            held_slots: self.memory.held_slots(),
+            held_pages: memories.clone().map(SequenceMemory::held_pages).sum(),
+            held_slots: memories.map(SequenceMemory::held_slots).sum(),
             reused_tokens: self.reused_tokens,
             preemptions: self.preemptions,
             encoded_tiles: 0,
+            steps: self.steps_scheduled,
+            drafter: self.drafter.as_ref().map(|drafter| drafter.stats).unwrap_or_default(),
         }
+    }
+
+    /// Starts a round of the drafter, if no step is in flight. [`Self::schedule_drafts`] then gives its steps.
+    pub fn start_drafts(&mut self) {
+        let max_tokens = self.max_draft();
+        if let Some(drafter) = self.drafter.as_mut().filter(|_| self.steps_scheduled == self.steps_read) {
+            drafter.start(&mut self.running, max_tokens);
+        }
+    }
+
+    /// The round's next step, whose output goes to [`Self::advance_drafts`] at once.
+    pub fn schedule_drafts(&mut self) -> Option<Step> {
+        self.drafter.as_mut()?.schedule(&self.running)
+    }
+
+    pub fn advance_drafts(&mut self, output: &Output) {
+        if let Some(drafter) = &mut self.drafter {
+            drafter.advance(&mut self.running, output);
+        }
+    }
+
+    /// The longest draft for any one sequence. Rows for speculation are shared evenly, and only while no request waits.
+    fn max_draft(&self) -> usize {
+        let rows = if self.waiting.is_empty() { self.config.speculation_budget / self.running.len().max(1) } else { 0 };
+        rows.min(self.config.limits.rows).saturating_sub(1).min(self.memory.draft_room())
+    }
+
+    /// Whether the drafter waits for the steps in flight, since it needs each sequence's last token.
+    fn drafter_awaits_results(&mut self) -> bool {
+        let max_tokens = self.max_draft();
+        self.drafter.as_ref().is_some_and(|drafter| drafter.has_orders(&mut self.running, max_tokens))
     }
 
     /// The next step, unless there is no work, or a result must be read first. Every step that it returns is submitted,
@@ -111,6 +153,9 @@ impl Scheduler {
         let steps_in_flight = (self.steps_scheduled - self.steps_read) as usize;
         // Steps that went ahead without a sequence that awaits its result would slow it by the whole depth.
         if steps_in_flight >= self.config.limits.steps_in_flight || self.running.iter().any(Sequence::awaits_result) {
+            return None;
+        }
+        if steps_in_flight > 0 && self.drafter_awaits_results() {
             return None;
         }
         self.share_batch();
@@ -180,9 +225,7 @@ impl Scheduler {
         let yields = is_long && (younger > 0 || self.next_waiting(false).is_some());
         let rows = row_budget(limits.rows - batch.step.tokens.len(), younger, yields);
         let output_rows = row_budget(limits.output_rows - batch.step.output_rows.len(), younger, yields);
-        // Rows for speculation are shared evenly, and only while no request waits for one.
-        let speculative = if self.waiting.is_empty() { self.config.speculation_budget / self.running.len() } else { 0 };
-        Budget { rows, output_rows, draft_rows: speculative.min(rows).min(output_rows).saturating_sub(1) }
+        Budget { rows, output_rows, draft_rows: self.max_draft().min(rows.min(output_rows).saturating_sub(1)) }
     }
 
     fn is_long(&self, sequence: &Sequence) -> bool {
@@ -197,7 +240,7 @@ impl Scheduler {
     }
 
     fn preempt(&mut self, mut sequence: Sequence) {
-        sequence.release(&mut self.memory);
+        release(&mut sequence, &mut self.memory, &mut self.drafter);
         self.waiting.push_front(sequence);
         self.preemptions += 1;
     }
@@ -252,15 +295,28 @@ impl Scheduler {
         let step = self.steps_read;
         self.steps_read += 1;
         let mut events = Vec::with_capacity(results.sampled.len());
+        let may_draft = self.running.len() <= self.config.speculation_budget / 2;
         self.running.retain_mut(|sequence| {
             let id = sequence.id;
-            let report = |event| events.push((id, event));
-            let Some(last) = sequence.advance(step, &mut results, &mut self.memory, report) else { return true };
+            let rows = sequence.rows_in(step);
+            let last = sequence.advance(step, &mut results, &mut self.memory, |event| events.push((id, event)));
+            if let Some((drafter, rows)) = self.drafter.as_mut().zip(rows) {
+                drafter.follow(sequence, &rows, &results, may_draft);
+            }
+            let Some(last) = last else { return true };
             events.push((id, last));
-            sequence.release(&mut self.memory);
+            release(sequence, &mut self.memory, &mut self.drafter);
             false
         });
         events
+    }
+}
+
+/// Takes back what a sequence holds of the model's memory and of the drafter's.
+fn release(sequence: &mut Sequence, memory: &mut SequenceMemory, drafter: &mut Option<Drafter>) {
+    sequence.release(memory);
+    if let Some(drafter) = drafter {
+        drafter.release(sequence.id);
     }
 }
 

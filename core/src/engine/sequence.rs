@@ -4,20 +4,23 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::batch::{Batch, Budget, Results};
-use super::draft::PromptLookup;
+use super::draft::{PromptLookup, StepRows};
 use super::logprobs::Logprobs;
 use super::memory::{Allocation, SequenceMemory};
 use super::request::{Event, FinishReason, GroupId, Prompt, Request, RequestId};
 use super::sampler::Sampler;
 use super::vision::ImageSlice;
-use crate::step::{OutputRow, PendingToken, RowOutput};
+use crate::step::{OutputRow, PAGE_TOKENS, PendingToken, RowOutput};
 use crate::{Error, TokenId};
 
 /// A sequence's part of a step that has been submitted and not read.
 struct ScheduledSpan {
     /// See [`Batch::number`].
     step: u64,
-    start: usize,
+    /// The first of its rows in that step.
+    first_row: usize,
+    /// Without the draft's.
+    positions: Range<usize>,
     /// Its output rows in that step. The draft's come last.
     output_rows: Range<usize>,
     /// Whether it reaches the sequence's last token, and so samples a new one.
@@ -31,6 +34,8 @@ pub struct Sequence {
     /// How many older sequences of its group run.
     pub rank: usize,
     pub sampler: Sampler,
+    /// A drafter's tokens for its next span to verify.
+    pub offered: Vec<TokenId>,
     /// The prompt, and then every token of the answer that the host has read.
     content: Prompt,
     /// The length at which the answer ends.
@@ -56,6 +61,7 @@ impl Sequence {
             group: request.group,
             rank: 0,
             sampler: Sampler::new(&request),
+            offered: Vec::new(),
             max_length: request.prompt.len().saturating_add(request.max_tokens).min(context),
             allocation: Allocation::new(request.prompt.len(), request.adapter),
             content: Prompt { tokens: request.prompt, tiles: request.tiles },
@@ -67,6 +73,21 @@ impl Sequence {
             lookup: PromptLookup::default(),
             has_results: false,
         }
+    }
+
+    pub fn content(&self) -> &Prompt {
+        &self.content
+    }
+
+    /// The most tokens that its answer can still get, beyond pending ones.
+    pub fn tokens_left(&self) -> usize {
+        self.max_length.saturating_sub(self.length())
+    }
+
+    /// Its rows in step number `step`, if that is its oldest in flight.
+    pub fn rows_in(&self, step: u64) -> Option<StepRows> {
+        let span = self.in_flight.front().filter(|span| span.step == step)?;
+        Some(StepRows { first_row: span.first_row, positions: span.positions.clone(), draft_rows: span.draft.len() })
     }
 
     pub fn has_spans_in_flight(&self) -> bool {
@@ -88,7 +109,7 @@ impl Sequence {
     }
 
     /// Its length, counting pending tokens.
-    fn length(&self) -> usize {
+    pub fn length(&self) -> usize {
         self.content.tokens.len() + self.pending_count()
     }
 
@@ -135,6 +156,7 @@ impl Sequence {
     pub fn release(&mut self, memory: &mut SequenceMemory) {
         memory.release(&mut self.allocation);
         self.in_flight.clear();
+        self.offered.clear();
         self.scheduled = 0;
     }
 
@@ -151,7 +173,7 @@ impl Sequence {
         }
         let samples = end == length;
         let is_decoding = samples && positions.len() == 1;
-        let draft = if is_decoding { self.draft(budget.draft_rows.min(memory.draft_room())) } else { Vec::new() };
+        let draft = if is_decoding { self.draft(budget.draft_rows) } else { Vec::new() };
 
         let first_row = batch.step.tokens.len();
         let first_output_row = batch.step.output_rows.len();
@@ -173,7 +195,8 @@ impl Sequence {
         let output_rows = first_output_row..batch.step.output_rows.len();
         self.in_flight.push_back(ScheduledSpan {
             step: batch.number,
-            start: positions.start,
+            first_row,
+            positions,
             output_rows,
             samples,
             draft,
@@ -203,14 +226,34 @@ impl Sequence {
     /// Up to `max_rows` tokens that may follow its last. Each is sampled after as in a step of its own, and counts only
     /// if all before it were right, so the answer does not change.
     fn draft(&mut self, max_rows: usize) -> Vec<TokenId> {
+        let max_rows = max_rows.min(self.draft_room());
+        let mut offered = std::mem::take(&mut self.offered);
+        if offered.is_empty() {
+            return self.look_up(max_rows);
+        }
+        offered.truncate(max_rows);
+        offered
+    }
+
+    /// The longest draft that its next span could verify.
+    pub fn draft_room(&self) -> usize {
+        let length = self.length();
+        let is_decoding = self.scheduled + 1 == length;
         let owes_logits = self.logits_from != usize::MAX;
-        if max_rows == 0 || owes_logits || self.sampler.is_guided() {
+        if !is_decoding || owes_logits || self.sampler.is_guided() {
+            return 0;
+        }
+        // A draft stays within the sequence's last page, so that it never takes one from another.
+        length.next_multiple_of(PAGE_TOKENS).min(self.max_length - 1).saturating_sub(length)
+    }
+
+    /// Prompt lookup's draft.
+    pub fn look_up(&mut self, max_rows: usize) -> Vec<TokenId> {
+        if max_rows == 0 {
             return Vec::new();
         }
-        // A draft stays within the sequence's pages, so that it never takes one from another.
-        let room = self.allocation.end().min(self.max_length - 1).saturating_sub(self.length());
         let pending = self.pending_count();
-        self.lookup.draft(&self.content.tokens, pending, max_rows.min(room))
+        self.lookup.draft(&self.content.tokens, pending, max_rows)
     }
 
     /// Takes its share of the results of step number `step`. Returns the event that ends it, if it is over.
@@ -222,8 +265,8 @@ impl Sequence {
         mut report: impl FnMut(Event),
     ) -> Option<Event> {
         let span = self.in_flight.pop_front_if(|span| span.step == step)?;
-        if !self.has_results && span.start > 0 {
-            report(Event::Reused(span.start));
+        if !self.has_results && span.positions.start > 0 {
+            report(Event::Reused(span.positions.start));
         }
         self.has_results = true;
         let own_rows = span.output_rows.clone();

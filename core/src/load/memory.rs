@@ -40,10 +40,25 @@ impl FreeMemory {
     }
 }
 
+/// A pool of pages that is to be sized.
+#[derive(Clone, Copy)]
+pub struct WantedPool {
+    pub pool: CachePool,
+    /// The most tokens that it has any use for.
+    pub useful_tokens: usize,
+}
+
+impl WantedPool {
+    /// For each of a graph's pools.
+    pub fn of(pools: &[CachePool], useful_tokens: usize) -> impl Iterator<Item = Self> {
+        pools.iter().map(move |&pool| Self { pool, useful_tokens })
+    }
+}
+
 /// The memory that is left for the KV cache.
 pub struct KvBudget {
     bytes: u64,
-    pools: Vec<(CachePool, PoolNeeds)>,
+    pools: Vec<(WantedPool, PoolNeeds)>,
     /// The most sequences that run at once.
     sequences: usize,
     /// A page of each pool, or the most that [`Self::require`] has promised.
@@ -56,7 +71,7 @@ impl KvBudget {
         free: FreeMemory,
         weight_bytes: u64,
         needs: &MemoryNeeds,
-        pools: &[CachePool],
+        pools: &[WantedPool],
         sequences: usize,
         size: Option<CacheSize>,
     ) -> Result<Self> {
@@ -136,8 +151,10 @@ impl KvBudget {
 
     /// How many of `tokens` each pool holds: all of them, or under a window at most each sequence's quota.
     fn held_tokens(&self, tokens: usize, sequences: usize) -> impl Iterator<Item = usize> + Clone {
-        let quotas = self.pools.iter().map(|&(pool, _)| page_quota(pool).saturating_mul(PAGE_TOKENS));
-        quotas.map(move |quota| tokens.min(quota.saturating_mul(sequences)))
+        self.pools.iter().map(move |&(WantedPool { pool, useful_tokens }, _)| {
+            let quota = page_quota(pool).saturating_mul(PAGE_TOKENS);
+            tokens.min(quota.saturating_mul(sequences)).min(useful_tokens)
+        })
     }
 
     fn pool_tokens(&self, context: usize, shared_tokens: usize) -> impl Iterator<Item = usize> + Clone {
@@ -211,6 +228,7 @@ mod tests {
         let pool = PoolNeeds { bytes_per_token: 100_000, max_tokens: usize::MAX };
         let needs = MemoryNeeds { working_bytes: 200_000_000, pools: vec![pool; windows.len()] };
         let pools = Vec::from_iter(windows.iter().map(|&window| CachePool { window }));
+        let pools = Vec::from_iter(WantedPool::of(&pools, usize::MAX));
         KvBudget::new(FreeMemory::Device(free_bytes), 1_000_000_000, &needs, &pools, 16, size)
     }
 
@@ -234,6 +252,14 @@ mod tests {
         assert_eq!(budget.room_for_slots(20_000_000), 8);
         budget.set_aside(8 * 20_000_000);
         assert_eq!(budget.max_context(), 6400);
+    }
+
+    #[test]
+    fn a_drafters_pool_grows_with_the_models_but_only_to_its_own_context() {
+        let mut budget = budget(2_200_000_000, &[None, None]).unwrap();
+        assert_eq!(budget.max_context(), 4000);
+        budget.pools[1].0.useful_tokens = 1024;
+        assert_eq!(budget.pages(budget.max_context(), 0), [218, 32]);
     }
 
     #[test]

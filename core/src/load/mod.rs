@@ -1,5 +1,6 @@
 //! From a folder to a compiled program: check everything, plan the memory, and only then read the weights.
 
+mod drafter;
 mod memory;
 mod slots;
 mod steps;
@@ -11,13 +12,14 @@ use std::time::Duration;
 use crate::backend::{Backend, Device, Executor, Limits, MemoryNeeds, Program};
 use crate::checkpoint::{EmbeddingConfig, QuantizationConfig, Source, WeightPlan};
 use crate::communicator::Communicator;
-use crate::engine::{EMBEDS_ONLY, Engine, EngineConfig, Pooler, VisionEncoder, max_sequences};
+use crate::engine::{DrafterConfig, EMBEDS_ONLY, Engine, EngineConfig, HostNorm, Pooler, VisionEncoder, max_sequences};
 use crate::graph::{CachePool, Norm};
 use crate::kv::KvFormat;
 use crate::models::{Blueprint, Checkpoint, Comparison, Config, Saved, Shard, Tower, Vision};
 use crate::weights::{Bits, Format, WeightId, WeightSpec};
 use crate::{Error, Result};
-use memory::{FreeMemory, KvBudget};
+use drafter::DraftPlan;
+use memory::{FreeMemory, KvBudget, WantedPool};
 
 /// Where a model's numbers come from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -50,6 +52,13 @@ pub struct Workload {
     pub steps_in_flight: Option<usize>,
     /// How long a device or a rank may take over a step. By default, [`crate::backend::StepTimeout::DEFAULT`].
     pub step_timeout: Option<Duration>,
+}
+
+impl Workload {
+    /// See [`Summary::speculation_budget`].
+    fn speculation_budget(&self, device: &Device, limits: &Limits) -> usize {
+        if self.no_speculation { 0 } else { device.speculation_budget.min(limits.output_rows) }
+    }
 }
 
 /// What was loaded, and how it runs.
@@ -87,6 +96,8 @@ pub struct Summary {
     pub pools: Vec<CachePool>,
     /// Speculation fills steps up to this many rows. 0 if it is off.
     pub speculation_budget: usize,
+    /// What drafts beside prompt lookup, in words. Its weights and its cache count in the sizes above.
+    pub drafter: Option<String>,
     /// As the workload asked.
     pub idle_cache_tokens: Option<usize>,
     /// Choices made on the user's behalf.
@@ -110,6 +121,8 @@ pub struct Compiled {
     pub vision_encoder: Option<VisionEncoder>,
     /// The end of an embedding model.
     pub pooler: Option<Pooler>,
+    /// Its draft model or MTP head.
+    pub drafter: Option<DrafterConfig>,
     /// What was loaded.
     pub summary: Summary,
 }
@@ -120,7 +133,9 @@ impl Compiled {
         let Summary { context, vocabulary, speculation_budget, idle_cache_tokens, .. } = self.summary;
         let pools = self.summary.pools.clone();
         let limits = self.program.limits;
-        let config = EngineConfig { limits, pools, context, vocabulary, speculation_budget, idle_cache_tokens };
+        let drafter = self.drafter;
+        let config =
+            EngineConfig { limits, pools, context, vocabulary, speculation_budget, idle_cache_tokens, drafter };
         let engine = Engine::new(self.backend, self.program.id, self.vision_encoder, config);
         (engine.with_pooler(self.pooler), self.summary)
     }
@@ -137,6 +152,8 @@ pub struct LoadPlan<'a> {
     pub plan: WeightPlan,
     /// The vision tower's tensors that the host prepares.
     constants: WeightPlan,
+    /// Only the first rank has it, and has all of it.
+    drafter: Option<Box<DraftPlan<'a>>>,
     kv_format: KvFormat,
     notices: Vec<String>,
 }
@@ -182,19 +199,30 @@ impl<'a> LoadPlan<'a> {
         weights: Weights,
         shard: &Shard,
     ) -> Result<Option<Self>> {
-        let (tensors, Saved { config, mut notices }) = match weights {
+        let blueprint = |config: &mut Config| Ok(Blueprint::of_rank(config, config.own_context(), shard));
+        Self::of_blueprint(source, checkpoint, weights, &blueprint).await
+    }
+
+    /// A plan for what `blueprint` makes of the config, as the tensors have it.
+    async fn of_blueprint(
+        source: &'a dyn Source,
+        checkpoint: &'a Checkpoint,
+        weights: Weights,
+        blueprint: &dyn Fn(&mut Config) -> Result<Blueprint>,
+    ) -> Result<Option<Self>> {
+        let (tensors, Saved { mut config, mut notices }) = match weights {
             Weights::Random => (None, Saved { config: checkpoint.config.clone(), notices: Vec::new() }),
             Weights::Stored => match checkpoint.tensors(source, Comparison::Samples).await? {
                 Some((tensors, saved)) => (Some(tensors), saved),
                 None => return Ok(None),
             },
         };
+        let mut blueprint = blueprint(&mut config)?;
         let declared = checkpoint.declared.as_ref();
         let plan_of = async |recipes: &[_]| match &tensors {
             Some(tensors) => WeightPlan::new(recipes, declared, tensors, source).await,
             None => WeightPlan::random(recipes, declared, config.float),
         };
-        let mut blueprint = Blueprint::of_rank(&config, config.own_context(), shard);
         let mut plan = plan_of(&blueprint.recipes).await?;
         let constants = plan_of(blueprint.tower.as_ref().map_or(&[], |tower| &tower.constants)).await?;
         plan.adapt(&mut blueprint.graph);
@@ -207,7 +235,7 @@ impl<'a> LoadPlan<'a> {
         if let Err(reason) = &config.embedding {
             notices.push(format!("the model generates text, but gives no embeddings: {reason}"));
         }
-        Ok(Some(Self { source, config, blueprint, plan, constants, kv_format: KvFormat::F16, notices }))
+        Ok(Some(Self { source, config, blueprint, plan, constants, drafter: None, kv_format: KvFormat::F16, notices }))
     }
 
     /// Where the tensors overrule the settings, and the other choices made so far.
@@ -220,12 +248,15 @@ impl<'a> LoadPlan<'a> {
         self.plan.extents().chain(self.constants.extents())
     }
 
-    /// Rounds a dense model's layers as they load.
+    /// Rounds a dense model's layers as they load, and a dense drafter's.
     pub fn round_to(&mut self, bits: Bits) -> Result<()> {
+        let dense_drafter = self.drafter.as_mut().filter(|drafter| drafter.own.plan.method().is_none());
+        let rounds_drafter = dense_drafter.map(|drafter| drafter.own.round_to(bits)).transpose()?.is_some();
         let has_them = |spec: &WeightSpec| matches!(spec.format, Format::Quantized(stored) if stored.bits == bits);
         if let Some(method) = self.plan.method().filter(|_| self.plan.specs().any(has_them)) {
+            let effect = if rounds_drafter { "only its drafter" } else { "nothing" };
             self.notices
-                .push(format!("the model is already {method} int{}, so --quantize changes nothing", bits.count()));
+                .push(format!("the model is already {method} int{}, so --quantize changes {effect}", bits.count()));
             return Ok(());
         }
         self.plan.round_to(bits)
@@ -238,6 +269,8 @@ impl<'a> LoadPlan<'a> {
             self.notices.push(format!("--embedding int8 changes nothing on the {name} backend; it is for WebGPU"));
         } else if !self.plan.round_embedding(&self.blueprint.graph) {
             self.notices.push("--embedding int8 changes nothing, because the hidden size is no multiple of 32".into());
+        } else if let Some(DraftPlan { own, .. }) = self.drafter.as_deref_mut() {
+            own.plan.round_embedding(&own.blueprint.graph);
         }
     }
 
@@ -245,23 +278,25 @@ impl<'a> LoadPlan<'a> {
     pub fn set_kv_format(&mut self, format: KvFormat) {
         self.kv_format = format;
         self.blueprint.graph.set_kv_format(format);
+        if let Some(drafter) = &mut self.drafter {
+            drafter.own.set_kv_format(format);
+        }
     }
 
     /// Plans the memory, and then streams the weights onto `backend`.
     pub async fn compile(mut self, mut backend: Box<dyn Backend>, workload: Workload, host: Host) -> Result<Compiled> {
-        if !backend.embeds_levels() {
-            self.plan.dequantize_tables();
+        self.prepare(&*backend)?;
+        if let Some(DraftPlan { name, own, .. }) = self.drafter.as_deref_mut() {
+            own.prepare(&*backend)?;
+            self.notices.extend(own.notices.iter().map(|notice| format!("{name}: {notice}")));
         }
-        self.notices = self.notices();
-        self.check_sizes()?;
         let device = backend.device().clone();
         self.notices.extend(device.notices.iter().cloned());
-        let resident_bytes = self.plan.specs().map(|spec| backend.footprint(spec).resident).sum();
+        let resident_bytes = self.weights().map(|(_, spec)| backend.footprint(&spec).resident).sum();
         let mut limits = self.step_limits(&*backend, &workload, &host, resident_bytes)?;
-        let needs = self.memory_needs(&*backend, &limits)?;
+        let needs = self.memory_needs(&*backend, &workload, &limits)?;
         let mut budget = self.budget(&device, &workload, &host, resident_bytes, &needs, &limits)?;
-        let speculation_budget =
-            if workload.no_speculation { 0 } else { device.speculation_budget.min(limits.output_rows) };
+        let speculation_budget = workload.speculation_budget(&device, &limits);
         limits.slots = self.slots(&mut budget, &workload, &host, limits.output_rows, speculation_budget)?;
         let pools = self.blueprint.graph.pools.clone();
         let context = self.context(&budget, &host)?;
@@ -274,13 +309,29 @@ impl<'a> LoadPlan<'a> {
             (None, Some(tokens)) => budget.pages(0, tokens),
             (None, None) => budget.pages(context, 0),
         };
+        let kv_budget_bytes = budget.bytes_of_pages(&limits.pages);
+        let draft_pages = limits.pages.split_off(pools.len());
+        let draft_limits =
+            |drafter: &DraftPlan| Limits { pages: draft_pages, ..drafter.limits(&limits, speculation_budget) };
+        let base_weights = self.plan.specs().count();
+        let draft = self.drafter.as_deref_mut().map(|drafter| {
+            let context = context.min(drafter.own.config.own_context());
+            (drafter.graph(context, base_weights), draft_limits(drafter), context)
+        });
+        if draft.is_some() && speculation_budget < 2 {
+            self.notices
+                .push("the drafter never runs, since a step has no row for a draft; raise --max-batch-size".into());
+        }
 
         let config = &self.config;
         self.blueprint.set_context(config, context);
-        allocate(&self.plan, &mut *backend)?;
+        self.weights().try_for_each(|(id, spec)| backend.allocate(id, &spec))?;
         backend.preflight(&self.blueprint.graph, &limits).await?;
         if let Some(tower) = &self.blueprint.tower {
             backend.preflight(&tower.graph, &VisionEncoder::limits(tower)).await?;
+        }
+        if let Some((graph, limits, _)) = &draft {
+            backend.preflight(graph, limits).await?;
         }
         fill(&self.plan, self.source, &mut *backend).await?;
         let program = backend.compile(&self.blueprint.graph, limits.clone(), host.communicator).await?;
@@ -292,9 +343,14 @@ impl<'a> LoadPlan<'a> {
             vision_encoder = Some(encoder);
         }
         let mut pooler = None;
-        if let Some(Norm { gains, epsilon }) = self.blueprint.pooling_norm {
-            let gains = self.plan.read_numbers(gains, self.source).await?;
-            pooler = Some(Pooler { gains, epsilon, replaces_head: !config.has_head });
+        if let Some(norm) = self.blueprint.pooling_norm {
+            pooler = Some(Pooler { norm: self.read_norm(norm).await?, replaces_head: !config.has_head });
+        }
+        let mut drafter = None;
+        if let Some((plan, (graph, limits, context))) = self.drafter.as_ref().zip(draft) {
+            let (compiled, draft_kernels) = plan.compile(&self, &mut *backend, &graph, limits, context).await?;
+            kernels.extend(draft_kernels);
+            drafter = Some(compiled);
         }
         if let Some(timeout) = workload.step_timeout {
             backend.set_step_timeout(timeout);
@@ -313,17 +369,41 @@ impl<'a> LoadPlan<'a> {
             has_head: config.has_head,
             resident_bytes,
             bytes_per_token: self.blueprint.graph.bytes_per_token(read_per_token),
-            kv_budget_bytes: budget.bytes_of_pages(&limits.pages),
+            kv_budget_bytes,
             kv_format: self.kv_format,
-            kv_bytes_per_token: needs.kv_bytes_per_token(),
+            kv_bytes_per_token: needs.pools[..pools.len()].iter().map(|pool| pool.bytes_per_token).sum(),
             slot_bytes: self.blueprint.graph.slot_bytes(),
             idle_cache_tokens: workload.idle_cache_tokens,
             speculation_budget,
+            drafter: self.drafter.map(|drafter| drafter.name),
             limits,
             pools,
             notices: self.notices,
         };
-        Ok(Compiled { backend, program, vision_encoder, pooler, summary })
+        Ok(Compiled { backend, program, vision_encoder, pooler, drafter, summary })
+    }
+
+    /// Settles the weights' formats for `backend`, and with them the notices.
+    fn prepare(&mut self, backend: &dyn Backend) -> Result<()> {
+        if !backend.embeds_levels() {
+            self.plan.dequantize_tables();
+        }
+        self.notices = self.notices();
+        self.check_sizes()
+    }
+
+    /// Every weight that the backend gets, a drafter's included. All are allocated before any is read, so that a model
+    /// which does not fit fails before it is downloaded.
+    fn weights(&self) -> impl Iterator<Item = (WeightId, WeightSpec)> {
+        let count = self.plan.specs().count();
+        let of_drafter = self.drafter.iter().flat_map(move |drafter| {
+            drafter.weights().map(move |id| (drafter.on_backend(id, count), drafter.own.plan.spec(id)))
+        });
+        (0..).map(WeightId).zip(self.plan.specs().copied()).chain(of_drafter)
+    }
+
+    async fn read_norm(&self, Norm { gains, epsilon }: Norm) -> Result<HostNorm> {
+        Ok(HostNorm { gains: self.plan.read_numbers(gains, self.source).await?, epsilon })
     }
 
     /// Backends count one weight's bytes in a `usize`, which in wasm has 32 bits.
@@ -337,13 +417,21 @@ impl<'a> LoadPlan<'a> {
     }
 
     /// The language model's needs, with its first slot and all of a vision tower's needs as working space.
-    fn memory_needs(&self, backend: &dyn Backend, limits: &Limits) -> Result<MemoryNeeds> {
+    /// A drafter's pools follow the model's, and its slots are working space too.
+    fn memory_needs(&self, backend: &dyn Backend, workload: &Workload, limits: &Limits) -> Result<MemoryNeeds> {
         let specs = Vec::from_iter(self.plan.specs().copied());
         let mut needs = backend.memory_needs(&self.blueprint.graph, &specs, limits)?;
         needs.working_bytes += self.blueprint.graph.slot_bytes();
         if let Some(tower) = &self.blueprint.tower {
             let own = backend.memory_needs(&tower.graph, &specs, &VisionEncoder::limits(tower))?;
             needs.working_bytes += own.working_bytes + own.kv_bytes_per_token() * tower.patches.len() as u64;
+        }
+        if let Some(drafter) = &self.drafter {
+            let LoadPlan { blueprint: Blueprint { graph, .. }, plan, .. } = &drafter.own;
+            let limits = drafter.limits(limits, workload.speculation_budget(backend.device(), limits));
+            let own = backend.memory_needs(graph, &Vec::from_iter(plan.specs().copied()), &limits)?;
+            needs.working_bytes += own.working_bytes + graph.slot_bytes() * limits.slots as u64;
+            needs.pools.extend(own.pools);
         }
         Ok(needs)
     }
@@ -359,8 +447,13 @@ impl<'a> LoadPlan<'a> {
         limits: &Limits,
     ) -> Result<KvBudget> {
         let free = device.free_bytes.map_or(FreeMemory::Host(host.free_bytes), FreeMemory::Device);
-        let pools = &self.blueprint.graph.pools;
-        let mut budget = KvBudget::new(free, resident_bytes, needs, pools, limits.output_rows, workload.shared_cache)?;
+        let mut pools = Vec::from_iter(WantedPool::of(&self.blueprint.graph.pools, usize::MAX));
+        if let Some(DraftPlan { own, .. }) = self.drafter.as_deref() {
+            // Only a small batch has drafts, so one context is enough.
+            let context = self.wanted_context(host).min(own.config.own_context());
+            pools.extend(WantedPool::of(&own.blueprint.graph.pools, context));
+        }
+        let mut budget = KvBudget::new(free, resident_bytes, needs, &pools, limits.output_rows, workload.shared_cache)?;
         if let Some(context) = host.context {
             budget.require(context, 1, "lower --session-len")?;
         }
@@ -380,7 +473,8 @@ impl<'a> LoadPlan<'a> {
     ) -> Result<Limits> {
         let device = backend.device();
         let choices = steps::choices(workload, device);
-        let needs = choices.iter().map(|limits| self.memory_needs(backend, limits)).collect::<Result<Vec<_>>>()?;
+        let needs = choices.iter().map(|limits| self.memory_needs(backend, workload, limits));
+        let needs = needs.collect::<Result<Vec<_>>>()?;
         let last = choices.len() - 1;
         let left_bytes = device.free_bytes.unwrap_or(0).saturating_sub(resident_bytes);
         let suits = |&index: &usize| {
@@ -425,10 +519,14 @@ impl<'a> LoadPlan<'a> {
         Ok(slots)
     }
 
+    fn wanted_context(&self, host: &Host) -> usize {
+        host.context.unwrap_or(self.config.own_context().min(host.usual_context.unwrap_or(usize::MAX)))
+    }
+
     /// The context that was asked for, or else as much of the model's own as fits.
     fn context(&mut self, budget: &KvBudget, host: &Host) -> Result<usize> {
         let config = &self.config;
-        let wanted = host.context.unwrap_or(config.own_context().min(host.usual_context.unwrap_or(usize::MAX)));
+        let wanted = self.wanted_context(host);
         let context = host.least_of_ranks(wanted.min(budget.max_context()))?;
         if context < wanted {
             let needed = budget.size(wanted, 1);
@@ -462,13 +560,8 @@ impl<'a> LoadPlan<'a> {
 
 /// Streams every weight into `backend`.
 pub async fn upload(plan: &WeightPlan, source: &dyn Source, backend: &mut dyn Backend) -> Result<()> {
-    allocate(plan, backend)?;
+    (0..).map(WeightId).zip(plan.specs()).try_for_each(|(id, spec)| backend.allocate(id, spec))?;
     fill(plan, source, backend).await
-}
-
-/// All weights are allocated before any is read, so that a model which does not fit fails before it is downloaded.
-fn allocate(plan: &WeightPlan, backend: &mut dyn Backend) -> Result<()> {
-    (0..).map(WeightId).zip(plan.specs()).try_for_each(|(id, spec)| backend.allocate(id, spec))
 }
 
 async fn fill(plan: &WeightPlan, source: &dyn Source, backend: &mut dyn Backend) -> Result<()> {

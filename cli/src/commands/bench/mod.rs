@@ -7,6 +7,7 @@ use anyhow::{Result, bail};
 use clap::value_parser;
 use halfbyte::internal::{Weights, Workload, check_built_in, open_backend, readable_bytes};
 use halfbyte_core::backend::Peaks;
+use halfbyte_core::engine::DraftStats;
 use halfbyte_core::sampling::SamplingParams;
 use halfbyte_core::screen::HeadCounts;
 use halfbyte_core::step::PAGE_TOKENS;
@@ -16,6 +17,9 @@ use crate::console;
 use crate::flags::{LoadFlags, SamplingFlags, load_engine, open_folder};
 use requests::{RealPrompt, Requests};
 use timing::{Samples, quantile};
+
+/// No backend verifies more rows in a step.
+const DRAFT_ROWS: usize = 8;
 
 #[derive(clap::Args)]
 pub struct Bench {
@@ -66,12 +70,13 @@ impl Bench {
         let new_tokens = self.new_tokens as usize;
         let length = prompt_tokens + new_tokens + 1;
         let kv_tokens = batch * length.next_multiple_of(PAGE_TOKENS);
-        // Random prompts get answers that repeat, which would flatter speculation.
+        // Random prompts get answers that repeat, which would flatter speculation. So it is off unless a drafter is named.
+        let drafts = options.drafter.is_some();
         let workload = Workload {
             weights,
-            no_speculation: true,
+            no_speculation: !drafts,
             kv_tokens: Some(kv_tokens),
-            output_rows: Some(batch),
+            output_rows: Some(if drafts { batch.max(DRAFT_ROWS) } else { batch }),
             ..Workload::default()
         };
         let (mut engine, summary) = load_engine(&folder, &options, workload)?;
@@ -113,6 +118,7 @@ impl Bench {
         let p50 = quantile(&steps, 0.5);
         let p95 = quantile(&steps, 0.95);
         let peak = peak_resident_bytes();
+        let drafter = summary.drafter.is_some().then(|| engine.stats().drafter);
         drop(engine);
         let peaks = if self.peaks { open_backend(&options)?.0.peaks()? } else { None };
         if self.peaks && peaks.is_none() {
@@ -124,6 +130,7 @@ impl Bench {
                 "prompt_tokens": prompt_tokens,
                 "sampling": sampling,
                 "head": head,
+                "drafter": drafter,
                 "prompt_tokens_per_s": prefill_rate,
                 "decode_tokens_per_s": decode_rate,
                 "latency_ms": { "mean": mean, "p50": p50, "p95": p95 },
@@ -150,6 +157,11 @@ impl Bench {
             ("KV cache", format!("{} a token, in {kv_format}", readable_bytes(summary.kv_bytes_per_token))),
             ("peak memory", peak.map_or("unknown on this system".into(), readable_bytes)),
         ])?;
+        if let Some(DraftStats { steps, drafted, accepted, .. }) = drafter {
+            console::emit(format_args!(
+                "the drafter took {steps} steps; {accepted} of its {drafted} tokens were right\n"
+            ))?;
+        }
         if let Some(Peaks { bytes_per_second, multiplies_per_second }) = peaks {
             let bytes = readable_bytes(bytes_per_second as u64);
             let multiplies = multiplies_per_second / 1e9;

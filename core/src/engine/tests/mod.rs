@@ -1,3 +1,4 @@
+mod drafter;
 mod overlap;
 mod scheduling;
 mod sharing;

@@ -1,8 +1,9 @@
 //! Several steps in flight.
 
-use super::toy::{Key, POISON, Toy, VOCABULARY, config, request};
+use super::toy::{Key, POISON, RESTLESS, Toy, VOCABULARY, config, drafter, request};
 use crate::TokenId;
-use crate::engine::{Event, FinishReason, GroupId, Request, RequestId, page_quota};
+use crate::backend::Limits;
+use crate::engine::{DraftCosts, Event, FinishReason, GroupId, Request, RequestId, page_quota};
 use crate::graph::{AdapterId, CachePool};
 use crate::random::Random;
 use crate::step::MAX_STEPS_IN_FLIGHT;
@@ -48,22 +49,38 @@ fn random_request(random: &mut Random) -> Request {
     match random.below(8) {
         0 | 1 => request.logits_from = Some(random.below(length)),
         2 => request.prompt[length - 1] = POISON,
+        3 | 4 => request.prompt[0] = RESTLESS,
         _ => {}
     }
     request
 }
 
 /// Pools that hold little more than the longest request, so that preemption is common. Half have recurrent state.
-fn random_toy(random: &mut Random, depth: usize) -> Toy {
+fn random_memory(random: &mut Random) -> (Limits, Vec<CachePool>) {
     let mut config = config(1 + random.below(70), 1 + random.below(6), 0);
     let window = Some(2 + random.below(60));
     let windows = &[vec![None], vec![window], vec![None, window]][random.below(3)];
     config.pools = windows.iter().map(|&window| CachePool { window }).collect();
     config.limits.pages = config.pools.iter().map(|&pool| page_quota(pool).min(5) + random.below(8)).collect();
     config.limits.slots = random.below(2) * (1 + random.below(14));
+    (config.limits, config.pools)
+}
+
+/// A third have a draft model, and a third an MTP head.
+fn random_toy(random: &mut Random, depth: usize) -> Toy {
+    let mut config = config(0, 0, 0);
+    (config.limits, config.pools) = random_memory(random);
     config.limits.steps_in_flight = depth;
     config.speculation_budget = random.below(20);
-    Toy::new(config)
+    let is_mtp = random.below(2) == 0;
+    let (limits, pools) =
+        if is_mtp { (Limits::alone(9, 0, 200), vec![CachePool { window: None }]) } else { random_memory(random) };
+    let limits = Limits { output_rows: config.speculation_budget / 2, ..limits };
+    let costs = DraftCosts { draft_step: 0.02, draft_row: 0.001, verified_row: 0.01, prefill_row: 0.1 };
+    config.drafter = (random.below(3) > 0).then(|| drafter(limits, pools, costs, is_mtp));
+    let mut toy = Toy::new(config);
+    toy.agreement = 70;
+    toy
 }
 
 #[test]
@@ -72,6 +89,7 @@ fn any_traffic_gives_the_same_tokens_at_every_depth_and_leaks_nothing() {
         let mut preemptions = 0;
         // Spans with drafts, preemptions, and pages reused.
         let mut with_state = [0; 3];
+        let mut drafts = [0; 2];
         let mut endings = Vec::new();
         for seed in 0..300 {
             let mut random = Random::new(seed);
@@ -99,6 +117,8 @@ fn any_traffic_gives_the_same_tokens_at_every_depth_and_leaks_nothing() {
             let stats = toy.scheduler.stats();
             assert_eq!([stats.held_pages, stats.held_slots], [0, 0], "{place}");
             preemptions += stats.preemptions;
+            drafts[0] += stats.drafter.accepted;
+            drafts[1] += stats.drafter.drafted - stats.drafter.accepted;
             let spans = toy.submitted.iter().flat_map(|(step, _)| &step.spans);
             with_state[0] += spans.filter(|span| span.state.writes.len() > 2).count() as u64;
             if !toy.submitted[0].0.spans[0].state.writes.is_empty() {
@@ -108,6 +128,7 @@ fn any_traffic_gives_the_same_tokens_at_every_depth_and_leaks_nothing() {
             endings.extend((0..).zip(&requests).map(|(id, request)| assert_served(&toy, id, request, &place)));
         }
         assert!(preemptions > 50, "{preemptions}");
+        assert!(drafts.iter().all(|&count| count > 1000), "{drafts:?} right and wrong");
         assert!(with_state.iter().all(|&count| count > 30), "{with_state:?}");
         assert!([None, Some(FinishReason::Stop), Some(FinishReason::Length)].iter().all(|end| endings.contains(end)));
     }

@@ -77,7 +77,7 @@ fn requests_that_could_never_run_are_refused_with_the_numbers() {
         (request(0, 1), "empty"),
         (request(65, 0), "65 tokens, but the context holds 64"),
         (request(64, 1), "64 tokens and needs one more to answer, but the context holds 64"),
-        (Request { prompt: vec![TokenId(51)], ..request(1, 1) }, "51 is outside the model's vocabulary of 51"),
+        (Request { prompt: vec![TokenId(52)], ..request(1, 1) }, "52 is outside the model's vocabulary of 52"),
         (with(SamplingParams { temperature: f32::NAN, ..SamplingParams::default() }), "`temperature` is NaN"),
         (with(SamplingParams { top_p: 1.5, ..SamplingParams::default() }), "`top_p` is 1.5"),
     ];

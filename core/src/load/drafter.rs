@@ -1,0 +1,178 @@
+//! A drafter's part in a load. It has a plan of its own, and shares the model's backend and memory budget.
+
+use super::{LoadPlan, Weights, no_weights};
+use crate::backend::{Backend, Device, Limits};
+use crate::checkpoint::{Part, Recipe, Source};
+use crate::engine::{DraftCosts, DrafterConfig, SNAPSHOTS_PER_SEQUENCE};
+use crate::graph::{Function, Graph, Norm, Op};
+use crate::models::{Blueprint, Checkpoint, Config};
+use crate::weights::{Role, WeightId};
+use crate::{Error, Result};
+
+/// Catching up is rare, and longer steps would only take more memory.
+const MAX_ROWS: usize = 1024;
+/// A small model spends more of its time outside its matmuls, so it is slower than its bytes say.
+const SMALL_MODEL_FACTOR: f32 = 1.1;
+/// What a step costs the host, in decode steps.
+const STEP_OVERHEAD: f32 = 0.02;
+/// What a step with a device's whole speculation budget costs beyond a decode step.
+const FULL_VERIFICATION: f32 = 0.6;
+/// What a step with all the rows that keep a device busy costs, in decode steps.
+const FULL_PREFILL: f32 = 36.0;
+
+/// A drafter whose tensors are all found and checked. On the backend, its weights follow the model's.
+pub(super) struct DraftPlan<'a> {
+    /// What it is, in words.
+    pub name: String,
+    pub own: LoadPlan<'a>,
+}
+
+impl<'a> LoadPlan<'a> {
+    /// Has another model draft for this one. The caller has checked that they have the same tokenizer.
+    pub async fn add_draft_model(
+        &mut self,
+        source: &'a dyn Source,
+        checkpoint: &'a Checkpoint,
+        weights: Weights,
+    ) -> Result<()> {
+        let vocabulary = self.config.vocabulary;
+        let blueprint = |config: &mut Config| {
+            if !config.has_head {
+                return Err(Error::file(source.name(), "is an embedding model with no head, so it cannot draft"));
+            }
+            config.vision = None;
+            config.embedding = Ok(None);
+            let mut blueprint = Blueprint::new(config, config.own_context());
+            let by_token = blueprint.recipes.iter_mut().filter(|recipe| recipe.is_table || recipe.role == Role::Head);
+            by_token.for_each(|recipe| resize(recipe, vocabulary));
+            Ok(blueprint)
+        };
+        let own =
+            Self::of_blueprint(source, checkpoint, weights, &blueprint).await?.ok_or_else(|| no_weights(source))?;
+        self.drafter = Some(Box::new(DraftPlan { name: format!("the model {}", source.name()), own }));
+        Ok(())
+    }
+}
+
+/// Gives a table or a head a row for each of the base's tokens. The two models differ only in padding, so the last rows
+/// are left out or repeated, and the engine need not know.
+fn resize(recipe: &mut Recipe, vocabulary: usize) {
+    let whole = recipe.parts.remove(0);
+    let stored = whole.stored_outputs;
+    recipe.parts = vec![Part { outputs: 0..stored.min(vocabulary), ..whole.clone() }];
+    while recipe.outputs() < vocabulary {
+        let missing = vocabulary - recipe.outputs();
+        recipe.parts.push(Part { outputs: stored.saturating_sub(missing)..stored, ..whole.clone() });
+    }
+}
+
+impl DraftPlan<'_> {
+    /// Its steps beside a model's that verify up to `speculation_budget` rows, with no pages yet.
+    pub fn limits(&self, base: &Limits, speculation_budget: usize) -> Limits {
+        let has_state = !self.own.blueprint.graph.states.is_empty();
+        Limits {
+            rows: base.rows.min(MAX_ROWS),
+            output_rows: (speculation_budget / 2).max(1),
+            pages: Vec::new(),
+            slots: if has_state { speculation_budget + SNAPSHOTS_PER_SEQUENCE } else { 0 },
+            steps_in_flight: 1,
+        }
+    }
+
+    /// The ids of the weights that it must load.
+    pub fn weights(&self) -> impl Iterator<Item = WeightId> + Clone {
+        (0..self.own.plan.specs().count()).map(WeightId)
+    }
+
+    /// What the backend calls one of its weights, where the model has `base_weights`.
+    pub fn on_backend(&self, id: WeightId, base_weights: usize) -> WeightId {
+        WeightId(base_weights + id.0)
+    }
+
+    /// Its graph for sequences of `context` tokens, as the backend takes it.
+    pub fn graph(&mut self, context: usize, base_weights: usize) -> Graph {
+        self.own.blueprint.set_context(&self.own.config, context);
+        let mut graph = self.own.blueprint.graph.clone();
+        for id in graph.ops.iter_mut().flat_map(weights_of) {
+            *id = self.on_backend(*id, base_weights);
+        }
+        graph
+    }
+
+    /// Streams its weights onto `backend`, where they are allocated, and compiles it. Returns its kernels too.
+    pub async fn compile(
+        &self,
+        base: &LoadPlan<'_>,
+        backend: &mut dyn Backend,
+        graph: &Graph,
+        limits: Limits,
+        context: usize,
+    ) -> Result<(DrafterConfig, Vec<String>)> {
+        for id in self.weights() {
+            let target = self.on_backend(id, base.plan.specs().count());
+            self.own.plan.read(id, self.own.source, async |slab| backend.upload(target, slab).await).await?;
+        }
+        let costs = costs(backend.device(), Traffic::of(&self.own, backend), Traffic::of(base, backend));
+        let program = backend.compile(graph, limits.clone(), None).await?;
+        let pools = graph.pools.clone();
+        Ok((DrafterConfig { program: program.id, limits, pools, context, costs, mtp: None }, program.kernels))
+    }
+}
+
+/// The weight bytes that a model reads for a token.
+struct Traffic {
+    /// By a row that samples.
+    all: f32,
+    /// By any other.
+    layers: f32,
+}
+
+impl Traffic {
+    fn of(model: &LoadPlan<'_>, backend: &dyn Backend) -> Self {
+        let bytes = |counts_head: bool| {
+            model.blueprint.graph.bytes_per_token(|id| {
+                let spec = model.plan.spec(id);
+                if counts_head || spec.role != Role::Head { backend.footprint(&spec).read_per_token } else { 0 }
+            })
+        };
+        Self { all: bytes(true) as f32, layers: bytes(false) as f32 }
+    }
+}
+
+/// Decoding is bound by reading the weights, and a row's arithmetic is in proportion to them too.
+fn costs(device: &Device, draft: Traffic, base: Traffic) -> DraftCosts {
+    let prefill_row = FULL_PREFILL / device.step_rows as f32;
+    DraftCosts {
+        draft_step: SMALL_MODEL_FACTOR * draft.all / base.all + STEP_OVERHEAD,
+        draft_row: SMALL_MODEL_FACTOR * draft.layers / base.layers * prefill_row,
+        verified_row: FULL_VERIFICATION / device.speculation_budget as f32,
+        prefill_row,
+    }
+}
+
+/// Every weight that an op names.
+fn weights_of(op: &mut Op) -> Vec<&mut WeightId> {
+    fn with_norms<'a, const N: usize>(
+        weights: impl IntoIterator<Item = &'a mut WeightId>,
+        norms: [Option<&'a mut Norm>; N],
+    ) -> Vec<&'a mut WeightId> {
+        weights.into_iter().chain(norms.into_iter().flatten().map(|norm| &mut norm.gains)).collect()
+    }
+    match op {
+        Op::Embed { table, .. } => vec![table],
+        Op::Linear(op) => with_norms([&mut op.weight].into_iter().chain(&mut op.bias), [op.norm.as_mut()]),
+        Op::Experts(op) => vec![&mut op.gate_up, &mut op.down, &mut op.norm.gains],
+        Op::Lora(op) => with_norms([&mut op.a, &mut op.b], [op.norm.as_mut()]),
+        Op::Rope(op) => with_norms([], [op.query_norm.as_mut(), op.key_norm.as_mut()]),
+        Op::DeltaNet(op) => vec![&mut op.convolution, &mut op.a_log, &mut op.dt_bias, &mut op.norm.gains],
+        Op::Sample(op) => vec![&mut op.head, &mut op.norm.gains],
+        Op::Map(op) => match &mut op.function {
+            Function::LayerNorm { gains, bias, .. } => vec![gains, bias],
+            Function::Add { gains } => gains.iter_mut().collect(),
+            Function::Permute { order } => vec![order],
+            Function::AddNormed(norm) => vec![&mut norm.gains],
+            Function::Gelu | Function::Copy { .. } | Function::Gate | Function::Glu(_) => Vec::new(),
+        },
+        Op::Feed { .. } | Op::Attention(_) | Op::Gather { .. } | Op::AllReduce(_) | Op::Tap(_) => Vec::new(),
+    }
+}
