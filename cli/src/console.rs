@@ -114,6 +114,9 @@ pub fn describe(summary: &Summary) {
     let speculation = (summary.speculation_budget > 1)
         .then(|| format!("; prompt lookup of up to {} tokens", summary.speculation_budget - 1));
     log(format_args!("kernels: {}{}", summary.kernels.join("; "), speculation.unwrap_or_default()));
+    if !summary.adapters.is_empty() {
+        log(format_args!("LoRA:    {}", summary.adapters.join(", ")));
+    }
     if let Some(drafter) = &summary.drafter {
         log(format_args!("drafter: {drafter}"));
     }

@@ -55,6 +55,7 @@ fn microseconds_per_step(batch: usize, sampling: SamplingParams) -> Result<f64> 
         pools: vec![CachePool { window: None }],
         context: CONTEXT,
         vocabulary: VOCABULARY,
+        adapters: 0,
         speculation_budget: 8,
         idle_cache_tokens: None,
         drafter: None,

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use halfbyte_core::backend::Backend;
-use halfbyte_core::checkpoint::Method;
-use halfbyte_core::load::{Compiled, Host, LoadPlan, Weights, Workload, no_weights};
+use halfbyte_core::checkpoint::{Method, Source};
+use halfbyte_core::load::{Companions, Compiled, DraftSource, Host, LoadPlan, Weights, Workload};
 use halfbyte_core::models::{Checkpoint, Shard};
 use halfbyte_core::weights::Bits;
 use halfbyte_core::{Error, Result};
@@ -13,11 +13,12 @@ use sysinfo::{Pid, Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::devices::{open_backend, open_rank};
 use crate::drafter::open_draft_model;
-use crate::folder::{Fetch, Folder};
+use crate::files::Files;
+use crate::folder::{Fetch, Folder, expand_home};
 use crate::{Drafter, LoadOptions, Quantize, Report, ranks};
 
-/// `options`, with a folder in place of each hub id. Loading would download those too, but could not `report` it.
-pub fn download_companions(
+/// `options`, with a folder in place of a draft model's hub id. Loading would download it too, but could not `report`.
+pub fn download_drafter(
     options: &LoadOptions,
     cache: Option<&Path>,
     fetch: Fetch,
@@ -107,15 +108,20 @@ fn compile_shard(
 ) -> Result<Compiled> {
     let workload = Workload { no_speculation: workload.no_speculation || options.no_speculation, ..workload };
     let weights = workload.weights;
-    let draft = match options.drafter.as_ref().filter(|_| !workload.no_speculation) {
-        Some(Drafter::Model(path)) if shard.rank == 0 => Some(open_draft_model(folder, path, weights)?),
+    let draft_model;
+    let drafter = match options.drafter.as_ref().filter(|_| !workload.no_speculation) {
+        Some(Drafter::Model(path)) if shard.rank == 0 => {
+            draft_model = open_draft_model(folder, path, weights)?;
+            Some(DraftSource::Model(draft_model.source(), &draft_model.checkpoint))
+        }
+        Some(Drafter::Mtp) => Some(DraftSource::Mtp),
         _ => None,
     };
-    let plan = block_on(LoadPlan::of_rank(folder.source(), &folder.checkpoint, weights, shard))?;
-    let mut plan = plan.ok_or_else(|| no_weights(folder.source()))?;
-    if let Some(draft) = &draft {
-        block_on(plan.add_draft_model(draft.source(), &draft.checkpoint, weights))?;
-    }
+    let adapter_folders = options.adapters.iter().map(|(_, path)| adapter_folder(path)).collect::<Result<Vec<_>>>()?;
+    let named = options.adapters.iter().zip(&adapter_folders);
+    let adapters = named.map(|((name, _), files)| (name.clone(), files as &dyn Source)).collect();
+    let companions = Companions { adapters, drafter };
+    let plan = block_on(LoadPlan::with_companions(folder.source(), &folder.checkpoint, weights, shard, companions))?;
     let mut plan = with_formats(plan, folder, options)?;
     let (backend, host) = open()?;
     if options.int8_embedding {
@@ -127,6 +133,14 @@ fn compile_shard(
         compiled.summary.notices.push("--draft-model changes nothing: speculation is off".into());
     }
     Ok(compiled)
+}
+
+fn adapter_folder(path: &Path) -> Result<Files> {
+    let path = expand_home(path);
+    if !path.is_dir() {
+        return Err(Error::file(path.display(), "no such folder; give the one that holds adapter_config.json"));
+    }
+    Ok(Files::new(&path))
 }
 
 /// The memory that this process can still take: the system's, within any cgroup limit. `None` where that is unknown.

@@ -14,7 +14,7 @@ use crate::devices::check_built_in;
 use crate::engine_thread::{EngineThread, stopped};
 use crate::folder::{Fetch, Folder};
 use crate::generation::Generation;
-use crate::loader::{compile, download_companions};
+use crate::loader::{compile, download_drafter};
 use crate::options::LoadOptions;
 use crate::reply::{Reply, public_error};
 use crate::report::Report;
@@ -64,7 +64,7 @@ impl Model {
     ) -> Result<Self> {
         check_built_in(options)?;
         let folder = Folder::open(model.as_ref(), Fetch::Everything, &mut report)?;
-        let options = download_companions(options, None, Fetch::Everything, &mut report)?;
+        let options = download_drafter(options, None, Fetch::Everything, &mut report)?;
         Self::from_folder(&folder, &options, Workload::default(), report)
     }
 

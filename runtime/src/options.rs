@@ -26,6 +26,8 @@ pub struct LoadOptions {
     pub int8_embedding: bool,
     /// How keys and values are kept.
     pub kv_cache: KvCache,
+    /// LoRA adapters that a request may choose from: each one's name, and the folder that PEFT saved it in.
+    pub adapters: Vec<(String, PathBuf)>,
     /// Drafts tokens for the model to verify, wherever that pays. It changes only the speed.
     pub drafter: Option<Drafter>,
     /// Switches off speculation, by prompt lookup or by a drafter. It changes only the speed.

@@ -1,5 +1,6 @@
 //! Tests that cross crates. They use the binary and the Rust API as a user would, on the tiny checkpoints.
 
+mod adapter_flags;
 mod agreement;
 mod answers;
 mod api;
@@ -15,6 +16,8 @@ mod numbers;
 mod ranks;
 #[cfg(unix)]
 mod saved_chats;
+mod speculation;
+mod states;
 #[cfg(unix)]
 mod terminal;
 mod text;

@@ -25,17 +25,19 @@ TREATMENTS = {
         --mm-processor-kwargs '{"max_dynamic_patch": 4}'; --default-chat-template-kwargs '{"enable_thinking": false}';
         --allowed-origins '["*"]'; --allow-credentials; --tokenizer-mode auto; --load-format safetensors; -dp 1;
         --tool-call-parser hermes; --device cuda; --quant-policy int8; --cp 1; --node-rank 0; --role Hybrid;
-        --speculative-config '{"method": "mtp"}'; -sc '{"method": "ngram"}'; --speculative-algorithm qwen3_5_mtp""",
+        --speculative-config '{"method": "mtp"}'; -sc '{"method": "ngram"}'; --speculative-algorithm qwen3_5_mtp;
+        --lora-modules a=b c=d; --adapters a=b""",
     ("serve", "notice"): """
         --enable-auto-tool-choice; --enable-reasoning; --reasoning-parser deepseek_r1; --dtype bfloat16; --seed 0;
         --max-log-len 0; --disable-fastapi-docs; --communicator nccl; --disable-metrics; --disable-log-requests;
         --enable-expert-parallel; --mm-encoder-tp-mode data; --async-scheduling; --no-enable-prefix-caching;
         --limit-mm-per-prompt.video 0; --limit-mm-per-prompt '{"image":2}'; --language-model-only; --swap-space 16;
         --speculative-config '{"method": "eagle"}'; --distributed-executor-backend mp; --mm-processor-cache-type shm;
-        -O3; -cc.mode=3; --runner pooling; --speculative-algorithm eagle3; --allow-methods GET POST; --async 0""",
+        -O3; -cc.mode=3; --runner pooling; --speculative-algorithm eagle3; --allow-methods GET POST; --async 0;
+        --enable-lora; --max-lora-rank 64""",
     ("serve", "refused"): """
         --ssl; --quantization fp8; --kv-cache-dtype fp8; --pipeline-parallel-size 2; --data-parallel-size 4;
-        --enable-lora; --lora-modules a=b c=d; --tokenizer other; --load-format dummy; --config a.yaml; --cp 2;
+        --lora-target-modules q_proj; --tokenizer other; --load-format dummy; --config a.yaml; --cp 2;
         --mm-processor-kwargs '{"max_pixels": 9}'; --media-io-kwargs '{}'; --allowed-local-media-path /;
         --kv-transfer-config '{}'; --proxy-url http://a; --device ascend; --quant-policy 4; --role Decode""",
     ("chat", "honoured"): """
@@ -44,7 +46,7 @@ TREATMENTS = {
     ("chat", "notice"): """
         --cache-max-entry-count 0.2; --dtype float16; --trust-remote-code; --model-name a; --communicator nccl;
         --enable-prefix-caching""",
-    ("chat", "refused"): "--adapters a=b; --cp 2; --dllm-block-length 4",
+    ("chat", "refused"): "--cp 2; --dllm-block-length 4",
 }
 
 

@@ -166,7 +166,7 @@ def test_no_mix_of_fields_and_values_is_a_server_error(tiny):
 def test_bad_flags_are_refused_by_name(tiny):
     cases = [
         (["--quant-policy", "4"], 2, "--quant-policy 4 is not supported"),
-        (["--adapters", "a=b", "c=d"], 2, "--adapters"),
+        (["--adapters", "a=b", "c"], 2, "--adapters c"),
         (["--dp=2"], 2, "--dp 2"),
         (["--api-keys", ""], 2, "is empty"),
         (["--allow-origins", "example.com"], 2, "like https://"),

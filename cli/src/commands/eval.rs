@@ -11,6 +11,7 @@ use halfbyte::internal::{Folder, Weights, Workload, check_built_in};
 use halfbyte::{KvCache, LoadOptions};
 use halfbyte_core::TokenId;
 use halfbyte_core::engine::{Engine, Event, Request, RequestId};
+use halfbyte_core::graph::AdapterId;
 use halfbyte_core::sampling::best;
 use halfbyte_core::text::with_plain_newlines;
 use halfbyte_quantize::safetensors_header;
@@ -81,6 +82,7 @@ impl Eval {
             options.int8_embedding = false;
             options.kv_cache = KvCache::F16;
             options.model_format = None;
+            options.adapters.clear();
             other = Some(Scorer::load(&folder, &options, window)?);
         }
 
@@ -166,6 +168,7 @@ fn kl_divergence(log_p: &[f32], log_q: &[f32]) -> f64 {
 struct Scorer {
     engine: Engine,
     vocabulary: usize,
+    adapter: Option<AdapterId>,
     ready: VecDeque<Vec<f32>>,
 }
 
@@ -181,13 +184,14 @@ impl Scorer {
             tokens <= context,
             "{tokens} tokens do not fit the context of {context}; use fewer or raise --session-len"
         );
-        Ok(Self { engine, vocabulary: summary.vocabulary, ready: VecDeque::new() })
+        Ok(Self { engine, vocabulary: summary.vocabulary, adapter: summary.first_adapter(), ready: VecDeque::new() })
     }
 
     fn start(&mut self, tokens: &[TokenId]) -> Result<()> {
         self.engine.cancel(RequestId(0));
         self.ready.clear();
-        let request = Request { prompt: tokens.to_vec(), logits_from: Some(0), ..Request::default() };
+        let request =
+            Request { prompt: tokens.to_vec(), logits_from: Some(0), adapter: self.adapter, ..Request::default() };
         Ok(self.engine.add(RequestId(0), request)?)
     }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 use halfbyte::LoadOptions;
-use halfbyte::internal::{Fetch, Folder, HubCache, download_companions, expand_home};
+use halfbyte::internal::{Fetch, Folder, HubCache, download_drafter, expand_home};
 
 use crate::console;
 
@@ -28,10 +28,10 @@ impl HubFlags {
         Ok(Folder::open_in(self.cache.download_dir.as_deref(), &model, Fetch::Everything, &mut console::reporter())?)
     }
 
-    /// Fetches the other folders that `options` name, into the same cache.
-    pub fn download_companions(&self, options: &LoadOptions) -> Result<LoadOptions> {
+    /// Fetches any draft model that `options` name, into the same cache.
+    pub fn download_drafter(&self, options: &LoadOptions) -> Result<LoadOptions> {
         let cache = self.cache.download_dir.as_deref();
-        Ok(download_companions(options, cache, Fetch::Everything, &mut console::reporter())?)
+        Ok(download_drafter(options, cache, Fetch::Everything, &mut console::reporter())?)
     }
 }
 

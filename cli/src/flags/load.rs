@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
-use halfbyte::internal::{Fetch, Folder, Summary, Weights, WgpuKernels, Workload, compile, download_companions};
+use halfbyte::internal::{Fetch, Folder, Summary, Weights, WgpuKernels, Workload, compile, download_drafter};
 use halfbyte::{Backend, KvCache, LoadOptions, Quantize};
 use halfbyte_core::engine::Engine;
 use halfbyte_cpu::Kernels;
 
-use super::{Usage, speculation};
+use super::{Usage, adapters, speculation};
 use crate::console;
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -90,6 +90,9 @@ pub struct LoadFlags {
     /// lmdeploy's spelling of --kv-cache: the bits, or 0 for f16
     #[arg(long, value_name = "BITS", hide = true)]
     quant_policy: Option<String>,
+    /// LoRA adapters, in the folders that PEFT saved them in; a request's `model` chooses one
+    #[arg(long, value_name = "NAME=FOLDER", num_args = 1..)]
+    adapters: Vec<String>,
     /// A smaller model that drafts tokens where that pays, or `mtp` for Qwen3.5's own head; answers stay the same
     #[arg(long, value_name = "MODEL")]
     draft_model: Option<PathBuf>,
@@ -127,6 +130,7 @@ impl LoadFlags {
         options.int8_embedding = self.embedding.is_some();
         options.kv_cache = self.kv_cache()?;
         options.model_format.clone_from(&self.model_format);
+        options.adapters = adapters::parse(&self.adapters)?;
         options.drafter = self.draft_model.clone().map(speculation::drafter);
         options.no_speculation = self.no_speculation;
         options.cpu_kernels = self.cpu_kernels;
@@ -166,7 +170,7 @@ pub fn open_folder(model: &Path, weights: Weights) -> Result<Folder> {
 
 /// Loads an engine for this thread to drive, and says how it runs.
 pub fn load_engine(folder: &Folder, options: &LoadOptions, workload: Workload) -> Result<(Engine, Summary)> {
-    let options = download_companions(options, None, Fetch::of(workload.weights), &mut console::reporter())?;
+    let options = download_drafter(options, None, Fetch::of(workload.weights), &mut console::reporter())?;
     let (engine, summary) = compile(folder, &options, workload)?.into_engine();
     for notice in &summary.notices {
         console::notice(notice);

@@ -1,5 +1,6 @@
 //! Flags that several commands share.
 
+mod adapters;
 mod answer;
 mod defaults;
 mod hub;

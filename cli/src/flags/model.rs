@@ -69,7 +69,7 @@ impl ModelFlags {
         let mut options = self.load.options()?;
         options.eager = self.eager_mode;
         options.drafter = options.drafter.or(self.speculation.drafter().unwrap_or_default());
-        let options = self.hub.download_companions(&options)?;
+        let options = self.hub.download_drafter(&options)?;
         let model = Model::from_folder(folder, &options, workload, console::reporter())?;
         if self.eager_mode && model.backend() != "cuda" {
             console::notice("--eager-mode changes nothing: only CUDA records graphs");

@@ -22,6 +22,7 @@ const NAMES: &[(&str, &str)] = &[
     ("--max-num-batched-tokens", "max-prefill-token-num"),
     ("--enforce-eager", "eager-mode"),
     ("--shutdown-timeout", "drain-timeout"),
+    ("--lora-modules", "adapters"),
     ("--input-file", "input"),
     ("--output-file", "output"),
     ("--verbose", "stats"),

@@ -91,10 +91,11 @@ const ENGINE: &[Row] = &[
         Refuse(&[], "put those files in the model's folder"),
     ),
     ("tokenizer-mode=", Refuse(&["auto", "hf", "slow"], "the tokenizer is read from its Hugging Face files")),
+    ("enable-lora max-loras= max-lora-rank=", Notice("all adapters that are given are loaded, each at its own rank")),
     (
-        "adapters=* enable-lora lora-modules=* max-loras= max-lora-rank= max-expert-lora-rank= max-lora-cls-labels= \
-         lora-target-modules=* default-mm-loras= enable-lora-embedding-modules enable-mixed-moe-lora-format",
-        Refuse(&[], "merge the LoRA into the model first"),
+        "max-expert-lora-rank= max-lora-cls-labels= lora-target-modules=* default-mm-loras= \
+         enable-lora-embedding-modules enable-mixed-moe-lora-format",
+        Refuse(&[], "an adapter is applied whole, and only to a layer's projections; merge any other into the model"),
     ),
     (
         "dp= ep= cp= nnodes= pipeline-parallel-size= data-parallel-size= data-parallel-size-local= \

@@ -16,6 +16,8 @@ pub struct EngineConfig {
     pub context: usize,
     /// The number of logits.
     pub vocabulary: usize,
+    /// How many LoRA adapters a request may choose from.
+    pub adapters: usize,
     /// Drafts fill steps up to this many rows. 0 switches speculation off.
     pub speculation_budget: usize,
     /// The cache evicts before it touches more memory, once it keeps this many tokens that no sequence holds.

@@ -15,6 +15,7 @@ use super::memory::{SequenceMemory, longest_sequence, max_sequences};
 use super::request::{Event, Request, RequestId};
 use super::sequence::Sequence;
 use super::shares::Shares;
+use crate::graph::AdapterId;
 use crate::sampling::TokenMask;
 use crate::step::{Output, Step};
 use crate::{Error, Result};
@@ -83,6 +84,10 @@ impl Scheduler {
 
     pub fn add(&mut self, id: RequestId, request: Request) -> Result<()> {
         request.check(self.config.context, self.config.vocabulary).map_err(Error::Request)?;
+        if let Some(AdapterId(adapter)) = request.adapter.filter(|adapter| adapter.0 as usize >= self.config.adapters) {
+            let count = self.config.adapters;
+            return Err(Error::Request(format!("there is no adapter {adapter}: the model was loaded with {count}")));
+        }
         self.waiting.push_back(Sequence::new(id, request, self.config.context));
         Ok(())
     }

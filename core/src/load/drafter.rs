@@ -1,11 +1,12 @@
 //! A drafter's part in a load. It has a plan of its own, and shares the model's backend and memory budget.
 
+use super::found::Found;
 use super::{LoadPlan, Weights, no_weights};
 use crate::backend::{Backend, Device, Limits};
 use crate::checkpoint::{Part, Recipe, Source};
-use crate::engine::{DraftCosts, DrafterConfig, SNAPSHOTS_PER_SEQUENCE};
-use crate::graph::{Function, Graph, Norm, Op};
-use crate::models::{Blueprint, Checkpoint, Config};
+use crate::engine::{DraftCosts, DrafterConfig, MtpNorms, SNAPSHOTS_PER_SEQUENCE};
+use crate::graph::{Function, Graph, Norm, Op, Sample};
+use crate::models::{Blueprint, Checkpoint, MtpHead};
 use crate::weights::{Role, WeightId};
 use crate::{Error, Result};
 
@@ -25,33 +26,53 @@ pub(super) struct DraftPlan<'a> {
     /// What it is, in words.
     pub name: String,
     pub own: LoadPlan<'a>,
+    /// Its ids for weights that the model has too, each with the model's.
+    shared: Vec<(WeightId, WeightId)>,
+    /// For an MTP head, the model's final norm and its own.
+    mtp_norms: Option<[Norm; 2]>,
 }
 
-impl<'a> LoadPlan<'a> {
-    /// Has another model draft for this one. The caller has checked that they have the same tokenizer.
-    pub async fn add_draft_model(
-        &mut self,
+impl<'a> DraftPlan<'a> {
+    /// Another model, to draft for one with `vocabulary` tokens.
+    pub async fn of_model(
         source: &'a dyn Source,
         checkpoint: &'a Checkpoint,
         weights: Weights,
-    ) -> Result<()> {
-        let vocabulary = self.config.vocabulary;
-        let blueprint = |config: &mut Config| {
-            if !config.has_head {
-                return Err(Error::file(source.name(), "is an embedding model with no head, so it cannot draft"));
-            }
-            config.vision = None;
-            config.embedding = Ok(None);
-            let mut blueprint = Blueprint::new(config, config.own_context());
-            let by_token = blueprint.recipes.iter_mut().filter(|recipe| recipe.is_table || recipe.role == Role::Head);
-            by_token.for_each(|recipe| resize(recipe, vocabulary));
-            Ok(blueprint)
-        };
-        let own =
-            Self::of_blueprint(source, checkpoint, weights, &blueprint).await?.ok_or_else(|| no_weights(source))?;
-        self.drafter = Some(Box::new(DraftPlan { name: format!("the model {}", source.name()), own }));
-        Ok(())
+        vocabulary: usize,
+    ) -> Result<Self> {
+        let mut found = Found::new(source, checkpoint, weights).await?.ok_or_else(|| no_weights(source))?;
+        let config = &mut found.saved.config;
+        if !config.has_head {
+            return Err(Error::file(source.name(), "is an embedding model with no head, so it cannot draft"));
+        }
+        config.vision = None;
+        config.embedding = Ok(None);
+        let mut blueprint = Blueprint::new(config, config.own_context());
+        let by_token = blueprint.recipes.iter_mut().filter(|recipe| recipe.is_table || recipe.role == Role::Head);
+        by_token.for_each(|recipe| resize(recipe, vocabulary));
+        let own = found.model(blueprint).await?;
+        Ok(Self { name: format!("the model {}", source.name()), own, shared: Vec::new(), mtp_norms: None })
     }
+
+    /// The MTP head of the model whose graph is `base`. It shares the model's table and head, unless they are sharded.
+    pub async fn of_mtp_head(found: &Found<'a>, base: &Graph) -> Result<Self> {
+        let MtpHead { config, blueprint, base_norm, own_norm } =
+            MtpHead::new(&found.saved.config, found.tensors.as_ref()).map_err(|reason| {
+                let fix = "leave out --draft-model, or give it a smaller model";
+                Error::file(found.source.name(), format!("has no MTP head to draft with: {reason}; {fix}"))
+            })?;
+        let shared =
+            table_and_head(&blueprint.graph).zip(table_and_head(base)).filter(|_| !base.is_sharded()).collect();
+        let own = found.part(config, blueprint).await?;
+        Ok(Self { name: "the model's MTP head".into(), own, shared, mtp_norms: Some([base_norm, own_norm]) })
+    }
+}
+
+fn table_and_head(graph: &Graph) -> impl Iterator<Item = WeightId> {
+    graph.ops.iter().filter_map(|op| match op {
+        Op::Embed { table: id, .. } | Op::Sample(Sample { head: id, .. }) => Some(*id),
+        _ => None,
+    })
 }
 
 /// Gives a table or a head a row for each of the base's tokens. The two models differ only in padding, so the last rows
@@ -80,13 +101,14 @@ impl DraftPlan<'_> {
     }
 
     /// The ids of the weights that it must load.
-    pub fn weights(&self) -> impl Iterator<Item = WeightId> + Clone {
-        (0..self.own.plan.specs().count()).map(WeightId)
+    pub fn weights(&self) -> impl Iterator<Item = WeightId> {
+        (0..self.own.plan.specs().count()).map(WeightId).filter(|id| self.shared.iter().all(|(own, _)| own != id))
     }
 
     /// What the backend calls one of its weights, where the model has `base_weights`.
     pub fn on_backend(&self, id: WeightId, base_weights: usize) -> WeightId {
-        WeightId(base_weights + id.0)
+        let shared = self.shared.iter().find(|&&(own, _)| own == id);
+        shared.map_or(WeightId(base_weights + id.0), |&(_, of_base)| of_base)
     }
 
     /// Its graph for sequences of `context` tokens, as the backend takes it.
@@ -112,10 +134,14 @@ impl DraftPlan<'_> {
             let target = self.on_backend(id, base.plan.specs().count());
             self.own.plan.read(id, self.own.source, async |slab| backend.upload(target, slab).await).await?;
         }
+        let mut mtp = None;
+        if let Some([base, head]) = self.mtp_norms {
+            mtp = Some(MtpNorms { base: self.own.read_norm(base).await?, head: self.own.read_norm(head).await? });
+        }
         let costs = costs(backend.device(), Traffic::of(&self.own, backend), Traffic::of(base, backend));
         let program = backend.compile(graph, limits.clone(), None).await?;
         let pools = graph.pools.clone();
-        Ok((DrafterConfig { program: program.id, limits, pools, context, costs, mtp: None }, program.kernels))
+        Ok((DrafterConfig { program: program.id, limits, pools, context, costs, mtp }, program.kernels))
     }
 }
 

@@ -1,24 +1,28 @@
 //! From a folder to a compiled program: check everything, plan the memory, and only then read the weights.
 
+mod companions;
 mod drafter;
+mod found;
 mod memory;
 mod slots;
 mod steps;
 
+pub use companions::{Companions, DraftSource};
 pub use memory::{CacheSize, readable_bytes};
 
 use std::time::Duration;
 
 use crate::backend::{Backend, Device, Executor, Limits, MemoryNeeds, Program};
-use crate::checkpoint::{EmbeddingConfig, QuantizationConfig, Source, WeightPlan};
+use crate::checkpoint::{EmbeddingConfig, Source, WeightPlan};
 use crate::communicator::Communicator;
 use crate::engine::{DrafterConfig, EMBEDS_ONLY, Engine, EngineConfig, HostNorm, Pooler, VisionEncoder, max_sequences};
-use crate::graph::{CachePool, Norm};
+use crate::graph::{AdapterId, CachePool, Norm};
 use crate::kv::KvFormat;
-use crate::models::{Blueprint, Checkpoint, Comparison, Config, Saved, Shard, Tower, Vision};
+use crate::models::{AdapterTables, Blueprint, Checkpoint, Config, Shard, Tower, Vision};
 use crate::weights::{Bits, Format, WeightId, WeightSpec};
 use crate::{Error, Result};
 use drafter::DraftPlan;
+use found::Found;
 use memory::{FreeMemory, KvBudget, WantedPool};
 
 /// Where a model's numbers come from.
@@ -78,6 +82,8 @@ pub struct Summary {
     pub embedding: Result<Option<EmbeddingConfig>>,
     /// See [`Config::has_head`].
     pub has_head: bool,
+    /// The names of its LoRA adapters, by [`AdapterId`].
+    pub adapters: Vec<String>,
     /// The memory that the weights take on the backend.
     pub resident_bytes: u64,
     /// The weight bytes that decoding one greedy token reads.
@@ -105,6 +111,11 @@ pub struct Summary {
 }
 
 impl Summary {
+    /// What a command that names no adapter runs with, if any was loaded.
+    pub fn first_adapter(&self) -> Option<AdapterId> {
+        (!self.adapters.is_empty()).then_some(AdapterId(0))
+    }
+
     /// Fails for an embedding model that has no head.
     pub fn check_generates(&self) -> Result<()> {
         if self.has_head { Ok(()) } else { Err(Error::Request(EMBEDS_ONLY.into())) }
@@ -133,9 +144,18 @@ impl Compiled {
         let Summary { context, vocabulary, speculation_budget, idle_cache_tokens, .. } = self.summary;
         let pools = self.summary.pools.clone();
         let limits = self.program.limits;
+        let adapters = self.summary.adapters.len();
         let drafter = self.drafter;
-        let config =
-            EngineConfig { limits, pools, context, vocabulary, speculation_budget, idle_cache_tokens, drafter };
+        let config = EngineConfig {
+            limits,
+            pools,
+            context,
+            vocabulary,
+            adapters,
+            speculation_budget,
+            idle_cache_tokens,
+            drafter,
+        };
         let engine = Engine::new(self.backend, self.program.id, self.vision_encoder, config);
         (engine.with_pooler(self.pooler), self.summary)
     }
@@ -152,6 +172,9 @@ pub struct LoadPlan<'a> {
     pub plan: WeightPlan,
     /// The vision tower's tensors that the host prepares.
     constants: WeightPlan,
+    /// See [`Summary::adapters`].
+    adapters: Vec<String>,
+    adapter_tables: AdapterTables<'a>,
     /// Only the first rank has it, and has all of it.
     drafter: Option<Box<DraftPlan<'a>>>,
     kv_format: KvFormat,
@@ -199,43 +222,9 @@ impl<'a> LoadPlan<'a> {
         weights: Weights,
         shard: &Shard,
     ) -> Result<Option<Self>> {
-        let blueprint = |config: &mut Config| Ok(Blueprint::of_rank(config, config.own_context(), shard));
-        Self::of_blueprint(source, checkpoint, weights, &blueprint).await
-    }
-
-    /// A plan for what `blueprint` makes of the config, as the tensors have it.
-    async fn of_blueprint(
-        source: &'a dyn Source,
-        checkpoint: &'a Checkpoint,
-        weights: Weights,
-        blueprint: &dyn Fn(&mut Config) -> Result<Blueprint>,
-    ) -> Result<Option<Self>> {
-        let (tensors, Saved { mut config, mut notices }) = match weights {
-            Weights::Random => (None, Saved { config: checkpoint.config.clone(), notices: Vec::new() }),
-            Weights::Stored => match checkpoint.tensors(source, Comparison::Samples).await? {
-                Some((tensors, saved)) => (Some(tensors), saved),
-                None => return Ok(None),
-            },
-        };
-        let mut blueprint = blueprint(&mut config)?;
-        let declared = checkpoint.declared.as_ref();
-        let plan_of = async |recipes: &[_]| match &tensors {
-            Some(tensors) => WeightPlan::new(recipes, declared, tensors, source).await,
-            None => WeightPlan::random(recipes, declared, config.float),
-        };
-        let mut plan = plan_of(&blueprint.recipes).await?;
-        let constants = plan_of(blueprint.tower.as_ref().map_or(&[], |tower| &tower.constants)).await?;
-        plan.adapt(&mut blueprint.graph);
-        if let Some(tower) = &mut blueprint.tower {
-            plan.adapt(&mut tower.graph);
-        }
-        if let (Some(method), None) = (declared.and_then(QuantizationConfig::method), plan.method()) {
-            notices.push(format!("the settings say {method}, but every tensor is dense; loading them as dense"));
-        }
-        if let Err(reason) = &config.embedding {
-            notices.push(format!("the model generates text, but gives no embeddings: {reason}"));
-        }
-        Ok(Some(Self { source, config, blueprint, plan, constants, drafter: None, kv_format: KvFormat::F16, notices }))
+        let Some(found) = Found::new(source, checkpoint, weights).await? else { return Ok(None) };
+        let config = &found.saved.config;
+        found.model(Blueprint::of_rank(config, config.own_context(), shard)).await.map(Some)
     }
 
     /// Where the tensors overrule the settings, and the other choices made so far.
@@ -288,6 +277,7 @@ impl<'a> LoadPlan<'a> {
         self.prepare(&*backend)?;
         if let Some(DraftPlan { name, own, .. }) = self.drafter.as_deref_mut() {
             own.prepare(&*backend)?;
+            own.notices.retain(|notice| !self.notices.contains(notice));
             self.notices.extend(own.notices.iter().map(|notice| format!("{name}: {notice}")));
         }
         let device = backend.device().clone();
@@ -334,6 +324,7 @@ impl<'a> LoadPlan<'a> {
             backend.preflight(graph, limits).await?;
         }
         fill(&self.plan, self.source, &mut *backend).await?;
+        self.adapter_tables.read(async |id, slab| backend.upload(id, slab).await).await?;
         let program = backend.compile(&self.blueprint.graph, limits.clone(), host.communicator).await?;
         let mut kernels = program.kernels.clone();
         let mut vision_encoder = None;
@@ -367,6 +358,7 @@ impl<'a> LoadPlan<'a> {
             vocabulary: config.vocabulary,
             embedding: config.embedding.clone(),
             has_head: config.has_head,
+            adapters: self.adapters,
             resident_bytes,
             bytes_per_token: self.blueprint.graph.bytes_per_token(read_per_token),
             kv_budget_bytes,

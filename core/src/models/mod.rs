@@ -30,7 +30,7 @@ mod vit;
 pub use adapter::{Adapter, AdapterTables};
 pub use checkpoint::{Checkpoint, FILES};
 pub use config::{ChatMl, Config};
-pub use decoder::Blueprint;
+pub use decoder::{Blueprint, MtpHead};
 pub use experts::ExpertsConfig;
 pub use layer::{AttentionConfig, DenseMlp, Layer, Mixer, Mlp};
 pub use names::Names;

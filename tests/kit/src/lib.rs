@@ -6,6 +6,7 @@ pub mod any_backend;
 pub mod any_gpu;
 mod chats;
 mod checkpoints;
+pub mod drafters;
 pub mod embeddings;
 mod expected;
 pub mod formats;

@@ -35,6 +35,7 @@ const DECISIVE_FLAGS: &[&str] = &[
     "system",
     "json_schema",
     "no_thinking",
+    "adapters",
 ];
 
 /// A hash of those flags, as typed.

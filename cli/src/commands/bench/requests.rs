@@ -53,6 +53,7 @@ impl Requests {
             }
             None => Request { sampling: options.sampling(SamplingParams::default()), ..Request::default() },
         };
+        let pattern = Request { adapter: model.first_adapter(), ..pattern };
         Ok(Self { pattern, batch, vocabulary: model.vocabulary, random: Random::new(1) })
     }
 

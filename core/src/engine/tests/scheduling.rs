@@ -4,6 +4,7 @@ use super::toy::{Key, Toy, VOCABULARY, config, request, sampled};
 use crate::TokenId;
 use crate::engine::scheduler::Scheduler;
 use crate::engine::{EngineConfig, Event, FinishReason, Request, RequestId};
+use crate::graph::AdapterId;
 use crate::sampling::SamplingParams;
 use crate::step::{OutputRow, RowOutput};
 
@@ -78,6 +79,7 @@ fn requests_that_could_never_run_are_refused_with_the_numbers() {
         (request(65, 0), "65 tokens, but the context holds 64"),
         (request(64, 1), "64 tokens and needs one more to answer, but the context holds 64"),
         (Request { prompt: vec![TokenId(52)], ..request(1, 1) }, "52 is outside the model's vocabulary of 52"),
+        (Request { adapter: Some(AdapterId(2)), ..request(1, 1) }, "no adapter 2: the model was loaded with 2"),
         (with(SamplingParams { temperature: f32::NAN, ..SamplingParams::default() }), "`temperature` is NaN"),
         (with(SamplingParams { top_p: 1.5, ..SamplingParams::default() }), "`top_p` is 1.5"),
     ];

@@ -60,6 +60,7 @@ pub fn config(rows: usize, output_rows: usize, pages: usize) -> EngineConfig {
         pools: vec![CachePool { window: None }],
         context: usize::MAX,
         vocabulary: VOCABULARY + 2,
+        adapters: 2,
         speculation_budget: 0,
         idle_cache_tokens: None,
         drafter: None,

@@ -3,6 +3,9 @@
 mod attention;
 mod delta_net;
 mod mlp;
+mod mtp;
+
+pub use mtp::MtpHead;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -37,10 +40,23 @@ impl Blueprint {
 
     /// One rank's part of it. Where there are several, each ends by tapping its tokens' logits, and none samples.
     pub fn of_rank(config: &Config, context: usize, shard: &Shard) -> Self {
+        Self::lower(config, context, shard, false)
+    }
+
+    /// The same, but every row goes through the last layer too, and the last op taps them for an [`MtpHead`].
+    pub fn tapping_hidden_states(config: &Config, context: usize, shard: &Shard) -> Self {
+        Self::lower(config, context, shard, true)
+    }
+
+    fn lower(config: &Config, context: usize, shard: &Shard, taps_hidden_states: bool) -> Self {
         let mut decoder = Decoder::new(config, context, shard);
+        let every_row = decoder.residual;
         let table = decoder.embedding();
         for (index, layer) in config.layers.iter().enumerate() {
-            decoder.layer(&config.names.layer(index), layer, index + 1 == config.layers.len());
+            decoder.layer(&config.names.layer(index), layer, !taps_hidden_states && index + 1 == config.layers.len());
+        }
+        if taps_hidden_states {
+            decoder.residual = decoder.gather(every_row);
         }
         let norm = decoder.final_norm();
         if config.has_head {
@@ -48,6 +64,9 @@ impl Blueprint {
         }
         if let Ok(Some(_)) = config.embedding {
             decoder.pooling(norm);
+        }
+        if taps_hidden_states {
+            decoder.push(Op::Tap(every_row));
         }
 
         let mut model = decoder.model;

@@ -1,0 +1,75 @@
+//! Qwen3.5's recurrent state, through the engine on the CPU.
+
+use halfbyte::Backend;
+use halfbyte::internal::Workload;
+use halfbyte_core::TokenId;
+use halfbyte_core::engine::{Engine, Event, Request, RequestId};
+use halfbyte_core::load::CacheSize;
+use halfbyte_test_kit::any_backend::{events_of, tokens_of};
+use halfbyte_test_kit::{Expected, FRANCE, checkpoint, compiled, compiled_for, halfbyte, open};
+
+const MODEL: &str = "qwen3_5-awq";
+
+fn last_logits(engine: &mut Engine, prompt: &[TokenId]) -> Vec<u32> {
+    let request = Request { prompt: prompt.into(), logits_from: Some(prompt.len() - 1), ..Request::default() };
+    let logits = |event| if let Event::Logits(row) = event { Some(row) } else { None };
+    events_of(engine, request).into_iter().find_map(logits).unwrap().into_iter().map(f32::to_bits).collect()
+}
+
+/// The template opens the answer with `<think>`, and in the next turn writes it without. A raw text just goes on.
+#[test]
+fn a_next_turn_recomputes_under_256_of_the_earlier_tokens_and_gets_the_same_logits() {
+    let tokenizer = open(MODEL).tokenizer().unwrap();
+    let turn = |text: &str| format!("<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n");
+    let first = tokenizer.encode(&(turn(&FRANCE.repeat(100)) + "<think>\n")).unwrap();
+    let rewritten = turn(&FRANCE.repeat(100)) + "Paris.<|im_end|>\n" + &turn(FRANCE) + "<think>\n";
+    assert!(first.len() > 600);
+    for ranks in [1, 2] {
+        let (mut engine, _) = compiled(MODEL, Backend::Cpu, ranks).into_engine();
+        let request = Request { prompt: first.clone(), max_tokens: 400, ..Request::default() };
+        let continued = [first.clone(), tokens_of(events_of(&mut engine, request))].concat();
+        for (earlier, next) in [(continued.len(), continued), (first.len(), tokenizer.encode(&rewritten).unwrap())] {
+            let before = engine.stats().reused_tokens;
+            let logits = last_logits(&mut engine, &next);
+            let recomputed = earlier - (engine.stats().reused_tokens - before) as usize;
+            assert!(recomputed < 256, "{recomputed} of {earlier} tokens on {ranks} ranks");
+            assert!(logits == last_logits(&mut compiled(MODEL, Backend::Cpu, ranks).into_engine().0, &next));
+        }
+    }
+}
+
+#[test]
+fn state_memory_is_the_same_for_any_context() {
+    let states = |context: &str| {
+        let log = halfbyte("run", checkpoint(MODEL)).args([FRANCE, "--session-len", context]).succeeds().stderr;
+        log.split(';').find(|part| part.contains("recurrent states")).unwrap().to_owned()
+    };
+    assert_eq!([states("64"), states("4096")], [" up to 10 recurrent states of 814.1 kB"; 2]);
+}
+
+#[test]
+fn preempted_sequences_resume_to_the_same_answers() {
+    let ids = Expected::of(MODEL).ids;
+    let requests = [30, 90, 60, 100].map(|length| {
+        let prompt = ids[length / 3..][..length].iter().copied().map(TokenId).collect();
+        Request { prompt, max_tokens: 120, ..Request::default() }
+    });
+    let alone = requests
+        .clone()
+        .map(|request| tokens_of(events_of(&mut compiled(MODEL, Backend::Cpu, 1).into_engine().0, request)));
+
+    let workload = Workload { shared_cache: Some(CacheSize::Tokens(384)), rows: Some(50), ..Workload::default() };
+    let (mut engine, _) = compiled_for(MODEL, Backend::Cpu, 1, workload).into_engine();
+    for (id, request) in (0..).zip(requests) {
+        engine.add(RequestId(id), request).unwrap();
+    }
+    let mut together = [const { Vec::new() }; 4];
+    while engine.stats().requests > 0 {
+        for (RequestId(id), event) in pollster::block_on(engine.step()).unwrap() {
+            together[id as usize].extend(tokens_of([event]));
+        }
+    }
+    let stats = engine.stats();
+    assert!(stats.preemptions > 0 && stats.reused_tokens > 0 && stats.held_slots == 0, "{stats:?}");
+    assert_eq!(together, alone);
+}
