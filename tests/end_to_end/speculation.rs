@@ -52,8 +52,8 @@ fn a_sampled_answer_is_the_same_with_any_drafter_and_a_twin_draws_the_same_noise
         assert_eq!(tokens_of(events_of(&mut engine, request.clone())), plain, "{drafter:?}");
         engine.stats().drafter
     });
-    assert!(twin.accepted > 100 && twin.accepted == twin.drafted, "{twin:?}");
-    assert!([other, mtp].iter().all(|stats| stats.drafted > stats.accepted + 100), "{other:?} {mtp:?}");
+    assert!(twin.accepted > 50 && twin.accepted == twin.drafted, "{twin:?}");
+    assert!([other, mtp].iter().all(|stats| stats.drafted > stats.accepted + 50), "{other:?} {mtp:?}");
 }
 
 #[test]

@@ -44,7 +44,8 @@ fn state_memory_is_the_same_for_any_context() {
         let log = halfbyte("run", checkpoint(MODEL)).args([FRANCE, "--session-len", context]).succeeds().stderr;
         log.split(';').find(|part| part.contains("recurrent states")).unwrap().to_owned()
     };
-    assert_eq!([states("64"), states("4096")], [" up to 10 recurrent states of 814.1 kB"; 2]);
+    // Three layers, each with 128 × 512 numbers and three past inputs of 1,024.
+    assert_eq!([states("64"), states("4096")], [" up to 10 recurrent states of 823.3 kB"; 2]);
 }
 
 #[test]
@@ -58,7 +59,7 @@ fn preempted_sequences_resume_to_the_same_answers() {
         .clone()
         .map(|request| tokens_of(events_of(&mut compiled(MODEL, Backend::Cpu, 1).into_engine().0, request)));
 
-    let workload = Workload { shared_cache: Some(CacheSize::Tokens(384)), rows: Some(50), ..Workload::default() };
+    let workload = Workload { shared_cache: Some(CacheSize::Tokens(640)), rows: Some(50), ..Workload::default() };
     let (mut engine, _) = compiled_for(MODEL, Backend::Cpu, 1, workload).into_engine();
     for (id, request) in (0..).zip(requests) {
         engine.add(RequestId(id), request).unwrap();

@@ -92,7 +92,7 @@ def main() -> None:
     upstream = json.loads((expected / f"{NAME}.json").read_bytes())
     assert upstream["rows"][:PROMPT] == list(range(PROMPT))
     logits = load_file(expected / f"{NAME}.safetensors")["logits"][:PROMPT].astype(np.float64)
-    hidden = np.linalg.lstsq(head.table, logits.T)[0].T
+    hidden = np.linalg.lstsq(head.table, logits.T)[0].T.astype(np.float64)
     assert np.abs(hidden @ head.table.T - logits).max() < 1e-3
 
     tokens = upstream["ids"][1 : PROMPT + 1]

@@ -18,6 +18,10 @@ use crate::program::halfbyte;
 pub use crate::any_backend::{
     a_window_gives_upstreams_logits_in_chunks_and_after_a_prefix_hit, every_depth_gives_the_same_tokens,
 };
+pub use crate::drafters::{
+    a_model_accepts_all_that_its_twin_drafts, an_mtp_head_gives_the_logits_of_an_independent_computation,
+    an_mtp_heads_rejected_drafts_change_no_answer,
+};
 pub use crate::embeddings::{
     a_whole_language_model_generates_while_it_embeds,
     embeddings_are_upstreams_in_batches_in_chunks_and_after_a_prefix_hit,
@@ -36,6 +40,9 @@ macro_rules! any_gpu_tests {
             a_changing_batch_gives_every_request_its_own_answer
             accepted_drafts_save_steps
             drafts_follow_pending_tokens
+            a_model_accepts_all_that_its_twin_drafts
+            an_mtp_heads_rejected_drafts_change_no_answer
+            an_mtp_head_gives_the_logits_of_an_independent_computation
             every_depth_gives_the_same_tokens
             a_window_gives_upstreams_logits_in_chunks_and_after_a_prefix_hit
             embeddings_are_upstreams_in_batches_in_chunks_and_after_a_prefix_hit

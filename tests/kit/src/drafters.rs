@@ -12,7 +12,7 @@ use halfbyte_core::step::{Output, Step};
 use halfbyte_core::{Pending, Result, TokenId};
 
 use crate::any_backend::{events_of, tokens_of};
-use crate::checkpoints::{checkpoint, open, options_for};
+use crate::checkpoints::{F32_TOLERANCE, checkpoint, open, options_for};
 use crate::expected::Expected;
 use crate::tensors::read_tensors;
 
@@ -75,6 +75,12 @@ impl Executor for Eavesdropper {
             Ok(output)
         })
     }
+}
+
+/// On one rank, with float activations.
+pub fn an_mtp_head_gives_the_logits_of_an_independent_computation(backend: Backend) {
+    let error = worst_mtp_error(backend, 1);
+    assert!(error <= F32_TOLERANCE, "{error}");
 }
 
 /// The worst error in the logits of an MTP head's first draft, beside those of `xtask/python/mtp_logits.py`.
