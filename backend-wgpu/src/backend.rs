@@ -5,8 +5,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use halfbyte_core::backend::{
-    self, Backend, Device, Executor, Footprint, Limits, MemoryNeeds, Precision, Profile, ProgramId, Registry, Ticket,
-    unallocated,
+    self, Backend, Device, Executor, Footprint, Limits, MemoryNeeds, Precision, Profile, ProgramId, Registry,
+    SlotNeeds, Ticket, unallocated,
 };
 use halfbyte_core::communicator::Communicator;
 use halfbyte_core::gpu::vocabulary;
@@ -154,7 +154,11 @@ impl Backend for WebGpu {
 
     fn memory_needs(&self, graph: &Graph, weights: &[WeightSpec], limits: &Limits) -> Result<MemoryNeeds> {
         let sizes = Sizes::new(graph, limits, vocabulary(graph, weights.iter()), &|id| weights.get(id.0))?;
-        workspace::memory_needs(&self.gpu, graph, limits, sizes)
+        workspace::memory_needs(&self.gpu, graph, sizes)
+    }
+
+    fn slot_needs(&self, graph: &Graph) -> SlotNeeds {
+        workspace::slot_needs(&self.gpu, graph)
     }
 
     fn set_step_timeout(&mut self, timeout: Duration) {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use halfbyte_core::backend::{Limits, MemoryNeeds, PoolNeeds, unallocated};
+use halfbyte_core::backend::{Limits, MemoryNeeds, PoolNeeds, SlotNeeds, unallocated};
 use halfbyte_core::gpu::{StepEncoder, first_heads};
 use halfbyte_core::graph::{CacheShape, Graph, Op, PoolId, Rows, Value};
 use halfbyte_core::kv::KvFormat;
@@ -119,15 +119,15 @@ impl Sizes {
 }
 
 /// A layer's slots are one binding.
-fn max_slots(gpu: &Gpu, graph: &Graph) -> usize {
-    graph.states.iter().map(|shape| gpu.binding_bytes() / states::slot_bytes(shape)).min().unwrap_or(usize::MAX)
+pub fn slot_needs(gpu: &Gpu, graph: &Graph) -> SlotNeeds {
+    let of_layers = graph.states.iter().map(states::slot_bytes);
+    let max_slots = of_layers.clone().max().map_or(usize::MAX, |bytes| gpu.binding_bytes() / bytes);
+    SlotNeeds { bytes: of_layers.sum::<usize>() as u64, max_slots }
 }
 
-pub fn memory_needs(gpu: &Gpu, graph: &Graph, limits: &Limits, sizes: Sizes) -> Result<MemoryNeeds> {
+pub fn memory_needs(gpu: &Gpu, graph: &Graph, sizes: Sizes) -> Result<MemoryNeeds> {
     let Sizes { values, scratch, attention_parts, logits, lists } = sizes;
-    // The loader budgets a slot as if value heads shared the past of their key.
-    let slot_excess: usize = graph.states.iter().map(|shape| states::slot_bytes(shape) - shape.bytes() as usize).sum();
-    let others = [attention_parts, logits, lists, limits.slots * slot_excess, DRIVER_BYTES];
+    let others = [attention_parts, logits, lists, DRIVER_BYTES];
     let working = values.into_iter().chain(scratch).chain(others);
     // A layer's cache is one binding.
     let pools = PoolNeeds::of_graph(graph, |cache| Ok(token_bytes(cache) as u64), Some(gpu.binding_bytes() as u64))?;
@@ -161,7 +161,7 @@ pub struct Workspace {
 
 impl Workspace {
     pub fn new(gpu: &Rc<Gpu>, graph: &Graph, limits: &Limits, sizes: Sizes) -> Result<Self> {
-        let max_slots = max_slots(gpu, graph);
+        let max_slots = slot_needs(gpu, graph).max_slots;
         if limits.slots > max_slots {
             return Err(Error::Memory(format!(
                 "the GPU's largest buffer holds {max_slots} slots of a layer's recurrent state, not {}; use a smaller batch",

@@ -1,12 +1,12 @@
 //! Qwen3.5's recurrent state, through the engine on the CPU.
 
 use halfbyte::Backend;
-use halfbyte::internal::Workload;
+use halfbyte::internal::{Weights, Workload, open_backend};
 use halfbyte_core::TokenId;
 use halfbyte_core::engine::{Engine, Event, Request, RequestId};
-use halfbyte_core::load::CacheSize;
+use halfbyte_core::load::{CacheSize, Host, LoadPlan};
 use halfbyte_test_kit::any_backend::{events_of, tokens_of};
-use halfbyte_test_kit::{Expected, FRANCE, checkpoint, compiled, compiled_for, halfbyte, open};
+use halfbyte_test_kit::{Expected, FRANCE, HostBackend, checkpoint, compiled, compiled_for, halfbyte, open};
 
 const MODEL: &str = "qwen3_5-awq";
 
@@ -46,6 +46,23 @@ fn state_memory_is_the_same_for_any_context() {
     };
     // Three layers, each with 128 × 512 numbers and three past inputs of 1,024.
     assert_eq!([states("64"), states("4096")], [" up to 10 recurrent states of 823.3 kB"; 2]);
+}
+
+/// The CPU's working space counts as 200 MB, and a state takes 0.8 MB.
+#[test]
+fn a_batch_is_bounded_by_the_slots_that_fit_beside_its_cache() {
+    let folder = open(MODEL);
+    let plan =
+        pollster::block_on(LoadPlan::new(folder.source(), &folder.checkpoint, Weights::Stored)).unwrap().unwrap();
+    let (backend, _) = open_backend(&HostBackend::cpu().next().unwrap().options(1)).unwrap();
+    let workload = Workload { shared_cache: Some(CacheSize::Percent(80.0)), ..Workload::default() };
+    let free_bytes = 225_000_000;
+    let host = Host { free_bytes: Some(free_bytes), ..Host::default() };
+    let summary = pollster::block_on(plan.compile(backend, workload, host)).unwrap().summary;
+    let state_bytes = summary.slot_bytes * summary.limits.slots as u64;
+    assert!(200_000_000 + summary.resident_bytes + summary.kv_budget_bytes + state_bytes <= free_bytes, "{summary:?}");
+    assert!((8..16).contains(&summary.limits.slots), "{summary:?}");
+    assert!(summary.notices.iter().any(|notice| notice.contains("sequences run at once, not 48")), "{summary:?}");
 }
 
 #[test]

@@ -29,10 +29,15 @@ pub trait Backend: Executor {
     fn footprint(&self, spec: &WeightSpec) -> Footprint;
 
     /// The memory that a program would take beside its weights. Pools and slots do not count, and `limits` may have
-    /// none yet. A slot takes [`Graph::slot_bytes`] on every backend.
+    /// none yet.
     fn memory_needs(&self, graph: &Graph, _weights: &[WeightSpec], _limits: &Limits) -> Result<MemoryNeeds> {
         let pools = PoolNeeds::of_graph(graph, |cache| Ok(cache.bytes_per_token()), None)?;
         Ok(MemoryNeeds { working_bytes: HOST_WORKING_BYTES, pools })
+    }
+
+    /// What a program's slots of recurrent state would take.
+    fn slot_needs(&self, graph: &Graph) -> SlotNeeds {
+        SlotNeeds { bytes: graph.slot_bytes(), max_slots: usize::MAX }
     }
 
     /// Sets how long to wait for a device that may have hung. A backend that runs on the host never waits.
@@ -198,6 +203,15 @@ impl PoolNeeds {
         }
         Ok(pools)
     }
+}
+
+/// What a graph's recurrent states cost on a backend.
+#[derive(Clone, Copy, Debug)]
+pub struct SlotNeeds {
+    /// One slot over all layers, with any padding. 0 for a graph with no state.
+    pub bytes: u64,
+    /// The most slots that the backend can address.
+    pub max_slots: usize,
 }
 
 /// What a weight costs on a backend.

@@ -12,7 +12,7 @@ pub use memory::{CacheSize, readable_bytes};
 
 use std::time::Duration;
 
-use crate::backend::{Backend, Device, Executor, Limits, MemoryNeeds, Program};
+use crate::backend::{Backend, Device, Executor, Limits, MemoryNeeds, Program, SlotNeeds};
 use crate::checkpoint::{EmbeddingConfig, Source, WeightPlan};
 use crate::communicator::Communicator;
 use crate::engine::{DrafterConfig, EMBEDS_ONLY, Engine, EngineConfig, HostNorm, Pooler, VisionEncoder, max_sequences};
@@ -287,7 +287,8 @@ impl<'a> LoadPlan<'a> {
         let needs = self.memory_needs(&*backend, &workload, &limits)?;
         let mut budget = self.budget(&device, &workload, &host, resident_bytes, &needs, &limits)?;
         let speculation_budget = workload.speculation_budget(&device, &limits);
-        limits.slots = self.slots(&mut budget, &workload, &host, limits.output_rows, speculation_budget)?;
+        let slot_needs = backend.slot_needs(&self.blueprint.graph);
+        limits.slots = self.slots(slot_needs, &mut budget, &workload, &host, limits.output_rows, speculation_budget)?;
         let pools = self.blueprint.graph.pools.clone();
         let context = self.context(&budget, &host)?;
         limits.pages = match (workload.shared_cache, workload.kv_tokens) {
@@ -364,7 +365,7 @@ impl<'a> LoadPlan<'a> {
             kv_budget_bytes,
             kv_format: self.kv_format,
             kv_bytes_per_token: needs.pools[..pools.len()].iter().map(|pool| pool.bytes_per_token).sum(),
-            slot_bytes: self.blueprint.graph.slot_bytes(),
+            slot_bytes: slot_needs.bytes,
             idle_cache_tokens: workload.idle_cache_tokens,
             speculation_budget,
             drafter: self.drafter.map(|drafter| drafter.name),
@@ -413,7 +414,7 @@ impl<'a> LoadPlan<'a> {
     fn memory_needs(&self, backend: &dyn Backend, workload: &Workload, limits: &Limits) -> Result<MemoryNeeds> {
         let specs = Vec::from_iter(self.plan.specs().copied());
         let mut needs = backend.memory_needs(&self.blueprint.graph, &specs, limits)?;
-        needs.working_bytes += self.blueprint.graph.slot_bytes();
+        needs.working_bytes += backend.slot_needs(&self.blueprint.graph).bytes;
         if let Some(tower) = &self.blueprint.tower {
             let own = backend.memory_needs(&tower.graph, &specs, &VisionEncoder::limits(tower))?;
             needs.working_bytes += own.working_bytes + own.kv_bytes_per_token() * tower.patches.len() as u64;
@@ -422,7 +423,7 @@ impl<'a> LoadPlan<'a> {
             let LoadPlan { blueprint: Blueprint { graph, .. }, plan, .. } = &drafter.own;
             let limits = drafter.limits(limits, workload.speculation_budget(backend.device(), limits));
             let own = backend.memory_needs(graph, &Vec::from_iter(plan.specs().copied()), &limits)?;
-            needs.working_bytes += own.working_bytes + graph.slot_bytes() * limits.slots as u64;
+            needs.working_bytes += own.working_bytes + backend.slot_needs(graph).bytes * limits.slots as u64;
             needs.pools.extend(own.pools);
         }
         Ok(needs)
@@ -488,18 +489,19 @@ impl<'a> LoadPlan<'a> {
     /// How many slots of recurrent state every rank gets. All but the first come out of `budget`.
     fn slots(
         &mut self,
+        SlotNeeds { bytes: slot_bytes, max_slots }: SlotNeeds,
         budget: &mut KvBudget,
         workload: &Workload,
         host: &Host,
         output_rows: usize,
         speculation_budget: usize,
     ) -> Result<usize> {
-        let slot_bytes = self.blueprint.graph.slot_bytes();
         if slot_bytes == 0 {
             return Ok(0);
         }
         let wanted = slots::wanted(workload, output_rows, speculation_budget.saturating_sub(1));
-        let slots = host.least_of_ranks(wanted.min(budget.room_for_slots(slot_bytes).saturating_add(1)))?;
+        let more = budget.room_for_slots(slot_bytes).min(max_slots.saturating_sub(1));
+        let slots = host.least_of_ranks(wanted.min(more.saturating_add(1)))?;
         budget.set_aside((slots as u64 - 1) * slot_bytes);
         let sequences = slots::sequences(workload, output_rows);
         if max_sequences(slots) < sequences {
