@@ -86,15 +86,16 @@ struct Head {
         for (int i = 0; i < LANE_PAIRS; i++) {
             // The angle is an f32 product because upstream's is.
             const float angle = within_half_a_turn(__fmul_rn(position, frequencies[i]));
-            // A pair that does not turn gets no gain either. Its sine is 0.
-            cos[i] = frequencies[i] == 0 ? 1 : __cosf(angle) * op.gain;
-            sin[i] = __sinf(angle) * op.gain;
+            // A pair that does not turn gets no gain either, so its cosine undoes that of `factor`. Its sine is 0.
+            cos[i] = frequencies[i] == 0 && !is_value ? rcp_approx(op.gain) : __cosf(angle);
+            sin[i] = __sinf(angle);
 #if __CUDA_ARCH__ >= 900
             // Keeps the compiler from putting them off until after the wait.
             asm volatile("" ::"f"(cos[i]), "f"(sin[i]));
 #endif
         }
-        float factor = is_query ? fmaxf(1, __log2f(position + 1) * op.log_gain) : 1;
+        float factor = is_value ? 1 : op.gain;
+        if (is_query) factor *= fmaxf(1, __log2f(position + 1) * op.log_gain);
 
         wait_for_previous_kernel();
         load(numbers, op.qkv.floats(row) + index * head_dim, true, 0);
