@@ -29,7 +29,7 @@ DRAFT = 3
 def read_bf16(folder: Path) -> dict[str, Matrix]:
     tensors = {}
     for file in folder.glob("*.safetensors"):
-        for name, tensor in safetensors.deserialize(file.read_bytes()):
+        for name, tensor in safetensors.deserialize(file.read_bytes()):  # type: ignore[no-untyped-call]
             if tensor["dtype"] == "BF16":
                 bits = np.frombuffer(tensor["data"], np.uint16).astype(np.uint32) << 16
                 tensors[name] = bits.view(np.float32).reshape(tensor["shape"]).astype(np.float64)
@@ -37,7 +37,8 @@ def read_bf16(folder: Path) -> dict[str, Matrix]:
 
 
 def sigmoid(x: Matrix) -> Matrix:
-    return 1 / (1 + np.exp(-x))
+    decayed: Matrix = np.exp(-x)
+    return 1 / (1 + decayed)
 
 
 class Head:
