@@ -7,6 +7,7 @@ use halfbyte::internal::Workload;
 use halfbyte_core::TokenId;
 use halfbyte_core::engine::{Engine, Request, RequestId};
 use halfbyte_wgpu::{Gpu, Options, Variant};
+use serde_json::json;
 
 use crate::{lavapipe, synthetic};
 
@@ -116,6 +117,56 @@ fn a_browser_waits_for_the_first_token_alone_and_then_16_times_for_64() {
     assert_eq!([tokens, gpu.counts().waits - first.waits], [64, 16]);
 }
 
+/// The workgroups that end a launch's name in a profile.
+fn grid(name: &str) -> [usize; 2] {
+    let (x, y) = name.rsplit(", ").next().unwrap().trim_end_matches(" workgroups").split_once(" × ").unwrap();
+    [x, y].map(|size| size.parse().unwrap())
+}
+
+/// The bytes that a launch of `gemv` is dispatched over: 32 outputs for each workgroup, whether it finds work or not.
+fn gemv_bytes(name: &str) -> usize {
+    let (format, inputs) = name.split_once(" → ").unwrap().0.rsplit_once(", ").unwrap();
+    let bytes_for_128 = match format.trim_start_matches("gemv ").trim_start_matches("of experts, ") {
+        "int4 g128" => 64 + 4,
+        "f16" => 256,
+        other => panic!("{other}"),
+    };
+    grid(name).iter().product::<usize>() * 32 * inputs.parse::<usize>().unwrap() / 128 * bytes_for_128
+}
+
+/// At the shapes of Granite 3.1 1B: 8 of 32 experts.
+#[test]
+fn a_decoded_token_of_an_expert_model_reads_at_most_1_1_times_its_active_weights() {
+    let [layers, hidden, channels, vocabulary] = [2, 1024, 512, 64];
+    let mut config = synthetic::qwen2(layers, [hidden, channels, vocabulary], [16, 8]);
+    config["model_type"] = json!("qwen3_moe");
+    let sizes =
+        [("head_dim", 64), ("moe_intermediate_size", channels), ("num_experts", 32), ("num_experts_per_tok", 8)];
+    for (key, size) in sizes {
+        config[key] = json!(size);
+    }
+    let workload = Workload { steps_in_flight: Some(1), no_speculation: true, ..Workload::default() };
+    let model = synthetic::load(lavapipe::open(strict()), &config, workload);
+    let mut engine = model.into_engine().0;
+    ask(&mut engine, 1, 2);
+    pollster::block_on(engine.step()).unwrap();
+    engine.profile(true);
+    pollster::block_on(engine.step()).unwrap();
+    let profile = engine.profile(false);
+    let launches = || profile.iter().flat_map(|(name, times)| times.iter().map(move |_| name));
+    let read: usize = launches().filter(|name| name.starts_with("gem")).map(|name| gemv_bytes(name)).sum();
+
+    // As AWQ stores them, with the routers and the head in f16.
+    let projections = layers * hidden * (2048 + 1024 + 8 * 3 * channels);
+    let active = projections / 2 + projections / 128 * 5 / 2 + 2 * hidden * (layers * 32 + vocabulary);
+    let ratio = read as f64 / active as f64;
+    println!("{read} bytes for {active} active: {ratio:.3}");
+    assert!((0.99..=1.1).contains(&ratio), "{ratio}: {:?}", profile.keys());
+    let is_of_experts =
+        |name: &&String| ["gemv of experts", "route", "group", "mix"].iter().any(|own| name.starts_with(own));
+    assert_eq!(launches().filter(is_of_experts).count(), 4 * layers);
+}
+
 /// The heights are the least that each kernel takes, and the least with a second tile of rows. Of two layers, only the
 /// first runs its MLP on every row.
 #[test]
@@ -126,10 +177,8 @@ fn every_prefill_product_has_at_least_56_workgroups() {
         engine.profile(true);
         pollster::block_on(engine.step()).unwrap();
         let profile = engine.profile(false);
-        let grids = profile.keys().filter(|name| name.starts_with("gem")).map(|name| {
-            let (x, y) = name.rsplit(", ").next().unwrap().trim_end_matches(" workgroups").split_once(" × ").unwrap();
-            (name.starts_with("gemm"), [x, y].map(|size| size.parse::<usize>().unwrap()))
-        });
+        let grids =
+            profile.keys().filter(|name| name.starts_with("gem")).map(|name| (name.starts_with("gemm"), grid(name)));
         // A `gemv` with one workgroup of rows is the last layer's or the head's, on the output row.
         let sizes = Vec::from_iter(grids.filter(|&(is_gemm, [x, _])| is_gemm || x > 1).map(|(_, [x, y])| x * y));
         assert!(sizes.len() == 4 && sizes.iter().all(|&size| size >= 56), "{rows} rows: {:?}", profile.keys());

@@ -9,6 +9,7 @@ mod lavapipe;
 mod models;
 mod op_suite;
 mod overlap;
+mod single_ops;
 mod synthetic;
 
 mod any_gpu {
