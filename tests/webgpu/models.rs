@@ -152,6 +152,16 @@ fn ranks_give_upstreams_logits() {
 }
 
 #[test]
+fn an_adapter_gives_pefts_logits_on_one_rank_and_on_two() {
+    let adapter = checkpoint("qwen2-lora").display().to_string();
+    for ranks in ["--tp=1", "--tp=2"] {
+        let flags = ["--adapters", &adapter, "--backend=wgpu", ranks];
+        let error = Expected::of("qwen2-lora").worst_error(&checkpoint("qwen2-awq"), &flags);
+        assert!(error <= F32_TOLERANCE, "{error} with {ranks}");
+    }
+}
+
+#[test]
 fn a_quantized_embedding_short_groups_and_mixed_orders_run() {
     halfbyte_test_kit::formats::unusual_weights_run_on("wgpu");
 }
