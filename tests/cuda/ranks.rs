@@ -20,6 +20,16 @@ fn ranks_give_upstreams_logits() {
     }
 }
 
+#[test]
+fn an_adapter_gives_pefts_logits_on_one_card_and_on_two() {
+    let adapter = format!("--adapters=tuned={}", checkpoint("qwen2-lora").display());
+    for ranks in [1, 2] {
+        let eval = on_cards("eval", "qwen2-awq", ranks).args([&adapter, "--backend=cuda"]);
+        let error = Expected::of("qwen2-lora").worst_error_of(eval);
+        assert!(error <= F32_TOLERANCE, "{ranks} ranks: {error}");
+    }
+}
+
 /// Runs again in a process of its own. The simulator cannot block, so beside an unfinished all-reduce it would fail
 /// the calls of other tests that wait for the whole card.
 #[test]
