@@ -1,5 +1,6 @@
 //! The CUDA backend. It loads the driver at run time and brings its own PTX, so it needs no toolkit.
 
+mod adapters;
 mod backend;
 mod chunks;
 #[expect(unsafe_code, reason = "the driver's C interface")]
@@ -7,6 +8,7 @@ mod driver;
 mod encoder;
 mod kv_cache;
 mod lower;
+mod mixture;
 mod needs;
 mod parameters;
 mod plan;

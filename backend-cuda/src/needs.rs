@@ -12,8 +12,8 @@ use halfbyte_core::weights::{Role, WeightId, WeightSpec};
 
 use crate::driver::{Gpu, MAPPING_BYTES, mapped_bytes};
 use crate::kv_cache::kv_bytes_per_token;
-use crate::lower::experts::Mixture;
 use crate::lower::{attention, delta_net, lora, matmul, sample};
+use crate::mixture::Mixture;
 use crate::parameters::K_BLOCK;
 use crate::values::half_values;
 use crate::weight::Weight;

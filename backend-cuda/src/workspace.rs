@@ -11,11 +11,11 @@ use halfbyte_core::gpu::{self};
 use halfbyte_core::graph::{CacheShape, Graph, Op, StateShape, ValueId};
 use halfbyte_core::step::PAGE_TOKENS;
 
+use crate::adapters;
 use crate::driver::{Buffer, Gpu, mapped_bytes};
 use crate::encoder::StepEncoder;
 use crate::kv_cache::kv_bytes_per_token;
-use crate::lower::experts::Mixture;
-use crate::lower::lora;
+use crate::mixture::Mixture;
 use crate::values::{aliases, half_values};
 
 /// Every buffer but the caches and the slots: first as sizes, so that they can be added up before any is taken, then as memory.
@@ -100,7 +100,7 @@ impl Workspace {
         let mut adapters = HashMap::new();
         for (index, op) in graph.ops.iter().enumerate() {
             if let Op::Lora(op) = op {
-                adapters.insert(index, Buffer::holding(gpu, &lora::adapters(op))?);
+                adapters.insert(index, Buffer::holding(gpu, &adapters::table(op))?);
             }
         }
         let frequencies = graph.rotaries.iter().map(|rotary| Buffer::holding(gpu, &rotary.frequencies));

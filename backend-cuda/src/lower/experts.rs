@@ -1,22 +1,17 @@
 //! Launches of `experts_gemv.cu` for a few rows, and of `experts.cu` and `experts_gemm.cu` for more.
 
 use halfbyte_core::Result;
-use halfbyte_core::graph::{self, Glu, Graph};
-use halfbyte_core::weights::WeightSpec;
+use halfbyte_core::graph::{self, Glu};
 
 use super::matmul::{Linear, module};
 use super::stream_k::Tile;
 use super::{Command, Lowering};
 use crate::encoder::height_offset;
-use crate::parameters::{K_BLOCK, Matrix, N_TILE, Norm, Rows};
+use crate::mixture::{LARGE_GROUPS, Mixture, Parts, SMALL_GROUPS};
+use crate::parameters::{Matrix, N_TILE, Norm, Rows};
 
 // These follow the kernels.
 const THREADS: usize = 256;
-const ASSIGNMENT_BYTES: usize = 16;
-const GROUP_BYTES: usize = 16;
-/// With the most rows in a group.
-const SMALL_GROUPS: (&str, usize) = ("experts_gemm_32", 32);
-const LARGE_GROUPS: (&str, usize) = ("experts_gemm_64", 64);
 /// With more rows than this for the average expert, many would need two small groups.
 const MAX_MEAN_ROWS_OF_SMALL_GROUPS: usize = 24;
 
@@ -27,65 +22,6 @@ halfbyte_core::plain_structs! {
     Route { router: Router; routes: Routes; input, normed: Rows; norm: Norm; counts, lists, groups: u64; max_groups, group_rows: u32 }
     Grouped { linear: Linear; groups, lists: u64 }
     Combine { router: Router; routes: Routes; results, shared, output: Rows; residual, unused: u32 }
-}
-
-/// An op's sizes. Ops with the same share a scratch buffer, in which the padding of rows then stays zeros.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Mixture {
-    hidden: usize,
-    channels: usize,
-    experts: usize,
-    top_k: usize,
-}
-
-/// The parts of that buffer.
-struct Parts {
-    counts: u64,
-    starts: u64,
-    assignments: u64,
-    lists: u64,
-    groups: u64,
-    /// Between gate-up and down.
-    activations: u64,
-    results: u64,
-    end: u64,
-}
-
-impl Mixture {
-    pub fn of(graph: &Graph, op: &graph::Experts, down: &WeightSpec) -> Self {
-        Self { hidden: graph.values[op.input.0].width, channels: down.inputs, experts: op.experts, top_k: op.top_k }
-    }
-
-    /// For steps of up to `max_rows` rows.
-    pub fn scratch_bytes(self, max_rows: usize) -> usize {
-        self.parts(0, max_rows).end as usize
-    }
-
-    fn parts(self, address: u64, max_rows: usize) -> Parts {
-        let sorted_rows = max_rows * self.top_k;
-        let mut end = address;
-        let mut take = |bytes: usize| {
-            let start = end;
-            end += bytes.next_multiple_of(256) as u64;
-            start
-        };
-        Parts {
-            counts: take((graph::Experts::MAX_EXPERTS + 1) * size_of::<u32>()),
-            starts: take(self.experts * size_of::<u32>()),
-            assignments: take(sorted_rows * ASSIGNMENT_BYTES),
-            lists: take(self.experts * max_rows * size_of::<u32>()),
-            groups: take(self.max_groups(max_rows, SMALL_GROUPS.1) * GROUP_BYTES),
-            activations: take(sorted_rows * self.channels.next_multiple_of(K_BLOCK) * size_of::<half::f16>()),
-            results: take(sorted_rows * self.hidden.next_multiple_of(K_BLOCK) * size_of::<f32>()),
-            end,
-        }
-    }
-
-    /// At worst, every expert that has rows ends in a group of one.
-    fn max_groups(self, rows: usize, group_rows: usize) -> usize {
-        let sorted_rows = rows * self.top_k;
-        (sorted_rows + self.experts.min(sorted_rows) * (group_rows - 1)) / group_rows
-    }
 }
 
 /// The first expert's part of a stacked matrix.

@@ -16,33 +16,11 @@ const TILE_RANKS: usize = 16;
 const SLICE_INPUTS: usize = THREADS / 32 * K_BLOCK;
 
 halfbyte_core::plain_structs! {
-    pub Update { first_rank, ranks, first_column, columns: u32; scale: f32 }
-    pub Adapter { first_rank, ranks: u32; updates: [Update; graph::Lora::MAX_UPDATES] }
     Table { numbers, stride: u64 }
     Lora {
         input, output: Rows; norm: Norm; a, b: Table; adapters, leases, places, parts: u64;
         adapter_count, rows, slices, ranks: u32
     }
-}
-
-/// The op's updates, as the kernels look them up.
-pub fn adapters(op: &graph::Lora) -> Vec<Adapter> {
-    let adapter = |updates: &Vec<LowRank>| {
-        let first_rank = updates.first().map_or(0, |update| update.ranks.start);
-        let entry = |LowRank { ranks, columns, scale }: &LowRank| Update {
-            first_rank: (ranks.start - first_rank) as u32,
-            ranks: ranks.len() as u32,
-            first_column: columns.start as u32,
-            columns: columns.len() as u32,
-            scale: *scale,
-        };
-        Adapter {
-            first_rank: first_rank as u32,
-            ranks: updates.iter().map(|update| update.ranks.len() as u32).sum(),
-            updates: std::array::from_fn(|index| updates.get(index).map(entry).unwrap_or_default()),
-        }
-    };
-    op.updates.iter().map(adapter).collect()
 }
 
 /// The largest sum over one adapter's updates.

@@ -2,7 +2,7 @@
 
 pub mod attention;
 pub mod delta_net;
-pub mod experts;
+mod experts;
 pub mod lora;
 pub mod matmul;
 mod rows;

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::layer::{AttentionConfig, DenseMlp, Layer, Mixer, Mlp};
+use super::dense_mlp::DenseMlp;
+use super::layer::{AttentionConfig, Layer, Mixer, Mlp};
 use super::names::Names;
 use super::sizes::{MAX_LAYERS, MAX_VOCABULARY, MAX_WIDTH};
 use super::vit::Vision;

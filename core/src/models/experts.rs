@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::layer::{DenseMlp, expect_silu};
+use super::dense_mlp::{DenseMlp, expect_silu};
 use super::sizes::MAX_WIDTH;
 use crate::Result;
 use crate::checkpoint::{Fields, Part, Recipe};

@@ -3,7 +3,8 @@
 use serde_json::Value;
 
 use super::config::Config;
-use super::layer::{AttentionConfig, DenseMlp, all_but_every, layers_of_type, sliding_mask};
+use super::dense_mlp::DenseMlp;
+use super::layer::{AttentionConfig, all_but_every, layers_of_type, sliding_mask};
 use super::names::Names;
 use super::qwen3::normed;
 use super::sizes::{MAX_LAYERS, MAX_WIDTH};

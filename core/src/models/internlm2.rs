@@ -1,7 +1,8 @@
 //! InternLM2 and 2.5: Llama under other names, with queries, keys and values interleaved in one matrix.
 
 use super::config::Config;
-use super::layer::{AttentionConfig, DenseMlp};
+use super::dense_mlp::DenseMlp;
+use super::layer::AttentionConfig;
 use super::names::{Names, Qkv};
 use crate::Result;
 use crate::checkpoint::Fields;

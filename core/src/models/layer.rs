@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
+use super::dense_mlp::DenseMlp;
 use super::experts::ExpertsConfig;
 use super::sizes::{MAX_HEAD_DIM, MAX_HEADS, MAX_WIDTH, checked_head_dim};
 use crate::Result;
 use crate::checkpoint::{Fields, MAX_POSITIONS, RopeConfig};
-use crate::graph::{Attention, Glu, Mask, Rotary, StateShape};
+use crate::graph::{Attention, Mask, Rotary, StateShape};
 
 /// The window of a config that does not mention one.
 const USUAL_WINDOW: usize = 4096;
@@ -173,32 +174,4 @@ pub(super) fn sliding_mask(fields: &Fields) -> Result<Mask> {
         return Ok(Mask::Window(USUAL_WINDOW));
     }
     Ok(fields.count("sliding_window", MAX_POSITIONS)?.map_or(Mask::Causal, Mask::Window))
-}
-
-/// One layer's gated MLP.
-#[derive(Clone, Copy, Debug)]
-pub struct DenseMlp {
-    /// The width between its projections.
-    pub intermediate: usize,
-    /// Whether they have a bias.
-    pub bias: bool,
-    /// What joins the gate and the up projection.
-    pub glu: Glu,
-}
-
-impl DenseMlp {
-    /// A SwiGLU MLP with no biases.
-    pub fn new(intermediate: usize) -> Self {
-        Self { intermediate, bias: false, glu: Glu::SwiGlu }
-    }
-
-    /// The same, from the fields that every family shares.
-    pub(super) fn parse(fields: &Fields) -> Result<Self> {
-        expect_silu(fields)?;
-        Ok(Self::new(fields.size("intermediate_size", MAX_WIDTH)?))
-    }
-}
-
-pub(super) fn expect_silu(fields: &Fields) -> Result<()> {
-    fields.expect_word("hidden_act", &["silu", "swish"], "activation")
 }

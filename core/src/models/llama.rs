@@ -1,7 +1,8 @@
 //! Llama, and the many models that take its shape.
 
 use super::config::Config;
-use super::layer::{AttentionConfig, DenseMlp};
+use super::dense_mlp::DenseMlp;
+use super::layer::AttentionConfig;
 use crate::Result;
 use crate::checkpoint::Fields;
 

@@ -1,7 +1,8 @@
 //! Mistral: Llama, with a sliding window.
 
 use super::config::Config;
-use super::layer::{AttentionConfig, DenseMlp, sliding_mask};
+use super::dense_mlp::DenseMlp;
+use super::layer::{AttentionConfig, sliding_mask};
 use crate::Result;
 use crate::checkpoint::Fields;
 

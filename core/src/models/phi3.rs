@@ -1,7 +1,8 @@
 //! Phi-3 and Phi-4: Llama with fused projections, LongRoPE, and in Phi-4-mini a partial rope.
 
 use super::config::Config;
-use super::layer::{AttentionConfig, DenseMlp};
+use super::dense_mlp::DenseMlp;
+use super::layer::AttentionConfig;
 use super::names::{Names, Qkv};
 use crate::Result;
 use crate::checkpoint::{Fields, MAX_POSITIONS};

@@ -1,7 +1,8 @@
 //! The first Qwen. Its folders have no chat template, and it has two ways of its own to read past its trained length.
 
 use super::config::{ChatMl, Config};
-use super::layer::{AttentionConfig, DenseMlp};
+use super::dense_mlp::DenseMlp;
+use super::layer::AttentionConfig;
 use super::names::{Names, Qkv};
 use super::sizes::MAX_WIDTH;
 use crate::Result;

@@ -1,7 +1,8 @@
 //! Qwen1.5, Qwen2 and Qwen2.5: queries, keys and values have a bias.
 
 use super::config::Config;
-use super::layer::{AttentionConfig, DenseMlp, layers_of_type, sliding_mask};
+use super::dense_mlp::DenseMlp;
+use super::layer::{AttentionConfig, layers_of_type, sliding_mask};
 use crate::Result;
 use crate::checkpoint::Fields;
 

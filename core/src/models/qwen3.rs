@@ -1,7 +1,8 @@
 //! Qwen3: each query and key head is normalised.
 
 use super::config::Config;
-use super::layer::{AttentionConfig, DenseMlp};
+use super::dense_mlp::DenseMlp;
+use super::layer::AttentionConfig;
 use super::qwen2::with_windows;
 use crate::Result;
 use crate::checkpoint::Fields;

@@ -1,8 +1,9 @@
 //! Qwen3.5's language model, dense or with experts: gated DeltaNet in most layers, and gated attention in the others.
 
 use super::config::Config;
+use super::dense_mlp::DenseMlp;
 use super::experts::ExpertsConfig;
-use super::layer::{AttentionConfig, DenseMlp, Layer, Mixer, Mlp, all_but_every, layers_of_type};
+use super::layer::{AttentionConfig, Layer, Mixer, Mlp, all_but_every, layers_of_type};
 use super::names::{Names, Qkv};
 use super::qwen3::normed;
 use super::sizes::{MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_WIDTH};

@@ -1,8 +1,9 @@
 //! Qwen3-MoE: Qwen3's attention, and experts in all layers or some.
 
 use super::config::Config;
+use super::dense_mlp::DenseMlp;
 use super::experts::ExpertsConfig;
-use super::layer::{AttentionConfig, DenseMlp, Layer, Mixer, Mlp, sliding_mask};
+use super::layer::{AttentionConfig, Layer, Mixer, Mlp, sliding_mask};
 use super::qwen3::normed;
 use super::sizes::MAX_LAYERS;
 use crate::Result;

@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use super::config::Config;
+use super::dense_mlp::DenseMlp;
 use super::experts::ExpertsConfig;
-use super::layer::{AttentionConfig, DenseMlp, Layer, Mixer, Mlp};
+use super::layer::{AttentionConfig, Layer, Mixer, Mlp};
 use crate::graph::{Experts, StateShape};
 use crate::{Error, Result, TokenId};
 

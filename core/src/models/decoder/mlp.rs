@@ -3,8 +3,8 @@
 use super::{Activation, Decoder, Matrix, RowParallel};
 use crate::checkpoint::Part;
 use crate::graph::{Experts, Op};
+use crate::models::dense_mlp::DenseMlp;
 use crate::models::experts::ExpertsConfig;
-use crate::models::layer::DenseMlp;
 use crate::weights::Role;
 
 const SHARED_EXPERT: [&str; 3] =
