@@ -36,6 +36,8 @@ impl Tolerance {
 
     /// Rounding a SwiGLU's results, a few of which are far larger than the rest, costs several times as much.
     pub const EXPERTS: Self = Self { int8: 1.5e-2, ..Self::MATMUL };
+    /// In blocks of 128 the largest is larger still: ideal rounding, with f64 sums, is 1.8e-2 to 2.5e-2 from exact.
+    pub const EXPERTS_IN_LONG_BLOCKS: Self = Self { int8: 3e-2, ..Self::MATMUL };
     /// A state carries its f32 rounding from token to token, and chunks sum in another order.
     pub const DELTA_NET: Self = Self { f16: Self::MATMUL.f16, ..Self::always(5e-5) };
 

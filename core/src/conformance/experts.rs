@@ -3,7 +3,7 @@
 use super::case::{Case, Tolerance};
 use super::rig::{Rig, TOKENS};
 use crate::graph::{Experts, Op};
-use crate::weights::{Format, Role};
+use crate::weights::{Format, Grouping, Role};
 
 /// A layer's sizes, and what it has beside its routed experts.
 #[derive(Clone, Copy)]
@@ -40,6 +40,10 @@ pub fn mixture(mut rig: Rig, format: Format, layer: Mixture, heights: &[usize]) 
     rig.graph.ops.push(Op::Tap(output));
     rig.steps_of(heights);
     let name = format!("{top_k} of {experts} experts in {format}, {hidden} → {channels}");
-    let tolerance = if let Format::Dense(_) = format { Tolerance::MATMUL } else { Tolerance::EXPERTS };
+    let tolerance = match format {
+        Format::Dense(_) => Tolerance::MATMUL,
+        Format::Quantized(Grouping { group: ..128, .. }) => Tolerance::EXPERTS,
+        Format::Quantized(_) => Tolerance::EXPERTS_IN_LONG_BLOCKS,
+    };
     Case { name, rig, width: hidden, tolerance }
 }

@@ -126,6 +126,7 @@ pub fn experts(seed: u64) -> Vec<Case> {
         (int4(32), granite, &[1, 40]),
         (int4(64), with_shared, ROWS),
         (int4(128), later_rank, ROWS),
+        (F16, later_rank, &[1, 5]),
         (int8(32), with_shared, &[1, 40]),
         (F16, many, &[1, 9]),
     ];
