@@ -7,6 +7,8 @@
 const ALLOWANCE: f32 = 0.04;
 /// An answer is taken to have this many tokens: it gets their allowance in advance, and they must repay any catching up.
 const USUAL_ANSWER: usize = 128;
+/// Many answers end within so many tokens, and could not repay an advance, so it comes only after them.
+const SHORT_ANSWER: usize = 16;
 /// A smaller expected gain is within the error of the costs.
 const LEAST_SPEEDUP: f32 = 1.05;
 /// The acceptance rate of a drafter that has not been tried, and how many trials that belief is worth.
@@ -83,7 +85,7 @@ impl Ledger {
     /// their advance.
     pub fn best_length(&self, prices: Prices, max_tokens: usize, answered: usize, left: usize, total: f32) -> usize {
         let advance = ALLOWANCE * USUAL_ANSWER.saturating_sub(answered).min(left) as f32;
-        let credit = self.balance.min(total) + advance;
+        let credit = self.balance.min(total) + if answered < SHORT_ANSWER { 0.0 } else { advance };
         let rate = (self.hits + PRIOR_RATE * PRIOR_TRIALS) / (self.trials + PRIOR_TRIALS);
         let mut best_length = 0;
         let mut best_speedup = LEAST_SPEEDUP;
