@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use wasmparser::{FunctionBody, ImportSectionReader, Parser, Payload, TypeRef};
 
 use super::tool;
-use crate::shell::Checked;
+use crate::shell::{Checked, command, conda};
 
 const RELAXED_MADD: [u8; 3] = [0xFD, 0x85, 0x02];
 const RELAXED_DOT: [u8; 3] = [0xFD, 0x93, 0x02];
@@ -32,12 +32,19 @@ pub fn prepare(name: &str, compiled: &Path) -> Result<Value> {
         .out_name(&format!("{name}_bindings"))
         .web(true)?
         .typescript(true)
-        .remove_name_section(true)
         .remove_producers_section(true)
         .omit_default_module_path(true)
         .generate("web/build")?;
     write_factory(name)?;
-    describe(fs::read(format!("web/build/{name}_bindings_bg.wasm"))?)
+    let bound = format!("web/build/{name}_bindings_bg.wasm");
+    shrink(&bound)?;
+    describe(fs::read(bound)?)
+}
+
+/// Sorting by name puts the copies of a generic function side by side, within reach of gzip's window.
+fn shrink(wasm: &str) -> Result<()> {
+    let wasm_opt = conda("binaryen", "binaryen=121")?.join("bin/wasm-opt");
+    command(wasm_opt, "-O1 --reorder-functions-by-name --strip-debug").args([wasm, "--output", wasm]).run()
 }
 
 /// wasm-bindgen's module holds a single instance. This wraps it in a function that makes new bindings for each, with
