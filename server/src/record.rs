@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use axum::extract::{MatchedPath, Request};
 use axum::http::{HeaderName, StatusCode};
 use halfbyte::internal::RequestHandle;
+use halfbyte_core::graph::AdapterId;
 use serde_json::{Value, json};
 
 use crate::error::ApiError;
@@ -30,6 +31,8 @@ pub struct Record {
     pub arrived: Instant,
     /// The index of its API key, once that is checked.
     pub key: OnceLock<usize>,
+    /// What answers it, once that is known. `None` is the base model.
+    pub adapter: OnceLock<Option<AdapterId>>,
     method: String,
     path: String,
     route: String,
@@ -65,6 +68,7 @@ impl Record {
             id,
             arrived: Instant::now(),
             key: OnceLock::new(),
+            adapter: OnceLock::new(),
             method: cut_short(request.method().as_str()),
             path: cut_short(request.uri().path()),
             route: request.extensions().get().map_or("-", MatchedPath::as_str).into(),
@@ -74,6 +78,12 @@ impl Record {
 
     pub fn owner(&self) -> Owner {
         self.key.get().copied()
+    }
+
+    /// The `model` of its answer.
+    pub fn model_name(&self) -> &str {
+        let AppState { model, settings, .. } = &*self.state;
+        self.adapter.get().copied().flatten().map_or(&settings.name, |id| &model.summary().adapters[id.0 as usize])
     }
 
     pub fn stats(&self) -> MutexGuard<'_, Stats> {

@@ -113,6 +113,11 @@ fn runtime() -> Result<Runtime> {
 }
 
 fn start(model: Model, settings: Settings) -> Result<Arc<AppState>> {
+    if let Some(name) = settings.names().find(|name| model.summary().adapter(name).is_some()) {
+        return Err(Error::Request(format!(
+            "the model and an adapter are both called `{name}`; give each its own name"
+        )));
+    }
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let light_pool = LightPool::new(cores.min(MAX_LIGHT_THREADS), STACK_BYTES).map_err(cannot_run)?;
     let state = Arc::new(AppState::new(model, settings, light_pool));

@@ -153,7 +153,15 @@ impl Checkup {
 
     fn suites(&self) -> &'static [Suite] {
         if self.flags.thorough {
-            &[Suite::Awkward, Suite::Int8Cache, Suite::RealShapes, Suite::WideHeads]
+            &[
+                Suite::Awkward,
+                Suite::Int8Cache,
+                Suite::RealShapes,
+                Suite::WideHeads,
+                Suite::Experts,
+                Suite::DeltaNet,
+                Suite::Adapters,
+            ]
         } else {
             &[Suite::Awkward, Suite::Int8Cache]
         }

@@ -118,7 +118,7 @@ impl AnswerFlags {
     }
 
     /// Holds the flags against what the model can do.
-    pub fn answerer(&self, model: Model, request: ChatRequest) -> Result<Answerer> {
+    pub fn answerer(&self, model: Model, mut request: ChatRequest) -> Result<Answerer> {
         if let Some(path) = self.image.first() {
             input::check_vision(&model, path)?;
         }
@@ -132,6 +132,7 @@ impl AnswerFlags {
         if self.no_thinking {
             check_thinking_switch(&model);
         }
+        request.options.adapter = model.summary().adapters.first().cloned();
         Ok(Answerer { is_templated: !self.raw && model.can_chat(), model, request, shows_stats: self.stats })
     }
 }

@@ -31,6 +31,8 @@ pub struct GenerateOptions {
     pub stop_token_ids: Vec<u32>,
     /// Goes on past the model's end tokens.
     pub ignore_eos: bool,
+    /// The name of one of the LoRA adapters that the model was loaded with. By default the base model answers.
+    pub adapter: Option<String>,
     #[doc(hidden)]
     pub show_special_tokens: bool,
     #[doc(hidden)]

@@ -247,6 +247,10 @@ impl Prompter {
             let fault = format!("has {id}, which is outside the model's vocabulary of {}", model.vocabulary);
             return Err(Problem::field(Subject::Option("stop_token_ids"), fault));
         }
+        let adapter = options.adapter.as_deref().map(|name| {
+            let fault = || format!("is `{name}`, but the model was loaded with the adapters {:?}", model.adapters);
+            model.adapter(name).ok_or_else(|| Problem::field(Subject::Option("adapter"), fault()))
+        });
         let own_ends = if options.ignore_eos { &[] } else { &self.end_tokens[..] };
         let first_scored = if options.prompt_logprobs { 0 } else { length.saturating_sub(1) };
         let request = Request {
@@ -260,6 +264,7 @@ impl Prompter {
             logprobs: options.top_logprobs,
             bias: options.bias.clone(),
             min_tokens: options.min_tokens,
+            adapter: adapter.transpose()?,
             ..Request::default()
         };
         request.check(model.context, model.vocabulary).map_err(Error::Request)?;

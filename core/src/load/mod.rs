@@ -116,6 +116,11 @@ impl Summary {
         (!self.adapters.is_empty()).then_some(AdapterId(0))
     }
 
+    /// The adapter of this name, if it was loaded.
+    pub fn adapter(&self, name: &str) -> Option<AdapterId> {
+        self.adapters.iter().position(|own| own == name).map(|index| AdapterId(index as u32))
+    }
+
     /// Fails for an embedding model that has no head.
     pub fn check_generates(&self) -> Result<()> {
         if self.has_head { Ok(()) } else { Err(Error::Request(EMBEDS_ONLY.into())) }

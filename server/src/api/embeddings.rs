@@ -12,6 +12,7 @@ use halfbyte::EmbedOptions;
 use halfbyte::internal::{CancelOnDrop, Embedder, VectorShape, stopped};
 use halfbyte_core::TokenId;
 use halfbyte_core::engine::{Event, Request};
+use halfbyte_core::graph::AdapterId;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::mpsc::unbounded_channel;
@@ -70,6 +71,7 @@ struct Prepared {
     requests: Vec<Request>,
     shape: VectorShape,
     encoding: Encoding,
+    adapter: Option<AdapterId>,
 }
 
 pub async fn embeddings(
@@ -80,13 +82,14 @@ pub async fn embeddings(
     let state = &record.state;
     state.check_health()?;
     let mut ticket = state.admission.enter().await?;
-    let Prepared { requests, shape, encoding } =
+    let Prepared { requests, shape, encoding, adapter } =
         prepare(state, body, move |state, fields| read(state, fields, &presence)).await?;
+    record.adapter.get_or_init(|| adapter);
     let window = requests.len().min(MAX_SEQUENCES).min(state.settings.max_sequences);
     state.admission.extend(&mut ticket, window)?;
 
     let group = (requests.len() > 1).then(|| state.new_group());
-    let runs = stream::iter(requests).map(|request| run(&record, Request { group, ..request }, shape));
+    let runs = stream::iter(requests).map(|request| run(&record, Request { group, adapter, ..request }, shape));
     let vectors: Vec<_> = runs.buffered(window).try_collect().await?;
 
     let item = move |(index, vector): (usize, Vec<f32>)| {
@@ -97,14 +100,14 @@ pub async fn embeddings(
     let answer = LazyJson::object([
         ("object", json!("list").into()),
         ("data", LazyJson::list(vectors.into_iter().enumerate().map(item))),
-        ("model", json!(state.settings.name).into()),
+        ("model", json!(record.model_name()).into()),
         ("usage", json!({ "prompt_tokens": tokens, "total_tokens": tokens }).into()),
     ]);
     Ok(threads::run(move || delivery::whole(answer, ticket)).await?)
 }
 
 fn read(state: &AppState, mut fields: Fields, presence: &Presence) -> ApiResult<Prepared> {
-    take_name(state, &mut fields)?;
+    let adapter = take_name(state, &mut fields)?.and_then(|name| state.model.summary().adapter(&name));
     let config = Embedder::config(&state.model).map_err(|error| ApiError::from(error).about("model"))?;
     let mut options = EmbedOptions::default();
     options.dimensions = fields.within("dimensions", 1..=config.dimensions)?;
@@ -135,7 +138,7 @@ fn read(state: &AppState, mut fields: Fields, presence: &Presence) -> ApiResult<
         request(state, &embedder, &field, input)
     };
     let requests = inputs.into_iter().enumerate().map(request).collect::<ApiResult<_>>()?;
-    Ok(Prepared { requests, shape: embedder.shape, encoding })
+    Ok(Prepared { requests, shape: embedder.shape, encoding, adapter })
 }
 
 fn request(state: &AppState, embedder: &Embedder, field: &str, input: Input) -> ApiResult<Request> {

@@ -55,7 +55,7 @@ impl Envelope {
             ("id", json!(self.id).into()),
             ("object", json!(object).into()),
             ("created", json!(self.created).into()),
-            ("model", json!(self.state().settings.name).into()),
+            ("model", json!(self.record.model_name()).into()),
             ("choices", LazyJson::list(choices)),
         ];
         LazyJson::object(fields.into_iter().chain(usage.map(|usage| ("usage", usage.into()))))

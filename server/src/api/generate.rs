@@ -33,6 +33,7 @@ pub async fn generate<E: Endpoint>(
     state.check_health()?;
     let mut ticket = state.admission.enter().await?;
     let Prepared { endpoint, jobs, grammar, delivery, permits } = E::prepare(&record, body, presence).await?;
+    record.adapter.get_or_init(|| jobs.first().and_then(|job| job.request.adapter));
     let count = jobs.len();
     state.admission.extend(&mut ticket, count)?;
     let guides = match grammar {

@@ -13,7 +13,8 @@ use crate::error::{ApiError, ApiResult};
 use crate::state::AppState;
 
 pub async fn models(State(state): State<Arc<AppState>>) -> Json<Value> {
-    Json(json!({ "object": "list", "data": Vec::from_iter(state.settings.names().map(|name| card(&state, name))) }))
+    let names = state.settings.names().chain(&state.model.summary().adapters);
+    Json(json!({ "object": "list", "data": Vec::from_iter(names.map(|name| card(&state, name))) }))
 }
 
 pub async fn model(
@@ -24,16 +25,20 @@ pub async fn model(
     check_name(&state, name).map(|()| Json(card(&state, name)))
 }
 
-/// Takes `model`, which may be left out.
-pub fn take_name(state: &AppState, fields: &mut Fields) -> ApiResult<()> {
-    fields.take::<String>("model")?.map_or(Ok(()), |name| check_name(state, &name))
+/// Takes `model`, which may be left out. Returns it if it is an adapter's name.
+pub fn take_name(state: &AppState, fields: &mut Fields) -> ApiResult<Option<String>> {
+    let Some(name) = fields.take::<String>("model")? else { return Ok(None) };
+    check_name(state, &name)?;
+    Ok(state.model.summary().adapter(&name).map(|_| name))
 }
 
-pub fn check_name(state: &AppState, name: &str) -> ApiResult<()> {
-    if state.settings.names().any(|own| own == name) {
+fn check_name(state: &AppState, name: &str) -> ApiResult<()> {
+    let adapters = &state.model.summary().adapters;
+    if state.settings.names().chain(adapters).any(|own| own == name) {
         return Ok(());
     }
-    let problem = format!("this server has only the model `{}`, not `{name}`", state.settings.name);
+    let and_adapters = if adapters.is_empty() { String::new() } else { format!(" and its adapters {adapters:?}") };
+    let problem = format!("this server has only the model `{}`{and_adapters}, not `{name}`", state.settings.name);
     Err(ApiError::quoting(StatusCode::NOT_FOUND, problem).about("model").code("model_not_found"))
 }
 
@@ -44,6 +49,7 @@ fn card(state: &AppState, name: &str) -> Value {
         "object": "model",
         "created": state.started,
         "owned_by": "halfbyte",
+        "parent": summary.adapter(name).map(|_| &state.settings.name),
         "max_model_len": summary.context,
         "backend": summary.backend,
         "device": summary.device,

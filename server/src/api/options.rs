@@ -115,8 +115,8 @@ impl Manner {
 
 /// Takes `model`, and the fields of sampling and stopping. A `max_tokens` of -1 is `usize::MAX`.
 pub fn take(state: &AppState, fields: &mut Fields) -> ApiResult<GenerateOptions> {
-    take_name(state, fields)?;
     let mut options = GenerateOptions::default();
+    options.adapter = take_name(state, fields)?;
     options.max_tokens = token_limit(fields, "max_tokens")?;
     options.max_tokens = token_limit(fields, "max_completion_tokens")?.or(options.max_tokens);
     options.min_tokens = fields.take("min_new_tokens")?.or(fields.take("min_tokens")?).unwrap_or(0);

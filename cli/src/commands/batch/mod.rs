@@ -68,7 +68,8 @@ impl Batch {
             let workload = Workload { idle_cache_tokens: Some(IDLE_CACHE_TOKENS), ..Workload::default() };
             let model = self.serving.load(defaults, workload)?;
             let seed = self.serving.defaults.sampling.seed;
-            let requests = Requests::new(&settings.name, self.prompts.template(prompt_fields, &model)?, seed);
+            let for_prompts = self.prompts.template(prompt_fields, &model)?;
+            let requests = Requests::new(&settings.name, model.summary().adapters.clone(), for_prompts, seed);
             let batch_size = model.summary().limits.output_rows;
             // No line can name a stored response, and none is to be turned away because the others are many.
             let settings = Settings { stored_bytes: 0, max_sequences: 1 << 20, log: warnings, ..settings };

@@ -66,6 +66,7 @@ impl PromptFlags {
     /// The request that each prompt goes into.
     pub fn template(&self, fields: Option<Object>, model: &Model) -> Result<Option<Request>> {
         let Some(mut body) = fields else { return Ok(None) };
+        body.extend(model.summary().adapters.first().map(|name| ("model".into(), name.as_str().into())));
         if !self.raw && model.can_chat() {
             if self.no_thinking {
                 check_thinking_switch(model);
@@ -94,11 +95,12 @@ pub struct Requests {
     first_seed: Option<u64>,
     /// The model's name, until a line has named another.
     unchallenged_name: Option<String>,
+    adapters: Vec<String>,
 }
 
 impl Requests {
-    pub fn new(model_name: &str, for_prompts: Option<Request>, first_seed: Option<u64>) -> Self {
-        Self { for_prompts, first_seed, unchallenged_name: Some(model_name.to_owned()) }
+    pub fn new(model_name: &str, adapters: Vec<String>, for_prompts: Option<Request>, first_seed: Option<u64>) -> Self {
+        Self { for_prompts, first_seed, unchallenged_name: Some(model_name.to_owned()), adapters }
     }
 
     /// The line's `custom_id`, and its request or what is wrong with it.
@@ -118,11 +120,16 @@ impl Requests {
     }
 
     fn complete(&mut self, mut request: Request, line_number: usize) -> Request {
+        let names_adapter = request.body.get("model").is_some_and(|named| self.adapters.iter().any(|own| named == own));
         // A file that was written for another model is answered by this one.
-        if let Some(named) = request.body.remove("model")
+        if !names_adapter
+            && let Some(named) = request.body.remove("model")
             && let Some(own) = self.unchallenged_name.take_if(|own| named != *own)
         {
-            console::notice(format_args!("line {line_number} names the model {named}; {own} answers every line"));
+            let others = if self.adapters.is_empty() { "" } else { " that names no adapter" };
+            console::notice(format_args!(
+                "line {line_number} names the model {named}; {own} answers every line{others}"
+            ));
         }
         if let Some(first) = self.first_seed.filter(|_| request.route != EMBEDDINGS) {
             request.body.entry("seed").or_insert(first.wrapping_add(line_number as u64 - 1).into());

@@ -92,7 +92,7 @@ impl Messages {
             "id": format!("msg_{}", self.record.id),
             "type": "message",
             "role": "assistant",
-            "model": self.record.state.settings.name,
+            "model": self.record.model_name(),
             "stop_reason": stop_reason,
             "stop_sequence": stop_sequence,
             "usage": self.usage(),

@@ -129,7 +129,7 @@ impl Responses {
             "object": "response",
             "created_at": self.created_at,
             "completed_at": null,
-            "model": self.record.state.settings.name,
+            "model": self.record.model_name(),
             "status": status,
             "error": null,
             "incomplete_details": null,
