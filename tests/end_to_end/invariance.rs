@@ -65,13 +65,24 @@ fn serve(engine: &mut Engine, requests: &[Request], mut gap: impl FnMut() -> usi
 
 #[test]
 fn logits_are_bit_equal_alone_in_any_batch_under_any_chunking_and_after_a_prefix_hit() {
-    let in_f16 = BASIC_SET.into_iter().chain(["mistral-window"]).map(|name| (name, KvCache::F16));
+    let others = [
+        "mistral-window",
+        "gemma3-w4a16",
+        "granite-moe",
+        "qwen3-moe-awq",
+        "qwen3_5-awq",
+        "qwen3_5-moe-w4a16",
+        "phi3-awq",
+    ];
+    let in_f16 = BASIC_SET.into_iter().chain(others).map(|name| (name, KvCache::F16));
     let in_int8 = ["qwen2-awq-odd", "mistral-window"].map(|name| (name, KvCache::Int8));
-    for (seed, (name, kv_cache)) in (0..).zip(in_f16.chain(in_int8)) {
+    for (seed, (name, kv_cache)) in (0..).zip(in_f16).chain((8..).zip(in_int8)) {
         for backend in HostBackend::cpu() {
             let load = |threads, workload| {
                 let mut options = backend.options(threads);
                 options.kv_cache = kv_cache;
+                // Phi's own context is shorter than the longest request.
+                options.session_len = 192.try_into().ok().filter(|_| name == "phi3-awq");
                 compile(&open(name), &options, workload).unwrap().into_engine().0
             };
             let mut random = Random::new(seed);

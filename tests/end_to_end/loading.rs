@@ -204,7 +204,7 @@ fn no_damage_to_a_header_or_a_config_causes_a_panic() {
 fn what_is_not_implemented_is_refused_by_name() {
     let cases = [
         ("/architectures/0", json!("MixtralForCausalLM"), "`MixtralForCausalLM`"),
-        ("/rope_scaling", json!({"rope_type": "longrope"}), "`longrope`"),
+        ("/rope_scaling", json!({"rope_type": "proportional"}), "`proportional`"),
         ("/quantization_config/bits", json!(3), "3-bit"),
     ];
     for (pointer, value, name) in cases {

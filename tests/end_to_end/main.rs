@@ -1,12 +1,14 @@
 //! Tests that cross crates. They use the binary and the Rust API as a user would, on the tiny checkpoints.
 
 mod adapter_flags;
+mod adapters;
 mod agreement;
 mod answers;
 mod api;
 mod chat;
 mod command_line;
 mod embeddings;
+mod families;
 mod formats;
 mod gguf;
 mod int8_cache;

@@ -2,6 +2,7 @@
 //!
 //! These need the hub, and a `shared` folder beside the repository with SmolLM2-135M-Instruct in AWQ and WikiText-2.
 
+mod granite;
 mod screened_head;
 mod webgpu_variants;
 

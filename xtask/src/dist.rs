@@ -9,7 +9,7 @@ use crate::shell::{Checked, command, conda, target_folder};
 
 /// The newest glibc that the binary may need: that of RHEL 8 and Debian 10.
 const GLIBC: [u32; 2] = [2, 28];
-const MAX_BYTES: u64 = 30_000_000;
+const MAX_BYTES: u64 = 32_000_000;
 /// Each shell, with the file name under which it looks for completions.
 pub const COMPLETIONS: [(&str, &str); 3] = [("bash", "halfbyte.bash"), ("zsh", "_halfbyte"), ("fish", "halfbyte.fish")];
 /// The archive's name, and that of the one folder in it.

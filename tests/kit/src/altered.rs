@@ -65,9 +65,36 @@ impl Altered {
 
     /// Edits `model.safetensors`.
     pub fn tensors(self, edit: impl FnOnce(&mut Tensors)) -> Self {
-        let mut tensors = read_tensors(&self.path.join("model.safetensors"));
+        self.tensors_in("model.safetensors", edit)
+    }
+
+    /// Edits a safetensors file.
+    pub fn tensors_in(self, file: &str, edit: impl FnOnce(&mut Tensors)) -> Self {
+        let mut tensors = read_tensors(&self.path.join(file));
         edit(&mut tensors);
-        self.bytes("model.safetensors", |bytes| *bytes = serialize(&tensors))
+        self.bytes(file, |bytes| *bytes = serialize(&tensors))
+    }
+
+    /// Joins a sharded checkpoint's tensors in `model.safetensors`.
+    pub fn unsharded(self) -> Self {
+        let mut tensors = Tensors::new();
+        for path in fs::read_dir(&self.path).unwrap().map(|entry| entry.unwrap().path()) {
+            if path.extension().is_some_and(|extension| extension == "safetensors") {
+                tensors.extend(read_tensors(&path));
+                fs::remove_file(path).unwrap();
+            }
+        }
+        self.without("model.safetensors.index.json").bytes("model.safetensors", |bytes| *bytes = serialize(&tensors))
+    }
+
+    /// Renames tensors in `model.safetensors`, wherever a name has `old`.
+    pub fn renamed(self, old: &str, new: &str) -> Self {
+        self.tensors(|tensors| {
+            *tensors = std::mem::take(tensors)
+                .into_iter()
+                .map(|(name, tensor)| (name.replacen(old, new, 1), tensor))
+                .collect();
+        })
     }
 
     /// Edits one tensor's numbers, and saves it as f32.

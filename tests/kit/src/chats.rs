@@ -19,6 +19,7 @@ pub fn tiles(prompter: &Prompter, image: &str) -> Vec<Tile> {
 
 fn message(prompter: &Prompter, json: &Value, images: &mut Vec<Vec<Tile>>) -> Message {
     let mut message = Message::new(json["role"].as_str().unwrap(), json["content"].as_str().unwrap_or_default());
+    message.reasoning = json["reasoning_content"].as_str().map(String::from);
     if let Some(parts) = json["content"].as_array() {
         images.extend(parts.iter().filter_map(|part| Some(tiles(prompter, part["image"].as_str()?))));
         let parts = parts.iter().map(|part| part["text"].as_str().map_or(Content::Image, Content::Text));

@@ -61,16 +61,7 @@ pub fn compiled(name: &str, backend: Backend, ranks: usize) -> Compiled {
 
 /// [`compiled`], for a workload other than the default.
 pub fn compiled_for(name: &str, backend: Backend, ranks: usize, workload: Workload) -> Compiled {
-    compile_checkpoint(name, options_for(backend, ranks), workload)
-}
-
-/// Loads a checkpoint as upstream ran it.
-pub(crate) fn compile_checkpoint(name: &str, mut options: LoadOptions, workload: Workload) -> Compiled {
-    // Its chats were answered with LongRoPE's long factors.
-    if name == "phi3-awq" {
-        options.session_len = 4096.try_into().ok();
-    }
-    compile(&open(name), &options, workload).unwrap()
+    compile(&open(name), &options_for(backend, ranks), workload).unwrap()
 }
 
 /// The options for `ranks` tensor-parallel ranks of `backend`.

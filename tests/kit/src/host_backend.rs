@@ -1,10 +1,10 @@
 //! The backends that need no GPU.
 
-use halfbyte::internal::{Compiled, Workload};
+use halfbyte::internal::{Compiled, Workload, compile};
 use halfbyte::{Backend, LoadOptions};
 use halfbyte_cpu::Kernels;
 
-use crate::checkpoints::{F32_TOLERANCE, INT8_TOLERANCE, compile_checkpoint};
+use crate::checkpoints::{F32_TOLERANCE, INT8_TOLERANCE, open};
 
 /// A way to run a model on this machine's processor.
 #[derive(Clone, Copy, Debug)]
@@ -42,7 +42,7 @@ impl HostBackend {
 
     /// Loads a checkpoint on this backend.
     pub fn compile(self, name: &str, threads: usize, workload: Workload) -> Compiled {
-        compile_checkpoint(name, self.options(threads), workload)
+        compile(&open(name), &self.options(threads), workload).unwrap()
     }
 
     /// The options that make the Rust API use this backend.

@@ -27,11 +27,14 @@ impl Tensor {
         Self { dtype: Dtype::F32, shape: shape.into(), bytes: bytemuck::cast_slice(numbers).into() }
     }
 
-    /// The elements of an f32 or f16 tensor.
+    /// The elements of a tensor of floats.
     pub fn floats(&self) -> Vec<f32> {
         match self.dtype {
             Dtype::F32 => bytemuck::pod_collect_to_vec(&self.bytes),
             Dtype::F16 => bytemuck::pod_collect_to_vec::<u8, f16>(&self.bytes).into_iter().map(f32::from).collect(),
+            Dtype::BF16 => {
+                bytemuck::pod_collect_to_vec::<u8, half::bf16>(&self.bytes).into_iter().map(f32::from).collect()
+            }
             other => panic!("{other}"),
         }
     }

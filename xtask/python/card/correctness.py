@@ -62,7 +62,11 @@ def checkpoints(backend: str, machine: Machine, report: Report) -> None:
 
 def checkpoint(machine: Machine, backend: str, expected_file: Path) -> list[str]:
     expected = json.loads(expected_file.read_text("utf-8"))
-    model = [FOLDER / "checkpoints" / expected_file.stem, machine.backend_flag(backend)]
+    folder = FOLDER / "checkpoints" / expected_file.stem
+    model = [folder, machine.backend_flag(backend)]
+    if (folder / "adapter_config.json").exists():
+        base = json.loads((folder / "adapter_config.json").read_text("utf-8"))["base_model_name_or_path"]
+        model = [folder.with_name(base), machine.backend_flag(backend), f"--adapters=tuned={folder}"]
     saved = machine.scratch / "logits"
     ids = ",".join(map(str, expected["ids"]))
     machine.halfbyte("eval", *model, *expected.get("flags", []), "--ids", ids, "--save-logits", saved)
