@@ -36,6 +36,9 @@ function withBlankSlots(name, ids) {
   return first > 0 ? [...ids].fill(padding, first, first + 256) : ids;
 }
 
+/** Upstream's text keeps Granite's special token before a call. An answer leaves special tokens out. */
+const shown = ({ text }) => text.replace("<|tool_call|>", "");
+
 /** Qwen3.5's vision tower does not run. Its chats with images come last. */
 function runnableChats(name) {
   const isText = ({ messages }) => messages.every(({ content }) => !Array.isArray(content));
@@ -59,7 +62,7 @@ for (const backend of ["webgpu", "cpu"]) {
         },
         [name, backend, chats],
       );
-      const wanted = chats.map((chat) => [chat.text, withBlankSlots(name, chat.prompt_ids), chat.output_ids, "stop"]);
+      const wanted = chats.map((chat) => [shown(chat), withBlankSlots(name, chat.prompt_ids), chat.output_ids, "stop"]);
       assert.deepEqual(found, [backend, wanted], name);
     }
   });
