@@ -89,10 +89,10 @@ fn a_perfect_drafter_has_every_token_accepted_in_a_batch_with_penalties_and_afte
     for is_mtp in [false, true] {
         let mut toy = toy(Some(CHEAP), is_mtp, 100);
         for id in 0..7 {
-            let mut request = restless(0, 100 + 9 * id as usize, 130);
+            let mut request = restless(0, 100 + 9 * id as usize, 106);
             request.sampling.frequency_penalty = 1.0;
             toy.add(id, request);
-            for _ in 0..8 * id {
+            for _ in 0..16 + 8 * id {
                 toy.step();
             }
         }

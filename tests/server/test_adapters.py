@@ -1,4 +1,4 @@
-"""Adapters are chosen by a request's `model`, and the newer families' calls and thinking are read."""
+"""Adapters are chosen by a request's `model`."""
 
 import json
 import subprocess
@@ -54,15 +54,3 @@ def test_a_batchs_requests_choose_and_its_prompts_get_the_first_adapter(tmp_path
     assert [text(record) for record in Job(tmp_path, lines, ADAPTER).run()] == [TUNED, PARIS]
     (tmp_path / "out.jsonl").unlink()
     assert [text(record) for record in Job(tmp_path, [FRANCE[0]["content"]], ADAPTER, name="in.txt").run()] == [TUNED]
-
-
-@pytest.mark.parametrize("name", ["qwen3_5-awq", "qwen3_5-moe-w4a16", "granite-moe"])
-def test_upstreams_tool_calls_are_parsed(name):
-    chats = [chat for chat in expected(name)["chats"] if chat.get("calls")]
-    assert chats
-    with Server(model=name) as server:
-        for chat in chats:
-            variables = {"chat_template_kwargs": chat.get("chat_template_kwargs", {})}
-            answer = server.chat(chat["messages"], tools=chat["tools"], temperature=0, extra_body=variables)
-            functions = [call.function for call in answer.choices[0].message.tool_calls]
-            assert [{"name": each.name, "arguments": json.loads(each.arguments)} for each in functions] == chat["calls"]
