@@ -44,8 +44,6 @@ pub struct Drafter {
     memory: SequenceMemory,
     /// For the running sequences that the base model has computed anything of.
     draftings: HashMap<RequestId, Drafting>,
-    /// The sum of every ledger's balance, past ones included.
-    balance: f32,
     /// For each output row of its latest step, the sequence's place among the running.
     sampling: Vec<usize>,
     pub stats: DraftStats,
@@ -57,7 +55,6 @@ impl Drafter {
             memory: SequenceMemory::new(&config.pools, &config.limits, idle_cache_tokens),
             config,
             draftings: HashMap::new(),
-            balance: 0.0,
             sampling: Vec::new(),
             stats: DraftStats::default(),
         }
@@ -99,9 +96,10 @@ impl Drafter {
         let own = self.draftings.get(&sequence.id).filter(|own| max_tokens > 0 && own.wanted == 0)?;
         let length = sequence.length();
         let max_tokens = max_tokens.min(self.config.context.saturating_sub(length));
-        let prices = self.config.costs.prices(own.unread(length), running, drafting);
+        let whole = self.config.costs.prices(own.unread(length), running, drafting);
+        let prices = own.ledger.affordable_tail(whole).unwrap_or(whole);
         let answered = length - own.prompt_length;
-        let length = own.ledger.best_length(prices, max_tokens, answered, sequence.tokens_left(), self.balance);
+        let length = own.ledger.best_length(prices, max_tokens, answered, sequence.tokens_left());
         // Prompt lookup costs nothing, so it goes first wherever its match reaches as far.
         let displaced = sequence.look_up(max_tokens).len();
         (length > displaced).then_some(Order { index, length, displaced, prices })
@@ -112,11 +110,11 @@ impl Drafter {
         for Order { index, length, displaced, prices } in self.orders(running, max_tokens) {
             let sequence = &running[index];
             let Some(own) = self.draftings.get_mut(&sequence.id) else { continue };
+            own.skip_to_tail(prices.unread, sequence.content(), &mut self.memory);
             if own.reserve(sequence.length(), length, &mut self.memory) {
                 own.wanted = length;
                 own.displaced = displaced;
                 own.ledger.balance -= prices.of(length);
-                self.balance -= prices.of(length);
             }
         }
     }
@@ -166,15 +164,13 @@ impl Drafter {
         let is_mtp = self.config.mtp.is_some();
         let own = self.draftings.entry(sequence.id).or_insert_with(|| Drafting::new(content, is_mtp, &mut self.memory));
         let accepted = content.tokens.len().saturating_sub(rows.positions.end + 1).min(rows.draft_rows);
-        let mut earned = own.ledger.pass(rows.positions.len(), &self.config.costs);
+        own.ledger.pass(rows.positions.len(), &self.config.costs);
         if !own.tokens.is_empty() {
             own.ledger.record(rows.draft_rows, accepted);
-            earned += accepted.saturating_sub(own.displaced) as f32;
+            own.ledger.balance += accepted.saturating_sub(own.displaced) as f32;
             self.stats.drafted += rows.draft_rows as u64;
             self.stats.accepted += accepted as u64;
         }
-        own.ledger.balance += earned;
-        self.balance += earned;
         own.settle(accepted, content, &mut self.memory);
 
         if let Some((norms, tap)) = self.config.mtp.as_ref().zip(results.hidden.as_ref()) {
@@ -183,7 +179,7 @@ impl Drafter {
             let count = rows.positions.len() + accepted;
             let skipped = count.saturating_sub(max_rows);
             let hidden = (skipped..count).map(|row| norms.base.normalize(tap, rows.first_row + row));
-            own.keep_hidden(rows.positions.start + skipped, hidden, max_rows, content, &mut self.memory);
+            own.keep_hidden(rows.positions.start + skipped, hidden, max_rows, &mut self.memory);
         }
     }
 

@@ -6,7 +6,7 @@ use super::sizes::{MAX_HEADS, MAX_LAYERS, MAX_WIDTH, checked_head_dim};
 use crate::Result;
 use crate::checkpoint::{Fields, Part, Recipe};
 use crate::graph::{
-    Attention, CacheId, CacheShape, Function, Glu, Graph, Linear, Map, Mask, Op, Rope, Rotary, Rows, ValueId,
+    Attention, CacheId, CacheShape, Function, Graph, Linear, Map, Mask, Op, Rope, Rotary, Rows, ValueId,
 };
 use crate::image::{Markup, Tiling};
 use crate::weights::{Role, WeightId};
@@ -123,15 +123,7 @@ impl<'a> Builder<'a> {
         let input = self.fed(3 * shape.patch * shape.patch);
         let hidden_states = self.fed(shape.width);
         let weight = self.matrix(input, vec![Part::whole(format!("{convolution}.weight"), shape.width)], false);
-        self.graph.ops.push(Op::Linear(Linear {
-            input,
-            norm: None,
-            weight,
-            bias: None,
-            glu: Glu::SwiGlu,
-            residual: true,
-            output: hidden_states,
-        }));
+        self.graph.ops.push(Op::Linear(Linear { residual: true, ..Linear::new(input, weight, hidden_states) }));
         hidden_states
     }
 
@@ -193,21 +185,13 @@ impl<'a> Builder<'a> {
         let dot = if modules[0].name.ends_with('_') { "" } else { "." };
         let weight = self.matrix(input, suffixed(modules, &format!("{dot}weight")), false);
         let bias = Some(declare(self.recipes, Recipe::new(Role::Vector, 1, suffixed(modules, &format!("{dot}bias")))));
-        self.graph.ops.push(Op::Linear(Linear { input, norm: None, weight, bias, glu: Glu::SwiGlu, residual, output }));
+        self.graph.ops.push(Op::Linear(Linear { bias, residual, ..Linear::new(input, weight, output) }));
     }
 
     /// A bare matmul with the tensor `name`.
     pub fn matmul(&mut self, input: ValueId, name: String, is_transposed: bool, output: ValueId) {
         let weight = self.matrix(input, vec![Part::whole(name, self.graph.values[output.0].width)], is_transposed);
-        self.graph.ops.push(Op::Linear(Linear {
-            input,
-            norm: None,
-            weight,
-            bias: None,
-            glu: Glu::SwiGlu,
-            residual: false,
-            output,
-        }));
+        self.graph.ops.push(Op::Linear(Linear::new(input, weight, output)));
     }
 
     fn matrix(&mut self, input: ValueId, parts: Vec<Part>, is_transposed: bool) -> WeightId {

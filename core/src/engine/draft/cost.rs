@@ -1,14 +1,17 @@
 //! When a drafter pays. The engine has no clock, so time is counted in decode steps of the base model.
 //!
 //! Two rules decide. An estimate of the acceptance rate says how long a draft is worth making. A balance bounds what a
-//! wrong estimate can lose: drafting may spend only what it has saved, and a small allowance.
+//! wrong estimate can lose: drafting may spend only what it has saved, and a small allowance. Nothing is lent, since an
+//! answer may end at any token.
 
 /// The share of the base model's time that drafts may waste.
 const ALLOWANCE: f32 = 0.04;
-/// An answer is taken to have this many tokens: it gets their allowance in advance, and they must repay any catching up.
+/// An answer is taken to have at least this many more tokens, which must repay any catching up.
 const USUAL_ANSWER: usize = 128;
-/// Many answers end within so many tokens, and could not repay an advance, so it comes only after them.
-const SHORT_ANSWER: usize = 16;
+/// A drafter that skips to the end of a sequence reads at least this many tokens of it.
+const MIN_TAIL: usize = 24;
+/// What it keeps in hand after that, so that its first wrong drafts do not leave it behind again.
+const RESERVE: f32 = 1.5;
 /// A smaller expected gain is within the error of the costs.
 const LEAST_SPEEDUP: f32 = 1.05;
 /// The acceptance rate of a drafter that has not been tried, and how many trials that belief is worth.
@@ -33,8 +36,10 @@ pub struct DraftCosts {
 /// What one sequence's draft would cost now.
 #[derive(Clone, Copy, Debug)]
 pub struct Prices {
-    /// For the tokens that the drafter has yet to read.
-    pub catch_up: f32,
+    /// The tokens that the drafter reads first.
+    pub unread: usize,
+    /// For each of those.
+    pub row: f32,
     /// For each token that is drafted and verified.
     pub token: f32,
 }
@@ -45,7 +50,8 @@ impl DraftCosts {
     pub(in crate::engine) fn prices(&self, unread: usize, running: usize, drafting: usize) -> Prices {
         let running = running as f32;
         Prices {
-            catch_up: running * self.draft_row * unread.saturating_sub(1) as f32,
+            unread,
+            row: running * self.draft_row,
             token: running * (self.draft_step / drafting as f32 + self.verified_row),
         }
     }
@@ -53,7 +59,11 @@ impl DraftCosts {
 
 impl Prices {
     pub fn of(self, tokens: usize) -> f32 {
-        self.catch_up + self.token * tokens as f32
+        self.catch_up() + self.token * tokens as f32
+    }
+
+    fn catch_up(self) -> f32 {
+        self.row * self.unread.saturating_sub(1) as f32
     }
 }
 
@@ -67,11 +77,11 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    /// Notes that the base model has computed a span of `rows`, drafts aside. Returns the allowance for it.
-    pub fn pass(&mut self, rows: usize, costs: &DraftCosts) -> f32 {
+    /// Notes that the base model has computed a span of `rows`, drafts aside, and adds the allowance for it.
+    pub fn pass(&mut self, rows: usize, costs: &DraftCosts) {
         self.hits *= DECAY;
         self.trials *= DECAY;
-        ALLOWANCE * (1.0 + costs.prefill_row * (rows - 1) as f32)
+        self.balance += ALLOWANCE * (1.0 + costs.prefill_row * (rows - 1) as f32);
     }
 
     /// Counts a verified draft. Tokens after the first wrong one were never tried.
@@ -80,17 +90,21 @@ impl Ledger {
         self.trials += drafted.min(accepted + 1) as f32;
     }
 
+    /// `prices` for only as many of the latest unread tokens as the balance affords, if those are enough to draft from.
+    pub fn affordable_tail(&self, prices: Prices) -> Option<Prices> {
+        let unread = ((self.balance - RESERVE) / prices.row) as usize;
+        let is_far_behind = prices.of(1) > self.balance && unread < prices.unread;
+        (is_far_behind && unread >= MIN_TAIL).then_some(Prices { unread, ..prices })
+    }
+
     /// The length of draft that is expected to be fastest, up to `max_tokens`, for an answer that has `answered` tokens
-    /// and may have `left` more. The balance of the whole engine binds too, so that short answers cannot each lose
-    /// their advance.
-    pub fn best_length(&self, prices: Prices, max_tokens: usize, answered: usize, left: usize, total: f32) -> usize {
-        let advance = ALLOWANCE * USUAL_ANSWER.saturating_sub(answered).min(left) as f32;
-        let credit = self.balance.min(total) + if answered < SHORT_ANSWER { 0.0 } else { advance };
+    /// and may have `left` more.
+    pub fn best_length(&self, prices: Prices, max_tokens: usize, answered: usize, left: usize) -> usize {
         let rate = (self.hits + PRIOR_RATE * PRIOR_TRIALS) / (self.trials + PRIOR_TRIALS);
         let mut best_length = 0;
         let mut best_speedup = LEAST_SPEEDUP;
         let mut expected_tokens = 1.0;
-        for length in (1..=max_tokens).take_while(|&length| prices.of(length) <= credit) {
+        for length in (1..=max_tokens).take_while(|&length| prices.of(length) <= self.balance) {
             expected_tokens = 1.0 + rate * expected_tokens;
             let speedup = expected_tokens / (1.0 + prices.token * length as f32);
             if speedup > best_speedup {
@@ -99,6 +113,6 @@ impl Ledger {
             }
         }
         let expected_saving = (1.0 - best_speedup.recip()) * left.min(USUAL_ANSWER.max(answered)) as f32;
-        if expected_saving > prices.catch_up { best_length } else { 0 }
+        if expected_saving > prices.catch_up() { best_length } else { 0 }
     }
 }

@@ -1,4 +1,5 @@
-//! One sequence as the drafter sees it. The drafter reads nothing until a draft is wanted, and then catches up.
+//! One sequence as the drafter sees it. The drafter reads nothing until a draft is wanted, and then catches up,
+//! or starts over near the sequence's end if it is too far behind.
 //!
 //! A draft model reads the same tokens as the base. An MTP head reads each token with the base's hidden state from the
 //! position before, so it starts wherever the hidden states at hand do, and shares no prefix.
@@ -38,6 +39,8 @@ pub struct Drafting {
     allocation: Allocation,
     /// The position in the sequence of the token that the drafter reads first.
     offset: usize,
+    /// A draft model's tokens from there on, under which its pages are published.
+    tail: Prompt,
     /// The drafter's positions that are in its cache, a draft's included.
     computed: usize,
     /// Those of them that are no draft's.
@@ -50,8 +53,9 @@ impl Drafting {
     /// Starts from the longest prefix in the drafter's cache.
     pub fn new(content: &Prompt, is_mtp: bool, memory: &mut SequenceMemory) -> Self {
         let prompt_length = content.tokens.len();
+        let tail = Prompt::from(if is_mtp { Vec::new() } else { content.tokens.clone() });
         let mut allocation = Allocation::new(prompt_length, None);
-        let computed = memory.resume(&mut allocation, content, if is_mtp { 0 } else { prompt_length - 1 });
+        let computed = memory.resume(&mut allocation, &tail, tail.tokens.len().saturating_sub(1));
         Self {
             ledger: Ledger::default(),
             prompt_length,
@@ -61,6 +65,7 @@ impl Drafting {
             is_mtp,
             allocation,
             offset: 0,
+            tail,
             computed,
             certain: computed,
             hidden: VecDeque::new(),
@@ -72,6 +77,25 @@ impl Drafting {
         length - self.offset - self.certain
     }
 
+    /// Leaves only the sequence's last `tokens` unread.
+    pub fn skip_to_tail(&mut self, tokens: usize, content: &Prompt, memory: &mut SequenceMemory) {
+        let length = content.tokens.len();
+        if tokens < self.unread(length) {
+            self.hidden.drain(..self.hidden.len().saturating_sub(tokens));
+            self.start_over(length - tokens, memory);
+        }
+    }
+
+    /// Forgets all that it has read, and takes the token at `offset` for the sequence's first.
+    fn start_over(&mut self, offset: usize, memory: &mut SequenceMemory) {
+        memory.release(&mut self.allocation);
+        self.allocation = Allocation::new(0, None);
+        self.tail.tokens.clear();
+        self.computed = memory.resume(&mut self.allocation, &self.tail, 0);
+        self.certain = self.computed;
+        self.offset = offset;
+    }
+
     /// Keeps the base's hidden states from `position` on, for an MTP head. After a gap, or if more than `max_rows`
     /// wait, the head starts over from the first that it has.
     pub fn keep_hidden(
@@ -79,7 +103,6 @@ impl Drafting {
         position: usize,
         rows: impl Iterator<Item = Vec<f32>>,
         max_rows: usize,
-        content: &Prompt,
         memory: &mut SequenceMemory,
     ) {
         let mut first_token = self.offset + self.certain;
@@ -90,10 +113,7 @@ impl Drafting {
         self.hidden.extend(rows);
         first_token += self.hidden.drain(..self.hidden.len().saturating_sub(max_rows)).count();
         if first_token != self.offset + self.certain {
-            memory.release(&mut self.allocation);
-            self.computed = memory.resume(&mut self.allocation, content, 0);
-            self.certain = self.computed;
-            self.offset = first_token;
+            self.start_over(first_token, memory);
         }
     }
 
@@ -145,7 +165,8 @@ impl Drafting {
     /// See [`SequenceMemory::commit`].
     pub fn commit(&mut self, content: &Prompt, memory: &mut SequenceMemory) {
         if !self.is_mtp {
-            memory.commit(&mut self.allocation, content, self.certain);
+            self.tail.tokens.extend(&content.tokens[self.offset + self.tail.tokens.len()..]);
+            memory.commit(&mut self.allocation, &self.tail, self.certain);
         }
     }
 

@@ -1,6 +1,7 @@
 //! A draft model or an MTP head: what it gains, and what it may lose.
 
-use super::toy::{RESTLESS, Toy, config, drafter, request};
+use super::toy::{RESTLESS, Toy, VOCABULARY, config, drafter, request};
+use crate::TokenId;
 use crate::backend::Limits;
 use crate::engine::{DraftCosts, Request};
 use crate::graph::CachePool;
@@ -58,7 +59,7 @@ fn time(costs: DraftCosts, is_mtp: bool, agreement: u64, count: u64, prompt: usi
 fn a_drafter_never_costs_five_percent_whatever_it_gets_right() {
     for (costs, is_mtp) in [(DEAR, false), (CHEAP, false), (CHEAP, true)] {
         for agreement in [0, 20, 40, 55, 70] {
-            for (prompt, answer) in [(10, 5), (40, 30), (40, 128), (10, 600), (500, 100)] {
+            for (prompt, answer) in [(10, 5), (40, 30), (40, 70), (40, 128), (10, 600), (500, 100)] {
                 let time = time(costs, is_mtp, agreement, 1, prompt, answer);
                 assert!(time < 1.05, "{time} at {agreement}% for {prompt} + {answer} tokens with {costs:?}");
             }
@@ -67,13 +68,27 @@ fn a_drafter_never_costs_five_percent_whatever_it_gets_right() {
 }
 
 #[test]
-fn answers_that_end_early_do_not_each_lose_their_advance() {
-    let [with, without] = [Some(DEAR), None].map(|costs| {
-        let end_tokens = Vec::from_iter((0..5).map(crate::TokenId));
-        let requests = (0..50).map(|id| Request { end_tokens: end_tokens.clone(), ..restless(id, 20, 1000) });
-        serve(&mut toy(costs, false, 0), DEAR, requests)
-    });
-    assert!(with > without && with < 1.05 * without, "{with} against {without}");
+fn nor_does_it_in_an_answer_that_ends_without_warning() {
+    for costs in [DEAR, CHEAP] {
+        let times = (0..VOCABULARY as u64).map(|id| {
+            let request = Request { end_tokens: vec![TokenId(0)], ..restless(id, 20, 1000) };
+            let [with, without] =
+                [Some(costs), None].map(|own| serve(&mut toy(own, false, 0), costs, [request.clone()].into_iter()));
+            with / without
+        });
+        let worst = times.fold(0.0, f32::max);
+        assert!(worst > 1.01 && worst < 1.05, "{worst} with {costs:?}");
+    }
+}
+
+#[test]
+fn a_drafter_skips_what_it_cannot_afford_to_read() {
+    for is_mtp in [false, true] {
+        let mut toy = toy(Some(DEAR), is_mtp, 100);
+        serve(&mut toy, DEAR, [restless(0, 2000, 200)].into_iter());
+        let stats = toy.scheduler.stats().drafter;
+        assert!(stats.rows < 2000 / 2 && stats.accepted > 100 && stats.accepted == stats.drafted, "{stats:?}");
+    }
 }
 
 #[test]
@@ -105,7 +120,8 @@ fn a_perfect_drafter_has_every_token_accepted_in_a_batch_with_penalties_and_afte
 
 #[test]
 fn a_draft_model_reads_only_what_its_own_prefix_cache_lacks() {
-    let mut toy = toy(Some(CHEAP), false, 100);
+    // Reading is so cheap that it skips nothing.
+    let mut toy = toy(Some(DraftCosts { draft_row: 0.001, ..CHEAP }), false, 100);
     let rows = [0, 1].map(|id| {
         let before = toy.scheduler.stats().drafter.rows;
         toy.add(id, restless(0, 325, 100));

@@ -106,6 +106,8 @@ pub struct Toy {
     has_mtp: bool,
     /// The key that each hidden state stands for, by its hash.
     hidden_states: HashMap<u64, Key>,
+    /// The latest key after each run of six tokens, for a draft model that has not read how the sequence began.
+    after_run: HashMap<[u32; 6], Key>,
     in_flight: VecDeque<Output>,
 }
 
@@ -119,6 +121,7 @@ impl Toy {
             drafter: config.drafter.as_ref().map(|drafter| Model::new(&drafter.limits, &drafter.pools)),
             has_mtp: config.drafter.as_ref().is_some_and(|drafter| drafter.mtp.is_some()),
             hidden_states: HashMap::new(),
+            after_run: HashMap::new(),
             in_flight: VecDeque::new(),
             scheduler: Scheduler::new(config),
         }
@@ -140,6 +143,7 @@ impl Toy {
             self.model.limits.check(&self.model.graph, &batch.step).unwrap();
             let step = self.model.recent_tokens.resolve(&batch.step);
             let keys = self.model.run(&step);
+            keys.iter().for_each(|&key| self.remember(key));
             let output = Output { row_outputs: sample(&step, &keys), taps: self.tap(keys.into_iter()) };
             self.model.recent_tokens.record(&output);
             self.submitted.push((batch.step, self.in_flight.len()));
@@ -188,6 +192,8 @@ impl Toy {
             let hash = |row: &[f32]| row.iter().rev().fold(0, |hash, &bit| hash << 1 | u64::from(bit > 0.0));
             let rows = fed.chunks(HIDDEN).zip(&step.tokens);
             keys = rows.map(|(row, &token)| self.hidden_states[&hash(row)].then(token)).collect();
+        } else {
+            step.output_rows.iter().for_each(|output| keys[output.row] = self.in_context(keys[output.row]));
         }
         let mut row_outputs = sample(&step, &keys);
         let sampled_keys = step.output_rows.iter().map(|output_row| keys[output_row.row]);
@@ -197,6 +203,23 @@ impl Toy {
             }
         }
         Output { row_outputs, taps: self.tap(sampled_keys) }
+    }
+
+    fn remember(&mut self, key: Key) {
+        self.hidden_states.insert(key.hash, key);
+        self.after_run.insert(*key.recent.last_chunk().unwrap(), key);
+    }
+
+    /// The model's key where a draft model has `key`. They differ if the draft model has skipped tokens.
+    fn in_context(&mut self, key: Key) -> Key {
+        let found = if self.hidden_states.contains_key(&key.hash_before) {
+            key
+        } else {
+            let Some(before) = self.after_run.get(key.recent.first_chunk().unwrap()) else { return key };
+            before.then(TokenId(key.recent[6]))
+        };
+        self.remember(found);
+        found
     }
 
     /// For an MTP head, a hidden state for each key: the bits of its hash as signs, which a norm leaves alone.
