@@ -14,7 +14,6 @@ fn expected() -> (String, Value) {
 fn it_has_upstreams_perplexity() {
     let (model, expected) = expected();
     let found = eval(&model, &["--windows=4", "--backend=cpu"]);
-    println!("{found}");
     assert_near(&found["perplexity"], expected["perplexity"]["4"].as_f64().unwrap(), 0.005);
 }
 

@@ -228,7 +228,7 @@ impl Toy {
             return Vec::new();
         }
         let rows = keys.flat_map(|key| {
-            self.hidden_states.insert(key.hash, key);
+            self.remember(key);
             (0..HIDDEN).map(move |bit| if key.hash >> bit & 1 == 1 { 1.0 } else { -1.0 })
         });
         vec![rows.collect()]
