@@ -1,0 +1,1 @@
+"""The parts of `write_vision_checkpoints.py`."""
