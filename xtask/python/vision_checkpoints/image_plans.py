@@ -4,6 +4,9 @@ Every size is [width, height]. A case has the image's `size`, any settings of th
 - Qwen: `resized`, which is null if the image is refused.
 - SmolVLM: `resizes`, in order, and `tiles` as [columns, rows]. That is [0, 0] if the image is not split.
 - InternVL: `tiles` as [columns, rows], and whether a `thumbnail` follows them.
+
+The table `pillow` is of Pillow's own resizing, with a `filter`, to `resized`. Byte `at` of the RGB input is
+`(at * at % 257) % 256`, and `checksum` sums each resized byte times its place, counted from 1.
 """
 
 import random
@@ -13,6 +16,7 @@ from unittest.mock import patch
 import numpy as np
 import transformers  # type: ignore[import-not-found]
 from numpy.typing import NDArray
+from PIL import Image
 
 from .chats import Json
 from .folder import CHECKPOINTS, write_table
@@ -44,6 +48,13 @@ SMOLVLM_REQUESTS: list[Json] = [
     {"longest_edge": 1536},
     {"do_image_splitting": False},
 ]
+
+PILLOW_CASES = 120
+PILLOW_FILTERS = ["lanczos", "bilinear", "bicubic"]
+SINGLE_PIXELS = [((1, 1), (1, 1)), ((1, 1), (9, 7)), ((150, 97), (1, 1)), ((1, 150), (150, 1)), ((150, 1), (1, 150))]
+KEPT_SIDES = [((40, 30), resized) for resized in [(40, 30), (40, 11), (40, 77), (13, 30), (101, 30)]]
+# Pillow 13 resizes the height first if it shrinks, and by more than twice what the width shrinks by.
+PASS_ORDER_TIES = [((60, 90), resized) for resized in [(50, 69), (50, 70), (50, 71), (70, 89), (70, 91)]]
 
 
 def sizes() -> list[Size]:
@@ -112,11 +123,32 @@ def internvl(size: Size) -> Json:
     return {"size": size, "tiles": [side // INTERNVL_TILE for side in canvas], "thumbnail": bool(thumbnail)}
 
 
+def pillow_case(size: Size, filter_name: str, resized: Size) -> Json:
+    width, height = size
+    image = Image.frombytes("RGB", size, bytes(at * at % 257 % 256 for at in range(3 * width * height)))
+    levels = image.resize(resized, Image.Resampling[filter_name.upper()]).tobytes()
+    checksum = sum(place * level for place, level in enumerate(levels, 1))
+    return {"size": size, "filter": filter_name, "resized": resized, "checksum": checksum}
+
+
+def pillow() -> list[Json]:
+    generator = random.Random(0)
+
+    def any_size() -> Size:
+        return generator.randint(1, 150), generator.randint(1, 150)
+
+    edges = [*SINGLE_PIXELS, *KEPT_SIDES, *PASS_ORDER_TIES]
+    chosen = [(size, name, resized) for size, resized in edges for name in PILLOW_FILTERS]
+    chosen += [(any_size(), generator.choice(PILLOW_FILTERS), any_size()) for _ in range(PILLOW_CASES - len(chosen))]
+    return [pillow_case(*case) for case in chosen]
+
+
 def write() -> None:
     tables = {
         "qwen2-vl": qwen(patch_size=14, min_pixels=3136, max_pixels=12845056),
         "qwen3-vl": qwen(patch_size=16, min_pixels=65536, max_pixels=16777216),
         "smolvlm": [smolvlm(size, request) for size, request in cases(SMOLVLM_REQUESTS)],
         "internvl": [internvl(size) for size in sizes()],
+        "pillow": pillow(),
     }
     write_table(CHECKPOINTS / "expected/image_plans.json", {}, tables)
