@@ -58,6 +58,7 @@ impl<I: Isa> Cpu<I> {
             Op::DeltaNet(_) => "recurrent deltanet".into(),
             Op::Map(map) => map.function.name().into(),
             Op::AllReduce(_) => return Ok("all-reduce in host memory".into()),
+            Op::AddFeed { .. } => "add".into(),
             Op::Rope(_) => "rope".into(),
             Op::Attention(op) => format!("paged {} attention", graph.caches[op.cache.0].format.name()),
             Op::Feed { .. } | Op::Gather { .. } | Op::Tap(_) => "copy".into(),

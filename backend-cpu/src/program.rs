@@ -6,7 +6,7 @@ use halfbyte_core::backend::{Limits, other_ranks};
 use halfbyte_core::communicator::Communicator;
 use halfbyte_core::graph::{Graph, Op, ValueId};
 use halfbyte_core::screen::HeadCounts;
-use halfbyte_core::step::{Output, RecentTokens, Step};
+use halfbyte_core::step::{Output, PAGE_TOKENS, RecentTokens, Step};
 use halfbyte_core::weights::WeightId;
 use halfbyte_core::{Error, Result};
 
@@ -21,6 +21,7 @@ use crate::kernels::lora::Lora;
 use crate::kernels::matmul::Epilogue;
 use crate::kernels::rope::{Angles, Rope, slots};
 use crate::kernels::slots::Slots;
+use crate::memory::Buffer;
 use crate::pool::Pool;
 use crate::run::{Run, Weights, misused, pick};
 use crate::weight::Weight;
@@ -33,6 +34,8 @@ pub struct Program {
     caches: Vec<Cache>,
     states: Slots,
     values: Vec<Vec<f32>>,
+    /// By carried value.
+    stores: HashMap<usize, Buffer>,
     floats: FloatRows,
     bytes: ByteRows,
     mixture: Mixture,
@@ -43,8 +46,13 @@ impl Program {
     pub fn new(graph: &Graph, limits: Limits, communicator: Option<Communicator>) -> Result<Self> {
         let caches =
             (0..).zip(&graph.caches).map(|(layer, &shape)| Cache::new(shape, limits.pages[shape.pool.0], layer));
+        let store = |value: &ValueId| {
+            let bytes = limits.pages[0] * PAGE_TOKENS * graph.values[value.0].width * size_of::<f32>();
+            Ok((value.0, Buffer::sparse_in_huge_pages(bytes)?))
+        };
         Ok(Self {
             graph: graph.clone(),
+            stores: graph.carried.iter().map(store).collect::<Result<_>>()?,
             caches: caches.collect::<Result<_>>()?,
             states: Slots::new(&graph.states, limits.slots)?,
             limits,
@@ -71,7 +79,7 @@ impl Program {
     ) -> Result<Output> {
         self.limits.check(&self.graph, step)?;
         let step = &*self.recent_tokens.resolve(step);
-        let Self { graph, communicator, caches, states, values, floats, bytes, mixture, head, .. } = self;
+        let Self { graph, communicator, caches, states, values, stores, floats, bytes, mixture, head, .. } = self;
         for (numbers, value) in values.iter_mut().zip(&graph.values) {
             numbers.resize(step.height(value.rows) * value.width, 0.0);
         }
@@ -81,7 +89,13 @@ impl Program {
         let mut result = Output::default();
         let width = |value: ValueId| graph.values[value.0].width;
 
-        for op in &graph.ops {
+        let stage = step.stage.clone().unwrap_or_default();
+        let stored =
+            |value: ValueId| stage.first_row * width(value)..(stage.first_row + step.tokens.len()) * width(value);
+        for &value in &stage.loads {
+            values[value.0].copy_from_slice(&bytemuck::cast_slice(&stores[&value.0])[stored(value)]);
+        }
+        for op in &graph.ops[step.ops(graph)] {
             match op {
                 Op::Embed { table, scale, output } => {
                     let Weight::Dense(table, _) = run.weights.get(*table)? else { return Err(misused(*table)) };
@@ -94,6 +108,12 @@ impl Program {
                     for feed in step.feeds_of(*port) {
                         values[output.0][feed.first_row * width(*output)..][..feed.numbers.len()]
                             .copy_from_slice(&feed.numbers);
+                    }
+                }
+                Op::AddFeed { port, output, .. } => {
+                    for feed in step.feeds_of(*port) {
+                        let sums = &mut values[output.0][feed.first_row * width(*output)..];
+                        sums.iter_mut().zip(&feed.numbers).for_each(|(sum, term)| *sum += term);
                     }
                 }
                 Op::Linear(op) => {
@@ -165,6 +185,9 @@ impl Program {
                 Op::AllReduce(value) => other_ranks(communicator.as_ref())?.all_reduce(&mut values[value.0])?,
                 Op::Tap(value) => result.taps.push(values[value.0].clone()),
             }
+        }
+        for (&index, store) in stores.iter_mut().filter(|(index, _)| stage.saves.contains(&ValueId(**index))) {
+            bytemuck::cast_slice_mut(store)[stored(ValueId(index))].copy_from_slice(&values[index]);
         }
         self.recent_tokens.record(&result);
         Ok(result)

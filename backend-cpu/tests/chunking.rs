@@ -108,7 +108,7 @@ fn results(kernels: Kernels, threads: usize, batch: usize, chunk: usize) -> Vec<
                 let read = (positions.start > 0).then_some(slot);
                 let state = StateLease { read, writes: vec![(positions.end - 1, slot)] };
                 let adapter = (sequence as u32).checked_sub(1).map(AdapterId);
-                step.spans.push(Span { positions: positions.clone(), leases: Vec::new(), state, adapter });
+                step.spans.push(Span { state, adapter, ..Span::new(positions.clone(), Vec::new()) });
                 step.tokens.extend(positions.clone().map(|position| TokenId((sequence * LENGTH + position) as u32)));
             }
             let ticket = backend.submit(program.id, &step).unwrap();

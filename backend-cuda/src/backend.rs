@@ -72,6 +72,7 @@ impl Cuda {
             Op::DeltaNet(_) => "gated DeltaNet, recurrent in f32 or chunked with mma".into(),
             Op::Map(op) => op.function.name().into(),
             Op::AllReduce(_) => return Ok("NCCL all-reduce".into()),
+            Op::AddFeed { .. } => "add".into(),
             Op::Rope(_) => "rope".into(),
             Op::Attention(op) => attention::kernel(graph, op),
             Op::Feed { .. } | Op::Gather { .. } | Op::Tap(_) => "copy".into(),

@@ -1,9 +1,9 @@
 //! Packs a step into the words that the kernels read: the tables that every GPU has, attention's tasks, the step's
-//! heights, and then the lists.
+//! heights, any angles of rope, and then the lists.
 
 use halfbyte_core::backend::Limits;
 use halfbyte_core::gpu::{Inputs, NONE, RowEncoder, Shape, bucket};
-use halfbyte_core::graph::{Attention, Graph, PoolId, Rows};
+use halfbyte_core::graph::{Attention, Graph, PoolId, RopePosition, Rotary, Rows};
 use halfbyte_core::step::Step;
 
 use crate::chunks::Chunks;
@@ -25,14 +25,27 @@ pub fn height_offset(shape: Shape, rows: Rows) -> usize {
     decode_offset(shape, shape.plans) + usize::from(rows == Rows::Outputs)
 }
 
-fn table_words(shape: Shape) -> usize {
-    height_offset(shape, Rows::Outputs) + 1
+/// The angles that a step has for each row: one for each pair, if the rope has axes.
+pub fn row_angles(rotary: &Rotary) -> usize {
+    if rotary.axes.is_empty() { 0 } else { rotary.frequencies.len() }
+}
+
+/// Where those start, for the rotary that follows `earlier` ones.
+pub fn angles_offset(shape: Shape, earlier: &[Rotary]) -> usize {
+    height_offset(shape, Rows::Outputs) + 1 + shape.rows * earlier.iter().map(row_angles).sum::<usize>()
+}
+
+/// Kernels take an angle of 0 for a pair that never turns, so no other pair gets quite that.
+fn angles(rotary: &Rotary, position: RopePosition) -> impl Iterator<Item = f32> {
+    let angles = rotary.angles(position).zip(&rotary.frequencies);
+    angles.map(|(angle, &frequency)| if frequency == 0.0 { 0.0 } else { angle.max(f32::MIN_POSITIVE) })
 }
 
 /// Packs one program's steps, each once and in order.
 pub struct StepEncoder {
     rows: RowEncoder,
     has_states: bool,
+    rotaries: Vec<Rotary>,
     pub planner: Planner,
 }
 
@@ -40,7 +53,12 @@ impl StepEncoder {
     /// For a card that so many `blocks` of decode attention keep busy.
     pub fn new(graph: &Graph, limits: &Limits, blocks: usize) -> Self {
         let has_states = !graph.states.is_empty();
-        Self { rows: RowEncoder::new(graph, limits), has_states, planner: Planner::new(graph, blocks) }
+        let rotaries = graph.rotaries.clone();
+        Self { rows: RowEncoder::new(graph, limits), has_states, rotaries, planner: Planner::new(graph, blocks) }
+    }
+
+    fn table_words(&self, shape: Shape) -> usize {
+        angles_offset(shape, &self.rotaries)
     }
 
     /// The slots in the ring of sampled tokens.
@@ -72,7 +90,7 @@ impl StepEncoder {
     /// The most words that a step of up to `rows` rows has before its page tables, masks and penalties.
     pub fn max_table_words(&self, rows: usize) -> usize {
         let shape = Shape { prefill_tasks: self.planner.max_prefill_tasks(rows), ..self.padded_shape(bucket(rows)) };
-        table_words(shape) + if self.has_states { Chunks::max_words(rows) } else { 0 }
+        self.table_words(shape) + if self.has_states { Chunks::max_words(rows) } else { 0 }
     }
 
     /// With `padded`, the shape depends on nothing but the step's [`bucket`], whether it can be screened and whether it
@@ -88,9 +106,13 @@ impl StepEncoder {
         let Shape { rows, shortlisted, is_adapted, .. } = exact;
         let shape = if padded { Shape { shortlisted, is_adapted, ..self.padded_shape(bucket(rows)) } } else { exact };
 
-        let mut inputs = self.rows.encode(step, shape, table_words(shape));
+        let mut inputs = self.rows.encode(step, shape, self.table_words(shape));
         for rows in [Rows::Tokens, Rows::Outputs] {
             inputs.put(height_offset(shape, rows), &[step.height(rows) as u32]);
+        }
+        for (index, rotary) in self.rotaries.iter().enumerate().filter(|(_, rotary)| !rotary.axes.is_empty()) {
+            let table = Vec::from_iter(step.rope_positions().flat_map(|position| angles(rotary, position)));
+            inputs.put(angles_offset(shape, &self.rotaries[..index]), &table);
         }
         // `rope` leaves decoded rows to `attention_decode`.
         for (row, _) in step.places().enumerate().filter(|(_, (span, _))| is_decoded(span)) {

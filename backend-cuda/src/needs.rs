@@ -42,8 +42,8 @@ pub fn of(gpu: &Gpu, free_bytes: u64, graph: &Graph, weights: &[WeightSpec], lim
         mapped_bytes(input_words * size_of::<u32>()),
         replay::bytes(gpu, graph, &limits),
         weights.iter().map(rounding).sum(),
-        // Each cache and each layer's slots are rounded up too, whatever size they get.
-        (graph.caches.len() + graph.states.len()) * MAPPING_BYTES,
+        // Each cache, each store and each layer's slots are rounded up too, whatever size they get.
+        (graph.caches.len() + graph.carried.len() + graph.states.len()) * MAPPING_BYTES,
         DRIVER_BYTES,
         if graph.is_sharded() { NCCL_BYTES } else { 0 },
     ];

@@ -29,7 +29,7 @@ halfbyte_core::plain_structs! {
 }
 
 pub fn is_decoded(span: &Span) -> bool {
-    span.positions.len() <= MAX_DECODE_ROWS
+    span.positions.len() <= MAX_DECODE_ROWS && span.chunk_of.is_none()
 }
 
 /// One step's attention, for all layers that have the same pool and mask. The longest tasks come first, so that the card
@@ -70,7 +70,7 @@ impl Planner {
     }
 
     pub fn max_prefill_tasks(&self, rows: usize) -> usize {
-        rows * self.group / PREFILL_QUERIES + rows / (MAX_DECODE_ROWS + 1)
+        rows * self.group / PREFILL_QUERIES + rows.div_ceil(MAX_DECODE_ROWS + 1)
     }
 
     /// Decoded spans share `enough_tasks` between them, by the pages that they read.
@@ -138,8 +138,8 @@ struct Tiler<'a> {
 impl<'a> Tiler<'a> {
     /// Adds the span's page table to `page_tables`.
     fn new(span: &'a Span, first_row: usize, pool: PoolId, mask: Mask, page_tables: &mut Vec<u32>) -> Self {
-        let Range { start, end } = span.positions;
-        let pages = pages_of(mask.visible(start, end).start..end);
+        let end = span.keys_end();
+        let pages = pages_of(mask.visible(span.positions.start, end).start..end);
         let tiler = Self { span, first_row, pool, mask, first_page: pages.start, page_table: page_tables.len() };
         page_tables.extend(span.leases[pool.0].slice(pages).iter().map(|page| page.0));
         tiler
@@ -149,7 +149,7 @@ impl<'a> Tiler<'a> {
     fn tiles(self, group: usize, size: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
         let Range { start, end } = self.span.positions;
         let queries = (end - start) * group;
-        let visible = move |query: usize| self.mask.visible(start + query / group, end);
+        let visible = move |query: usize| self.mask.visible(start + query / group, self.span.keys_end());
         (0..queries)
             .step_by(size)
             .map(move |first| (first, visible(first).start..visible(queries.min(first + size) - 1).end))
@@ -161,7 +161,7 @@ impl<'a> Tiler<'a> {
         let ids = self.span.leases[self.pool.0].slice(pages.clone());
         Task {
             first_row: self.first_row as u32,
-            first_position: start as u32,
+            first_position: (start + self.span.keys_end() - end) as u32,
             rows: (end - start) as u32,
             first_query: first_query as u32,
             first_key: keys.start as u32,

@@ -8,8 +8,8 @@ use std::rc::Rc;
 use halfbyte_core::backend::{Limits, unallocated};
 use halfbyte_core::communicator::Communicator;
 use halfbyte_core::gpu::{Inputs, ResultLayout, Shape, vocabulary};
-use halfbyte_core::graph::Graph;
-use halfbyte_core::step::{Output, OutputRow, Span, Step};
+use halfbyte_core::graph::{Graph, ValueId};
+use halfbyte_core::step::{Feed, Output, OutputRow, Span, Step};
 use halfbyte_core::weights::WeightId;
 use halfbyte_core::{Error, Result, TokenId};
 
@@ -22,7 +22,7 @@ use crate::replay::{Bucket, Captured, is_plain_decode};
 use crate::transfer::{Sizes, Staging};
 use crate::values::outputs_every_row;
 use crate::weight::Weight;
-use crate::workspace::Workspace;
+use crate::workspace::{Workspace, f32_row_bytes};
 
 type Weights = HashMap<WeightId, Weight>;
 
@@ -79,7 +79,7 @@ impl Program {
         for bucket in Bucket::all(gpu, graph, &program.limits) {
             let Bucket { rows, shortlisted, is_adapted } = bucket;
             let shape = Shape { shortlisted, is_adapted, ..program.workspace.encoder.padded_shape(rows) };
-            let captured = Captured::new(gpu, &program.lower(weights, shape, Chunks::default(), true)?)?;
+            let captured = Captured::new(gpu, &program.lower(weights, shape, Chunks::default(), &Step::default())?)?;
             program.captured.insert(bucket, captured);
         }
         // Allocating may wait for every card, so no rank starts a step's all-reduce while another still loads.
@@ -94,26 +94,31 @@ impl Program {
             let mut span = Span::alone(0..rows);
             span.leases = vec![span.leases[0].clone(); self.graph.pools.len()];
             let output_rows = Vec::from_iter((0..rows.min(max_output_rows)).map(OutputRow::greedy));
-            let step = Step { tokens: vec![TokenId(0); rows], spans: vec![span], output_rows, ..Step::default() };
+            let mut step = Step { tokens: vec![TokenId(0); rows], spans: vec![span], output_rows, ..Step::default() };
             let (Inputs { shape, .. }, chunks) = self.workspace.encoder.encode(&step, false);
+            // So that neither an added feed nor a gather is left out.
+            step.feeds.push(Feed { port: 0, first_row: 0, numbers: Vec::new() });
+            step.output_rows.clear();
             for shortlisted in [false, true] {
-                self.lower(weights, Shape { shortlisted, is_adapted: true, ..shape }, chunks, false)?;
+                self.lower(weights, Shape { shortlisted, is_adapted: true, ..shape }, chunks, &step)?;
             }
         }
-        self.lower(weights, self.workspace.encoder.padded_shape(1), Chunks::default(), true).map(drop)
+        self.lower(weights, self.workspace.encoder.padded_shape(1), Chunks::default(), &Step::default()).map(drop)
     }
 
-    fn lower(&self, weights: &Weights, shape: Shape, chunks: Chunks, outputs_every_row: bool) -> Result<Vec<Command>> {
-        let step = self.inputs.address();
+    /// For steps like `step`. An empty one stands for plain decoding.
+    fn lower(&self, weights: &Weights, shape: Shape, chunks: Chunks, step: &Step) -> Result<Vec<Command>> {
         Lowering {
             gpu: &self.gpu,
             graph: &self.graph,
             weights,
             workspace: &self.workspace,
-            step,
+            step: self.inputs.address(),
             shape,
             chunks,
-            outputs_every_row,
+            ops: step.ops(&self.graph),
+            is_fed: !step.feeds.is_empty(),
+            outputs_every_row: outputs_every_row(step),
         }
         .commands()
     }
@@ -137,8 +142,10 @@ impl Program {
             if replays {
                 self.replay(shape, step, &mut receipt)?;
             } else {
-                let commands = self.lower(weights, shape, chunks, outputs_every_row(step))?;
+                let commands = self.lower(weights, shape, chunks, step)?;
+                self.carry(step, false)?;
                 self.run(&commands, step, &mut receipt, profiler)?;
+                self.carry(step, true)?;
             }
         }
         if sampled_rows > 0 {
@@ -155,6 +162,19 @@ impl Program {
         staging.done.wait()?;
         staging.is_taken = false;
         Ok(receipt.layout.decode(staging.results.words()))
+    }
+
+    /// Copies a stage's rows from their stores, or if it `saves`, to them.
+    fn carry(&self, step: &Step, saves: bool) -> Result<()> {
+        let Some(stage) = &step.stage else { return Ok(()) };
+        for &ValueId(index) in if saves { &stage.saves } else { &stage.loads } {
+            let row_bytes = f32_row_bytes(self.graph.values[index].width);
+            let value = (&self.workspace.scratch.values[index], 0);
+            let store = (&self.workspace.stores[&index], stage.first_row * row_bytes);
+            let (from, into) = if saves { (value, store) } else { (store, value) };
+            Buffer::copy(from, into, step.tokens.len() * row_bytes)?;
+        }
+        Ok(())
     }
 
     fn replay(&mut self, shape: Shape, step: &Step, receipt: &mut Receipt) -> Result<()> {
@@ -189,6 +209,7 @@ impl Program {
                         self.workspace.scratch.values[value.0].write(offset, bytemuck::cast_slice(&numbers))?;
                     }
                 }
+                Command::Clear(value) => self.workspace.scratch.values[value.0].zero()?,
                 Command::Logits(_) | Command::Tap(..) => {
                     for (words, address) in command.copies_down(step, &mut receipt.layout) {
                         self.stagings[receipt.staging].results.receive(words, address)?;

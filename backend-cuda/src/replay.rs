@@ -77,6 +77,7 @@ pub fn bytes(gpu: &Gpu, graph: &Graph, limits: &Limits) -> usize {
 pub fn is_plain_decode(step: &Step) -> bool {
     outputs_every_row(step)
         && step.feeds.is_empty()
+        && step.stage.is_none()
         && !step.output_rows.iter().any(|output_row| output_row.wants_logits)
 }
 
@@ -92,7 +93,7 @@ impl Captured {
         let queue = |command: &Command| match *command {
             Command::Launch(ref launch, _) => gpu.launch(launch),
             Command::AllReduce(address, count) => gpu.all_reduce(address, count),
-            Command::Logits(_) | Command::Tap(..) | Command::Feed(..) => Ok(()),
+            Command::Logits(_) | Command::Tap(..) | Command::Feed(..) | Command::Clear(_) => Ok(()),
         };
         let graph = CudaGraph::new(gpu, || commands.iter().try_for_each(queue))?;
         let tapped = |command: &Command| if let Command::Tap(rows, _) = command { Some(*rows) } else { None };

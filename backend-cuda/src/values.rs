@@ -6,7 +6,7 @@ use halfbyte_core::step::Step;
 /// A value that only goes into matmuls as it is would be rounded to f16 there anyway. Writing it so saves a kernel.
 pub fn half_values(graph: &Graph) -> Vec<bool> {
     let mut is_half = vec![true; graph.values.len()];
-    for value in graph.ops.iter().flat_map(f32_operands) {
+    for value in graph.ops.iter().flat_map(f32_operands).chain(graph.carried.iter().copied()) {
         is_half[value.0] = false;
     }
     is_half
@@ -26,6 +26,7 @@ fn f32_operands(op: &Op) -> Vec<ValueId> {
         Op::Gather { output, .. } => [Some(*output), None],
         Op::Embed { .. }
         | Op::Feed { .. }
+        | Op::AddFeed { .. }
         | Op::Experts(_)
         | Op::Rope(_)
         | Op::Sample(_)
@@ -51,7 +52,7 @@ pub fn aliases(graph: &Graph, is_half: &[bool]) -> Vec<ValueId> {
         let lives_overlap = before.iter().any(|op| uses(op, output)) || after.iter().any(|op| uses(op, input));
         let takes_alias = |op: &Op| match op {
             // A feed names its buffer, not its address.
-            Op::Feed { .. } => false,
+            Op::Feed { .. } | Op::AddFeed { .. } => false,
             _ => !is_half[input.0] || !f32_operands(op).contains(&output),
         };
         if !lives_overlap && after.iter().filter(|op| uses(op, output)).all(takes_alias) {

@@ -16,6 +16,7 @@ use crate::driver::{Buffer, Gpu, mapped_bytes};
 use crate::encoder::StepEncoder;
 use crate::kv_cache::kv_bytes_per_token;
 use crate::mixture::Mixture;
+use crate::parameters::K_BLOCK;
 use crate::values::{aliases, half_values};
 
 /// Every buffer but the caches and the slots: first as sizes, so that they can be added up before any is taken, then as memory.
@@ -80,6 +81,8 @@ pub struct Workspace {
     /// The value whose memory each one uses, when every row is an output row.
     pub aliases: Vec<ValueId>,
     pub caches: Vec<Buffer>,
+    /// By carried value.
+    pub stores: HashMap<usize, Buffer>,
     /// Each layer's slots.
     pub states: Vec<Buffer>,
     /// The updates of each `Lora` op, by its index.
@@ -97,6 +100,10 @@ impl Workspace {
             Buffer::zeroed(gpu, limits.pages[shape.pool.0] * PAGE_TOKENS * kv_bytes_per_token(shape)?)
         };
         let state = |shape: &StateShape| Buffer::zeroed(gpu, limits.slots * shape.bytes() as usize);
+        let store = |&ValueId(index): &ValueId| {
+            let rows = limits.pages[0] * PAGE_TOKENS;
+            Ok((index, Buffer::zeroed(gpu, rows * f32_row_bytes(graph.values[index].width))?))
+        };
         let mut adapters = HashMap::new();
         for (index, op) in graph.ops.iter().enumerate() {
             if let Op::Lora(op) = op {
@@ -118,6 +125,7 @@ impl Workspace {
             is_half,
             is_stored: stored_values(graph),
             caches: graph.caches.iter().map(cache).collect::<Result<_>>()?,
+            stores: graph.carried.iter().map(store).collect::<Result<_>>()?,
             states: graph.states.iter().map(state).collect::<Result<_>>()?,
             adapters,
             frequencies: frequencies.collect::<Result<_>>()?,
@@ -125,6 +133,10 @@ impl Workspace {
             encoder: encoder(gpu, graph, limits),
         })
     }
+}
+
+pub fn f32_row_bytes(width: usize) -> usize {
+    width.next_multiple_of(K_BLOCK) * size_of::<f32>()
 }
 
 /// In a step, with those that pad it.

@@ -29,6 +29,8 @@ const MAX_UPLOAD_BYTES: usize = 16 << 20;
 const MAX_UPLOAD_SUBMITS: u64 = 32;
 /// In flight beyond those of one wait, to keep the GPU busy until the host has submitted more.
 const SPARE_STEPS: usize = 3;
+/// WebGPU does not say how much memory a GPU has. This holds over three megapixels in Qwen2.5-VL's tower.
+const USUAL_IMAGE_BYTES: u64 = 512 << 20;
 
 /// The backend.
 pub struct WebGpu {
@@ -99,6 +101,7 @@ impl WebGpu {
             Op::Lora(op) => format!("wgsl lora {}", weight(op.a)?),
             Op::Map(op) => format!("wgsl {}", op.function.name()),
             Op::AllReduce(_) => "all-reduce in host memory".into(),
+            Op::AddFeed { .. } => "wgsl add".into(),
             Op::Rope(_) => "wgsl rope".into(),
             Op::Attention(op) => format!("wgsl paged {} attention", graph.caches[op.cache.0].format.name()),
             Op::DeltaNet(_) => "wgsl recurrent and chunked delta rule".into(),
@@ -159,6 +162,10 @@ impl Backend for WebGpu {
 
     fn slot_needs(&self, graph: &Graph) -> SlotNeeds {
         workspace::slot_needs(&self.gpu, graph)
+    }
+
+    fn usual_image_bytes(&self) -> u64 {
+        USUAL_IMAGE_BYTES
     }
 
     fn set_step_timeout(&mut self, timeout: Duration) {

@@ -8,7 +8,7 @@ use halfbyte_core::Result;
 use halfbyte_core::backend::{Limits, Profile, other_ranks};
 use halfbyte_core::communicator::Communicator;
 use halfbyte_core::gpu::{Inputs, ResultLayout};
-use halfbyte_core::graph::{Graph, PoolId, Value};
+use halfbyte_core::graph::{Graph, PoolId, Value, ValueId};
 use halfbyte_core::step::{Output, Step};
 use halfbyte_core::weights::WeightId;
 
@@ -37,7 +37,8 @@ type Weights = HashMap<WeightId, Weight>;
 
 /// A graph's commands, bound to a workspace's buffers.
 pub struct Launches {
-    commands: Vec<Command>,
+    /// Each after the index of its op.
+    commands: Vec<(usize, Command)>,
     /// One for each launch among the commands.
     bound: Vec<Bound>,
     _parameters: Buffer,
@@ -52,7 +53,8 @@ impl Launches {
         workspace: &Workspace,
     ) -> Result<Self> {
         let commands = lower(graph, limits, weights, workspace, kernels.target)?;
-        let (_parameters, bound) = kernels.bind(&Vec::from_iter(commands.iter().filter_map(Command::launch)))?;
+        let (_parameters, bound) =
+            kernels.bind(&Vec::from_iter(commands.iter().filter_map(|(_, command)| command.launch())))?;
         Ok(Self { commands, bound, _parameters })
     }
 }
@@ -88,6 +90,9 @@ enum Action<'a> {
     Copy(&'a Buffer, usize, Range<usize>),
     /// At an offset in bytes. It takes effect before all that has not been submitted.
     Write(&'a Buffer, usize, Vec<f32>),
+    /// So many bytes from an offset in one buffer, to an offset in another.
+    Move([(&'a Buffer, usize); 2], usize),
+    Clear(&'a Buffer),
     Submit,
     /// Of this many words, by way of the host.
     AllReduce(&'a Buffer, usize),
@@ -166,7 +171,7 @@ impl Program {
         };
         let mut all = [bytemuck::cast_slice(&[header]), &words[..], &bands].concat();
         for rotary in &self.graph.rotaries {
-            let cos_sin = step.places().flat_map(|(_, position)| rotary.cos_sin(position));
+            let cos_sin = step.rope_positions().flat_map(|position| rotary.cos_sin(position));
             all.extend(cos_sin.flat_map(|(cos, sin)| [cos.to_bits(), sin.to_bits()]));
         }
         all
@@ -175,13 +180,25 @@ impl Program {
     fn plan(&self, step: &Step, &Inputs { shape, first_token_slot, .. }: &Inputs) -> (Vec<Action<'_>>, ResultLayout) {
         let mut layout = ResultLayout::new(if self.graph.samples() { shape.output_rows } else { 0 });
         let extent = Extent::of(step, shape);
-        let mut actions = Vec::new();
-        let mut bound = self.launches.bound.iter();
+        let stage = step.stage.clone().unwrap_or_default();
+        let carry = |&ValueId(index): &ValueId, saves: bool| {
+            let bytes = row_bytes(self.graph.values[index].width);
+            let value = (&self.workspace.values[index], 0);
+            let store = (&self.workspace.stores[&index], stage.first_row * bytes);
+            Action::Move(if saves { [value, store] } else { [store, value] }, shape.rows * bytes)
+        };
+        let mut actions = Vec::from_iter(stage.loads.iter().map(|value| carry(value, false)));
+        let ops = step.ops(&self.graph);
+        let mut all_bound = self.launches.bound.iter();
         let mut work_so_far = 0;
-        for command in &self.launches.commands {
+        for (op, command) in &self.launches.commands {
+            let bound = command.launch().and_then(|_| all_bound.next());
             match *command {
+                _ if !ops.contains(op) => {}
+                Command::Clear(_) if step.feeds.is_empty() => {}
+                Command::Clear(id) => actions.push(Action::Clear(&self.workspace.values[id.0])),
                 Command::Launch(ref launch, ref schedule) => {
-                    let Some((bound, (grid, work))) = bound.next().zip(schedule.plan(extent)) else { continue };
+                    let Some((bound, (grid, work))) = bound.zip(schedule.plan(extent)) else { continue };
                     if shape.rows > 1 && work_so_far > 0 && work_so_far + work > SUBMIT_WORK {
                         actions.push(Action::Submit);
                         work_so_far = 0;
@@ -227,6 +244,7 @@ impl Program {
                 }
             }
         }
+        actions.extend(stage.saves.iter().map(|value| carry(value, true)));
         // Even with no tokens a word comes back, because mapping it is the wait.
         let tokens = if layout.tokens().is_empty() { layout.reserve(1) } else { layout.tokens() };
         actions.push(Action::Copy(&self.workspace.tokens, WORD_BYTES * first_token_slot, tokens));
@@ -256,6 +274,10 @@ impl Program {
                     encoder.copy_buffer_to_buffer(&from.raw, offset as u64, &results.raw, start, bytes);
                 }
                 Action::Write(into, offset, numbers) => into.write(offset, &numbers),
+                Action::Move([(from, start), (into, offset)], bytes) => {
+                    encoder.copy_buffer_to_buffer(&from.raw, start as u64, &into.raw, offset as u64, bytes as u64);
+                }
+                Action::Clear(buffer) => encoder.clear_buffer(&buffer.raw, 0, None),
                 Action::Submit => self.gpu.submit(std::mem::replace(&mut encoder, self.gpu.encoder())),
                 Action::AllReduce(value, words) => {
                     self.all_reduce(std::mem::replace(&mut encoder, self.gpu.encoder()), value, words)?;

@@ -15,12 +15,13 @@ pub struct Extent {
     /// The most keys that its rows see between them.
     keys: u64,
     has_prefill: bool,
+    is_fed: bool,
 }
 
 impl Extent {
     pub fn of(step: &Step, shape: Shape) -> Self {
-        let keys = step.places().map(|(_, position)| position as u64 + 1).sum();
-        Self { shape, keys, has_prefill: !step.spans.iter().all(is_short) }
+        let keys = step.places().map(|(span, position)| span.chunk_of.unwrap_or(position + 1) as u64).sum();
+        Self { shape, keys, has_prefill: !step.spans.iter().all(is_short), is_fed: !step.feeds.is_empty() }
     }
 }
 
@@ -36,6 +37,8 @@ pub enum When {
     Chunked,
     /// Those in which a row has an adapter.
     Adapted,
+    /// Those with a feed.
+    Fed,
 }
 
 /// What the first dimension counts, and the size of the second.
@@ -78,7 +81,7 @@ pub struct Schedule {
 
 impl Schedule {
     /// The grid and its multiply-adds, if it runs in the step.
-    pub fn plan(&self, Extent { shape, keys, has_prefill }: Extent) -> Option<([usize; 2], u64)> {
+    pub fn plan(&self, Extent { shape, keys, has_prefill, is_fed }: Extent) -> Option<([usize; 2], u64)> {
         let height_within = |rows, heights: &RangeInclusive<usize>| {
             let height = if rows == Rows::Tokens { shape.rows } else { shape.output_rows };
             heights.contains(&height).then_some(height)
@@ -103,6 +106,7 @@ impl Schedule {
             When::Prefill(prefill) => prefill == has_prefill,
             When::Chunked => shape.chunked_spans > 0,
             When::Adapted => shape.is_adapted,
+            When::Fed => is_fed,
         };
         (grid[0] > 0 && is_due).then_some((grid, units * self.work))
     }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use halfbyte_core::backend::{Limits, MemoryNeeds, PoolNeeds, SlotNeeds, unallocated};
 use halfbyte_core::gpu::{StepEncoder, first_heads};
-use halfbyte_core::graph::{CacheShape, Graph, Op, PoolId, Rows, Value};
+use halfbyte_core::graph::{CacheShape, Graph, Op, PoolId, Rows, Value, ValueId};
 use halfbyte_core::kv::KvFormat;
 use halfbyte_core::step::{PAGE_TOKENS, Step};
 use halfbyte_core::weights::{WeightId, WeightSpec};
@@ -139,6 +139,8 @@ pub struct Workspace {
     pub encoder: StepEncoder,
     pub inputs: Buffer,
     pub values: Vec<Buffer>,
+    /// By carried value.
+    pub stores: HashMap<usize, Buffer>,
     /// Each op may use these as it likes.
     pub scratch: [Buffer; SCRATCH_BUFFERS],
     pub attention_parts: Buffer,
@@ -178,10 +180,14 @@ impl Workspace {
         }
         let encoder = StepEncoder::new(graph, limits, ENOUGH_TASKS);
         let [first, second, third, fourth] = sizes.scratch.map(buffer);
+        let store = |&ValueId(index): &ValueId| {
+            Ok((index, buffer(limits.pages[0] * PAGE_TOKENS * row_bytes(graph.values[index].width))?))
+        };
         let mut workspace = Self {
             gpu: Rc::clone(gpu),
             inputs: buffer(USUAL_INPUT_BYTES.min(gpu.binding_bytes()))?,
             values: sizes.values.into_iter().map(buffer).collect::<Result<_>>()?,
+            stores: graph.carried.iter().map(store).collect::<Result<_>>()?,
             scratch: [first?, second?, third?, fourth?],
             attention_parts: buffer(sizes.attention_parts)?,
             logits: buffer(sizes.logits)?,
@@ -197,7 +203,9 @@ impl Workspace {
             slots: 0,
         };
         for pool in graph.pool_ids() {
-            workspace.grow_pool(graph, limits, pool, 1)?;
+            // A vision tower takes all at once, so that no image can exhaust the device.
+            let pages = if graph.carried.is_empty() { 1 } else { limits.pages[pool.0] };
+            workspace.grow_pool(graph, limits, pool, pages)?;
         }
         workspace.grow_states(graph, limits, 1)?;
         Ok(workspace)

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use crate::TokenId;
-use crate::graph::{AdapterId, PoolId, Rows};
+use crate::graph::{AdapterId, Graph, PoolId, RopePosition, Rows, ValueId};
 use crate::sampling::RowSampling;
 
 /// How many tokens' keys and values a page holds.
@@ -54,9 +54,16 @@ pub struct Step {
     pub output_rows: Vec<OutputRow>,
     /// Rows that the graph is given rather than computes.
     pub feeds: Vec<Feed>,
+    /// By default, the whole graph runs.
+    pub stage: Option<Stage>,
 }
 
 impl Step {
+    /// The indices of the ops that it runs.
+    pub fn ops(&self, graph: &Graph) -> Range<usize> {
+        self.stage.as_ref().map_or(0..graph.ops.len(), |stage| stage.ops.clone())
+    }
+
     /// The height of a value in this step.
     pub fn height(&self, rows: Rows) -> usize {
         match rows {
@@ -75,6 +82,13 @@ impl Step {
         self.spans.iter().flat_map(|span| span.positions.clone().map(move |position| (span, position)))
     }
 
+    /// What rope turns each row by.
+    pub fn rope_positions(&self) -> impl Iterator<Item = RopePosition> {
+        self.places().map(|(span, position)| {
+            span.rope_positions.get(position - span.positions.start).copied().unwrap_or([position as u32; 3])
+        })
+    }
+
     /// The adapter of each row of a value.
     pub fn adapters(&self, rows: Rows) -> Vec<Option<AdapterId>> {
         let of_tokens = Vec::from_iter(self.places().map(|(span, _)| span.adapter));
@@ -89,6 +103,20 @@ impl Step {
         let inputs = self.pending_inputs.iter().map(|(_, token)| token);
         inputs.chain(self.output_rows.iter().flat_map(|output_row| &output_row.pending)).copied()
     }
+}
+
+/// Some of a graph's ops. A large image goes through its tower a stage and a chunk of rows at a time, so that no step is
+/// long, and only the [carried](Graph::carried) values and the cache grow with it.
+#[derive(Clone, Debug, Default)]
+pub struct Stage {
+    /// Their indices. An `Attention` comes with its `Rope`, which may also come alone, to fill the cache.
+    pub ops: Range<usize>,
+    /// Where the step's rows are in the stores.
+    pub first_row: usize,
+    /// The values that are copied from their stores before the first op.
+    pub loads: Vec<ValueId>,
+    /// Those that are copied there after the last.
+    pub saves: Vec<ValueId>,
 }
 
 /// A token that an earlier step of the same program samples. It stays on the device, so the host need not wait for it.
@@ -113,12 +141,22 @@ pub struct Span {
     pub state: StateLease,
     /// The adapter whose updates its rows get.
     pub adapter: Option<AdapterId>,
+    /// One for each row, if those are not `positions`. Only a graph whose rope has axes takes them.
+    pub rope_positions: Vec<RopePosition>,
+    /// For a chunk of a sequence under full attention, that sequence's length. Attention needs all its keys in the cache.
+    pub chunk_of: Option<usize>,
 }
 
 impl Span {
     /// A span of the base model that starts from no recurrent state, and keeps none.
     pub fn new(positions: Range<usize>, leases: Vec<Lease>) -> Self {
-        Self { positions, leases, state: StateLease::default(), adapter: None }
+        let state = StateLease::default();
+        Self { positions, leases, state, adapter: None, rope_positions: Vec::new(), chunk_of: None }
+    }
+
+    /// Where the keys that its rows may see end.
+    pub fn keys_end(&self) -> usize {
+        self.chunk_of.unwrap_or(self.positions.end)
     }
 
     /// A span of the only sequence in the only pool, whose pages are in order.

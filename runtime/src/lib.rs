@@ -46,7 +46,7 @@ pub use halfbyte_core::chat::{
     ChatRequest, Delta, Effort, Finish, GenerateOptions, Message, Tool, ToolCall, ToolChoice, Tools,
 };
 pub use halfbyte_core::engine::FinishReason;
-pub use halfbyte_core::image::Image;
+pub use halfbyte_core::image::{Image, ImageOptions};
 pub use halfbyte_core::{Error, Result};
 pub use model::{Model, Prompt};
 pub use options::{Backend, Drafter, KvCache, LoadOptions, Quantize};

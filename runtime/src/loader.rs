@@ -60,6 +60,9 @@ fn with_formats<'a>(mut load_plan: LoadPlan<'a>, folder: &Folder, options: &Load
         Some(Quantize::Int8) => load_plan.round_to(Bits::Eight)?,
         None => {}
     }
+    if options.int8_vision {
+        load_plan.round_tower();
+    }
     load_plan.set_kv_format(options.kv_format());
     Ok(load_plan)
 }
@@ -127,7 +130,8 @@ fn compile_shard(
     if options.int8_embedding {
         plan.round_embedding(&*backend);
     }
-    let host = Host { context: options.session_len.map(usize::from), ..host };
+    let [context, max_pixels] = [options.session_len, options.max_pixels].map(|limit| limit.map(usize::from));
+    let host = Host { context, max_pixels, ..host };
     let mut compiled = block_on(plan.compile(backend, workload, host))?;
     if options.drafter.is_some() && workload.no_speculation {
         compiled.summary.notices.push("--draft-model changes nothing: speculation is off".into());

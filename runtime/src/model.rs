@@ -80,7 +80,7 @@ impl Model {
         let (engine, loaded) =
             EngineThread::spawn(move || compile(&for_engine, &options, workload).map(Compiled::into_engine))?;
         // A large vocabulary takes about as long to read as a small model's weights, so the two overlap.
-        let prompter = match folder.prompter() {
+        let mut prompter = match folder.prompter() {
             Ok(prompter) => prompter,
             Err(error) => {
                 engine.detach();
@@ -88,6 +88,7 @@ impl Model {
             }
         };
         let summary = loaded.recv().map_err(|_| stopped())??;
+        prompter.follow(&summary);
         for notice in &summary.notices {
             report(Report::Notice(notice));
         }

@@ -21,6 +21,10 @@ pub struct LoadOptions {
     pub session_len: Option<NonZeroUsize>,
     /// Rounds a dense model's layers as they load.
     pub quantize: Option<Quantize>,
+    /// Rounds a dense vision tower to int8 as it loads, which halves its memory and speeds it up on a CPU.
+    pub int8_vision: bool,
+    /// The most pixels that the model sees of an image. By default its own limit, or as many as memory allows.
+    pub max_pixels: Option<NonZeroUsize>,
     /// Rounds the embedding and the head to int8 as they load. Only WebGPU does; other backends give a notice.
     #[doc(hidden)]
     pub int8_embedding: bool,

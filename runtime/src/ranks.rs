@@ -169,6 +169,7 @@ impl Ranks {
                 // A rank only needs to know which rows to compute logits for.
                 output_rows: step.output_rows.iter().map(|output_row| OutputRow::greedy(output_row.row)).collect(),
                 feeds: step.feeds.clone(),
+                stage: step.stage.clone(),
             };
             task(*program, own)
         });

@@ -34,7 +34,7 @@ fn model() -> Model {
 
 /// A request whose step panics. It sits out every step until it is given a mask.
 fn submit_broken_request(model: &Model) -> RequestHandle {
-    let tiles = vec![(0, Tile::new(Vec::new(), 1))];
+    let tiles = vec![(0, Tile::new(Vec::new(), [56; 2], 1))];
     let request = Request { prompt: vec![TokenId(0)], tiles, guided: true, ..Request::default() };
     model.engine().submit(request, |_| {}).unwrap()
 }

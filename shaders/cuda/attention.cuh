@@ -10,7 +10,7 @@ constexpr float NO_SCORE = -1e30f;
 
 // Some queries of one span, over some of its keys.
 struct alignas(16) Task {
-    // The span. No rows is no task.
+    // The span. No rows is no task. Under full attention, a chunk counts as its sequence's last.
     u32 first_row;
     u32 first_position;
     u32 rows;

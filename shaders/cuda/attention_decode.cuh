@@ -57,6 +57,8 @@ struct Part {
 
 INLINE bool takes_new_tokens(const Task& task) { return task.part == task.parts - 1; }
 
+INLINE u32 count_queries(const Attention& op, const Task& task) { return min(task.rows * op.group - task.first_query, QUERIES); }
+
 // Rotates the task's queries, and the span's keys and values if it takes those. One pass has room for 16 heads.
 // It waits for the previous kernel.
 INLINE void rotate(Rotated& into, const Attention& op, const Work& task, u32 queries, u32 warp) {
@@ -272,7 +274,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) attention_decode(const Attention op) {
     for (u32 first = 0; first < sizeof(Rotated) / sizeof(uint4); first += THREADS) {
         if (first + threadIdx.x < sizeof(Rotated) / sizeof(uint4)) reinterpret_cast<uint4*>(&rotated)[first + threadIdx.x] = {};
     }
-    const u32 queries = min(task.rows * op.group - task.first_query, QUERIES);
+    const u32 queries = count_queries(op, task);
     const u32 last_keys[2] = {Query(op, task, lane / 4).last_key, Query(op, task, lane / 4 + 8).last_key};
     __syncthreads();
     rotate(rotated, op, task, queries, warp);
@@ -309,7 +311,8 @@ KERNEL(THREADS, BLOCKS_PER_SM) attention_decode(const Attention op) {
     }
     if (task.parts == 1) return;
     u32* arrivals = op.arrivals + task.first_part * op.rope.cache.kv_heads + blockIdx.x;
-    if (is_last_to_arrive(arrivals, task.parts)) merge_parts(op, task, queries);
+    // Keeping `queries` until here would make the merge spill on sm_120.
+    if (is_last_to_arrive(arrivals, task.parts)) merge_parts(op, task, count_queries(op, task));
 }
 
 }  // namespace decode

@@ -25,11 +25,13 @@ struct Rope {
     Cache cache;
     // [row][query head], for prefill.
     PackedQuery* packed_queries;
+    // For a rope with axes, each row's angles instead, which the host works out since decode has no registers to.
     const float* frequencies;
     float gain;
     float log_gain;
     u32 query_heads;
-    u32 unused;
+    // The angles of a row, or 0 if all rows share the frequencies.
+    u32 row_angles;
 };
 
 // The hardware's sine is good to 1e-6 within a half turn, and positions reach thousands of turns. A turn is split into an
@@ -78,14 +80,14 @@ struct Head {
         load(gains, norm.gains, is_normed, 1);
 #pragma unroll
         for (int i = 0; i < LANE_PAIRS; i++) {
-            frequencies[i] = load_within(op.frequencies + lane, offset(i), is_value ? 0 : lengths[0], 0);
+            frequencies[i] = load_within(op.frequencies + (row * op.row_angles + lane), offset(i), is_value ? 0 : lengths[0], 0);
         }
         float cos[LANE_PAIRS];
         float sin[LANE_PAIRS];
 #pragma unroll
         for (int i = 0; i < LANE_PAIRS; i++) {
             // The angle is an f32 product because upstream's is.
-            const float angle = within_half_a_turn(__fmul_rn(position, frequencies[i]));
+            const float angle = within_half_a_turn(__fmul_rn(op.row_angles ? 1 : position, frequencies[i]));
             // A pair that does not turn gets no gain either, so its cosine undoes that of `factor`. Its sine is 0.
             cos[i] = frequencies[i] == 0 && !is_value ? rcp_approx(op.gain) : __cosf(angle);
             sin[i] = __sinf(angle);

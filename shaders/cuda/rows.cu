@@ -64,7 +64,7 @@ KERNEL(THREADS) to_f16(const Move op) {
     row_to_half<THREADS>(op.input, blockIdx.x, op.norm, op.output.halves(blockIdx.x));
 }
 
-enum Function : u32 { LAYER_NORM, GELU, ADD, ADD_SCALED, COPY, PERMUTE, ADD_NORMED, GATE, GLU };
+enum Function : u32 { LAYER_NORM, GELU, ADD, ADD_SCALED, COPY, PERMUTE, ADD_NORMED, GATE, GLU, FAST_GELU, RMS_NORM };
 
 INLINE bool adds(u32 function) { return function == ADD || function == ADD_SCALED || function == ADD_NORMED; }
 
@@ -103,7 +103,7 @@ KERNEL(THREADS) map(const Map op) {
         for (u32 i = threadIdx.x; i < width; i += THREADS) sum += x[i];
         mean = block_reduce<THREADS>(sum, Sum()) / width;
     }
-    if (op.function == LAYER_NORM || op.function == ADD_NORMED) {
+    if (op.function == LAYER_NORM || op.function == ADD_NORMED || op.function == RMS_NORM) {
         float squares = 0;
         for (u32 i = threadIdx.x; i < width; i += THREADS) squares += (x[i] - mean) * (x[i] - mean);
         factor = op.norm.factor(block_reduce<THREADS>(squares, Sum()), width);
@@ -116,6 +116,8 @@ KERNEL(THREADS) map(const Map op) {
         else if (op.function == GELU) y = gelu(y);
         else if (op.function == GATE) y = op.output.load(row, i) * sigmoid(y);
         else if (op.function == GLU) y = op.glu(y, x[width + i]);
+        else if (op.function == FAST_GELU) y = op.glu(y, 1);
+        else if (op.function == RMS_NORM) y *= factor * gain;
         else if (adds(op.function)) y = op.output.floats(row)[i] + y * factor * gain;
         op.output.store(row, op.column + i, y);
     }

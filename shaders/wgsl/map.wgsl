@@ -11,6 +11,8 @@ const PERMUTE = 5u;
 const ADD_NORMED = 6u;
 const GATE = 7u;
 const GLU = 8u;
+const FAST_GELU = 9u;
+const RMS_NORM = 10u;
 
 struct Map {
     glu: vec2f,
@@ -49,7 +51,7 @@ fn map(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id: 
         for (var at = thread; at < width; at += THREADS) { sum += input[start + at]; }
         mean = workgroup_sum(thread, sum) / f32(width);
     }
-    if op.kind == LAYER_NORM || op.kind == ADD_NORMED {
+    if op.kind == LAYER_NORM || op.kind == ADD_NORMED || op.kind == RMS_NORM {
         var squares = 0f;
         for (var at = thread; at < width; at += THREADS) {
             squares += (input[start + at] - mean) * (input[start + at] - mean);
@@ -67,6 +69,8 @@ fn map(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id: 
             case ADD_NORMED: { output[into] += input[start + at] * factor * gains[at]; }
             case GATE: { output[into] *= sigmoid(input[start + at]); }
             case GLU: { output[into] = activation(vec4f(input[start + at]), op.glu).x * input[start + width + at]; }
+            case FAST_GELU: { output[into] = activation(vec4f(input[start + at]), op.glu).x; }
+            case RMS_NORM: { output[into] = input[start + at] * factor * gains[at]; }
             default: { output[into] = input[start + at]; }
         }
     }

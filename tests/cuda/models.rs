@@ -1,8 +1,10 @@
 //! Whole models on CUDA give upstream's numbers.
 
+use halfbyte::Backend;
+use halfbyte::internal::Workload;
 use halfbyte_test_kit::{
-    BASIC_SET, Expected, F32_TOLERANCE, FRANCE, INT8_TOLERANCE, OTHER_FAMILIES, OTHER_FORMATS, VISION_SET, checkpoint,
-    compiled, every_checkpoint, halfbyte, worst_vision_error,
+    BASIC_SET, Expected, F32_TOLERANCE, FRANCE, INT8_TOLERANCE, OTHER_FAMILIES, OTHER_FORMATS, checkpoint,
+    every_checkpoint, halfbyte, vision,
 };
 use serde_json::json;
 
@@ -37,10 +39,12 @@ fn run_gives_upstreams_answer_from_a_recorded_graph_on_old_and_new_cards() {
 
 #[test]
 fn vision_towers_give_upstreams_features_and_answers() {
-    for name in VISION_SET {
-        let error = worst_vision_error(name, compiled(name, halfbyte::Backend::Cuda, 1));
-        assert!(error <= F32_TOLERANCE, "{name}: {error}");
-    }
+    vision::assert_sees(Backend::Cuda, 1, Workload::default());
+}
+
+#[test]
+fn two_ranks_see_in_steps_that_end_inside_an_image() {
+    vision::assert_sees(Backend::Cuda, 2, vision::small_steps());
 }
 
 #[test]

@@ -13,8 +13,10 @@ mod formats;
 mod gguf;
 mod int8_cache;
 mod invariance;
+mod large_images;
 mod loading;
 mod numbers;
+mod pixels;
 mod ranks;
 #[cfg(unix)]
 mod saved_chats;

@@ -4,6 +4,7 @@
 
 mod granite;
 mod screened_head;
+mod smolvlm;
 mod webgpu_variants;
 
 use std::path::{Path, PathBuf};

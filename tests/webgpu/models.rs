@@ -7,8 +7,8 @@ use halfbyte_core::reference::Reference;
 use halfbyte_core::sampling::RowSampling;
 use halfbyte_core::step::{Lease, OutputRow, PageId, RowOutput, Span, Step};
 use halfbyte_test_kit::{
-    BASIC_SET, Expected, F32_TOLERANCE, INT8_TOLERANCE, OTHER_FAMILIES, OTHER_FORMATS, VISION_SET, any_backend,
-    checkpoint, compiled, embeddings, halfbyte, int8_cache, tensor_parallel_cases, worst_vision_error,
+    BASIC_SET, Expected, F32_TOLERANCE, INT8_TOLERANCE, OTHER_FAMILIES, OTHER_FORMATS, any_backend, checkpoint,
+    compiled, embeddings, halfbyte, int8_cache, tensor_parallel_cases, vision,
 };
 use halfbyte_wgpu::{Options, Variant};
 use serde_json::json;
@@ -122,10 +122,12 @@ fn a_profile_names_each_kernel() {
 
 #[test]
 fn vision_towers_give_upstreams_features_and_answers() {
-    for name in VISION_SET {
-        let error = worst_vision_error(name, compiled(name, halfbyte::Backend::Wgpu, 1));
-        assert!(error <= F32_TOLERANCE, "{name}: {error}");
-    }
+    vision::assert_sees(halfbyte::Backend::Wgpu, 1, Workload::default());
+}
+
+#[test]
+fn two_ranks_see_in_steps_that_end_inside_an_image() {
+    vision::assert_sees(halfbyte::Backend::Wgpu, 2, vision::small_steps());
 }
 
 #[test]
@@ -146,9 +148,6 @@ fn ranks_give_upstreams_logits() {
         let error = Expected::of(name).worst_error(&checkpoint(name), &["--backend=wgpu", &format!("--tp={ranks}")]);
         assert!(error <= F32_TOLERANCE, "{name} on {ranks} ranks: {error}");
     }
-    assert!(
-        worst_vision_error("internvl2-awq", compiled("internvl2-awq", halfbyte::Backend::Wgpu, 2)) <= F32_TOLERANCE
-    );
 }
 
 #[test]

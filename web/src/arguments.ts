@@ -6,6 +6,7 @@ import type { DeviceOptions, GenerateOptions, LoadOptions } from "./types.js";
 const MAX_COUNT = 2 ** 31;
 const MAX_STOP_STRINGS = 64;
 const MAX_THREADS = 64;
+export const MAX_PIXELS = 2 ** 30;
 
 export function refuse(message: string): never {
   throw new HalfbyteError("request", message);
@@ -19,7 +20,7 @@ export function isRecord(value: unknown): value is Record<string, unknown> {
 }
 
 const isText = (value: unknown): boolean => typeof value === "string";
-const count = (least: number, most = MAX_COUNT): Rule => [
+export const count = (least: number, most = MAX_COUNT): Rule => [
   `a whole number from ${least} to ${most}`,
   (value) => Number.isInteger(value) && Number(value) >= least && Number(value) <= most,
 ];
@@ -54,6 +55,8 @@ export const LOAD_RULES: Record<keyof LoadOptions, Rule> = {
   ...DEVICE_RULES,
   contextLength: count(1),
   quantize: oneOf("int4", "int8"),
+  quantizeVision: oneOf("int8"),
+  maxPixels: count(1, MAX_PIXELS),
   embedding: oneOf("int8"),
   cache: FLAG,
   token: ["an access token", (value) => typeof value === "string" && /^[!-~]+$/.test(value)],

@@ -1,6 +1,6 @@
 // A message's images, on the page's side. The engine checks what is inside them.
 
-import { checked, isRecord, oneOf, refuse, type Rule } from "./arguments.js";
+import { MAX_PIXELS, checked, count, isRecord, oneOf, refuse, type Rule } from "./arguments.js";
 import type { SentImage } from "./protocol.js";
 import type { ImagePart } from "./types.js";
 
@@ -16,6 +16,8 @@ export type GivenImage = Fields & { place: string };
 const RULES: Record<keyof Fields, Rule> = {
   url: ["a `data:` URL in base 64, a Blob or bytes; fetch any other address yourself", isFile],
   detail: oneOf("auto", "low", "high"),
+  min_pixels: count(0, MAX_PIXELS),
+  max_pixels: count(1, MAX_PIXELS),
 };
 
 function isFile(value: unknown): value is Fields["url"] {
@@ -38,11 +40,11 @@ function size(file: Fields["url"]): number {
 }
 
 /** Blobs are read here, since Node cannot pass one that a file backs to a worker. */
-export async function forWorker({ url, detail, place }: GivenImage): Promise<SentImage> {
+export async function forWorker({ url, detail, min_pixels, max_pixels, place }: GivenImage): Promise<SentImage> {
   try {
     // A view is copied, or all of its buffer would go with it.
     const file = typeof url === "string" ? url : new Uint8Array(url instanceof Blob ? await url.arrayBuffer() : url);
-    return { file, place, lowDetail: detail === "low" };
+    return { file, place, lowDetail: detail === "low", minPixels: min_pixels, maxPixels: max_pixels };
   } catch (cause) {
     return refuse(`\`${place}\`: the image cannot be read: ${String(cause)}`);
   }

@@ -12,7 +12,7 @@ export type Place =
   | { kind: "path"; name: string };
 
 export type DeviceSettings = Omit<DeviceOptions, "signal">;
-export type LoadSettings = DeviceSettings & Pick<LoadOptions, "contextLength" | "quantize" | "embedding" | "cache">;
+export type LoadSettings = DeviceSettings & Pick<LoadOptions, "contextLength" | "quantize" | "quantizeVision" | "maxPixels" | "embedding" | "cache">;
 
 export interface SentImage {
   /** A `data:` URL, or a file's bytes. */
@@ -20,6 +20,8 @@ export interface SentImage {
   /** Where the caller put it, for errors. */
   place: string;
   lowDetail: boolean;
+  minPixels: number | undefined;
+  maxPixels: number | undefined;
 }
 
 /** The same `bytes` to write at each of `offsets`. */

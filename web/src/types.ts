@@ -31,6 +31,10 @@ export interface LoadOptions extends DeviceOptions {
   contextLength?: number;
   /** Rounds a dense model's layers as they load. A quantized model needs none. */
   quantize?: "int4" | "int8";
+  /** Rounds a dense vision tower as it loads, which halves its memory and speeds it up on the CPU. */
+  quantizeVision?: "int8";
+  /** Larger images are scaled down to this many pixels. By default the model's own limit, or as many as fit. */
+  maxPixels?: number;
   /** On WebGPU, rounds the embedding and the head as they load. For phones: a 0.5B model needs a third less memory. */
   embedding?: "int8";
   /** Whether downloads are kept for the next load. By default they are. */
@@ -84,8 +88,12 @@ export interface ImagePart {
   image_url: {
     /** A `data:` URL in base 64, or the file itself. No other address is fetched. */
     url: string | Blob | Uint8Array | ArrayBuffer;
-    /** `low` shows the model the image as one tile, which is faster. */
+    /** `low` shows the model the image as one tile, or in as many pixels as 512 × 512, which is faster. */
     detail?: "auto" | "low" | "high";
+    /** A smaller image is scaled up to about this many pixels. */
+    min_pixels?: number;
+    /** A larger one is scaled down to this many. */
+    max_pixels?: number;
   };
 }
 

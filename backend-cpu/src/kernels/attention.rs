@@ -112,7 +112,7 @@ impl Attention<'_> {
         });
 
         let visible_to =
-            |row: usize| self.op.mask.visible(tile.span.positions.start + token(row), tile.span.positions.end);
+            |row: usize| self.op.mask.visible(tile.span.positions.start + token(row), tile.span.keys_end());
         let page_range = pages_of(visible_to(0).start..visible_to(R - 1).end);
         // Columns of scores count from the start of the first page that the tile sees.
         let origin = page_range.start * PAGE_TOKENS;

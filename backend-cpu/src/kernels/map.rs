@@ -1,6 +1,6 @@
 //! Row-wise functions: norms, activations, add, copy and permute. Bound by memory; a thread owns whole rows.
 
-use halfbyte_core::graph::Glu;
+use halfbyte_core::graph::{FastGelu, Glu};
 
 use super::math::{RmsNorm, exp, glu, load_some, normalize, store_some, times_sigmoid};
 use crate::isa::Isa;
@@ -13,7 +13,9 @@ const GRAIN_NUMBERS: usize = 1 << 14;
 #[derive(Clone, Copy)]
 pub enum Function<'a> {
     LayerNorm(RmsNorm<'a>, &'a [f32]),
+    RmsNorm(RmsNorm<'a>),
     Gelu,
+    FastGelu(FastGelu),
     Add(Option<&'a [f32]>),
     /// Copies the row to this column of the output.
     Copy(usize),
@@ -51,6 +53,12 @@ impl Function<'_> {
             Self::Gelu => {
                 for (input, output) in input.chunks(I::LANES).zip(output.chunks_mut(I::LANES)) {
                     store_some(isa, output, gelu(isa, load_some(isa, input)));
+                }
+            }
+            Self::RmsNorm(norm) => normalize(isa, Some(norm), input, output),
+            Self::FastGelu(kind) => {
+                for (input, output) in input.chunks(I::LANES).zip(output.chunks_mut(I::LANES)) {
+                    store_some(isa, output, glu(isa, kind.coefficients(), load_some(isa, input), isa.splat(1.0)));
                 }
             }
             Self::Add(None) => {

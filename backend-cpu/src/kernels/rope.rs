@@ -23,7 +23,7 @@ pub struct Angles {
 
 impl Angles {
     pub fn new(rotary: &Rotary, step: &Step) -> Self {
-        let (cosines, sines) = step.places().flat_map(|(_, position)| rotary.cos_sin(position)).unzip();
+        let (cosines, sines) = step.rope_positions().flat_map(|position| rotary.cos_sin(position)).unzip();
         let query_gains = step.places().map(|(_, position)| rotary.query_gain(position)).collect();
         Self { cosines, sines, query_gains }
     }

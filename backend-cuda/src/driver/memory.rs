@@ -71,13 +71,19 @@ impl Buffer {
     }
 
     pub fn copy_from(&self, other: &Self) -> Result<()> {
-        // SAFETY: both buffers have this many bytes.
+        Self::copy((other, 0), (self, 0), self.length.min(other.length))
+    }
+
+    /// Queues a copy from an offset in one buffer to an offset in another.
+    pub fn copy((from, start): (&Self, usize), (into, offset): (&Self, usize), bytes: usize) -> Result<()> {
+        assert!(start + bytes <= from.length && offset + bytes <= into.length);
+        // SAFETY: both ranges were just checked.
         unsafe {
             call!(cuMemcpyDtoDAsync_v2(
-                self.address,
-                other.address,
-                self.length.min(other.length),
-                self.gpu.stream.handle()
+                into.address + offset as u64,
+                from.address + start as u64,
+                bytes,
+                into.gpu.stream.handle()
             ))
         }
     }

@@ -7,7 +7,7 @@ use halfbyte_core::step::PAGE_TOKENS;
 use halfbyte_core::{Error, Result};
 
 use super::{Command, Lowering};
-use crate::encoder::{decode_offset, prefill_offset};
+use crate::encoder::{angles_offset, decode_offset, prefill_offset, row_angles};
 use crate::kv_cache::padded_head_dim;
 use crate::parameters::{Norm, Rows};
 use crate::plan::{DECODE_QUERIES, MAX_DECODE_ROWS, PREFILL_QUERIES, Planner};
@@ -22,7 +22,7 @@ halfbyte_core::plain_structs! {
     Cache { slices: u64; kv_heads, head_dim: u32 }
     Rope {
         qkv, queries: Rows; query_norm, key_norm: Norm; cache: Cache; packed_queries, frequencies: u64;
-        gain, log_gain: f32; query_heads, unused: u32
+        gain, log_gain: f32; query_heads, row_angles: u32
     }
     RopeRows { rope: Rope; places, pages: u64; rows, unused: u32 }
     Attention {
@@ -111,7 +111,9 @@ impl Lowering<'_> {
     /// The launches for the graph's op number `index`, which is a `Rope` or an `Attention`.
     pub(super) fn attention(&self, index: usize) -> Result<Vec<Command>> {
         match self.graph.ops.split_at(index) {
-            (_, [Op::Rope(rope), Op::Attention(op), ..]) if rope.feeds(op) => self.rope_and_attention(rope, op),
+            (_, [Op::Rope(rope), Op::Attention(op), ..]) if rope.feeds(op) => {
+                self.rope_and_attention(rope, op, self.ops.contains(&(index + 1)))
+            }
             ([.., Op::Rope(rope)], [Op::Attention(op), ..]) if rope.feeds(op) => Ok(Vec::new()),
             _ => Err(Error::Backend(
                 "the CUDA kernels need each rope op right before the attention op that it feeds".into(),
@@ -119,7 +121,7 @@ impl Lowering<'_> {
         }
     }
 
-    fn rope_and_attention(&self, rope_op: &graph::Rope, op: &graph::Attention) -> Result<Vec<Command>> {
+    fn rope_and_attention(&self, rope_op: &graph::Rope, op: &graph::Attention, attends: bool) -> Result<Vec<Command>> {
         let cache = &self.graph.caches[op.cache.0];
         let module =
             Module { dim: padded_head_dim(cache)?, format: cache.format, is_turing: self.gpu.card.target < 80 };
@@ -151,6 +153,8 @@ impl Lowering<'_> {
             let parameters = RopeRows { rope, places: self.places(), pages, rows: shape.rows as u32, unused: 0 };
             let grid = [shape.rows.div_ceil(ROPE_ROWS), op.kv_head_of.len() + 2 * cache.kv_heads, 1];
             launches.push(self.gpu.prepare((&name, "rope"), grid, (THREADS, 0), &parameters)?);
+        }
+        if shape.prefill_tasks > 0 && attends {
             launches.push(attend(
                 "attention_prefill",
                 prefill_offset(shape, plan),
@@ -180,11 +184,14 @@ impl Lowering<'_> {
             key_norm: self.norm(op.key_norm)?,
             cache: Cache { slices, kv_heads: shape.kv_heads as u32, head_dim: shape.head_dim as u32 },
             packed_queries: self.workspace.scratch.packed_queries.address(),
-            frequencies: self.workspace.frequencies[op.rotary.0].address(),
+            frequencies: match row_angles(rotary) {
+                0 => self.workspace.frequencies[op.rotary.0].address(),
+                _ => self.table(angles_offset(self.shape, &self.graph.rotaries[..op.rotary.0])),
+            },
             gain: rotary.gain,
             log_gain: rotary.log_gain,
             query_heads: query_heads as u32,
-            unused: 0,
+            row_angles: row_angles(rotary) as u32,
         })
     }
 }

@@ -15,7 +15,7 @@ use std::ops::Range;
 use halfbyte_core::Result;
 use halfbyte_core::backend::unallocated;
 use halfbyte_core::gpu::{ResultLayout, Shape};
-use halfbyte_core::graph::{self, Graph, Op, ValueId};
+use halfbyte_core::graph::{self, Function, Graph, Op, ValueId};
 use halfbyte_core::step::Step;
 use halfbyte_core::weights::WeightId;
 
@@ -36,6 +36,8 @@ pub enum Command {
     AllReduce(u64, usize),
     /// With its port.
     Feed(usize, ValueId, Rows),
+    /// Zeroes a value.
+    Clear(ValueId),
 }
 
 impl Command {
@@ -56,7 +58,7 @@ impl Command {
                     copies.push((words, rows.data));
                 }
             }
-            Self::Launch(..) | Self::Feed(..) | Self::AllReduce(..) => {}
+            Self::Launch(..) | Self::Feed(..) | Self::Clear(_) | Self::AllReduce(..) => {}
         }
         copies
     }
@@ -71,6 +73,9 @@ pub struct Lowering<'a> {
     pub step: u64,
     pub shape: Shape,
     pub chunks: Chunks,
+    /// The indices of the ops that run.
+    pub ops: Range<usize>,
+    pub is_fed: bool,
     /// Whether each row is the output row of the same number.
     pub outputs_every_row: bool,
 }
@@ -78,12 +83,17 @@ pub struct Lowering<'a> {
 impl Lowering<'_> {
     pub fn commands(&self) -> Result<Vec<Command>> {
         let mut commands = Vec::new();
-        for (index, op) in self.graph.ops.iter().enumerate() {
+        for (index, op) in self.ops.clone().zip(&self.graph.ops[self.ops.clone()]) {
             match op {
                 Op::Embed { table, scale, output } => {
                     commands.push(self.embed(self.weight(*table)?, *scale, *output)?)
                 }
                 Op::Feed { port, output } => commands.push(Command::Feed(*port, *output, self.rows(*output))),
+                &Op::AddFeed { port, scratch, output } if self.is_fed => commands.extend([
+                    Command::Clear(scratch),
+                    Command::Feed(port, scratch, self.rows(scratch)),
+                    self.map(&graph::Map { input: scratch, function: Function::Add { gains: None }, output })?,
+                ]),
                 Op::Linear(op) if self.height(op.input) > 0 => commands.extend(self.linear(op)?),
                 Op::Experts(op) if self.height(op.input) > 0 => commands.extend(self.experts(op)?),
                 Op::Lora(op) if self.shape.is_adapted && self.height(op.input) > 0 => {
@@ -102,6 +112,7 @@ impl Lowering<'_> {
                     commands.push(Command::AllReduce(rows.data, self.height(*value) * rows.padded()));
                 }
                 Op::AllReduce(_)
+                | Op::AddFeed { .. }
                 | Op::Linear(_)
                 | Op::Experts(_)
                 | Op::Lora(_)

@@ -1,4 +1,4 @@
-//! Launches of `rope.wgsl` and `attention.wgsl`. A `Rope` op and the `Attention` op after it are lowered together.
+//! Launches of `rope.wgsl` and `attention.wgsl`. A `Rope` op and the `Attention` op after it may be one launch.
 
 use halfbyte_core::gpu::{stored_values, task_queries, window_operand};
 use halfbyte_core::graph::{self, Op, Rows, ValueId};
@@ -26,8 +26,10 @@ impl Lowering<'_> {
     /// The launches for the graph's op number `index`, which is a `Rope` or an `Attention`.
     pub(super) fn attention(&mut self, index: usize) -> Result<()> {
         match self.graph.ops.split_at(index) {
-            (_, [Op::Rope(rope), Op::Attention(op), ..]) if rope.feeds(op) => self.rope_and_attention((rope, op)),
-            ([.., Op::Rope(rope)], [Op::Attention(op), ..]) if rope.feeds(op) => Ok(()),
+            (_, [Op::Rope(rope), Op::Attention(op), ..]) if rope.feeds(op) => {
+                self.only(self.when_unfused(rope), |lowering| lowering.rope((rope, op)))
+            }
+            ([.., Op::Rope(rope)], [Op::Attention(op), ..]) if rope.feeds(op) => self.attend_and_combine((rope, op)),
             _ => Err(Error::Backend(
                 "the WebGPU kernels need each rope op right before the attention op that it feeds".into(),
             )),
@@ -35,15 +37,14 @@ impl Lowering<'_> {
     }
 
     /// Each task of a prefill chunk would rotate all its keys again, so those steps keep a rope kernel.
-    fn rope_and_attention(&mut self, pair @ (rope, op): Pair) -> Result<()> {
-        let unfused = |lowering: &mut Self| {
-            lowering.rope(pair)?;
-            lowering.attend(pair, false)
-        };
-        if stored_values(self.graph)[rope.queries.0] {
-            unfused(self)?;
-        } else {
-            self.only(When::Prefill(true), unfused)?;
+    fn when_unfused(&self, rope: &graph::Rope) -> When {
+        if stored_values(self.graph)[rope.queries.0] { When::Always } else { When::Prefill(true) }
+    }
+
+    fn attend_and_combine(&mut self, pair @ (rope, op): Pair) -> Result<()> {
+        let when_unfused = self.when_unfused(rope);
+        self.only(when_unfused, |lowering| lowering.attend(pair, false))?;
+        if !matches!(when_unfused, When::Always) {
             self.only(When::Prefill(false), |lowering| lowering.attend(pair, true))?;
         }
         self.push(self.of_attention(pair, "combine", false)?, Grid::Splits(op.kv_head_of.len()));

@@ -29,6 +29,8 @@ pub enum Command {
     AllReduce(ValueId),
     /// With its port.
     Feed(usize, ValueId),
+    /// Zeroes a value, in a step with a feed.
+    Clear(ValueId),
 }
 
 impl Command {
@@ -47,16 +49,19 @@ struct Lowering<'a> {
     when: When,
     /// Where the next `Lora` op's entries start in the table of updates.
     first_adapter: usize,
-    commands: Vec<Command>,
+    /// The index of the op that they belong to.
+    op: usize,
+    commands: Vec<(usize, Command)>,
 }
 
+/// Each command, after the index of its op.
 pub fn lower(
     graph: &Graph,
     limits: &Limits,
     weights: &HashMap<WeightId, Weight>,
     workspace: &Workspace,
     target: Target,
-) -> Result<Vec<Command>> {
+) -> Result<Vec<(usize, Command)>> {
     let mut lowering = Lowering {
         graph,
         limits,
@@ -65,12 +70,15 @@ pub fn lower(
         target,
         when: When::Always,
         first_adapter: 0,
+        op: 0,
         commands: Vec::new(),
     };
     for (index, op) in graph.ops.iter().enumerate() {
+        lowering.op = index;
         match op {
             Op::Embed { table, scale, output } => lowering.embed(*table, *scale, *output)?,
-            Op::Feed { port, output } => lowering.commands.push(Command::Feed(*port, *output)),
+            Op::Feed { port, output } => lowering.command(Command::Feed(*port, *output)),
+            &Op::AddFeed { port, scratch, output } => lowering.add_feed(port, scratch, output)?,
             Op::Linear(op) => lowering.linear(op)?,
             Op::Experts(op) => lowering.experts(op)?,
             Op::Lora(op) => lowering.lora(op)?,
@@ -79,8 +87,8 @@ pub fn lower(
             Op::DeltaNet(op) => lowering.delta_net(op)?,
             Op::Gather { input, output } => lowering.gather(*input, *output),
             Op::Sample(op) => lowering.sample(op)?,
-            Op::AllReduce(value) => lowering.commands.push(Command::AllReduce(*value)),
-            Op::Tap(value) => lowering.commands.push(Command::Tap(*value)),
+            Op::AllReduce(value) => lowering.command(Command::AllReduce(*value)),
+            Op::Tap(value) => lowering.command(Command::Tap(*value)),
         }
     }
     Ok(lowering.commands)
@@ -119,7 +127,11 @@ impl<'a> Lowering<'a> {
     }
 
     fn push_costly(&mut self, launch: Launch, grid: Grid, work: u64, subject: String) {
-        self.commands.push(Command::Launch(launch, Schedule { grid, when: self.when, work, subject }));
+        self.command(Command::Launch(launch, Schedule { grid, when: self.when, work, subject }));
+    }
+
+    fn command(&mut self, command: Command) {
+        self.commands.push((self.op, command));
     }
 
     /// Pushes launches that run only in some steps.

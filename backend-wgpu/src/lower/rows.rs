@@ -2,13 +2,13 @@
 
 use halfbyte_core::Result;
 use halfbyte_core::gpu::MapOperands;
-use halfbyte_core::graph::{self, Rows, ValueId};
+use halfbyte_core::graph::{self, Function, Rows, ValueId};
 use halfbyte_core::weights::WeightId;
 use halfbyte_shaders::wgsl::{Module, Shader};
 
-use super::Lowering;
+use super::{Command, Lowering};
 use crate::kernels::Kernel;
-use crate::schedule::Grid;
+use crate::schedule::{Grid, When};
 use crate::weight::Layout;
 
 halfbyte_core::plain_structs! {
@@ -31,6 +31,13 @@ impl Lowering<'_> {
         let launch =
             self.launch(Kernel::new(Shader::new(Module::Gather), "gather"), &(self.graph.values[input.0].width as u32));
         self.push(launch.reads(self.value(input)).writes(self.value(output)), Grid::per_row(Rows::Outputs, 1));
+    }
+
+    pub(super) fn add_feed(&mut self, port: usize, scratch: ValueId, output: ValueId) -> Result<()> {
+        self.command(Command::Clear(scratch));
+        self.command(Command::Feed(port, scratch));
+        let add = graph::Map { input: scratch, function: Function::Add { gains: None }, output };
+        self.only(When::Fed, |lowering| lowering.map(&add))
     }
 
     pub(super) fn map(&mut self, op: &graph::Map) -> Result<()> {

@@ -64,7 +64,7 @@ impl Lowering<'_> {
         }
         self.only(if screen.is_some() { When::Screened(false) } else { When::Always }, |lowering| {
             lowering.matmul(head, &matmul)?;
-            lowering.commands.push(Command::Logits(vocabulary));
+            lowering.command(Command::Logits(vocabulary));
             shortlist(lowering, None);
             Ok(())
         })?;

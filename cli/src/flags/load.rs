@@ -9,9 +9,10 @@ use clap::{Args, ValueEnum};
 use halfbyte::internal::{Fetch, Folder, Summary, Weights, WgpuKernels, Workload, compile, download_drafter};
 use halfbyte::{Backend, KvCache, LoadOptions, Quantize};
 use halfbyte_core::engine::Engine;
+use halfbyte_core::image::MAX_SETTABLE_PIXELS;
 use halfbyte_cpu::Kernels;
 
-use super::{Usage, adapters, speculation};
+use super::{Usage, adapters, count, speculation};
 use crate::console;
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -81,6 +82,12 @@ pub struct LoadFlags {
     /// Round a dense model as it loads
     #[arg(long, value_name = "TO", ignore_case = true)]
     quantize: Option<Rounding>,
+    /// Round a dense vision tower as it loads, to read images faster on a CPU
+    #[arg(long, value_name = "TO", value_parser = ["int8"], ignore_case = true)]
+    quantize_vision: Option<String>,
+    /// Scale larger images down to this many pixels [default: the model's own limit]
+    #[arg(long, value_name = "N", value_parser = count(MAX_SETTABLE_PIXELS as u64))]
+    max_pixels: Option<usize>,
     /// On WebGPU, round the embedding and the head as they load, to save memory
     #[arg(long, value_name = "TO", value_parser = ["int8"], ignore_case = true)]
     embedding: Option<String>,
@@ -127,6 +134,8 @@ impl LoadFlags {
             Rounding::Int4 => Quantize::Int4,
             Rounding::Int8 => Quantize::Int8,
         });
+        options.int8_vision = self.quantize_vision.is_some();
+        options.max_pixels = self.max_pixels.and_then(NonZeroUsize::new);
         options.int8_embedding = self.embedding.is_some();
         options.kv_cache = self.kv_cache()?;
         options.model_format.clone_from(&self.model_format);

@@ -87,7 +87,7 @@ impl ServingFlags {
         if model.summary().check_generates().is_ok() {
             self.choose_call_syntax(model.prompter_mut());
         }
-        let can_tile = model.prompter().pictures().is_ok_and(|pictures| pictures.tiling.tiles.1 > 1);
+        let can_tile = model.prompter().pictures().is_ok_and(|pictures| pictures.tiling.can_tile());
         if self.defaults.max_dynamic_patch.is_some() && !can_tile {
             console::notice("--max-dynamic-patch changes nothing: the model does not cut images into tiles");
         }

@@ -43,10 +43,8 @@ const VALUES: &[(&str, &str, Convert)] = &[
     ("--kv-cache-dtype", "kv-cache", |name| one(["auto", "float16", "bfloat16"].contains(&name).then_some("f16")?)),
     ("--rope-scaling", "hf-overrides", |scaling| one(json!({ "rope_scaling": json_or_text(scaling) }))),
     ("--rope-theta", "hf-overrides", |theta| one(json!({ "rope_theta": json_or_text(theta) }))),
-    ("--mm-processor-kwargs", "max-dynamic-patch", |settings| {
-        let settings = json_or_text(settings);
-        one(settings.as_object().filter(|settings| settings.len() == 1)?.get("max_dynamic_patch")?)
-    }),
+    ("--mm-processor-kwargs", "max-dynamic-patch", |settings| only_setting(settings, "max_dynamic_patch")),
+    ("--mm-processor-kwargs", "max-pixels", |settings| only_setting(settings, "max_pixels")),
     ("--allowed-origins", "allow-origins", |origins| serde_json::from_str(origins).ok()),
 ];
 
@@ -108,8 +106,8 @@ fn translate(command: &Command, word: &str, next: Option<&str>) -> Option<(usize
         let level = Some(level).filter(|level| !level.is_empty()).or(attached);
         return Some((1, vec![joined("--optimization-level", level)]));
     }
-    if let Some((_, ours, convert)) = VALUES.iter().find(|(theirs, ours, _)| *theirs == flag && has(ours))
-        && let Some(values) = value.as_deref().and_then(convert)
+    let mut rows = VALUES.iter().filter(|(theirs, ours, _)| *theirs == flag && has(ours));
+    if let Some((ours, values)) = rows.find_map(|(_, ours, convert)| Some((ours, value.as_deref().and_then(convert)?)))
     {
         return Some((with_value, values.iter().map(|value| format!("--{ours}={value}")).collect()));
     }
@@ -132,6 +130,11 @@ fn joined(flag: &str, value: Option<&str>) -> String {
 
 fn one(value: impl ToString) -> Option<Vec<String>> {
     Some(vec![value.to_string()])
+}
+
+/// The value in a JSON object that holds nothing but `name`.
+fn only_setting(settings: &str, name: &str) -> Option<Vec<String>> {
+    one(json_or_text(settings).as_object().filter(|settings| settings.len() == 1)?.get(name)?)
 }
 
 fn json_or_text(text: &str) -> Value {

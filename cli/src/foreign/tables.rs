@@ -137,7 +137,7 @@ const REQUESTS: &[Row] = &[
     ("response-role=", Refuse(&["assistant"], "the model answers as the assistant")),
     ("max-logprobs=", Notice("a request may ask for 20")),
     ("logprobs-mode=", Refuse(&["raw_logprobs"], "logprobs are the model's own, before sampling changes them")),
-    ("mm-processor-kwargs=", Refuse(&[], "of its settings there is only --max-dynamic-patch")),
+    ("mm-processor-kwargs=", Refuse(&[], "of its settings there are only --max-dynamic-patch and --max-pixels")),
     ("media-io-kwargs= video-pruning-rate= video-pruning-method=", Refuse(&[], "the only media are still images")),
     ("allowed-local-media-path=", Refuse(&[], "a request never reads a local file; send the image as a data: URL")),
     ("logits-processors=* io-processor-plugin=", Refuse(&[], "there are no Python plugins")),

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use crate::graph::{Graph, Op, PoolId, Value};
-use crate::step::{Feed, MAX_STEPS_IN_FLIGHT, PAGE_TOKENS, Span, Step, pages_of};
+use crate::step::{Feed, MAX_STEPS_IN_FLIGHT, PAGE_TOKENS, Span, Stage, Step, pages_of};
 use crate::{Error, Result};
 
 /// What a program is compiled for.
@@ -38,6 +38,7 @@ impl Limits {
             && self.holds_pending_tokens(step)
             && graph.pool_ids().all(|pool| self.holds_leases(graph, pool, step))
             && self.holds_states(step)
+            && step.stage.as_ref().is_none_or(|stage| self.holds_stage(graph, stage, step))
             && step.feeds.iter().all(|feed| fits(feed, graph, step));
         if !is_sound {
             return Err(Error::Backend(format!("a step of {} rows does not fit {self:?}", step.tokens.len())));
@@ -50,8 +51,15 @@ impl Limits {
         rows <= self.rows
             && step.output_rows.len() <= self.output_rows
             && step.output_rows.iter().all(|output_row| output_row.row < rows)
-            && step.spans.iter().all(|span| !span.positions.is_empty())
+            && step.spans.iter().all(|span| !span.positions.is_empty() && span.positions.end <= span.keys_end())
             && step.spans.iter().map(|span| span.positions.len()).sum::<usize>() == rows
+    }
+
+    fn holds_stage(&self, graph: &Graph, stage: &Stage, step: &Step) -> bool {
+        let stored_rows = self.pages.first().map_or(0, |pages| pages * PAGE_TOKENS);
+        graph.ops.get(stage.ops.clone()).is_some_and(|ops| !matches!(ops, [Op::Attention(_), ..]))
+            && stage.first_row + step.tokens.len() <= stored_rows
+            && stage.loads.iter().chain(&stage.saves).all(|value| graph.carried.contains(value))
     }
 
     fn holds_pending_tokens(&self, step: &Step) -> bool {
@@ -86,7 +94,7 @@ impl Limits {
         let mut written = HashSet::new();
         step.spans.iter().all(|span| {
             let Some(lease) = span.leases.get(pool.0) else { return false };
-            let needed = pages_of(graph.pools[pool.0].first_needed(span.positions.start)..span.positions.end);
+            let needed = pages_of(graph.pools[pool.0].first_needed(span.positions.start)..span.keys_end());
             lease.first <= needed.start
                 && needed.end <= lease.range().end
                 && lease.pages.iter().all(|page| page.index() < capacity)
@@ -97,7 +105,9 @@ impl Limits {
 
 fn fits(feed: &Feed, graph: &Graph, step: &Step) -> bool {
     let value = graph.ops.iter().find_map(|op| match *op {
-        Op::Feed { port, output } if port == feed.port => Some(graph.values[output.0]),
+        Op::Feed { port, output } | Op::AddFeed { port, output, .. } if port == feed.port => {
+            Some(graph.values[output.0])
+        }
         _ => None,
     });
     value.is_some_and(|Value { rows, width }| {

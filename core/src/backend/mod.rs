@@ -11,7 +11,7 @@ pub use timeout::StepTimeout;
 use std::time::Duration;
 
 use crate::communicator::Communicator;
-use crate::graph::{CacheShape, Graph};
+use crate::graph::{CacheShape, Graph, ValueId};
 use crate::screen::HeadCounts;
 use crate::step::{Output, PAGE_TOKENS, Step};
 use crate::weights::{Slab, WeightId, WeightSpec};
@@ -19,6 +19,8 @@ use crate::{Error, Pending, Result};
 
 /// A bound on a host backend's activations and logits.
 const HOST_WORKING_BYTES: u64 = 200_000_000;
+/// No backend pads a value's rows to more than a multiple of this.
+const ROW_PADDING: usize = 128;
 
 /// Something that runs graphs. It knows no model's name.
 pub trait Backend: Executor {
@@ -38,6 +40,11 @@ pub trait Backend: Executor {
     /// What a program's slots of recurrent state would take.
     fn slot_needs(&self, graph: &Graph) -> SlotNeeds {
         SlotNeeds { bytes: graph.slot_bytes(), max_slots: usize::MAX }
+    }
+
+    /// The most to set aside for a vision tower's largest image unasked, on a device whose memory is not known.
+    fn usual_image_bytes(&self) -> u64 {
+        u64::MAX
     }
 
     /// Sets how long to wait for a device that may have hung. A backend that runs on the host never waits.
@@ -175,7 +182,7 @@ impl MemoryNeeds {
     }
 }
 
-/// What one pool's caches cost on a backend.
+/// What one pool's caches cost on a backend. The stores of carried values count with the first pool's.
 #[derive(Clone, Copy, Debug)]
 pub struct PoolNeeds {
     /// One token's keys and values, with any padding.
@@ -192,9 +199,11 @@ impl PoolNeeds {
         max_cache_bytes: Option<u64>,
     ) -> Result<Vec<Self>> {
         let mut pools = vec![Self { bytes_per_token: 0, max_tokens: usize::MAX }; graph.pools.len()];
-        for cache in &graph.caches {
-            let pool = &mut pools[cache.pool.0];
-            let bytes = token_bytes(cache)?;
+        let caches = graph.caches.iter().map(|cache| Ok((cache.pool.0, token_bytes(cache)?)));
+        let row_bytes = |value: &ValueId| graph.values[value.0].width.next_multiple_of(ROW_PADDING) * size_of::<f32>();
+        for buffer in caches.chain(graph.carried.iter().map(|value| Ok((0, row_bytes(value) as u64)))) {
+            let (pool, bytes) = buffer?;
+            let pool = &mut pools[pool];
             pool.bytes_per_token += bytes;
             if let Some(max_bytes) = max_cache_bytes {
                 let whole_pages = (max_bytes / bytes) as usize / PAGE_TOKENS;

@@ -1,9 +1,14 @@
-//! Images in a prompt. Each goes through the chat template as a placeholder, which its tiles then replace.
+//! Images in a prompt. Each goes through the chat template as a placeholder, which its tiles then replace. So a token
+//! that a user spells never stands for an image.
+
+use std::sync::OnceLock;
+
+use serde_json::{Value, json};
 
 use crate::engine::Prompt;
-use crate::image::{Markup, Tile, Tiling, check_count};
+use crate::image::{Markup, Placement, Tile, Tiling, check_count};
 use crate::models::Vision;
-use crate::text::Tokenizer;
+use crate::text::{Chat, ChatTemplate, Tokenizer};
 use crate::{Error, Result, TokenId};
 
 const PLACEHOLDER: &str = "<|halfbyte image|>";
@@ -18,24 +23,47 @@ pub enum Content<'a> {
 }
 
 /// How a vision model takes images.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct ImageProcessor {
     /// How the model wants them cut.
     pub tiling: Tiling,
-    label: Option<&'static str>,
-    /// See [`Markup::tokens`].
-    tokens: [TokenId; 3],
+    markup: Markup,
+    /// Stands for each of an image's rows.
+    image_token: TokenId,
+    /// Found when first needed.
+    lists: OnceLock<Lists>,
+}
+
+/// Which messages a template gets as a list of parts, and not as one text.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Lists {
+    /// It writes no mark for an image.
+    None,
+    WithImages,
+    /// It loses a plain text.
+    All,
 }
 
 impl ImageProcessor {
-    pub(super) fn new(vision: &dyn Vision, tokenizer: &Tokenizer) -> Result<Self, String> {
-        let Markup { tokens, label } = vision.markup();
-        let [before, image_token, after] = tokens.map(|text| {
+    pub(super) fn new(&Vision { tiling, markup, .. }: &Vision, tokenizer: &Tokenizer) -> Result<Self, String> {
+        let [before, image_token, after] = markup.tokens.map(|text| {
             tokenizer
                 .token_id(text)
                 .ok_or_else(|| format!("has a tokenizer without `{text}`; copy its files from the original model"))
         });
-        Ok(Self { tiling: vision.tiling(), label, tokens: [before?, image_token?, after?] })
+        Ok(Self { tiling, markup, image_token: before.and(after).and(image_token)?, lists: OnceLock::new() })
+    }
+
+    /// Gives `template` the messages' parts, if it places images itself. The placeholder then follows its mark.
+    pub(super) fn split_into_parts(&self, template: &ChatTemplate, messages: &mut [Value]) {
+        let Placement::AtMark(mark) = self.markup.placement else { return };
+        let lists = *self.lists.get_or_init(|| probe(template, mark));
+        for content in messages.iter_mut().map(|message| &mut message["content"]) {
+            let text = content.as_str().unwrap_or_default();
+            if lists == Lists::All || (lists == Lists::WithImages && text.contains(PLACEHOLDER)) {
+                *content = parts(text);
+            }
+        }
     }
 
     /// Puts each image where `text` has its placeholder.
@@ -46,37 +74,71 @@ impl ImageProcessor {
                 "the chat template lost an image, or a message spells `{PLACEHOLDER}`; take that out"
             )));
         }
+        let mark = match self.markup.placement {
+            Placement::AtMark(mark) if self.lists.get() != Some(&Lists::None) => mark,
+            _ => "",
+        };
         let mut prompt = Prompt::default();
-        let mut images = images.into_iter();
-        let [before, image_token, after] = self.tokens;
-        for text in text.split(PLACEHOLDER) {
-            prompt.tokens.extend(tokenizer.encode(text)?);
-            let Some(tiles) = images.next() else { break };
-            prompt.tokens.push(before);
-            for tile in tiles {
+        let mut pieces = text.split(PLACEHOLDER);
+        // The text since the last tile is tokenized whole, since a token may join a message's text to the markup's.
+        let mut unread = String::new();
+        for (tiles, piece) in images.into_iter().zip(&mut pieces) {
+            unread += piece.strip_suffix(mark).unwrap_or(piece);
+            for (index, tile) in tiles.into_iter().enumerate() {
+                prompt
+                    .tokens
+                    .extend(tokenizer.encode(&(std::mem::take(&mut unread) + &self.markup.before(index, &tile)))?);
                 let first = prompt.tokens.len();
-                prompt.tokens.resize(first + tile.tokens, image_token);
+                prompt.tokens.resize(first + tile.tokens, self.image_token);
                 prompt.tiles.push((first, tile));
             }
-            prompt.tokens.push(after);
+            unread = self.markup.after();
         }
+        prompt.tokens.extend(tokenizer.encode(&(unread + pieces.next().unwrap_or_default()))?);
         Ok(prompt)
     }
 }
 
-/// A message's parts as the one text that a template takes, a line for each.
+/// Renders samples, to learn what `template` does with a list and with a text.
+fn probe(template: &ChatTemplate, mark: &str) -> Lists {
+    let writes = |content: Value, expected: &str| {
+        let messages = &[json!({ "role": "user", "content": content })];
+        let chat = Chat { messages, tools: None, variables: None, now: Default::default() };
+        template.render(&chat).is_ok_and(|text| text.contains(expected))
+    };
+    if !writes(parts(PLACEHOLDER), &format!("{mark}{PLACEHOLDER}")) {
+        return Lists::None;
+    }
+    if writes(PLACEHOLDER.into(), PLACEHOLDER) { Lists::WithImages } else { Lists::All }
+}
+
+/// A text as transformers' list of parts, with an image before each placeholder.
+fn parts(text: &str) -> Value {
+    let mut pieces = text.split(PLACEHOLDER);
+    let of_text = |text: &str| json!({ "type": "text", "text": text });
+    let first = pieces.next().filter(|first| !first.is_empty() || text.is_empty()).map(of_text);
+    let rest = pieces.flat_map(|piece| [json!({ "type": "image" }), of_text(&format!("{PLACEHOLDER}{piece}"))]);
+    first.into_iter().chain(rest).collect()
+}
+
+/// A message's parts as one text. Each has a line, unless the model's template joins them with nothing between.
 pub(super) fn join(pictures: Option<&ImageProcessor>, parts: &[Content]) -> String {
-    let label = pictures.and_then(|pictures| pictures.label);
-    let mut lines = Vec::new();
+    let has_image = parts.iter().any(|part| matches!(part, Content::Image));
+    let (label, separator) = match pictures.map(|pictures| pictures.markup.placement) {
+        Some(Placement::OwnLine(label)) => (label, "\n"),
+        Some(Placement::AtMark(_)) if has_image => (None, ""),
+        _ => (None, "\n"),
+    };
+    let mut texts = Vec::new();
     let mut number = 0;
     for part in parts {
         match part {
-            Content::Text(text) => lines.push((*text).to_owned()),
+            Content::Text(text) => texts.push((*text).to_owned()),
             Content::Image => {
                 number += 1;
-                lines.push(label.map_or(PLACEHOLDER.into(), |label| format!("{label} {number}: {PLACEHOLDER}")));
+                texts.push(label.map_or(PLACEHOLDER.into(), |label| format!("{label} {number}: {PLACEHOLDER}")));
             }
         }
     }
-    lines.join("\n")
+    texts.join(separator)
 }

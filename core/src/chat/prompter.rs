@@ -69,7 +69,7 @@ impl Prompter {
         if family_format.is_some() {
             end_tokens.extend(chatml::TURN_TOKENS.iter().filter_map(|text| tokenizer.token_id(text)));
         }
-        let pictures = config.vision.as_deref().map(|vision| ImageProcessor::new(vision, &tokenizer));
+        let pictures = config.vision.as_ref().map(|vision| ImageProcessor::new(vision, &tokenizer));
         let is_head_padded = tokenizer.vocabulary() < config.vocabulary;
         Ok(Self {
             template: if is_users_template { Ok(template?) } else { template },
@@ -83,6 +83,14 @@ impl Prompter {
             dialect: OnceLock::new(),
             efforts: OnceLock::new(),
         })
+    }
+
+    /// Cuts images within the limits that `model` was loaded with.
+    pub fn follow(&mut self, model: &Summary) {
+        match (&mut self.pictures, model.tiling) {
+            (Some(pictures), Some(tiling)) => pictures.tiling = tiling,
+            _ => self.pictures = None,
+        }
     }
 
     /// Overrules the syntax of tool calls that the template shows. Returns whether any syntax has this name.
@@ -147,7 +155,7 @@ impl Prompter {
 
     /// How the model takes images, if it does.
     pub fn pictures(&self) -> Result<&ImageProcessor> {
-        let problem = "the model takes only text; leave out the images, or use a vision model such as InternVL2";
+        let problem = "the model takes only text; leave out the images, or use a vision model such as Qwen2.5-VL";
         self.pictures.as_ref().ok_or_else(|| Error::Request(problem.into()))
     }
 
@@ -168,7 +176,7 @@ impl Prompter {
     pub fn tiles(&self, messages: &[Message]) -> Result<Vec<Vec<Tile>>> {
         let images = Vec::from_iter(messages.iter().flat_map(|message| &message.images));
         check_count(images.len())?;
-        images.into_iter().map(|image| Ok(self.pictures()?.tiling.cut(image, None))).collect()
+        images.into_iter().map(|image| self.pictures()?.tiling.cut(image)).collect()
     }
 
     /// A conversation in the model's chat format. `now` is the local time.
@@ -189,8 +197,12 @@ impl Prompter {
             last.content.push_str(OPEN_END);
         }
         let definitions = Vec::from_iter(tools.iter().map(|tool| tool.definition.clone()));
+        let mut messages = history::for_template(messages, tools, &dialect);
+        if let Some(pictures) = &self.pictures {
+            pictures.split_into_parts(template, &mut messages);
+        }
         let text = template.render(&Chat {
-            messages: &history::for_template(messages, tools, &dialect),
+            messages: &messages,
             tools: (!tools.is_empty()).then_some(&definitions),
             variables: Some(&self.variables(request, template)),
             now,

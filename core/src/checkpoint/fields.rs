@@ -128,6 +128,11 @@ impl<'a> Fields<'a> {
         Ok(self.optional(name)?.map(|object| Self { document: self.document, object }))
     }
 
+    /// Like [`Self::child`], for an object that must be there.
+    pub fn required_child(&self, name: &str) -> Result<Self> {
+        self.child(name)?.ok_or_else(|| self.missing(name))
+    }
+
     /// This object, with `defaults` for the fields that it does not mention.
     pub fn with_defaults(&self, defaults: impl IntoIterator<Item = (&'static str, Value)>) -> Self {
         let mut fields = self.clone();
@@ -142,6 +147,11 @@ impl<'a> Fields<'a> {
         let inherited = ["tie_word_embeddings", "dtype", "torch_dtype"].into_iter();
         let inherited = inherited.filter_map(|name| Some((name, self.object.get(name)?.clone())));
         Ok(self.child("text_config")?.map_or_else(|| self.clone(), |nested| nested.with_defaults(inherited)))
+    }
+
+    /// Like [`Self::text_config`], for a model that always nests them.
+    pub fn text_config_or_missing(&self) -> Result<Self> {
+        self.required_child("text_config").and_then(|_| self.text_config())
     }
 
     /// Every field, each of which must be an object.

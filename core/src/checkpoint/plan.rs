@@ -6,12 +6,14 @@ use super::agreement::Agreement;
 use super::lookup::{by_tensor, find_stored, slices_of};
 use super::slice::{DEQUANTIZED, SortedInputs, Stored, TensorSlice};
 use super::{Affine, Method, QuantizationConfig, Recipe, Source, Tensor, Tensors};
-use crate::graph::{Function, Graph, Map, Op, Sample};
+use crate::graph::{Function, Graph, Map, Op, Sample, Value};
 use crate::weights::{Bits, Float, Floats, Format, Grouping, Role, Slab, SlabData, WeightId, WeightSpec};
 use crate::{Error, Result};
 
 /// The group size of settings that give none.
 const USUAL_GROUP: usize = 128;
+/// The group size of a tower that is rounded as it loads.
+const TOWER_GROUP: usize = 32;
 
 /// Every weight of a model, found and checked but not yet read.
 #[derive(Debug, Default)]
@@ -189,6 +191,32 @@ impl WeightPlan {
         Ok(())
     }
 
+    /// Rounds the dense matrices of a tower's `graph` to int8 as they load, but for the first, which takes pixels. False if
+    /// it has none. One whose inputs are no whole groups gets more, of zeros, and its rows are copied into a wider value.
+    pub fn round_tower(&mut self, graph: &mut Graph) -> bool {
+        let mut is_rounded = false;
+        let mut takes_pixels = true;
+        let mut padded_values = std::collections::HashMap::new();
+        for mut op in std::mem::take(&mut graph.ops) {
+            if let Op::Linear(linear) = &mut op
+                && !std::mem::take(&mut takes_pixels)
+                && let spec @ WeightSpec { format: Format::Dense(_), .. } = &mut self.weights[linear.weight.0].spec
+            {
+                let Value { rows, width } = graph.values[linear.input.0];
+                spec.format = Format::Quantized(Grouping { bits: Bits::Eight, group: TOWER_GROUP });
+                spec.inputs = width.next_multiple_of(TOWER_GROUP);
+                is_rounded = true;
+                if spec.inputs > width {
+                    let output = *padded_values.entry((rows, width)).or_insert_with(|| graph.value(rows, spec.inputs));
+                    let input = std::mem::replace(&mut linear.input, output);
+                    graph.ops.push(Op::Map(Map { input, function: Function::Copy { skip: 0, column: 0 }, output }));
+                }
+            }
+            graph.ops.push(op);
+        }
+        is_rounded
+    }
+
     /// Rounds the dense tables and heads of `graph` to int8 as they load. False if no group size divides their inputs.
     pub fn round_embedding(&mut self, graph: &Graph) -> bool {
         for op in &graph.ops {
@@ -262,7 +290,9 @@ impl WeightPlan {
             return on_slab(Slab { outputs: 0..numbers.len(), inputs: 0..1, data }).await;
         }
         for slice in slices {
-            slice.stream(source, async |slab| on_slab(slab.convert(spec.format)).await).await?;
+            let fit =
+                |slab: Slab| if matches!(spec.format, Format::Quantized(_)) { slab.padded(spec.inputs) } else { slab };
+            slice.stream(source, async |slab| on_slab(fit(slab).convert(spec.format)).await).await?;
         }
         Ok(())
     }

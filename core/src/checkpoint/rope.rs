@@ -79,6 +79,11 @@ impl RopeConfig {
             .try_fold(1.0, |share, fields| Ok(fields.positive("partial_rotary_factor")?.unwrap_or(share)))
     }
 
+    /// How many pairs M-RoPE gives to time, rows and columns.
+    pub(crate) fn mrope_sections(config: &Fields, usual: [usize; 3]) -> Result<[usize; 3]> {
+        places(config)?.iter().try_fold(usual, |known, fields| Ok(fields.optional("mrope_section")?.unwrap_or(known)))
+    }
+
     /// Refuses factors that are not one for each pair of `rotated` numbers.
     pub(crate) fn check_width(&self, config: &Fields, rotated: usize) -> Result<()> {
         let Scaling::LongRope { short_factors, long_factors, .. } = &self.scaling else { return Ok(()) };
@@ -168,7 +173,8 @@ impl RopeConfig {
         let gain =
             if let Scaling::Yarn { gain, .. } | Scaling::LongRope { gain, .. } = self.scaling { gain } else { 1.0 };
         let log_gain = if self.log_n { (self.positions.max(2) as f32).log2().recip() } else { 0.0 };
-        Rotary { frequencies: frequencies.map(|frequency| frequency as f32).collect(), gain: gain as f32, log_gain }
+        let frequencies = frequencies.map(|frequency| frequency as f32).collect();
+        Rotary { frequencies, axes: Vec::new(), gain: gain as f32, log_gain }
     }
 }
 
@@ -198,7 +204,7 @@ impl Scaling {
         let required = |name| fields.positive(name)?.ok_or_else(|| fields.missing(name));
         let original = fields.positive("original_max_position_embeddings")?.unwrap_or(positions);
         Ok(match kind {
-            "default" => Self::None,
+            "default" | "mrope" => Self::None,
             "linear" => Self::Linear { factor: required("factor")? },
             "dynamic" => Self::Dynamic { factor: required("factor")? },
             "llama3" => Self::Llama3 {

@@ -3,9 +3,9 @@
 use super::case::{Case, Tolerance};
 use super::rig::{Rig, TOKENS};
 use crate::TokenId;
-use crate::graph::{Attention, Mask, Op, Rope, Rotary, Rows, ValueId};
+use crate::graph::{Attention, Axis, Mask, Op, Rope, Rotary, Rows, ValueId};
 use crate::kv::{Grid, KvFormat};
-use crate::step::{OutputRow, PAGE_TOKENS};
+use crate::step::{OutputRow, PAGE_TOKENS, Stage};
 use crate::weights::{Float, Format};
 
 /// One layer's attention.
@@ -15,6 +15,8 @@ pub struct Layer {
     pub head_dim: usize,
     /// With QK norm and log-n scaling.
     pub normed: bool,
+    /// With M-RoPE.
+    pub has_axes: bool,
     pub mask: Mask,
     pub scale: f32,
     pub format: KvFormat,
@@ -25,7 +27,8 @@ pub struct Layer {
 impl Layer {
     pub fn causal(kv_head_of: Vec<usize>, head_dim: usize, normed: bool) -> Self {
         let scale = Attention::usual_scale(head_dim);
-        Self { kv_head_of, head_dim, normed, mask: Mask::Causal, scale, format: KvFormat::F16, taps_queries: true }
+        let format = KvFormat::F16;
+        Self { kv_head_of, head_dim, normed, has_axes: false, mask: Mask::Causal, scale, format, taps_queries: true }
     }
 
     pub fn window(self, window: usize) -> Self {
@@ -68,7 +71,9 @@ impl Layer {
         if self.normed {
             frequencies[self.head_dim * 3 / 8..].fill(0.0);
         }
-        let rotary = Rotary { frequencies, gain: 1.1, log_gain: if self.normed { 0.2 } else { 0.0 } };
+        let axes = if self.has_axes { self.head_dim / 2 - 1 } else { 0 };
+        let axes = (0..axes).map(|_| [Axis::Time, Axis::Row, Axis::Column][rig.random.below(3)]).collect();
+        let rotary = Rotary { frequencies, axes, gain: 1.1, log_gain: if self.normed { 0.2 } else { 0.0 } };
         let qkv = rig.any_input(self.qkv_width());
         self.add_over(rig, qkv, rotary)
     }
@@ -192,6 +197,40 @@ pub fn bidirectional(rig: Rig) -> Case {
     case.rig.step(&[0..70, 0..1, 0..32]);
     case.rig.step(&[0..17, 0..0, 0..0]);
     case
+}
+
+/// Each row has a position of its own along each axis.
+pub fn with_axes(rig: Rig, layer: Layer) -> Case {
+    let mut case = ragged(rig, Layer { has_axes: true, ..layer });
+    let Rig { steps, random, .. } = &mut case.rig;
+    for span in steps.iter_mut().flat_map(|step| &mut step.spans).filter(|span| span.positions.start != 1) {
+        span.rope_positions = span.positions.clone().map(|_| [(); 3].map(|()| random.below(99) as u32)).collect();
+    }
+    Case { name: format!("{}, along three axes", case.name), ..case }
+}
+
+/// Full attention over a sequence in chunks, as a tower runs it: they fill the cache in one stage, and attend in another.
+pub fn in_stages(rig: Rig) -> Case {
+    const LENGTH: usize = 75;
+    let mut case = tapped(rig, Layer { mask: Mask::Full, ..Layer::causal(vec![0, 1], 72, false).fusable() });
+    let rig = &mut case.rig;
+    // The graph is `Embed`, `Rope`, `Attention`, `Tap`.
+    let qkv = rig.graph.ops[0].values();
+    rig.graph.carried.clone_from(&qkv);
+    let leases = rig.step(&[0..LENGTH, 0..0]).spans.remove(0).leases;
+    rig.steps.clear();
+    for stage in [
+        Stage { ops: 0..2, saves: qkv.clone(), ..Stage::default() },
+        Stage { ops: 1..4, loads: qkv, ..Stage::default() },
+    ] {
+        for chunk in [0..40, 40..70, 70..LENGTH] {
+            let step = rig.step(std::slice::from_ref(&chunk));
+            step.spans[0].leases.clone_from(&leases);
+            step.spans[0].chunk_of = Some(LENGTH);
+            step.stage = Some(Stage { first_row: chunk.start, ..stage.clone() });
+        }
+    }
+    Case { name: format!("{}, in stages", case.name), ..case }
 }
 
 /// Layers that differ in mask, pool, rope, scale and head size. Only matmuls and a gather read what they write, so a

@@ -2,7 +2,7 @@
 
 use super::case::{Case, Tolerance};
 use super::rig::{Rig, TOKENS};
-use crate::graph::{Function, Glu, Map, Norm, Op, Rows};
+use crate::graph::{FastGelu, Function, Glu, Map, Norm, Op, Rows};
 use crate::step::{Feed, OutputRow};
 use crate::weights::{Format, Role};
 
@@ -16,25 +16,30 @@ pub fn embed(mut rig: Rig, format: Format, scale: f32) -> Case {
     Case { name: format!("embed {format} × {scale}"), rig, width, tolerance: Tolerance::EXACT }
 }
 
-pub fn feed(mut rig: Rig) -> Case {
+/// A feed that replaces rows, or one that `adds` to them.
+pub fn feed(mut rig: Rig, adds: bool) -> Case {
     let width = 100;
     let output = rig.any_input(width);
-    rig.test(Op::Feed { port: 1, output });
+    let scratch = rig.graph.value(Rows::Tokens, width);
+    rig.test(if adds { Op::AddFeed { port: 1, scratch, output } } else { Op::Feed { port: 1, output } });
     rig.graph.ops.push(Op::Tap(output));
     let feeds = [(1, 3), (9, 2)].map(|(first_row, rows)| Feed {
         port: 1,
         first_row,
         numbers: rig.numbers(rows * width, -1.0, 1.0),
     });
-    rig.step(&[0..9, 0..2]).feeds = feeds.into();
-    rig.step(&[0..9, 0..2]);
-    Case { name: "feed".into(), rig, width, tolerance: Tolerance::EXACT }
+    for count in [2, 0, 1] {
+        rig.step(&[0..9, 0..2]).feeds = feeds[..count].into();
+    }
+    Case { name: if adds { "added feed" } else { "feed" }.into(), rig, width, tolerance: Tolerance::EXACT }
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum MapKind {
     LayerNorm,
+    RmsNorm,
     Gelu,
+    FastGelu(FastGelu),
     Add,
     AddScaled,
     Permute,
@@ -45,9 +50,12 @@ pub enum MapKind {
 }
 
 impl MapKind {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 13] = [
         Self::LayerNorm,
+        Self::RmsNorm,
         Self::Gelu,
+        Self::FastGelu(FastGelu::Tanh),
+        Self::FastGelu(FastGelu::Quick),
         Self::Add,
         Self::AddScaled,
         Self::Permute,
@@ -72,7 +80,9 @@ pub fn map(mut rig: Rig, kind: MapKind) -> Case {
     let [gains, bias] = [inputs; 2].map(|width| rig.norm(width).0.gains);
     let function = match kind {
         MapKind::LayerNorm => Function::LayerNorm { gains, bias, epsilon: 0.01 },
+        MapKind::RmsNorm => Function::RmsNorm(Norm { gains, epsilon: 0.01 }),
         MapKind::Gelu => Function::Gelu,
+        MapKind::FastGelu(kind) => Function::FastGelu(kind),
         MapKind::Add => Function::Add { gains: None },
         MapKind::AddScaled => Function::Add { gains: Some(gains) },
         MapKind::Permute => {

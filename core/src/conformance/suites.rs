@@ -48,7 +48,7 @@ pub fn awkward(seed: u64) -> Vec<Case> {
     let rig = || Rig::new(seed);
     let mut cases =
         Vec::from([(F32, 1.0), (F16, 1.0), (BF16, 33.9)].map(|(format, scale)| rows::embed(rig(), format, scale)));
-    cases.push(rows::feed(rig()));
+    cases.extend([false, true].map(|adds| rows::feed(rig(), adds)));
     cases.extend(MapKind::ALL.map(|kind| rows::map(rig(), kind)));
     for (format, inputs) in dense.into_iter().chain(in_int4).chain(in_int8) {
         cases.extend(
@@ -62,7 +62,8 @@ pub fn awkward(seed: u64) -> Vec<Case> {
     cases.push(matmul::linear(rig(), int4(64), [192, 70], Fusion::NormAndGeGlu, &[1, 5, 197]));
     cases.push(matmul::mlp_chain(rig()));
     cases.extend(layers.map(|layer| attention::ragged(rig(), layer)));
-    cases.extend([attention::bidirectional(rig()), attention::hybrid(rig())]);
+    cases.extend([attention::bidirectional(rig()), attention::in_stages(rig()), attention::hybrid(rig())]);
+    cases.push(attention::with_axes(rig(), Layer::causal(vec![0, 0], 80, true).fusable()));
     cases.extend(heads.map(|(format, hidden)| sample::sample(rig(), format, hidden, 499)));
     cases.extend([0, 3].map(|top_k| sample::pending_tokens(rig(), top_k)));
     cases
@@ -104,6 +105,7 @@ pub fn wide_heads(seed: u64) -> Vec<Case> {
     let layers = in_ragged_steps.into_iter().flat_map(both_formats);
     let mut cases = Vec::from_iter(layers.map(|layer| attention::ragged(rig(), layer)));
     cases.extend(both_formats(in_a_long_chunk).map(|layer| prefill_then_decode(rig(), layer)));
+    cases.push(attention::with_axes(rig(), Layer::causal(vec![0], 256, false)));
     cases
 }
 

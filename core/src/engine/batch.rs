@@ -1,7 +1,6 @@
 //! A step in the making, and what comes of it.
 
 use super::pooler::Pooler;
-use super::vision::ImageSlice;
 use crate::step::{RowOutput, Step};
 
 /// What the scheduler hands the engine to submit.
@@ -10,8 +9,6 @@ pub struct Batch {
     /// Counts the model's steps from 0.
     pub number: u64,
     pub step: Step,
-    /// The rows of `step` that the vision encoder must feed.
-    pub image_slices: Vec<ImageSlice>,
 }
 
 /// What one sequence may add to a [`Batch`].

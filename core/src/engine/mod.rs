@@ -4,6 +4,7 @@ mod batch;
 mod config;
 mod draft;
 mod drafter;
+mod images;
 mod logprobs;
 mod memory;
 mod pooler;
@@ -30,7 +31,7 @@ use crate::backend::{Executor, Profile, ProgramId, Ticket};
 use crate::sampling::TokenMask;
 use crate::screen::HeadCounts;
 use crate::{Error, Result};
-use batch::{Batch, Results};
+use batch::Results;
 use scheduler::Scheduler;
 
 /// A compiled model and the requests that share it.
@@ -135,11 +136,12 @@ impl Engine {
 
     async fn submit_and_read(&mut self) -> Result<Vec<(RequestId, Event)>> {
         self.scheduler.started.clear();
+        self.encode_tiles().await?;
         self.draft().await?;
         while let Some(batch) = self.scheduler.schedule() {
-            self.submit(batch).await?;
+            self.in_flight.push_back(self.backend.submit(self.program, &batch.step)?);
         }
-        self.idle = self.in_flight.is_empty();
+        self.idle = self.in_flight.is_empty() && self.scheduler.awaited_tiles().next().is_none();
         let Some(ticket) = self.in_flight.pop_front() else { return Ok(Vec::new()) };
         let mut output = self.backend.read(ticket).await?;
         let hidden = output.taps.pop_if(|_| self.taps_hidden);
@@ -158,13 +160,22 @@ impl Engine {
         Ok(())
     }
 
-    async fn submit(&mut self, Batch { mut step, image_slices, .. }: Batch) -> Result<()> {
-        if let Some(encoder) = &mut self.vision_encoder {
-            for slice in image_slices {
-                step.feeds.push(encoder.feed(&mut *self.backend, slice).await?);
+    /// Gives the vision tower a turn, which is about as much work as a full step of the language model.
+    async fn encode_tiles(&mut self) -> Result<()> {
+        let Some(encoder) = &mut self.vision_encoder else { return Ok(()) };
+        for tile in Vec::from_iter(self.scheduler.awaited_tiles().cloned()) {
+            if let Some(features) = encoder.cached(&tile) {
+                self.scheduler.supply(&tile, &features);
             }
         }
-        self.in_flight.push_back(self.backend.submit(self.program, &step)?);
+        let mut work_left = encoder.turn_work();
+        while work_left > 0 {
+            let begun = self.scheduler.awaited_tiles().find(|tile| Some(tile.digest) == encoder.current());
+            let Some(tile) = begun.or(self.scheduler.awaited_tiles().next()).cloned() else { break };
+            if let Some(features) = encoder.advance(&mut *self.backend, &tile, &mut work_left).await? {
+                self.scheduler.supply(&tile, &features);
+            }
+        }
         Ok(())
     }
 }

@@ -15,7 +15,9 @@ use super::memory::{SequenceMemory, longest_sequence, max_sequences};
 use super::request::{Event, Request, RequestId};
 use super::sequence::Sequence;
 use super::shares::Shares;
+use super::vision::Features;
 use crate::graph::AdapterId;
+use crate::image::Tile;
 use crate::sampling::TokenMask;
 use crate::step::{Output, Step};
 use crate::{Error, Result};
@@ -119,6 +121,16 @@ impl Scheduler {
             steps: self.steps_scheduled,
             drafter: self.drafter.as_ref().map(|drafter| drafter.stats).unwrap_or_default(),
         }
+    }
+
+    /// The tiles that running sequences wait for, the oldest one's first.
+    pub fn awaited_tiles(&self) -> impl Iterator<Item = &Tile> {
+        self.running.iter().flat_map(|sequence| sequence.encoded_tiles.awaited())
+    }
+
+    /// Gives a tile's features to the sequences that wait for them.
+    pub fn supply(&mut self, tile: &Tile, features: &Features) {
+        self.running.iter_mut().for_each(|sequence| sequence.encoded_tiles.supply(tile, features));
     }
 
     /// Starts a round of the drafter, if no step is in flight. [`Self::schedule_drafts`] then gives its steps.

@@ -5,11 +5,11 @@ use std::ops::Range;
 
 use super::batch::{Batch, Budget, Results};
 use super::draft::{PromptLookup, StepRows};
+use super::images::{EncodedTiles, rope_positions};
 use super::logprobs::Logprobs;
 use super::memory::{Allocation, SequenceMemory};
 use super::request::{Event, FinishReason, GroupId, Prompt, Request, RequestId};
 use super::sampler::Sampler;
-use super::vision::ImageSlice;
 use crate::step::{OutputRow, PAGE_TOKENS, PendingToken, RowOutput};
 use crate::{Error, TokenId};
 
@@ -36,6 +36,7 @@ pub struct Sequence {
     pub sampler: Sampler,
     /// A drafter's tokens for its next span to verify.
     pub offered: Vec<TokenId>,
+    pub encoded_tiles: EncodedTiles,
     /// The prompt, and then every token of the answer that the host has read.
     content: Prompt,
     /// The length at which the answer ends.
@@ -62,6 +63,7 @@ impl Sequence {
             rank: 0,
             sampler: Sampler::new(&request),
             offered: Vec::new(),
+            encoded_tiles: EncodedTiles::default(),
             max_length: request.prompt.len().saturating_add(request.max_tokens).min(context),
             allocation: Allocation::new(request.prompt.len(), request.adapter),
             content: Prompt { tokens: request.prompt, tiles: request.tiles },
@@ -157,10 +159,11 @@ impl Sequence {
         memory.release(&mut self.allocation);
         self.in_flight.clear();
         self.offered.clear();
+        self.encoded_tiles = EncodedTiles::default();
         self.scheduled = 0;
     }
 
-    /// Adds as much of its work to `batch` as `budget` and its pages allow.
+    /// Adds as much of its work to `batch` as `budget` and its pages allow, unless that waits for the vision tower.
     pub fn schedule(&mut self, batch: &mut Batch, budget: Budget, memory: &mut SequenceMemory) {
         let length = self.length();
         let first_output = self.first_output().max(self.scheduled);
@@ -171,11 +174,13 @@ impl Sequence {
         if positions.is_empty() {
             return;
         }
+        let first_row = batch.step.tokens.len();
+        let Some(feeds) = self.encoded_tiles.feeds(&self.content.tiles, positions.clone(), first_row) else { return };
+        batch.step.feeds.extend(feeds);
         let samples = end == length;
         let is_decoding = samples && positions.len() == 1;
         let draft = if is_decoding { self.draft(budget.draft_rows) } else { Vec::new() };
 
-        let first_row = batch.step.tokens.len();
         let first_output_row = batch.step.output_rows.len();
         for position in first_output..end + draft.len() {
             let mut output_row = OutputRow::greedy(first_row + position - positions.start);
@@ -190,7 +195,9 @@ impl Sequence {
         }
         self.add_inputs(batch, positions.clone());
         batch.step.tokens.extend(&draft);
-        batch.step.spans.push(memory.span(&mut self.allocation, positions.start..end + draft.len(), draft.len()));
+        let mut span = memory.span(&mut self.allocation, positions.start..end + draft.len(), draft.len());
+        span.rope_positions = rope_positions(&self.content.tiles, span.positions.clone());
+        batch.step.spans.push(span);
 
         let output_rows = first_output_row..batch.step.output_rows.len();
         self.in_flight.push_back(ScheduledSpan {
@@ -204,21 +211,13 @@ impl Sequence {
         self.scheduled = end;
     }
 
-    /// Adds a row for each position: a token that the host has, part of an image, or the newest pending token.
+    /// Adds a row for each position: a token that the host has, or the newest pending token.
     fn add_inputs(&self, batch: &mut Batch, positions: Range<usize>) {
         let first_row = batch.step.tokens.len();
         if let Some(pending) = self.pending_tokens(batch.number).last() {
             batch.step.pending_inputs.push((first_row, pending));
             batch.step.tokens.push(TokenId(0));
             return;
-        }
-        for (first, tile) in &self.content.tiles {
-            let shared = positions.start.max(*first)..positions.end.min(first + tile.tokens);
-            if !shared.is_empty() {
-                let rows = shared.start - first..shared.end - first;
-                let first_row = first_row + shared.start - positions.start;
-                batch.image_slices.push(ImageSlice { tile: tile.clone(), rows, first_row });
-            }
         }
         batch.step.tokens.extend(&self.content.tokens[positions]);
     }

@@ -14,7 +14,7 @@ const MAX_SPLIT_ROWS: usize = 16;
 
 /// Whether a span is a decoded token or a draft, and no prefill chunk.
 pub fn is_short(span: &Span) -> bool {
-    span.positions.len() <= MAX_SPLIT_ROWS
+    span.positions.len() <= MAX_SPLIT_ROWS && span.chunk_of.is_none()
 }
 
 /// The queries in a task: as many as the default limit on workgroup memory has room for.
@@ -86,8 +86,9 @@ impl Planner {
 
     /// Adds the tasks of a span whose page table comes next.
     fn add_span(&self, plan: &mut Plan, span: &Span, first_row: usize, mask: Mask, parts: usize) {
-        let Range { start, end } = span.positions;
-        let span_pages = visible_pages(mask, span, start..end);
+        let start = span.positions.start;
+        let end = span.keys_end();
+        let span_pages = visible_pages(mask, span, span.positions.clone());
         let first_part = plan.splits.last().map_or(0, |split| split.first_part + split.parts);
         let queries = span.positions.len() * self.group;
         // The last queries see the most pages, so they start first.
@@ -124,7 +125,7 @@ impl Planner {
 
 /// The pages that any query at `positions` of a span sees.
 fn visible_pages(mask: Mask, span: &Span, positions: Range<usize>) -> Range<usize> {
-    let visible = |position| mask.visible(position, span.positions.end);
+    let visible = |position| mask.visible(position, span.keys_end());
     pages_of(visible(positions.start).start..visible(positions.end - 1).end)
 }
 

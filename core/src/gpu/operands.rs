@@ -12,7 +12,7 @@ pub struct MapOperands {
     pub vectors: [Option<WeightId>; 2],
     /// Of a norm.
     pub epsilon: f32,
-    /// Of a GLU: see [`crate::graph::Glu::coefficients`].
+    /// Of a GLU or a fast GELU: see [`crate::graph::Glu::coefficients`].
     pub glu: [f32; 2],
     /// Of a copy.
     pub skip: u32,
@@ -38,6 +38,10 @@ impl From<Function> for MapOperands {
             }
             Function::Gate => Self { function: 7, ..blank },
             Function::Glu(glu) => Self { function: 8, glu: glu.coefficients(), ..blank },
+            Function::FastGelu(kind) => Self { function: 9, glu: kind.coefficients(), ..blank },
+            Function::RmsNorm(Norm { gains, epsilon }) => {
+                Self { function: 10, vectors: [Some(gains), None], epsilon, ..blank }
+            }
         }
     }
 }

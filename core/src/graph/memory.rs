@@ -49,7 +49,7 @@ pub enum Mask {
     Causal,
     /// A sliding window: this many, ending with its own.
     Window(usize),
-    /// All up to the end of its span, as in a vision tower.
+    /// All up to [the end of its sequence](crate::step::Span::keys_end), as in a vision tower.
     Full,
 }
 
@@ -59,9 +59,9 @@ impl Mask {
         if let Self::Window(window) = self { Some(window) } else { None }
     }
 
-    /// The positions that a query at `position` sees, in a span that ends before `span_end`.
-    pub fn visible(self, position: usize, span_end: usize) -> Range<usize> {
-        let end = if self == Self::Full { span_end } else { position + 1 };
+    /// The positions that a query at `position` sees, in a sequence whose keys end before `keys_end`.
+    pub fn visible(self, position: usize, keys_end: usize) -> Range<usize> {
+        let end = if self == Self::Full { keys_end } else { position + 1 };
         CachePool { window: self.window() }.first_needed(position)..end
     }
 }

@@ -6,10 +6,10 @@ mod rotary;
 
 pub use memory::{CachePool, CacheShape, Mask, PoolId, StateShape};
 pub use ops::{
-    AdapterId, Attention, CacheId, DeltaNet, Experts, Function, Glu, Linear, Lora, LowRank, Map, Norm, Op, Rope,
-    RotaryId, Sample, StateId, ValueId,
+    AdapterId, Attention, CacheId, DeltaNet, Experts, FastGelu, Function, Glu, Linear, Lora, LowRank, Map, Norm, Op,
+    Rope, RotaryId, Sample, StateId, ValueId,
 };
-pub use rotary::Rotary;
+pub use rotary::{Axis, RopePosition, Rotary};
 
 use crate::kv::KvFormat;
 use crate::weights::WeightId;
@@ -27,6 +27,9 @@ pub struct Graph {
     pub states: Vec<StateShape>,
     /// The position encodings that `Rope` ops apply.
     pub rotaries: Vec<Rotary>,
+    /// The values that go from one [stage](crate::step::Stage) to the next. Each has a store, with a row for every token
+    /// that the first pool holds.
+    pub carried: Vec<ValueId>,
     /// The ops, in the order they run.
     pub ops: Vec<Op>,
 }
@@ -63,13 +66,7 @@ impl Graph {
 
     /// What one decoded token reads of the base model's matrices, where reading all of one takes `bytes_of` it.
     pub fn bytes_per_token(&self, bytes_of: impl Fn(WeightId) -> u64) -> u64 {
-        let of_op = |op: &Op| match op {
-            Op::Linear(op) => bytes_of(op.weight),
-            Op::Experts(op) => (bytes_of(op.gate_up) + bytes_of(op.down)) * op.top_k as u64 / op.experts as u64,
-            Op::Sample(op) => bytes_of(op.head),
-            _ => 0,
-        };
-        self.ops.iter().map(of_op).sum()
+        self.ops.iter().map(|op| op.cost_per_row(&bytes_of)).sum()
     }
 
     /// Its attention ops.
@@ -85,6 +82,11 @@ impl Graph {
     /// Whether a span may name an adapter.
     pub fn has_adapters(&self) -> bool {
         self.ops.iter().any(|op| matches!(op, Op::Lora(_)))
+    }
+
+    /// Whether its rope tells a position's axes apart.
+    pub fn has_rope_axes(&self) -> bool {
+        self.rotaries.iter().any(|rotary| !rotary.axes.is_empty())
     }
 
     /// Whether it is one rank's part of a model.

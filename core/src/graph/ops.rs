@@ -54,6 +54,15 @@ pub enum Op {
         /// Where the rows go.
         output: ValueId,
     },
+    /// Adds the step's feeds for this port to their rows. A step with no feeds skips it.
+    AddFeed {
+        /// Tells a graph's inputs apart.
+        port: usize,
+        /// Shaped like `output`, for a backend to put the rows in first.
+        scratch: ValueId,
+        /// What is added to.
+        output: ValueId,
+    },
     /// See [`Linear`].
     Linear(Linear),
     /// See [`Experts`].
@@ -90,6 +99,7 @@ impl Op {
             Self::Embed { output, .. } | Self::Feed { output, .. } | Self::AllReduce(output) | Self::Tap(output) => {
                 vec![*output]
             }
+            Self::AddFeed { scratch, output, .. } => vec![*scratch, *output],
             Self::Linear(op) => vec![op.input, op.output],
             Self::Experts(op) => [op.input, op.router_logits, op.output].into_iter().chain(op.shared).collect(),
             Self::Lora(op) => vec![op.input, op.output],
@@ -99,6 +109,16 @@ impl Op {
             Self::DeltaNet(op) => vec![op.qkvz, op.gates, op.output],
             Self::Gather { input, output } => vec![*input, *output],
             Self::Sample(op) => vec![op.input],
+        }
+    }
+
+    /// What one row costs in the base model's matrices, where all of one has the cost `of_matrix`.
+    pub fn cost_per_row(&self, of_matrix: impl Fn(WeightId) -> u64) -> u64 {
+        match self {
+            Self::Linear(op) => of_matrix(op.weight),
+            Self::Experts(op) => (of_matrix(op.gate_up) + of_matrix(op.down)) * op.top_k as u64 / op.experts as u64,
+            Self::Sample(op) => of_matrix(op.head),
+            _ => 0,
         }
     }
 }
@@ -145,6 +165,25 @@ impl Glu {
         match self {
             Self::SwiGlu => [1.0, 0.0],
             Self::GeGlu => [TWICE_ROOT_OF_TWO_OVER_PI, TWICE_ROOT_OF_TWO_OVER_PI * 0.044_715],
+        }
+    }
+}
+
+/// An approximation of GELU that a model was trained with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FastGelu {
+    /// The tanh form.
+    Tanh,
+    /// CLIP's `x * sigmoid(1.702 x)`.
+    Quick,
+}
+
+impl FastGelu {
+    /// See [`Glu::coefficients`].
+    pub fn coefficients(self) -> [f32; 2] {
+        match self {
+            Self::Tanh => Glu::GeGlu.coefficients(),
+            Self::Quick => [1.702, 0.0],
         }
     }
 }
@@ -245,8 +284,12 @@ pub struct Map {
 pub enum Function {
     /// `(x - mean) / sqrt(variance + epsilon) * gains + bias`.
     LayerNorm { gains: WeightId, bias: WeightId, epsilon: f32 },
+    /// `x`, normalised.
+    RmsNorm(Norm),
     /// `x Φ(x)`, with the exact normal distribution.
     Gelu,
+    /// The same, approximately.
+    FastGelu(FastGelu),
     /// Adds `x * gains` to the output.
     Add { gains: Option<WeightId> },
     /// Writes the output from `column` on, and leaves the rest. It reads `skip` rows further down.
@@ -266,7 +309,10 @@ impl Function {
     pub fn name(&self) -> &'static str {
         match self {
             Self::LayerNorm { .. } => "layer norm",
+            Self::RmsNorm(_) => "rms norm",
             Self::Gelu => "gelu",
+            Self::FastGelu(FastGelu::Tanh) => "tanh gelu",
+            Self::FastGelu(FastGelu::Quick) => "quick gelu",
             Self::Add { .. } => "add",
             Self::Copy { .. } => "copy",
             Self::Permute { .. } => "permute",

@@ -8,6 +8,7 @@ use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, RgbImage};
 
+use super::options::ImageOptions;
 use crate::{Error, Result};
 
 /// The largest image file.
@@ -22,11 +23,14 @@ const FORMATS: [ImageFormat; 4] = [ImageFormat::Png, ImageFormat::Jpeg, ImageFor
 
 /// A picture for a vision model. Clones share its pixels.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Image(pub(super) Arc<RgbImage>);
+pub struct Image {
+    pub(super) pixels: Arc<RgbImage>,
+    pub(super) options: ImageOptions,
+}
 
 impl std::fmt::Debug for Image {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(out, "Image({} × {})", self.0.width(), self.0.height())
+        write!(out, "Image({} × {})", self.pixels.width(), self.pixels.height())
     }
 }
 
@@ -63,20 +67,29 @@ impl Image {
         let decoded = DynamicImage::from_decoder(decoder).map_err(damaged)?;
         let mut upright = DynamicImage::ImageRgb8(flatten(decoded, profile));
         upright.apply_orientation(orientation);
-        Ok(Self(Arc::new(upright.into_rgb8())))
+        Ok(Self::new(upright.into_rgb8()))
+    }
+
+    fn new(pixels: RgbImage) -> Self {
+        Self { pixels: Arc::new(pixels), options: ImageOptions::default() }
+    }
+
+    /// The same picture, which a model is to see as `options` say.
+    pub fn with_options(self, options: ImageOptions) -> Self {
+        Self { options, ..self }
     }
 
     /// The width, and the pixels row by row at three bytes each.
     #[doc(hidden)]
     pub fn as_rgb(&self) -> (u32, &[u8]) {
-        (self.0.width(), self.0.as_raw())
+        (self.pixels.width(), self.pixels.as_raw())
     }
 
     /// The inverse of [`Self::as_rgb`].
     #[doc(hidden)]
     pub fn from_rgb(width: u32, rgb: Vec<u8>) -> Option<Self> {
         let height = (rgb.len() / 3).checked_div(width as usize)?;
-        RgbImage::from_raw(width, height.try_into().ok()?, rgb).map(|image| Self(Arc::new(image)))
+        RgbImage::from_raw(width, height.try_into().ok()?, rgb).map(Self::new)
     }
 
     /// Decodes a `data:` URL in base 64, whatever type it claims.
@@ -103,7 +116,7 @@ pub fn file_in_data_url(url: &str) -> Result<Vec<u8>> {
     LENIENT.decode(encoded).map_err(|cause| refuse(&format!("is not in base 64: {cause}")))
 }
 
-fn refuse(problem: &str) -> Error {
+pub(super) fn refuse(problem: &str) -> Error {
     Error::Request(format!("the image {problem}"))
 }
 

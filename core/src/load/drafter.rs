@@ -196,9 +196,13 @@ fn weights_of(op: &mut Op) -> Vec<&mut WeightId> {
             Function::LayerNorm { gains, bias, .. } => vec![gains, bias],
             Function::Add { gains } => gains.iter_mut().collect(),
             Function::Permute { order } => vec![order],
-            Function::AddNormed(norm) => vec![&mut norm.gains],
-            Function::Gelu | Function::Copy { .. } | Function::Gate | Function::Glu(_) => Vec::new(),
+            Function::AddNormed(norm) | Function::RmsNorm(norm) => vec![&mut norm.gains],
+            Function::Gelu | Function::FastGelu(_) | Function::Copy { .. } | Function::Gate | Function::Glu(_) => {
+                Vec::new()
+            }
         },
-        Op::Feed { .. } | Op::Attention(_) | Op::Gather { .. } | Op::AllReduce(_) | Op::Tap(_) => Vec::new(),
+        Op::Feed { .. } | Op::AddFeed { .. } | Op::Attention(_) | Op::Gather { .. } | Op::AllReduce(_) | Op::Tap(_) => {
+            Vec::new()
+        }
     }
 }

@@ -6,6 +6,7 @@ mod found;
 mod memory;
 mod slots;
 mod steps;
+mod tower;
 
 pub use companions::{Companions, DraftSource};
 pub use memory::{CacheSize, readable_bytes};
@@ -17,8 +18,9 @@ use crate::checkpoint::{EmbeddingConfig, Source, WeightPlan};
 use crate::communicator::Communicator;
 use crate::engine::{DrafterConfig, EMBEDS_ONLY, Engine, EngineConfig, HostNorm, Pooler, VisionEncoder, max_sequences};
 use crate::graph::{AdapterId, CachePool, Norm};
+use crate::image::Tiling;
 use crate::kv::KvFormat;
-use crate::models::{AdapterTables, Blueprint, Checkpoint, Config, Shard, Tower, Vision};
+use crate::models::{AdapterTables, Blueprint, Checkpoint, Config, Shard};
 use crate::weights::{Bits, Format, WeightId, WeightSpec};
 use crate::{Error, Result};
 use drafter::DraftPlan;
@@ -82,6 +84,8 @@ pub struct Summary {
     pub embedding: Result<Option<EmbeddingConfig>>,
     /// See [`Config::has_head`].
     pub has_head: bool,
+    /// How it takes images, within the memory that was set aside for them.
+    pub tiling: Option<Tiling>,
     /// The names of its LoRA adapters, by [`AdapterId`].
     pub adapters: Vec<String>,
     /// The memory that the weights take on the backend.
@@ -195,6 +199,8 @@ pub struct Host {
     pub context: Option<usize>,
     /// The longest context to take unasked.
     pub usual_context: Option<usize>,
+    /// The limit on an image's pixels that the user asked for.
+    pub max_pixels: Option<usize>,
     /// Why other backends were passed over.
     pub reasons: Vec<String>,
     /// The other ranks, if the model is sharded.
@@ -288,6 +294,7 @@ impl<'a> LoadPlan<'a> {
         let device = backend.device().clone();
         self.notices.extend(device.notices.iter().cloned());
         let resident_bytes = self.weights().map(|(_, spec)| backend.footprint(&spec).resident).sum();
+        self.limit_pixels(&*backend, &host, resident_bytes)?;
         let mut limits = self.step_limits(&*backend, &workload, &host, resident_bytes)?;
         let needs = self.memory_needs(&*backend, &workload, &limits)?;
         let mut budget = self.budget(&device, &workload, &host, resident_bytes, &needs, &limits)?;
@@ -319,13 +326,10 @@ impl<'a> LoadPlan<'a> {
                 .push("the drafter never runs, since a step has no row for a draft; raise --max-batch-size".into());
         }
 
-        let config = &self.config;
-        self.blueprint.set_context(config, context);
+        self.blueprint.set_context(&self.config, context);
         self.weights().try_for_each(|(id, spec)| backend.allocate(id, &spec))?;
         backend.preflight(&self.blueprint.graph, &limits).await?;
-        if let Some(tower) = &self.blueprint.tower {
-            backend.preflight(&tower.graph, &VisionEncoder::limits(tower)).await?;
-        }
+        self.preflight_tower(&mut *backend, &limits).await?;
         if let Some((graph, limits, _)) = &draft {
             backend.preflight(graph, limits).await?;
         }
@@ -333,12 +337,8 @@ impl<'a> LoadPlan<'a> {
         self.adapter_tables.read(async |id, slab| backend.upload(id, slab).await).await?;
         let program = backend.compile(&self.blueprint.graph, limits.clone(), host.communicator).await?;
         let mut kernels = program.kernels.clone();
-        let mut vision_encoder = None;
-        if let Some((tower, vision)) = self.blueprint.tower.take().zip(config.vision.as_deref()) {
-            let (encoder, tower_kernels) = self.compile_tower(&mut *backend, tower, vision).await?;
-            kernels.extend(tower_kernels);
-            vision_encoder = Some(encoder);
-        }
+        let vision_encoder = self.compile_tower(&mut *backend, &limits, &mut kernels).await?;
+        let config = &self.config;
         let mut pooler = None;
         if let Some(norm) = self.blueprint.pooling_norm {
             pooler = Some(Pooler { norm: self.read_norm(norm).await?, replaces_head: !config.has_head });
@@ -364,6 +364,7 @@ impl<'a> LoadPlan<'a> {
             vocabulary: config.vocabulary,
             embedding: config.embedding.clone(),
             has_head: config.has_head,
+            tiling: config.vision.as_ref().map(|vision| vision.tiling),
             adapters: self.adapters,
             resident_bytes,
             bytes_per_token: self.blueprint.graph.bytes_per_token(read_per_token),
@@ -420,10 +421,7 @@ impl<'a> LoadPlan<'a> {
         let specs = Vec::from_iter(self.plan.specs().copied());
         let mut needs = backend.memory_needs(&self.blueprint.graph, &specs, limits)?;
         needs.working_bytes += backend.slot_needs(&self.blueprint.graph).bytes;
-        if let Some(tower) = &self.blueprint.tower {
-            let own = backend.memory_needs(&tower.graph, &specs, &VisionEncoder::limits(tower))?;
-            needs.working_bytes += own.working_bytes + own.kv_bytes_per_token() * tower.patches.len() as u64;
-        }
+        needs.working_bytes += self.tower_bytes(backend, limits)?;
         if let Some(drafter) = &self.drafter {
             let LoadPlan { blueprint: Blueprint { graph, .. }, plan, .. } = &drafter.own;
             let limits = drafter.limits(limits, workload.speculation_budget(backend.device(), limits));
@@ -539,21 +537,6 @@ impl<'a> LoadPlan<'a> {
                 .push(format!("the model was made for {longest} tokens, not {wanted}; expect nonsense beyond that"));
         }
         Ok(context)
-    }
-
-    /// The encoder, and its kernels.
-    async fn compile_tower(
-        &self,
-        backend: &mut dyn Backend,
-        tower: Tower,
-        vision: &dyn Vision,
-    ) -> Result<(VisionEncoder, Vec<String>)> {
-        let program = backend.compile(&tower.graph, VisionEncoder::limits(&tower), None).await?;
-        let mut constants = Vec::new();
-        for id in (0..tower.constants.len()).map(WeightId) {
-            constants.push(self.constants.read_numbers(id, self.source).await?);
-        }
-        Ok((VisionEncoder::new(program.id, tower, vision.tiling(), vision.fixed_rows(constants)), program.kernels))
     }
 }
 

@@ -5,6 +5,7 @@ use serde_json::{Map, Value};
 use super::config::Config;
 use super::families;
 use super::saved::{Comparison, Saved};
+use super::vit::Vision;
 use crate::Result;
 use crate::checkpoint::{
     Documents, Fields, GenerationDefaults, QuantizationConfig, Source, Tensors, add_documents, merge_json,
@@ -12,8 +13,15 @@ use crate::checkpoint::{
 };
 
 /// Every settings file that [`Checkpoint::open`] may read.
-pub const FILES: &[&str] =
-    &["config.json", "generation_config.json", "quant_config.json", "quantize_config.json", "quantization_config.json"];
+pub const FILES: &[&str] = &[
+    "config.json",
+    "generation_config.json",
+    "quant_config.json",
+    "quantize_config.json",
+    "quantization_config.json",
+    Vision::PROCESSOR_FILES[0],
+    Vision::PROCESSOR_FILES[1],
+];
 /// How many of those a browser's cache has held since its first version.
 const ALWAYS_CACHED: usize = 4;
 
@@ -39,9 +47,14 @@ impl Checkpoint {
     /// [`Self::open`], as if `overrides` had been merged into `config.json`.
     pub async fn open_overridden(source: &dyn Source, overrides: &Map<String, Value>) -> Result<Self> {
         let (cached, newer) = FILES.split_at(ALWAYS_CACHED);
+        let (newer, of_processor) = newer.split_at(newer.len() - Vision::PROCESSOR_FILES.len());
         let mut documents = read_documents(source, cached).await?;
         unless_unreachable(source, add_documents(&mut documents, source, newer).await)?;
-        Self::parse(&documents, overrides)
+        let mut checkpoint = Self::parse(&documents, overrides)?;
+        if let Some(vision) = checkpoint.config.vision.as_mut().filter(|vision| vision.has_processor()) {
+            vision.follow_processor(&read_documents(source, of_processor).await?)?;
+        }
+        Ok(checkpoint)
     }
 
     /// Reads the weights' headers, and corrects the config by them. `None` if the folder has no weights.

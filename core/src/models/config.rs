@@ -1,7 +1,5 @@
 //! `config.json`, in its many spellings, as one typed value. Defaults are those of transformers' config classes.
 
-use std::sync::Arc;
-
 use super::dense_mlp::DenseMlp;
 use super::layer::{AttentionConfig, Layer, Mixer, Mlp};
 use super::names::Names;
@@ -43,7 +41,7 @@ pub struct Config {
     /// The chat format of a family that keeps it in code.
     pub chat: Option<ChatMl>,
     /// How it sees images.
-    pub vision: Option<Arc<dyn Vision>>,
+    pub vision: Option<Vision>,
     /// The pooling that the folder names, or why that cannot run.
     pub embedding: Result<Option<EmbeddingConfig>>,
     /// False for an embedding model that was not saved as a whole language model.

@@ -2,7 +2,8 @@
 
 use super::config::Config;
 use super::{
-    gemma3, granite_moe, internlm2, internvl, llama, mistral, phi3, qwen_vl, qwen2, qwen3, qwen3_5, qwen3_moe,
+    gemma3, granite_moe, internlm2, internvl, llama, mistral, phi3, qwen_vl, qwen2, qwen2_vl, qwen3, qwen3_5,
+    qwen3_moe, smolvlm,
 };
 use crate::checkpoint::Fields;
 use crate::{Error, Result};
@@ -16,7 +17,7 @@ struct Family {
     parse: fn(&Fields) -> Result<Config>,
 }
 
-const FAMILIES: [Family; 16] = [
+const FAMILIES: [Family; 21] = [
     Family { model_type: "llama", class: "LlamaForCausalLM", parse: llama::parse },
     Family { model_type: "mistral", class: "MistralForCausalLM", parse: mistral::parse },
     // Qwen-VL goes by the same names.
@@ -34,6 +35,11 @@ const FAMILIES: [Family; 16] = [
     Family { model_type: "phi3", class: "Phi3ForCausalLM", parse: phi3::parse },
     Family { model_type: "internlm2", class: "InternLM2ForCausalLM", parse: internlm2::parse },
     Family { model_type: "internvl_chat", class: "InternVLChatModel", parse: |fields| internvl::parse(fields, parse) },
+    Family { model_type: "internvl", class: "InternVLForConditionalGeneration", parse: parse_internvl_hf },
+    Family { model_type: "qwen2_vl", class: "Qwen2VLForConditionalGeneration", parse: qwen2_vl::parse },
+    Family { model_type: "qwen2_5_vl", class: "Qwen2_5_VLForConditionalGeneration", parse: qwen2_vl::parse_windowed },
+    Family { model_type: "qwen3_vl", class: "Qwen3VLForConditionalGeneration", parse: qwen2_vl::parse_deepstack },
+    Family { model_type: "idefics3", class: "Idefics3ForConditionalGeneration", parse: smolvlm::parse },
 ];
 
 pub fn parse(fields: &Fields) -> Result<Config> {
@@ -47,6 +53,10 @@ pub fn parse(fields: &Fields) -> Result<Config> {
     };
     let family = FAMILIES.iter().find(is_named).ok_or_else(|| unsupported(fields, &name))?;
     Ok(Config { architecture: family.class, ..(family.parse)(fields)? })
+}
+
+fn parse_internvl_hf(fields: &Fields) -> Result<Config> {
+    internvl::parse_hf(fields, parse)
 }
 
 fn unsupported(fields: &Fields, name: &str) -> Error {

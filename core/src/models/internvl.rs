@@ -1,17 +1,14 @@
-//! InternVL2 and 2.5: InternViT on each tile, a pixel shuffle that joins its patches two by two, and an MLP into a
-//! language model.
-
-use std::sync::Arc;
+//! InternVL2 to 3.5: InternViT on each tile, a pixel shuffle that joins its patches two by two, and an MLP into a
+//! language model of any family. Its makers publish it in a layout of their own, and in transformers'.
 
 use super::config::{ChatMl, Config};
 use super::names::{Names, Qkv};
 use super::recipes::vector;
 use super::sizes::MAX_WIDTH;
-use super::vit::{Builder, LayerNames, Shape, Tower, Vision, regrid, table};
+use super::vit::{Activation, Builder, LayerNames, NormKind, PatchOrder, Shape, Tower, Vision, Vit, regrid, table};
 use crate::Result;
-use crate::checkpoint::{Fields, Part, Recipe};
-use crate::graph::{Function, Op, Rows};
-use crate::image::{MAX_TILES, Markup, Tiling};
+use crate::checkpoint::Fields;
+use crate::image::{Layout, MAX_TILES, Markup, Placement, Tiling};
 
 const INTERNVL2: ChatMl = ChatMl {
     separator: "",
@@ -24,144 +21,177 @@ const INTERNVL2_5: ChatMl = ChatMl {
     overrules_folder: true,
 };
 
-const LAYER: LayerNames = LayerNames {
-    norms: ["norm1", "norm2"],
-    qkv: Qkv::Stacked("attn.qkv"),
-    output: "attn.proj",
-    mlp: ["mlp.fc1", "mlp.fc2"],
-    gains: Some(["ls1", "ls2"]),
+const MERGE: usize = 2;
+
+/// What a layout calls the tower's tensors.
+#[derive(Debug)]
+struct TowerNames {
+    class_token: &'static str,
+    positions: &'static str,
+    convolution: &'static str,
+    layers: &'static str,
+    layer: LayerNames,
+    /// Its norm and its two matmuls.
+    projector: [&'static str; 3],
+}
+
+const MAKERS_NAMES: TowerNames = TowerNames {
+    class_token: "vision_model.embeddings.class_embedding",
+    positions: "vision_model.embeddings.position_embedding",
+    convolution: "vision_model.embeddings.patch_embedding",
+    layers: "vision_model.encoder.layers",
+    layer: LayerNames {
+        norms: ["norm1", "norm2"],
+        qkv: Qkv::Stacked("attn.qkv"),
+        output: "attn.proj",
+        mlp: &["mlp.fc1", "mlp.fc2"],
+        gains: Some(["ls1", "ls2"]),
+        qk_norms: Some(["attn.q_norm", "attn.k_norm"]),
+    },
+    projector: ["mlp1.0", "mlp1.1", "mlp1.3"],
 };
 
-/// `parse_language` reads the language model's config, which may be of any family.
-pub fn parse(fields: &Fields, parse_language: fn(&Fields) -> Result<Config>) -> Result<Config> {
-    let child = |name| fields.child(name)?.ok_or_else(|| fields.missing(name));
-    let language = parse_language(&child("llm_config")?)?;
+const TRANSFORMERS_NAMES: TowerNames = TowerNames {
+    class_token: "vision_tower.embeddings.cls_token",
+    positions: "vision_tower.embeddings.position_embeddings",
+    convolution: "vision_tower.embeddings.patch_embeddings.projection",
+    layers: "vision_tower.encoder.layer",
+    layer: LayerNames {
+        norms: ["layernorm_before", "layernorm_after"],
+        qkv: Qkv::Apart(["attention.q_proj", "attention.k_proj", "attention.v_proj"]),
+        output: "attention.projection_layer",
+        mlp: &["mlp.fc1", "mlp.fc2"],
+        gains: Some(["lambda_1", "lambda_2"]),
+        qk_norms: Some(["attention.q_norm", "attention.k_norm"]),
+    },
+    projector: ["multi_modal_projector.layer_norm", "multi_modal_projector.linear_1", "multi_modal_projector.linear_2"],
+};
+
+/// Reads the language model's config.
+type ParseLanguage = fn(&Fields) -> Result<Config>;
+
+/// The makers' layout.
+pub fn parse(fields: &Fields, parse_language: ParseLanguage) -> Result<Config> {
+    let language = parse_language(&fields.required_child("llm_config")?)?;
     fields.expect_word("template", &["internlm2-chat", "hermes-2", "internvl2_5"], "the chat template")?;
     let chat = if fields.word("template")?.as_deref() == Some("internvl2_5") { INTERNVL2_5 } else { INTERNVL2 };
-    let vision = Arc::new(InternVit::parse(fields, &child("vision_config")?)?);
-    Ok(Config {
-        names: Names { prefix: "language_model.", ..language.names },
-        chat: Some(chat),
-        vision: Some(vision),
-        ..language
-    })
+
+    let tower = fields.required_child("vision_config")?;
+    let stored_side = tower.size("image_size", MAX_WIDTH)?;
+    let side = fields.count("force_image_size", MAX_WIDTH)?.unwrap_or(stored_side);
+    let shape = shape(fields, &tower, "select_layer", tower.optional("qkv_bias")?.unwrap_or(true))?;
+    let vit = InternVit {
+        shape,
+        names: &MAKERS_NAMES,
+        has_qk_norms: tower.flag("qk_normalization")?,
+        grid: shape.grid(fields, side, MERGE)?,
+        stored_grid: shape.grid(&tower, stored_side, 1)?,
+        by_columns: fields.word("ps_version")?.as_deref() != Some("v2"),
+    };
+    let tiles = |name, usual| {
+        Ok(if fields.flag("dynamic_image_size")? { fields.count(name, MAX_TILES)?.unwrap_or(usual) } else { 1 })
+    };
+    let layout = Layout::NearestGrid {
+        side,
+        min_tiles: tiles("min_dynamic_patch", 1)?,
+        max_tiles: tiles("max_dynamic_patch", 6)?,
+        thumbnail: fields.flag("use_thumbnail")?,
+    };
+    Ok(Config { chat: Some(chat), ..vit.before(language, layout, Placement::OwnLine(None)) })
+}
+
+/// transformers' layout, whose repositories end in `-hf`.
+pub fn parse_hf(fields: &Fields, parse_language: ParseLanguage) -> Result<Config> {
+    let language = parse_language(&fields.text_config_or_missing()?)?;
+    fields.expect_word("projector_hidden_act", &["gelu"], "the projector's activation")?;
+    fields.expect("vision_feature_select_strategy", "default".into())?;
+    let mut tower = fields.required_child("vision_config")?;
+    for name in ["use_absolute_position_embeddings", "use_mean_pooling"] {
+        tower.expect(name, true.into())?;
+    }
+    for name in ["image_size", "patch_size"] {
+        if let Ok(Some([height, width])) = tower.optional::<[u32; 2]>(name)
+            && height == width
+        {
+            tower.object_mut().insert(name.into(), height.into());
+        }
+    }
+    let side = tower.size("image_size", MAX_WIDTH)?;
+    let shape = shape(fields, &tower, "vision_feature_layer", tower.flag("attention_bias")?)?;
+    let grid = shape.grid(&tower, side, MERGE)?;
+    let has_qk_norms = tower.flag("use_qk_norm")?;
+    let vit = InternVit { shape, names: &TRANSFORMERS_NAMES, has_qk_norms, grid, stored_grid: grid, by_columns: false };
+    let layout = Layout::NearestGrid { side, min_tiles: 1, max_tiles: 12, thumbnail: true };
+    Ok(vit.before(language, layout, Placement::AtMark("<IMG_CONTEXT>\n")))
+}
+
+/// The tower as far as the hidden state that the field `last_state` names, of which the first is the embedding's.
+fn shape(fields: &Fields, tower: &Fields, last_state: &str, qkv_bias: bool) -> Result<Shape> {
+    fields.expect("downsample_ratio", 0.5.into())?;
+    tower.expect_word("norm_type", &["layer_norm", "rms_norm"], "the tower's `norm_type`")?;
+    let norm = if tower.word("norm_type")?.as_deref() == Some("rms_norm") { NormKind::Rms } else { NormKind::Layer };
+    let whole = Shape::parse_standard(tower)?;
+    let state = fields.optional::<i32>(last_state)?.unwrap_or(-1) as isize;
+    let layers = if state < 0 { (whole.layers + 1).checked_add_signed(state) } else { Some(state as usize) };
+    let layers = layers.filter(|&layers| layers <= whole.layers);
+    let layers = layers.ok_or_else(|| fields.error(format!("`{last_state}` {state} is no layer")))?;
+    Ok(Shape { layers, norm, qkv_bias, activation: Activation::parse_gelu(tower, "gelu")?, ..whole })
 }
 
 #[derive(Debug)]
 struct InternVit {
     shape: Shape,
+    names: &'static TowerNames,
+    has_qk_norms: bool,
+    /// Patches along a tile's side.
+    grid: usize,
     /// The grid that its positions were learned on.
     stored_grid: usize,
-    tiles: (usize, usize),
-    thumbnail: bool,
     /// The first version of the pixel shuffle left the joined patches transposed.
     by_columns: bool,
 }
 
 impl InternVit {
-    fn parse(fields: &Fields, vision: &Fields) -> Result<Self> {
-        fields.expect("downsample_ratio", 0.5.into())?;
-        vision.expect("qk_normalization", false.into())?;
-        vision.expect("qkv_bias", true.into())?;
-        vision.expect_word("norm_type", &["layer_norm"], "the vision norm")?;
-        vision.expect_word("hidden_act", &["gelu"], "the vision activation")?;
-        let stored_side = vision.size("image_size", MAX_WIDTH)?;
-        let intermediate = vision.size("intermediate_size", MAX_WIDTH)?;
-        let side = fields.count("force_image_size", MAX_WIDTH)?.unwrap_or(stored_side);
-        let mut shape =
-            Shape::parse(vision, ["num_hidden_layers", "hidden_size", "num_attention_heads"], intermediate, side)?;
-        // `select_layer` counts hidden states, of which the first is the embedding's.
-        let select_layer = fields.optional::<i32>("select_layer")?.unwrap_or(-1) as isize;
-        let layers = if select_layer < 0 {
-            (shape.layers + 1).checked_add_signed(select_layer)
-        } else {
-            Some(select_layer as usize)
-        };
-        shape.layers = layers
-            .filter(|&layers| layers <= shape.layers)
-            .ok_or_else(|| fields.error(format!("`select_layer` {select_layer} is no layer")))?;
-        if !shape.grid.is_multiple_of(2) {
-            return Err(fields.error(format!("an image of {side} pixels has an odd number of patches to a side")));
-        }
-        let tiles = |name, usual| {
-            Ok(if fields.flag("dynamic_image_size")? { fields.count(name, MAX_TILES)?.unwrap_or(usual) } else { 1 })
-        };
-        Ok(Self {
-            shape,
-            stored_grid: Shape::grid(vision, stored_side, shape.patch)?,
-            tiles: (tiles("min_dynamic_patch", 1)?, tiles("max_dynamic_patch", 6)?),
-            thumbnail: fields.flag("use_thumbnail")?,
-            by_columns: fields.word("ps_version")?.as_deref() != Some("v2"),
-        })
-    }
-
-    /// The patches in the order that they are fed. Attention does not mind it, so the four that the pixel shuffle joins
-    /// lie next to each other.
-    fn patches(&self) -> impl Iterator<Item = usize> {
-        let grid = self.shape.grid;
-        let cells = self.shape.grid / 2;
-        (0..cells * cells).flat_map(move |cell| {
-            let y = if self.by_columns { cell % cells } else { cell / cells };
-            let x = if self.by_columns { cell / cells } else { cell % cells };
-            [0, 1, grid, grid + 1].map(|offset| 2 * y * grid + 2 * x + offset)
-        })
+    fn before(self, language: Config, layout: Layout, placement: Placement) -> Config {
+        let tiling = Tiling::new(layout, self.shape.patch, (self.grid / MERGE).pow(2));
+        let markup = Markup { tokens: ["<img>", "<IMG_CONTEXT>", "</img>"], placement, tags_tiles: false };
+        let names = Names { prefix: "language_model.", ..language.names };
+        Config { names, vision: Some(Vision::new(self, tiling, markup)), ..language }
     }
 }
 
-impl Vision for InternVit {
-    fn tiling(&self) -> Tiling {
-        Tiling {
-            side: self.shape.grid * self.shape.patch,
-            patch: self.shape.patch,
-            mean: [0.485, 0.456, 0.406],
-            deviation: [0.229, 0.224, 0.225],
-            tiles: self.tiles,
-            thumbnail: self.thumbnail,
-            tokens: (self.shape.grid / 2).pow(2),
-        }
+impl Vit for InternVit {
+    fn root(&self) -> &'static str {
+        self.names.layers
     }
 
-    fn markup(&self) -> Markup {
-        Markup { tokens: ["<img>", "<IMG_CONTEXT>", "</img>"], label: None }
-    }
-
-    fn tower(&self, recipes: &mut Vec<Recipe>, hidden: usize) -> Tower {
-        let mut tower = Builder::new(recipes);
+    fn tower(&self, mut tower: Builder, hidden: usize) -> Tower {
+        let TowerNames { class_token, positions, convolution, layers, layer, projector: [norm, up, down] } =
+            *self.names;
         let width = self.shape.width;
-        let residual = tower.embed(&self.shape, "vision_model.embeddings.patch_embedding");
-        tower.layers(&self.shape, residual, "vision_model.encoder.layers", &LAYER);
+        let hidden_states = tower.embed(width, convolution.into(), false, true);
+        let layer = LayerNames { qk_norms: layer.qk_norms.filter(|_| self.has_qk_norms), ..layer };
+        tower.layers(&self.shape, hidden_states, layers, &layer);
 
-        let [shuffled, normed] = [4 * width; 2].map(|width| tower.graph.value(Rows::Outputs, width));
-        let [mlp_hidden, activated, rows] = [hidden; 3].map(|width| tower.graph.value(Rows::Outputs, width));
-        for skip in 0..4 {
-            tower.map(residual, Function::Copy { skip, column: skip * width }, shuffled);
-        }
-        tower.layer_norm(shuffled, "mlp1.0", 1e-5, normed);
-        tower.linear(normed, &[Part::whole("mlp1.1".into(), hidden)], false, mlp_hidden);
-        tower.map(mlp_hidden, Function::Gelu, activated);
-        tower.linear(activated, &[Part::whole("mlp1.3".into(), hidden)], false, rows);
-        tower.graph.ops.push(Op::Tap(rows));
-        Tower {
-            graph: tower.graph,
-            // The class token comes first.
-            patches: [None].into_iter().chain(self.patches().map(Some)).collect(),
-            output_rows: (1..=self.shape.grid.pow(2)).step_by(4).collect(),
-            constants: vec![
-                table("vision_model.embeddings.class_embedding", 1, width),
-                table("vision_model.embeddings.position_embedding", 1 + self.stored_grid.pow(2), width),
-                vector("vision_model.embeddings.patch_embedding.bias".into(), width),
-            ],
-        }
+        let joined = tower.join_cells(hidden_states, MERGE);
+        let normed = tower.norm(NormKind::Layer, joined, norm, 1e-5);
+        tower.tap_mlp(normed, [(up.into(), hidden), (down.into(), hidden)]);
+        let order = PatchOrder { by_columns: self.by_columns, has_class_token: true, ..PatchOrder::merging(MERGE) };
+        let constants = vec![
+            table(class_token, 1, width),
+            table(positions, 1 + self.stored_grid.pow(2), width),
+            vector(format!("{convolution}.bias"), width),
+        ];
+        Tower { constants, ..tower.finish(hidden_states, order) }
     }
 
-    fn fixed_rows(&self, constants: Vec<Vec<f32>>) -> Vec<Vec<f32>> {
-        let width = self.shape.width;
-        let class = &constants[0];
-        let positions = &constants[1];
+    /// The convolution's bias goes in here, since the class token must not get it.
+    fn tables(&self, constants: Vec<Vec<f32>>) -> Vec<Vec<f32>> {
+        let class_token = &constants[0];
+        let (class_position, stored_positions) = constants[1].split_at(self.shape.width);
         let bias = &constants[2];
-        let patch_positions = regrid(&positions[width..], width, self.shape.grid);
-        let class_row = class.iter().zip(positions);
-        let patch_rows = self.patches().flat_map(|patch| bias.iter().zip(&patch_positions[patch * width..]));
-        vec![class_row.chain(patch_rows).map(|(embedding, position)| embedding + position).collect()]
+        let positions = regrid(stored_positions, self.shape.width, self.grid);
+        let terms = bias.iter().cycle().zip(&positions).chain(class_token.iter().zip(class_position));
+        vec![terms.map(|(embedding, position)| embedding + position).collect()]
     }
 }

@@ -7,7 +7,7 @@ use super::experts::ExpertsConfig;
 use super::sizes::{MAX_HEAD_DIM, MAX_HEADS, MAX_WIDTH, checked_head_dim};
 use crate::Result;
 use crate::checkpoint::{Fields, MAX_POSITIONS, RopeConfig};
-use crate::graph::{Attention, Mask, Rotary, StateShape};
+use crate::graph::{Attention, Axis, Mask, Rotary, StateShape};
 
 /// The window of a config that does not mention one.
 const USUAL_WINDOW: usize = 4096;
@@ -95,6 +95,8 @@ pub struct AttentionConfig {
     pub mask: Mask,
     /// The position encoding.
     pub rope: RopeConfig,
+    /// See [`Rotary::axes`].
+    pub axes: Vec<Axis>,
     /// The softmax scale.
     pub scale: f32,
 }
@@ -143,13 +145,14 @@ impl AttentionConfig {
             qk_norm: false,
             mask: Mask::Causal,
             rope,
+            axes: Vec::new(),
             scale: Attention::usual_scale(head_dim),
         })
     }
 
     /// Its rope over whole heads, whose numbers are in [`Self::head_order`].
     pub fn rotary(&self, context: usize) -> Rotary {
-        let mut rotary = self.rope.rotary(self.rotated, context);
+        let mut rotary = Rotary { axes: self.axes.clone(), ..self.rope.rotary(self.rotated, context) };
         rotary.frequencies.resize(self.head_dim / 2, 0.0);
         rotary
     }

@@ -18,6 +18,7 @@ mod names;
 mod phi3;
 mod qwen1;
 mod qwen2;
+mod qwen2_vl;
 mod qwen3;
 mod qwen3_5;
 mod qwen3_moe;
@@ -26,6 +27,7 @@ mod recipes;
 mod saved;
 mod shard;
 mod sizes;
+mod smolvlm;
 mod vit;
 
 pub use adapter::{Adapter, AdapterTables};
@@ -38,7 +40,7 @@ pub use layer::{AttentionConfig, Layer, Mixer, Mlp};
 pub use names::Names;
 pub use saved::{Comparison, Saved};
 pub use shard::Shard;
-pub use vit::{Tower, Vision};
+pub use vit::{Arrangement, PatchOrder, Tower, Vision, interpolate};
 
 #[cfg(test)]
 mod tests;

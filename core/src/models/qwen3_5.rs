@@ -1,10 +1,11 @@
-//! Qwen3.5's language model, dense or with experts: gated DeltaNet in most layers, and gated attention in the others.
+//! Qwen3.5, dense or with experts: gated DeltaNet in most layers, and gated attention in the others.
 
 use super::config::Config;
 use super::dense_mlp::DenseMlp;
 use super::experts::ExpertsConfig;
 use super::layer::{AttentionConfig, Layer, Mixer, Mlp, all_but_every, layers_of_type};
 use super::names::{Names, Qkv};
+use super::qwen2_vl::with_qwen3_tower;
 use super::qwen3::normed;
 use super::sizes::{MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_WIDTH};
 use crate::Result;
@@ -18,20 +19,26 @@ const NAMES: Names =
 const USUAL_INTERVAL: usize = 4;
 
 pub fn parse(fields: &Fields) -> Result<Config> {
-    let fields = &fields.text_config()?;
-    parse_with(fields, Mlp::Dense(DenseMlp::parse(fields)?))
+    parse_with(fields, Mlp::Dense(DenseMlp::parse(&fields.text_config()?)?))
 }
 
 pub fn parse_moe(fields: &Fields) -> Result<Config> {
-    let fields = &fields.text_config()?;
-    let shared = Some(DenseMlp::new(fields.size("shared_expert_intermediate_size", MAX_WIDTH)?));
-    parse_with(fields, Mlp::Experts(ExpertsConfig { shared, ..ExpertsConfig::parse(fields, "moe_intermediate_size")? }))
+    let text = &fields.text_config()?;
+    let shared = Some(DenseMlp::new(text.size("shared_expert_intermediate_size", MAX_WIDTH)?));
+    parse_with(fields, Mlp::Experts(ExpertsConfig { shared, ..ExpertsConfig::parse(text, "moe_intermediate_size")? }))
 }
 
 fn parse_with(fields: &Fields, mlp: Mlp) -> Result<Config> {
+    let language = language_model(&fields.text_config()?, mlp)?;
+    if fields.child("vision_config")?.is_none() {
+        return Ok(language);
+    }
+    with_qwen3_tower(fields, language, [11, 11, 10], &[])
+}
+
+fn language_model(fields: &Fields, mlp: Mlp) -> Result<Config> {
     let fields = &fields.with_defaults([("partial_rotary_factor", 0.25.into())]);
     fields.expect("attn_output_gate", true.into())?;
-    // Text has one position in all of M-RoPE's sections, which makes it ordinary rope.
     let attention = normed(fields, AttentionConfig::parse_partial(fields, 32_768, Some(256))?)?;
     let mut config = Config::repeating(fields, Layer { mixer: Mixer::Attention(attention), mlp })?;
 

@@ -62,6 +62,7 @@ impl Saved {
     ) -> Result<Self> {
         let mut saved = Self { config: config.clone(), notices: Vec::new() };
         let is_base_model = saved.follow_names(tensors);
+        saved.follow_tower(tensors);
         saved.follow_experts(tensors);
         saved.follow_pooling(tensors, is_base_model)?;
         let rows = compared_rows(config.vocabulary, end_tokens, source, comparison);
@@ -91,6 +92,20 @@ impl Saved {
         let mut places = std::iter::once(names.of_base_model()).chain(names.elsewhere());
         *names = places.find(|&place| has_layers(place)).unwrap_or(*names);
         is_base_model
+    }
+
+    /// A tower is saved at the top or under `model.`. A tool that keeps only the language model may leave its config.
+    fn follow_tower(&mut self, tensors: &Tensors) {
+        let Some(vision) = &mut self.config.vision else { return };
+        let root = vision.vit.root();
+        let has_tower = |prefix: &&str| tensors.starting_with(&format!("{prefix}{root}.")).next().is_some();
+        if let Some(prefix) = ["", "model."].into_iter().find(has_tower) {
+            vision.prefix = prefix;
+        } else {
+            self.notices
+                .push(format!("config.json has a vision tower, but no `{root}` is saved; the model takes only text"));
+            self.config.vision = None;
+        }
     }
 
     /// transformers 5 may save a layer's experts stacked, whatever their makers did.

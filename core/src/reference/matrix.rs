@@ -3,7 +3,7 @@
 use std::f64::consts::FRAC_2_PI;
 use std::ops::Range;
 
-use crate::graph::Glu;
+use crate::graph::{FastGelu, Glu};
 use crate::weights::WeightSpec;
 
 pub struct Matrix {
@@ -61,6 +61,10 @@ pub fn silu(x: f32) -> f32 {
 fn tanh_gelu(x: f32) -> f32 {
     let x = f64::from(x);
     (0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044_715 * x.powi(3))).tanh())) as f32
+}
+
+pub fn fast_gelu(kind: FastGelu, x: f32) -> f32 {
+    if kind == FastGelu::Tanh { tanh_gelu(x) } else { x * sigmoid(1.702 * x) as f32 }
 }
 
 pub fn glu(glu: Glu, gates: &[f32], ups: &[f32]) -> Vec<f32> {

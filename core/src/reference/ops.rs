@@ -5,12 +5,13 @@ use std::f64::consts::SQRT_2;
 
 use super::delta_net::{self, State};
 use super::experts;
-use super::matrix::{Matrix, add, add_scaled, dot, glu, rms_norm, sigmoid, softmax};
+use super::matrix::{Matrix, add, add_scaled, dot, fast_gelu, glu, rms_norm, sigmoid, softmax};
 use crate::Result;
 use crate::backend::other_ranks;
 use crate::communicator::Communicator;
 use crate::graph::{
-    Attention, CacheId, DeltaNet, Experts, Function, Graph, Linear, Lora, Map, Norm, Op, Rope, Rotary, Sample,
+    Attention, CacheId, DeltaNet, Experts, Function, Graph, Linear, Lora, Map, Norm, Op, Rope, RopePosition, Rotary,
+    Sample,
 };
 use crate::step::{Output, PAGE_TOKENS, PageId, RowOutput, SlotId, Span, Step};
 use crate::weights::{Role, WeightId};
@@ -25,6 +26,8 @@ pub struct Memory {
     cache: HashMap<CacheEntry, (Vec<f32>, Vec<f32>)>,
     /// By layer and slot.
     states: HashMap<(usize, SlotId), State>,
+    /// By carried value and row.
+    stores: HashMap<(usize, usize), Vec<f32>>,
 }
 
 type Rows = Vec<Vec<f32>>;
@@ -46,7 +49,12 @@ pub fn run(
 ) -> Result<Output> {
     let mut run = Run { graph, weights, memory, step, values: vec![Vec::new(); graph.values.len()] };
     let mut result = Output::default();
-    for op in &graph.ops {
+    let stage = step.stage.clone().unwrap_or_default();
+    let stored_rows = stage.first_row..stage.first_row + step.tokens.len();
+    for value in &stage.loads {
+        run.values[value.0] = stored_rows.clone().map(|row| run.memory.stores[&(value.0, row)].clone()).collect();
+    }
+    for op in &graph.ops[step.ops(graph)] {
         match op {
             Op::Embed { table, scale, output } => {
                 let rows = step.tokens.iter().map(|id| weights[table].row(id.index()));
@@ -59,6 +67,14 @@ pub fn run(
                 for feed in step.feeds_of(*port) {
                     for (row, fed) in rows[feed.first_row..].iter_mut().zip(feed.numbers.chunks(value.width)) {
                         row.copy_from_slice(fed);
+                    }
+                }
+            }
+            Op::AddFeed { port, output, .. } => {
+                for feed in step.feeds_of(*port) {
+                    let rows = &mut run.values[output.0][feed.first_row..];
+                    for (row, fed) in rows.iter_mut().zip(feed.numbers.chunks(graph.values[output.0].width)) {
+                        add(row, fed);
                     }
                 }
             }
@@ -81,6 +97,9 @@ pub fn run(
             }
             Op::Tap(value) => result.taps.push(run.values[value.0].concat()),
         }
+    }
+    for value in &stage.saves {
+        run.memory.stores.extend(stored_rows.clone().map(|row| (value.0, row)).zip(run.values[value.0].clone()));
     }
     Ok(result)
 }
@@ -160,6 +179,8 @@ impl Run<'_> {
                 Function::Gelu => {
                     *row = x.iter().map(|&x| x * (0.5 * libm::erfc(-f64::from(x) / SQRT_2)) as f32).collect()
                 }
+                Function::RmsNorm(norm) => *row = self.normalize(Some(norm), x),
+                Function::FastGelu(kind) => *row = x.iter().map(|&x| fast_gelu(kind, x)).collect(),
                 Function::Add { gains } => {
                     let scaled = x.iter().enumerate().map(|(at, x)| x * gains.map_or(1.0, |id| numbers(id)[at]));
                     add(row, &Vec::from_iter(scaled));
@@ -180,12 +201,13 @@ impl Run<'_> {
         let shape = self.graph.caches[op.cache.0];
         let rotary = &self.graph.rotaries[op.rotary.0];
         let mut all_queries = Vec::new();
-        for (row, (span, position)) in self.values[op.qkv.0].iter().zip(self.step.places()) {
+        let places = self.step.places().zip(self.step.rope_positions());
+        for (row, ((span, position), rope_position)) in self.values[op.qkv.0].iter().zip(places) {
             let (queries, rest) = row.split_at(self.graph.values[op.queries.0].width);
             let (keys, values) = rest.split_at(shape.kv_heads * shape.head_dim);
             let rotate_heads = |heads: &[f32], norm| -> Vec<f32> {
                 let heads = heads.chunks(shape.head_dim);
-                heads.flat_map(|head| rotate(rotary, self.normalize(norm, head), position)).collect()
+                heads.flat_map(|head| rotate(rotary, self.normalize(norm, head), rope_position)).collect()
             };
             let gain = rotary.query_gain(position);
             all_queries.push(rotate_heads(queries, op.query_norm).into_iter().map(|x| x * gain).collect());
@@ -200,7 +222,7 @@ impl Run<'_> {
     fn attention(&self, op: &Attention) -> Rows {
         let head_dim = self.graph.caches[op.cache.0].head_dim;
         let rows = self.values[op.queries.0].iter().zip(self.step.places()).map(|(queries, (span, position))| {
-            let visible = op.mask.visible(position, span.positions.end);
+            let visible = op.mask.visible(position, span.keys_end());
             let past =
                 Vec::from_iter(visible.map(|position| &self.memory.cache[&self.entry(op.cache, span, position)]));
             let mut result = Vec::new();
@@ -250,7 +272,7 @@ impl Run<'_> {
     }
 }
 
-fn rotate(rotary: &Rotary, mut head: Vec<f32>, position: usize) -> Vec<f32> {
+fn rotate(rotary: &Rotary, mut head: Vec<f32>, position: RopePosition) -> Vec<f32> {
     let half = head.len() / 2;
     for (pair, (cos, sin)) in rotary.cos_sin(position).enumerate() {
         let x = head[pair];

@@ -141,6 +141,20 @@ impl Slab {
         Self { outputs: outputs.clone(), inputs: self.inputs.clone(), data }
     }
 
+    /// A dense slab with zeros after each output's weights, up to `inputs`. A quantized one stays as it is.
+    pub fn padded(self, inputs: usize) -> Self {
+        let SlabData::Dense(Floats { float, bytes }) = &self.data else { return self };
+        if self.inputs.len() == inputs {
+            return self;
+        }
+        let mut padded = vec![0; self.outputs.len() * inputs * float.bytes()];
+        let rows = bytes.chunks(self.inputs.len() * float.bytes());
+        for (into, row) in padded.chunks_mut(inputs * float.bytes()).zip(rows) {
+            into[..row.len()].copy_from_slice(row);
+        }
+        Self { inputs: 0..inputs, data: SlabData::Dense(Floats { float: *float, bytes: padded }), ..self }
+    }
+
     /// The same slab in `format`, rounded to nearest where that is narrower.
     pub fn convert(self, format: Format) -> Self {
         let data = match (&self.data, format) {

@@ -134,6 +134,16 @@ impl Fields {
         }
     }
 
+    /// Refuses any field that has not been taken. `supported` names those that could be.
+    pub fn refuse_others(self, supported: &str) -> ApiResult<()> {
+        match self.left.iter().find(|(_, value)| !value.is_null()) {
+            Some((name, _)) => Err(self
+                .invalid(name, format_args!("is not supported; there are {supported}"))
+                .code("unsupported_parameter")),
+            None => Ok(()),
+        }
+    }
+
     /// Ignores the fields that have not been taken. The log names those that are not known to change nothing.
     pub fn finish(self, harmless: &[&str]) {
         let Some(unknown) = &self.unknown else { return };

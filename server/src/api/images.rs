@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
-use halfbyte::Image;
 use halfbyte::internal::fetch_media;
+use halfbyte::{Image, ImageOptions};
 use halfbyte_core::chat::Problem;
-use halfbyte_core::image::{MAX_IMAGE_BYTES, MAX_TILES, Tile, check_count};
+use halfbyte_core::image::{MAX_IMAGE_BYTES, MAX_SETTABLE_PIXELS, MAX_TILES, Tile, check_count};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::fields::Fields;
@@ -19,26 +19,47 @@ use crate::presence::Presence;
 use crate::state::AppState;
 use crate::threads;
 
+/// A large tile takes a permit for every so many pixels.
+const PERMIT_PIXELS: usize = 448 * 448;
+
 impl ImageSource {
     /// The image at `url`, which the request has in `field`.
-    pub fn new(state: &AppState, field: String, url: String, max_tiles: Option<usize>) -> ApiResult<Self> {
+    pub fn new(state: &AppState, field: String, url: String, options: ImageOptions) -> ApiResult<Self> {
         state.model.prompter().pictures().map_err(|error| ApiError::from(error).about(&field))?;
-        Ok(Self { field, url, max_tiles })
+        Ok(Self { field, url, options })
     }
 
     /// From a part of the type `image_url`.
     pub fn take(state: &AppState, part: &mut Fields) -> ApiResult<Self> {
         let field = part.path("image_url");
         state.model.prompter().pictures().map_err(|error| ApiError::from(error).about(&part.path("type")))?;
+        // Qwen's own API has the options beside `image_url`, and lmdeploy's inside it.
+        let beside = take_options(part)?;
         let mut image = match part.require("image_url")? {
-            serde_json::Value::String(url) => return Ok(Self { field, url, max_tiles: None }),
+            serde_json::Value::String(url) => return Ok(Self { field, url, options: beside }),
             object => Fields::at(&field, object)?,
         };
-        let is_low = image.take::<String>("detail")?.as_deref() == Some("low");
-        let url = image.require("url")?;
-        let max_tiles = image.within("max_dynamic_patch", 1..=MAX_TILES)?;
-        Ok(Self { field, url, max_tiles: max_tiles.or(is_low.then_some(1)) })
+        Ok(Self { field, options: take_options(&mut image)?.or(beside), url: image.require("url")? })
     }
+}
+
+/// How finely an image is to be seen.
+pub fn take_options(fields: &mut Fields) -> ApiResult<ImageOptions> {
+    let mut options = ImageOptions::default();
+    options.low_detail = fields.take::<String>("detail")?.as_deref() == Some("low");
+    options.min_pixels = fields.within("min_pixels", 0..=MAX_SETTABLE_PIXELS)?;
+    options.max_pixels = fields.within("max_pixels", 1..=MAX_SETTABLE_PIXELS)?;
+    options.max_tiles = fields.within("max_dynamic_patch", 1..=MAX_TILES)?;
+    Ok(options)
+}
+
+/// Gives `images` the options in vLLM's `mm_processor_kwargs`, where they have none of their own.
+pub fn take_request_options(fields: &mut Fields, images: &mut [ImageSource]) -> ApiResult<()> {
+    let Some(mut settings) = fields.child("mm_processor_kwargs")? else { return Ok(()) };
+    let options = take_options(&mut settings)?;
+    settings.refuse_others("min_pixels, max_pixels, max_dynamic_patch and detail")?;
+    images.iter_mut().for_each(|image| image.options = image.options.or(options));
+    Ok(())
 }
 
 /// Each image's tiles, and the permits to hold them.
@@ -53,17 +74,18 @@ pub async fn load(
     let mut all = Vec::new();
     let mut permits = Vec::new();
     let mut tokens = 0;
-    for ImageSource { field, url, max_tiles } in images {
+    for ImageSource { field, url, options } in images {
         let file =
             fetch(state, url, &mut download_time, presence.clone()).await.map_err(|error| error.about(&field))?;
-        let tiles = cut(state, file, max_tiles, presence.clone()).await.map_err(|error| error.about(&field))?;
+        let tiles = cut(state, file, options, presence.clone()).await.map_err(|error| error.about(&field))?;
         tokens += tiles.iter().map(|tile| tile.tokens).sum::<usize>();
         let context = state.model.session_len();
         if tokens > context {
             let tokens = format!("at least {tokens} tokens of images");
             return Err(names.refuse(Problem::ContextFull { tokens, context }));
         }
-        permits.push(Arc::clone(&state.tiles).try_acquire_many_owned(tiles.len() as u32).map_err(|_| {
+        let count: usize = tiles.iter().map(|tile| (tile.size[0] * tile.size[1] / PERMIT_PIXELS).max(1)).sum();
+        permits.push(Arc::clone(&state.tiles).try_acquire_many_owned(count as u32).map_err(|_| {
             ApiError::new(StatusCode::TOO_MANY_REQUESTS, "the server holds as many images as it can; try again shortly")
                 .code("rate_limit_exceeded")
         })?);
@@ -96,18 +118,16 @@ async fn fetch(state: &AppState, url: String, time_left: &mut Duration, presence
     Ok(file)
 }
 
-async fn cut(state: &AppState, file: ImageFile, max_tiles: Option<usize>, presence: Presence) -> ApiResult<Vec<Tile>> {
+async fn cut(state: &AppState, file: ImageFile, mut options: ImageOptions, presence: Presence) -> ApiResult<Vec<Tile>> {
     let tiling = state.model.prompter().pictures()?.tiling;
-    // A model that does not tile has nothing to choose.
-    let can_tile = tiling.tiles.1 > 1;
-    let max_tiles = max_tiles.or(state.settings.max_tiles).filter(|_| can_tile);
+    options.max_tiles = options.max_tiles.or(state.settings.max_tiles.filter(|_| !options.low_detail));
     let decode_and_cut = move || {
         let image = match file {
             ImageFile::DataUrl(url) => Image::from_data_url(&url)?,
             ImageFile::Fetched(bytes, _permit) => Image::decode(&bytes)?,
         };
         presence.check()?;
-        Ok(tiling.cut(&image, max_tiles))
+        Ok(tiling.cut(&image.with_options(options))?)
     };
     threads::run_in_turn(&state.decoding, decode_and_cut).await?
 }

@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use super::conversation::Conversation;
 use super::fields::Fields;
+use super::images::take_request_options;
 use super::parts::{self, Part};
 use super::tools::{take_format, take_tools};
 use crate::error::{ApiError, ApiResult};
@@ -26,6 +27,7 @@ pub fn take_conversation(state: &AppState, fields: &mut Fields) -> ApiResult<Con
             .collect::<ApiResult<_>>()?,
         _ => return Err(ApiError::invalid("messages", "must be a list of at least one message")),
     });
+    take_request_options(fields, &mut images)?;
     request.schema = take_format(fields)?;
     request.tools = take_tools(fields)?;
     request.template_variables = fields.take("chat_template_kwargs")?.unwrap_or_default();
@@ -102,6 +104,7 @@ fn add_parts(
                 message.reasoning.get_or_insert_default().extend(thought);
             }
             "image_url" => said.push(Part::Image(ImageSource::take(state, &mut part)?)),
+            kind if kind.contains("video") => return Err(parts::refuse_video(&part, kind)),
             kind => {
                 return Err(part.invalid("type", format_args!("is `{kind}`, but a part must be `text` or `image_url`")));
             }

@@ -2,9 +2,10 @@
 
 use halfbyte::Image;
 use halfbyte::internal::Compiled;
+use halfbyte_core::TokenId;
 use halfbyte_core::chat::{ChatRequest, Content, Message, Prompter, Tool, ToolCall};
 use halfbyte_core::conformance::row_error;
-use halfbyte_core::engine::{Event, FinishReason, Prompt, Request, RequestId};
+use halfbyte_core::engine::{Engine, Event, Prompt, Request, RequestId};
 use halfbyte_core::image::Tile;
 use serde_json::Value;
 
@@ -14,7 +15,7 @@ use crate::expected::{Expected, ExpectedChat};
 /// The tiles of an image in `tests/checkpoints`.
 pub fn tiles(prompter: &Prompter, image: &str) -> Vec<Tile> {
     let image = Image::decode(&std::fs::read(checkpoint(image)).unwrap()).unwrap();
-    prompter.pictures().unwrap().tiling.cut(&image, None)
+    prompter.pictures().unwrap().tiling.cut(&image).unwrap()
 }
 
 fn message(prompter: &Prompter, json: &Value, images: &mut Vec<Vec<Tile>>) -> Message {
@@ -60,47 +61,57 @@ fn prompt(prompter: &Prompter, chat: &ExpectedChat) -> Prompt {
     prompt
 }
 
-/// Checks the prompt, first logits and answer of each chat that `keep` takes, and returns the worst error.
+/// Checks the prompt, logits and answer of each chat that `keep` takes, and returns the worst error.
 pub fn worst_chat_error(name: &str, model: Compiled, keep: impl Fn(&ExpectedChat) -> bool) -> f64 {
-    let expected = Expected::of(name);
-    let prompter = open(name).prompter().unwrap();
-    let (mut engine, _) = model.into_engine();
-    let mut errors = Vec::new();
-    for (index, chat) in expected.chats.iter().enumerate().filter(|(_, chat)| keep(chat)) {
-        let Prompt { tokens: prompt, tiles } = prompt(&prompter, chat);
+    Chatter::new(name, model).worst_error(&Expected::of(name), usize::MAX, keep)
+}
+
+/// An engine that keeps its caches from chat to chat.
+pub(crate) struct Chatter<'a> {
+    name: &'a str,
+    prompter: Prompter,
+    engine: Engine,
+}
+
+impl<'a> Chatter<'a> {
+    pub fn new(name: &'a str, model: Compiled) -> Self {
+        Self { name, prompter: open(name).prompter().unwrap(), engine: model.into_engine().0 }
+    }
+
+    /// See [`worst_chat_error`]. An answer must end by itself, unless upstream's was cut off at `max_tokens`.
+    pub fn worst_error(&mut self, expected: &Expected, max_tokens: usize, keep: impl Fn(&ExpectedChat) -> bool) -> f64 {
+        let mut errors = Vec::new();
+        for (index, chat) in expected.chats.iter().enumerate().filter(|(_, chat)| keep(chat)) {
+            let (tokens, logits) = self.answer(chat, max_tokens.min(chat.output_ids.len() + 1));
+            assert_eq!(tokens, chat.output_ids, "{}, chat {index}", self.name);
+            // Where upstream has every step's logits, they show that an answer's positions go on from an image's.
+            let [first, all] = ["logits", "steps"].map(|kind| expected.tensors.get(&format!("chat.{index}.{kind}")));
+            let theirs = all.or(first).unwrap().floats();
+            let steps = logits.iter().zip(theirs.chunks(logits[0].len()));
+            errors.extend(steps.map(|(ours, theirs)| row_error(ours, theirs)));
+        }
+        errors.into_iter().reduce(f64::max).unwrap()
+    }
+
+    /// The tokens, and each step's logits.
+    fn answer(&mut self, chat: &ExpectedChat, max_tokens: usize) -> (Vec<TokenId>, Vec<Vec<f32>>) {
+        let Prompt { tokens: prompt, tiles } = prompt(&self.prompter, chat);
         let logits_from = Some(prompt.len() - 1);
-        let end_tokens = prompter.end_tokens().into();
-        let request = Request { prompt, tiles, max_tokens: 200, end_tokens, logits_from, ..Request::default() };
-        engine.add(RequestId(0), request).unwrap();
+        let end_tokens = self.prompter.end_tokens().into();
+        let request = Request { prompt, tiles, max_tokens, end_tokens, logits_from, ..Request::default() };
+        self.engine.add(RequestId(0), request).unwrap();
         let mut tokens = Vec::new();
         let mut logits = Vec::new();
-        while engine.stats().requests > 0 {
-            for (_, event) in pollster::block_on(engine.step()).unwrap() {
+        while self.engine.stats().requests > 0 {
+            for (_, event) in pollster::block_on(self.engine.step()).unwrap() {
                 match event {
                     Event::Logits(row) => logits.push(row),
                     Event::Token(token) => tokens.push(token),
                     Event::Reused(_) => {}
-                    last => assert!(matches!(last, Event::Finished(FinishReason::Stop)), "{last:?}"),
+                    last => assert!(matches!(last, Event::Finished(_)), "{last:?}"),
                 }
             }
         }
-        assert_eq!(tokens, chat.output_ids, "{name}, chat {index}");
-        errors.push(row_error(&logits[0], &expected.tensors[&format!("chat.{index}.logits")].floats()));
+        (tokens, logits)
     }
-    errors.into_iter().reduce(f64::max).unwrap()
-}
-
-/// Checks the vision tower's rows for one image, and a chat about it. Returns the worst error.
-pub fn worst_vision_error(name: &str, mut model: Compiled) -> f64 {
-    let encoder = model.vision_encoder.as_mut().unwrap();
-    let mut ours = Vec::new();
-    for tile in tiles(&open(name).prompter().unwrap(), "images/wide.png") {
-        ours.extend(pollster::block_on(encoder.rows(&mut *model.backend, &tile)).unwrap());
-    }
-    let features = &Expected::of(name).tensors["wide.features"];
-    let width = *features.shape.last().unwrap();
-    let theirs = features.floats();
-    assert_eq!(ours.len(), theirs.len());
-    let errors = ours.chunks(width).zip(theirs.chunks(width)).map(|(ours, theirs)| row_error(ours, theirs));
-    errors.fold(worst_chat_error(name, model, |chat| chat.text == "A red ellipse."), f64::max)
 }

@@ -11,7 +11,7 @@ pub const BASIC_SET: [&str; 7] =
 /// Qwen2 in the other weight formats.
 pub const OTHER_FORMATS: [&str; 5] = ["qwen2-w8a16", "qwen2-w4a16", "qwen2-gptq-int4", "qwen2-gptq-int8", "qwen2-bin"];
 /// The other architectures.
-pub const OTHER_FAMILIES: [&str; 11] = [
+pub const OTHER_FAMILIES: [&str; 18] = [
     "internlm2-awq",
     "internvl2-awq",
     "qwen1-bf16",
@@ -23,9 +23,28 @@ pub const OTHER_FAMILIES: [&str; 11] = [
     "qwen3-moe-awq",
     "qwen3_5-awq",
     "qwen3_5-moe-w4a16",
+    "qwen2-vl",
+    "qwen2_5-vl-awq",
+    "qwen3-vl-w4a16",
+    "internvl3",
+    "internvl3-hf",
+    "internvl3_5",
+    "smolvlm",
 ];
 /// The checkpoints that have a vision tower.
-pub const VISION_SET: [&str; 2] = ["internvl2-awq", "qwen-vl-gptq"];
+pub const VISION_SET: [&str; 11] = [
+    "internvl2-awq",
+    "internvl3",
+    "internvl3-hf",
+    "internvl3_5",
+    "qwen-vl-gptq",
+    "qwen2-vl",
+    "qwen2_5-vl-awq",
+    "qwen3-vl-w4a16",
+    "qwen3_5-awq",
+    "qwen3_5-moe-w4a16",
+    "smolvlm",
+];
 /// The embedding model. It has no chats, so [`every_checkpoint`] leaves it out.
 pub const EMBEDDER: &str = "qwen3-embedding";
 

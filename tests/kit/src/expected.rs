@@ -12,17 +12,17 @@ use crate::checkpoints::checkpoint;
 use crate::program::{Halfbyte, Outcome, halfbyte};
 use crate::tensors::{Tensor, Tensors, read_tensors};
 
-/// Checkpoints whose vision tower does not run, so that their chats with images are left out.
-const TEXT_ONLY: [&str; 2] = ["qwen3_5-awq", "qwen3_5-moe-w4a16"];
-
 /// Upstream's results for one checkpoint.
 #[derive(serde::Deserialize)]
 pub struct Expected {
     /// More flags that `eval` needs to run `ids`.
+    #[serde(default)]
     pub flags: Vec<String>,
     /// The tokens that upstream ran to get the tensor `logits`.
+    #[serde(default)]
     pub ids: Vec<u32>,
     /// The position in `ids` of each row of `logits`.
+    #[serde(default)]
     pub rows: Vec<usize>,
     /// Chats, with greedy answers.
     pub chats: Vec<ExpectedChat>,
@@ -79,6 +79,12 @@ impl ExpectedChat {
         })
     }
 
+    /// How many images it has.
+    pub fn images(&self) -> usize {
+        let parts = self.messages.iter().flat_map(|message| message["content"].as_array()).flatten();
+        parts.filter(|part| part["image"].is_string()).count()
+    }
+
     /// Qwen-VL spells an image's path in the token slots that its features overwrite, so those tokens may differ.
     pub fn spells_image_path(&self) -> bool {
         self.prompt.contains("<img>images/")
@@ -90,11 +96,7 @@ impl Expected {
     pub fn of(name: &str) -> Self {
         let file = checkpoint("expected").join(name);
         let tensors = read_tensors(&file.with_extension("safetensors"));
-        let mut expected: Self = serde_json::from_slice(&fs::read(file.with_extension("json")).unwrap()).unwrap();
-        if TEXT_ONLY.contains(&name) {
-            // These come last, so the others keep their numbers.
-            expected.chats.retain(|chat| chat.messages.iter().all(|message| !message["content"].is_array()));
-        }
+        let expected: Self = serde_json::from_slice(&fs::read(file.with_extension("json")).unwrap()).unwrap();
         Self { tensors, ..expected }
     }
 

@@ -15,9 +15,10 @@ pub mod int8_cache;
 mod program;
 mod simulated;
 mod tensors;
+pub mod vision;
 
 pub use altered::Altered;
-pub use chats::{tiles, worst_chat_error, worst_vision_error};
+pub use chats::{tiles, worst_chat_error};
 pub use checkpoints::{
     BASIC_SET, EMBEDDER, F32_TOLERANCE, FRANCE, INT8_TOLERANCE, OTHER_FAMILIES, OTHER_FORMATS, PARIS, VISION_SET,
     checkpoint, compiled, compiled_for, every_checkpoint, open, tensor_parallel_cases,

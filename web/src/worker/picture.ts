@@ -14,14 +14,18 @@ const MAX_REDRAWN_PIXELS = 8e6;
 export class Picture {
   readonly place: string;
   readonly lowDetail: boolean;
+  readonly minPixels: number | undefined;
+  readonly maxPixels: number | undefined;
   private readonly file: SentImage["file"];
 
   constructor(
-    { file, place, lowDetail }: SentImage,
+    { file, place, lowDetail, minPixels, maxPixels }: SentImage,
     private readonly port: Port,
   ) {
     this.place = place;
     this.lowDetail = lowDetail;
+    this.minPixels = minPixels;
+    this.maxPixels = maxPixels;
     this.file = file;
   }
 

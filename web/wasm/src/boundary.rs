@@ -6,9 +6,11 @@ use serde_json::{Value, json};
 use wasm_bindgen::prelude::*;
 
 /// The package's option for each flag, since loading gives advice in the command line's words.
-const OPTION_OF_FLAG: [(&str, &str); 5] = [
+const OPTION_OF_FLAG: [(&str, &str); 7] = [
     ("--session-len", "`contextLength`"),
     ("--quantize int4", "`quantize: \"int4\"`"),
+    ("--quantize-vision", "`quantizeVision`"),
+    ("--max-pixels", "`maxPixels`"),
     ("--quantize", "`quantize`"),
     ("--embedding int8", "`embedding: \"int8\"`"),
     ("--backend cpu", "`backend: \"cpu\"`"),

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use halfbyte_core::image::{Image, Tile, Tiling};
+use halfbyte_core::image::{Image, ImageOptions, Tile, Tiling};
 use halfbyte_core::{Error, Result};
 use wasm_bindgen::prelude::*;
 
@@ -17,6 +17,12 @@ extern "C" {
 
     #[wasm_bindgen(method, getter, js_name = lowDetail)]
     fn low_detail(this: &Picture) -> bool;
+
+    #[wasm_bindgen(method, getter, js_name = minPixels)]
+    fn min_pixels(this: &Picture) -> Option<usize>;
+
+    #[wasm_bindgen(method, getter, js_name = maxPixels)]
+    fn max_pixels(this: &Picture) -> Option<usize>;
 
     /// Its file, or the text of its `data:` URL.
     #[wasm_bindgen(method, getter)]
@@ -45,11 +51,16 @@ impl TileCache {
         let earlier = std::mem::take(&mut self.0);
         let mut all = Vec::new();
         for picture in pictures {
-            let max_tiles = picture.low_detail().then_some(1);
-            let key = BuildHasherDefault::<DefaultHasher>::new().hash_one((picture.bytes(), max_tiles));
+            let mut options = ImageOptions::default();
+            options.low_detail = picture.low_detail();
+            options.min_pixels = picture.min_pixels();
+            options.max_pixels = picture.max_pixels();
+            let key = BuildHasherDefault::<DefaultHasher>::new().hash_one((picture.bytes(), options));
             let tiles = match earlier.get(&key) {
                 Some(tiles) => tiles.clone(),
-                None => tiling.cut(&decode(picture).await?, max_tiles),
+                None => tiling
+                    .cut(&decode(picture).await?.with_options(options))
+                    .map_err(|error| refusal(picture, error))?,
             };
             self.0.insert(key, tiles.clone());
             all.push(tiles);
@@ -59,9 +70,12 @@ impl TileCache {
 }
 
 async fn decode(picture: &Picture) -> Result<Image> {
-    let refuse = |problem: &str| Error::Request(format!("`{}`: {problem}", picture.place()));
-    let explain = |thrown: JsValue| refuse(&String::from(thrown.unchecked_into::<js_sys::Error>().message()));
+    let explain = |thrown: JsValue| refusal(picture, String::from(thrown.unchecked_into::<js_sys::Error>().message()));
     let decoded = picture.decode().await.map_err(explain)?;
     let pixels: Pixels = decoded.unchecked_into();
-    Image::from_rgb(pixels.width(), pixels.rgb()).ok_or_else(|| refuse("the image has no pixels"))
+    Image::from_rgb(pixels.width(), pixels.rgb()).ok_or_else(|| refusal(picture, "the image has no pixels"))
+}
+
+fn refusal(picture: &Picture, problem: impl std::fmt::Display) -> Error {
+    Error::Request(format!("`{}`: {problem}", picture.place()))
 }

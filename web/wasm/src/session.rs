@@ -33,6 +33,8 @@ const CPU_OUTPUT_ROWS: usize = 16;
 struct LoadOptions {
     context_length: Option<usize>,
     quantize: Option<String>,
+    quantize_vision: Option<String>,
+    max_pixels: Option<usize>,
     embedding: Option<String>,
 }
 
@@ -211,13 +213,17 @@ impl Session {
         if let Some(format) = options.quantize {
             load_plan.round_to(if format == "int4" { Bits::Four } else { Bits::Eight })?;
         }
+        if options.quantize_vision.is_some() {
+            load_plan.round_tower();
+        }
         if options.embedding.is_some() {
             load_plan.round_embedding(&*backend);
         }
         // The tokenizer is read first, so that one which cannot be used is refused before the weights are downloaded.
-        let prompter = Prompter::new(read_documents(files, text::FILES).await?, &checkpoint, None)?;
+        let mut prompter = Prompter::new(read_documents(files, text::FILES).await?, &checkpoint, None)?;
 
-        let mut host = Host { context: options.context_length, reasons, ..Host::default() };
+        let mut host =
+            Host { context: options.context_length, max_pixels: options.max_pixels, reasons, ..Host::default() };
         let mut workload = Workload::default();
         if backend.device().backend == "cpu" {
             host.free_bytes = Some(CPU_FREE_BYTES);
@@ -227,6 +233,7 @@ impl Session {
         }
         files.expect(&load_plan);
         let (engine, summary) = load_plan.compile(backend, workload, host).await?.into_engine();
+        prompter.follow(&summary);
         Ok(Self { engine, summary, prompter, tile_cache: TileCache::default(), answers: BTreeMap::new() })
     }
 }

@@ -36,6 +36,8 @@ const DECISIVE_FLAGS: &[&str] = &[
     "json_schema",
     "no_thinking",
     "adapters",
+    "quantize_vision",
+    "max_pixels",
 ];
 
 /// A hash of those flags, as typed.

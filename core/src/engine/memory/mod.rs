@@ -187,7 +187,7 @@ impl SequenceMemory {
         let state =
             self.states.as_mut().map(|states| states.lease(&mut allocation.states, positions.clone(), draft_rows));
         let leases = allocation.leases.clone();
-        Span { positions, leases, state: state.unwrap_or_default(), adapter: allocation.adapter }
+        Span { state: state.unwrap_or_default(), adapter: allocation.adapter, ..Span::new(positions, leases) }
     }
 
     /// Notes that a draft has held as far as `length` tokens in all. Later rows overwrite the keys of the rest.

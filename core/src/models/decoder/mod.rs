@@ -26,7 +26,7 @@ pub struct Blueprint {
     pub graph: Graph,
     /// Where each weight comes from, by [`WeightId`].
     pub recipes: Vec<Recipe>,
-    /// What turns an image's tile into rows for port 0 of `graph`.
+    /// What turns an image's tile into rows for the ports of `graph`.
     pub tower: Option<Tower>,
     /// An embedding model's final norm, which the host applies to the rows that `graph` taps last.
     pub pooling_norm: Option<Norm>,
@@ -54,6 +54,7 @@ impl Blueprint {
         let table = decoder.embedding();
         for (index, layer) in config.layers.iter().enumerate() {
             decoder.layer(&config.names.layer(index), layer, !taps_hidden_states && index + 1 == config.layers.len());
+            decoder.deepstack(index);
         }
         if taps_hidden_states {
             decoder.residual = decoder.gather(every_row);
@@ -190,6 +191,14 @@ impl<'a> Decoder<'a> {
         match &layer.mlp {
             Mlp::Dense(mlp) => self.dense_mlp(prefix, mlp),
             Mlp::Experts(experts) => self.experts(prefix, experts),
+        }
+    }
+
+    /// Adds the vision tower's rows for this layer, if it has any.
+    fn deepstack(&mut self, layer: usize) {
+        if self.config.vision.as_ref().is_some_and(|vision| layer < vision.deepstack) {
+            let scratch = self.activation(Activation::Branch, self.config.hidden);
+            self.push(Op::AddFeed { port: 1 + layer, scratch, output: self.residual });
         }
     }
 

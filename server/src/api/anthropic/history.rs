@@ -1,5 +1,6 @@
 //! `system` and `messages`, whose content is text or a list of blocks.
 
+use halfbyte::ImageOptions;
 use halfbyte_core::chat::{ChatRequest, Ending, Message, ToolCall};
 use serde_json::{Map, Value};
 
@@ -105,6 +106,7 @@ impl History<'_> {
         match kind {
             "text" => Ok(vec![Part::Text(block.require("text")?)]),
             "image" => Ok(vec![Part::Image(self.image(block)?)]),
+            "video" => Err(parts::refuse_video(block, kind)),
             "document" => self.document(block),
             // What a search for tools found. The model is shown every tool from the start, so a name is enough.
             "tool_reference" => Ok(vec![Part::Text(block.require("tool_name")?)]),
@@ -120,7 +122,7 @@ impl History<'_> {
             "url" => source.require("url")?,
             _ => return Err(source.invalid("type", "must be base64 or url")),
         };
-        ImageSource::new(self.state, block.path("source"), url, None)
+        ImageSource::new(self.state, block.path("source"), url, ImageOptions::default())
     }
 
     fn document(&self, block: &mut Fields) -> ApiResult<Vec<Part>> {

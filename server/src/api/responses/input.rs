@@ -6,6 +6,7 @@ use serde_json::Value;
 use super::stored::Recall;
 use super::tools::qualified_name;
 use crate::api::fields::Fields;
+use crate::api::images::take_options;
 use crate::api::opaque;
 use crate::api::parts::{self, Part};
 use crate::error::ApiResult;
@@ -89,10 +90,11 @@ fn part(state: &AppState, mut fields: Fields) -> ApiResult<Part> {
         "refusal" => fields.require("refusal").map(Part::Text),
         "input_image" => {
             fields.refuse(&["file_id"])?;
-            let is_low = fields.take::<String>("detail")?.as_deref() == Some("low");
+            let options = take_options(&mut fields)?;
             let url = fields.require("image_url")?;
-            ImageSource::new(state, fields.path("image_url"), url, is_low.then_some(1)).map(Part::Image)
+            ImageSource::new(state, fields.path("image_url"), url, options).map(Part::Image)
         }
+        kind if kind.contains("video") => Err(parts::refuse_video(&fields, kind)),
         kind => Err(fields.invalid("type", format_args!("is `{kind}`, but a part must be a text or `input_image`"))),
     }
 }
