@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use halfbyte_core::backend::Limits;
-use halfbyte_core::graph::{Graph, Op, Rows};
+use halfbyte_core::graph::{Graph, Op};
 use halfbyte_core::step::MAX_STEPS_IN_FLIGHT;
 use halfbyte_core::{Error, Result};
 
@@ -36,8 +36,7 @@ impl Sizes {
         let taps = graph.ops.iter().filter_map(|op| {
             let Op::Tap(id) = op else { return None };
             let value = graph.values[id.0];
-            let height = if value.rows == Rows::Tokens { limits.rows } else { limits.output_rows };
-            Some(height * value.width.next_multiple_of(K_BLOCK))
+            Some(limits.height(value.rows) * value.width.next_multiple_of(K_BLOCK))
         });
         Self {
             inputs: tables + limits.output_rows * lists,

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use halfbyte_core::backend::{Limits, MemoryNeeds, PoolNeeds, SlotNeeds, unallocated};
 use halfbyte_core::gpu::{StepEncoder, first_heads};
-use halfbyte_core::graph::{CacheShape, Graph, Op, PoolId, Rows, Value, ValueId};
+use halfbyte_core::graph::{CacheShape, Graph, Op, PoolId, Value, ValueId};
 use halfbyte_core::kv::KvFormat;
 use halfbyte_core::step::{PAGE_TOKENS, Step};
 use halfbyte_core::weights::{WeightId, WeightSpec};
@@ -58,11 +58,6 @@ pub fn row_bytes(width: usize) -> usize {
     width.next_multiple_of(K_BLOCK) * size_of::<f32>()
 }
 
-/// The most rows that a value can have.
-pub fn tallest(limits: &Limits, rows: Rows) -> usize {
-    if rows == Rows::Tokens { limits.rows } else { limits.output_rows }
-}
-
 type Specs<'a> = dyn Fn(WeightId) -> Option<&'a WeightSpec> + 'a;
 
 /// What an op needs of each scratch buffer.
@@ -70,7 +65,7 @@ fn scratch_bytes(graph: &Graph, limits: &Limits, specs: &Specs<'_>, op: &Op) -> 
     Ok(match op {
         Op::Experts(op) => {
             let Value { rows, width } = graph.values[op.input.0];
-            let height = tallest(limits, rows);
+            let height = limits.height(rows);
             let pairs = height * op.top_k;
             let channels = specs(op.down).ok_or_else(|| unallocated(op.down))?.inputs;
             let choices = pairs * size_of::<[u32; 2]>();
@@ -78,7 +73,7 @@ fn scratch_bytes(graph: &Graph, limits: &Limits, specs: &Specs<'_>, op: &Op) -> 
             [pairs * row_bytes(width), pairs * row_bytes(channels), choices, gemv + gemm]
         }
         Op::DeltaNet(op) => [states::prepared_bytes(&graph.states[op.state.0], limits.rows), 0, 0, 0],
-        Op::Lora(op) => [updates::shrunk_bytes(op, tallest(limits, graph.values[op.input.0].rows)), 0, 0, 0],
+        Op::Lora(op) => [updates::shrunk_bytes(op, limits.height(graph.values[op.input.0].rows)), 0, 0, 0],
         _ => [0; SCRATCH_BUFFERS],
     })
 }
@@ -109,7 +104,7 @@ impl Sizes {
         let heads = graph.attentions().map(|op| op.kv_head_of.len()).max().unwrap_or(0);
         let max_parts = StepEncoder::new(graph, limits, ENOUGH_TASKS).max_parts();
         Ok(Self {
-            values: graph.values.iter().map(|value| tallest(limits, value.rows) * row_bytes(value.width)).collect(),
+            values: graph.values.iter().map(|value| limits.height(value.rows) * row_bytes(value.width)).collect(),
             scratch,
             attention_parts: max_parts * heads * (head_dim + 2) * size_of::<f32>(),
             logits: limits.output_rows * row_bytes(vocabulary),

@@ -107,13 +107,13 @@ fn no_step_allocates_compiles_or_captures() {
     in_own_processes(&[&[("HALFBYTE_SIM_TRACE", file.path().to_str().unwrap())]], || {
         let trace = || std::fs::read_to_string(std::env::var("HALFBYTE_SIM_TRACE").unwrap()).unwrap();
         let workload = Workload { output_rows: Some(BATCH), ..serving(1.0) };
-        let (mut engine, _) = compiled_for("internvl2-awq", Backend::Cuda, 1, workload).into_engine();
+        let (mut engine, _) = compiled_for("qwen3-vl-w4a16", Backend::Cuda, 1, workload).into_engine();
         let loading = trace();
 
         let sampling =
             SamplingParams { temperature: 1.0, top_p: 0.9, repetition_penalty: 1.1, ..SamplingParams::default() };
         let plain = Request { prompt: vec![TokenId(5), TokenId(6)], max_tokens: 2, ..Request::default() };
-        let tile = tiles(&open("internvl2-awq").prompter().unwrap(), "images/wide.png").remove(0);
+        let tile = tiles(&open("qwen3-vl-w4a16").prompter().unwrap(), "images/wide.png").remove(0);
         let image = Request { prompt: vec![TokenId(5); tile.tokens + 2], tiles: vec![(1, tile)], ..plain.clone() };
         let logprobs = Request { logits_from: Some(1), logprobs: Some(2), sampling, ..plain.clone() };
         // A grammar reaches the backend as a mask for each row.

@@ -43,11 +43,6 @@ fn vision_towers_give_upstreams_features_and_answers() {
 }
 
 #[test]
-fn two_ranks_see_in_steps_that_end_inside_an_image() {
-    vision::assert_sees(Backend::Cuda, 2, vision::small_steps());
-}
-
-#[test]
 fn a_draft_is_verified_by_a_recorded_graph() {
     // A negative penalty makes the answer repeat itself, with variations, so some drafts hold and some do not.
     let flags = [FRANCE, "--frequency-penalty=-2", "--ignore-eos", "--max-tokens=40"];

@@ -2,7 +2,7 @@
 
 use halfbyte_test_kit::{
     Expected, F32_TOLERANCE, FRANCE, Halfbyte, PARIS, any_backend, checkpoint, embeddings, halfbyte,
-    tensor_parallel_cases,
+    tensor_parallel_cases, vision,
 };
 use serde_json::json;
 
@@ -36,6 +36,12 @@ fn an_adapter_gives_pefts_logits_on_one_card_and_on_two() {
 fn ranks_keep_a_window_in_chunks_and_after_a_prefix_hit() {
     let two_cards = [("HALFBYTE_SIM_DEVICES", "2")];
     in_own_processes(&[&two_cards], || any_backend::assert_windowed_logits(halfbyte::Backend::Cuda, 2));
+}
+
+#[test]
+fn ranks_see_in_steps_that_end_inside_an_image() {
+    let two_cards = [("HALFBYTE_SIM_DEVICES", "2")];
+    in_own_processes(&[&two_cards], || vision::assert_sees(halfbyte::Backend::Cuda, 2, vision::small_steps()));
 }
 
 #[test]

@@ -51,7 +51,8 @@ fn state_memory_is_the_same_for_any_context() {
 /// The CPU's working space counts as 200 MB, and a state takes 0.8 MB.
 #[test]
 fn a_batch_is_bounded_by_the_slots_that_fit_beside_its_cache() {
-    let folder = open(MODEL);
+    let mut folder = open(MODEL);
+    folder.checkpoint.config.vision = None;
     let plan =
         pollster::block_on(LoadPlan::new(folder.source(), &folder.checkpoint, Weights::Stored)).unwrap().unwrap();
     let (backend, _) = open_backend(&HostBackend::cpu().next().unwrap().options(1)).unwrap();

@@ -26,7 +26,7 @@ TREATMENTS = {
         --allowed-origins '["*"]'; --allow-credentials; --tokenizer-mode auto; --load-format safetensors; -dp 1;
         --tool-call-parser hermes; --device cuda; --quant-policy int8; --cp 1; --node-rank 0; --role Hybrid;
         --speculative-config '{"method": "mtp"}'; -sc '{"method": "ngram"}'; --speculative-algorithm qwen3_5_mtp;
-        --lora-modules a=b c=d; --adapters a=b""",
+        --lora-modules a=b c=d; --adapters a=b; --mm-processor-kwargs '{"max_pixels": 9}'""",
     ("serve", "notice"): """
         --enable-auto-tool-choice; --enable-reasoning; --reasoning-parser deepseek_r1; --dtype bfloat16; --seed 0;
         --max-log-len 0; --disable-fastapi-docs; --communicator nccl; --disable-metrics; --disable-log-requests;
@@ -38,7 +38,7 @@ TREATMENTS = {
     ("serve", "refused"): """
         --ssl; --quantization fp8; --kv-cache-dtype fp8; --pipeline-parallel-size 2; --data-parallel-size 4;
         --lora-target-modules q_proj; --tokenizer other; --load-format dummy; --config a.yaml; --cp 2;
-        --mm-processor-kwargs '{"max_pixels": 9}'; --media-io-kwargs '{}'; --allowed-local-media-path /;
+        --mm-processor-kwargs '{"fps": 9}'; --media-io-kwargs '{}'; --allowed-local-media-path /;
         --kv-transfer-config '{}'; --proxy-url http://a; --device ascend; --quant-policy 4; --role Decode""",
     ("chat", "honoured"): """
         --revision main; --download-dir here; --chat-template qwen; --backend pytorch; --model-format awq; --tp 2;

@@ -19,6 +19,7 @@ PATH = CHECKPOINTS / "images/wide.png"
 WIDE, ELLIPSE = Image.open(PATH).convert("RGB"), "A red ellipse."
 FIRST = "messages[0].content[0]"
 MAX_BYTES = 32 << 20
+SEERS = ["internvl2-awq", "internvl3-hf", "qwen-vl-gptq", "qwen2_5-vl-awq", "qwen3-vl-w4a16", "smolvlm"]
 
 
 def saved(image, format="PNG", **options):
@@ -35,6 +36,20 @@ def part(source, **options):
 def about(*sources, **options):
     parts = [part(source, **options) for source in sources]
     return [{"role": "user", "content": [*parts, {"type": "text", "text": "What is this?"}]}]
+
+
+def sent(chat):
+    """One of upstream's chats, as a client sends it."""
+
+    def with_file(given):
+        return part((CHECKPOINTS / given["image"]).read_bytes()) if given["type"] == "image" else given
+
+    return [
+        {**message, "content": list(map(with_file, message["content"]))}
+        if isinstance(message["content"], list)
+        else message
+        for message in chat["messages"]
+    ]
 
 
 def refusal(server, messages):
@@ -105,19 +120,13 @@ def seer():
         yield server
 
 
-@pytest.mark.parametrize("model", ["internvl2-awq", "qwen-vl-gptq"])
+@pytest.mark.parametrize("model", SEERS)
 def test_with_no_flag_every_chat_gets_upstreams_answer(model):
-    def sent(given):
-        return part((CHECKPOINTS / given["image"]).read_bytes()) if given["type"] == "image" else given
-
     with Server(model=model, plain=True) as server:
         [card] = server.client.models.list()
         assert card.can_see
         for chat in expected(model)["chats"]:
-            for message in chat["messages"]:
-                if isinstance(message["content"], list):
-                    message["content"] = list(map(sent, message["content"]))
-            reply = server.client.chat.completions.create(model=card.id, messages=chat["messages"], temperature=0)
+            reply = server.client.chat.completions.create(model=card.id, messages=sent(chat), temperature=0)
             assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == (chat["text"], "stop")
             counts = (reply.usage.prompt_tokens, reply.usage.completion_tokens)
             assert counts == (len(chat["prompt_ids"]), len(chat["output_ids"]))

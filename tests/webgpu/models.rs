@@ -8,7 +8,7 @@ use halfbyte_core::sampling::RowSampling;
 use halfbyte_core::step::{Lease, OutputRow, PageId, RowOutput, Span, Step};
 use halfbyte_test_kit::{
     BASIC_SET, Expected, F32_TOLERANCE, INT8_TOLERANCE, OTHER_FAMILIES, OTHER_FORMATS, any_backend, checkpoint,
-    compiled, embeddings, halfbyte, int8_cache, tensor_parallel_cases, vision,
+    embeddings, halfbyte, int8_cache, tensor_parallel_cases, vision,
 };
 use halfbyte_wgpu::{Options, Variant};
 use serde_json::json;

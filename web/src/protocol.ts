@@ -12,7 +12,8 @@ export type Place =
   | { kind: "path"; name: string };
 
 export type DeviceSettings = Omit<DeviceOptions, "signal">;
-export type LoadSettings = DeviceSettings & Pick<LoadOptions, "contextLength" | "quantize" | "quantizeVision" | "maxPixels" | "embedding" | "cache">;
+export type LoadSettings = DeviceSettings &
+  Pick<LoadOptions, "contextLength" | "quantize" | "quantizeVision" | "maxPixels" | "embedding" | "cache">;
 
 export interface SentImage {
   /** A `data:` URL, or a file's bytes. */

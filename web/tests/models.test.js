@@ -1,10 +1,26 @@
 // Models and kernels give upstream's results in Chromium.
 
 import assert from "node:assert/strict";
+import { execFileSync } from "node:child_process";
 import { readdirSync } from "node:fs";
 import { after, test } from "node:test";
 import { QWEN_05B, madeUp } from "./made-up.js";
-import { CHECKPOINTS, FRANCE, PARIS, WEB, expected, launch, packagePage, serve } from "./rig.js";
+import {
+  BINARY,
+  CHECKPOINTS,
+  FRANCE,
+  PARIS,
+  REAL_MODEL,
+  WEB,
+  dataUrl,
+  expected,
+  imagePart,
+  imagePath,
+  isolate,
+  launch,
+  packagePage,
+  serve,
+} from "./rig.js";
 
 const WITHOUT_UPSTREAM_CHATS = ["expected", "images", "qwen2-agent", "qwen2-lora", "qwen3-embedding"];
 const ALL = readdirSync(CHECKPOINTS).filter((name) => !WITHOUT_UPSTREAM_CHATS.includes(name));
@@ -20,7 +36,9 @@ const ON_WEBGPU = {
   "qwen2-awq-overflow": [0],
   "qwen2-f16": [0],
   "qwen2-yarn-f32": [0],
+  "qwen2_5-vl-awq": [4],
   "qwen3-awq": [0, 1],
+  "qwen3-vl-w4a16": [2],
   "qwen3_5-moe-w4a16": [0],
 };
 const small = madeUp(QWEN_05B, { tokens: 151_643 });
@@ -39,17 +57,11 @@ function withBlankSlots(name, ids) {
 /** Upstream's text keeps Granite's special token before a call. An answer leaves special tokens out. */
 const shown = ({ text }) => text.replace("<|tool_call|>", "");
 
-/** Qwen3.5's vision tower does not run. Its chats with images come last. */
-function runnableChats(name) {
-  const isText = ({ messages }) => messages.every(({ content }) => !Array.isArray(content));
-  return expected(name).chats.filter((chat) => !name.startsWith("qwen3_5") || isText(chat));
-}
-
 for (const backend of ["webgpu", "cpu"]) {
   test(`the tiny checkpoints give upstream's tokens on ${backend}`, async () => {
-    assert.equal(ALL.length, 23);
+    assert.equal(ALL.length, 30);
     for (const name of backend === "cpu" ? ALL : Object.keys(ON_WEBGPU)) {
-      const chats = runnableChats(name).filter((_, index) => backend === "cpu" || ON_WEBGPU[name].includes(index));
+      const chats = expected(name).chats.filter((_, index) => backend === "cpu" || ON_WEBGPU[name].includes(index));
       const found = await page.evaluate(
         async ([name, backend, chats]) => {
           const model = await globalThis.halfbyte.load(`/models/${name}`, { backend });
@@ -67,6 +79,45 @@ for (const backend of ["webgpu", "cpu"]) {
     }
   });
 }
+
+test("an image's pixels are bounded by its part, or else by the model's options", async () => {
+  const [{ content }] = expected("qwen2_5-vl-awq").chats[2].messages;
+  const found = await page.evaluate(async ([image, question]) => {
+    const options = { backend: "cpu", maxPixels: 12 * 28 * 28, quantizeVision: "int8" };
+    const model = await globalThis.halfbyte.load("/models/qwen2_5-vl-awq", options);
+    const tokens = async (bounds) => {
+      const part = { ...image, image_url: { ...image.image_url, ...bounds } };
+      const answer = model.generate([{ role: "user", content: [part, question] }], { maxTokens: 1 });
+      return answer.text().then(
+        () => answer.promptIds.filter((id) => id === 486).length,
+        ({ message }) => message,
+      );
+    };
+    const counts = [await tokens({}), await tokens({ max_pixels: 3 * 28 * 28 }), await tokens({ min_pixels: 1e5 })];
+    model.dispose();
+    return [counts, model.info.kernels.join()];
+  }, content);
+  const [[usual, fewer, refusal], kernels] = found;
+  assert.deepEqual([usual, fewer], [5 * 2, 2]);
+  assert.match(refusal, /^`messages\[0\]\.content\[0\]\.image_url`: .* higher `maxPixels`/);
+  assert.match(kernels, /int8/);
+});
+
+test("the real SmolVLM describes a picture", { skip: !REAL_MODEL && "real models are absent" }, async (t) => {
+  const folder = execFileSync(BINARY, ["pull", "HuggingFaceTB/SmolVLM-256M-Instruct"], { encoding: "utf8" }).trim();
+  const isolated = await serve({ "/": WEB, "/real/": folder }, isolate);
+  const own = await packagePage(browser, isolated);
+  t.after(() => own.close().then(isolated.close));
+  const picture = imagePart(dataUrl(imagePath("small")), { detail: "low" });
+  const text = await own.evaluate(async (picture) => {
+    const model = await globalThis.halfbyte.load("/real/", { backend: "cpu", quantizeVision: "int8", cache: false });
+    const content = [picture, { type: "text", text: "What is in this image?" }];
+    return model.generate([{ role: "user", content }], { temperature: 0, maxTokens: 30 }).text();
+  }, picture);
+  t.diagnostic(text);
+  assert.match(text, /green/);
+  assert.match(text, /circle/);
+});
 
 test("a colour profile is applied, and a browser's JPEG and WebP are read", async () => {
   const { messages, text } = expected("internvl2-awq").chats[2];

@@ -9,6 +9,7 @@ import { chromium } from "playwright-core";
 
 export const WEB = join(import.meta.dirname, "..");
 export const CHECKPOINTS = join(WEB, "../tests/checkpoints");
+export const BINARY = process.env.HALFBYTE_BINARY ?? join(WEB, "../target/debug/halfbyte");
 export const REAL_MODEL = [join(WEB, "../../shared/models/smollm2-135m-awq")].find(existsSync);
 export const FRANCE = [{ role: "user", content: "What is the capital of France?" }];
 export const PARIS = "The capital of France is Paris.";

@@ -4,13 +4,12 @@ import { spawn } from "node:child_process";
 import { join } from "node:path";
 import { createInterface } from "node:readline";
 import { after } from "node:test";
-import { CHECKPOINTS, WEB } from "./rig.js";
+import { BINARY, CHECKPOINTS } from "./rig.js";
 
 /** Serves a tiny checkpoint as "tiny", with the key "key", until the tests end. Resolves to its URL. */
 export async function serveModel(name) {
-  const binary = process.env.HALFBYTE_BINARY ?? join(WEB, "../target/debug/halfbyte");
   const flags = ["--backend=cpu", "--threads=1", "--port=0", "--model-name=tiny", "--api-keys=key"];
-  const server = spawn(binary, ["serve", join(CHECKPOINTS, name), ...flags], { stdio: ["ignore", "ignore", "pipe"] });
+  const server = spawn(BINARY, ["serve", join(CHECKPOINTS, name), ...flags], { stdio: ["ignore", "ignore", "pipe"] });
   after(() => server.kill());
   return new Promise((resolve, reject) => {
     server.on("exit", reject).on("error", reject);

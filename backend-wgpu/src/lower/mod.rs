@@ -19,7 +19,7 @@ use crate::gpu::Buffer;
 use crate::kernels::{Kernel, Launch, Target};
 use crate::schedule::{Grid, Schedule, When};
 use crate::weight::{Matrix, Screen, Weight};
-use crate::workspace::{Workspace, tallest};
+use crate::workspace::Workspace;
 
 pub enum Command {
     Launch(Launch, Schedule),
@@ -114,7 +114,7 @@ impl<'a> Lowering<'a> {
     }
 
     fn tallest(&self, rows: Rows) -> usize {
-        tallest(self.limits, rows)
+        self.limits.height(rows)
     }
 
     /// Every kernel takes the step first.

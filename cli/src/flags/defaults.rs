@@ -24,8 +24,8 @@ pub struct DefaultFlags {
     /// The most tokens in an answer, whatever its request asks
     #[arg(long, value_name = "N", value_parser = count(u32::MAX.into()))]
     max_tokens: Option<usize>,
-    /// The most tiles to cut an image into [default: the model's own]
-    #[arg(long, value_name = "N", value_parser = count(MAX_TILES as u64))]
+    /// InternVL's way to bound an image, in tiles where --max-pixels counts pixels
+    #[arg(long, value_name = "N", value_parser = count(MAX_TILES as u64), hide = true)]
     pub max_dynamic_patch: Option<usize>,
     /// Variables for the chat template, such as '{"enable_thinking": false}'
     #[arg(long, value_name = "JSON", value_parser = object)]

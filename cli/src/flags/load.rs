@@ -107,7 +107,7 @@ pub struct LoadFlags {
     #[arg(long)]
     no_speculation: bool,
     /// Fail unless the tensors have this format; it is detected either way
-    #[arg(long, value_name = "FORMAT", value_parser = ["hf", "awq", "gptq", "compressed-tensors"], ignore_case = true)]
+    #[arg(long, value_name = "FORMAT", value_parser = ["hf", "awq", "gptq", "compressed-tensors"], ignore_case = true, hide = true)]
     model_format: Option<String>,
     /// Run on the CPU, with these kernels [default: the fastest that it can run]
     #[arg(long, value_name = "FAMILY", value_parser = one_of(Kernels::ALL, Kernels::name))]

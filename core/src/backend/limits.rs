@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use crate::graph::{Graph, Op, PoolId, Value};
+use crate::graph::{Graph, Op, PoolId, Rows, Value};
 use crate::step::{Feed, MAX_STEPS_IN_FLIGHT, PAGE_TOKENS, Span, Stage, Step, pages_of};
 use crate::{Error, Result};
 
@@ -25,6 +25,11 @@ impl Limits {
     /// For one sequence of up to `length` tokens in one pool, a step at a time. See [`crate::step::Span::alone`].
     pub fn alone(rows: usize, output_rows: usize, length: usize) -> Self {
         Self { rows, output_rows, pages: vec![length.div_ceil(PAGE_TOKENS)], slots: 0, steps_in_flight: 1 }
+    }
+
+    /// The most rows that a value can have.
+    pub fn height(&self, rows: Rows) -> usize {
+        if rows == Rows::Tokens { self.rows } else { self.output_rows }
     }
 
     /// The tokens that the pools hold, added up.

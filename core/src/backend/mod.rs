@@ -17,7 +17,7 @@ use crate::step::{Output, PAGE_TOKENS, Step};
 use crate::weights::{Slab, WeightId, WeightSpec};
 use crate::{Error, Pending, Result};
 
-/// A bound on a host backend's activations and logits.
+/// A bound on a language model's activations and logits, on a host backend.
 const HOST_WORKING_BYTES: u64 = 200_000_000;
 /// No backend pads a value's rows to more than a multiple of this.
 const ROW_PADDING: usize = 128;
@@ -32,9 +32,13 @@ pub trait Backend: Executor {
 
     /// The memory that a program would take beside its weights. Pools and slots do not count, and `limits` may have
     /// none yet.
-    fn memory_needs(&self, graph: &Graph, _weights: &[WeightSpec], _limits: &Limits) -> Result<MemoryNeeds> {
+    fn memory_needs(&self, graph: &Graph, _weights: &[WeightSpec], limits: &Limits) -> Result<MemoryNeeds> {
         let pools = PoolNeeds::of_graph(graph, |cache| Ok(cache.bytes_per_token()), None)?;
-        Ok(MemoryNeeds { working_bytes: HOST_WORKING_BYTES, pools })
+        // A tower has no logits. It takes its values, and at most as much again for the copies that kernels read.
+        let value_bytes =
+            graph.values.iter().map(|value| (limits.height(value.rows) * value.width * size_of::<f32>()) as u64);
+        let working_bytes = if graph.carried.is_empty() { HOST_WORKING_BYTES } else { 2 * value_bytes.sum::<u64>() };
+        Ok(MemoryNeeds { working_bytes, pools })
     }
 
     /// What a program's slots of recurrent state would take.

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use halfbyte_core::models::Vision;
 use halfbyte_core::{Error, Result, text};
 
 use super::layout::shards;
@@ -72,7 +73,7 @@ fn unreadable(path: &Path, cause: std::io::Error) -> Error {
 /// The tokenizer, templates, generation settings and licence, and any code that other runtimes load the model with.
 fn is_copied(name: &str) -> bool {
     let is_text_file = text::FILES.contains(&name) && name != CONFIG;
-    let is_settings = ["generation_config.json", "preprocessor_config.json"].contains(&name);
+    let is_settings = name == "generation_config.json" || Vision::PROCESSOR_FILES.contains(&name);
     let is_licence = (name.starts_with("LICENSE") || name.starts_with("NOTICE")) && !name.ends_with(".bak");
     is_text_file || is_settings || is_licence || name.ends_with(".py")
 }

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use halfbyte_core::checkpoint::EmbeddingConfig;
+use halfbyte_core::models::Vision;
 use halfbyte_core::{Error, Result};
 
 use super::api::{Api, Listing};
@@ -104,10 +105,11 @@ fn document_name(name: &str) -> Result<FileName> {
     FileName::parse(name).ok_or_else(|| Error::Download(format!("{name:?} is not a path inside a repository")))
 }
 
-/// The documents that the cache may lack. Those of embedding models do not count: few models have them, and the first
-/// release kept no record of them.
+/// The documents that the cache may lack. Those of embedding models and image processors do not count: few models have
+/// them, and the first release kept no record of them.
 fn in_doubt<'a>(snapshot: &Snapshot, documents: &'a [FileName]) -> Vec<&'a str> {
-    snapshot.unaccounted(documents).into_iter().filter(|name| !EmbeddingConfig::FILES.contains(name)).collect()
+    let is_rare = |name: &&str| EmbeddingConfig::FILES.contains(name) || Vision::PROCESSOR_FILES.contains(name);
+    snapshot.unaccounted(documents).into_iter().filter(|name| !is_rare(name)).collect()
 }
 
 /// Another program may have cached only the documents that it needed, and without the hub nobody can say whether the

@@ -10,7 +10,7 @@ const MAX_EDGE: usize = 4096;
 
 impl Vision {
     /// The files that hold those settings. transformers 5 saves them inside the first.
-    pub(in crate::models) const PROCESSOR_FILES: [&str; 2] = ["processor_config.json", "preprocessor_config.json"];
+    pub const PROCESSOR_FILES: [&str; 2] = ["processor_config.json", "preprocessor_config.json"];
 
     /// Whether transformers has a processor for the model. The others prepare their images in their makers' own code.
     pub(in crate::models) fn has_processor(&self) -> bool {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use halfbyte_core::checkpoint::EmbeddingConfig;
+use halfbyte_core::models::Vision;
 use serde_json::json;
 
 use super::fixture::*;
@@ -86,11 +87,11 @@ fn refusal_is_not_hidden_by_the_cache() {
 }
 
 #[test]
-fn pinned_copy_with_no_record_of_embedding_settings_needs_no_hub() {
+fn pinned_copy_with_no_record_of_embedding_or_image_settings_needs_no_hub() {
     let mut hub = Fixture::new();
     hub.assert_fetches();
     hub.intercept(|_, _| Response::new(401, ""));
-    let documents = [&DOCUMENTS, EmbeddingConfig::FILES].concat();
+    let documents = [&DOCUMENTS, EmbeddingConfig::FILES, &Vision::PROCESSOR_FILES].concat();
     let pinned = format!("owner/name@{FIRST}");
     hub.model(&pinned).fetch(&documents, true, &mut |_| {}).unwrap();
     hub.set("HF_HUB_OFFLINE", 1);
