@@ -170,8 +170,7 @@ impl Engine {
         }
         let mut work_left = encoder.turn_work();
         while work_left > 0 {
-            let begun = self.scheduler.awaited_tiles().find(|tile| Some(tile.digest) == encoder.current());
-            let Some(tile) = begun.or(self.scheduler.awaited_tiles().next()).cloned() else { break };
+            let Some(tile) = encoder.next_tile(self.scheduler.awaited_tiles()) else { break };
             if let Some(features) = encoder.advance(&mut *self.backend, &tile, &mut work_left).await? {
                 self.scheduler.supply(&tile, &features);
             }

@@ -124,7 +124,7 @@ impl Scheduler {
     }
 
     /// The tiles that running sequences wait for, the oldest one's first.
-    pub fn awaited_tiles(&self) -> impl Iterator<Item = &Tile> {
+    pub fn awaited_tiles(&self) -> impl Iterator<Item = &Tile> + Clone {
         self.running.iter().flat_map(|sequence| sequence.encoded_tiles.awaited())
     }
 

@@ -130,11 +130,11 @@ impl Tiling {
         if let Some((min, max)) = options.min_pixels.zip(options.max_pixels).filter(|(min, max)| min > max) {
             return Err(refuse(&format!("has a `min_pixels` of {min}, above its `max_pixels` of {max}")));
         }
-        let is_low = options.low_detail && options.max_tiles.is_none();
+        let asked_tiles = options.max_tiles.filter(|_| self.can_tile());
+        let is_low = options.low_detail && asked_tiles.is_none();
         let usual_max = if is_low { self.max_pixels.min(self.low_detail_pixels()) } else { self.max_pixels };
         let max_pixels = options.max_pixels.unwrap_or(usual_max.max(options.min_pixels.unwrap_or(0)));
         let min_pixels = options.min_pixels.unwrap_or(self.min_pixels.min(max_pixels));
-        let asked_tiles = options.max_tiles.filter(|_| self.can_tile());
         let most_tiles = |side: usize, own: usize| asked_tiles.unwrap_or(own).min(max_pixels / side.pow(2)).max(1);
         Ok(match self.layout {
             Layout::NearestGrid { side, min_tiles, max_tiles, .. } => {

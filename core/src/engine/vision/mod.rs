@@ -75,9 +75,10 @@ impl VisionEncoder {
         self.planner.turn_work
     }
 
-    /// The tile that it has begun, by digest.
-    pub(super) fn current(&self) -> Option<[u8; 32]> {
-        self.job.as_ref().map(|job| job.tile.digest)
+    /// The tile to work on: the one that it has begun, or else the first. One that is no longer `awaited` is dropped.
+    pub(super) fn next_tile<'a>(&mut self, mut awaited: impl Iterator<Item = &'a Tile> + Clone) -> Option<Tile> {
+        self.job.take_if(|job| awaited.clone().all(|tile| tile.digest != job.tile.digest));
+        self.job.as_ref().map(|job| job.tile.clone()).or_else(|| awaited.next().cloned())
     }
 
     /// A tile's features, if the cache has them.

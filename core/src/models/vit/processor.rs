@@ -31,11 +31,11 @@ impl Vision {
         if tiling.deviation.iter().any(|&deviation| deviation <= 0.0) {
             return Err(fields.error(format!("{} must be above 0 in every channel", fields.quote("image_std"))));
         }
-        tiling.filter = match fields.optional::<u32>("resample")? {
+        tiling.filter = match fields.optional::<f64>("resample")? {
             None => tiling.filter,
-            Some(1) => Filter::Lanczos,
-            Some(2) => Filter::Bilinear,
-            Some(3) => Filter::Bicubic,
+            Some(1.0) => Filter::Lanczos,
+            Some(2.0) => Filter::Bilinear,
+            Some(3.0) => Filter::Bicubic,
             Some(_) => {
                 return Err(fields.unsupported(fields.quote("resample"), "1 (Lanczos), 2 (bilinear) and 3 (bicubic)"));
             }
@@ -47,23 +47,28 @@ impl Vision {
         let inside = |object: &str, name: &str, limit: usize| {
             Ok(fields.child(object)?.map(|object| object.count(name, limit)).transpose()?.flatten())
         };
+        let expect_side = |given: Option<usize>, side: usize| match given.filter(|&given| given != side) {
+            Some(given) => {
+                Err(fields.error(format!("has tiles of {given} pixels, but config.json's tower takes {side}")))
+            }
+            None => Ok(()),
+        };
         let tiling = &mut self.tiling;
         match &mut tiling.layout {
-            Layout::NearestGrid { min_tiles, max_tiles, .. } => {
+            Layout::NearestGrid { side, min_tiles, max_tiles, .. } => {
+                expect_side(inside("size", "height", MAX_EDGE)?, *side)?;
+                expect_side(inside("size", "width", MAX_EDGE)?, *side)?;
                 *min_tiles = fields.count("min_patches", MAX_TILES)?.unwrap_or(*min_tiles);
                 *max_tiles = fields.count("max_patches", MAX_TILES)?.unwrap_or(*max_tiles);
             }
             Layout::LongestEdge { side, edge, splits } => {
-                if let Some(other) = inside("max_image_size", "longest_edge", MAX_EDGE)?.filter(|other| other != side) {
-                    return Err(
-                        fields.error(format!("has tiles of {other} pixels, but config.json's tower takes {side}"))
-                    );
-                }
+                expect_side(inside("max_image_size", "longest_edge", MAX_EDGE)?, *side)?;
                 *edge = inside("size", "longest_edge", MAX_EDGE.min(*side * MAX_TILES.isqrt()))?.unwrap_or(*edge);
                 *splits = fields.optional("do_image_splitting")?.unwrap_or(*splits);
             }
             Layout::AnySize { cell } => {
                 fields.expect("patch_size", tiling.patch.into())?;
+                fields.expect("temporal_patch_size", tiling.frames.into())?;
                 fields.expect("merge_size", (*cell / tiling.patch).into())?;
                 // Under `size`, both "edges" are areas.
                 let pixels = |name: &str, edge: &str| -> Result<Option<usize>> {
