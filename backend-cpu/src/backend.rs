@@ -14,6 +14,7 @@ use halfbyte_core::weights::{Slab, WeightId, WeightSpec};
 use halfbyte_core::{Error, Pending, Result, ready};
 
 use crate::isa::Isa;
+use crate::kernels::full_attention::FullAttention;
 use crate::kernels::peaks;
 use crate::memory::Arena;
 use crate::pool::Pool;
@@ -60,6 +61,7 @@ impl<I: Isa> Cpu<I> {
             Op::AllReduce(_) => return Ok("all-reduce in host memory".into()),
             Op::AddFeed { .. } => "add".into(),
             Op::Rope(_) => "rope".into(),
+            Op::Attention(op) if FullAttention::takes::<I>(graph, op) => "full attention in int16".into(),
             Op::Attention(op) => format!("paged {} attention", graph.caches[op.cache.0].format.name()),
             Op::Feed { .. } | Op::Gather { .. } | Op::Tap(_) => "copy".into(),
             Op::Sample(sample) => format!("head {}", of(sample.head)?),
@@ -72,6 +74,13 @@ impl<I: Isa> Cpu<I> {
             if let Op::Sample(sample) = op {
                 let head = self.weights.get_mut(&sample.head).ok_or_else(|| unallocated(sample.head))?;
                 head.add_screen(self.isa, &mut self.pool, &mut self.arena)?;
+            }
+            if let Op::Linear(linear) = op
+                && I::MULTIPLIES_SHORTS
+                && graph.allows_rounding
+                && let Some(weight) = self.weights.remove(&linear.weight)
+            {
+                self.weights.insert(linear.weight, weight.rounded(self.isa, &mut self.pool));
             }
         }
         let kernels = graph.ops.iter().map(|op| self.kernel(graph, op)).collect::<Result<_>>()?;

@@ -102,6 +102,7 @@ mod tests {
             weights: Weights(&HashMap::from_iter(ids.into_iter().zip(weights))),
             floats: &mut Default::default(),
             bytes: &mut Default::default(),
+            shorts: &mut Default::default(),
         };
         Mixture::default().run(&mut run, &op, &graph, &mut [vec![1.0; HIDDEN], logits]).unwrap();
 

@@ -46,7 +46,7 @@ impl Head {
             }
             Weight::Dense(dense, None) => dense.spec.outputs,
             Weight::Quantized(panels) => panels.spec.outputs,
-            Weight::Vector(_) => return Err(misused(op.head)),
+            Weight::Vector(_) | Weight::Shorts(_) => return Err(misused(op.head)),
         };
         self.ledger.record(vocabulary, rows, &outcomes);
 

@@ -17,9 +17,11 @@ use crate::kernels::activations::{ByteRows, FloatRows};
 use crate::kernels::attention::Attention;
 use crate::kernels::cache::Cache;
 use crate::kernels::delta_net::DeltaNet;
+use crate::kernels::full_attention::FullAttention;
 use crate::kernels::lora::Lora;
 use crate::kernels::matmul::Epilogue;
 use crate::kernels::rope::{Angles, Rope, slots};
+use crate::kernels::shorts::ShortRows;
 use crate::kernels::slots::Slots;
 use crate::memory::Buffer;
 use crate::pool::Pool;
@@ -38,6 +40,8 @@ pub struct Program {
     stores: HashMap<usize, Buffer>,
     floats: FloatRows,
     bytes: ByteRows,
+    shorts: ShortRows,
+    full_attention: FullAttention,
     mixture: Mixture,
     head: Head,
 }
@@ -61,6 +65,8 @@ impl Program {
             values: vec![Vec::new(); graph.values.len()],
             floats: FloatRows::default(),
             bytes: ByteRows::default(),
+            shorts: ShortRows::default(),
+            full_attention: FullAttention::default(),
             mixture: Mixture::default(),
             head: Head::default(),
         })
@@ -85,7 +91,7 @@ impl Program {
         }
         let angles = Vec::from_iter(graph.rotaries.iter().map(|rotary| Angles::new(rotary, step)));
         let slots = Vec::from_iter(graph.pool_ids().map(|pool| slots(pool, step)));
-        let mut run = Run { isa, pool, weights: Weights(weights), floats, bytes };
+        let mut run = Run { isa, pool, weights: Weights(weights), floats, bytes, shorts: &mut self.shorts };
         let mut result = Output::default();
         let width = |value: ValueId| graph.values[value.0].width;
 
@@ -155,7 +161,10 @@ impl Program {
                 Op::Attention(op) => {
                     let (queries, output) = operands(values, op.queries, op.output)?;
                     let attention = Attention { step, op, cache: &caches[op.cache.0], queries };
-                    attention.run(isa, run.pool, output);
+                    match FullAttention::takes::<I>(graph, op) {
+                        true => self.full_attention.run(isa, run.pool, &attention, output),
+                        false => attention.run(isa, run.pool, output),
+                    }
                 }
                 Op::DeltaNet(op) => {
                     let [qkvz, gates, output] = distinct(values, [op.qkvz, op.gates, op.output])?;

@@ -13,6 +13,7 @@ use crate::kernels::map;
 use crate::kernels::math::RmsNorm;
 use crate::kernels::matmul::{Epilogue, Grouped};
 use crate::kernels::panels::Blocking;
+use crate::kernels::shorts::ShortRows;
 use crate::pool::Pool;
 use crate::weight::Weight;
 
@@ -74,6 +75,7 @@ pub struct Run<'a, I> {
     pub weights: Weights<'a>,
     pub floats: &'a mut FloatRows,
     pub bytes: &'a mut ByteRows,
+    pub shorts: &'a mut ShortRows,
 }
 
 impl<I: Isa> Run<'_, I> {
@@ -103,7 +105,16 @@ impl<I: Isa> Run<'_, I> {
                 }
                 Ok(panels.spec)
             }
-            Weight::Vector(_) => Err(misused(weight)),
+            Weight::Shorts(panels) if I::MULTIPLIES_SHORTS && picks.is_none() => {
+                let mut rows = rows.to_vec();
+                if norm.is_some() {
+                    self.normalize(&rows, norm, panels.spec.inputs)?;
+                    rows = (0..rows.len()).map(|row| self.floats.row(row)).collect();
+                }
+                self.shorts.fill(self.isa, self.pool, &rows, panels.spec.inputs);
+                Ok(panels.spec)
+            }
+            Weight::Vector(_) | Weight::Shorts(_) => Err(misused(weight)),
         }
     }
 
@@ -112,6 +123,7 @@ impl<I: Isa> Run<'_, I> {
         match self.weights.get(weight)? {
             Weight::Dense(dense, _) => dense.matmul(self.isa, self.pool, self.floats, grouped, epilogue),
             Weight::Quantized(panels) => panels.matmul(self.isa, self.pool, self.bytes, grouped, epilogue),
+            Weight::Shorts(panels) => panels.matmul(self.isa, self.pool, self.shorts, grouped, epilogue),
             Weight::Vector(_) => return Err(misused(weight)),
         }
         Ok(())

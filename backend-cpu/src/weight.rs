@@ -1,13 +1,14 @@
 //! A weight in the layout that its kernels read.
 
 use halfbyte_core::backend::Footprint;
-use halfbyte_core::weights::{Format, Role, Slab, SlabData, WeightSpec};
+use halfbyte_core::weights::{Float, Format, Role, Slab, SlabData, WeightSpec};
 use halfbyte_core::{Error, Result};
 
 use crate::isa::Isa;
 use crate::kernels::dense::Dense;
 use crate::kernels::panels::{Layout, Panels};
 use crate::kernels::screen::Screen;
+use crate::kernels::shorts::ShortPanels;
 use crate::memory::Arena;
 use crate::pool::Pool;
 
@@ -15,13 +16,21 @@ pub enum Weight {
     Vector(Vec<f32>),
     Dense(Dense, Option<Screen>),
     Quantized(Panels),
+    /// What a dense projection becomes for a graph that allows rounding.
+    Shorts(ShortPanels),
+}
+
+/// A projection has room to be rounded in place.
+fn dense_bytes<I: Isa>(spec: &WeightSpec, float: Float) -> usize {
+    let may_round = I::MULTIPLIES_SHORTS && spec.role.is_projection();
+    (spec.outputs * Dense::row_bytes(spec, float)).max(if may_round { ShortPanels::bytes::<I>(spec) } else { 0 })
 }
 
 impl Weight {
     pub fn footprint<I: Isa>(spec: &WeightSpec) -> Footprint {
         let bytes = match spec.format {
             _ if spec.role == Role::Vector => spec.outputs * size_of::<f32>(),
-            Format::Dense(float) => spec.outputs * Dense::row_bytes(spec, float),
+            Format::Dense(float) => dense_bytes::<I>(spec, float),
             Format::Quantized(grouping) => Layout::new::<I>(spec, grouping).bytes(),
         } as u64;
         let screen = Screen::layout::<I>(spec).map(|layout| (layout.bytes() + spec.outputs * size_of::<f32>()) as u64);
@@ -31,7 +40,7 @@ impl Weight {
     pub fn new<I: Isa>(arena: &mut Arena, spec: &WeightSpec) -> Result<Self> {
         Ok(match spec.format {
             _ if spec.role == Role::Vector => Self::Vector(vec![0.0; spec.outputs]),
-            Format::Dense(float) => Self::Dense(Dense::new(arena, spec, float)?, None),
+            Format::Dense(float) => Self::Dense(Dense::new(arena, spec, float, dense_bytes::<I>(spec, float))?, None),
             Format::Quantized(grouping) => Self::Quantized(Panels::new(arena, spec, Layout::new::<I>(spec, grouping))?),
         })
     }
@@ -67,6 +76,16 @@ impl Weight {
         Ok(())
     }
 
+    /// Rounds a dense projection to int16. That needs all its slabs, and it takes no more.
+    pub fn rounded<I: Isa>(self, isa: I, pool: &mut Pool) -> Self {
+        match self {
+            Self::Dense(dense, _) if dense.spec.role.is_projection() => {
+                Self::Shorts(ShortPanels::new(isa, pool, dense))
+            }
+            other => other,
+        }
+    }
+
     /// Describes the matmul kernel that this weight runs on.
     pub fn kernel(&self) -> String {
         match self {
@@ -76,6 +95,7 @@ impl Weight {
                 format!("{} × f32, screened in int4 wherever that is faster", dense.spec.format)
             }
             Self::Quantized(panels) => format!("{} × int8", panels.spec.format),
+            Self::Shorts(panels) => format!("{} as int16 × int16", panels.spec.format),
         }
     }
 }

@@ -36,6 +36,7 @@ impl Isa for Avx2 {
     const QUANTIZED_ROWS: usize = 4;
     const DENSE_ROWS: usize = 3;
     const BYTE_BIAS: i32 = 128;
+    const MULTIPLIES_SHORTS: bool = true;
 
     type Floats = __m256;
     type Ints = __m256i;
@@ -105,5 +106,11 @@ impl Isa for Avx2 {
             let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(inputs, centred));
             opaque(_mm256_add_epi32(acc, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
         };
+
+        fn dot_shorts(acc: __m256i, a: __m256i, b: __m256i) -> __m256i =
+            opaque(_mm256_add_epi32(acc, _mm256_madd_epi16(a, b)));
+        fn join_shorts(low: __m256i, high: __m256i) -> __m256i =
+            _mm256_blend_epi16::<0xAA>(low, _mm256_slli_epi32::<16>(high));
+        unsafe fn store_ints(to: *mut i32, values: __m256i) = _mm256_storeu_si256(to.cast(), values);
     }
 }

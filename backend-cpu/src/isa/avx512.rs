@@ -37,12 +37,30 @@ fn opaque(mut acc: __m512i) -> __m512i {
     acc
 }
 
+/// `_mm512_dpwssd_epi32`, which the compiler would split into a multiplication and an addition.
+#[target_feature(enable = "avx512f,avx512vnni")]
+#[inline]
+fn dpwssd(mut acc: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    // SAFETY: the instruction is enabled here, and touches only these registers.
+    unsafe {
+        std::arch::asm!(
+            "vpdpwssd {0}, {1}, {2}",
+            inout(zmm_reg) acc,
+            in(zmm_reg) a,
+            in(zmm_reg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    acc
+}
+
 impl<const VNNI: bool> Isa for Avx512<VNNI> {
     const NAME: &str = if VNNI { "avx512-vnni" } else { "avx512" };
     const LANES: usize = 16;
     const QUANTIZED_ROWS: usize = 6;
     const DENSE_ROWS: usize = 6;
     const BYTE_BIAS: i32 = if VNNI { 0 } else { 128 };
+    const MULTIPLIES_SHORTS: bool = true;
 
     type Floats = __m512;
     type Ints = __m512i;
@@ -106,5 +124,11 @@ impl<const VNNI: bool> Isa for Avx512<VNNI> {
             let pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(centred), signed);
             opaque(_mm512_add_epi32(acc, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1))))
         };
+
+        fn dot_shorts(acc: __m512i, a: __m512i, b: __m512i) -> __m512i =
+            if VNNI { dpwssd(acc, a, b) } else { opaque(_mm512_add_epi32(acc, _mm512_madd_epi16(a, b))) };
+        fn join_shorts(low: __m512i, high: __m512i) -> __m512i =
+            _mm512_mask_blend_epi16(0xAAAA_AAAA, low, _mm512_slli_epi32::<16>(high));
+        unsafe fn store_ints(to: *mut i32, values: __m512i) = _mm512_storeu_si512(to.cast(), values);
     }
 }

@@ -17,6 +17,8 @@ pub trait Isa: Copy + Send + Sync + 'static {
     const DENSE_ROWS: usize;
     /// What [`Isa::dot_bytes`] subtracts from each level.
     const BYTE_BIAS: i32;
+    /// Whether int16 multiplies faster than f32. Only then are [`Isa::dot_shorts`] and the methods after it called.
+    const MULTIPLIES_SHORTS: bool = false;
 
     /// Lanes of f32.
     type Floats: Copy;
@@ -78,6 +80,22 @@ pub trait Isa: Copy + Send + Sync + 'static {
     fn end_run(self, acc: Self::Ints, run: Self::Ints) -> Self::Ints;
     /// Adds, in each lane, the products of four unsigned levels, less the bias, and four signed bytes above -128.
     fn dot_bytes(self, acc: Self::Ints, levels: Self::Ints, inputs: Self::Ints) -> Self::Ints;
+
+    /// Adds, in each lane, the products of two pairs of i16.
+    fn dot_shorts(self, _acc: Self::Ints, _a: Self::Ints, _b: Self::Ints) -> Self::Ints {
+        unreachable!()
+    }
+
+    /// Narrows two lanes, which must each fit an i16, to the halves of one.
+    fn join_shorts(self, _low: Self::Ints, _high: Self::Ints) -> Self::Ints {
+        unreachable!()
+    }
+
+    /// # Safety
+    /// As for [`Isa::store`].
+    unsafe fn store_ints(self, _to: *mut i32, _values: Self::Ints) {
+        unreachable!()
+    }
 }
 
 /// Implements [`Isa`] methods that are each one expression of intrinsics.

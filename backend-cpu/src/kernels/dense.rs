@@ -93,8 +93,13 @@ impl Dense {
         spec.inputs.next_multiple_of(MAX_LANES) * float.bytes()
     }
 
-    pub fn new(arena: &mut Arena, spec: &WeightSpec, float: Float) -> Result<Self> {
-        Ok(Self { spec: *spec, float, bytes: arena.allocate(spec.outputs * Self::row_bytes(spec, float))? })
+    /// Takes `bytes` of memory, which must hold its rows.
+    pub fn new(arena: &mut Arena, spec: &WeightSpec, float: Float, bytes: usize) -> Result<Self> {
+        Ok(Self { spec: *spec, float, bytes: arena.allocate(bytes)? })
+    }
+
+    pub(super) fn into_buffer(self) -> Buffer {
+        self.bytes
     }
 
     pub fn pack(&mut self, slab: &Slab, source: &Floats) {

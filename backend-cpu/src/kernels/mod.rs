@@ -10,6 +10,7 @@ pub mod attention;
 pub mod cache;
 pub mod delta_net;
 pub mod dense;
+pub mod full_attention;
 pub mod lora;
 pub mod map;
 pub mod math;
@@ -20,6 +21,7 @@ pub mod quantized;
 pub mod rope;
 pub mod routing;
 pub mod screen;
+pub mod shorts;
 pub mod slots;
 
 /// The most rows in any tile.

@@ -32,6 +32,8 @@ pub struct Graph {
     pub carried: Vec<ValueId>,
     /// The ops, in the order they run.
     pub ops: Vec<Op>,
+    /// Whether any backend may round the operands of its matmuls and attention to 16 bits, as the GPUs' always do.
+    pub allows_rounding: bool,
 }
 
 impl Graph {

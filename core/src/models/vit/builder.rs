@@ -55,7 +55,13 @@ pub struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     pub fn new(recipes: &'a mut Vec<Recipe>, patch_width: usize) -> Self {
-        Self { recipes, graph: Graph::default(), patch_width, ports: 0, shared: Vec::new() }
+        Self {
+            recipes,
+            graph: Graph { allows_rounding: true, ..Graph::default() },
+            patch_width,
+            ports: 0,
+            shared: Vec::new(),
+        }
     }
 
     /// The tower, with no windows and no constants yet.
