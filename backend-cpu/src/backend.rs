@@ -14,11 +14,11 @@ use halfbyte_core::weights::{Slab, WeightId, WeightSpec};
 use halfbyte_core::{Error, Pending, Result, ready};
 
 use crate::isa::Isa;
-use crate::kernels::full_attention::FullAttention;
 use crate::kernels::peaks;
 use crate::memory::Arena;
 use crate::pool::Pool;
 use crate::program::Program;
+use crate::run::Weights;
 use crate::weight::Weight;
 
 pub struct Cpu<I> {
@@ -61,7 +61,9 @@ impl<I: Isa> Cpu<I> {
             Op::AllReduce(_) => return Ok("all-reduce in host memory".into()),
             Op::AddFeed { .. } => "add".into(),
             Op::Rope(_) => "rope".into(),
-            Op::Attention(op) if FullAttention::takes::<I>(graph, op) => "full attention in int16".into(),
+            Op::Attention(op) if let Some(levels) = Weights(&self.weights).levels::<I>(graph, op) => {
+                format!("full attention in {}", levels.name())
+            }
             Op::Attention(op) => format!("paged {} attention", graph.caches[op.cache.0].format.name()),
             Op::Feed { .. } | Op::Gather { .. } | Op::Tap(_) => "copy".into(),
             Op::Sample(sample) => format!("head {}", of(sample.head)?),

@@ -161,9 +161,9 @@ impl Program {
                 Op::Attention(op) => {
                     let (queries, output) = operands(values, op.queries, op.output)?;
                     let attention = Attention { step, op, cache: &caches[op.cache.0], queries };
-                    match FullAttention::takes::<I>(graph, op) {
-                        true => self.full_attention.run(isa, run.pool, &attention, output),
-                        false => attention.run(isa, run.pool, output),
+                    match run.weights.levels::<I>(graph, op) {
+                        Some(levels) => self.full_attention.run(isa, run.pool, levels, &attention, output),
+                        None => attention.run(isa, run.pool, output),
                     }
                 }
                 Op::DeltaNet(op) => {

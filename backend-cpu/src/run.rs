@@ -2,13 +2,14 @@
 
 use std::collections::HashMap;
 
-use halfbyte_core::graph::{Function, Norm};
+use halfbyte_core::graph::{Attention, Function, Graph, Norm, Op};
 use halfbyte_core::weights::{Float, Format, WeightId, WeightSpec};
 use halfbyte_core::{Error, Result};
 
 use crate::isa::Isa;
 use crate::kernels::activations::{ByteRows, FloatRows};
 use crate::kernels::dense::Dense;
+use crate::kernels::full_attention::Levels;
 use crate::kernels::map;
 use crate::kernels::math::RmsNorm;
 use crate::kernels::matmul::{Epilogue, Grouped};
@@ -57,6 +58,13 @@ impl<'a> Weights<'a> {
             Function::Permute { order } => map::Function::Permute(self.vector(order)?),
         };
         Ok((function, 0))
+    }
+
+    /// What `op` rounds its operands to, if it does.
+    pub fn levels<I: Isa>(self, graph: &Graph, op: &Attention) -> Option<Levels> {
+        let is_quantized =
+            |op: &Op| matches!(op, Op::Linear(op) if matches!(self.get(op.weight), Ok(Weight::Quantized(_))));
+        Levels::of::<I>(graph, op, || graph.ops.iter().any(is_quantized))
     }
 
     pub fn rms_norm(self, Norm { gains, epsilon }: Norm) -> Result<RmsNorm<'a>> {

@@ -61,6 +61,7 @@ impl<const VNNI: bool> Isa for Avx512<VNNI> {
     const DENSE_ROWS: usize = 6;
     const BYTE_BIAS: i32 = if VNNI { 0 } else { 128 };
     const MULTIPLIES_SHORTS: bool = true;
+    const HAS_VNNI: bool = VNNI;
 
     type Floats = __m512;
     type Ints = __m512i;
@@ -129,6 +130,8 @@ impl<const VNNI: bool> Isa for Avx512<VNNI> {
             if VNNI { dpwssd(acc, a, b) } else { opaque(_mm512_add_epi32(acc, _mm512_madd_epi16(a, b))) };
         fn join_shorts(low: __m512i, high: __m512i) -> __m512i =
             _mm512_mask_blend_epi16(0xAAAA_AAAA, low, _mm512_slli_epi32::<16>(high));
+        fn join_bytes(low: __m512i, high: __m512i) -> __m512i =
+            _mm512_mask_blend_epi8(0xAAAA_AAAA_AAAA_AAAA, low, _mm512_slli_epi16::<8>(high));
         unsafe fn store_ints(to: *mut i32, values: __m512i) = _mm512_storeu_si512(to.cast(), values);
     }
 }

@@ -19,6 +19,8 @@ pub trait Isa: Copy + Send + Sync + 'static {
     const BYTE_BIAS: i32;
     /// Whether int16 multiplies faster than f32. Only then are [`Isa::dot_shorts`] and the methods after it called.
     const MULTIPLIES_SHORTS: bool = false;
+    /// Whether [`Isa::dot_bytes`] is twice as fast again, and has no bias. Only then is [`Isa::join_bytes`] called.
+    const HAS_VNNI: bool = false;
 
     /// Lanes of f32.
     type Floats: Copy;
@@ -88,6 +90,11 @@ pub trait Isa: Copy + Send + Sync + 'static {
 
     /// Narrows two lanes, which must each fit an i16, to the halves of one.
     fn join_shorts(self, _low: Self::Ints, _high: Self::Ints) -> Self::Ints {
+        unreachable!()
+    }
+
+    /// Narrows two of each 16-bit half to its two bytes.
+    fn join_bytes(self, _low: Self::Ints, _high: Self::Ints) -> Self::Ints {
         unreachable!()
     }
 

@@ -1,12 +1,15 @@
-//! Attention in int16 (see [`super::shorts`]), for many queries that all see the same keys, in a graph that allows
-//! rounding. Bound by multiplications.
+//! Attention in int16 or int8, for many queries that all see the same keys, in a graph that allows rounding. Bound by
+//! multiplications.
 //!
 //! Keys and values are first rounded, in blocks of 128 tokens. A thread then takes two vectors of one head's queries
 //! through the blocks with a running softmax, so that scores never leave the nearest cache. A lane owns a query: both
-//! matmuls broadcast the cache's words, nothing is summed across lanes, and a head of 72 needs no padding.
+//! matmuls broadcast the blocks' words, nothing is summed across lanes, and a head of 72 needs no padding.
+//!
+//! A word holds `N` levels: two [shorts](super::shorts) or four bytes. Keys and values are centered first. Softmax ignores
+//! what all keys share, and probs that round to zero still bring their block's mean value.
 //!
 //! ```text
-//! key_words: [page][pair of dims][32 tokens]       value_words: [pair of tokens][dim]
+//! key_words: [page][dim / N][32 tokens]       value_words: [token / N][dim]
 //! ```
 
 use half::f16;
@@ -15,31 +18,40 @@ use halfbyte_core::step::{PAGE_TOKENS, PageId, pages_of};
 
 use super::activations::{Line, grown};
 use super::attention::Attention;
-use super::cache::{Element, has_levels};
-use super::math::{exp, load_some, store_some};
-use super::shorts::{FULL_LENGTH, dot_words, round_pair, scale_to};
+use super::cache::{Cache, Element, has_levels};
+use super::math::{exp, load_some, store_some, sum};
+use super::shorts::{BYTES, FULL_LENGTH, SHORTS, dot_words, scale_to};
 use crate::isa::{Isa, MAX_LANES};
 use crate::pool::{Disjoint, Pool};
 
-const BLOCK_PAGES: usize = 4;
-const BLOCK_TOKENS: usize = BLOCK_PAGES * PAGE_TOKENS;
-/// The length of one dim's levels over a block's values, and the level of the block's greatest prob. Their product, times
+const BLOCK_TOKENS: usize = 4 * PAGE_TOKENS;
+/// The length of one dim's shorts over a block's values, and the short for the block's greatest prob. Their product, times
 /// the root of the block's tokens, fits an i32.
 const VALUE_LENGTH: f32 = 16_384.0;
 const TOP_PROB: f32 = 11_500.0;
+/// Added to a query's bytes, because one side of a byte product is unsigned.
+const QUERY_BIAS: i32 = 128;
 /// The tiles of queries that a thread claims at a time, and makes its scratch for.
-const GRAIN_TILES: usize = 4;
+const GRAIN_TILES: usize = 8;
 
-/// One KV head's rounded keys and values for a block of tokens.
-#[derive(Clone, Default)]
-struct Block {
-    tokens: usize,
-    key_words: Vec<Line>,
-    /// By token.
-    key_scales: Vec<f32>,
-    value_words: Vec<Line>,
-    /// By dim.
-    value_scales: Vec<f32>,
+/// What queries, keys, probs and values are rounded to.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Levels {
+    Int16,
+    Int8,
+}
+
+impl Levels {
+    /// None leaves `op` to the f32 kernel. Int8 adds little to the error of a graph whose matmuls are in int8 already.
+    pub fn of<I: Isa>(graph: &Graph, op: &graph::Attention, is_quantized: impl FnOnce() -> bool) -> Option<Self> {
+        let may_round = graph.allows_rounding && op.mask == Mask::Full && !has_levels(graph.caches[op.cache.0]);
+        (I::MULTIPLIES_SHORTS && may_round)
+            .then(|| if I::HAS_VNNI && is_quantized() { Self::Int8 } else { Self::Int16 })
+    }
+
+    pub fn name(self) -> &'static str {
+        if self == Self::Int8 { "int8" } else { "int16" }
+    }
 }
 
 /// Room for a sequence's blocks, `[kv_head][block]`.
@@ -49,15 +61,17 @@ pub struct FullAttention {
 }
 
 impl FullAttention {
-    /// Whether it can stand in for the f32 kernel.
-    pub fn takes<I: Isa>(graph: &Graph, op: &graph::Attention) -> bool {
-        I::MULTIPLIES_SHORTS && graph.allows_rounding && op.mask == Mask::Full && !has_levels(graph.caches[op.cache.0])
+    pub fn run<I: Isa>(&mut self, isa: I, pool: &mut Pool, levels: Levels, attention: &Attention, output: &mut [f32]) {
+        match levels {
+            Levels::Int8 if I::HAS_VNNI => self.run_in::<I, BYTES>(isa, pool, attention, output),
+            _ if I::MULTIPLIES_SHORTS => self.run_in::<I, SHORTS>(isa, pool, attention, output),
+            _ => unreachable!(),
+        }
     }
 
-    pub fn run<I: Isa>(&mut self, isa: I, pool: &mut Pool, attention: &Attention, output: &mut [f32]) {
+    fn run_in<I: Isa, const N: usize>(&mut self, isa: I, pool: &mut Pool, attention: &Attention, output: &mut [f32]) {
         let Attention { step, op, cache, queries } = attention;
         let head_dim = cache.shape.head_dim;
-        let row_width = op.kv_head_of.len() * head_dim;
         let output = Disjoint::new(output);
         let mut first_row = 0;
         for span in &step.spans {
@@ -67,29 +81,34 @@ impl FullAttention {
             let count = cache.shape.kv_heads * head_blocks;
             self.blocks.resize_with(count.max(self.blocks.len()), Block::default);
             pool.run_chunks(&mut self.blocks[..count], 1, 1, |index, block| {
-                let first_token = index % head_blocks * BLOCK_TOKENS;
-                block[0].tokens = BLOCK_TOKENS.min(tokens - first_token);
+                let head = Head { cache, kv_head: index / head_blocks, pages, tokens };
                 isa.enter(
                     #[inline(always)]
-                    || block[0].fill(isa, attention, index / head_blocks, &pages[first_token / PAGE_TOKENS..]),
+                    || block[0].fill::<I, N>(isa, &head, index % head_blocks * BLOCK_TOKENS),
                 );
             });
 
             let rows = first_row..first_row + span.positions.len();
             let head_tiles = rows.len().div_ceil(2 * I::LANES);
+            let places = |item: usize| {
+                let tile_rows = rows.clone().skip(item % head_tiles * 2 * I::LANES).take(2 * I::LANES);
+                tile_rows.map(move |row| (row * op.kv_head_of.len() + item / head_tiles) * head_dim)
+            };
             pool.run(op.kv_head_of.len() * head_tiles, GRAIN_TILES, |items| {
-                let mut tile = Tile::new(isa, head_dim);
+                let mut tile = Tile::<I, N>::new(isa, head_dim);
                 for item in items {
-                    let head = item / head_tiles;
-                    let first = rows.start + item % head_tiles * 2 * I::LANES;
-                    let places =
-                        (first..rows.end.min(first + 2 * I::LANES)).map(|row| row * row_width + head * head_dim);
-                    tile.start(places.clone().map(|place| &queries[place..][..head_dim]), op.scale);
-                    for block in &self.blocks[op.kv_head_of[head] * head_blocks..][..head_blocks] {
+                    tile.start(places(item).map(|place| &queries[place..][..head_dim]), op.scale);
+                    // A head's rows are too far apart for the hardware's prefetcher.
+                    let upcoming = places(item).map(|place| output.raw_part(place, head_dim).cast_const());
+                    let mut upcoming = upcoming.chain(places(item + 1).map(|at| queries.as_ptr().wrapping_add(at)));
+                    for block in &self.blocks[op.kv_head_of[item / head_tiles] * head_blocks..][..head_blocks] {
+                        for head in upcoming.by_ref().take((4 * I::LANES).div_ceil(head_blocks)) {
+                            (0..=head_dim).step_by(MAX_LANES).for_each(|at| isa.prefetch(head.wrapping_add(at).cast()));
+                        }
                         tile.attend(block);
                     }
                     // SAFETY: tiles share no query, and the pool gives each to one thread.
-                    tile.finish(places.map(|place| unsafe { output.part(place, head_dim) }));
+                    tile.finish(places(item).map(|place| unsafe { output.part(place, head_dim) }));
                 }
             });
             first_row = rows.end;
@@ -97,100 +116,117 @@ impl FullAttention {
     }
 }
 
-impl Block {
-    /// Rounds `self.tokens` tokens from the start of `pages`.
-    #[inline(always)]
-    fn fill<I: Isa>(&mut self, isa: I, attention: &Attention, kv_head: usize, pages: &[PageId]) {
-        let head_dim = attention.cache.shape.head_dim;
-        let dims = padded(head_dim);
-        let mut vectors = vec![isa.splat(0.0); head_dim.max(BLOCK_TOKENS)];
+/// One KV head of a sequence, in the cache.
+struct Head<'a> {
+    cache: &'a Cache,
+    kv_head: usize,
+    pages: &'a [PageId],
+    tokens: usize,
+}
 
-        let key_words = words_in(&mut self.key_words, BLOCK_TOKENS * head_dim / 2);
-        let key_scales = grown(&mut self.key_scales, BLOCK_TOKENS);
-        for token in (0..self.tokens).step_by(I::LANES) {
-            let keys = attention.cache.page::<f16>(kv_head, pages[token / PAGE_TOKENS]).keys;
-            for dim in 0..head_dim {
-                vectors[dim] = widen(isa, &keys[dim * PAGE_TOKENS + token % PAGE_TOKENS..]);
-            }
-            let words = &mut key_words[key_word(token, head_dim)..];
-            round_lanes(isa, &vectors[..head_dim], FULL_LENGTH, words, PAGE_TOKENS, &mut key_scales[token..]);
+impl Head<'_> {
+    /// The keys and the values of the page that holds `token`.
+    #[inline(always)]
+    fn page_of(&self, token: usize) -> [&[f16]; 2] {
+        let page = self.cache.page(self.kv_head, self.pages[token / PAGE_TOKENS]);
+        [page.keys, page.values]
+    }
+}
+
+/// One KV head's rounded keys and values for some tokens. A number is its level times its scale, plus its center.
+#[derive(Default)]
+struct Block {
+    tokens: usize,
+    key_words: Vec<Line>,
+    /// By token.
+    key_scales: Vec<f32>,
+    /// By token: what takes [`QUERY_BIAS`] out of a score.
+    key_offsets: Vec<f32>,
+    value_words: Vec<Line>,
+    /// By dim.
+    value_scales: Vec<f32>,
+    value_centers: Vec<f32>,
+}
+
+impl Block {
+    #[inline(always)]
+    fn fill<I: Isa, const N: usize>(&mut self, isa: I, head: &Head, first_token: usize) {
+        self.tokens = BLOCK_TOKENS.min(head.tokens - first_token);
+        self.fill_keys::<I, N>(isa, head, first_token);
+        self.fill_values::<I, N>(isa, head, first_token);
+    }
+
+    #[inline(always)]
+    fn fill_keys<I: Isa, const N: usize>(&mut self, isa: I, head: &Head, first_token: usize) {
+        let head_dim = head.cache.shape.head_dim;
+        // All blocks must have one center, so it is the mean of the sequence's first few keys.
+        let mut centers = vec![0.0; head_dim];
+        let mut sample = [0.0; MAX_LANES];
+        let sample = &mut sample[..I::LANES.min(head.tokens)];
+        for (center, keys) in centers.iter_mut().zip(head.page_of(0)[0].chunks(PAGE_TOKENS)) {
+            store_some(isa, sample, widen(isa, keys));
+            *center = sum(isa, sample) / sample.len() as f32;
         }
 
-        let value_words = words_in(&mut self.value_words, BLOCK_TOKENS / 2 * dims);
-        let value_scales = grown(&mut self.value_scales, dims);
-        // Slots past the last token may hold anything, so a zero completes the last pair.
-        let vectors = &mut vectors[..self.tokens.next_multiple_of(2)];
-        vectors.fill(isa.splat(0.0));
+        let mut vectors = vec![isa.splat(0.0); head_dim.next_multiple_of(N)];
+        let words = words_in(&mut self.key_words, BLOCK_TOKENS * head_dim.div_ceil(N));
+        let scales = grown(&mut self.key_scales, BLOCK_TOKENS);
+        let offsets = grown(&mut self.key_offsets, BLOCK_TOKENS);
+        for token in (0..self.tokens).step_by(I::LANES) {
+            let [keys, _] = head.page_of(first_token + token);
+            for dim in 0..head_dim {
+                let numbers = widen(isa, &keys[dim * PAGE_TOKENS + token % PAGE_TOKENS..]);
+                vectors[dim] = isa.add(numbers, isa.splat(-centers[dim]));
+            }
+            let scale = scales_of::<I, N>(isa, &vectors, FULL_LENGTH);
+            let words = &mut words[key_word::<N>(token, head_dim)..];
+            let level_sums = round_lanes::<I, N>(isa, &vectors, scale, 0, words, PAGE_TOKENS);
+            store_some(isa, &mut scales[token..], scale);
+            store_some(isa, &mut offsets[token..], isa.mul(isa.mul(level_sums, scale), isa.splat(-QUERY_BIAS as f32)));
+        }
+    }
+
+    #[inline(always)]
+    fn fill_values<I: Isa, const N: usize>(&mut self, isa: I, head: &Head, first_token: usize) {
+        let head_dim = head.cache.shape.head_dim;
+        let dims = padded(head_dim);
+        // Slots past the last token may hold anything, so zeros complete the last word.
+        let mut vectors = vec![isa.splat(0.0); self.tokens.next_multiple_of(N)];
+        let words = words_in(&mut self.value_words, BLOCK_TOKENS / N * dims);
+        let scales = grown(&mut self.value_scales, dims);
+        let centers = grown(&mut self.value_centers, dims);
         for dim in (0..head_dim).step_by(I::LANES) {
-            for (&page, vectors) in pages.iter().zip(vectors[..self.tokens].chunks_mut(PAGE_TOKENS)) {
-                let values = attention.cache.page::<f16>(kv_head, page).values;
+            let mut sums = isa.splat(0.0);
+            for (page, vectors) in vectors[..self.tokens].chunks_mut(PAGE_TOKENS).enumerate() {
+                let [_, values] = head.page_of(first_token + page * PAGE_TOKENS);
                 for (slot, vector) in vectors.iter_mut().enumerate() {
                     *vector = widen(isa, &values[slot * head_dim + dim..]);
+                    sums = isa.add(sums, *vector);
                 }
             }
-            round_lanes(isa, vectors, VALUE_LENGTH, &mut value_words[dim..], dims, &mut value_scales[dim..]);
+            let center = isa.div(sums, isa.splat(self.tokens as f32));
+            for vector in &mut vectors[..self.tokens] {
+                *vector = minus(isa, *vector, center);
+            }
+            let scale = scales_of::<I, N>(isa, &vectors, VALUE_LENGTH);
+            round_lanes::<I, N>(isa, &vectors, scale, 0, &mut words[dim..], dims);
+            store_some(isa, &mut scales[dim..], scale);
+            store_some(isa, &mut centers[dim..], center);
         }
-    }
-}
-
-/// A head's dims, up to whole vectors. Those that are added hold anything.
-fn padded(head_dim: usize) -> usize {
-    head_dim.next_multiple_of(MAX_LANES)
-}
-
-/// Where a token's first word is among a block's keys.
-#[inline(always)]
-fn key_word(token: usize, head_dim: usize) -> usize {
-    token / PAGE_TOKENS * PAGE_TOKENS * head_dim / 2 + token % PAGE_TOKENS
-}
-
-fn words_in(lines: &mut Vec<Line>, words: usize) -> &mut [i32] {
-    bytemuck::cast_slice_mut(grown(lines, words.div_ceil(MAX_LANES)))
-}
-
-#[inline(always)]
-fn widen<I: Isa>(isa: I, halves: &[f16]) -> I::Floats {
-    // SAFETY: the slice has `LANES` elements.
-    unsafe { f16::load(isa, halves[..I::LANES].as_ptr()) }
-}
-
-/// Scales each lane to `length`, and writes a vector of words for each pair of `vectors`, `stride` apart.
-#[inline(always)]
-fn round_lanes<I: Isa>(
-    isa: I,
-    vectors: &[I::Floats],
-    length: f32,
-    words: &mut [i32],
-    stride: usize,
-    scales: &mut [f32],
-) {
-    let mut squares = isa.splat(0.0);
-    for &vector in vectors {
-        squares = isa.mul_add(vector, vector, squares);
-    }
-    store_some(isa, scales, squares);
-    for scale in &mut scales[..I::LANES] {
-        *scale = scale_to(length, *scale);
-    }
-    let inverse_scales = isa.div(isa.splat(1.0), load_some(isa, scales));
-    for (index, &pair) in vectors.as_chunks().0.iter().enumerate() {
-        let words = &mut words[index * stride..][..I::LANES];
-        // SAFETY: the slice has `LANES` words.
-        unsafe { isa.store_ints(words.as_mut_ptr(), round_pair(isa, pair, inverse_scales)) };
     }
 }
 
 /// Two vectors of queries on their way through the blocks.
-struct Tile<I: Isa> {
+struct Tile<I: Isa, const N: usize> {
     isa: I,
     head_dim: usize,
-    /// `[pair of dims][query]`.
+    /// `[dim / N][query]`.
     query_words: Vec<Line>,
     /// What turns a score into a power of e.
     query_scales: [I::Floats; 2],
     /// By token of a block.
     scores: Vec<[I::Floats; 2]>,
-    /// `[pair of tokens][query]`.
+    /// `[token / N][query]`.
     prob_words: Vec<Line>,
     row_max: [I::Floats; 2],
     row_sum: [I::Floats; 2],
@@ -198,7 +234,7 @@ struct Tile<I: Isa> {
     numbers: Vec<Line>,
 }
 
-impl<I: Isa> Tile<I> {
+impl<I: Isa, const N: usize> Tile<I, N> {
     const QUERIES: usize = 2 * I::LANES;
 
     fn new(isa: I, head_dim: usize) -> Self {
@@ -210,10 +246,10 @@ impl<I: Isa> Tile<I> {
         Self {
             isa,
             head_dim,
-            query_words: lines(head_dim / 2),
+            query_words: lines(head_dim.div_ceil(N)),
             query_scales: zeros,
             scores: vec![zeros; BLOCK_TOKENS.max(head_dim)],
-            prob_words: lines(BLOCK_TOKENS / 2),
+            prob_words: lines(BLOCK_TOKENS / N),
             row_max: zeros,
             row_sum: zeros,
             numbers: lines(padded(head_dim)),
@@ -230,15 +266,17 @@ impl<I: Isa> Tile<I> {
         isa.enter(
             #[inline(always)]
             || {
-                let vectors = &mut self.scores.as_flattened_mut()[..self.head_dim];
+                let vectors = &mut self.scores.as_flattened_mut()[..self.head_dim.next_multiple_of(N)];
+                vectors[self.head_dim..].fill(isa.splat(0.0));
                 for half in 0..2 {
                     for dim in 0..self.head_dim {
                         vectors[dim] = load_some(isa, &numbers[dim * Self::QUERIES + half * I::LANES..]);
                     }
+                    let scale = scales_of::<I, N>(isa, vectors, FULL_LENGTH);
+                    let bias = if N == BYTES { QUERY_BIAS } else { 0 };
                     let words = &mut bytemuck::cast_slice_mut(&mut self.query_words)[half * I::LANES..];
-                    let mut scales = [0.0; MAX_LANES];
-                    round_lanes(isa, vectors, FULL_LENGTH, words, Self::QUERIES, &mut scales);
-                    self.query_scales[half] = isa.mul(load_some(isa, &scales), isa.splat(softmax_scale));
+                    round_lanes::<I, N>(isa, vectors, scale, bias, words, Self::QUERIES);
+                    self.query_scales[half] = isa.mul(scale, isa.splat(softmax_scale));
                 }
                 numbers.fill(0.0);
                 self.row_max = [isa.splat(f32::NEG_INFINITY); 2];
@@ -259,18 +297,18 @@ impl<I: Isa> Tile<I> {
             || {
                 let block_max = self.score::<R>(block);
                 let block_sum = self.exponentiate(block.tokens, block_max);
-                let mut of_earlier = block_max;
-                let mut of_block = block_max;
+                let mut weights = [[isa.splat(0.0); 3]; 2];
                 for half in 0..2 {
                     let row_max = isa.max(self.row_max[half], block_max[half]);
-                    of_earlier[half] =
+                    let of_earlier =
                         exp(isa, isa.mul(minus(isa, self.row_max[half], row_max), self.query_scales[half]));
-                    of_block[half] = exp(isa, isa.mul(minus(isa, block_max[half], row_max), self.query_scales[half]));
-                    let earlier_sum = isa.mul(self.row_sum[half], of_earlier[half]);
-                    self.row_sum[half] = isa.mul_add(block_sum[half], of_block[half], earlier_sum);
+                    let of_block = exp(isa, isa.mul(minus(isa, block_max[half], row_max), self.query_scales[half]));
+                    let of_center = isa.mul(block_sum[half], of_block);
+                    weights[half] = [of_earlier, of_block, of_center];
+                    self.row_sum[half] = isa.mul_add(self.row_sum[half], of_earlier, of_center);
                     self.row_max[half] = row_max;
                 }
-                self.add_values::<R>(block, of_earlier, of_block);
+                self.add_values::<R>(block, weights);
             },
         );
     }
@@ -283,12 +321,15 @@ impl<I: Isa> Tile<I> {
         let keys: &[i32] = bytemuck::cast_slice(&block.key_words);
         let mut block_max = [isa.splat(f32::NEG_INFINITY); 2];
         for first in (0..block.tokens).step_by(R) {
-            let dots = dot_words::<I, R>(isa, queries, &keys[key_word(first, self.head_dim)..], [1, PAGE_TOKENS]);
+            let dots =
+                dot_words::<I, N, R>(isa, queries, &keys[key_word::<N>(first, self.head_dim)..], [1, PAGE_TOKENS]);
             let scales = &block.key_scales[first..][..R];
+            let offsets = &block.key_offsets[first..][..R];
             let scores = &mut self.scores[first..][..R];
             for row in 0..R {
+                let offset = isa.splat(if N == BYTES { offsets[row] } else { -0.0 });
                 for half in 0..2 {
-                    scores[row][half] = isa.mul(isa.to_floats(dots[row][half]), isa.splat(scales[row]));
+                    scores[row][half] = isa.mul_add(isa.to_floats(dots[row][half]), isa.splat(scales[row]), offset);
                 }
             }
             if first + R > block.tokens {
@@ -305,41 +346,47 @@ impl<I: Isa> Tile<I> {
     #[inline(always)]
     fn exponentiate(&mut self, tokens: usize, block_max: [I::Floats; 2]) -> [I::Floats; 2] {
         let isa = self.isa;
+        let top = if N == BYTES { u8::MAX.into() } else { TOP_PROB };
         let log2_e = isa.splat(std::f32::consts::LOG2_E);
         let scales = [isa.mul(self.query_scales[0], log2_e), isa.mul(self.query_scales[1], log2_e)];
         let words: &mut [i32] = bytemuck::cast_slice_mut(&mut self.prob_words);
-        let pairs = self.scores[..tokens.next_multiple_of(2)].as_chunks::<2>().0;
+        let scores = self.scores[..tokens.next_multiple_of(N)].as_chunks::<N>().0;
         let mut sums = [isa.splat(0.0); 2];
-        for ([even, odd], words) in pairs.iter().zip(words.chunks_exact_mut(Self::QUERIES)) {
+        for (scores, words) in scores.iter().zip(words.chunks_exact_mut(Self::QUERIES)) {
             for half in 0..2 {
-                let low = prob_level(isa, isa.mul(minus(isa, even[half], block_max[half]), scales[half]));
-                let high = prob_level(isa, isa.mul(minus(isa, odd[half], block_max[half]), scales[half]));
-                sums[half] = isa.add(sums[half], isa.add(low, high));
-                let levels = isa.join_shorts(isa.round(low), isa.round(high));
-                // SAFETY: the chunk has two vectors of words.
-                unsafe { isa.store_ints(words.as_mut_ptr().add(half * I::LANES), levels) };
+                let mut levels = [isa.splat_int(0); N];
+                for token in 0..N {
+                    let powers = isa.mul(minus(isa, scores[token][half], block_max[half]), scales[half]);
+                    let probs = times_exp2(isa, top, powers);
+                    sums[half] = isa.add(sums[half], probs);
+                    levels[token] = isa.round(probs);
+                }
+                store_words(isa, &mut words[half * I::LANES..], levels);
             }
         }
         sums
     }
 
-    /// Weighs the sums so far and the block's own, and adds them.
+    /// Adds a block's values. For each half, `weights` multiply the sums so far, the block's products, and its centers.
     #[inline(always)]
-    fn add_values<const R: usize>(&mut self, block: &Block, of_earlier: [I::Floats; 2], of_block: [I::Floats; 2]) {
+    fn add_values<const R: usize>(&mut self, block: &Block, weights: [[I::Floats; 3]; 2]) {
         let isa = self.isa;
-        let probs = &bytemuck::cast_slice(&self.prob_words)[..block.tokens.div_ceil(2) * Self::QUERIES];
+        let probs = &bytemuck::cast_slice(&self.prob_words)[..block.tokens.div_ceil(N) * Self::QUERIES];
         let values: &[i32] = bytemuck::cast_slice(&block.value_words);
         let numbers: &mut [f32] = bytemuck::cast_slice_mut(&mut self.numbers);
         for first in (0..self.head_dim).step_by(R) {
-            let dots = dot_words::<I, R>(isa, probs, &values[first..], [1, padded(self.head_dim)]);
+            let dots = dot_words::<I, N, R>(isa, probs, &values[first..], [1, padded(self.head_dim)]);
             let scales = &block.value_scales[first..][..R];
+            let centers = &block.value_centers[first..][..R];
             let numbers = &mut numbers[first * Self::QUERIES..][..R * Self::QUERIES];
             for row in 0..R {
                 for half in 0..2 {
-                    let sums = &mut numbers[row * Self::QUERIES + half * I::LANES..][..I::LANES];
-                    let earlier = isa.mul(load_some(isa, sums), of_earlier[half]);
-                    let scales = isa.mul(of_block[half], isa.splat(scales[row]));
-                    store_some(isa, sums, isa.mul_add(isa.to_floats(dots[row][half]), scales, earlier));
+                    let [of_earlier, of_block, of_center] = weights[half];
+                    let into = &mut numbers[row * Self::QUERIES + half * I::LANES..][..I::LANES];
+                    let sums =
+                        isa.mul_add(of_center, isa.splat(centers[row]), isa.mul(load_some(isa, into), of_earlier));
+                    let scales = isa.mul(of_block, isa.splat(scales[row]));
+                    store_some(isa, into, isa.mul_add(isa.to_floats(dots[row][half]), scales, sums));
                 }
             }
         }
@@ -369,27 +416,102 @@ impl<I: Isa> Tile<I> {
     }
 }
 
+/// A head's dims, up to whole vectors. Those that are added hold anything.
+fn padded(head_dim: usize) -> usize {
+    head_dim.next_multiple_of(MAX_LANES)
+}
+
+/// Where a token's first word is among a block's keys.
+#[inline(always)]
+fn key_word<const N: usize>(token: usize, head_dim: usize) -> usize {
+    token / PAGE_TOKENS * PAGE_TOKENS * head_dim.div_ceil(N) + token % PAGE_TOKENS
+}
+
+fn words_in(lines: &mut Vec<Line>, words: usize) -> &mut [i32] {
+    bytemuck::cast_slice_mut(grown(lines, words.div_ceil(MAX_LANES)))
+}
+
+#[inline(always)]
+fn widen<I: Isa>(isa: I, halves: &[f16]) -> I::Floats {
+    // SAFETY: the slice has `LANES` elements.
+    unsafe { f16::load(isa, halves[..I::LANES].as_ptr()) }
+}
+
 #[inline(always)]
 fn minus<I: Isa>(isa: I, a: I::Floats, b: I::Floats) -> I::Floats {
     isa.mul_add(b, isa.splat(-1.0), a)
 }
 
-/// [`TOP_PROB`] × 2ˣ for x up to 0, within 8e-5 of it, by a minimax cubic in x's fraction. NaN for NaN.
+/// Each lane's step between levels: for shorts that have `length`, or for bytes up to 127. Not finite if its numbers are not.
 #[inline(always)]
-fn prob_level<I: Isa>(isa: I, powers: I::Floats) -> I::Floats {
+fn scales_of<I: Isa, const N: usize>(isa: I, vectors: &[I::Floats], length: f32) -> I::Floats {
+    let mut total = isa.splat(0.0);
+    let mut greatest = isa.splat(0.0);
+    for &vector in vectors {
+        total = isa.mul_add(vector, vector, total);
+        greatest = isa.max(greatest, isa.mul(vector, vector));
+    }
+    // The maximum drops a NaN, and zero times the total brings it back.
+    let (squares, top) =
+        if N == BYTES { (isa.mul_add(total, isa.splat(0.0), greatest), 127.0) } else { (total, length) };
+    let mut scales = [0.0; MAX_LANES];
+    store_some(isa, &mut scales, squares);
+    for scale in &mut scales[..I::LANES] {
+        *scale = scale_to(top, *scale);
+    }
+    load_some(isa, &scales)
+}
+
+/// Writes a vector of words for each `N` of `vectors`, `stride` apart. Returns each lane's sum of levels.
+#[inline(always)]
+fn round_lanes<I: Isa, const N: usize>(
+    isa: I,
+    vectors: &[I::Floats],
+    scale: I::Floats,
+    bias: i32,
+    words: &mut [i32],
+    stride: usize,
+) -> I::Floats {
+    let inverse_scale = isa.div(isa.splat(1.0), scale);
+    let mut sums = isa.splat_int(0);
+    for (index, vectors) in vectors.as_chunks::<N>().0.iter().enumerate() {
+        let mut levels = [isa.splat_int(bias); N];
+        for at in 0..N {
+            levels[at] = isa.add_ints(levels[at], isa.round(isa.mul(vectors[at], inverse_scale)));
+            sums = isa.add_ints(sums, levels[at]);
+        }
+        store_words(isa, &mut words[index * stride..], levels);
+    }
+    isa.to_floats(sums)
+}
+
+#[inline(always)]
+fn store_words<I: Isa, const N: usize>(isa: I, words: &mut [i32], levels: [I::Ints; N]) {
+    let joined = match *levels.as_slice() {
+        [low, high] => isa.join_shorts(low, high),
+        [a, b, c, d] => isa.join_bytes(isa.join_shorts(a, c), isa.join_shorts(b, d)),
+        _ => unreachable!(),
+    };
+    // SAFETY: the slice has `LANES` words.
+    unsafe { isa.store_ints(words[..I::LANES].as_mut_ptr(), joined) };
+}
+
+/// `factor` × 2ˣ for x up to 0, within 8e-5 of it, by a minimax cubic in x's fraction. NaN for NaN.
+#[inline(always)]
+fn times_exp2<I: Isa>(isa: I, factor: f32, powers: I::Floats) -> I::Floats {
     let powers = isa.max(isa.splat(-64.0), powers);
     let exponents = isa.round(powers);
     let fractions = minus(isa, powers, isa.to_floats(exponents));
-    let mut series = isa.splat(TOP_PROB * 0.055_171_67);
+    let mut series = isa.splat(factor * 0.055_171_67);
     for coefficient in [0.242_611_12, 0.693_260_97, 0.999_928_06] {
-        series = isa.mul_add(series, fractions, isa.splat(TOP_PROB * coefficient));
+        series = isa.mul_add(series, fractions, isa.splat(factor * coefficient));
     }
     isa.mul(series, isa.exp2(exponents))
 }
 
 #[test]
-fn prob_levels_are_accurate_and_keep_nan() {
-    let ours = |power: f32| prob_level(crate::isa::Portable::<8>, [power; 8])[0] / TOP_PROB;
+fn exp2_is_accurate_and_keeps_nan() {
+    let ours = |power: f32| times_exp2(crate::isa::Portable::<8>, 1.0, [power; 8])[0];
     for power in (-3000..=0).map(|hundredths| hundredths as f32 / 100.0) {
         assert!((ours(power) / power.exp2() - 1.0).abs() < 8e-5, "{power}");
     }

@@ -20,9 +20,12 @@ use crate::isa::{Isa, MAX_LANES};
 use crate::memory::Buffer;
 use crate::pool::{Disjoint, Pool};
 
+/// The levels in a word.
+pub const SHORTS: usize = 2;
+pub const BYTES: usize = 4;
 /// The most inputs that share a scale. Rounding costs the root of this, and rescaling its inverse.
 const K_BLOCK: usize = 512;
-const K_BLOCK_WORDS: usize = K_BLOCK / 2;
+const K_BLOCK_WORDS: usize = K_BLOCK / SHORTS;
 /// The length of a vector of levels. One of them may have all of it.
 pub const FULL_LENGTH: f32 = i16::MAX as f32;
 /// Below this, squares underflow and a length is not to be trusted.
@@ -32,7 +35,7 @@ const GRAIN_NUMBERS: usize = 1 << 14;
 
 /// The words that hold a row, which ends in zeros up to a whole vector of them.
 fn words_of(inputs: usize) -> usize {
-    inputs.div_ceil(2).next_multiple_of(MAX_LANES)
+    inputs.div_ceil(SHORTS).next_multiple_of(MAX_LANES)
 }
 
 /// Rows rounded to int16.
@@ -66,12 +69,6 @@ pub fn scale_to(length: f32, sum_of_squares: f32) -> f32 {
     sum_of_squares.sqrt().clamp(MIN_LENGTH, f32::INFINITY) / length
 }
 
-/// Two vectors of numbers as one of words.
-#[inline(always)]
-pub fn round_pair<I: Isa>(isa: I, [low, high]: [I::Floats; 2], inverse_scale: I::Floats) -> I::Ints {
-    isa.join_shorts(isa.round(isa.mul(low, inverse_scale)), isa.round(isa.mul(high, inverse_scale)))
-}
-
 fn round_row<I: Isa>(isa: I, row: &[f32], words: &mut [i32], scales: &mut [f32]) {
     isa.enter(
         #[inline(always)]
@@ -82,8 +79,10 @@ fn round_row<I: Isa>(isa: I, row: &[f32], words: &mut [i32], scales: &mut [f32])
                 for (index, words) in words.chunks_exact_mut(I::LANES).enumerate() {
                     let low = load_some(isa, numbers.get(2 * index * I::LANES..).unwrap_or_default());
                     let high = load_some(isa, numbers.get((2 * index + 1) * I::LANES..).unwrap_or_default());
+                    let low = isa.round(isa.mul(low, inverse_scale));
+                    let high = isa.round(isa.mul(high, inverse_scale));
                     // SAFETY: the chunk has `LANES` words.
-                    unsafe { isa.store_ints(words.as_mut_ptr(), round_pair(isa, [low, high], inverse_scale)) };
+                    unsafe { isa.store_ints(words.as_mut_ptr(), isa.join_shorts(low, high)) };
                 }
             }
         },
@@ -162,7 +161,7 @@ impl<I: Isa> Matmul<I> for Operands<'_> {
         let mut acc = [[isa.splat(0.0); 2]; R];
         for (k_block, words) in words.chunks(K_BLOCK_WORDS * width).enumerate() {
             let inputs = &self.rows.words[first_row * row_words + k_block * K_BLOCK_WORDS..];
-            let dots = dot_words::<I, R>(isa, words, inputs, [row_words, 1]);
+            let dots = dot_words::<I, SHORTS, R>(isa, words, inputs, [row_words, 1]);
             for half in 0..2 {
                 let scales =
                     load_some(isa, &self.weights.scales[(panel * k_blocks + k_block) * width + half * I::LANES..]);
@@ -177,9 +176,9 @@ impl<I: Isa> Matmul<I> for Operands<'_> {
 }
 
 /// The dot products of each lane of `panel`, which has two vectors for each word, with each of `R` rows. The strides lead
-/// to the next row and to the next word.
+/// to the next row and to the next word. Words hold `N` levels, and the panel's are unsigned if they are bytes.
 #[inline(always)]
-pub fn dot_words<I: Isa, const R: usize>(
+pub fn dot_words<I: Isa, const N: usize, const R: usize>(
     isa: I,
     panel: &[i32],
     rows: &[i32],
@@ -195,8 +194,13 @@ pub fn dot_words<I: Isa, const R: usize>(
             let right = isa.load_ints(panel.as_ptr().add((2 * word + 1) * I::LANES));
             for row in 0..R {
                 let broadcast = isa.splat_int(*rows.get_unchecked(row * row_stride + word * word_stride));
-                dots[row] =
-                    [isa.dot_shorts(dots[row][0], left, broadcast), isa.dot_shorts(dots[row][1], right, broadcast)];
+                for (dot, words) in dots[row].iter_mut().zip([left, right]) {
+                    *dot = if N == BYTES {
+                        isa.dot_bytes(*dot, words, broadcast)
+                    } else {
+                        isa.dot_shorts(*dot, words, broadcast)
+                    };
+                }
             }
         }
     }
