@@ -71,9 +71,13 @@ pub fn cached(name: &str, recipe: &str, make: impl FnOnce(&Path) -> Result<()>) 
 
 /// The prefix of an environment with these conda-forge packages.
 pub fn conda(name: &str, packages: &str) -> Result<PathBuf> {
+    Ok(cached(name, packages, |folder| install_conda(packages, &folder.join("prefix")))?.join("prefix"))
+}
+
+/// Makes an environment with these conda-forge packages.
+pub fn install_conda(packages: &str, prefix: &Path) -> Result<()> {
     let install = format!("create --yes --quiet --override-channels --channel conda-forge {packages} --prefix");
-    Ok(cached(name, packages, |folder| command("micromamba", &install).arg(folder.join("prefix")).run())?
-        .join("prefix"))
+    command("micromamba", &install).arg(prefix).run()
 }
 
 /// Installs the standard library for `target`, unless it is there.

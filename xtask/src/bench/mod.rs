@@ -19,6 +19,7 @@ mod sampling;
 mod server;
 mod speculation;
 mod story;
+mod vision;
 mod webgpu;
 
 use std::num::NonZeroUsize;
@@ -52,6 +53,7 @@ pub struct Bench {
 enum Part {
     Cpu,
     Families,
+    Vision,
     Adapters,
     Draft,
     Sampling,
@@ -71,6 +73,7 @@ impl Part {
         match self {
             Self::Cpu => cpu::measure(binary, &Peer::download()?, threads, rounds),
             Self::Families => families::measure(binary, &Peer::download()?, threads, rounds),
+            Self::Vision => vision::measure(binary, &Peer::download()?, threads, rounds),
             Self::Adapters => adapters::measure(binary, &Peer::download()?, threads, rounds),
             Self::Draft => speculation::draft_model(binary, threads, rounds),
             Self::Sampling => sampling::measure(binary, &Peer::download()?, threads, rounds),

@@ -73,6 +73,11 @@ impl Peer {
         Ok(build.join("bin").join(program))
     }
 
+    /// llama.cpp's own script for making GGUF files, which needs torch and transformers.
+    pub fn converter(&self) -> PathBuf {
+        self.source.join("convert_hf_to_gguf.py")
+    }
+
     fn python(&self, script: &str) -> Command {
         command(self.tools.join("python"), script)
     }
