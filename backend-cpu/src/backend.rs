@@ -62,7 +62,7 @@ impl<I: Isa> Cpu<I> {
             Op::AddFeed { .. } => "add".into(),
             Op::Rope(_) => "rope".into(),
             Op::Attention(op) if let Some(levels) = Weights(&self.weights).levels::<I>(graph, op) => {
-                format!("full attention in {}", levels.name())
+                format!("paged f16 attention, multiplied in {}", levels.name())
             }
             Op::Attention(op) => format!("paged {} attention", graph.caches[op.cache.0].format.name()),
             Op::Feed { .. } | Op::Gather { .. } | Op::Tap(_) => "copy".into(),

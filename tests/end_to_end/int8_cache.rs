@@ -64,7 +64,8 @@ fn a_vision_tower_keeps_f16() {
     for name in VISION_SET {
         let compiled = compile(&open(name), &int8_cache::options(Backend::Cpu, 1), Workload::default()).unwrap();
         let attentions = compiled.summary.kernels.iter().filter_map(|kernel| kernel.split_once(" paged "));
-        assert_eq!(Vec::from_iter(attentions.map(|(_, kind)| kind)), ["int8 attention", "f16 attention"], "{name}");
+        let formats = attentions.filter_map(|(_, kind)| Some(kind.split_once(" attention")?.0));
+        assert_eq!(Vec::from_iter(formats), ["int8", "f16"], "{name}");
     }
 }
 
