@@ -62,12 +62,14 @@ struct Model {
     subject: Subject,
     graph: Graph,
     weights: usize,
+    /// The length of the sequence, if spans are chunks of one.
+    chunk_of: Option<usize>,
 }
 
 impl Model {
     fn new(backend: Box<dyn Backend>, subject: Subject) -> Self {
         let graph = Graph { allows_rounding: true, ..Graph::default() };
-        let mut model = Self { backend, subject, graph, weights: 0 };
+        let mut model = Self { backend, subject, graph, weights: 0, chunk_of: None };
         let input = model.graph.value(Rows::Tokens, subject.input_width());
         model.graph.ops.push(Op::Feed { port: 0, output: input });
         let output = match subject {
@@ -131,14 +133,17 @@ impl Model {
         let run = |spans: &Vec<(Range<usize>, Vec<f32>)>| {
             let mut step = Step::default();
             for (index, (positions, numbers)) in spans.iter().cloned().enumerate() {
-                let pages = (0..positions.end.div_ceil(PAGE_TOKENS)).rev();
+                let pages = (0..self.chunk_of.unwrap_or(positions.end).div_ceil(PAGE_TOKENS)).rev();
                 let lease = Lease {
                     first: 0,
                     pages: pages.map(|page| PageId((index * SEQUENCE_PAGES + page) as u32)).collect(),
                 };
                 step.feeds.push(Feed { port: 0, first_row: step.tokens.len(), numbers });
                 step.tokens.extend(positions.clone().map(|_| TokenId(0)));
-                step.spans.push(Span::new(positions, vec![lease; self.graph.pools.len()]));
+                step.spans.push(Span {
+                    chunk_of: self.chunk_of,
+                    ..Span::new(positions, vec![lease; self.graph.pools.len()])
+                });
             }
             let ticket = self.backend.submit(program.id, &step).unwrap();
             block_on(self.backend.read(ticket)).unwrap().taps.remove(0)
@@ -170,6 +175,20 @@ fn rows_are_close_to_the_reference_and_equal_in_any_batch_on_any_number_of_threa
             );
             assert!(Model::on_cpu(kernels, 3, subject).run_all(LENGTHS.len()) == alone, "{subject:?} on {kernels:?}");
         }
+    }
+}
+
+#[test]
+fn a_chunk_of_a_sequence_gets_the_bits_that_the_whole_does() {
+    const LENGTH: usize = 270;
+    for (subject, kernels) in subjects().flat_map(|subject| Kernels::available().map(move |it| (subject, it))) {
+        let rows = subject.rows(LENGTH);
+        let width = subject.input_width();
+        // The first step fills the cache.
+        let steps = [0..LENGTH, 0..1, 1..100, 100..LENGTH]
+            .map(|chunk| vec![(chunk.clone(), rows[chunk.start * width..chunk.end * width].to_vec())]);
+        let found = Model { chunk_of: Some(LENGTH), ..Model::on_cpu(kernels, 2, subject) }.run(&steps);
+        assert!(found[1..].concat() == found[0], "{subject:?} on {kernels:?}");
     }
 }
 

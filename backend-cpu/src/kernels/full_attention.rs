@@ -75,7 +75,7 @@ impl FullAttention {
         let output = Disjoint::new(output);
         let mut first_row = 0;
         for span in &step.spans {
-            let tokens = span.positions.end;
+            let tokens = span.keys_end();
             let pages = span.leases[cache.shape.pool.0].slice(pages_of(0..tokens));
             let head_blocks = tokens.div_ceil(BLOCK_TOKENS);
             let count = cache.shape.kv_heads * head_blocks;
