@@ -25,6 +25,7 @@ PICTURES = Path("tests/checkpoints")
 # Longer than any side's threads spin after their work, which would slow the next side.
 PAUSE_SECONDS = 0.5
 ANSWER_TOKENS = 8
+CLOSE_RATIO = 1.3
 
 
 class Reply(NamedTuple):
@@ -111,8 +112,9 @@ def race(sides: dict[str, dict[str, Ask]], chat: Chat, rounds: int) -> dict[str,
         return elapsed
 
     def fastest(side: str) -> str:
-        """Leaves it warm. The two that lead in a cold run get another."""
-        leaders = sorted(sides[side], key=lambda setting: seconds(side, setting))[:2]
+        """Leaves it warm. Settings that are close in a cold run get another."""
+        cold = {setting: seconds(side, setting) for setting in sides[side]}
+        leaders = [setting for setting in cold if cold[setting] <= CLOSE_RATIO * min(cold.values())]
         return leaders[0] if len(leaders) == 1 else min(leaders, key=lambda setting: seconds(side, setting))
 
     chosen = {side: fastest(side) for side in sides}

@@ -114,7 +114,7 @@ fn rows(found: &Value) -> Result<Vec<Row>> {
             ensure!(has_same_tiles, "{peer} cut other tiles: its prompt has {their_tokens} tokens, not {our_tokens}");
             let share = median(&ours.seconds) / median(&theirs.seconds);
             let cells = [
-                format!("{}, first token after {our_tokens}", side.replace("halfbyte", "SmolVLM-256M")),
+                format!("{}, {our_tokens}-token prompt, time to first token", side.replace("halfbyte", "SmolVLM-256M")),
                 ours.figure(),
                 format!("{} {}", theirs.name, theirs.figure()),
                 format!("{:.0}% of it", 100.0 * share),
