@@ -21,7 +21,7 @@ pub struct LoadOptions {
     pub session_len: Option<NonZeroUsize>,
     /// Rounds a dense model's layers as they load.
     pub quantize: Option<Quantize>,
-    /// Rounds a dense vision tower to int8 as it loads, which halves its memory and speeds it up on a CPU.
+    /// Rounds a dense vision tower to int8 as it loads, which halves its memory, and speeds it up on a CPU with VNNI.
     pub int8_vision: bool,
     /// The most pixels that the model sees of an image. By default its own limit, or as many as memory allows.
     pub max_pixels: Option<NonZeroUsize>,

@@ -131,11 +131,11 @@ fn the_limit_on_pixels_comes_down_to_what_memory_and_the_context_hold() {
         pollster::block_on(plan.compile(open_backend(&cpu()).unwrap().0, Workload::default(), host)).unwrap().summary
     };
     let long = Host { context: Some(20_000), ..Host::default() };
-    // A token has four patches, each with 3.7 kB in the tower's stores and cache, and a quarter of 700 MB holds 11,700.
+    // A token has four patches, each with 4.4 kB in the tower's stores and caches, and a quarter of 700 MB holds 10,000.
     for (host, tokens, reason) in [
         (long.clone(), 16_384..16_385, None),
         (Host { max_pixels: Some(100 * CELL), ..long.clone() }, 100..101, None),
-        (Host { free_bytes: Some(700_000_000), ..long }, 11_500..12_000, Some("the vision tower would take 243 MB")),
+        (Host { free_bytes: Some(700_000_000), ..long }, 9_900..10_100, Some("the vision tower would take 285 MB")),
         (Host::default(), 2048..2049, Some("would fill the context of 4096 tokens")),
     ] {
         let model = load(host);

@@ -31,7 +31,7 @@ export interface LoadOptions extends DeviceOptions {
   contextLength?: number;
   /** Rounds a dense model's layers as they load. A quantized model needs none. */
   quantize?: "int4" | "int8";
-  /** Rounds a dense vision tower as it loads, which halves its memory and speeds it up on the CPU. */
+  /** Rounds a dense vision tower as it loads, which halves its memory. */
   quantizeVision?: "int8";
   /** Larger images are scaled down to this many pixels. By default the model's own limit, or as many as fit. */
   maxPixels?: number;

@@ -82,7 +82,7 @@ pub struct LoadFlags {
     /// Round a dense model as it loads
     #[arg(long, value_name = "TO", ignore_case = true)]
     quantize: Option<Rounding>,
-    /// Round a dense vision tower as it loads, to read images faster on a CPU
+    /// Round a dense vision tower as it loads, to halve its memory
     #[arg(long, value_name = "TO", value_parser = ["int8"], ignore_case = true)]
     quantize_vision: Option<String>,
     /// Scale larger images down to this many pixels [default: the model's own limit]

@@ -33,7 +33,9 @@ pub trait Backend: Executor {
     /// The memory that a program would take beside its weights. Pools and slots do not count, and `limits` may have
     /// none yet.
     fn memory_needs(&self, graph: &Graph, _weights: &[WeightSpec], limits: &Limits) -> Result<MemoryNeeds> {
-        let pools = PoolNeeds::of_graph(graph, |cache| Ok(cache.bytes_per_token()), None)?;
+        // Attention that rounds keys and values keeps a copy of them.
+        let copies = 1 + u64::from(graph.allows_rounding);
+        let pools = PoolNeeds::of_graph(graph, |cache| Ok(copies * cache.bytes_per_token()), None)?;
         // A tower has no logits. It takes its values, and at most as much again for the copies that kernels read.
         let value_bytes =
             graph.values.iter().map(|value| (limits.height(value.rows) * value.width * size_of::<f32>()) as u64);

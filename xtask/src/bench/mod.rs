@@ -19,6 +19,7 @@ mod sampling;
 mod server;
 mod speculation;
 mod story;
+mod tower_memory;
 mod vision;
 mod webgpu;
 
@@ -73,7 +74,10 @@ impl Part {
         match self {
             Self::Cpu => cpu::measure(binary, &Peer::download()?, threads, rounds),
             Self::Families => families::measure(binary, &Peer::download()?, threads, rounds),
-            Self::Vision => vision::measure(binary, &Peer::download()?, threads, rounds),
+            Self::Vision => {
+                let race = vision::measure(binary, &Peer::download()?, threads, rounds)?;
+                Ok(race.into_iter().chain([tower_memory::measure(binary, threads)?]).collect())
+            }
             Self::Adapters => adapters::measure(binary, &Peer::download()?, threads, rounds),
             Self::Draft => speculation::draft_model(binary, threads, rounds),
             Self::Sampling => sampling::measure(binary, &Peer::download()?, threads, rounds),

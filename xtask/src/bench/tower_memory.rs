@@ -13,7 +13,8 @@ const MAX_RATIO: f64 = 10.0;
 
 pub fn measure(binary: &Path, threads: usize) -> Result<Row> {
     let mut script = command(python_tools()?.join("python"), "xtask/python/tower_memory.py");
-    let [small, large]: [f64; 2] = serde_json::from_str(&script.arg(binary).arg(threads.to_string()).args(SIZES).read()?)?;
+    let [small, large]: [f64; 2] =
+        serde_json::from_str(&script.arg(binary).arg(threads.to_string()).args(SIZES).read()?)?;
     let cells = [
         "Qwen2.5-VL-3B's tower, memory for ten times the pixels".into(),
         format!("{:.0} MB at {}", large / 1e6, SIZES[1]),
