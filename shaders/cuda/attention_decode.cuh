@@ -248,6 +248,8 @@ KERNEL(THREADS, BLOCKS_PER_SM) attention_decode(const Attention op) {
     const u32 warp = uniform_warp();
     const u32 lane = threadIdx.x % 32;
     const Work task(op);
+    // ptxas moves no load of the task down past this, where it would cost a round trip of its own.
+    __syncwarp();
     // At heads of 128 before sm_90, leaving here would make ptxas load the task in two round trips.
     constexpr bool LEAVES_EARLY = DIM != 128 || __CUDA_ARCH__ >= 900;
     if (LEAVES_EARLY && task.rows == 0) return wait_for_previous_kernel();

@@ -32,7 +32,7 @@ def tokens(server, messages, **fields):
 def test_pixels_may_be_bounded_inside_a_part_beside_it_or_for_the_whole_request(qwen):
     beside = [{"role": "user", "content": [{**part(PHOTO), "max_pixels": 100 * CELL}, about()[0]["content"][0]]}]
     for_all = {"mm_processor_kwargs": {"max_pixels": 100 * CELL}}
-    assert tokens(qwen, about(PHOTO)) == 5 * 3
+    assert tokens(qwen, about(PHOTO)) == tokens(qwen, about(PHOTO), mm_processor_kwargs=[]) == 5 * 3
     assert tokens(qwen, about(PHOTO, max_pixels=100 * CELL)) == 12 * 8
     assert tokens(qwen, beside) == tokens(qwen, about(PHOTO), **for_all) == 12 * 8
     assert tokens(qwen, about(PHOTO, max_pixels=7 * CELL), **for_all) == 3 * 2

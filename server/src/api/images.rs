@@ -55,7 +55,12 @@ pub fn take_options(fields: &mut Fields) -> ApiResult<ImageOptions> {
 
 /// Gives `images` the options in vLLM's `mm_processor_kwargs`, where they have none of their own.
 pub fn take_request_options(fields: &mut Fields, images: &mut [ImageSource]) -> ApiResult<()> {
-    let Some(mut settings) = fields.child("mm_processor_kwargs")? else { return Ok(()) };
+    const NAME: &str = "mm_processor_kwargs";
+    // Anything but an object is left to be refused with the unsupported fields, unless it is empty.
+    if !fields.peek(NAME).is_some_and(serde_json::Value::is_object) {
+        return Ok(());
+    }
+    let mut settings = fields.required_child(NAME)?;
     let options = take_options(&mut settings)?;
     settings.refuse_others("min_pixels, max_pixels, max_dynamic_patch and detail")?;
     images.iter_mut().for_each(|image| image.options = image.options.or(options));
