@@ -1,8 +1,9 @@
 //! Identifies a conversion, so that only the same one resumes in a folder.
 
+mod version_1;
+
 use halfbyte_core::Result;
 use halfbyte_core::checkpoint::read_documents;
-use halfbyte_core::models::{Config, DenseMlp};
 use pollster::block_on;
 use ring::digest::{Context, SHA256};
 use serde_json::{Value, json};
@@ -29,11 +30,14 @@ pub fn fingerprints(job: &Job, listener: Listener) -> Result<Vec<String>> {
         // The file's content counts, and not its path.
         calibration.source = TextSource::File(Default::default());
     }
-    let [mut whole, mut sampled] = [settings_text(job, &scheme)?, version_1_text(job, &scheme)].map(|text| {
-        let mut hash = start.clone();
-        hash.update(text.as_bytes());
-        hash
-    });
+    let documents = block_on(read_documents(job.folder.source(), &["config.json"]))?;
+    let config: Value = documents.get("config.json").map(|document| document.json()).transpose()?.unwrap_or_default();
+    let [mut whole, mut sampled] =
+        [settings_text(job, &scheme, &config), version_1::text(job, &scheme, &config)].map(|text| {
+            let mut hash = start.clone();
+            hash.update(text.as_bytes());
+            hash
+        });
     let tensors = job.tensors.sorted();
     for (done, tensor) in tensors.iter().enumerate() {
         listener(Progress::Step { task: "reading", done, total: tensors.len() });
@@ -54,9 +58,7 @@ pub fn fingerprints(job: &Job, listener: Listener) -> Result<Vec<String>> {
 }
 
 /// The options and `config.json`, whatever its spacing or order. No type of ours shapes it, so those are free to change.
-fn settings_text(job: &Job, scheme: &Scheme) -> Result<String> {
-    let documents = block_on(read_documents(job.folder.source(), &["config.json"]))?;
-    let config = documents.get("config.json").map(|document| document.json::<Value>()).transpose()?;
+fn settings_text(job: &Job, scheme: &Scheme, config: &Value) -> String {
     let scheme = match scheme {
         Scheme::Int8 => json!("int8"),
         Scheme::Awq { group, symmetric, calibration } => {
@@ -76,41 +78,5 @@ fn settings_text(job: &Job, scheme: &Scheme) -> Result<String> {
         settings["max_shard_size"] = size.into();
     }
     settings.sort_all_objects();
-    Ok(settings.to_string())
-}
-
-/// Format 1 hashed `Debug` text, with a flat `Config` for a model whose layers were all alike. `tests/release` fails if
-/// a change to any type that is printed here strands such a conversion.
-fn version_1_text(job: &Job, scheme: &Scheme) -> String {
-    let config @ Config { architecture, names, vocabulary, hidden, epsilon, float, chat, vision, .. } = job.config();
-    let first = &config.layers[0];
-    let Some((attention, DenseMlp { intermediate, bias: mlp_bias, .. })) = first.attention().zip(first.dense_mlp())
-    else {
-        return String::new();
-    };
-    let flat = std::fmt::from_fn(|out| {
-        out.debug_struct("Config")
-            .field("architecture", architecture)
-            .field("names", names)
-            .field("vocabulary", vocabulary)
-            .field("hidden", hidden)
-            .field("intermediate", intermediate)
-            .field("layers", &config.layers.len())
-            .field("heads", &attention.heads)
-            .field("kv_heads", &attention.kv_heads)
-            .field("head_dim", &attention.head_dim)
-            .field("epsilon", epsilon)
-            .field("tied", &job.folder.checkpoint.config.tied)
-            .field("qkv_bias", &attention.qkv_bias)
-            .field("output_bias", &attention.output_bias)
-            .field("mlp_bias", mlp_bias)
-            .field("qk_norm", &attention.qk_norm)
-            .field("rope", &attention.rope)
-            .field("sliding_window", &config.sliding_window())
-            .field("float", float)
-            .field("chat", chat)
-            .field("vision", vision)
-            .finish()
-    });
-    format!("0.1.0 {scheme:?} {} {flat:?}", job.settings.seed)
+    settings.to_string()
 }
