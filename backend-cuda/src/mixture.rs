@@ -3,7 +3,7 @@
 use halfbyte_core::graph::{self, Graph};
 use halfbyte_core::weights::WeightSpec;
 
-use crate::parameters::K_BLOCK;
+use crate::parameters::{K_BLOCK, f32_row_bytes};
 
 // These follow the kernels.
 const ASSIGNMENT_BYTES: usize = 16;
@@ -59,7 +59,7 @@ impl Mixture {
             lists: take(self.experts * max_rows * size_of::<u32>()),
             groups: take(self.max_groups(max_rows, SMALL_GROUPS.1) * GROUP_BYTES),
             activations: take(sorted_rows * self.channels.next_multiple_of(K_BLOCK) * size_of::<half::f16>()),
-            results: take(sorted_rows * self.hidden.next_multiple_of(K_BLOCK) * size_of::<f32>()),
+            results: take(sorted_rows * f32_row_bytes(self.hidden)),
             end,
         }
     }

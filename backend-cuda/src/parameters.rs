@@ -35,6 +35,11 @@ impl Matrix {
     }
 }
 
+/// A row of a value in f32, padded to whole k-blocks.
+pub fn f32_row_bytes(width: usize) -> usize {
+    width.next_multiple_of(K_BLOCK) * size_of::<f32>()
+}
+
 /// A vector of f32, padded so that kernels may read a k-block, or an n-tile, past its last number.
 pub fn vector_bytes(length: usize) -> usize {
     (length + N_TILE).next_multiple_of(K_BLOCK) * size_of::<f32>()

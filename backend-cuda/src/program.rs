@@ -17,12 +17,13 @@ use crate::chunks::Chunks;
 use crate::driver::{Buffer, Gpu};
 use crate::lower::{Command, Lowering};
 use crate::needs;
+use crate::parameters::f32_row_bytes;
 use crate::profiler::Profiler;
 use crate::replay::{Bucket, Captured, is_plain_decode};
 use crate::transfer::{Sizes, Staging};
 use crate::values::outputs_every_row;
 use crate::weight::Weight;
-use crate::workspace::{Workspace, f32_row_bytes};
+use crate::workspace::Workspace;
 
 type Weights = HashMap<WeightId, Weight>;
 

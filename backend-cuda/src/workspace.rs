@@ -16,7 +16,7 @@ use crate::driver::{Buffer, Gpu, mapped_bytes};
 use crate::encoder::StepEncoder;
 use crate::kv_cache::kv_bytes_per_token;
 use crate::mixture::Mixture;
-use crate::parameters::K_BLOCK;
+use crate::parameters::f32_row_bytes;
 use crate::values::{aliases, half_values};
 
 /// Every buffer but the caches and the slots: first as sizes, so that they can be added up before any is taken, then as memory.
@@ -133,10 +133,6 @@ impl Workspace {
             encoder: encoder(gpu, graph, limits),
         })
     }
-}
-
-pub fn f32_row_bytes(width: usize) -> usize {
-    width.next_multiple_of(K_BLOCK) * size_of::<f32>()
 }
 
 /// In a step, with those that pad it.

@@ -7,7 +7,7 @@ use crate::isa::{Isa, MAX_LANES};
 use crate::pool::{Disjoint, Pool};
 
 /// The numbers that a thread claims at a time. Fewer are quicker done than handed over.
-const GRAIN_NUMBERS: usize = 1 << 14;
+pub(super) const GRAIN_NUMBERS: usize = 1 << 14;
 
 /// Rows of f32 that start on cache lines and end in zeros up to a whole vector.
 #[derive(Default)]

@@ -12,7 +12,7 @@
 
 use halfbyte_core::weights::WeightSpec;
 
-use super::activations::grown;
+use super::activations::{GRAIN_NUMBERS, grown};
 use super::dense::Dense;
 use super::math::{load_some, sum_of_squares};
 use super::matmul::{Columns, Epilogue, Grouped, Matmul, matmul};
@@ -30,8 +30,6 @@ const K_BLOCK_WORDS: usize = K_BLOCK / SHORTS;
 pub const FULL_LENGTH: f32 = i16::MAX as f32;
 /// Below this, squares underflow and a length is not to be trusted.
 const MIN_LENGTH: f32 = 1e-15;
-/// The numbers that a thread claims at a time.
-const GRAIN_NUMBERS: usize = 1 << 14;
 
 /// The words that hold a row, which ends in zeros up to a whole vector of them.
 fn words_of(inputs: usize) -> usize {

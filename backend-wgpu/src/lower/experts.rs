@@ -23,7 +23,7 @@ impl Lowering<'_> {
         let [results, channels, choices, routes] = &workspace.scratch;
         let Value { rows, width } = self.graph.values[op.input.0];
         let [gemv_routes, _] = Routes::of(op);
-        let gemm_list = gemv_routes.words(self.tallest(rows));
+        let gemm_list = gemv_routes.words(self.limits.height(rows));
         let parameters = Experts {
             height: (rows == Rows::Outputs).into(),
             experts: op.experts as u32,

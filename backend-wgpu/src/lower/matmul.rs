@@ -93,7 +93,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn matmul(&mut self, matrix: &Matrix, op: &Matmul<'_>) -> Result<()> {
-        let tallest = self.tallest(op.rows);
+        let tallest = self.limits.height(op.rows);
         for regime in self.regimes(matrix, op).iter().filter(|regime| *regime.heights.start() <= tallest) {
             for (layout, weights) in &matrix.pieces {
                 self.multiply(regime, matrix.format, *layout, weights, op)?;

@@ -12,7 +12,7 @@ use std::collections::HashMap;
 
 use halfbyte_core::Result;
 use halfbyte_core::backend::{Limits, unallocated};
-use halfbyte_core::graph::{Graph, Norm, Op, Rows, ValueId};
+use halfbyte_core::graph::{Graph, Norm, Op, ValueId};
 use halfbyte_core::weights::WeightId;
 
 use crate::gpu::Buffer;
@@ -111,10 +111,6 @@ impl<'a> Lowering<'a> {
 
     fn value(&self, value: ValueId) -> &'a Buffer {
         &self.workspace.values[value.0]
-    }
-
-    fn tallest(&self, rows: Rows) -> usize {
-        self.limits.height(rows)
     }
 
     /// Every kernel takes the step first.

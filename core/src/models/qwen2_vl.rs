@@ -6,7 +6,7 @@
 
 use super::config::Config;
 use super::names::{Names, Qkv};
-use super::sizes::MAX_WIDTH;
+use super::sizes::{MAX_MERGE, MAX_WIDTH};
 use super::vit::{Activation, Builder, LayerNames, NormKind, PatchOrder, Shape, Tower, Vision, Vit, table};
 use super::{qwen2, qwen3};
 use crate::Result;
@@ -14,7 +14,6 @@ use crate::checkpoint::{Fields, RopeConfig};
 use crate::graph::{Axis, ValueId};
 use crate::image::{Layout, Markup, Placement, Tiling};
 
-const MAX_MERGE: usize = 8;
 const MAX_FRAMES: usize = 8;
 /// Cells along a window's side.
 const MAX_WINDOW: usize = 16;

@@ -8,6 +8,8 @@ pub const MAX_HEADS: usize = 1 << 10;
 pub const MAX_HEAD_DIM: usize = 1 << 10;
 pub const MAX_WIDTH: usize = 1 << 20;
 pub const MAX_VOCABULARY: usize = 1 << 22;
+/// Patches along the side of the cell that becomes one token.
+pub const MAX_MERGE: usize = 8;
 
 /// Rope rotates pairs, so a head's size must be even.
 pub fn checked_head_dim(fields: &Fields, head_dim: usize) -> Result<usize> {

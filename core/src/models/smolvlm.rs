@@ -3,13 +3,12 @@
 use super::config::Config;
 use super::llama;
 use super::names::{Names, Qkv};
-use super::sizes::MAX_WIDTH;
+use super::sizes::{MAX_MERGE, MAX_WIDTH};
 use super::vit::{Activation, Builder, LayerNames, NormKind, PatchOrder, Shape, Tower, Vision, Vit, table};
 use crate::Result;
 use crate::checkpoint::{Fields, Part};
 use crate::image::{Filter, Layout, Markup, Placement, Tiling};
 
-const MAX_MERGE: usize = 8;
 /// Tiles along an image's longer side, if the processor's settings do not say.
 const USUAL_TILES: usize = 4;
 

@@ -12,14 +12,9 @@ pub fn regrid(rows: &[f32], width: usize, side: usize) -> Vec<f32> {
             ((at as usize).min(stored - 1), crate::image::cubic(SHARPNESS.into(), distance.into()) as f32)
         })
     };
-    let mut resampled = vec![0.0; side * side * width];
-    for (place, row) in resampled.chunks_mut(width).enumerate() {
-        for ((y, down), (x, across)) in taps(place / side).into_iter().flat_map(|y| taps(place % side).map(|x| (y, x)))
-        {
-            row.iter_mut()
-                .zip(&rows[(y * stored + x) * width..])
-                .for_each(|(sum, number)| *sum += down * across * number);
-        }
+    let mut resampled = Vec::with_capacity(side * side * width);
+    for place in 0..side * side {
+        push_blend(rows, width, [taps(place / side), taps(place % side)], &mut resampled);
     }
     resampled
 }
@@ -32,10 +27,16 @@ pub fn interpolate(rows: &[f32], width: usize, grid: [usize; 2], patch: usize, n
         let before = centre as usize;
         [(before, 1.0 - centre.fract()), ((before + 1).min(stored - 1), centre.fract())]
     };
+    push_blend(rows, width, [taps(patch / grid[0], grid[1]), taps(patch % grid[0], grid[0])], numbers);
+}
+
+/// Adds one row to `numbers`: the weighted sum of a square grid's, by their places and weights down and across.
+fn push_blend<const N: usize>(rows: &[f32], width: usize, taps: [[(usize, f32); N]; 2], numbers: &mut Vec<f32>) {
+    let stored = (rows.len() / width).isqrt();
     let start = numbers.len();
     numbers.resize(start + width, 0.0);
-    for (y, down) in taps(patch / grid[0], grid[1]) {
-        for (x, across) in taps(patch % grid[0], grid[0]) {
+    for (y, down) in taps[0] {
+        for (x, across) in taps[1] {
             let terms = &rows[(y * stored + x) * width..];
             numbers[start..].iter_mut().zip(terms).for_each(|(sum, term)| *sum += down * across * term);
         }
