@@ -28,18 +28,25 @@ fn strip_wgsl(out: &Path) -> std::io::Result<()> {
 
 #[cfg(feature = "ptx")]
 fn compress_ptx(out: &Path) -> Result<(), Box<dyn std::error::Error>> {
-    use std::fmt::Write;
+    use std::fmt::Write as _;
+    use std::io::Write as _;
+
+    use lzma_rust2::{LzmaOptions, LzmaWriter};
 
     println!("cargo::rerun-if-changed=ptx");
-    // The fastest level is for debug builds, which run this after every change to a kernel.
-    let level = if std::env::var("PROFILE")? == "release" { 9 } else { 1 };
+    // The fastest preset is for debug builds, which run this after every change to a kernel.
+    let preset = if std::env::var("PROFILE")? == "release" { 6 } else { 0 };
+    // Unrolled loops repeat from further back than deflate's 32 KB, but no module is longer than this.
+    let options = LzmaOptions { dict_size: 1 << 19, pb: 0, ..LzmaOptions::with_preset(preset) };
     let mut files: Vec<_> = fs::read_dir("ptx")?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<_>>()?;
     files.sort();
     let mut table = String::new();
     for file in files {
         let stem = file.file_stem().unwrap_or_default().to_string_lossy();
         let (module, target) = stem.split_once(".sm").ok_or("a PTX file is not named MODULE.smNN.ptx")?;
-        fs::write(out.join(&*stem), miniz_oxide::deflate::compress_to_vec(&fs::read(&file)?, level))?;
+        let mut packer = LzmaWriter::new_use_header(Vec::new(), &options, None)?;
+        packer.write_all(&fs::read(&file)?)?;
+        fs::write(out.join(&*stem), packer.finish()?)?;
         writeln!(table, r#"("{module}", {target}, include_bytes!("{stem}")),"#)?;
     }
     Ok(fs::write(out.join("modules.rs"), format!("&[{table}]"))?)
