@@ -1,5 +1,6 @@
 //! Everything that the user sees. Unlike `println!`, nothing here panics when a stream is closed.
 
+use std::cell::OnceCell;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::sync::OnceLock;
@@ -22,7 +23,34 @@ pub enum Style {
     Json,
 }
 
+/// What would go to standard error, for a program that shows it in its own way.
+#[derive(Clone, Copy)]
+pub enum Output<'a> {
+    /// A line on how the model runs.
+    Log(&'a str),
+    /// A line on a choice made on the user's behalf.
+    Notice(&'a str),
+    /// The task of this name has done so much, of so much.
+    Progress(&'a str, u64, u64),
+}
+
+type Listener = Box<dyn Fn(Output<'_>)>;
+
 static STYLE: OnceLock<Style> = OnceLock::new();
+
+thread_local! {
+    static LISTENER: OnceCell<Listener> = const { OnceCell::new() };
+}
+
+/// From now on, this thread's log, notices and progress go to `listener`, and are not written.
+pub fn divert(listener: impl Fn(Output<'_>) + 'static) {
+    LISTENER.with(|place| place.set(Box::new(listener)).ok());
+}
+
+/// Gives `output` to this thread's listener, and returns whether there is one.
+pub fn offer(output: Output<'_>) -> bool {
+    LISTENER.with(|place| place.get().map(|listener| listener(output)).is_some())
+}
 
 /// A command calls this once, before it writes anything.
 pub fn set_style(style: Style) {
@@ -54,11 +82,17 @@ pub fn tell(line: impl Display) {
 }
 
 pub fn log(line: impl Display) {
-    write_message("info", "", line);
+    let line = line.to_string();
+    if !offer(Output::Log(&line)) {
+        write_message("info", "", line);
+    }
 }
 
 pub fn notice(line: impl Display) {
-    write_message("warning", "note: ", line);
+    let line = line.to_string();
+    if !offer(Output::Notice(&line)) {
+        write_message("warning", "note: ", line);
+    }
 }
 
 /// Writes an error with its causes.
@@ -135,6 +169,7 @@ pub fn describe(summary: &Summary) {
 pub fn reporter() -> impl FnMut(Report<'_>) {
     let mut current: Option<(String, ProgressBar)> = None;
     move |report| match report {
+        Report::Progress { file, done, total } if offer(Output::Progress(file, done, total)) => {}
         Report::Progress { file, done, total } => {
             current.take_if(|(name, _)| name != file);
             let (_, bar) = current.get_or_insert_with(|| (file.to_owned(), download_bar(file, done, total)));

@@ -1,7 +1,8 @@
 //! An embedding model: texts in, vectors out.
 
 use std::collections::VecDeque;
-use std::sync::mpsc::{Receiver, channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
+use std::time::Duration;
 
 use halfbyte_core::chat::Problem;
 use halfbyte_core::checkpoint::EmbeddingConfig;
@@ -14,6 +15,7 @@ use crate::reply::public_error;
 
 /// The least length that a vector is divided by, as in PyTorch's `normalize`.
 const MIN_LENGTH: f64 = 1e-12;
+const REPORT_INTERVAL: Duration = Duration::from_millis(100);
 
 /// How [`Model::embed`] makes its vectors. Start from `default()`, and set what you need.
 #[derive(Clone, Debug, Default)]
@@ -50,8 +52,20 @@ impl Model {
     /// # Ok::<(), halfbyte::Error>(())
     /// ```
     pub fn embed(&self, texts: &[impl AsRef<str>], options: &EmbedOptions) -> Result<Vec<Vec<f32>>> {
+        self.embed_reporting(texts, options, &|_| {})
+    }
+
+    /// Like [`Self::embed`], and tells `report` how many texts are done, at least ten times a second.
+    #[doc(hidden)]
+    pub fn embed_reporting(
+        &self,
+        texts: &[impl AsRef<str>],
+        options: &EmbedOptions,
+        report: &dyn Fn(usize),
+    ) -> Result<Vec<Vec<f32>>> {
         let embedder = Embedder::new(self, options)?;
         let request = |(index, text): (usize, &str)| {
+            report(0);
             let request = embedder.encode(text).map_err(Problem::from).and_then(|tokens| embedder.request(tokens));
             request.map_err(|problem| Error::Request(format!("text {index}: {}", public_error(problem))))
         };
@@ -68,7 +82,9 @@ impl Model {
                 running.push_back(Running::start(self, request)?);
             }
             let Some(oldest) = running.pop_front() else { return Ok(vectors) };
-            vectors.push(embedder.shape.apply(oldest.wait()?));
+            let vector = oldest.wait(|| report(vectors.len()))?;
+            vectors.push(embedder.shape.apply(vector));
+            report(vectors.len());
         }
     }
 }
@@ -157,12 +173,13 @@ impl Running {
         Ok(Self { _guard: CancelOnDrop(handle), events })
     }
 
-    fn wait(self) -> Result<Vec<f32>> {
+    fn wait(self, meanwhile: impl Fn()) -> Result<Vec<f32>> {
         loop {
-            match self.events.recv().ok().flatten().ok_or_else(stopped)? {
-                Event::Embedding(vector) => return Ok(vector),
-                Event::Failed(error) => return Err(error),
-                _ => {}
+            match self.events.recv_timeout(REPORT_INTERVAL) {
+                Ok(Some(Event::Embedding(vector))) => return Ok(vector),
+                Ok(Some(Event::Failed(error))) => return Err(error),
+                Ok(Some(_)) | Err(RecvTimeoutError::Timeout) => meanwhile(),
+                Ok(None) | Err(RecvTimeoutError::Disconnected) => return Err(stopped()),
             }
         }
     }

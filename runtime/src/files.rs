@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use halfbyte_core::checkpoint::Source;
 use halfbyte_core::{Error, Pending, Result, ready};
@@ -13,17 +15,22 @@ use halfbyte_core::{Error, Pending, Result, ready};
 pub struct Files {
     pub(crate) path: PathBuf,
     name: String,
+    /// Once this is set, every read fails.
+    pub(crate) interrupted: Arc<AtomicBool>,
 }
 
 impl Files {
     /// Reads nothing yet.
     pub fn new(path: &Path) -> Self {
         let path = path.components().as_path().to_owned();
-        Self { name: path.display().to_string(), path }
+        Self { name: path.display().to_string(), path, interrupted: Arc::default() }
     }
 
     fn read_all(&self, file: &str, starts: impl ExactSizeIterator<Item = u64>, length: u64) -> Result<Vec<u8>> {
         let read = || {
+            if self.interrupted.load(Ordering::Relaxed) {
+                return Err(io::Error::other("the load was interrupted"));
+            }
             let mut opened = File::open(self.path.join(file))?;
             let mut bytes = Vec::with_capacity(starts.len() * length as usize);
             for start in starts {

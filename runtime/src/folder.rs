@@ -1,6 +1,8 @@
 //! Turns what the user typed into a folder on disk.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use halfbyte_core::chat::Prompter;
 use halfbyte_core::checkpoint::{Document, EmbeddingConfig, Source, read_documents};
@@ -111,6 +113,12 @@ impl Folder {
         self
     }
 
+    /// Has a load of this folder end in an error soon after `flag` is set.
+    pub fn interruptible(mut self, flag: Arc<AtomicBool>) -> Self {
+        self.files.interrupted = flag;
+        self
+    }
+
     /// Where the folder is.
     pub fn path(&self) -> &Path {
         &self.files.path
@@ -144,4 +152,15 @@ fn all_documents() -> Vec<&'static str> {
 /// Shells leave `~` alone inside quotes, and programs that call the library have no shell.
 pub fn expand_home(path: &Path) -> PathBuf {
     shellexpand::path::tilde_with_context(path, std::env::home_dir).into_owned()
+}
+
+#[test]
+fn an_interrupted_load_reads_no_more() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/checkpoints/qwen2-awq");
+    let flag = Arc::new(AtomicBool::new(false));
+    let folder = Folder::at(path.into(), Fetch::Everything).unwrap().interruptible(Arc::clone(&flag));
+    let read = || block_on(folder.clone().source().read("model.safetensors", 0..8));
+    assert!(read().is_ok());
+    flag.store(true, std::sync::atomic::Ordering::Relaxed);
+    assert!(read().unwrap_err().to_string().contains("interrupted"));
 }

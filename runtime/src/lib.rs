@@ -67,7 +67,7 @@ pub mod internal {
     pub use crate::hub::DatasetFile;
     pub use crate::hub::{HubCache, fetch_media};
     pub use crate::loader::{compile, compile_on, download_drafter, free_memory, load_plan, shards};
-    pub use crate::model::{check_grammar, encode_chat};
+    pub use crate::model::{Prepared, check_grammar, encode_chat};
     pub use halfbyte_core::load::{Compiled, Summary, Weights, Workload, readable_bytes};
     pub use halfbyte_shaders::wgsl::Variant as WgpuKernels;
 }

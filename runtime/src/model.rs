@@ -5,8 +5,9 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use halfbyte_core::chat::{
-    ChatRequest, GenerateOptions, Grammar, GrammarCompiler, Matcher, Message, Problem, Prompter,
+    Answer, ChatRequest, GenerateOptions, Grammar, GrammarCompiler, Matcher, Message, Problem, Prompter,
 };
+use halfbyte_core::image::Tile;
 use halfbyte_core::load::{Compiled, Summary, Workload};
 use halfbyte_core::{Error, Result, engine};
 
@@ -45,9 +46,19 @@ impl Prompt {
         &self.ids
     }
 
-    fn new(whole: engine::Prompt, chat: Option<String>) -> Self {
+    /// `chat` is the text of `whole`, if a template wrote it.
+    #[doc(hidden)]
+    pub fn new(whole: engine::Prompt, chat: Option<String>) -> Self {
         Self { ids: whole.tokens.iter().map(|token| token.0).collect(), whole, chat }
     }
+}
+
+/// An answer that has passed every check but its grammar's, and has not begun.
+pub struct Prepared {
+    /// What the engine will get.
+    pub sequence: engine::Request,
+    answer: Answer,
+    grammar: Option<Grammar>,
 }
 
 impl Model {
@@ -187,20 +198,39 @@ impl Model {
     /// The first half of [`Self::chat`], for a front end that measures its prompts and words its own errors.
     #[doc(hidden)]
     pub fn request_prompt(&self, request: &ChatRequest) -> Result<Prompt, Problem> {
-        render(&self.prompter, request).map(|(text, whole)| Prompt::new(whole, Some(text)))
+        self.marked_prompt(request, self.prompter.tiles(&request.messages)?)
+    }
+
+    /// [`Self::request_prompt`], for messages whose text has a mark for each image. See [`Prompter::content`].
+    #[doc(hidden)]
+    pub fn marked_prompt(&self, request: &ChatRequest, tiles: Vec<Vec<Tile>>) -> Result<Prompt, Problem> {
+        render(&self.prompter, request, tiles)
     }
 
     /// The second half, which takes a raw prompt too.
     #[doc(hidden)]
     pub fn reply(&self, prompt: Prompt, request: &ChatRequest) -> Result<Reply, Problem> {
+        self.start(self.prepare(prompt, request)?, || {})
+    }
+
+    /// All of [`Self::reply`] that the engine has no part in.
+    #[doc(hidden)]
+    pub fn prepare(&self, prompt: Prompt, request: &ChatRequest) -> Result<Prepared, Problem> {
         let (plan, grammar) = self.prompter.plan_reply(request, prompt.chat.as_deref())?;
         let (sequence, mut answer) = self.prompter.start(prompt.whole, &request.options, &self.summary)?;
         if prompt.chat.is_none() {
             answer.continue_from(&sequence.prompt);
         }
         answer.follow(&plan);
+        Ok(Prepared { sequence, answer, grammar })
+    }
+
+    /// The engine's thread calls `wake` for each event that [`Reply::advance`] can then take, so it must not block.
+    #[doc(hidden)]
+    pub fn start(&self, prepared: Prepared, wake: impl Fn() + Send + 'static) -> Result<Reply, Problem> {
+        let Prepared { sequence, answer, grammar } = prepared;
         let matcher = grammar.map(|grammar| compile_grammar(self.grammar_compiler()?, &grammar)).transpose()?;
-        Ok(Reply::start(&self.engine, sequence, answer, matcher)?)
+        Ok(Reply::start(&self.engine, sequence, answer, matcher, wake)?)
     }
 
     fn grammar_compiler(&self) -> Result<&GrammarCompiler, Problem> {
@@ -226,13 +256,11 @@ fn compile_grammar(compiler: &GrammarCompiler, grammar: &Grammar) -> Result<Matc
 
 /// [`Model::chat_prompt`], for a caller that drives an engine itself.
 pub fn encode_chat(prompter: &Prompter, messages: &[Message]) -> Result<engine::Prompt> {
-    render(prompter, &ChatRequest::new(messages.to_vec())).map(|(_, prompt)| prompt).map_err(public_error)
+    let prompt = render(prompter, &ChatRequest::new(messages.to_vec()), prompter.tiles(messages)?);
+    prompt.map(|prompt| prompt.whole).map_err(public_error)
 }
 
-/// A chat as text and as tokens.
-fn render(prompter: &Prompter, request: &ChatRequest) -> Result<(String, engine::Prompt), Problem> {
-    let tiles = prompter.tiles(&request.messages)?;
+fn render(prompter: &Prompter, request: &ChatRequest, tiles: Vec<Vec<Tile>>) -> Result<Prompt, Problem> {
     let text = prompter.render(request, chrono::Local::now().naive_local())?;
-    let prompt = prompter.encode(&text, tiles)?;
-    Ok((text, prompt))
+    Ok(Prompt::new(prompter.encode(&text, tiles)?, Some(text)))
 }

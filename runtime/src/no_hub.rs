@@ -46,7 +46,7 @@ impl HubCache {
 /// Always fails.
 pub fn fetch_media(
     _address: &str,
-    _hosts: &[String],
+    _hosts: Option<&[String]>,
     _max_bytes: usize,
     _deadline: Instant,
     _is_wanted: impl Fn() -> bool,

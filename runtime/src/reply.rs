@@ -50,11 +50,15 @@ impl Reply {
         request: Request,
         answer: Answer,
         matcher: Option<Matcher>,
+        wake: impl Fn() + Send + 'static,
     ) -> Result<Self> {
         let (listener, events) = channel();
         let request = Request { guided: matcher.is_some(), ..request };
         let submitted = Instant::now();
-        let handle = engine.submit(request, move |event| drop(listener.send((event, Instant::now()))))?;
+        let handle = engine.submit(request, move |event| {
+            listener.send((event, Instant::now())).ok();
+            wake();
+        })?;
         let mut reply = Self {
             events,
             submitted,
@@ -93,7 +97,8 @@ impl Reply {
     }
 
     /// Waits for one event, and returns the deltas that it releases.
-    fn advance(&mut self) -> Result<Vec<Delta>> {
+    #[doc(hidden)]
+    pub fn advance(&mut self) -> Result<Vec<Delta>> {
         let (Some(event), time) = self.events.recv().map_err(|_| stopped())? else {
             self.finished = true;
             return Ok(Vec::new());

@@ -198,7 +198,7 @@ def test_images_come_only_from_allowed_hosts():
             for path in ["/wide.png", "/to?/wide.png", f"/to?{host.url}/to?wide.png"]:
                 assert server.answer(about(host.url + path)) == ELLIPSE
             for url, words in [
-                (other.url, "not among the server's --allowed-media-domains"),
+                (other.url, "not among the --allowed-media-domains"),
                 (f"http://{host.name}@{other.name}/", "not among"),
                 (f"{host.url}/to?{other.url}/", "redirects to"),
                 (f"{host.url}/to?{PATH.as_uri()}", "redirects to"),

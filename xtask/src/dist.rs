@@ -1,14 +1,14 @@
-//! `cargo xtask dist`: the Linux archive and the npm tarball, in `target/dist`.
+//! `cargo xtask dist`: the Linux archive, the Python wheel and the npm tarball, in `target/dist`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::shell::{Checked, command, conda, target_folder};
+use crate::old_system::{GLIBC, OldSystem, dotted};
+use crate::shell::{Checked, command, target_folder};
+use crate::wheel;
 
-/// The newest glibc that the binary may need: that of RHEL 8 and Debian 10.
-const GLIBC: [u32; 2] = [2, 28];
 const MAX_BYTES: u64 = 32_000_000;
 /// Each shell, with the file name under which it looks for completions.
 pub const COMPLETIONS: [(&str, &str); 3] = [("bash", "halfbyte.bash"), ("zsh", "_halfbyte"), ("fish", "halfbyte.fish")];
@@ -33,6 +33,7 @@ pub fn build() -> Result<()> {
     let bytes = check_size(&binary)?;
     let glibc = check_glibc(&binary)?;
     pack(&binary)?;
+    wheel::build(&folder)?;
 
     println!("halfbyte: {:.1} MB, needing glibc {glibc}", bytes as f64 / 1e6);
     for file in fs::read_dir(&folder)? {
@@ -49,31 +50,10 @@ pub fn check_size(binary: &Path) -> Result<u64> {
     Ok(bytes)
 }
 
-/// The oldest system that the binary runs on.
-pub struct OldSystem {
-    pub root: PathBuf,
-    /// The folders of glibc, and of a libgcc that runs on it.
-    pub libraries: [PathBuf; 2],
-}
-
-impl OldSystem {
-    pub fn install() -> Result<Self> {
-        let prefix = conda("sysroot", &format!("sysroot_linux-64={} libgcc", dotted(&GLIBC)))?;
-        let root = prefix.join("x86_64-conda-linux-gnu/sysroot");
-        Ok(Self { libraries: [root.join("usr/lib64"), prefix.join("lib")], root })
-    }
-}
-
 /// Only the last link differs from a plain release build, so the two share every library that cargo has compiled.
 fn build_binary() -> Result<PathBuf> {
-    let OldSystem { root, libraries: [glibc, libgcc] } = OldSystem::install()?;
-    let root = root.display();
-    let glibc = glibc.display();
-    let libgcc = libgcc.display();
-    // gcc tries its own system's folders before a sysroot's, so they are named outright too. `-B` finds `crt1.o`.
-    let link = [format!("--sysroot={root}"), format!("-B{glibc}"), format!("-L{glibc}"), format!("-L{libgcc}")];
     command("cargo", "rustc --locked --release --package halfbyte-cli --bin halfbyte --")
-        .args(link.map(|argument| format!("-Clink-arg={argument}")))
+        .args(OldSystem::install()?.link_flags())
         .run()?;
     Ok(target_folder()?.join("release/halfbyte"))
 }
@@ -93,10 +73,6 @@ fn newest_glibc(listing: &str) -> Result<Vec<u32>> {
         numbers.with_context(|| format!("the binary needs GLIBC_{name}, which is no numbered version"))
     });
     versions.collect::<Result<Vec<_>>>()?.into_iter().max().context("readelf lists no version of glibc")
-}
-
-fn dotted(version: &[u32]) -> String {
-    version.iter().map(u32::to_string).collect::<Vec<_>>().join(".")
 }
 
 fn pack(binary: &Path) -> Result<()> {

@@ -7,9 +7,10 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use crate::dist::{self, COMPLETIONS, OldSystem};
+use crate::dist::{self, COMPLETIONS};
 use crate::listening::Listening;
-use crate::shell::{Checked, command, target_folder};
+use crate::old_system::OldSystem;
+use crate::shell::{Checked, command, copy_compiled_dependencies};
 
 const CHECKPOINT: &str = "qwen2-awq";
 
@@ -48,14 +49,6 @@ pub fn check() -> Result<()> {
     let installed = home.join("installed/bin/halfbyte");
     println!("`cargo install` makes a binary of {:.1} MB", dist::check_size(&installed)? as f64 / 1e6);
     smoke_test("from git", home, || Command::new(&installed))
-}
-
-/// Saves compiling the dependencies again. Our own crates are left out: cargo would take them for those of any commit.
-fn copy_compiled_dependencies(target: &Path) -> Result<()> {
-    fs::create_dir(target)?;
-    let parts = [target_folder()?.join("release"), target_folder()?.join("CACHEDIR.TAG")];
-    command("cp", "--archive --reflink=auto").args(parts).arg(target).run()?;
-    command("cargo", "clean --locked --release --workspace --target-dir").arg(target).run()
 }
 
 /// Requires every backend to be built in, and upstream's answer from both `run` and `serve`.

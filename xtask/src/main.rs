@@ -14,10 +14,12 @@ mod lavapipe;
 mod listening;
 mod lm_eval;
 mod mesa;
+mod old_system;
 mod package;
 mod shell;
 mod test;
 mod web;
+mod wheel;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -64,7 +66,9 @@ enum Task {
     Arm,
     /// Type-check and lint the binary for macOS and Windows
     CrossCheck,
-    /// Build the Linux archive and the npm tarball in target/dist
+    /// Build the Python wheel, install it outside the checkout, and test it there
+    Wheel,
+    /// Build the Linux archive, the Python wheel and the npm tarball in target/dist
     Dist,
     /// Install from that archive and from git, outside the checkout, then run and serve a model
     InstallCheck,
@@ -94,6 +98,7 @@ fn main() -> anyhow::Result<ExitCode> {
         Task::Web => web::build_all()?,
         Task::Arm => cross::test_arm()?,
         Task::CrossCheck => cross::check_other_systems()?,
+        Task::Wheel => wheel::test()?,
         Task::Dist => dist::build()?,
         Task::InstallCheck => install::check()?,
         Task::Demo { port } => web::demo(port)?,

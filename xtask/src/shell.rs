@@ -92,6 +92,14 @@ pub fn build_release(package: &str) -> Result<PathBuf> {
     Ok(target_folder()?.join("release"))
 }
 
+/// Saves compiling the dependencies again. Our own crates are left out: cargo would take them for those of any commit.
+pub fn copy_compiled_dependencies(target: &Path) -> Result<()> {
+    fs::create_dir(target)?;
+    let parts = [target_folder()?.join("release"), target_folder()?.join("CACHEDIR.TAG")];
+    command("cp", "--archive --reflink=auto").args(parts).arg(target).run()?;
+    command("cargo", "clean --locked --release --workspace --target-dir").arg(target).run()
+}
+
 pub fn target_folder() -> Result<PathBuf> {
     let metadata: serde_json::Value =
         serde_json::from_str(&command("cargo", "metadata --no-deps --format-version 1").read()?)?;

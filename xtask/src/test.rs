@@ -1,14 +1,14 @@
 //! `cargo xtask test`: every linter and test, or with `--quick` those that need only a Rust toolchain.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
 use crate::clients::Clients;
 use crate::cuda::{self, Simulation};
 use crate::mesa::Mesa;
-use crate::shell::{Checked, command, debian, python_tools};
-use crate::{browsers, counts, lavapipe, web};
+use crate::shell::{Checked, command, conda, debian, python_tools};
+use crate::{browsers, counts, lavapipe, web, wheel};
 
 pub const REAL_MODEL: &str = "../shared/models/smollm2-135m-awq";
 
@@ -19,7 +19,7 @@ pub fn run_quick() -> Result<()> {
     clippy()?;
     plain_tests()?;
     eprintln!(
-        "note: the CUDA, WebGPU, server, client, quantizer, browser and real-model suites need `cargo xtask test`"
+        "note: the CUDA, WebGPU, server, client, quantizer, wheel, browser and real-model suites need `cargo xtask test`"
     );
     Ok(())
 }
@@ -31,7 +31,11 @@ pub fn run_all() -> Result<()> {
         let python = python_tools()?;
         command(python.join("ruff"), "check --no-cache").run()?;
         command(python.join("ruff"), "format --no-cache --check").run()?;
-        command(python.join("mypy"), "--strict --cache-dir target/mypy xtask/python").run()?;
+        command(python.join("mypy"), "--strict --cache-dir target/mypy xtask/python")
+            .env("MYPYPATH", "python")
+            .run()?;
+        command(python.join("mypy"), "--strict --cache-dir target/mypy --python-version 3.10 python/halfbyte").run()?;
+        command(conda("actionlint", "actionlint")?.join("bin/actionlint"), "").args(workflows()?).run()?;
         cuda::ptx("check")?;
         lint_web()?;
         browsers::install_chromium()?;
@@ -68,6 +72,7 @@ pub fn run_all() -> Result<()> {
         command("npm", "test").current_dir("web").envs(environment.clone()).run()
     })?;
 
+    wheel::test()?;
     if Path::new(REAL_MODEL).exists() {
         clients.test(&simulation.binary, "real_model")?;
         // One at a time, because each uses every core.
@@ -82,6 +87,11 @@ pub fn run_all() -> Result<()> {
 pub fn run_webgpu_variants() -> Result<()> {
     let test = "test --locked --workspace --test real_models -- --ignored --nocapture webgpu_variants";
     command("cargo", test).envs(lavapipe::environment()?).run()
+}
+
+/// actionlint finds them by itself only in a git checkout.
+fn workflows() -> Result<Vec<PathBuf>> {
+    std::fs::read_dir(".github/workflows")?.map(|file| Ok(file?.path())).collect()
 }
 
 fn check_format() -> Result<()> {

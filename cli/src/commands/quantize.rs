@@ -7,10 +7,10 @@ use anyhow::{Result, ensure};
 use clap::builder::PossibleValuesParser;
 use clap::builder::TypedValueParser;
 use halfbyte::internal::{check_built_in, expand_home};
-use halfbyte_quantize::{Calibration, LICENCE_FILES, Progress, Scheme, Settings, TextSource, quantize};
+use halfbyte_quantize::{Calibration, LICENCE_FILES, Progress, Report, Scheme, Settings, TextSource, quantize};
 use indicatif::{HumanDuration, ProgressBar};
 
-use crate::console;
+use crate::console::{self, Output};
 use crate::flags::{BackendFlags, HubFlags, Usage, count};
 use crate::foreign::{ForQuantize, ForeignFlags};
 
@@ -72,6 +72,16 @@ pub struct Quantize {
 
 impl Quantize {
     pub fn execute(self) -> Result<()> {
+        let report = self.convert()?;
+        console::log(format_args!("wrote {}", self.work_dir.display()));
+        if self.json {
+            console::emit_json(&serde_json::to_value(report)?)
+        } else {
+            console::emit_table(&report.summary())
+        }
+    }
+
+    pub fn convert(&self) -> Result<Report> {
         self.foreign.check()?;
         let output = expand_home(&self.work_dir);
         let scheme = self.scheme()?;
@@ -84,19 +94,13 @@ impl Quantize {
             load: self.backend.options(),
         };
         check_built_in(&settings.load)?;
-        let model = self.model.or(self.model_dir).unwrap_or_default();
+        let model = self.model.clone().or_else(|| self.model_dir.clone()).unwrap_or_default();
         let is_hub_id = !expand_home(&model).is_dir();
         let folder = self.hub.open(model)?;
         if is_hub_id && let Err(error) = folder.fetch_also(LICENCE_FILES, &mut console::reporter()) {
             console::notice(format_args!("{error}; the result may lack the model's licence"));
         }
-        let report = quantize(&folder, settings, &mut listener())?;
-        console::log(format_args!("wrote {}", self.work_dir.display()));
-        if self.json {
-            console::emit_json(&serde_json::to_value(report)?)
-        } else {
-            console::emit_table(&report.summary())
-        }
+        Ok(quantize(&folder, settings, &mut listener())?)
     }
 
     fn scheme(&self) -> Result<Scheme> {
@@ -134,6 +138,7 @@ fn listener() -> impl FnMut(Progress<'_>) {
     let mut logged = Instant::now();
     move |progress| match progress {
         Progress::Notice(line) => bar.suspend(|| console::notice(line)),
+        Progress::Step { task, done, total } if console::offer(Output::Progress(task, done as u64, total as u64)) => {}
         Progress::Step { task, done, total } => {
             if bar.message() != task {
                 bar.finish_and_clear();

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use clap::Args;
 use halfbyte::Model;
-use halfbyte::internal::{Feature, Workload};
+use halfbyte::internal::{Feature, Folder, Workload};
 use halfbyte_core::chat::{Prompter, call_syntax_names};
 use halfbyte_core::load::CacheSize;
 use halfbyte_server::Settings;
@@ -44,7 +44,7 @@ pub struct ServingFlags {
     #[command(flatten)]
     pub defaults: DefaultFlags,
     #[command(flatten)]
-    model: ModelFlags,
+    pub model: ModelFlags,
 }
 
 impl ServingFlags {
@@ -70,6 +70,11 @@ impl ServingFlags {
 
     /// Loads the model, and says how it runs. The flags decide what `workload` leaves open.
     pub fn load(&self, defaults: Defaults, workload: Workload) -> Result<Model> {
+        self.load_folder(self.model.folder()?, defaults, workload)
+    }
+
+    /// [`Self::load`], from what [`ModelFlags::folder`] gave.
+    pub fn load_folder(&self, mut folder: Folder, defaults: Defaults, workload: Workload) -> Result<Model> {
         let cache = self.gpu_memory_utilization.unwrap_or(self.cache_max_entry_count);
         let workload = Workload {
             shared_cache: Some(cache),
@@ -77,7 +82,6 @@ impl ServingFlags {
             output_rows: self.max_batch_size,
             ..workload
         };
-        let mut folder = self.model.folder()?;
         let sampling = &mut folder.checkpoint.generation.sampling;
         *sampling = defaults.sampling(*sampling);
         let mut model = self.model.load(&folder, workload)?;

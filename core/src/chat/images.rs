@@ -20,6 +20,8 @@ pub enum Content<'a> {
     Text(&'a str),
     /// The conversation's next image.
     Image,
+    /// That image in the middle of a line, where its caller has placed it: it gets no label and no line of its own.
+    InlineImage,
 }
 
 /// How a vision model takes images.
@@ -129,16 +131,24 @@ pub(super) fn join(pictures: Option<&ImageProcessor>, parts: &[Content]) -> Stri
         Some(Placement::AtMark(_)) if has_image => (None, ""),
         _ => (None, "\n"),
     };
-    let mut texts = Vec::new();
+    let mut joined = String::new();
     let mut number = 0;
+    let mut runs_on = true;
     for part in parts {
+        let is_inline = matches!(part, Content::InlineImage);
+        if !(runs_on || is_inline) {
+            joined += separator;
+        }
+        runs_on = is_inline;
         match part {
-            Content::Text(text) => texts.push((*text).to_owned()),
+            Content::Text(text) => joined += text,
+            Content::InlineImage => joined += PLACEHOLDER,
             Content::Image => {
                 number += 1;
-                texts.push(label.map_or(PLACEHOLDER.into(), |label| format!("{label} {number}: {PLACEHOLDER}")));
+                joined.extend(label.map(|label| format!("{label} {number}: ")));
+                joined += PLACEHOLDER;
             }
         }
     }
-    texts.join(separator)
+    joined
 }

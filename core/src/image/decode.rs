@@ -51,12 +51,7 @@ impl Image {
         reader.limits(limits);
         let mut decoder = reader.into_decoder().map_err(damaged)?;
         let (width, height) = decoder.dimensions();
-        let pixels = u64::from(width) * u64::from(height);
-        if !(1..=MAX_PIXELS).contains(&pixels) || width.max(height) > MAX_SIDE {
-            return Err(refuse(&format!(
-                "has {width} × {height} pixels, and the limit is {MAX_PIXELS} with {MAX_SIDE} to a side; scale it down"
-            )));
-        }
+        check_size(width, height)?;
         if format == ImageFormat::Jpeg && !has_end_marker(bytes) {
             return Err(refuse("is cut short; copy it again"));
         }
@@ -114,6 +109,20 @@ pub fn file_in_data_url(url: &str) -> Result<Vec<u8>> {
         return Err(too_large());
     }
     LENIENT.decode(encoded).map_err(|cause| refuse(&format!("is not in base 64: {cause}")))
+}
+
+/// Refuses an image that is empty, or larger than a file may hold.
+pub fn check_size(width: u32, height: u32) -> Result<()> {
+    let pixels = u64::from(width) * u64::from(height);
+    if pixels == 0 {
+        return Err(refuse(&format!("has {width} × {height} pixels, and so shows nothing")));
+    }
+    if pixels > MAX_PIXELS || width.max(height) > MAX_SIDE {
+        return Err(refuse(&format!(
+            "has {width} × {height} pixels, and the limit is {MAX_PIXELS} with {MAX_SIDE} to a side; scale it down"
+        )));
+    }
+    Ok(())
 }
 
 pub(super) fn refuse(problem: &str) -> Error {

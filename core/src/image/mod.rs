@@ -8,7 +8,7 @@ mod sizing;
 mod tile;
 mod tiling;
 
-pub use decode::{Image, MAX_IMAGE_BYTES, file_in_data_url};
+pub use decode::{Image, MAX_IMAGE_BYTES, check_size, file_in_data_url};
 pub use markup::{Markup, Placement};
 pub use options::ImageOptions;
 pub use resize::Filter;

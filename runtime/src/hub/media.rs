@@ -14,22 +14,20 @@ const MAX_REDIRECTS: usize = 5;
 /// How much is read before asking again whether the file is wanted.
 const PIECE_BYTES: u64 = 16 << 10;
 
-/// Every address on the way must have one of `hosts`, each `name` or `name:port`. At most `max_bytes + 1` bytes
-/// are read, and only while `is_wanted`.
+/// Every address on the way must have one of `hosts`, each `name` or `name:port`, unless that is `None`. At most
+/// `max_bytes + 1` bytes are read, and only while `is_wanted`.
 pub fn fetch_media(
     address: &str,
-    hosts: &[String],
+    hosts: Option<&[String]>,
     max_bytes: usize,
     deadline: Instant,
     is_wanted: impl Fn() -> bool,
 ) -> Result<Vec<u8>> {
     let refuse = |problem: String| Error::Request(format!("the image {problem}"));
-    let is_allowed = |url: &Url| hosts.iter().any(|host| url.is_on(host));
+    let is_allowed = |url: &Url| hosts.is_none_or(|hosts| hosts.iter().any(|host| url.is_on(host)));
     let url = Url::parse(address).ok_or_else(|| refuse("must be a data:, http: or https: URL".into()))?;
     if !is_allowed(&url) {
-        return Err(refuse(format!(
-            "is on {url}, which is not among the server's --allowed-media-domains; send a data: URL"
-        )));
+        return Err(refuse(format!("is on {url}, which is not among the --allowed-media-domains; send a data: URL")));
     }
     let settings = Settings { token: None, ..Settings::from_env()? };
     let mut redirects = 0;

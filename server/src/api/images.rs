@@ -116,7 +116,8 @@ async fn fetch(state: &AppState, url: String, time_left: &mut Duration, presence
     let deadline = Instant::now() + *time_left;
     let is_wanted = move || presence.check().is_ok();
     let download = move || {
-        fetch_media(&url, &hosts, MAX_IMAGE_BYTES, deadline, is_wanted).map(|bytes| ImageFile::Fetched(bytes, permit))
+        fetch_media(&url, Some(&hosts), MAX_IMAGE_BYTES, deadline, is_wanted)
+            .map(|bytes| ImageFile::Fetched(bytes, permit))
     };
     let file = threads::run(download).await??;
     *time_left = deadline.saturating_duration_since(Instant::now());

@@ -3,9 +3,11 @@
 //! llguidance limits the grammar that it makes, and not the work of making it. References with keywords beside them,
 //! products of `anyOf`, patterns and property counts each let kilobytes of schema take gigabytes or hours.
 
+use std::ffi::OsString;
 use std::io;
 use std::path::PathBuf;
 use std::process::Stdio;
+use std::sync::OnceLock;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::thread;
 use std::time::Duration;
@@ -21,6 +23,9 @@ pub const TRIAL_COMMAND: &str = "try-grammar";
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// More than a stack can grow between two polls.
 const STACK_MARGIN_BYTES: usize = 256 << 20;
+
+/// See [`set_launcher`].
+static LAUNCHER: OnceLock<(PathBuf, Vec<OsString>)> = OnceLock::new();
 
 /// What compiling may cost.
 pub struct Budget {
@@ -46,7 +51,7 @@ pub enum Verdict {
 
 /// Tries `lark` within one of [`BUDGETS`]. Dropping this kills the child.
 pub async fn verdict(lark: &str, budget: usize) -> io::Result<Verdict> {
-    let mut command = Command::new(own_program()?);
+    let mut command = own_command()?;
     command.args([TRIAL_COMMAND, &budget.to_string()]).kill_on_drop(true);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     // Ctrl-C reaches a whole process group, and must let requests finish.
@@ -66,9 +71,19 @@ pub async fn verdict(lark: &str, budget: usize) -> io::Result<Verdict> {
     }
 }
 
-fn own_program() -> io::Result<PathBuf> {
+/// Says how to start halfbyte's command line, in a process whose own program is another, such as Python.
+pub fn set_launcher(program: PathBuf, arguments: Vec<OsString>) {
+    LAUNCHER.set((program, arguments)).ok();
+}
+
+fn own_command() -> io::Result<Command> {
+    if let Some((program, arguments)) = LAUNCHER.get() {
+        let mut command = Command::new(program);
+        command.args(arguments);
+        return Ok(command);
+    }
     // This link outlasts an upgrade that replaces the file.
-    if cfg!(target_os = "linux") { Ok("/proc/self/exe".into()) } else { std::env::current_exe() }
+    Ok(Command::new(if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? }))
 }
 
 /// The child's side of a trial: it reads a grammar from stdin, and returns what to print. The process must then exit,

@@ -40,6 +40,7 @@ const NATIVE_LAYERS: &[&[&str]] = &[
     &["halfbyte"],
     &["halfbyte-quantize", "halfbyte-server"],
     &["halfbyte-cli"],
+    &["halfbyte-python"],
     &["halfbyte-fuzz", "halfbyte-layering", "halfbyte-radv", "halfbyte-simulator", "halfbyte-test-kit"],
     &["halfbyte-stand-in-driver", "xtask"],
 ];

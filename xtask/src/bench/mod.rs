@@ -12,6 +12,7 @@ mod families;
 mod growth;
 mod ours;
 mod peer;
+mod python;
 mod quantizer;
 mod real;
 mod report;
@@ -65,6 +66,7 @@ enum Part {
     Server,
     Soak,
     Batch,
+    Python,
     QuantizeQuality,
     QuantizeMemory,
 }
@@ -91,6 +93,7 @@ impl Part {
             Self::Server => server::race(binary, &Peer::download()?, threads, rounds),
             Self::Soak => server::soak(binary),
             Self::Batch => batch::measure(binary, threads, rounds),
+            Self::Python => python::measure(threads, rounds),
             Self::QuantizeQuality => quantizer::quality(binary),
             Self::QuantizeMemory => quantizer::memory(binary),
         }
