@@ -30,12 +30,12 @@ pub fn test_arm() -> Result<()> {
     Ok(())
 }
 
-/// Type-checks and lints the whole binary for macOS and Windows.
+/// Type-checks and lints the whole binary and the wheel's library for macOS and Windows.
 pub fn check_other_systems() -> Result<()> {
     let ring = ring_library()?;
     for target in OTHER_SYSTEMS {
         // Nothing is linked, so overriding ring's build script spares a C compiler and an SDK for each system.
-        cargo("clippy --package halfbyte-cli", target)?
+        cargo("clippy --package halfbyte-cli --package halfbyte-python", target)?
             .arg(format!("--config=target.{target}.{ring}.rustc-link-lib=[]"))
             .args(["--", "--deny", "warnings"])
             .run()?;

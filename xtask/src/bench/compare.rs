@@ -38,10 +38,10 @@ pub fn compare(
 }
 
 /// What `measure` gives for each of two setups, which go first in turn.
-pub fn alternate(
-    setups: [&Ours; 2],
+pub fn alternate<Setup: ?Sized>(
+    setups: [&Setup; 2],
     rounds: usize,
-    mut measure: impl FnMut(&Ours) -> Result<f64>,
+    mut measure: impl FnMut(&Setup) -> Result<f64>,
 ) -> Result<[Vec<f64>; 2]> {
     let mut samples = [Vec::new(), Vec::new()];
     for index in (0..rounds).flat_map(|round| [round % 2, 1 - round % 2]) {
