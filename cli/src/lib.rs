@@ -21,7 +21,6 @@ use clap::{Arg, CommandFactory, FromArgMatches, Parser};
 use clap_complete::Shell;
 
 use commands::{batch, bench, chat, doctor, eval, inspect, list, pull, quantize, rm, run, serve};
-pub use halfbyte_server::set_launcher;
 
 const EXAMPLES: &str = "\
 Examples:

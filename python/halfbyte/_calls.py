@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from . import _images, _prompts, _schemas
+from . import _images, _prompts, _schemas, _texts
 from ._answers import Answer, Stream, joined
 from ._errors import RequestError
 from ._loaded import Gathering, Loaded
@@ -23,8 +23,7 @@ class Call:
         self._prompts = prompts
         self._is_one = is_one
         self._schema = schema
-        stop = manner.get("stop")
-        self._manner = {**manner, "stop": [stop] if isinstance(stop, str) else stop}
+        self._manner = {**manner, "stop": _texts.strings(manner.get("stop"), "stop")}
 
     @classmethod
     def chat(cls, prompt: object, schema: object, options: Mapping[str, Any]) -> Call:

@@ -1,10 +1,9 @@
 """The keywords of `load` and `quantize` are the command line's flags, and share their code."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping
 
-from . import _json
+from . import _json, _texts
 
 # A flag, with any value that advice gives it. One that follows a command's name stays as it is.
 _FLAG = r"""(?:^|(?<=[ (]))(?<!`run )(?<!`serve )--([a-z][a-z-]*)(?: (cpu|wgpu|int[48]|\d+)\b)?"""
@@ -12,9 +11,9 @@ _FLAG = r"""(?:^|(?<=[ (]))(?<!`run )(?<!`serve )--([a-z][a-z-]*)(?: (cpu|wgpu|i
 _QUOTED_FLAG = r"'(--[a-z-]+)(?: <[^']*)?'"
 
 
-def arguments(model: str | os.PathLike[str], keywords: Mapping[str, object]) -> list[str]:
-    flags = [word for name, value in keywords.items() for word in _words(name, value)]
-    return [*flags, "--", os.fspath(model)]
+def arguments(model: object, keywords: Mapping[str, object]) -> list[str]:
+    flags = [_texts.path(word, name) for name, value in keywords.items() for word in _words(name, value)]
+    return [*flags, "--", _texts.path(model, "model")]
 
 
 def _words(name: str, value: object) -> Iterator[str]:

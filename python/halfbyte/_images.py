@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from . import _texts
 from ._errors import RequestError
 
 # One of the cases of `Source`, in `python/src/images.rs`.
@@ -43,7 +44,7 @@ def source(image: Any) -> Source:
     if is_url(image):
         return {"data_url" if image[0] in "dD" else "url": image}
     if isinstance(image, str | os.PathLike):
-        return {"path": os.fspath(image).removeprefix("file://")}
+        return {"path": _texts.path(image, "image").removeprefix("file://")}
     raise RequestError(f"an image must be Pillow's, a path, a URL or a file's bytes, not a {type(image).__name__}")
 
 

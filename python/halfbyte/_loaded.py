@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from . import _console, _errors, _flags, _json, _native
+from . import _console, _errors, _flags, _json, _launcher, _native, _texts
 from ._jobs import Job
 from ._prompts import Encoded
 
@@ -25,7 +25,9 @@ class Loaded:
         flags = dict(keywords)
         self.quiet = bool(flags.pop("quiet", False))
         hosts = flags.pop("allowed_media_domains", None)
-        self._hosts = None if hosts is None else [hosts] if isinstance(hosts, str) else [str(host) for host in hosts]
+        self._hosts = None if hosts is None else _texts.strings(hosts, "allowed_media_domains")
+        self._trusts_schemas = bool(flags.pop("trust_schemas", False))
+        _launcher.register()
         self.native: _native.Model = Job(_native.load(_flags.arguments(model, flags)), self._progress()).result()
         self._is_closed = False
         _open_models.add(self)
@@ -42,7 +44,15 @@ class Loaded:
     ) -> Job:
         """`manners` has the fields of `python/src/manner.rs` for each prompt, or once for all."""
         encoded = [_json.encode_fields(manner) for manner in manners]
-        job = self._open().answer({"prompts": prompts, "manners": encoded, "streams": streams, "hosts": self._hosts})
+        job = self._open().answer(
+            {
+                "prompts": prompts,
+                "manners": encoded,
+                "streams": streams,
+                "hosts": self._hosts,
+                "trusts_schemas": self._trusts_schemas,
+            }
+        )
         if progress is None and (streams or len(prompts) < 2):
             progress = False
         return Job(job, self._progress(progress), len(prompts))

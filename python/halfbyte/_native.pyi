@@ -1,7 +1,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypedDict, final, type_check_only
 
-__all__ = ["VERSION", "Job", "Model", "decode_image", "load", "main", "quantize"]
+__all__ = ["VERSION", "Job", "Model", "decode_image", "load", "main", "quantize", "set_launcher"]
 
 VERSION: str
 
@@ -11,6 +11,7 @@ class Call(TypedDict):
     manners: list[str]
     streams: bool
     hosts: list[str] | None
+    trusts_schemas: bool
 
 @type_check_only
 class Update(TypedDict):
@@ -59,4 +60,5 @@ class Model:
 def load(arguments: list[str]) -> Job: ...
 def quantize(arguments: list[str]) -> Job: ...
 def decode_image(source: Mapping[str, object]) -> Job: ...
-def main(words: list[str], python: str, launcher: list[str]) -> int: ...
+def set_launcher(python: str, arguments: list[str]) -> None: ...
+def main(words: list[str]) -> int: ...

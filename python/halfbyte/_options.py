@@ -9,7 +9,7 @@ Backend = Literal["auto", "cuda", "wgpu", "cpu", "reference"]
 
 
 class LoadOptions(TypedDict, total=False):
-    """Each but `quiet` is the flag of that name of `halfbyte serve`."""
+    """Each but the last two is the flag of that name of `halfbyte serve`."""
 
     backend: Backend
     device: str | int | None
@@ -32,6 +32,7 @@ class LoadOptions(TypedDict, total=False):
     revision: str | None
     download_dir: Path | None
     allowed_media_domains: Sequence[str] | None
+    trust_schemas: bool
     quiet: bool
 
 

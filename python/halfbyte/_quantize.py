@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import json
-import os
 from typing import TYPE_CHECKING, Any
 
-from . import _flags, _native
+from . import _flags, _native, _texts
 from ._jobs import Job
 from ._options import Path, QuantizeOptions, check_names
 
@@ -20,7 +19,7 @@ def quantize(model: Path, work_dir: Path, **options: Unpack[QuantizeOptions]) ->
     If it is interrupted, the same call goes on from the last finished layer.
     """
     check_names(options, QuantizeOptions.__annotations__)
-    flags = {**options, "work_dir": os.fspath(work_dir)}
+    flags = {**options, "work_dir": _texts.path(work_dir, "work_dir")}
     progress = False if flags.pop("quiet", False) else None
     report: dict[str, Any] = json.loads(Job(_native.quantize(_flags.arguments(model, flags)), progress).result())
     return report

@@ -15,6 +15,7 @@ use crate::job::{PATIENCE, Worker};
 use crate::json;
 use crate::manner::{Manner, explain};
 use crate::prompt::Sent;
+use crate::trials::Trials;
 
 /// No more prompts start while those in the engine hold this much of images: 400 MB.
 const MAX_HELD_PIXELS: usize = 1 << 27;
@@ -32,6 +33,8 @@ pub struct Call {
     streams: bool,
     /// The hosts that images may be fetched from, if not all.
     hosts: Option<Vec<String>>,
+    /// Whether to do without [`Trials`].
+    trusts_schemas: bool,
 }
 
 /// A token, its logprob, and the likeliest tokens at its position with theirs.
@@ -63,6 +66,7 @@ struct Running {
 
 struct Batch<'a> {
     model: &'a Model,
+    trials: &'a Trials,
     worker: &'a Worker,
     call: Call,
     requests: Vec<ChatRequest>,
@@ -75,13 +79,13 @@ struct Batch<'a> {
 }
 
 /// Posts an `update` for each answer, or for each token. The first failure ends them all.
-pub fn run(model: &Model, call: Call, worker: &Worker) -> Result<()> {
+pub fn run(model: &Model, trials: &Trials, call: Call, worker: &Worker) -> Result<()> {
     let request = |manner: &String| json::decode::<Manner>(manner)?.into_request(model.prompter().tokenizer());
     let requests = call.manners.iter().map(request).collect::<Result<_>>()?;
     let count = call.prompts.len();
     let group = (count > 1).then(|| GroupId(NEXT_GROUP.fetch_add(1, Ordering::Relaxed)));
     let (wakes, woken) = channel();
-    let mut batch = Batch { model, worker, call, requests, group, started: 0, running: HashMap::new(), wakes };
+    let mut batch = Batch { model, trials, worker, call, requests, group, started: 0, running: HashMap::new(), wakes };
 
     batch.fill()?;
     // A bad prompt is found now, and not after hours of answers to those before it.
@@ -126,7 +130,11 @@ impl Batch<'_> {
         self.worker.stop_if_cancelled();
         let request = own_or_shared(&mut self.requests, index);
         let prompt = self.call.prompts[index].encode(self.model, request, self.call.hosts.as_deref(), self.worker)?;
-        Ok(self.model.prepare(prompt, request).map_err(explain)?)
+        let prepared = self.model.prepare(prompt, request).map_err(explain)?;
+        if let Some(grammar) = prepared.grammar.as_ref().filter(|_| !self.call.trusts_schemas) {
+            self.trials.check(grammar, self.worker)?;
+        }
+        Ok(prepared)
     }
 
     fn start(&mut self, index: usize) -> Result<()> {

@@ -10,6 +10,7 @@ mod json;
 mod manner;
 mod model;
 mod prompt;
+mod trials;
 mod trim;
 
 use pyo3::pymodule;
@@ -61,10 +62,13 @@ mod _native {
         })
     }
 
-    /// Runs the command line. `python` and `launcher` start it again.
     #[pyfunction]
-    fn main(py: Python<'_>, words: Vec<OsString>, python: PathBuf, launcher: Vec<OsString>) -> u8 {
-        halfbyte_cli::set_launcher(python, launcher);
+    fn set_launcher(python: PathBuf, arguments: Vec<OsString>) {
+        halfbyte_server::set_launcher(python, arguments);
+    }
+
+    #[pyfunction]
+    fn main(py: Python<'_>, words: Vec<OsString>) -> u8 {
         py.detach(|| halfbyte_cli::main(words))
     }
 }

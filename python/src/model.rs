@@ -12,6 +12,7 @@ use serde::Deserialize;
 use crate::answers::{self, Call};
 use crate::job::{Job, Worker};
 use crate::json;
+use crate::trials::Trials;
 use crate::trim::TrimOnDrop;
 
 /// Each job holds the lock to read for as long as it runs, so that closing can wait for them all.
@@ -21,6 +22,7 @@ type Shared = Arc<RwLock<Option<(halfbyte::Model, TrimOnDrop)>>>;
 pub struct Model {
     shared: Shared,
     closed: Arc<AtomicBool>,
+    trials: Arc<Trials>,
     /// The process that has its threads.
     #[pyo3(get)]
     process: u32,
@@ -57,6 +59,7 @@ impl Model {
         let tiling = model.summary().tiling;
         Self {
             closed: Arc::default(),
+            trials: Arc::default(),
             process: std::process::id(),
             backend: model.backend().to_owned(),
             device: model.summary().device.clone(),
@@ -91,7 +94,8 @@ impl Model {
 #[pymethods]
 impl Model {
     fn answer(&self, call: Call) -> Job {
-        self.job(|model, worker| answers::run(model, call, worker))
+        let trials = Arc::clone(&self.trials);
+        self.job(move |model, worker| answers::run(model, &trials, call, worker))
     }
 
     fn embed(&self, call: String) -> Job {

@@ -20,8 +20,9 @@ use crate::options::LoadOptions;
 use crate::reply::{Reply, public_error};
 use crate::report::Report;
 
-/// Compiling a schema recurses along its references. Only what it touches of this takes memory.
-const GRAMMAR_STACK_BYTES: usize = 256 << 20;
+/// Compiling a schema recurses along its references. This is more than a trial allows, and only what is touched of it
+/// takes memory.
+const GRAMMAR_STACK_BYTES: usize = 400 << 20;
 
 /// A model that is ready to answer. Threads may share one: answers that overlap are batched.
 pub struct Model {
@@ -58,7 +59,8 @@ pub struct Prepared {
     /// What the engine will get.
     pub sequence: engine::Request,
     answer: Answer,
-    grammar: Option<Grammar>,
+    /// What the answer is held to.
+    pub grammar: Option<Grammar>,
 }
 
 impl Model {

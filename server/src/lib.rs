@@ -27,7 +27,7 @@ mod warm_up;
 
 pub use arenas::limit_arenas;
 pub use error::advise;
-pub use grammar::{TRIAL_COMMAND, run_trial, set_launcher};
+pub use grammar::{TRIAL_COMMAND, find_fault, run_trial, set_launcher};
 pub use log::{Entry, RequestEntry, timestamp};
 pub use server::{Offline, Reply, Server};
 pub use settings::Settings;

@@ -31,7 +31,9 @@ def test_ctrl_c_ends_a_command():
 
 def test_the_server_tries_schemas_in_a_child_whatever_its_folder_holds(tmp_path):
     (tmp_path / "halfbyte.py").write_text("raise SystemExit(9)")
-    server = subprocess.Popen([COMMAND, "serve", TINY, "--port=0", "--model-name=tiny"], stderr=subprocess.PIPE, text=True, cwd=tmp_path)
+    server = subprocess.Popen(
+        [COMMAND, "serve", TINY, "--port=0", "--model-name=tiny"], stderr=subprocess.PIPE, text=True, cwd=tmp_path
+    )
     try:
         url = next(found[0] for line in server.stderr if (found := re.search(r"http://127.0.0.1:\d+", line)))
         schema = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": [1]}}}

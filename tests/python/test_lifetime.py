@@ -104,6 +104,15 @@ def test_ctrl_c_stops_a_generation_and_the_model_goes_on(model, work):
     assert model.chat(FRANCE, temperature=0).text == PARIS
 
 
+def test_ctrl_c_kills_the_trial_of_a_schema_that_would_take_hours(model):
+    slow = {"type": "object", "patternProperties": {f"^k{at}$": True for at in range(3000)}}
+    _traceback = interrupt(lambda: model.chat(FRANCE, schema=slow))
+    assert is_idle()
+    with pytest.raises(ChildProcessError):
+        os.waitpid(-1, os.WNOHANG)
+    assert model.chat(FRANCE, schema={"const": 7}).parsed == 7
+
+
 def test_ctrl_c_stops_embedding():
     with halfbyte.load(CHECKPOINTS / "qwen3-embedding", session_len=ROOMY) as model:
         _traceback = interrupt(lambda: model.embed(["a " * 90_000] * 2))

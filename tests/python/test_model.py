@@ -102,6 +102,28 @@ def test_a_schema_is_enforced_and_parsed(model):
         _ = model.chat(FRANCE, schema=City, max_tokens=2).parsed
 
 
+def test_a_schema_that_explodes_is_refused_and_costs_this_process_nothing():
+    script = """
+        import halfbyte, pytest, sys
+        model = halfbyte.load(sys.argv[1], backend="cpu")
+        words = {"enum": [letter * 100_000 for letter in "abcdefgh"]}
+        schema = {"allOf": [{"prefixItems": [True] * 9000}, {"items": words}]}
+        pytest.raises(halfbyte.RequestError, model.chat, "a", schema=schema).match("compiling it takes over")
+        print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+    """
+    assert int(python(script, TINY).stdout) < 150_000
+
+
+def test_a_program_that_cannot_start_python_is_told_to_trust_its_schemas():
+    script = """
+        import halfbyte, pytest, sys
+        sys.frozen = True
+        pytest.raises(halfbyte.BackendError, halfbyte.load(sys.argv[1]).chat, "a", schema={}).match("trust_schemas")
+        print(halfbyte.load(sys.argv[1], trust_schemas=True).chat("a", schema={"const": 7}).parsed)
+    """
+    assert python(script, TINY).stdout == "7\n"
+
+
 def test_thinking_is_told_apart_and_can_be_switched_off():
     with halfbyte.load(CHECKPOINTS / "qwen3-awq") as model:
         answer = model.chat(FRANCE, temperature=0)

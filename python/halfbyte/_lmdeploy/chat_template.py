@@ -6,6 +6,7 @@ import json
 import os
 from dataclasses import asdict, dataclass
 
+from .. import _texts
 from .._errors import FileError
 from .handling import changed, refuse
 
@@ -63,7 +64,7 @@ class Template:
             raise refuse("capability", "it must be `chat` or `completion`")
         marks = {name: text for name, text in given.items() if name in _MARKS}
         self.is_raw = given.get("capability") == "completion" or (given.get("model_name") == "base" and not marks)
-        self.stop_words: list[str] = list(given.get("stop_words", []))
+        self.stop_words = _texts.strings(given.get("stop_words"), "stop_words")
         # The system message of a conversation that has none.
         self.instruction: str | None = given.get("meta_instruction")
         # The value of `--chat-template`.

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from .. import _texts
 from .handling import Notices, changed, refuse
 
 _REFUSED = {
@@ -64,14 +65,13 @@ def manner(config: GenerationConfig, more_stops: list[str], notices: Notices) ->
     else:
         notices.sift(given, {}, {" ".join(_SAMPLING): "as in lmdeploy, answers are greedy without `do_sample=True`"})
         sampling = {"temperature": 0, "repetition_penalty": 1}
-    stop_words = [config.stop_words] if isinstance(config.stop_words, str) else config.stop_words or []
     return {
         **sampling,
         "max_tokens": config.max_new_tokens,
         "min_tokens": config.min_new_tokens,
         "seed": config.random_seed,
         "ignore_eos": config.ignore_eos,
-        "stop": [*stop_words, *more_stops],
+        "stop": [*_texts.strings(config.stop_words, "stop_words"), *more_stops],
         "stop_token_ids": config.stop_token_ids,
         "bad_words": config.bad_words,
         "bad_token_ids": config.bad_token_ids,

@@ -11,7 +11,7 @@ use halfbyte_core::chat::{Grammar, GrammarCompiler};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use super::guide::Guide;
-use super::trial::{BUDGETS, Verdict, verdict};
+use super::trial::{BUDGETS, Verdict, too_costly, verdict};
 use crate::error::{ApiError, ApiResult, FieldNames};
 use crate::threads::{STACK_BYTES, turn};
 
@@ -72,10 +72,7 @@ impl Grammars {
                 Verdict::OverBudget => {}
             }
         }
-        let [.., largest] = BUDGETS;
-        let cost = format!("compiling it takes over {} MiB or {:?}", largest.bytes >> 20, largest.cpu_time);
-        let advice = "simplify it, with fewer keywords beside `$ref`, fewer combined alternatives or fewer patterns";
-        Err(names.refuse(grammar.refuse(format_args!("{cost}; {advice}"))))
+        Err(names.refuse(grammar.refuse(too_costly())))
     }
 
     fn remember(&self, hash: u64, budget: usize) {

@@ -6,4 +6,4 @@ mod trial;
 
 pub use compiler::Grammars;
 pub use guide::Guide;
-pub use trial::{TRIAL_COMMAND, run_trial, set_launcher};
+pub use trial::{TRIAL_COMMAND, find_fault, run_trial, set_launcher};

@@ -4,9 +4,9 @@
 //! products of `anyOf`, patterns and property counts each let kilobytes of schema take gigabytes or hours.
 
 use std::ffi::OsString;
-use std::io;
+use std::io::{self, Write};
 use std::path::PathBuf;
-use std::process::Stdio;
+use std::process::{Child, Command, Output, Stdio};
 use std::sync::OnceLock;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::thread;
@@ -16,7 +16,6 @@ use halfbyte_core::chat::GrammarCompiler;
 use serde::{Deserialize, Serialize};
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 use tokio::io::AsyncWriteExt;
-use tokio::process::Command;
 
 /// The subcommand by which a server runs its own program for a trial. It takes a number for [`run_trial`].
 pub const TRIAL_COMMAND: &str = "try-grammar";
@@ -49,20 +48,70 @@ pub enum Verdict {
     OverBudget,
 }
 
+/// Why a grammar that is over every budget is refused.
+pub fn too_costly() -> String {
+    let [.., largest] = BUDGETS;
+    let cost = format!("compiling it takes over {} MiB or {:?}", largest.bytes >> 20, largest.cpu_time);
+    format!("{cost}; simplify it, with fewer keywords beside `$ref`, fewer combined alternatives or fewer patterns")
+}
+
 /// Tries `lark` within one of [`BUDGETS`]. Dropping this kills the child.
 pub async fn verdict(lark: &str, budget: usize) -> io::Result<Verdict> {
-    let mut command = own_command()?;
-    command.args([TRIAL_COMMAND, &budget.to_string()]).kill_on_drop(true);
-    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    // Ctrl-C reaches a whole process group, and must let requests finish.
-    #[cfg(unix)]
-    command.process_group(0);
-    let mut child = command.spawn()?;
+    let mut child = tokio::process::Command::from(trial_command(budget)?).kill_on_drop(true).spawn()?;
     if let Some(mut input) = child.stdin.take() {
         // A child that stops reading says why as it ends.
         input.write_all(lark.as_bytes()).await.ok();
     }
-    let output = child.wait_with_output().await?;
+    read_verdict(child.wait_with_output().await?)
+}
+
+/// Tries `lark` within the largest budget, for a caller with no async runtime, and says what is wrong with it. If
+/// `meanwhile` unwinds, the child is killed.
+pub fn find_fault(lark: &str, meanwhile: impl Fn()) -> io::Result<Option<String>> {
+    let mut child = trial_command(BUDGETS.len() - 1)?.spawn()?;
+    let input = child.stdin.take();
+    let stdout = child.stdout.take();
+    let stderr = child.stderr.take();
+    let output = thread::scope(|scope| {
+        let mut child = KillOnDrop(child);
+        let talk = thread::Builder::new().spawn_scoped(scope, || {
+            input.map(|mut input| input.write_all(lark.as_bytes()));
+            (stdout.map(io::read_to_string), stderr.map(io::read_to_string))
+        })?;
+        while !talk.is_finished() {
+            meanwhile();
+            thread::sleep(POLL_INTERVAL);
+        }
+        let (stdout, stderr) = talk.join().unwrap_or_default();
+        let [stdout, stderr] = [stdout, stderr].map(|text| text.and_then(Result::ok).unwrap_or_default().into_bytes());
+        io::Result::Ok(Output { status: child.0.wait()?, stdout, stderr })
+    })?;
+    Ok(match read_verdict(output)? {
+        Verdict::Compiles => None,
+        Verdict::Faulty(fault) => Some(fault),
+        Verdict::OverBudget => Some(too_costly()),
+    })
+}
+
+struct KillOnDrop(Child);
+
+impl Drop for KillOnDrop {
+    fn drop(&mut self) {
+        self.0.kill().and_then(|()| self.0.wait()).ok();
+    }
+}
+
+fn trial_command(budget: usize) -> io::Result<Command> {
+    let mut command = own_command()?;
+    command.args([TRIAL_COMMAND, &budget.to_string()]);
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    // Ctrl-C reaches a whole process group, and must let requests finish.
+    #[cfg(unix)]
+    std::os::unix::process::CommandExt::process_group(&mut command, 0);
+    Ok(command)
+}
+
+fn read_verdict(output: Output) -> io::Result<Verdict> {
     match output.status.code() {
         Some(0) => Ok(serde_json::from_slice(&output.stdout)?),
         Some(_) => Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim_end())),
