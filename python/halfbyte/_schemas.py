@@ -26,10 +26,18 @@ def is_pydantic(value: object) -> bool:
 
 def json_schema(schema: Any) -> object:
     if is_pydantic(schema):
-        return schema.model_json_schema()
+        return _closed(schema.model_json_schema())
     if schema is None or isinstance(schema, Mapping):
         return schema
     raise RequestError(f"`schema` must be a pydantic class, or a JSON schema as a dict, not {schema!r:.60}")
+
+
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """pydantic would drop the fields that a class lacks, and a small model invents them until its context is full."""
+    for part in [schema, *schema.get("$defs", {}).values()]:
+        if "properties" in part:
+            part.setdefault("additionalProperties", False)
+    return schema
 
 
 def definitions(tools: Any) -> list[object] | None:

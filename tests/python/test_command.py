@@ -49,8 +49,18 @@ def test_the_server_tries_schemas_in_a_child_whatever_its_folder_holds(tmp_path)
         server.kill()
 
 
+def first_example(page):
+    return re.search(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)[1]
+
+
+@pytest.mark.real_model
+def test_the_manuals_example_gets_a_city_with_no_invented_fields():
+    assert python(first_example("docs/python.md") + "print(); print(city)").stdout.endswith(
+        "name='Paris' country='France'\n"
+    )
+
+
 @pytest.mark.real_model
 def test_the_readmes_example_runs_on_the_real_smollm2():
-    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
-    first, rest = python(example).stdout.split("\n", 1)
+    first, rest = python(first_example("README.md")).stdout.split("\n", 1)
     assert "Paris" in first and len(rest.split()) > 5
