@@ -9,6 +9,8 @@ from . import _json, _texts
 _FLAG = r"""(?:^|(?<=[ (]))(?<!`run )(?<!`serve )--([a-z][a-z-]*)(?: (cpu|wgpu|int[48]|\d+)\b)?"""
 # The way that the parser quotes a flag: '--threads <N>'.
 _QUOTED_FLAG = r"'(--[a-z-]+)(?: <[^']*)?'"
+# What follows it has the same name in Python.
+_RUST_TYPE = r"(?<=`)(?:LoadOptions|Model)::"
 
 
 def arguments(model: object, keywords: Mapping[str, object]) -> list[str]:
@@ -34,10 +36,15 @@ def _words(name: str, value: object) -> Iterator[str]:
 
 
 def in_keywords(message: str, path: str = "") -> str:
-    """A message of the command line's, with its flags spelled as keywords. A path in it stays as it is."""
+    """A message of the native half's, with its flags spelled as keywords. A path in it stays as it is."""
     before, path, rest = message.partition(f"{path}: ") if path else ("", "", message)
-    before, rest = (re.sub(_FLAG, _keyword, re.sub(_QUOTED_FLAG, r"\1", text)) for text in (before, rest))
-    return before + path + rest
+    return _respell(before) + path + _respell(rest)
+
+
+def _respell(text: str) -> str:
+    text = re.sub(_RUST_TYPE, "", text)
+    text = re.sub(_QUOTED_FLAG, r"\1", text)
+    return re.sub(_FLAG, _keyword, text)
 
 
 def _keyword(flag: re.Match[str]) -> str:

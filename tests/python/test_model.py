@@ -140,6 +140,8 @@ def test_embeddings_are_those_of_sentence_transformers():
         documents = asyncio.run(model.aembed([case["text"] for case in cases[3:]]))
         assert np.linalg.norm(np.array(queries + documents) - upstream, axis=1).max() < 0.004
         assert len(model.embed("a", dimensions=8)) == 8
+        with pytest.raises(RequestError, match="text 1: .* raise `session_len`"):
+            model.embed(["a", "a " * model.session_len])
 
 
 def test_an_image_is_the_same_in_every_form(tmp_path):

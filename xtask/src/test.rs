@@ -72,6 +72,7 @@ pub fn run_all() -> Result<()> {
         command("npm", "test").current_dir("web").envs(environment.clone()).run()
     })?;
 
+    // Alone, because its build uses every core, and its tests wait for a process to fall idle.
     wheel::test()?;
     if Path::new(REAL_MODEL).exists() {
         clients.test(&simulation.binary, "real_model")?;
