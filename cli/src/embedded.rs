@@ -32,11 +32,8 @@ pub fn load(arguments: Vec<OsString>, interrupted: Arc<AtomicBool>) -> Result<Mo
     foreign.check()?;
     let (_, defaults) = serving.settings()?;
     let folder = serving.model.folder()?.interruptible(interrupted);
-    serving.load_folder(
-        folder,
-        defaults,
-        Workload { idle_cache_tokens: Some(IDLE_CACHE_TOKENS), ..Workload::default() },
-    )
+    let workload = Workload { idle_cache_tokens: Some(IDLE_CACHE_TOKENS), ..Workload::default() };
+    serving.load_folder(folder, defaults, workload)
 }
 
 /// Does what `halfbyte quantize` would with these arguments, and returns its report as JSON.

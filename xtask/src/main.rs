@@ -98,7 +98,7 @@ fn main() -> anyhow::Result<ExitCode> {
         Task::Web => web::build_all()?,
         Task::Arm => cross::test_arm()?,
         Task::CrossCheck => cross::check_other_systems()?,
-        Task::Wheel => wheel::test()?,
+        Task::Wheel => wheel::test(test::has_real_models())?,
         Task::Dist => dist::build()?,
         Task::InstallCheck => install::check()?,
         Task::Demo { port } => web::demo(port)?,

@@ -73,8 +73,8 @@ pub fn run_all() -> Result<()> {
     })?;
 
     // Alone, because its build uses every core, and its tests wait for a process to fall idle.
-    wheel::test()?;
-    if Path::new(REAL_MODEL).exists() {
+    wheel::test(has_real_models())?;
+    if has_real_models() {
         clients.test(&simulation.binary, "real_model")?;
         // One at a time, because each uses every core.
         on_lavapipe("real_models -- --test-threads 1")
@@ -83,6 +83,10 @@ pub fn run_all() -> Result<()> {
         eprintln!("note: the real-model tests did not run, because there is no {REAL_MODEL}");
         Ok(())
     }
+}
+
+pub fn has_real_models() -> bool {
+    Path::new(REAL_MODEL).exists()
 }
 
 pub fn run_webgpu_variants() -> Result<()> {

@@ -9,7 +9,6 @@ use anyhow::{Context, Result, ensure};
 
 use crate::old_system::{GLIBC, OldSystem};
 use crate::shell::{Checked, command, conda, copy_compiled_dependencies, python_tools};
-use crate::test::REAL_MODEL;
 
 const MAX_BYTES: u64 = 15_000_000;
 /// The oldest that the wheel is for.
@@ -55,7 +54,7 @@ impl Environment {
     }
 }
 
-pub fn test() -> Result<()> {
+pub fn test(with_real_models: bool) -> Result<()> {
     let home = tempfile::tempdir()?;
     let home = home.path();
     let tests = absolute(TESTS)?;
@@ -66,7 +65,7 @@ pub fn test() -> Result<()> {
     from_wheel.python("").arg(&alone).run()?;
     from_wheel.pip_install().arg("--requirement").arg(tests.join("requirements.txt")).run()?;
     from_wheel.python("-m mypy.stubtest halfbyte._native").run()?;
-    let marks = if Path::new(REAL_MODEL).exists() { "" } else { "not real_model" };
+    let marks = if with_real_models { "" } else { "not real_model" };
     from_wheel.python("-m pytest -m").arg(marks).arg(&tests).run()?;
 
     let from_git = Environment::new("python3", home.join("git"))?;
