@@ -33,7 +33,7 @@ class Call:
             "schema": _schemas.json_schema(schema),
             "tools": _schemas.definitions(options.get("tools")),
         }
-        images = _images.one_or_many(manner.pop("images", None))
+        images = [_images.without_pillow(image) for image in _images.one_or_many(manner.pop("images", None))]
         is_one = isinstance(prompt, str) or _prompts.is_conversation(prompt)
         chats = [_prompts.as_messages(each) for each in ([prompt] if is_one else as_list(prompt))]
         return cls([_prompts.chat(messages, images) for messages in chats], is_one, manner, schema)

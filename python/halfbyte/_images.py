@@ -36,9 +36,15 @@ def one_or_many(images: object) -> list[Any]:
     return list(images) if isinstance(images, list | tuple) and not is_decoded(images) else [images]
 
 
+def without_pillow(image: Any) -> Any:
+    """An image of Pillow's as its `Pixels`, which many prompts can share. Any other stays as it is."""
+    return _pixels_of_pillow(image) if is_decoded(image) and not isinstance(image, Pixels) else image
+
+
 def source(image: Any) -> Source:
-    if is_decoded(image):
-        return (image if isinstance(image, Pixels) else _pixels_of_pillow(image))._asdict()
+    image = without_pillow(image)
+    if isinstance(image, Pixels):
+        return image._asdict()
     if isinstance(image, bytes | bytearray):
         return {"file": bytes(image)}
     if is_url(image):

@@ -111,10 +111,9 @@ impl Batch<'_> {
         if self.call.prompts.len() > 1 { outcome.with_context(|| format!("prompt {index}")) } else { outcome }
     }
 
-    /// Starts enough prompts to fill every step in flight, and the next.
+    /// Starts as many prompts as there is room for.
     fn fill(&mut self) -> Result<()> {
-        let limits = &self.model.summary().limits;
-        let window = limits.output_rows * (limits.steps_in_flight + 1);
+        let window = self.model.summary().limits.sequences_to_queue();
         while self.started < self.call.prompts.len()
             && self.running.len() < window
             && self.running.values().map(|running| running.pixels).sum::<usize>() < MAX_HELD_PIXELS

@@ -10,13 +10,12 @@ use std::time::Duration;
 use anyhow::Result;
 use halfbyte::Error;
 use halfbyte_cli::embedded::{self, Output};
+use halfbyte_server::STACK_BYTES;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
 /// The longest that either side waits for the other before it looks for a reason to stop.
 pub const PATIENCE: Duration = Duration::from_millis(100);
-/// The 8 MiB that a chat template may need, and room for the frames that call it.
-const STACK_BYTES: usize = 10 << 20;
 
 /// Becomes a Python object on the thread that takes it, so that a worker does not wait for the GIL.
 type Payload = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;

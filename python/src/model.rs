@@ -38,8 +38,6 @@ pub struct Model {
     can_chat: bool,
     #[pyo3(get)]
     can_see: bool,
-    #[pyo3(get)]
-    can_embed: bool,
     /// InternVL's own limit on an image's tiles.
     #[pyo3(get)]
     max_dynamic_patch: Option<usize>,
@@ -67,7 +65,6 @@ impl Model {
             session_len: model.session_len(),
             can_chat: model.can_chat(),
             can_see: model.can_see(),
-            can_embed: model.can_embed(),
             max_dynamic_patch: match tiling.map(|tiling| tiling.layout) {
                 Some(Layout::NearestGrid { max_tiles, .. }) => Some(max_tiles),
                 _ => None,

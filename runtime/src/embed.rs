@@ -71,9 +71,7 @@ impl Model {
         };
         let requests: Vec<_> = texts.iter().map(AsRef::as_ref).enumerate().map(request).collect::<Result<_>>()?;
 
-        // Enough to fill every step in flight, and the next. A longer queue would only hold up other threads.
-        let limits = &self.summary().limits;
-        let window = limits.output_rows * (limits.steps_in_flight + 1);
+        let window = self.summary().limits.sequences_to_queue();
         let mut requests = requests.into_iter();
         let mut running = VecDeque::new();
         let mut vectors = Vec::new();

@@ -31,3 +31,4 @@ pub use grammar::{TRIAL_COMMAND, find_fault, run_trial, set_launcher};
 pub use log::{Entry, RequestEntry, timestamp};
 pub use server::{Offline, Reply, Server};
 pub use settings::Settings;
+pub use threads::STACK_BYTES;

@@ -32,6 +32,11 @@ impl Limits {
         if rows == Rows::Tokens { self.rows } else { self.output_rows }
     }
 
+    /// Enough sequences to fill every step in flight, and the next. A longer queue would only hold up other callers.
+    pub fn sequences_to_queue(&self) -> usize {
+        self.output_rows * (self.steps_in_flight + 1)
+    }
+
     /// The tokens that the pools hold, added up.
     pub fn kv_tokens(&self) -> usize {
         self.pages.iter().sum::<usize>() * PAGE_TOKENS
