@@ -27,6 +27,7 @@ SECTIONS: tuple[Callable[[Machine, Report], None], ...] = (
     settings.choices,
     speed.int8_kv,
     partial(correctness.checkpoints, "wgpu"),
+    speed.families,
     speed.models,
     speed.profiles,
 )

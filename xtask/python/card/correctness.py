@@ -14,6 +14,7 @@ from typing import Any
 from card.machine import FOLDER, Machine
 from card.report import Failure, NotRun, Report
 
+CHECKPOINTS = FOLDER / "checkpoints"
 TOLERANCE = 0.004
 # For int8 activations, as on the CPU.
 INT8_TOLERANCE = 0.06
@@ -53,34 +54,56 @@ def verdict(device: dict[str, Any]) -> list[str]:
 
 def checkpoints(backend: str, machine: Machine, report: Report) -> None:
     report.paragraph(f"## Tiny checkpoints on {backend}")
-    report.table("Checkpoint", "Worst row of logits", "Limit", "Answer")
-    for expected_file in sorted(FOLDER.glob("checkpoints/expected/*.json")):
-        # An embedding model gives no answer.
-        if json.loads(expected_file.read_text("utf-8"))["chats"]:
-            report.row([expected_file.stem], partial(checkpoint, machine, backend, expected_file))
+    report.table("Checkpoint", "Worst row of logits", "Limit", "Answers")
+    folders = sorted(folder for folder in CHECKPOINTS.iterdir() if expected_of(folder, "json").exists())
+    # An embedding model gives no answer.
+    folders = [folder for folder in folders if read_json(expected_of(folder, "json"))["chats"]]
+    with ThreadPoolExecutor(machine.plan.checks_at_once) as pool:
+        runs = [(folder.name, pool.submit(checkpoint, machine, backend, folder)) for folder in folders]
+        for name, run in runs:
+            report.row([name], run.result)
 
 
-def checkpoint(machine: Machine, backend: str, expected_file: Path) -> list[str]:
-    expected = json.loads(expected_file.read_text("utf-8"))
-    folder = FOLDER / "checkpoints" / expected_file.stem
+def checkpoint(machine: Machine, backend: str, folder: Path) -> list[str]:
+    expected = read_json(expected_of(folder, "json"))
     model = [folder, machine.backend_flag(backend)]
     if (folder / "adapter_config.json").exists():
-        base = json.loads((folder / "adapter_config.json").read_text("utf-8"))["base_model_name_or_path"]
+        base = read_json(folder / "adapter_config.json")["base_model_name_or_path"]
         model = [folder.with_name(base), machine.backend_flag(backend), f"--adapters=tuned={folder}"]
-    saved = machine.scratch / "logits"
+    saved = machine.scratch / f"{folder.name}.logits"
     ids = ",".join(map(str, expected["ids"]))
-    machine.halfbyte("eval", *model, *expected.get("flags", []), "--ids", ids, "--save-logits", saved)
+    machine.halfbyte("eval", *model, *expected["flags"], "--ids", ids, "--save-logits", saved)
     ours = read_logits(saved)
-    theirs = read_logits(expected_file.with_suffix(".safetensors"))
+    theirs = read_logits(expected_of(folder, "safetensors"))
     errors = [math.dist(ours[row], theirs[at]) / math.hypot(*theirs[at]) for at, row in enumerate(expected["rows"])]
-    chat = expected["chats"][0]
-    answer = machine.halfbyte("run", *model, chat["messages"][0]["content"], "--max-tokens=100")
-    rounds_to_int8 = any("dot4 linear int" in kernel for kernel in answer["kernels"])
+
+    about_images = [chat for chat in expected["chats"] if isinstance(chat["messages"][0]["content"], list)]
+    chats = [expected["chats"][0], *about_images[:1]]
+    answers = [machine.halfbyte("run", *model, *question(chat), "--max-tokens=100") for chat in chats]
+    rounds_to_int8 = any("dot4 linear int" in kernel for kernel in answers[0]["kernels"])
     limit = INT8_TOLERANCE if rounds_to_int8 else TOLERANCE
-    cells = [f"{max(errors):.4f}", str(limit), repr(answer["text"])]
-    if not all(error <= limit for error in errors) or answer["output_ids"] != chat["output_ids"]:
+    cells = [f"{max(errors):.4f}", str(limit), ", ".join(repr(answer["text"]) for answer in answers)]
+    answers_agree = [answer["output_ids"] for answer in answers] == [chat["output_ids"] for chat in chats]
+    if not answers_agree or not all(error <= limit for error in errors):
         raise Failure(", ".join(cells))
     return cells
+
+
+def question(chat: dict[str, Any]) -> list[str]:
+    """The arguments with which `halfbyte run` asks a chat of one message."""
+    content = chat["messages"][0]["content"]
+    parts = [{"text": content}] if isinstance(content, str) else content
+    arguments = [part["text"] if "text" in part else f"--image={CHECKPOINTS / part['image']}" for part in parts]
+    thinks = chat.get("chat_template_kwargs", {}).get("enable_thinking", True)
+    return arguments if thinks else [*arguments, "--no-thinking"]
+
+
+def expected_of(folder: Path, extension: str) -> Path:
+    return CHECKPOINTS / "expected" / f"{folder.name}.{extension}"
+
+
+def read_json(file: Path) -> Any:
+    return json.loads(file.read_text("utf-8"))
 
 
 def read_logits(file: Path) -> list[array[float]]:

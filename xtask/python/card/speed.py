@@ -23,11 +23,15 @@ def share_of_bandwidth(machine: Machine, bench: Bench) -> str:
     return f"{(result['bytes_per_token'] + kv_bytes) * result[DECODE] / rated:.1%}"
 
 
-def rates(machine: Machine, bench: Bench) -> list[str]:
+def plain_rates(machine: Machine, bench: Bench) -> list[str]:
     result = machine.bench(bench)
+    return [f"{result[PROMPT]:.0f}", f"{result[DECODE]:.0f}"]
+
+
+def rates(machine: Machine, bench: Bench) -> list[str]:
     # A batch may read the full head, and wgpu may have chosen another card, so their shares are unknown.
     has_share = bench.work.batch == 1 and machine.devices[bench.backend].get("rated_bytes_per_s")
-    return [f"{result[PROMPT]:.0f}", f"{result[DECODE]:.0f}", share_of_bandwidth(machine, bench) if has_share else ""]
+    return [*plain_rates(machine, bench), share_of_bandwidth(machine, bench) if has_share else ""]
 
 
 def goals(machine: Machine, report: Report) -> None:
@@ -50,7 +54,7 @@ def int8_kv(machine: Machine, report: Report) -> None:
     report.table("Cache", *RATE_COLUMNS[:2])
     for name in ("f16", "int8"):
         bench = Bench(plan.shallow, plan.long_context, int8_kv=name == "int8")
-        report.row([name], partial(lambda bench: rates(machine, bench)[:2], bench))
+        report.row([name], partial(plain_rates, machine, bench))
 
 
 def models(machine: Machine, report: Report) -> None:
@@ -61,6 +65,15 @@ def models(machine: Machine, report: Report) -> None:
     works = (plan.single, *plan.others)
     for work, backend, model in product(works, ("cuda", "wgpu"), (plan.large, plan.small, plan.medium)):
         report.row([work, backend, model.name], partial(rates, machine, Bench(model, work, backend)))
+
+
+def families(machine: Machine, report: Report) -> None:
+    plan = machine.plan
+    report.paragraph("## Experts and DeltaNet")
+    report.table("Workload", "Backend", "Model", *RATE_COLUMNS[:2])
+    for work, backend in ((plan.single, "cuda"), (plan.others[0], "cuda"), (plan.single, "wgpu")):
+        for model in plan.families:
+            report.row([work, backend, model.name], partial(plain_rates, machine, Bench(model, work, backend)))
 
 
 def profiles(machine: Machine, report: Report) -> None:
