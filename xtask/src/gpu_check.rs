@@ -10,6 +10,10 @@ use crate::lavapipe;
 use crate::shell::{Checked, build_release, command, conda};
 
 const MAX_BYTES: u64 = 40_000_000;
+/// The checkpoints that there is no room for. The script asks the first two nothing, and the others ask nothing of a
+/// kernel that those which remain do not.
+const LEFT_OUT: &str = "qwen2-agent qwen3-embedding internlm2-awq internvl3 internvl3-hf qwen1-bf16 qwen2-bin \
+                        qwen2-gptq-int4 qwen2-gptq-int8 qwen2-vl qwen2-yarn-f32";
 
 /// Gathers all that a first run on a real card needs, for a machine with no network and no Rust.
 pub fn build() -> Result<()> {
@@ -50,8 +54,11 @@ fn gather(binary: &Path) -> Result<PathBuf> {
     fs::create_dir_all(&folder)?;
     command("strip", "-o").arg(folder.join("halfbyte")).arg(binary).run()?;
     command("cp", "-r tests/checkpoints xtask/python/gpu_check.py xtask/python/card").arg(&folder).run()?;
+    for name in LEFT_OUT.split_whitespace() {
+        fs::remove_dir_all(folder.join("checkpoints").join(name))?;
+    }
     // The binary and the checkpoints fit under `MAX_BYTES` only when packed. The script unpacks them.
-    command("tar", "--create --gzip --remove-files --file payload.tar.gz halfbyte checkpoints")
+    command("tar", "--create --xz --remove-files --file payload.tar.xz halfbyte checkpoints")
         .current_dir(&folder)
         .run()?;
     Ok(folder)

@@ -25,7 +25,7 @@ Variables = tuple[tuple[str, str], ...]
 
 def unpack_payload() -> None:
     """Puts the binary and the checkpoints beside the script."""
-    subprocess.run(["tar", "--extract", "--no-same-owner", "--file", "payload.tar.gz"], cwd=FOLDER, check=True)
+    subprocess.run(["tar", "--extract", "--no-same-owner", "--file", "payload.tar.xz"], cwd=FOLDER, check=True)
 
 
 @dataclass(frozen=True)
