@@ -4,17 +4,14 @@ use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::time::Duration;
 
-use halfbyte_core::chat::Problem;
-use halfbyte_core::checkpoint::EmbeddingConfig;
+use halfbyte_core::chat::{Embedder, Problem};
 use halfbyte_core::engine::{Event, Request};
-use halfbyte_core::{Error, Result, TokenId};
+use halfbyte_core::{Error, Result};
 
 use crate::engine_thread::{CancelOnDrop, stopped};
 use crate::model::Model;
 use crate::reply::public_error;
 
-/// The least length that a vector is divided by, as in PyTorch's `normalize`.
-const MIN_LENGTH: f64 = 1e-12;
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);
 
 /// How [`Model::embed`] makes its vectors. Start from `default()`, and set what you need.
@@ -63,7 +60,12 @@ impl Model {
         options: &EmbedOptions,
         report: &dyn Fn(usize),
     ) -> Result<Vec<Vec<f32>>> {
-        let embedder = Embedder::new(self, options)?;
+        let embedder = Embedder::new(
+            self.prompter().tokenizer(),
+            self.summary(),
+            options.prompt_name.as_deref(),
+            options.dimensions,
+        )?;
         let request = |(index, text): (usize, &str)| {
             report(0);
             let request = embedder.encode(text).map_err(Problem::from).and_then(|tokens| embedder.request(tokens));
@@ -84,77 +86,6 @@ impl Model {
             vectors.push(embedder.shape.apply(vector));
             report(vectors.len());
         }
-    }
-}
-
-/// Makes the engine's requests for one call's inputs.
-pub struct Embedder<'a> {
-    model: &'a Model,
-    prompt: &'a str,
-    /// What is done to the vectors that the engine gives.
-    pub shape: VectorShape,
-}
-
-impl<'a> Embedder<'a> {
-    /// Checks `options` against the model.
-    pub fn new(model: &'a Model, options: &EmbedOptions) -> Result<Self> {
-        let config = Self::config(model)?;
-        let prompt = match &options.prompt_name {
-            Some(name) => config.prompt(name).map_err(Error::Request)?,
-            None => &config.default_prompt,
-        };
-        let most = config.dimensions;
-        let dimensions = options.dimensions.unwrap_or(most);
-        if !(1..=most).contains(&dimensions) {
-            return Err(Error::Request(format!("`dimensions` is {dimensions}; it must be from 1 to {most}")));
-        }
-        Ok(Self { model, prompt, shape: VectorShape { dimensions, normalizes: config.normalizes } })
-    }
-
-    /// The model's settings, or why it gives no embeddings.
-    pub fn config(model: &Model) -> Result<&EmbeddingConfig> {
-        let reason = match &model.summary().embedding {
-            Ok(Some(config)) => return Ok(config),
-            Ok(None) => "load one whose modules.json has a pooling, such as Qwen/Qwen3-Embedding-0.6B".into(),
-            Err(error) => error.to_string(),
-        };
-        Err(Error::Request(format!("this model generates text, and gives no embeddings; {reason}")))
-    }
-
-    /// The tokens of the prompt and `text` as one string, with those that the tokenizer puts around it.
-    pub fn encode(&self, text: &str) -> Result<Vec<TokenId>> {
-        self.model.prompter().tokenizer().encode_raw_prompt(&[self.prompt, text].concat())
-    }
-
-    /// The request that embeds exactly `tokens`.
-    pub fn request(&self, tokens: Vec<TokenId>) -> Result<Request, Problem> {
-        let summary = self.model.summary();
-        let length = tokens.len();
-        if length > summary.context {
-            return Err(Problem::ContextFull { tokens: format!("{length} tokens"), context: summary.context });
-        }
-        if length == 0 {
-            return Err(Error::Request("there is no token to embed; leave out empty inputs".into()).into());
-        }
-        let request = Request { prompt: tokens, embeds: true, ..Request::default() };
-        request.check(summary.context, summary.vocabulary).map_err(Error::Request)?;
-        Ok(request)
-    }
-}
-
-/// The size and the length of the vectors that a caller gets.
-#[derive(Clone, Copy)]
-pub struct VectorShape {
-    dimensions: usize,
-    normalizes: bool,
-}
-
-impl VectorShape {
-    /// Cuts a vector of the engine's, and scales it to unit length if the model says so.
-    pub fn apply(self, vector: Vec<f32>) -> Vec<f32> {
-        let kept = vector[..self.dimensions].iter().map(|&x| f64::from(x));
-        let length = if self.normalizes { kept.clone().map(|x| x * x).sum::<f64>().sqrt() } else { 1.0 };
-        kept.map(|x| (x / length.max(MIN_LENGTH)) as f32).collect()
     }
 }
 

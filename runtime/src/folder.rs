@@ -102,7 +102,7 @@ impl Folder {
             return Err(Error::file(files.name(), advice));
         }
         let mut checkpoint = checkpoint?;
-        // Not in `Checkpoint::open`, since the npm package gives no embeddings, and its caches lack these files.
+        // Not in `Checkpoint::open`, since the npm package's older caches lack these files.
         checkpoint.config.embedding = block_on(EmbeddingConfig::open(&files, checkpoint.config.hidden));
         Ok(Self { checkpoint, files, chat_template: None })
     }

@@ -58,7 +58,6 @@ pub use report::Report;
 pub mod internal {
     pub use crate::cached::{CachedModel, CachedRevision, Readiness};
     pub use crate::devices::{check_built_in, open_backend, thread_allowance};
-    pub use crate::embed::{Embedder, VectorShape};
     pub use crate::engine_thread::{CancelOnDrop, EngineThread, RequestHandle, Status, stopped};
     pub use crate::feature::Feature;
     pub use crate::files::Files;

@@ -1,6 +1,7 @@
 //! What a caller can ask of one answer.
 
 use crate::TokenId;
+use crate::random::draw;
 use crate::sampling::SamplingParams;
 
 /// How to answer. Start from `default()` and set fields; `None` follows the model's `generation_config.json`.
@@ -54,6 +55,13 @@ pub struct GenerateOptions {
 }
 
 impl GenerateOptions {
+    /// For one of several answers to a prompt. The first is the one that the seed gives alone.
+    #[doc(hidden)]
+    pub fn of_choice(&self, choice: usize) -> Self {
+        let seed = self.seed.map(|seed| if choice == 0 { seed } else { draw(seed, choice as u64) });
+        Self { seed, ..self.clone() }
+    }
+
     #[doc(hidden)]
     pub fn sampling(&self, defaults: SamplingParams) -> SamplingParams {
         use std::hash::BuildHasher;

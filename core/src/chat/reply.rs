@@ -12,11 +12,10 @@ use super::thinking::{ThinkTags, Thinking};
 use crate::TokenId;
 use crate::text::TextStream;
 
-/// Says where finished JSON fails its schema, if it does.
-pub(super) type Check = Box<dyn Fn(&str) -> Result<(), String> + Send + Sync>;
+/// Says where finished JSON fails its schema, if it does: that of the tool with this index, or else the answer's own.
+pub type Check = Box<dyn Fn(Option<usize>, &str) -> Result<(), String> + Send + Sync>;
 
 /// What is expected of the answers to one request.
-#[derive(Default)]
 pub struct ReplyPlan {
     /// See [`super::ChatRequest::verbatim`].
     pub(super) is_verbatim: bool,
@@ -30,9 +29,23 @@ pub struct ReplyPlan {
     pub(super) call_tokens: Vec<TokenId>,
     pub(super) must_call: bool,
     pub(super) one_call: bool,
-    pub(super) text_check: Option<Check>,
+    /// Whether an answer with no call must be JSON.
+    pub(super) has_schema: bool,
     /// For each strict tool: its name and its index in the request.
-    pub(super) call_checks: Vec<(String, usize, Check)>,
+    pub(super) strict_tools: Vec<(String, usize)>,
+    pub(super) check: Option<Check>,
+}
+
+impl ReplyPlan {
+    /// The same plan, with the check of its constraints.
+    pub fn check_with(self, check: Check) -> Self {
+        Self { check: Some(check), ..self }
+    }
+
+    fn check(&self, tool: Option<usize>, json: &str) -> Result<(), Problem> {
+        let violated = |fault| Problem::SchemaViolated(tool.map_or(Subject::Format, Subject::ToolParameters), fault);
+        self.check.iter().try_for_each(|check| check(tool, json)).map_err(violated)
+    }
 }
 
 enum Phase {
@@ -169,13 +182,11 @@ impl Reply {
                 }
                 Delta::Call(call) => {
                     self.calls += 1;
-                    if let Some((_, index, check)) = self.plan.call_checks.iter().find(|(name, ..)| *name == call.name)
-                    {
-                        let violated = |fault| Problem::SchemaViolated(Subject::ToolParameters(*index), fault);
-                        check(&call.arguments).map_err(violated)?;
+                    if let Some((_, index)) = self.plan.strict_tools.iter().find(|(name, _)| *name == call.name) {
+                        self.plan.check(Some(*index), &call.arguments)?;
                     }
                 }
-                Delta::Text(text) if self.plan.text_check.is_some() => self.text.push_str(text),
+                Delta::Text(text) if self.plan.has_schema => self.text.push_str(text),
                 _ => {}
             }
             delta.append_to(deltas);
@@ -205,16 +216,14 @@ impl Reply {
     /// How the answer ended, given how its text did.
     pub fn finish(&self, finish: Finish) -> Result<Finish, Problem> {
         let is_whole_json = || serde_json::from_str::<serde::de::IgnoredAny>(&self.text).is_ok();
-        match &self.plan.text_check {
-            _ if finish == Finish::Length => Ok(finish),
+        match finish {
+            Finish::Length => Ok(finish),
             _ if self.calls > 0 => Ok(Finish::ToolCalls),
             // Under a grammar, only a stop string or token ends an answer early.
             _ if self.plan.must_call => Ok(Finish::Length),
-            Some(_) if !is_whole_json() => Ok(Finish::Length),
-            Some(check) => {
-                check(&self.text).map(|()| finish).map_err(|fault| Problem::SchemaViolated(Subject::Format, fault))
-            }
-            None => Ok(finish),
+            _ if !self.plan.has_schema => Ok(finish),
+            _ if !is_whole_json() => Ok(Finish::Length),
+            _ => self.plan.check(None, &self.text).map(|()| finish),
         }
     }
 }

@@ -63,7 +63,7 @@ pub(super) fn split_thinking(text: &str) -> Option<(&str, &str)> {
 }
 
 /// Where a prompt leaves the model's thinking.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Thinking {
     /// The model has none, or the prompt has closed it.
     #[default]

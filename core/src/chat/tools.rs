@@ -117,8 +117,8 @@ impl Tools {
         if self.choice == ToolChoice::None { &[] } else { &self.offered }
     }
 
-    pub(super) fn callable(&self) -> impl Iterator<Item = &Tool> {
-        self.shown().iter().filter(|tool| self.allowed.as_ref().is_none_or(|names| names.contains(&tool.name)))
+    pub(super) fn may_call(&self, tool: &Tool) -> bool {
+        self.allowed.as_ref().is_none_or(|names| names.contains(&tool.name))
     }
 }
 

@@ -271,7 +271,12 @@ impl WeightPlan {
 
     /// The tensors that the weights are read from, by file, in the order of the weights.
     pub fn extents(&self) -> impl Iterator<Item = (&str, Range<u64>)> {
-        self.weights.iter().flat_map(|weight| &weight.slices).flat_map(TensorSlice::tensors).map(Tensor::extent)
+        (0..self.weights.len()).flat_map(|index| self.extents_of(WeightId(index)))
+    }
+
+    /// Those of one weight.
+    pub fn extents_of(&self, id: WeightId) -> impl Iterator<Item = (&str, Range<u64>)> {
+        self.weights[id.0].slices.iter().flat_map(TensorSlice::tensors).map(Tensor::extent)
     }
 
     /// Reads one weight, a slab at a time. What no slab covers is zero.

@@ -2,6 +2,7 @@
 
 mod companions;
 mod drafter;
+mod estimate;
 mod found;
 mod memory;
 mod slots;
@@ -9,6 +10,7 @@ mod steps;
 mod tower;
 
 pub use companions::{Companions, DraftSource};
+pub use estimate::Estimate;
 pub use memory::{CacheSize, readable_bytes};
 
 use std::time::Duration;
@@ -245,7 +247,9 @@ impl<'a> LoadPlan<'a> {
 
     /// The tensors that [`Self::compile`] reads, by file, in the order that it starts on them.
     pub fn extents(&self) -> impl Iterator<Item = (&str, std::ops::Range<u64>)> {
-        self.plan.extents().chain(self.constants.extents())
+        // An embedding model's last norm is read again, for the host.
+        let of_pooler = self.blueprint.pooling_norm.iter().flat_map(|norm| self.plan.extents_of(norm.gains));
+        self.plan.extents().chain(self.constants.extents()).chain(of_pooler)
     }
 
     /// Rounds a dense model's layers as they load, and a dense drafter's.
@@ -293,7 +297,7 @@ impl<'a> LoadPlan<'a> {
         }
         let device = backend.device().clone();
         self.notices.extend(device.notices.iter().cloned());
-        let resident_bytes = self.weights().map(|(_, spec)| backend.footprint(&spec).resident).sum();
+        let resident_bytes = self.resident_bytes(&*backend);
         self.limit_pixels(&*backend, &host, resident_bytes)?;
         let mut limits = self.step_limits(&*backend, &workload, &host, resident_bytes)?;
         let needs = self.memory_needs(&*backend, &workload, &limits)?;
@@ -399,6 +403,10 @@ impl<'a> LoadPlan<'a> {
             drafter.weights().map(move |id| (drafter.on_backend(id, count), drafter.own.plan.spec(id)))
         });
         (0..).map(WeightId).zip(self.plan.specs().copied()).chain(of_drafter)
+    }
+
+    fn resident_bytes(&self, backend: &dyn Backend) -> u64 {
+        self.weights().map(|(_, spec)| backend.footprint(&spec).resident).sum()
     }
 
     async fn read_norm(&self, Norm { gains, epsilon }: Norm) -> Result<HostNorm> {

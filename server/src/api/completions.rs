@@ -18,12 +18,13 @@ use super::fields::Fields;
 use super::lazy_json::LazyJson;
 use super::options::{self, IGNORED_FIELDS, MAX_SEQUENCES, MAX_TOP_LOGPROBS, Manner, UNSUPPORTED_FIELDS};
 use super::tools::take_format;
-use super::vocabulary::{refuse_overlong, token_text};
+use super::vocabulary::refuse_overlong;
 use crate::choices::SequenceOutput;
 use crate::error::{ApiError, ApiResult, FieldNames};
 use crate::presence::Presence;
 use crate::record::Record;
 use crate::state::AppState;
+use halfbyte_core::chat::token_text;
 
 const NAMES: FieldNames = FieldNames { prompt: "prompt", ..FieldNames::CHAT };
 const OBJECT: &str = "text_completion";
@@ -233,7 +234,7 @@ fn logprobs_json(
         token_logprobs.push(logprobs.as_ref().map(|logprobs| logprobs.actual));
     }
     let state = Arc::clone(state);
-    let text = move |token| token_text(&state, token).0;
+    let text = move |token| token_text(state.tokenizer(), token).0;
     let texts = tokens.into_iter().map(text.clone());
     let top_logprobs = scored.into_iter().map(move |(token, logprobs)| {
         // As OpenAI's does, the list always has the actual token.

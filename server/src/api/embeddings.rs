@@ -8,9 +8,9 @@ use axum::response::Response;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use halfbyte::EmbedOptions;
-use halfbyte::internal::{CancelOnDrop, Embedder, VectorShape, stopped};
+use halfbyte::internal::{CancelOnDrop, stopped};
 use halfbyte_core::TokenId;
+use halfbyte_core::chat::{Embedder, VectorShape};
 use halfbyte_core::engine::{Event, Request};
 use halfbyte_core::graph::AdapterId;
 use serde::Deserialize;
@@ -108,11 +108,11 @@ pub async fn embeddings(
 
 fn read(state: &AppState, mut fields: Fields, presence: &Presence) -> ApiResult<Prepared> {
     let adapter = take_name(state, &mut fields)?.and_then(|name| state.model.summary().adapter(&name));
-    let config = Embedder::config(&state.model).map_err(|error| ApiError::from(error).about("model"))?;
-    let mut options = EmbedOptions::default();
-    options.dimensions = fields.within("dimensions", 1..=config.dimensions)?;
-    options.prompt_name = fields.take("prompt_name")?;
-    let embedder = Embedder::new(&state.model, &options).map_err(|error| ApiError::from(error).about("prompt_name"))?;
+    let config = Embedder::config(state.model.summary()).map_err(|error| ApiError::from(error).about("model"))?;
+    let dimensions = fields.within("dimensions", 1..=config.dimensions)?;
+    let prompt_name: Option<String> = fields.take("prompt_name")?;
+    let embedder = Embedder::new(state.tokenizer(), state.model.summary(), prompt_name.as_deref(), dimensions)
+        .map_err(|error| ApiError::from(error).about("prompt_name"))?;
     let encoding = fields.take("encoding_format")?.unwrap_or_default();
     let inputs = match fields.require("input")? {
         Inputs::Many(inputs) => inputs,
@@ -121,7 +121,7 @@ fn read(state: &AppState, mut fields: Fields, presence: &Presence) -> ApiResult<
     if !(1..=MAX_INPUTS).contains(&inputs.len()) {
         return Err(fields.invalid("input", format_args!("must have from 1 to {MAX_INPUTS} inputs")));
     }
-    if options.prompt_name.is_some() && inputs.iter().any(|input| matches!(input, Input::Tokens(_))) {
+    if prompt_name.is_some() && inputs.iter().any(|input| matches!(input, Input::Tokens(_))) {
         return Err(fields.invalid("prompt_name", "cannot go with token ids, which are embedded as they are"));
     }
     // vLLM's fields, which would change the vectors.

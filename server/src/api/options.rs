@@ -6,7 +6,6 @@ use halfbyte::GenerateOptions;
 use halfbyte_core::TokenId;
 use halfbyte_core::chat::Problem;
 use halfbyte_core::engine::Prompt;
-use halfbyte_core::random::draw;
 use serde::Deserialize;
 use serde_json::{Number, Value};
 
@@ -146,10 +145,8 @@ pub fn take(state: &AppState, fields: &mut Fields) -> ApiResult<GenerateOptions>
 /// The `n` sequences of one prompt.
 pub fn jobs(state: &AppState, prompt: &Prompt, options: &GenerateOptions, n: usize) -> Result<Vec<Job>, Problem> {
     let job = |choice: usize| {
-        let mut options = options.clone();
+        let mut options = options.of_choice(choice);
         options.max_tokens = options.max_tokens.into_iter().chain(state.settings.max_tokens).min();
-        // The first choice has the answer that the seed gives alone.
-        options.seed = options.seed.map(|seed| if choice == 0 { seed } else { draw(seed, choice as u64) });
         let (request, answer) = state.model.prompter().start(prompt.clone(), &options, state.model.summary())?;
         Ok(Job { request, answer, repeats_prompt: choice > 0 })
     };

@@ -1,4 +1,4 @@
-//! `/v1/encode`, as lmdeploy has it, and how single tokens are written.
+//! `/v1/encode`, as lmdeploy has it, and how tokens are counted and listed.
 
 use std::sync::Arc;
 
@@ -9,10 +9,9 @@ use axum::{Extension, Json};
 use halfbyte::Message;
 use halfbyte::internal::encode_chat;
 use halfbyte_core::TokenId;
-use halfbyte_core::chat::Problem;
+use halfbyte_core::chat::{Problem, logprobs_entry};
 use halfbyte_core::engine::Logprobs;
 use serde::Serialize;
-use serde_json::json;
 
 use super::body::prepare;
 use super::fields::Fields;
@@ -80,26 +79,8 @@ pub fn refuse_overlong(state: &AppState, text: &str) -> Result<(), Problem> {
     Ok(())
 }
 
-/// A token's text and bytes. As in OpenAI's API, part of a character is `bytes:` and escapes, so no two share a text.
-pub fn token_text(state: &AppState, token: TokenId) -> (String, Vec<u8>) {
-    let Some((bytes, _)) = state.tokenizer().token_bytes(token) else {
-        return (format!("token:{}", token.0), Vec::new());
-    };
-    let text = str::from_utf8(&bytes).map_or_else(|_| format!("bytes:{}", bytes.escape_ascii()), str::to_owned);
-    (text, bytes)
-}
-
 /// Each token with its log-probability and the likeliest others, as chats and responses list them.
 pub fn logprobs_list(state: &Arc<AppState>, scored: Vec<(TokenId, Logprobs)>) -> LazyJson {
     let state = Arc::clone(state);
-    let entries = scored.into_iter().map(move |(token, logprobs)| {
-        let entry = |token: TokenId, logprob: f32| {
-            let (text, bytes) = token_text(&state, token);
-            json!({ "token": text, "logprob": logprob, "bytes": bytes })
-        };
-        let mut chosen = entry(token, logprobs.actual);
-        chosen["top_logprobs"] = logprobs.top.iter().map(|&(token, logprob)| entry(token, logprob)).collect();
-        chosen
-    });
-    LazyJson::list(entries)
+    LazyJson::list(scored.into_iter().map(move |(token, logprobs)| logprobs_entry(state.tokenizer(), token, &logprobs)))
 }

@@ -6,11 +6,10 @@ use serde_json::{Map, Value, json};
 
 use crate::TokenId;
 use crate::chat::calls::{Body, Types, xml};
+use crate::chat::constraints::{Constraints, ToolConstraint};
 use crate::chat::problem::{Problem, Subject};
-use crate::chat::reply::ReplyPlan;
 use crate::chat::schema::{Budget, Schema};
 use crate::chat::thinking::Thinking;
-use crate::chat::tools::Tool;
 
 /// More tags than any model has, for thinking and calls together.
 pub(super) const MAX_TAGS: usize = 8;
@@ -37,21 +36,22 @@ pub(super) fn tag_rules(tags: impl IntoIterator<Item = TokenId>) -> String {
     tags.into_iter().enumerate().map(|(index, TokenId(id))| format!("tag_{index}: <[{id}]>\n")).collect()
 }
 
-/// `tags` are the spellings of the tokens in [`tag_rules`]. An answer with no call must match `content`, or be any text.
-pub(super) fn write(plan: &ReplyPlan, content: Option<&Schema>, tags: &[&str]) -> Result<Grammar, Problem> {
+pub(super) fn write(constraints: &Constraints) -> Result<Grammar, Problem> {
+    let Constraints { content, tags, .. } = constraints;
     let mut writer = Writer { lark: String::new(), tags, budget: Budget::default() };
-    writer.start(plan, content.is_some());
+    writer.start(constraints);
     if let Some(schema) = content {
         let content = schema.rule(&mut writer.budget).map_err(|fault| unenforceable(Subject::Format, fault))?;
         writer.rule("content", content);
     }
-    writer.calls(plan).map_err(|fault| unenforceable(Subject::Tools, fault))?;
+    writer.calls(constraints).map_err(|fault| unenforceable(Subject::Tools, fault))?;
     Ok(Grammar { lark: writer.lark, subject: if content.is_some() { Subject::Format } else { Subject::Tools } })
 }
 
 struct Writer<'a> {
     lark: String,
-    tags: &'a [&'a str],
+    /// The spellings of the tokens in [`tag_rules`].
+    tags: &'a [String],
     budget: Budget,
 }
 
@@ -71,36 +71,40 @@ impl Writer<'_> {
         }
     }
 
-    fn start(&mut self, plan: &ReplyPlan, has_content: bool) {
-        let [open, close] = plan.think_tags.map(|tags| tags.texts.map(|tag| self.spell(tag))).unwrap_or_default();
-        let thinking = match plan.thinking {
+    fn start(&mut self, constraints: &Constraints) {
+        let [open, close] = constraints.think_tags.each_ref().map(|tag| self.spell(tag));
+        let thinking = match constraints.thinking {
             Thinking::Possible => format!(r#"({open} TEXT? {close} "\n\n"?)?"#),
             Thinking::Open => format!(r#"TEXT? {close} "\n\n"?"#),
             Thinking::Off => String::new(),
         };
-        let body = match &plan.calls {
-            None => "content",
-            Some(_) if plan.must_call => "calls",
-            Some(_) if has_content => "(calls | content)",
-            Some(calls) if calls.syntax.is_bare() => "(calls | PROSE)",
-            Some(_) => "TEXT? calls?",
+        let body = match constraints {
+            Constraints { tools, .. } if tools.is_empty() => "content",
+            Constraints { must_call: true, .. } => "calls",
+            Constraints { content: Some(_), .. } => "(calls | content)",
+            _ if constraints.syntax().is_bare() => "(calls | PROSE)",
+            _ => "TEXT? calls?",
         };
         self.rule("start", format_args!("{thinking} {body}"));
         self.rule("TEXT", "/(?s:.)+/");
         self.rule("PROSE", r"/\s*[^\s{](?s:.)*/");
     }
 
-    fn calls(&mut self, plan: &ReplyPlan) -> Result<(), String> {
-        let Some(calls) = &plan.calls else { return Ok(()) };
-        let [before, between, after] = calls.syntax.frame.map(|text| self.spell(text));
+    fn calls(&mut self, constraints: &Constraints) -> Result<(), String> {
+        let tools = Vec::from_iter(constraints.tools.iter().filter(|tool| tool.is_callable));
+        if tools.is_empty() {
+            return Ok(());
+        }
+        let syntax = constraints.syntax();
+        let [before, between, after] = syntax.frame.map(|text| self.spell(text));
         let more =
-            if calls.syntax.is_parallel && !plan.one_call { format!("({between} call)*") } else { String::new() };
+            if syntax.is_parallel && !constraints.one_call { format!("({between} call)*") } else { String::new() };
         self.rule("calls", format_args!("{before} call {more} {after}"));
-        self.rule("call", Vec::from_iter((0..calls.tools.len()).map(|index| format!("call_{index}"))).join(" | "));
-        for (index, tool) in calls.tools.iter().enumerate() {
+        self.rule("call", Vec::from_iter((0..tools.len()).map(|index| format!("call_{index}"))).join(" | "));
+        for (index, tool) in tools.iter().enumerate() {
             let arguments = format!("arguments_{index}");
             let name = quote(&tool.name);
-            let call = match calls.syntax.body {
+            let call = match syntax.body {
                 // The lexer never backs up, so a call is cut where JSON is, in case `content` starts the same way.
                 Body::Json(key) => {
                     let [name, key] = [name, quote(key)].map(|json| quote(&json));
@@ -113,20 +117,20 @@ impl Writer<'_> {
                 }
             };
             self.rule(format_args!("call_{index}"), call);
-            let body = match calls.syntax.body {
+            let body = match syntax.body {
                 Body::Xml => self.xml_parameters(&arguments, tool)?,
                 _ => tool.parameters.rule(&mut self.budget)?,
             };
             self.rule(arguments, body);
         }
-        if calls.syntax.body == Body::Xml {
+        if syntax.body == Body::Xml {
             self.rule("bare_string[lazy]", format_args!("/(?s:.*)/ {}", quote(&end_of_value())));
         }
         Ok(())
     }
 
     /// The parameters in the schema's order. Of a string's keywords, only `enum` is enforced.
-    fn xml_parameters(&mut self, prefix: &str, tool: &Tool) -> Result<String, String> {
+    fn xml_parameters(&mut self, prefix: &str, tool: &ToolConstraint) -> Result<String, String> {
         let root = &tool.parameters.keywords;
         let Some(properties) = root.get("properties").and_then(Value::as_object).filter(|all| !all.is_empty()) else {
             let is_closed = root.get("additionalProperties") == Some(&Value::Bool(false));

@@ -11,8 +11,9 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{ParserFactory, TokenParser};
 
 use super::lark::{MAX_TAGS, tag_rules};
+use crate::chat::constraints::Vocabulary;
+use crate::chat::problem::{Problem, Subject};
 use crate::sampling::TokenMask;
-use crate::text::Tokenizer;
 use crate::{Error, TokenId};
 
 /// Compiles grammars for one vocabulary.
@@ -23,18 +24,15 @@ pub struct GrammarCompiler {
 
 impl GrammarCompiler {
     /// For a large vocabulary this takes a fraction of a second.
-    pub(super) fn new(tokenizer: &Tokenizer, end_tokens: &[TokenId], tags: &[TokenId]) -> Result<Self, String> {
-        let count = tokenizer.vocabulary() as u32;
-        let ends = Vec::from_iter(end_tokens.iter().map(|token| token.0).filter(|&id| id < count));
-        let first_end = *ends.first().ok_or("the model has no end token")?;
-        // A marked token matches no text, so tags can stand only where the grammar names them.
-        let words = Vec::from_iter((0..count).map(|id| match tokenizer.token_bytes(TokenId(id)) {
-            Some((bytes, false)) if !tags.contains(&TokenId(id)) && !ends.contains(&id) => bytes,
-            _ => [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<{id}>").as_bytes()].concat(),
-        }));
-        let trie = TokTrie::from(&TokRxInfo::new(count, first_end), &words).with_eos_tokens(&ends);
+    pub fn new(Vocabulary { words, end_tokens, tags }: Vocabulary) -> Result<Self, Problem> {
+        let refuse = |cause: &str| Problem::field(Subject::Format, format!("cannot be enforced: {cause}"));
+        let ends = Vec::from_iter(end_tokens.iter().map(|token| token.0));
+        let first_end = *ends.first().ok_or_else(|| refuse("the model has no end token"))?;
+        let marked = |id: usize| [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<{id}>").as_bytes()].concat();
+        let words = Vec::from_iter(words.into_iter().enumerate().map(|(id, word)| word.unwrap_or_else(|| marked(id))));
+        let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, first_end), &words).with_eos_tokens(&ends);
         let vocabulary: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
-        Self::over(&vocabulary, &SlicedBiasComputer::general_slices(), tag_rules(tags.iter().copied()))
+        Self::over(&vocabulary, &SlicedBiasComputer::general_slices(), tag_rules(tags)).map_err(|cause| refuse(&cause))
     }
 
     /// One whose tokens are single bytes, to learn what a grammar costs. The work that depends on the vocabulary has

@@ -9,6 +9,7 @@ mod tests;
 #[cfg(feature = "grammar")]
 mod validator;
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 #[cfg(feature = "grammar")]
@@ -20,7 +21,7 @@ const MAX_VALUES: usize = 10_000;
 const MAX_PROPERTIES: usize = 256;
 
 /// A JSON schema.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Schema {
     /// As the caller wrote them.
     pub keywords: Map<String, Value>,
