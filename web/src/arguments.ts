@@ -14,12 +14,13 @@ export function refuse(message: string): never {
 
 /** What a value must be, in words and as a test. */
 export type Rule = readonly [string, (value: unknown) => boolean];
+type Guard<Value> = readonly [string, (value: unknown) => value is Value];
 
 export function isRecord(value: unknown): value is Record<string, unknown> {
   return typeof value === "object" && value !== null && !Array.isArray(value);
 }
 
-const isText = (value: unknown): boolean => typeof value === "string";
+export const isText = (value: unknown): value is string => typeof value === "string";
 export const count = (least: number, most = MAX_COUNT): Rule => [
   `a whole number from ${least} to ${most}`,
   (value) => Number.isInteger(value) && Number(value) >= least && Number(value) <= most,
@@ -28,9 +29,10 @@ export const oneOf = (...choices: unknown[]): Rule => [
   choices.map((choice) => JSON.stringify(choice)).join(" or "),
   (value) => choices.includes(value),
 ];
-export const TEXT: Rule = ["a string", isText];
+export const TEXT: Guard<string> = ["a string", isText];
 export const FLAG = oneOf(true, false);
-export const RECORD: Rule = ["an object", isRecord];
+export const RECORD: Guard<Record<string, unknown>> = ["an object", isRecord];
+export const LIST: Guard<unknown[]> = ["a list", Array.isArray];
 const NUMBER: Rule = ["a finite number", Number.isFinite];
 const CALLBACK: Rule = ["a function", (value) => typeof value === "function"];
 const SIGNAL: Rule = ["an AbortSignal", (value) => isRecord(value) && "aborted" in value];
@@ -84,14 +86,22 @@ export const GENERATE_RULES: Record<keyof GenerateOptions, Rule> = {
   signal: SIGNAL,
 };
 
-/** Returns the options that are set. `null` is as good as unset, and an unknown name is an error. */
-export function checked<Options extends object>(options: Options, rules: Record<string, Rule>): Options {
+export function required<Value>(value: unknown, [wanted, passes]: Guard<Value>, place: string): Value {
+  return passes(value) ? value : refuse(`\`${place}\` must be ${wanted}`);
+}
+
+export function optional<Value>(value: unknown, guard: Guard<Value>, place: string): Value | undefined {
+  return value === undefined || value === null ? undefined : required(value, guard, place);
+}
+
+/** Returns the options that are set. `null` is as good as unset, and an unknown name is an error, after `prefix`. */
+export function checked<Options extends object>(options: Options, rules: Record<string, Rule>, prefix = ""): Options {
   if (!isRecord(options)) refuse("the options must be an object");
   const set = Object.entries(options).filter(([, value]) => value !== undefined && value !== null);
   for (const [name, value] of set) {
     const rule = Object.hasOwn(rules, name) ? rules[name] : undefined;
-    if (!rule) refuse(`\`${name}\` is not supported; the options are ${Object.keys(rules).join(", ")}`);
-    if (!rule[1](value)) refuse(`\`${name}\` must be ${rule[0]}`);
+    if (!rule) refuse(`\`${prefix}${name}\` is not supported; the options are ${Object.keys(rules).join(", ")}`);
+    if (!rule[1](value)) refuse(`\`${prefix}${name}\` must be ${rule[0]}`);
   }
   return Object.fromEntries(set) as Options;
 }

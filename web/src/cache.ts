@@ -1,6 +1,7 @@
 // The cache of downloaded models, as callers see it.
 
 import { store } from "./store/index.js";
+import { PARTIAL } from "./store/store.js";
 import type { CachedModel } from "./types.js";
 
 /** Where storage is denied, nothing is cached. */
@@ -12,10 +13,10 @@ async function names(): Promise<string[]> {
 
 /** The models that are wholly or partly downloaded. */
 export async function listCache(): Promise<CachedModel[]> {
-  const measure = async (name: string): Promise<CachedModel> => ({
-    name,
-    bytes: await (await store().open(name)).bytes(),
-  });
+  const measure = async (name: string): Promise<CachedModel> => {
+    const shelf = await store().open(name);
+    return { name, bytes: await shelf.bytes(), partial: await shelf.has(PARTIAL) };
+  };
   return (await Promise.all((await names()).sort().map(measure))).filter((model) => model.bytes > 0);
 }
 

@@ -1,7 +1,7 @@
-// The page's side of a loaded model: sends questions, and hands each update to its answer.
+// The page's side of a loaded model: sends calls, and hands each update to its reader.
 
 import { Pacer } from "./pacer.js";
-import type { Failure, Report, SentImage, Update } from "./protocol.js";
+import type { Call, Failure, Report, Update } from "./protocol.js";
 import type { Thread } from "./thread.js";
 
 /** How long `dispose` lets the worker finish a step and free the GPU itself. */
@@ -24,15 +24,15 @@ export class Engine {
     thread.keepAlive(false);
   }
 
-  /** Returns a function that cancels the answer. */
-  ask(question: string, images: SentImage[], listener: (update: Update) => void): () => void {
+  /** Returns a function that cancels the call. */
+  start(call: Call, listener: (update: Update) => void): () => void {
     const id = this.nextId++;
     if (this.failure) {
       listener({ id, error: this.failure });
     } else {
       this.readers.set(id, { listener, pacer: new Pacer(listener) });
       this.thread.keepAlive(true);
-      this.thread.send({ kind: "ask", id, question, images });
+      this.thread.send({ ...call, id });
     }
     return () => {
       if (this.forget(id)) this.thread.send({ kind: "cancel", id });
@@ -71,14 +71,13 @@ export class Engine {
   private deliver(updates: Update[]): void {
     for (const update of updates) {
       const reader = this.readers.get(update.id);
-      if ("text" in update && !update.finishReason) {
+      if ("deltas" in update && !update.isLast) {
         reader?.pacer.push(update);
         continue;
       }
       reader?.pacer.flush();
       reader?.listener(update);
-      const isLast = !("promptIds" in update);
-      if (isLast) this.forget(update.id);
+      if (update.isLast || "error" in update) this.forget(update.id);
     }
   }
 

@@ -1,11 +1,9 @@
-// One answer, as an async iterator.
+// What `generate` returns: one answer, as the model wrote it.
 
 import { GENERATE_RULES, checked, refuse } from "./arguments.js";
 import type { Engine } from "./engine.js";
-import { HalfbyteError } from "./errors.js";
-import { forWorker, type GivenImage } from "./images.js";
-import type { SentImage, Update } from "./protocol.js";
-import { question } from "./question.js";
+import { newsOf } from "./news.js";
+import { question, type Question } from "./question.js";
 import type { FinishReason, GenerateOptions, Generation } from "./types.js";
 
 export class Answer implements Generation {
@@ -14,23 +12,15 @@ export class Answer implements Generation {
   cachedTokens = 0;
   finishReason: FinishReason | null = null;
 
-  readonly #start: (images: SentImage[]) => () => void;
-  readonly #images: GivenImage[];
+  readonly #engine: Engine;
   readonly #signal: AbortSignal | undefined;
-  #unread: Update[] = [];
-  #wake: (() => void) | undefined;
-  #iterated = false;
+  #unasked: Question | undefined;
 
   constructor(engine: Engine, prompt: unknown, options: GenerateOptions) {
-    const settings = checked(options, GENERATE_RULES);
-    const { json, images } = question(prompt, settings);
-    this.#images = images;
-    this.#signal = settings.signal;
-    this.#start = (sent) =>
-      engine.ask(json, sent, (update) => {
-        this.#unread.push(update);
-        this.#wake?.();
-      });
+    const { signal, ...settings } = checked(options, GENERATE_RULES);
+    this.#engine = engine;
+    this.#signal = signal;
+    this.#unasked = question(prompt, settings);
   }
 
   async text(): Promise<string> {
@@ -40,45 +30,15 @@ export class Answer implements Generation {
   }
 
   async *[Symbol.asyncIterator](): AsyncGenerator<string> {
-    for await (const piece of this.pieces()) if (piece) yield piece;
-  }
-
-  /** With the empty ones, of which the first says that the engine has accepted the prompt. */
-  async *pieces(): AsyncGenerator<string, void> {
-    if (this.#iterated) refuse("an answer can be read only once; call `generate` again");
-    this.#iterated = true;
-    const images = await Promise.all(this.#images.splice(0).map(forWorker));
-    this.#signal?.throwIfAborted();
-    const cancel = this.#start(images);
-    const abort = (): void => {
-      cancel();
-      this.#wake?.();
-    };
-    this.#signal?.addEventListener("abort", abort);
-    try {
-      while (this.finishReason === null) {
-        this.#signal?.throwIfAborted();
-        if (this.#unread.length === 0) await new Promise<void>((resolve) => (this.#wake = resolve));
-        for (const update of this.#unread.splice(0)) {
-          this.#signal?.throwIfAborted();
-          yield this.#take(update);
-        }
-      }
-    } finally {
-      this.#signal?.removeEventListener("abort", abort);
-      cancel();
+    const asking = this.#unasked?.() ?? refuse("an answer can be read only once; call `generate` again");
+    this.#unasked = undefined;
+    for await (const news of newsOf(this.#engine, await asking, this.#signal)) {
+      if ("promptIds" in news) this.promptIds = news.promptIds;
+      if (!("deltas" in news)) continue;
+      this.outputIds.push(...news.tokens);
+      this.cachedTokens = news.cachedTokens;
+      this.finishReason = news.finishReason as FinishReason | null;
+      for (const delta of news.deltas) if ("text" in delta) yield delta.text;
     }
-  }
-
-  #take(update: Update): string {
-    if ("error" in update) throw new HalfbyteError(update.error.code, update.error.message);
-    if ("promptIds" in update) {
-      this.promptIds = update.promptIds;
-      return "";
-    }
-    this.outputIds.push(...update.tokens);
-    this.cachedTokens = update.cachedTokens;
-    this.finishReason = update.finishReason;
-    return update.text;
   }
 }

@@ -4,12 +4,13 @@ import { DEVICE_RULES, LOAD_RULES, checked } from "./arguments.js";
 import { Engine } from "./engine.js";
 import { HalfbyteError } from "./errors.js";
 import { Answer } from "./generation.js";
-import { completions } from "./openai.js";
+import { completions } from "./openai/completions.js";
+import { embeddings } from "./openai/embeddings.js";
 import { locate } from "./place.js";
 import type { Command, Report, Wasm } from "./protocol.js";
 import { chooseThreads } from "./thread-count.js";
 import type { Thread } from "./thread.js";
-import type { DeviceOptions, Diagnosis, LoadOptions, Model, Source } from "./types.js";
+import type { DeviceOptions, Diagnosis, Inspection, LoadOptions, Model, Source } from "./types.js";
 
 /** A wasm module, and the place where it runs. */
 export interface Launcher {
@@ -21,31 +22,48 @@ export interface Launcher {
 
 /** Called only once the arguments have passed, since it may download code. */
 type GetLauncher = () => Launcher | Promise<Launcher>;
+type Hear<Result> = (report: Report, thread: Thread) => Result | undefined;
 
-export async function loadWith(getLauncher: GetLauncher, source: Source, options: LoadOptions): Promise<Model> {
+export function loadWith(getLauncher: GetLauncher, source: Source, options: LoadOptions): Promise<Model> {
+  let engine: Engine | undefined;
+  return runOn<Model>("load", getLauncher, source, options, (report, thread) => {
+    engine?.hear(report);
+    if (report.kind !== "loaded") return undefined;
+    const loaded = (engine = new Engine(thread));
+    return {
+      info: report.info,
+      generate: (prompt, options = {}) => new Answer(loaded, prompt, options),
+      chat: { completions: completions(loaded, report.info.name) },
+      embeddings: embeddings(loaded, report.info.name),
+      dispose: () => loaded.dispose(),
+    };
+  });
+}
+
+export function inspectWith(getLauncher: GetLauncher, source: Source, options: LoadOptions): Promise<Inspection> {
+  return runOn("inspect", getLauncher, source, options, (report, thread) => {
+    if (report.kind !== "inspected") return undefined;
+    thread.terminate();
+    return report.inspection;
+  });
+}
+
+async function runOn<Result>(
+  kind: "load" | "inspect",
+  getLauncher: GetLauncher,
+  source: Source,
+  options: LoadOptions,
+  hear: Hear<Result>,
+): Promise<Result> {
   const { signal, onProgress, onNotice = warn, token, endpoint, ...settings } = checked(options, LOAD_RULES);
   const place = await locate(source, { token, endpoint });
   const launcher = await getLauncher();
   const threads = chooseThreads(settings.threads, launcher.whyOneThread);
-  let engine: Engine | undefined;
-  return run<Model>(
-    launcher,
-    { kind: "load", wasm: launcher.wasm, place, settings, threads },
-    signal,
-    (report, thread) => {
-      engine?.hear(report);
-      if (report.kind === "progress") onProgress?.(report.progress);
-      if (report.kind === "notice") onNotice(report.notice);
-      if (report.kind !== "loaded") return undefined;
-      const loaded = (engine = new Engine(thread));
-      return {
-        info: report.info,
-        generate: (prompt, options = {}) => new Answer(loaded, prompt, options),
-        chat: { completions: completions(loaded, report.info.name) },
-        dispose: () => loaded.dispose(),
-      };
-    },
-  );
+  return run(launcher, { kind, wasm: launcher.wasm, place, settings, threads }, signal, (report, thread) => {
+    if (report.kind === "progress") onProgress?.(report.progress);
+    if (report.kind === "notice") onNotice(report.notice);
+    return hear(report, thread);
+  });
 }
 
 export async function diagnoseWith(getLauncher: GetLauncher, options: DeviceOptions): Promise<Diagnosis> {
@@ -68,7 +86,7 @@ async function run<Result>(
   launcher: Launcher,
   command: Command,
   signal: AbortSignal | undefined,
-  hear: (report: Report, thread: Thread) => Result | undefined,
+  hear: Hear<Result>,
 ): Promise<Result> {
   signal?.throwIfAborted();
   return new Promise((resolve, reject) => {

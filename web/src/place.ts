@@ -52,13 +52,16 @@ function folderUrl(text: string): string {
   return url.origin + url.pathname.replace(/\/$/, "");
 }
 
-/** A picked folder comes with its subfolders, so only the files beside the outermost config.json count. */
+/** A picked folder may hold other formats in its subfolders, so paths start at the outermost config.json. */
 function picked(source: unknown): Place {
   const all: unknown[] = Symbol.iterator in Object(source) ? [...(source as Iterable<unknown>)] : [source];
   if (!all.every((file) => file instanceof File)) refuse("the source must be a string, a URL or a list of `File`s");
   const folderOf = (file: Partial<File>): string => file.webkitRelativePath?.split("/").slice(0, -1).join("/") ?? "";
   const configs = all.filter((file) => file.name === "config.json").map(folderOf);
   const folder = configs.sort((a, b) => a.split("/").length - b.split("/").length)[0] ?? "";
-  const files = new Map(all.filter((file) => folderOf(file) === folder).map((file) => [file.name, file]));
+  const prefix = folder && `${folder}/`;
+  const paths = all.map((file) => [[folderOf(file), file.name].filter(Boolean).join("/"), file] as const);
+  const inside = paths.filter(([path]) => path.startsWith(prefix));
+  const files = new Map(inside.map(([path, file]) => [path.slice(prefix.length), file]));
   return { kind: "files", name: folder || "your files", files };
 }

@@ -2,7 +2,8 @@
 
 import type { ErrorCode } from "./errors.js";
 import type { Bytes } from "./store/store.js";
-import type { DeviceOptions, Diagnosis, FinishReason, LoadOptions, ModelInfo, Progress } from "./types.js";
+import type { CompletionFinishReason, TokenLogprobs } from "./completion-types.js";
+import type { DeviceOptions, Diagnosis, Inspection, LoadOptions, ModelInfo, Progress } from "./types.js";
 
 /** A `Source`, resolved where the page's address and the working directory are known. */
 export type Place =
@@ -34,7 +35,9 @@ export interface Patch {
 /** A wasm module as the package ships it. */
 export interface Wasm {
   /** In base 64. */
-  gzipped: string;
+  packed: string;
+  /** Its bytes, once unpacked. */
+  length: number;
   /** The size that its memory starts at. */
   pages: number;
   /** Makes it import memory that is not shared. */
@@ -63,8 +66,17 @@ export interface Start {
   threads: Threads;
 }
 
+export interface Opening extends Start {
+  kind: "load" | "inspect";
+  place: Place;
+  settings: LoadSettings;
+}
+
+/** A wasm module that the engine loads on first use. */
+export type Part = "images" | "grammar";
+
 /** What a worker asks of the page. */
-export type Need = { kind: "need-images" } | ({ kind: "need-helpers"; count: number } & Compiled);
+export type Need = { kind: "need-part"; part: Part } | ({ kind: "need-helpers"; count: number } & Compiled);
 
 /** The answer to a `Need`. */
 export interface Supply {
@@ -73,12 +85,15 @@ export interface Supply {
   problem?: string;
 }
 
+/** Work for a loaded model. `json` is a `Question` or `Texts` of `wasm/src/question.rs`. */
+export type Call = { kind: "ask"; json: string; images: SentImage[] } | { kind: "embed"; json: string };
+
 export type Command =
-  | ({ kind: "load"; place: Place; settings: LoadSettings } & Start)
+  | Opening
   | ({ kind: "doctor" } & Start)
   | ({ kind: "help" } & Compiled)
   | Supply
-  | { kind: "ask"; id: number; question: string; images: SentImage[] }
+  | ({ id: number } & Call)
   | { kind: "cancel"; id: number }
   | { kind: "dispose" };
 
@@ -87,12 +102,23 @@ export interface Failure {
   message: string;
 }
 
-/** News of one answer. An error or a finish reason is the last. */
-export type Update = { id: number } & (
-  | { promptIds: number[] }
-  | { text: string; tokens: number[]; cachedTokens: number; finishReason: FinishReason | null }
-  | { error: Failure }
-);
+export type Delta =
+  { text: string } | { reasoning: string } | { call: { id: string; name: string; arguments: string } };
+
+/** News of one of a call's answers. */
+export interface AnswerNews {
+  index: number;
+  deltas: Delta[];
+  logprobs: TokenLogprobs[];
+  tokens: number[];
+  cachedTokens: number;
+  reasoningTokens: number;
+  finishReason: CompletionFinishReason | null;
+}
+
+/** News of one call. The prompt's tokens come first, and nothing follows an error. */
+export type News = { promptIds: number[] } | AnswerNews | { index: number; vector: number[] };
+export type Update = { id: number; isLast?: boolean } & (News | { error: Failure });
 
 export type Report =
   | Need
@@ -101,6 +127,7 @@ export type Report =
   | { kind: "progress"; progress: Progress }
   | { kind: "notice"; notice: string }
   | { kind: "loaded"; info: ModelInfo }
+  | { kind: "inspected"; inspection: Inspection }
   | { kind: "diagnosis"; diagnosis: Diagnosis }
   | { kind: "updates"; updates: Update[] }
   /** The worker's last word, whether it failed or was disposed of. */

@@ -1,4 +1,4 @@
-// A worker, and what it asks the page for: helper threads for the CPU backend, and the image decoders.
+// A worker, and what it asks the page for: helper threads for the CPU backend, and the parts that load on first use.
 //
 // The page owns the helpers because it can still act when one dies, while the engine's thread would wait for ever.
 
@@ -8,6 +8,7 @@ import { spawn, type Thread } from "./thread.js";
 
 /** How long the helpers may take to start. */
 const PATIENCE_MS = 10_000;
+const PARTS = { images: () => import("./payload-images.js"), grammar: () => import("./payload-grammar.js") };
 
 export function whyNoHelpers(): string | undefined {
   const sharesMemory = inNode() || ("crossOriginIsolated" in globalThis && crossOriginIsolated);
@@ -55,7 +56,7 @@ export function spawnTeam(script: string, hear: (report: Report) => void): Threa
 
   const supply = async (need: Extract<Report, { kind: `need-${string}` }>): Promise<Command> => {
     try {
-      if (need.kind === "need-images") return { kind: "supply", wasm: (await import("./payload-images.js")).wasm };
+      if (need.kind === "need-part") return { kind: "supply", wasm: (await PARTS[need.part]()).wasm };
       await startHelpers(need.count, { kind: "help", module: need.module, memory: need.memory });
       return { kind: "supply" };
     } catch (cause) {
@@ -67,7 +68,7 @@ export function spawnTeam(script: string, hear: (report: Report) => void): Threa
   const leader: Thread = spawn(script, (report) => {
     if (ended) return;
     if (report.kind === "ended") dismissHelpers();
-    if (report.kind === "need-helpers" || report.kind === "need-images") void supply(report).then(leader.send);
+    if (report.kind === "need-helpers" || report.kind === "need-part") void supply(report).then(leader.send);
     else hear(report);
   });
   return { ...leader, terminate };

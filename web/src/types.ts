@@ -1,5 +1,8 @@
 // The package's public types. Everything here is a promise to callers.
 
+import type { Completion, CompletionChunk, CompletionRequest } from "./completion-types.js";
+import type { Embeddings } from "./embedding-types.js";
+
 /**
  * A Hugging Face folder: a hub id (`owner/name[@revision]`), the URL of a folder, the files that a user picked, or in
  * Node a path. Start a relative URL or path with `./` to tell it from a hub id.
@@ -70,10 +73,28 @@ export interface ModelInfo {
   canChat: boolean;
   /** Whether messages may hold images. */
   canSee: boolean;
+  /** Whether `embeddings.create` works. */
+  canEmbed: boolean;
   /** The memory that the weights take on the device. */
   weightBytes: number;
   /** The size of the wasm heap after loading. On the CPU it includes the weights. */
   wasmBytes: number;
+}
+
+/** What a `load` with the same options would take. */
+export interface Inspection extends Pick<ModelInfo, "name" | "backend" | "device"> {
+  /** The GPU, as the browser names it. `null` on the CPU. */
+  adapter: string | null;
+  /** The weights that are neither cached nor on this machine. The tokenizer's few megabytes come on top. */
+  downloadBytes: number;
+  /** The weights as the device holds them, the working space, and the KV cache of `contextLength` tokens. */
+  memoryBytes: number;
+  /** As the options ask, or else the model's own but at most 4,096. On WebGPU the cache grows as it is used. */
+  contextLength: number;
+  /** Whether this device should hold it. No browser says how much memory is free, so it is a guess. */
+  fits: boolean;
+  /** What that guess rests on. */
+  reason: string;
 }
 
 export interface Message {
@@ -147,19 +168,35 @@ export interface Model {
   generate(prompt: string | readonly Message[], options?: GenerateOptions): Generation;
   /** OpenAI's API. */
   readonly chat: { readonly completions: ChatCompletions };
+  /** OpenAI's API, for a model whose `info.canEmbed`. */
+  readonly embeddings: Embeddings;
   /** Ends every answer, and frees the GPU and the worker. */
   dispose(): Promise<void>;
 }
 
+/** A request whose answer is only text. */
+type PlainRequest = ChatRequest & { tools?: undefined; separate_reasoning?: undefined };
+
 export interface ChatCompletions {
   create(
-    request: ChatRequest & { stream: true },
+    request: PlainRequest & { stream: true },
     options?: { signal?: AbortSignal },
   ): Promise<AsyncIterable<ChatCompletionChunk>>;
-  create(request: ChatRequest & { stream?: false | null }, options?: { signal?: AbortSignal }): Promise<ChatCompletion>;
+  create(
+    request: PlainRequest & { stream?: false | null },
+    options?: { signal?: AbortSignal },
+  ): Promise<ChatCompletion>;
+  create(
+    request: CompletionRequest & { stream: true },
+    options?: { signal?: AbortSignal },
+  ): Promise<AsyncIterable<CompletionChunk>>;
+  create(
+    request: CompletionRequest & { stream?: false | null },
+    options?: { signal?: AbortSignal },
+  ): Promise<Completion>;
 }
 
-/** Any other field that would change the answer is refused by name. */
+/** `CompletionRequest` has more fields. Any other that would change the answer is refused by name. */
 export interface ChatRequest {
   messages: readonly Message[];
   /** Has no effect. */
@@ -217,6 +254,8 @@ export interface CachedModel {
   /** The hub id or URL, as in `ModelInfo`. */
   name: string;
   bytes: number;
+  /** Whether a download was cancelled or failed part of the way. The next `load` resumes it. */
+  partial: boolean;
 }
 
 /** The result of running every kernel against the reference. */

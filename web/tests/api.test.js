@@ -161,7 +161,7 @@ test("chat completions have OpenAI's shape, streamed and not", async () => {
   assert.deepEqual([chunks[0].choices[0].delta.role, chunks.at(-1).choices[0].finish_reason], ["assistant", "stop"]);
   assert.deepEqual([whole.object, chunks[0].object], ["chat.completion", "chat.completion.chunk"]);
 
-  for (const field of [{ tools: [] }, { n: 2 }, { logprobs: true }, { response_format: {} }, { top_p: 2 }]) {
+  for (const field of [{ audio: {} }, { logit_bias: {} }, { top_p: 2 }]) {
     const named = refused("request", new RegExp(`\`${Object.keys(field)[0]}\``));
     await assert.rejects(create({ messages, stream: true, ...field }), named);
   }

@@ -102,6 +102,55 @@ for (const where of ["a page", "Node"]) {
   });
 }
 
+const FAILING = {
+  "a 404": [(response) => response.writeHead(404).end(), "is no longer at its address"],
+  "a 403": [(response) => response.writeHead(403).end(), "is refused by its server"],
+  "a page": [PAGE, "is no longer at its address"],
+};
+
+test("a cached model loads with a notice, whatever its address now answers, and stays cached", async (t) => {
+  const [{ page, host, url }, { site }] = [await visit(t), await hub(t)];
+  const options = { endpoint: site.url, token: "secret" };
+  for (const source of [url, "acme/tiny"]) await ask(page, source, options);
+  const cached = await listCache(page);
+  for (const [name, [answer, words]] of Object.entries(FAILING)) {
+    host.intercept = site.intercept = (request, response) => allowAnyOrigin(request, response) || answer(response);
+    const [byUrl, byId] = [await ask(page, url), await ask(page, "acme/tiny", options)];
+    assert.deepEqual([byUrl.text, byUrl.notices], [PARIS, [`${url} ${words}, so the cached copy is used`]], name);
+    assert.deepEqual([byId.text, byId.notices.length], [PARIS, 1], name);
+  }
+  assert.deepEqual(await listCache(page), cached);
+});
+
+for (const where of ["a page", "Node"]) {
+  test(`in ${where}, inspect foretells a load, and the cache knows an unfinished one`, async (t) => {
+    const { page, host, url } = await visit(t);
+    const run = (work, argument) => (where === "Node" ? work(argument, inNode) : page.evaluate(work, argument));
+    const call = (...call) => run(([name, ...rest], halfbyte = globalThis.halfbyte) => halfbyte[name](...rest), call);
+    const partials = async () =>
+      (await call("listCache")).filter(({ name }) => name === url).map(({ partial }) => partial);
+    const inspect = () => call("inspect", url, { backend: "cpu" });
+
+    const before = await inspect();
+    const fetched = host.requests.filter(({ range }) => range).reduce((sum, request) => sum + rangeBytes(request), 0);
+    assert.ok(fetched < before.downloadBytes / 20, `it fetched ${fetched} bytes`);
+    assert.deepEqual([before.name, before.fits, before.adapter, await partials()], [url, true, null, []]);
+
+    const { intercept } = host;
+    const isSlab = ({ headers }) => headers.range && rangeBytes(headers) > before.downloadBytes / 4;
+    host.intercept = (request, response) =>
+      intercept(request, response) || (isSlab(request) && response.writeHead(404).end());
+    assert.match((await run(tryModel, [url, {}])).error, /^not-found/);
+    assert.deepEqual(await partials(), [true]);
+
+    host.intercept = intercept;
+    const { downloadBytes } = await inspect();
+    const { total, downloaded } = await run(tryModel, [url, {}]);
+    assert.deepEqual([before.downloadBytes, downloadBytes], [total, downloaded]);
+    assert.deepEqual([(await inspect()).downloadBytes, await partials()], [0, [false]]);
+  });
+}
+
 test("each kind of bad server has its own message", { concurrency: true }, async (t) => {
   const cases = {
     "a 404": [(_, response) => response.writeHead(404).end(), /^not-found: .*\/m\/config.json: not found \(404\)/],

@@ -1,35 +1,22 @@
 // `halfbyte/in-worker` in the service worker of a Manifest V3 extension, which may neither start a worker nor import.
 
 import assert from "node:assert/strict";
-import { writeFileSync } from "node:fs";
-import { join } from "node:path";
 import { after, test } from "node:test";
 import { buildSync } from "esbuild";
 import { QWEN_05B, madeUp } from "./made-up.js";
-import { CHECKPOINTS, FRANCE, PARIS, WEB, allowAnyOrigin, expected, launchExtension, scratch, serve } from "./rig.js";
+import { CHECKPOINTS, FRANCE, PARIS, WEB, allowAnyOrigin, expected, extensionWorker, serve } from "./rig.js";
 
-const extension = scratch();
-const manifest = {
-  manifest_version: 3,
-  name: "halfbyte's test",
-  version: "1",
-  background: { service_worker: "background.js", type: "module" },
-  content_security_policy: { extension_pages: "script-src 'self' 'wasm-unsafe-eval'" },
-  host_permissions: ["http://127.0.0.1/*"],
-};
-writeFileSync(join(extension, "manifest.json"), JSON.stringify(manifest));
-buildSync({
+const [{ text: script }] = buildSync({
   stdin: { contents: `import * as halfbyte from "halfbyte/in-worker"; self.halfbyte = halfbyte;`, resolveDir: WEB },
-  outfile: join(extension, "background.js"),
   format: "esm",
   bundle: true,
-});
+  write: false,
+}).outputFiles;
 
 const large = madeUp(QWEN_05B);
 const site = await serve({ "/": CHECKPOINTS, "/large/": large.folder }, allowAnyOrigin);
-const context = await launchExtension(extension);
-after(() => Promise.all([context.close(), site.close()]));
-const worker = context.serviceWorkers()[0] ?? (await context.waitForEvent("serviceworker"));
+const { worker, close } = await extensionWorker(script);
+after(() => Promise.all([close(), site.close()]));
 
 test("two models answer at once, one of them about an image, and are cached", async () => {
   const picture = expected("internvl2-awq").chats[2];

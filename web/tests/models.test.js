@@ -66,7 +66,7 @@ for (const backend of ["webgpu", "cpu"]) {
         async ([name, backend, chats]) => {
           const model = await globalThis.halfbyte.load(`/models/${name}`, { backend });
           const answers = chats.map(async ({ messages, tools, prompt, chat_template_kwargs }) => {
-            // The package takes no tools, so those chats go in as upstream rendered them.
+            // `generate` takes no tools, so those chats go in as upstream rendered them.
             const answer = model.generate(tools ? prompt : messages, { templateVariables: chat_template_kwargs });
             return [await answer.text(), answer.promptIds, answer.outputIds, answer.finishReason];
           });

@@ -15,7 +15,9 @@ function stream(t, timerMs = 1) {
   t.mock.method(performance, "now", () => now);
   const engine = new Engine({ send() {}, keepAlive() {}, terminate() {} });
   const shown = [];
-  const cancel = engine.ask("", [], (update) => shown.push({ ...update, at: now }));
+  const cancel = engine.start({ kind: "ask" }, (update) =>
+    shown.push({ ...update, text: update.deltas?.[0].text, at: now }),
+  );
   const post = (update) => engine.hear({ kind: "updates", updates: [{ id: 0, ...update }] });
   const runTo = (time) => {
     while (now < time) if (++now % timerMs === 0) t.mock.timers.tick(timerMs);
@@ -23,7 +25,7 @@ function stream(t, timerMs = 1) {
   const play = (arrivals) => {
     for (const [index, time] of arrivals.entries()) {
       runTo(time);
-      post({ text: `${index}`, finishReason: null });
+      post({ deltas: [{ text: `${index}` }] });
     }
   };
   return { engine, shown, cancel, post, runTo, play };
@@ -71,14 +73,14 @@ test("pieces that already come evenly are not delayed, even after a stall", (t) 
 });
 
 test("the end of an answer, or its failure, comes at once with all that was held", (t) => {
-  for (const last of [{ text: "end", finishReason: "stop" }, { error: { code: "backend" } }]) {
+  for (const last of [{ deltas: [{ text: "end" }], isLast: true }, { error: { code: "backend" } }]) {
     const { shown, play, post } = stream(t);
     play(bursts(2, [0, 0, 0, 0], 100));
     assert.equal(shown.length, 5);
     post(last);
     assert.deepEqual(
       shown.slice(5).map(({ text, at }) => [text, at]),
-      ["5", "6", "7", last.text].map((text) => [text, 100]),
+      ["5", "6", "7", last.deltas?.[0].text].map((text) => [text, 100]),
     );
   }
 });

@@ -1,6 +1,6 @@
 // A loopback file server and a browser with WebGPU, for tests and benchmarks.
 
-import { createReadStream, existsSync, mkdtempSync, readFileSync, rmSync, statSync } from "node:fs";
+import { createReadStream, existsSync, mkdtempSync, readFileSync, rmSync, statSync, writeFileSync } from "node:fs";
 import { createServer } from "node:http";
 import { tmpdir } from "node:os";
 import { delimiter, extname, join } from "node:path";
@@ -118,13 +118,26 @@ export function launch({ webgpu = true, ...options } = {}) {
   return chromium.launch({ executablePath: browserPath(), args, ...options });
 }
 
-/** A browser context with the unpacked extension in `folder`, and a software adapter. */
-export function launchExtension(folder) {
-  return chromium.launchPersistentContext(scratch(), {
+/** Runs `script` as the service worker of a Manifest V3 extension, in a browser with a software adapter. */
+export async function extensionWorker(script) {
+  const folder = scratch();
+  const manifest = {
+    manifest_version: 3,
+    name: "halfbyte's test",
+    version: "1",
+    background: { service_worker: "background.js", type: "module" },
+    content_security_policy: { extension_pages: "script-src 'self' 'wasm-unsafe-eval'" },
+    host_permissions: ["http://127.0.0.1/*"],
+  };
+  writeFileSync(join(folder, "manifest.json"), JSON.stringify(manifest));
+  writeFileSync(join(folder, "background.js"), script);
+  const context = await chromium.launchPersistentContext(scratch(), {
     executablePath: browserPath(),
     args: [...QUIET, "--enable-unsafe-webgpu", `--load-extension=${folder}`],
     ignoreDefaultArgs: ["--disable-extensions"],
   });
+  const worker = context.serviceWorkers()[0] ?? (await context.waitForEvent("serviceworker"));
+  return { worker, close: () => context.close() };
 }
 
 /** A blank page of `site` in a context of its own, where `halfbyte` is the package that `site` has under `/dist/`. */

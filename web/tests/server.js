@@ -1,18 +1,32 @@
-// `halfbyte serve`, for the tests of its JavaScript clients.
+// `halfbyte serve`, for the tests of its JavaScript clients and its page.
 
 import { spawn } from "node:child_process";
-import { join } from "node:path";
+import { once } from "node:events";
+import { resolve as resolvePath } from "node:path";
 import { createInterface } from "node:readline";
 import { after } from "node:test";
 import { BINARY, CHECKPOINTS } from "./rig.js";
 
+/** `model` is a tiny checkpoint's name, or a path. */
+export async function startServer(model, { port = 0, flags = [] } = {}) {
+  const all = ["serve", resolvePath(CHECKPOINTS, model), "--backend=cpu", "--threads=1", `--port=${port}`, ...flags];
+  const child = spawn(BINARY, all, { stdio: ["ignore", "ignore", "pipe"] });
+  const exited = once(child, "exit");
+  const log = [];
+  const url = await new Promise((resolve, reject) => {
+    exited.then(() => reject(new Error(log.join("\n"))), reject);
+    createInterface(child.stderr).on("line", (line) => {
+      log.push(line);
+      if (line.startsWith("serving")) resolve(line.split(" ").at(-1));
+    });
+  });
+  const kill = () => (child.kill("SIGKILL"), exited);
+  return { url, port: new URL(url).port, kill };
+}
+
 /** Serves a tiny checkpoint as "tiny", with the key "key", until the tests end. Resolves to its URL. */
 export async function serveModel(name) {
-  const flags = ["--backend=cpu", "--threads=1", "--port=0", "--model-name=tiny", "--api-keys=key"];
-  const server = spawn(BINARY, ["serve", join(CHECKPOINTS, name), ...flags], { stdio: ["ignore", "ignore", "pipe"] });
-  after(() => server.kill());
-  return new Promise((resolve, reject) => {
-    server.on("exit", reject).on("error", reject);
-    createInterface(server.stderr).on("line", (line) => line.startsWith("serving") && resolve(line.split(" ").at(-1)));
-  });
+  const { url, kill } = await startServer(name, { flags: ["--model-name=tiny", "--api-keys=key"] });
+  after(kill);
+  return url;
 }

@@ -1,12 +1,12 @@
 // What `npm pack` makes, installed outside the checkout and used with no configuration.
 
 import assert from "node:assert/strict";
-import { execFileSync } from "node:child_process";
-import { cpSync, readFileSync, readdirSync, writeFileSync } from "node:fs";
+import { cpSync, readFileSync, readdirSync, symlinkSync } from "node:fs";
 import { basename, join } from "node:path";
 import { after, test } from "node:test";
 import { gzipSync } from "node:zlib";
 import * as vite from "vite";
+import { app, installed, run, write } from "./installed.js";
 import {
   CHECKPOINTS,
   FRANCE,
@@ -17,16 +17,11 @@ import {
   isolate,
   launch,
   packagePage,
-  scratch,
   serve,
 } from "./rig.js";
 
 /** A question with an image, so that each way of packaging must also find a part that loads on first use. */
 const PICTURE = expected("internvl2-awq").chats[2];
-const app = scratch();
-const installed = join(app, "node_modules/halfbyte");
-const run = (program, args, cwd = app) => execFileSync(program, args, { cwd, encoding: "utf8", timeout: 60_000 });
-const write = (file, text) => writeFileSync(join(app, file), text);
 const ask = (from, source, options) => `
   import { load } from "${from}";
   const model = await load("${source}", ${JSON.stringify(options)});
@@ -34,10 +29,6 @@ const ask = (from, source, options) => `
   globalThis.document ? (document.title = answer) : console.log(answer);`;
 const pageThatAsks = (from) => `<!doctype html><script type="module">${ask(from, "/model", {})}</script>`;
 
-// The package is already built.
-const [{ filename }] = JSON.parse(run("npm", ["pack", "--json", "--ignore-scripts", "--pack-destination", app], WEB));
-write("package.json", `{ "type": "module" }`);
-run("npm", ["install", "--offline", "--no-audit", filename]);
 cpSync(join(CHECKPOINTS, "internvl2-awq"), join(app, "public/model"), { recursive: true });
 write("index.html", pageThatAsks("halfbyte"));
 const browser = await launch();
@@ -82,22 +73,31 @@ for (const [where, options, intercept] of [
   ["the CPU", { backend: "auto" }],
   ["two threads", { backend: "auto", threads: 2 }, isolate],
 ]) {
-  test(`a plain chat on ${where} downloads under 1.5 MB of it, gzipped`, async (t) => {
+  test(`a plain chat on ${where} downloads at most 1.2 MB of it, gzipped`, async (t) => {
     const { page, fetched } = await visit(t, intercept);
     assert.equal(await page.evaluate(chat, ["qwen2-awq", options, FRANCE]), PARIS);
     const bytes = fetched().reduce((sum, file) => sum + gzippedBytes(file), 0);
     t.diagnostic(`${bytes} bytes gzipped`);
     assert.deepEqual(fetched(), ["index.js", "payload-engine.js"]);
-    assert.ok(bytes < 1_500_000);
+    assert.ok(bytes <= 1_200_000);
   });
 }
 
-test("the op suite and the image decoders load on first use", async (t) => {
+test("the op suite, the image decoders and the grammars load on first use", async (t) => {
   const { page, fetched } = await visit(t);
   assert.ok(await page.evaluate(async () => (await globalThis.halfbyte.doctor({ backend: "cpu" })).ok));
   assert.deepEqual(fetched(), ["index.js", "payload-doctor.js"]);
   assert.equal(await page.evaluate(chat, ["internvl2-awq", {}, PICTURE.messages]), PICTURE.text);
   assert.deepEqual(fetched().slice(2), ["payload-engine.js", "payload-images.js"]);
+  const complete = async (fields) => {
+    const model = await globalThis.halfbyte.load("/models/qwen2-awq", { backend: "cpu" });
+    await model.chat.completions.create({ max_tokens: 1, ...fields }).finally(model.dispose);
+  };
+  const { messages, tools } = expected("qwen2-awq").chats[5];
+  await page.evaluate(complete, { messages, tools, logprobs: true, n: 2 });
+  assert.equal(fetched().length, 4, "calls that the model is free to make need no grammar");
+  await page.evaluate(complete, { messages, tools, tool_choice: "required" });
+  assert.deepEqual(fetched().slice(4), ["payload-grammar.js"]);
   for (const file of fetched()) t.diagnostic(`${file}: ${gzippedBytes(file)} bytes gzipped`);
 });
 
@@ -108,6 +108,20 @@ test("an image is refused by its place if the decoders cannot be downloaded", as
   );
   const failure = await page.evaluate(chat, ["internvl2-awq", {}, PICTURE.messages]);
   assert.match(failure, /^request: `messages\[0].content\[0].*the image decoders cannot be downloaded/);
+});
+
+test("a schema is refused if the grammars cannot be downloaded, and the model goes on", async (t) => {
+  const { page } = await visit(
+    t,
+    ({ url }, response) => url.includes("payload-grammar") && response.writeHead(503).end(),
+  );
+  const [failure, text] = await page.evaluate(async (messages) => {
+    const model = await globalThis.halfbyte.load("/models/qwen2-awq", { backend: "cpu" });
+    const bound = model.chat.completions.create({ messages, response_format: { type: "json_object" } });
+    return [await bound.catch(({ message }) => message), await model.generate(messages).text()];
+  }, FRANCE);
+  assert.match(failure, /^the grammar compiler cannot be downloaded/);
+  assert.equal(text, PARIS);
 });
 
 test("it runs under vite dev, and is harmless in server rendering", async (t) => {
@@ -122,7 +136,7 @@ test("it runs under vite dev, and is harmless in server rendering", async (t) =>
 test("importing it starts nothing and touches no global", () => {
   const state = "[Object.getOwnPropertyNames(globalThis), process.getActiveResourcesInfo()].join()";
   const probe = `await new Promise(setImmediate); const before = ${state}; await import("halfbyte");
-    await import("halfbyte/in-worker");
+    await import("halfbyte/in-worker"); await import("halfbyte/ai-sdk");
     await new Promise((resolve) => setTimeout(resolve, 50)); await new Promise(setImmediate);
     const after = ${state}; console.log(before === after || after);`;
   assert.equal(run("node", ["--input-type=module", "--eval", probe]), "true\n");
@@ -168,8 +182,12 @@ test("tsc --strict accepts the examples in the READMEs", () => {
     assert.match(code, /from "halfbyte"/);
     write(`example-${index}.ts`, code);
   }
+  for (const peer of ["ai", "@ai-sdk", "zod"])
+    symlinkSync(join(WEB, "node_modules", peer), join(app, "node_modules", peer));
   for (const module of ["nodenext", "preserve"]) {
-    const flags = ["--strict", "--noEmit", "--target", "es2022", "--module", module, "example-0.ts", "example-1.ts"];
-    run(join(WEB, "node_modules/.bin/tsc"), flags);
+    const flags = ["--strict", "--noEmit", "--target", "es2022", "--module", module];
+    // The AI SDK's own declarations need Node's. Ours are checked whole, by way of the example that has no SDK.
+    run(join(WEB, "node_modules/.bin/tsc"), [...flags, "--skipLibCheck", "example-0.ts"]);
+    run(join(WEB, "node_modules/.bin/tsc"), [...flags, "example-1.ts"]);
   }
 });

@@ -133,7 +133,9 @@ fn lint_and_build() -> Result<Simulation> {
 
 /// The package is built first, because TypeScript is checked against the declarations of its wasm.
 fn lint_web() -> Result<()> {
-    web::cargo("clippy")?.args(["--profile", "wasm", "--", "--deny", "warnings"]).run()?;
+    for package in web::PACKAGES {
+        web::cargo("clippy", package)?.args(["--profile", "wasm", "--", "--deny", "warnings"]).run()?;
+    }
     web::package()?;
     web::site()?;
     web::check_server_script()?;

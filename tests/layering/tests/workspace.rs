@@ -45,9 +45,9 @@ const NATIVE_LAYERS: &[&[&str]] = &[
     &["halfbyte-stand-in-driver", "xtask"],
 ];
 
-const WASM: &str = "halfbyte-wasm";
+const WASM: &[&str] = &["halfbyte-wasm", "halfbyte-wasm-grammar"];
 /// A browser has no files or threads for the runtime to use.
-const WASM_LAYERS: &[&[&str]] = &[FOUNDATION, BACKENDS, &[WASM]];
+const WASM_LAYERS: &[&[&str]] = &[FOUNDATION, BACKENDS, WASM];
 
 fn packages() -> Vec<Value> {
     let arguments = ["metadata", "--no-deps", "--offline", "--format-version=1"];
@@ -101,7 +101,7 @@ fn crates_depend_only_on_earlier_layers() {
         let is_checked = |dependency: &&Value| dependency["path"].is_string() && dependency["kind"] != "dev";
         let dependencies = list(&package, "dependencies").iter().filter(is_checked);
         let dependencies = Vec::from_iter(dependencies.map(|dependency| text(dependency, "name")));
-        let layers = if name == WASM { WASM_LAYERS } else { NATIVE_LAYERS };
+        let layers = if WASM.contains(&name) { WASM_LAYERS } else { NATIVE_LAYERS };
         faults.extend(check_dependencies(layers, text(&package, "manifest_path"), name, &dependencies));
     }
     assert_none(&faults);

@@ -25,6 +25,9 @@ function shelf(cache: Cache): Shelf {
       const response = await cache.match(address(key));
       return response && new Uint8Array(await response.arrayBuffer());
     },
+    async has(key) {
+      return (await cache.keys(address(key))).length > 0;
+    },
     put(key, bytes) {
       return cache.put(address(key), new Response(bytes, { headers: { "Content-Length": String(bytes.length) } }));
     },

@@ -45,6 +45,10 @@ function shelf(folder: string): Shelf {
       fs()
         .readFile(`${folder}/${hash(key)}`)
         .catch(absent),
+    has: async (key) =>
+      (await fs()
+        .stat(`${folder}/${hash(key)}`)
+        .catch(absent)) !== undefined,
     put: (key, bytes) => writeWhole(`${folder}/${hash(key)}`, bytes),
     async keepOnly(keys) {
       const kept = new Set([...keys].map(hash));

@@ -2,7 +2,6 @@
 
 import bind from "../../build/images.js";
 import type { Bytes } from "../store/store.js";
-import { failure } from "./failure.js";
 import { compile, instantiate } from "./instance.js";
 import type { Port } from "./port.js";
 
@@ -25,10 +24,7 @@ export function fileInDataUrl(url: string, port: Port): Promise<Bytes> {
 
 /** No instance is used twice, because wasm memory never shrinks and a photo takes a lot. */
 async function inNewInstance<T>(port: Port, work: (decoders: ReturnType<typeof bind>) => T): Promise<T> {
-  const { wasm } = await port.request({ kind: "need-images" }).catch((cause: unknown) => {
-    throw new Error(`the image decoders cannot be downloaded (${failure(cause).message}); reload when online`);
-  });
-  if (!wasm) throw new Error("the page sent no image decoders");
+  const wasm = await port.part("images", "the image decoders");
   try {
     return work(await instantiate(bind, await compile(wasm, { shared: false })));
   } catch (cause) {

@@ -15,6 +15,8 @@ export interface Folder {
   read(file: string, start: number, end: number): Promise<Bytes>;
   /** Announces all the reads that are left, as the JSON of a list of extents in the order that they start. */
   expect(extents: string): void;
+  /** The bytes of those reads that must come over the network. */
+  bytesToDownload(): Promise<number>;
 }
 
 export interface Listener {

@@ -1,8 +1,12 @@
 // Makes instances of the package's wasm modules. Each is built once, with shared memory and relaxed SIMD, and is patched
 // here to do without either.
 
+import bindUnpacker from "../../build/unpacker.js";
+import unpacker from "../../build/unpacker-wasm.json";
 import type { Compiled, Patch, Wasm } from "../protocol.js";
+import type { Bytes } from "../store/store.js";
 
+const PAGE_BYTES = 65_536;
 /** wasm32's 4 GiB. */
 const MAX_PAGES = 65_536;
 /** A module whose one function is a relaxed dot product. */
@@ -24,16 +28,37 @@ export function hasRelaxedSimd(): boolean {
   return WebAssembly.validate(new Uint8Array(RELAXED_PROBE.flat()));
 }
 
-/** Memory is shared only for threads: it reserves all its address space at once, and WebGPU may refuse views of it. */
-export async function compile(wasm: Wasm, { shared }: { shared: boolean }): Promise<Compiled> {
-  const text = atob(wasm.gzipped);
-  const gzipped = new Uint8Array(text.length).map((_, index) => text.charCodeAt(index));
-  const stream = new Blob([gzipped]).stream().pipeThrough(new DecompressionStream("gzip"));
-  const code = new Uint8Array(await new Response(stream).arrayBuffer());
+interface MemoryOptions {
+  /** Only for threads: shared memory reserves all its address space at once, and WebGPU may refuse views of it. */
+  shared: boolean;
+  maxBytes?: number;
+}
+
+export async function compile(wasm: Wasm, options: MemoryOptions): Promise<Compiled> {
+  return compileCode(await unpack(wasm), wasm, options);
+}
+
+async function compileCode(code: Bytes, wasm: Wasm, { shared, maxBytes }: MemoryOptions): Promise<Compiled> {
   if (!shared) apply(wasm.unshare, code);
   if (!hasRelaxedSimd()) apply(wasm.unrelax, code);
-  const memory = new WebAssembly.Memory({ initial: wasm.pages, ...(shared && { shared, maximum: MAX_PAGES }) });
+  const limits = shared ? { shared, maximum: MAX_PAGES } : maxBytes && { maximum: maxBytes / PAGE_BYTES };
+  const memory = new WebAssembly.Memory({ initial: wasm.pages, ...limits });
   return { module: await WebAssembly.compile(code), memory };
+}
+
+/** Modules are packed with LZMA. The one that undoes that is gzipped. */
+async function unpack({ packed, length }: Wasm): Promise<Bytes> {
+  const stream = new Blob([fromBase64(unpacker.packed)]).stream().pipeThrough(new DecompressionStream("gzip"));
+  const code = new Uint8Array(await new Response(stream).arrayBuffer());
+  const bindings = await instantiate(bindUnpacker, await compileCode(code, unpacker, { shared: false }));
+  const unpacked = bindings.unpack(fromBase64(packed), length);
+  if (!unpacked) throw new Error("the package's wasm is damaged; install it again");
+  return unpacked as Bytes;
+}
+
+function fromBase64(base64: string): Bytes {
+  const text = atob(base64);
+  return new Uint8Array(text.length).map((_, index) => text.charCodeAt(index));
 }
 
 function apply({ bytes, offsets }: Patch, code: Uint8Array): void {

@@ -1,8 +1,8 @@
 // One load's use of the cache. Storage may fail at any time, and that never fails the load.
 
-import { HalfbyteError } from "../errors.js";
+import { HalfbyteError, type ErrorCode } from "../errors.js";
 import { store } from "../store/index.js";
-import type { Bytes, Shelf } from "../store/store.js";
+import { PARTIAL, type Bytes, type Shelf } from "../store/store.js";
 import type { Listener } from "./folder.js";
 
 /**
@@ -11,19 +11,30 @@ import type { Listener } from "./folder.js";
  */
 type Download = (hurried: boolean) => Promise<Bytes | undefined>;
 
+/** The failures that a cached copy stands in for, with what the notice says of the model's address. */
+const TROUBLES: Partial<Record<ErrorCode, string>> = {
+  network: "cannot be reached",
+  "not-found": "is no longer at its address",
+  unauthorized: "is refused by its server",
+  cors: "is refused by its server",
+  "no-ranges": "is no longer served in ranges",
+};
+
 export class Keeper {
   private readonly shelf: Promise<Shelf | undefined>;
   private readonly used = new Set<string>();
-  private writable = true;
+  private writable: boolean;
+  private isMarkedPartial = false;
   private offline = false;
 
   constructor(
     private readonly name: string,
-    wanted: boolean,
+    access: "none" | "read" | "write",
     private readonly listener: Listener,
   ) {
     const open = (): Promise<Shelf | undefined> => store().open(name).catch(this.giveUp.bind(this));
-    this.shelf = wanted ? open() : Promise.resolve(undefined);
+    this.writable = access === "write";
+    this.shelf = access === "none" ? Promise.resolve(undefined) : open();
   }
 
   /** Whether the server has failed to answer in this load, so that cached copies stand in for it. */
@@ -36,10 +47,18 @@ export class Keeper {
     return (await this.shelf)?.get(key).catch(() => undefined);
   }
 
+  async has(key: string): Promise<boolean> {
+    return (await (await this.shelf)?.has(key).catch(() => false)) ?? false;
+  }
+
   async put(key: string, bytes: Bytes): Promise<void> {
     this.used.add(key);
-    const shelf = await this.shelf;
-    if (this.writable) await shelf?.put(key, bytes).catch(this.giveUp.bind(this));
+    // An empty entry only says that a file is missing, and leaves a whole model whole.
+    if (bytes.length > 0 && !this.isMarkedPartial) {
+      this.isMarkedPartial = true;
+      await this.write(PARTIAL, new Uint8Array());
+    }
+    await this.write(key, bytes);
   }
 
   /** Asks the server, unless what is cached cannot be out of date, and falls back on that if the server is gone. */
@@ -51,12 +70,16 @@ export class Keeper {
     try {
       const bytes = await download(known || this.offline);
       if (!bytes) this.used.delete(key);
-      await this.put(bytes ? key : missing, bytes ?? new Uint8Array());
+      const isNews = !bytes || cached?.length !== bytes.length || cached.some((byte, at) => byte !== bytes[at]);
+      if (isNews) await this.put(bytes ? key : missing, bytes ?? new Uint8Array());
       return bytes;
     } catch (error) {
-      if (!known || !(error instanceof HalfbyteError) || error.code !== "network") throw error;
+      const trouble = error instanceof HalfbyteError && TROUBLES[error.code];
+      if (!trouble) throw error;
+      // In an outage the engine does without a file that older caches lack.
+      if (!known) throw this.offline ? new HalfbyteError("network", error.message) : error;
       this.offline = true;
-      this.listener.notice(`${this.name} cannot be reached, so the cached copy is used`);
+      this.listener.notice(`${this.name} ${trouble}, so the cached copy is used`);
       return cached;
     }
   }
@@ -70,6 +93,11 @@ export class Keeper {
     this.writable = false;
     this.used.clear();
     await this.dropUnused();
+  }
+
+  private async write(key: string, bytes: Bytes): Promise<void> {
+    const shelf = await this.shelf;
+    if (this.writable) await shelf?.put(key, bytes).catch(this.giveUp.bind(this));
   }
 
   private giveUp(cause: unknown): undefined {

@@ -9,7 +9,7 @@ type Files = Pick<Folder, "size" | "read"> & { names(): Promise<string[]> };
 
 export function pickedFiles(files: Map<string, Blob>): Files {
   return {
-    names: () => Promise.resolve([...files.keys()]),
+    names: () => Promise.resolve([...files.keys()].filter((path) => !path.includes("/"))),
     size: (file) => Promise.resolve(files.get(file)?.size),
     read: async (file, start, end) => new Uint8Array((await files.get(file)?.slice(start, end).arrayBuffer()) ?? []),
   };
@@ -62,6 +62,10 @@ export class LocalFolder implements Folder {
   expect(extents: string): void {
     const total = (JSON.parse(extents) as Extent[]).reduce((sum, [, start, end]) => sum + end - start, 0);
     this.progress = { loaded: 0, total };
+  }
+
+  bytesToDownload(): Promise<number> {
+    return Promise.resolve(0);
   }
 
   private fail(file: string, cause: unknown): never {

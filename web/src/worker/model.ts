@@ -1,13 +1,15 @@
-// Loads one model, and then steps its engine while there is work.
+// Inspects one model, or loads it and then steps its engine while there is work.
 
 import bind from "../../build/engine.js";
 import type { Session } from "../../build/engine_bindings.js";
 import { HalfbyteError } from "../errors.js";
-import type { Command, Update } from "../protocol.js";
+import type { Call, Update } from "../protocol.js";
 import type { ModelInfo } from "../types.js";
 import { onDevice } from "./device.js";
 import { failure } from "./failure.js";
 import type { Folder, Listener } from "./folder.js";
+import { Grammars } from "./grammars.js";
+import { inspect } from "./inspection.js";
 import { open } from "./open.js";
 import { Picture } from "./picture.js";
 import type { Port } from "./port.js";
@@ -16,10 +18,13 @@ const PROGRESS_INTERVAL_MS = 50;
 
 export async function runModel(port: Port): Promise<void> {
   const [first] = await port.commands(true);
-  if (first?.kind !== "load") return;
   const listener = listenerOn(port);
-  const session = await open(first.place, first.settings, listener, (newFolder) =>
-    onDevice(bind, first, port, ({ Session }, options) => Session.load(untilStopped(listener, newFolder()), options)),
+  if (first?.kind === "inspect") port.report({ kind: "inspected", inspection: await inspect(first, port, listener) });
+  if (first?.kind !== "load") return;
+  const session = await open(first, listener, (newFolder) =>
+    onDevice(bind, first, port, ({ Session }, options) =>
+      Session.load(untilStopped(listener, newFolder()), options, new Grammars(port)),
+    ),
   );
   const { notices, ...info } = JSON.parse(session.info()) as Omit<ModelInfo, "name"> & { notices: string[] };
   if (info.backend === "cpu" && first.settings.backend !== "cpu") notices.push(`running on the CPU: ${info.device}`);
@@ -48,7 +53,7 @@ function listenerOn(port: Port): Listener {
   };
 }
 
-function untilStopped(listener: Listener, folder: Folder): Folder {
+function untilStopped(listener: Listener, folder: Folder): Omit<Folder, "bytesToDownload"> {
   return {
     name: folder.name,
     size: folder.size.bind(folder),
@@ -65,7 +70,8 @@ function untilStopped(listener: Listener, folder: Folder): Folder {
 async function serve(session: Session, port: Port, stepsBlock: boolean): Promise<void> {
   for (;;) {
     for (const command of await port.commands(!session.busy())) {
-      if (command.kind === "ask") port.report({ kind: "updates", updates: [await ask(session, port, command)] });
+      if (command.kind === "ask" || command.kind === "embed")
+        port.report({ kind: "updates", updates: [await start(session, port, command)] });
       if (command.kind === "cancel") session.cancel(command.id);
       if (command.kind === "dispose") return;
     }
@@ -75,11 +81,12 @@ async function serve(session: Session, port: Port, stepsBlock: boolean): Promise
   }
 }
 
-async function ask(session: Session, port: Port, command: Extract<Command, { kind: "ask" }>): Promise<Update> {
-  const { id, question, images } = command;
+async function start(session: Session, port: Port, call: Call & { id: number }): Promise<Update> {
+  const { id, json } = call;
   try {
-    const pictures = images.map((image) => new Picture(image, port));
-    return { id, promptIds: [...(await session.ask(id, question, pictures))] };
+    if (call.kind === "embed") return { id, promptIds: [...session.embed(id, json)] };
+    const pictures = call.images.map((image) => new Picture(image, port));
+    return { id, promptIds: [...(await session.ask(id, json, pictures))] };
   } catch (thrown) {
     // The engine refuses with a plain object. An `Error` is a trap, which it does not survive.
     if (thrown instanceof Error) throw thrown;

@@ -1,8 +1,7 @@
-// From a place to a loaded model.
+// From a place to its folder, for a load or an inspection.
 
-import type { Session } from "../../build/engine_bindings.js";
 import { HalfbyteError } from "../errors.js";
-import type { LoadSettings, Place } from "../protocol.js";
+import type { Opening } from "../protocol.js";
 import { Client } from "./client.js";
 import { failure } from "./failure.js";
 import type { Folder, Listener } from "./folder.js";
@@ -12,21 +11,27 @@ import { LocalFolder, filesOnDisk, pickedFiles } from "./local.js";
 import { RemoteFolder } from "./remote.js";
 
 /** Each attempt at a load makes a folder of its own, because a folder's weights can be read only once. */
-type Load = (newFolder: () => Folder) => Promise<Session>;
+type Load<Result> = (newFolder: () => Folder) => Promise<Result>;
 
-export async function open(place: Place, settings: LoadSettings, listener: Listener, load: Load): Promise<Session> {
+/** An inspection leaves the cache as it is. */
+export async function open<Result>(
+  { kind, place, settings }: Opening,
+  listener: Listener,
+  load: Load<Result>,
+): Promise<Result> {
   if (place.kind === "files" || place.kind === "path") {
     const files = place.kind === "files" ? pickedFiles(place.files) : filesOnDisk(place.name);
     return load(() => new LocalFolder(place.name, files, listener));
   }
-  const keeper = new Keeper(place.name, settings.cache !== false, listener);
+  const access = kind === "load" ? "write" : "read";
+  const keeper = new Keeper(place.name, settings.cache === false ? "none" : access, listener);
   const client = new Client(listener);
   const site = place.kind === "hub" ? await pin(place, client, keeper) : { client, base: place.name };
   let folder: RemoteFolder | undefined;
   try {
-    const session = await load(() => (folder = new RemoteFolder(place.name, site, keeper, listener)));
-    await keeper.dropUnused();
-    return session;
+    const result = await load(() => (folder = new RemoteFolder(place.name, site, keeper, listener)));
+    if (kind === "load") await keeper.dropUnused();
+    return result;
   } catch (thrown) {
     const { code, message } = failure(thrown);
     // Where the advice is to download a file again, the next load must do so.

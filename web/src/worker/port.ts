@@ -1,7 +1,7 @@
 // The engine's end of its channel to the caller.
 
 import { inNode } from "../node.js";
-import type { Command, Need, Report, Supply } from "../protocol.js";
+import type { Command, Need, Part, Report, Supply, Wasm } from "../protocol.js";
 import { failure } from "./failure.js";
 
 export class Port {
@@ -52,6 +52,15 @@ export class Port {
     });
     if (supply.problem !== undefined) throw new Error(supply.problem);
     return supply;
+  }
+
+  /** A module that loads on first use. `name` is how an error calls it. */
+  async part(part: Part, name: string): Promise<Wasm> {
+    const { wasm } = await this.request({ kind: "need-part", part }).catch((cause: unknown) => {
+      throw new Error(`${name} cannot be downloaded (${failure(cause).message}); reload when online`);
+    });
+    if (!wasm) throw new Error(`the page did not send ${name}`);
+    return wasm;
   }
 
   /** Lets messages in. A timer would be throttled. */

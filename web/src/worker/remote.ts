@@ -71,6 +71,13 @@ export class RemoteFolder implements Folder {
     this.slabs = slabs;
   }
 
+  async bytesToDownload(): Promise<number> {
+    const lacks = async (extent: Extent): Promise<number> =>
+      (await this.keeper.has(this.key(extent))) ? 0 : extent[2] - extent[1];
+    const lacking = await Promise.all(this.slabs?.extents().map(lacks) ?? []);
+    return lacking.reduce((sum, bytes) => sum + bytes, 0);
+  }
+
   /** Adds to a message that misses a file, if the server sent a page in that file's place. */
   explain(message: string): string {
     const file = [...this.pages].find((name) => message.includes(name));
@@ -78,7 +85,12 @@ export class RemoteFolder implements Folder {
   }
 
   private url(file: string): string {
-    return `${this.site.base}/${encodeURIComponent(file)}`;
+    return `${this.site.base}/${file.split("/").map(encodeURIComponent).join("/")}`;
+  }
+
+  private key([file, start, end]: Extent): string {
+    const { size, version } = this.found.get(file) as Weights;
+    return `${this.url(file)} ${size} ${version} ${start}-${end}`;
   }
 
   private pageInstead(file: string): string {
@@ -123,8 +135,9 @@ export class RemoteFolder implements Folder {
 
   private async range([file, start, end]: Extent, onBytes: (received: number) => void): Promise<Bytes> {
     if (start === end) return new Uint8Array();
-    const [url, { size, version }] = [this.url(file), this.found.get(file) as Weights];
-    const key = `${url} ${size} ${version} ${start}-${end}`;
+    const url = this.url(file);
+    const { version } = this.found.get(file) as Weights;
+    const key = this.key([file, start, end]);
     const cached = await this.keeper.get(key);
     if (cached?.length === end - start) return cached;
     // A check that an older cache lacks the bytes for must not hold up a load that is already offline.

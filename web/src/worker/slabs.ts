@@ -47,6 +47,11 @@ export class Slabs {
     }
   }
 
+  /** What will be downloaded. */
+  extents(): Extent[] {
+    return this.slabs.map(({ file, start, end }) => [file, start, end]);
+  }
+
   async read(extent: Extent): Promise<Bytes> {
     const [, start, end] = extent;
     const bytes = new Uint8Array(end - start);

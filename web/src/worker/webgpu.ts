@@ -15,7 +15,17 @@ let isIntercepting = false;
 export async function prepareWebGpu(): Promise<string | undefined> {
   if (!isIntercepting) interceptDeviceRequests();
   isIntercepting = true;
-  return (await navigator.gpu.requestAdapter({ powerPreference: "high-performance" }))?.info.vendor;
+  return (await adapterInfo())?.vendor;
+}
+
+/** Browsers leave out what would tell users apart, so it may have only the vendor, or nothing. */
+export async function adapterName(): Promise<string> {
+  const { description, vendor, architecture } = (await adapterInfo()) ?? {};
+  return [description, `${vendor ?? ""} ${architecture ?? ""}`.trim()].find(Boolean) ?? "unnamed";
+}
+
+async function adapterInfo(): Promise<GPUAdapterInfo | undefined> {
+  return (await navigator.gpu.requestAdapter({ powerPreference: "high-performance" }))?.info;
 }
 
 /** wgpu keeps its adapter to itself, so the prototype is the only way in. */

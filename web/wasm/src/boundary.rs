@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use wasm_bindgen::prelude::*;
 
 /// The package's option for each flag, since loading gives advice in the command line's words.
-const OPTION_OF_FLAG: [(&str, &str); 7] = [
+const OPTION_OF_FLAG: [(&str, &str); 8] = [
     ("--session-len", "`contextLength`"),
     ("--quantize int4", "`quantize: \"int4\"`"),
     ("--quantize-vision", "`quantizeVision`"),
@@ -14,6 +14,7 @@ const OPTION_OF_FLAG: [(&str, &str); 7] = [
     ("--quantize", "`quantize`"),
     ("--embedding int8", "`embedding: \"int8\"`"),
     ("--backend cpu", "`backend: \"cpu\"`"),
+    ("/v1/embeddings or `Model::embed`", "`embeddings.create`"),
 ];
 
 pub fn reword(message: &str) -> String {

@@ -9,7 +9,7 @@ use halfbyte_core::{Error, Pending, Result};
 use js_sys::{Reflect, Uint8Array};
 use wasm_bindgen::prelude::*;
 
-use crate::boundary::parse;
+use crate::boundary::{parse, thrown};
 
 #[wasm_bindgen]
 extern "C" {
@@ -36,7 +36,7 @@ pub struct Files {
     folder: Folder,
     name: String,
     /// What JavaScript threw. It is thrown again as it is, in place of the error that unwinds the core.
-    pub failure: RefCell<Option<JsValue>>,
+    failure: RefCell<Option<JsValue>>,
 }
 
 impl Files {
@@ -48,6 +48,16 @@ impl Files {
     pub fn expect(&self, load_plan: &LoadPlan) {
         let extents = load_plan.extents().map(|(file, bytes)| serde_json::json!([file, bytes.start, bytes.end]));
         self.folder.expect(&serde_json::Value::from_iter(extents).to_string());
+    }
+
+    /// Whether JavaScript could not read a file.
+    pub fn has_failed(&self) -> bool {
+        self.failure.borrow().is_some()
+    }
+
+    /// What a call that failed with `error` throws.
+    pub fn thrown(&self, error: Error) -> JsValue {
+        self.failure.take().unwrap_or_else(|| thrown(error))
     }
 
     fn fail(&self, file: &str, thrown: JsValue) -> Error {

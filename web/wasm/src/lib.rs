@@ -5,5 +5,9 @@
 mod boundary;
 mod devices;
 mod files;
+mod grammars;
+mod loading;
 mod pictures;
+mod question;
+mod sequence;
 mod session;

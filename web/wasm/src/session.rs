@@ -1,114 +1,28 @@
-//! One loaded model and the answers in progress. The worker calls `step` while there are any.
+//! One loaded model and the calls in progress. The worker calls `step` while there are any.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use halfbyte_core::chat::{self, Answer, ChatRequest, Content, GenerateOptions, Hint, Problem, Prompter};
-use halfbyte_core::checkpoint::read_documents;
-use halfbyte_core::engine::{Engine, Prompt, RequestId};
+use halfbyte_core::chat::{ChatRequest, Embedder, Problem, Prompter, ReplyPlan};
+use halfbyte_core::engine::{Engine, Event, GroupId, Prompt, Request, RequestId};
 use halfbyte_core::image::check_count;
-use halfbyte_core::load::{Host, LoadPlan, Summary, Weights, Workload, no_weights};
-use halfbyte_core::models::Checkpoint;
-use halfbyte_core::text;
-use halfbyte_core::weights::Bits;
+use halfbyte_core::load::Summary;
 use halfbyte_core::{Error, Result};
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use wasm_bindgen::prelude::*;
 
 use crate::boundary::{describe, parse, reword, thrown};
-use crate::devices::{DeviceOptions, public_name};
+use crate::devices::public_name;
 use crate::files::{Files, Folder};
+use crate::grammars::{Grammars, Guide};
+use crate::loading::load;
 use crate::pictures::{Picture, TileCache};
+use crate::question::{Question, Texts, explain};
+use crate::sequence::Sequence;
 
-/// What is left of wasm's 4 GiB beside the tokenizer.
-const CPU_FREE_BYTES: u64 = 4_000_000_000;
-/// A wasm instance reserves its whole KV cache at once, and a phone refuses a large one.
-const CPU_CONTEXT: usize = 4096;
-/// A step cannot be interrupted, so even on one slow thread it is kept to a fraction of a second.
-const CPU_ROWS: usize = 32;
-const CPU_OUTPUT_ROWS: usize = 16;
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct LoadOptions {
-    context_length: Option<usize>,
-    quantize: Option<String>,
-    quantize_vision: Option<String>,
-    max_pixels: Option<usize>,
-    embedding: Option<String>,
-}
-
-#[derive(Deserialize)]
-struct Message {
-    role: String,
-    /// `null` stands for the next image.
-    parts: Vec<Option<String>>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Question {
-    /// Text to continue, if there are no messages.
-    text: Option<String>,
-    #[serde(default)]
-    messages: Vec<Message>,
-    template_variables: Option<Map<String, Value>>,
-    /// Local time, as if it were UTC.
-    now_ms: i64,
-    max_tokens: Option<usize>,
-    temperature: Option<f32>,
-    top_k: Option<usize>,
-    top_p: Option<f32>,
-    min_p: Option<f32>,
-    repetition_penalty: Option<f32>,
-    presence_penalty: Option<f32>,
-    frequency_penalty: Option<f32>,
-    seed: i64,
-    stop: Vec<String>,
-    ignore_eos: Option<bool>,
-}
-
-impl Question {
-    async fn prompt(&self, prompter: &Prompter, tile_cache: &mut TileCache, pictures: &[Picture]) -> Result<Prompt> {
-        if let Some(text) = &self.text {
-            return prompter.tokenizer().encode_raw_prompt(text).map(Prompt::from);
-        }
-        check_count(pictures.len())?;
-        let tiles = if pictures.is_empty() {
-            Vec::new()
-        } else {
-            tile_cache.cut(prompter.pictures()?.tiling, pictures).await?
-        };
-        let messages = self.messages.iter().map(|Message { role, parts }| {
-            let parts = parts.iter().map(|text| text.as_deref().map_or(Content::Image, Content::Text));
-            chat::Message::new(role, prompter.content(&Vec::from_iter(parts)))
-        });
-        let mut request = ChatRequest::new(messages.collect());
-        request.template_variables = self.template_variables.clone().unwrap_or_default();
-        let now = chrono::DateTime::from_timestamp_millis(self.now_ms).unwrap_or_default().naive_utc();
-        prompter.encode(&prompter.render(&request, now).map_err(explain)?, tiles)
-    }
-
-    fn options(self) -> GenerateOptions {
-        let mut options = GenerateOptions::default();
-        options.max_tokens = self.max_tokens;
-        options.temperature = self.temperature;
-        options.top_k = self.top_k;
-        options.top_p = self.top_p;
-        options.min_p = self.min_p;
-        options.repetition_penalty = self.repetition_penalty;
-        options.presence_penalty = self.presence_penalty;
-        options.frequency_penalty = self.frequency_penalty;
-        options.seed = Some(self.seed.cast_unsigned());
-        options.stop = self.stop;
-        options.ignore_eos = self.ignore_eos == Some(true);
-        options
-    }
-}
-
-/// A problem in the words of the package.
-fn explain(problem: Problem) -> Error {
-    problem.into_error(|hint| (hint == Hint::RaiseContext).then_some("raise `contextLength`"))
+/// A call's id is the high half of its sequences' ids, and a sequence's index is the low half.
+fn request_id(call: u32, index: u32) -> u64 {
+    u64::from(call) << 32 | u64::from(index)
 }
 
 /// A loaded model.
@@ -118,15 +32,18 @@ pub struct Session {
     summary: Summary,
     prompter: Prompter,
     tile_cache: TileCache,
-    answers: BTreeMap<u64, Answer>,
+    grammars: Grammars,
+    sequences: BTreeMap<u64, Sequence>,
 }
 
 #[wasm_bindgen]
 impl Session {
     /// Loads a folder.
-    pub async fn load(folder: Folder, options: String) -> Result<Session, JsValue> {
+    pub async fn load(folder: Folder, options: String, grammars: Grammars) -> Result<Session, JsValue> {
         let files = Files::new(folder);
-        Self::open(&files, &options).await.map_err(|error| files.failure.take().unwrap_or_else(|| thrown(error)))
+        let (compiled, prompter) = load(&files, &options).await.map_err(|error| files.thrown(error))?;
+        let (engine, summary) = compiled.into_engine();
+        Ok(Self { engine, summary, prompter, tile_cache: TileCache::default(), grammars, sequences: BTreeMap::new() })
     }
 
     /// What was loaded, and how it runs.
@@ -139,6 +56,7 @@ impl Session {
             "contextLength": context,
             "canChat": self.prompter.can_chat(),
             "canSee": self.prompter.pictures().is_ok(),
+            "canEmbed": matches!(self.summary.embedding, Ok(Some(_))),
             "weightBytes": resident_bytes,
             "wasmBytes": std::arch::wasm32::memory_size::<0>() as u64 * 65536,
             "notices": Vec::from_iter(notices.iter().map(|notice| reword(notice))),
@@ -146,94 +64,143 @@ impl Session {
         info.to_string()
     }
 
-    /// Starts an answer, and returns its prompt's tokens.
+    /// Starts the answers to a question, and returns its prompt's tokens.
     pub async fn ask(&mut self, id: u32, question: String, pictures: Vec<Picture>) -> Result<Vec<u32>, JsValue> {
-        let start = async {
-            let question: Question = parse(&question)?;
-            let prompt = question.prompt(&self.prompter, &mut self.tile_cache, &pictures).await?;
-            let is_raw = question.text.is_some();
-            let (request, mut answer) =
-                self.prompter.start(prompt, &question.options(), &self.summary).map_err(explain)?;
-            if is_raw {
-                answer.continue_from(&request.prompt);
-            }
-            let prompt_ids = request.prompt.iter().map(|token| token.0).collect();
-            self.engine.add(RequestId(id.into()), request)?;
-            self.answers.insert(id.into(), answer);
-            Ok(prompt_ids)
-        };
-        start.await.map_err(thrown)
+        let started = self.start_answers(id, &question, &pictures).await;
+        started.inspect_err(|_| self.cancel(id)).map_err(thrown)
     }
 
-    /// Drops an answer, if it is still in progress.
+    /// Starts the embeddings of some texts, and returns all their tokens.
+    pub fn embed(&mut self, id: u32, texts: &str) -> Result<Vec<u32>, JsValue> {
+        self.start_embeddings(id, texts).inspect_err(|_| self.cancel(id)).map_err(thrown)
+    }
+
+    /// Drops what is left of a call.
     pub fn cancel(&mut self, id: u32) {
-        self.engine.cancel(RequestId(id.into()));
-        self.answers.remove(&id.into());
+        while let Some(sequence) = self.first_of(id) {
+            self.end(sequence);
+        }
     }
 
-    /// Whether any answer is in progress.
+    /// Whether any call is in progress.
     pub fn busy(&self) -> bool {
-        !self.answers.is_empty()
+        !self.sequences.is_empty()
     }
 
-    /// Runs one step, and returns each answer's update. A failure here ends the session.
+    /// Runs one step, and returns the updates. A failure here ends the session.
     pub async fn step(&mut self) -> Result<String, JsValue> {
         let mut updates = Vec::new();
-        for (RequestId(id), event) in self.engine.step().await.map_err(thrown)? {
-            let Some(answer) = self.answers.get_mut(&id) else { continue };
-            let known = answer.token_ids.len();
-            let piece = answer.take(event).map(|deltas| chat::Message::from_iter(deltas).content).map_err(explain);
-            updates.push(match &piece {
-                Ok(text) => json!({
-                    "id": id,
-                    "text": text,
-                    "tokens": answer.token_ids[known..],
-                    "cachedTokens": answer.cached_tokens,
-                    "finishReason": answer.finish_reason,
-                }),
-                Err(error) => json!({ "id": id, "error": describe(error) }),
-            });
-            if piece.is_err() || answer.finish_reason.is_some() {
-                self.cancel(id as u32);
-            }
+        for (RequestId(sequence), event) in self.engine.step().await.map_err(thrown)? {
+            let id = (sequence >> 32) as u32;
+            let mut update = match self.take(sequence, event) {
+                Ok(Some(update)) => update,
+                Ok(None) => continue,
+                Err(error) => {
+                    self.cancel(id);
+                    json!({ "error": describe(&error) })
+                }
+            };
+            update["id"] = id.into();
+            update["index"] = (sequence as u32).into();
+            update["isLast"] = self.first_of(id).is_none().into();
+            updates.push(update);
         }
         Ok(Value::from(updates).to_string())
     }
 }
 
 impl Session {
-    async fn open(files: &Files, options: &str) -> Result<Self> {
-        let device: DeviceOptions = parse(options)?;
-        let options: LoadOptions = parse(options)?;
-        // The backend comes first, so that a load that moves on to the CPU has read nothing twice.
-        let (backend, reasons) = device.open().await?;
-        let checkpoint = Checkpoint::open(files).await?;
-        let mut load_plan =
-            LoadPlan::new(files, &checkpoint, Weights::Stored).await?.ok_or_else(|| no_weights(files))?;
-        if let Some(format) = options.quantize {
-            load_plan.round_to(if format == "int4" { Bits::Four } else { Bits::Eight })?;
+    async fn start_answers(&mut self, id: u32, question: &str, pictures: &[Picture]) -> Result<Vec<u32>> {
+        let mut question: Question = parse(question)?;
+        let Question { n, is_parsed, now_ms, .. } = question;
+        let raw_text = question.text.take();
+        let chat = question.into_request(&self.prompter);
+        let mut plan = None;
+        let mut guide = None;
+        let prompt = match &raw_text {
+            Some(text) => Prompt::from(self.prompter.tokenizer().encode_raw_prompt(text)?),
+            None => {
+                let now = chrono::DateTime::from_timestamp_millis(now_ms).unwrap_or_default().naive_utc();
+                let text = self.prompter.render(&chat, now).map_err(explain)?;
+                if is_parsed == Some(true) {
+                    let planned = self.plan(&chat, &text).await?;
+                    plan = Some(Arc::new(planned.0));
+                    guide = planned.1;
+                }
+                self.encode(&text, pictures).await?
+            }
+        };
+        for choice in 0..n.unwrap_or(1) {
+            let options = chat.options.of_choice(choice);
+            let (request, mut answer) =
+                self.prompter.start(prompt.clone(), &options, &self.summary).map_err(explain)?;
+            if raw_text.is_some() {
+                answer.continue_from(&request.prompt);
+            }
+            plan.iter().for_each(|plan| answer.follow(plan));
+            let request = Request { guided: guide.is_some(), ..request };
+            let sequence = Sequence::Answer(Box::new(answer), guide.as_ref().map(Guide::fork).transpose()?);
+            self.add(id, choice, request, sequence)?;
         }
-        if options.quantize_vision.is_some() {
-            load_plan.round_tower();
-        }
-        if options.embedding.is_some() {
-            load_plan.round_embedding(&*backend);
-        }
-        // The tokenizer is read first, so that one which cannot be used is refused before the weights are downloaded.
-        let mut prompter = Prompter::new(read_documents(files, text::FILES).await?, &checkpoint, None)?;
+        Ok(prompt.tokens.iter().map(|token| token.0).collect())
+    }
 
-        let mut host =
-            Host { context: options.context_length, max_pixels: options.max_pixels, reasons, ..Host::default() };
-        let mut workload = Workload::default();
-        if backend.device().backend == "cpu" {
-            host.free_bytes = Some(CPU_FREE_BYTES);
-            host.usual_context = Some(CPU_CONTEXT);
-            workload.rows = Some(CPU_ROWS);
-            workload.output_rows = Some(CPU_OUTPUT_ROWS);
+    async fn plan(&self, chat: &ChatRequest, text: &str) -> Result<(ReplyPlan, Option<Guide>)> {
+        let (plan, constraints) = self.prompter.outline_reply(chat, Some(text)).map_err(explain)?;
+        let Some(constraints) = constraints else { return Ok((plan, None)) };
+        let guide = self.grammars.compile(&constraints, &self.prompter).await?;
+        Ok((plan.check_with(guide.fork()?.into_check()), Some(guide)))
+    }
+
+    async fn encode(&mut self, text: &str, pictures: &[Picture]) -> Result<Prompt> {
+        check_count(pictures.len())?;
+        let tiles = match pictures {
+            [] => Vec::new(),
+            _ => self.tile_cache.cut(self.prompter.pictures()?.tiling, pictures).await?,
+        };
+        self.prompter.encode(text, tiles)
+    }
+
+    fn start_embeddings(&mut self, id: u32, texts: &str) -> Result<Vec<u32>> {
+        let Texts { input, prompt_name, dimensions } = parse(texts)?;
+        let embedder = Embedder::new(self.prompter.tokenizer(), &self.summary, prompt_name.as_deref(), dimensions)?;
+        let request = |(index, text): (usize, &String)| {
+            let request = embedder.encode(text).map_err(Problem::from).and_then(|tokens| embedder.request(tokens));
+            request.map_err(|problem| Error::Request(format!("`input[{index}]`: {}", explain(problem))))
+        };
+        let requests: Vec<Request> = input.iter().enumerate().map(request).collect::<Result<_>>()?;
+        let tokens = requests.iter().flat_map(|request| &request.prompt).map(|token| token.0).collect();
+        let shape = embedder.shape;
+        for (index, request) in requests.into_iter().enumerate() {
+            self.add(id, index, request, Sequence::Embedding(shape))?;
         }
-        files.expect(&load_plan);
-        let (engine, summary) = load_plan.compile(backend, workload, host).await?.into_engine();
-        prompter.follow(&summary);
-        Ok(Self { engine, summary, prompter, tile_cache: TileCache::default(), answers: BTreeMap::new() })
+        Ok(tokens)
+    }
+
+    fn add(&mut self, call: u32, index: usize, request: Request, sequence: Sequence) -> Result<()> {
+        let id = request_id(call, index as u32);
+        self.engine.add(RequestId(id), Request { group: Some(GroupId(call.into())), ..request })?;
+        self.sequences.entry(id).or_insert(sequence).guide(&mut self.engine, RequestId(id), None)
+    }
+
+    fn take(&mut self, id: u64, event: Event) -> Result<Option<Value>> {
+        let Some(sequence) = self.sequences.get_mut(&id) else { return Ok(None) };
+        if let Event::Token(token) = event {
+            sequence.guide(&mut self.engine, RequestId(id), Some(token))?;
+        }
+        let (update, has_ended) = sequence.take(event, self.prompter.tokenizer())?;
+        if has_ended {
+            self.end(id);
+        }
+        Ok(update)
+    }
+
+    fn first_of(&self, call: u32) -> Option<u64> {
+        self.sequences.range(request_id(call, 0)..=request_id(call, u32::MAX)).next().map(|(&id, _)| id)
+    }
+
+    fn end(&mut self, id: u64) {
+        self.engine.cancel(RequestId(id));
+        self.sequences.remove(&id);
     }
 }

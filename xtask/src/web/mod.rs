@@ -19,16 +19,21 @@ const SERVER_SCRIPT: &str = "server/page.js";
 const DEMO_STATIC: &str = "web/demo/static";
 /// A committed copy of [`DEMO_STATIC`], because a crate's package holds only what is in its own folder.
 const SERVER_STATIC: &str = "server/static";
-const PUBLIC_MODULES: [&str; 6] = ["index", "in-worker", "cache", "errors", "load", "types"];
+const PUBLIC_MODULES: [&str; 9] =
+    ["index", "in-worker", "ai-sdk", "cache", "errors", "load", "types", "completion-types", "embedding-types"];
 const THREADS_CONFIG: &str = ".cargo/wasm-threads.toml";
 /// The package's wasm modules: each one's name, its file as Cargo builds it, and whether it has a worker of its own.
-const MODULES: [(&str, &str, bool); 3] = [
+const MODULES: [(&str, &str, bool); 4] = [
     ("engine", "halfbyte_wasm.wasm", true),
     ("doctor", "examples/halfbyte_doctor.wasm", true),
     ("images", "examples/halfbyte_images.wasm", false),
+    ("grammar", "halfbyte_wasm_grammar.wasm", false),
 ];
+const UNPACKER: &str = "examples/halfbyte_unpacker.wasm";
+/// Each is built alone, so that only the second has core's feature `grammar`.
+pub const PACKAGES: [&str; 2] = ["halfbyte-wasm", "halfbyte-wasm-grammar"];
 /// How the site's files that load on first use begin.
-const OPTIONAL_FILES: [&str; 2] = ["payload-doctor", "payload-images"];
+const OPTIONAL_FILES: [&str; 3] = ["payload-doctor", "payload-grammar", "payload-images"];
 
 /// One of the npm packages' programs, to run in `web`.
 pub fn tool(name: &str, words: &str) -> Result<Command> {
@@ -45,11 +50,11 @@ pub fn tool(name: &str, words: &str) -> Result<Command> {
 
 /// A cargo command for the package's wasm. It rebuilds the standard library, which only that library's own compiler can
 /// do, so conda-forge supplies both.
-pub fn cargo(verb: &str) -> Result<Command> {
+pub fn cargo(verb: &str, package: &str) -> Result<Command> {
     let programs = conda("wasm", "rust=1.95 rust-src=1.95")?.join("bin");
     let others = std::env::var_os("PATH").unwrap_or_default();
     let path = std::env::join_paths([programs].into_iter().chain(std::env::split_paths(&others)))?;
-    let mut cargo = command("cargo", &format!("{verb} --locked --package halfbyte-wasm --target {WASM}"));
+    let mut cargo = command("cargo", &format!("{verb} --locked --package {package} --target {WASM}"));
     cargo.args(["--lib", "--examples", "--config", THREADS_CONFIG]).env("RUSTC_BOOTSTRAP", "1");
     cargo.env("PATH", path).env_remove("RUSTC").env_remove("CARGO");
     // rustup points this at its compiler's library, whose sysroot any rustc of the same version would then take.
@@ -59,9 +64,12 @@ pub fn cargo(verb: &str) -> Result<Command> {
 
 /// Fills `web/dist`.
 pub fn package() -> Result<()> {
-    cargo("build")?.args(["--profile", "wasm"]).run()?;
+    for package in PACKAGES {
+        cargo("build", package)?.args(["--profile", "wasm"]).run()?;
+    }
     let compiled = target_folder()?.join(WASM).join("wasm");
     empty("web/build")?;
+    fs::write("web/build/unpacker-wasm.json", payload::prepare_unpacker(&compiled.join(UNPACKER))?.to_string())?;
     let wasms = MODULES.map(|(name, file, _)| payload::prepare(name, &compiled.join(file)));
 
     empty("web/dist")?;
@@ -74,8 +82,11 @@ pub fn package() -> Result<()> {
         }
         fs::write(format!("web/dist/payload-{name}.js"), payload)?;
     }
-    let entries = "src/index.ts src/in-worker.ts --bundle --format=esm --target=es2022 --outdir=dist";
-    tool("esbuild", entries)?.args(MODULES.map(|(name, ..)| format!("--external:./payload-{name}.js"))).read()?;
+    let entries = "src/index.ts src/in-worker.ts src/ai-sdk.ts --bundle --format=esm --target=es2022 --outdir=dist";
+    tool("esbuild", entries)?
+        .arg("--external:./index.js")
+        .args(MODULES.map(|(name, ..)| format!("--external:./payload-{name}.js")))
+        .read()?;
     tool("tsc", "--project tsconfig.types.json")?.run()?;
     for module in PUBLIC_MODULES {
         fs::copy(format!("web/build/types/{module}.d.ts"), format!("web/dist/{module}.d.ts"))?;

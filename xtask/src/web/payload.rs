@@ -1,12 +1,13 @@
 //! Turns a compiled wasm module into what the package ships: its bindings, and its bytes as a JavaScript value.
 
 use std::fs;
-use std::num::NonZeroU64;
+use std::io::Write;
 use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::Engine;
+use lzma_rust2::{LzmaOptions, LzmaWriter};
 use serde_json::{Value, json};
 use wasmparser::{FunctionBody, ImportSectionReader, Parser, Payload, TypeRef};
 
@@ -27,6 +28,30 @@ const PLAIN_LIMITS: u8 = 0x00;
 
 /// Writes `web/build/NAME.js`, and returns the module as `Wasm` in `web/src/protocol.ts` describes it.
 pub fn prepare(name: &str, compiled: &Path) -> Result<Value> {
+    describe(bind(name, compiled)?, lzma)
+}
+
+/// The same for the module that unpacks the others, which must be in a form that a browser unpacks by itself.
+pub fn prepare_unpacker(compiled: &Path) -> Result<Value> {
+    describe(bind("unpacker", compiled)?, gzip)
+}
+
+fn lzma(wasm: &[u8]) -> std::io::Result<Vec<u8>> {
+    // Instructions are not aligned, so a byte's position says nothing about it.
+    let options = LzmaOptions { dict_size: 1 << 22, pb: 0, nice_len: 273, ..LzmaOptions::with_preset(9) };
+    let mut packer = LzmaWriter::new_use_header(Vec::new(), &options, None)?;
+    packer.write_all(wasm)?;
+    packer.finish()
+}
+
+/// Zopfli is a few percent smaller than gzip's best.
+fn gzip(wasm: &[u8]) -> std::io::Result<Vec<u8>> {
+    let mut gzipped = Vec::new();
+    zopfli::compress(zopfli::Options::default(), zopfli::Format::Gzip, wasm, &mut gzipped)?;
+    Ok(gzipped)
+}
+
+fn bind(name: &str, compiled: &Path) -> Result<Vec<u8>> {
     wasm_bindgen_cli_support::Bindgen::new()
         .input_path(compiled)
         .out_name(&format!("{name}_bindings"))
@@ -38,10 +63,10 @@ pub fn prepare(name: &str, compiled: &Path) -> Result<Value> {
     write_factory(name)?;
     let bound = format!("web/build/{name}_bindings_bg.wasm");
     shrink(&bound)?;
-    describe(fs::read(bound)?)
+    Ok(fs::read(bound)?)
 }
 
-/// Sorting by name puts the copies of a generic function side by side, within reach of gzip's window.
+/// Sorting by name puts the copies of a generic function side by side, where they pack best.
 fn shrink(wasm: &str) -> Result<()> {
     let wasm_opt = conda("binaryen", "binaryen=121")?.join("bin/wasm-opt");
     command(wasm_opt, "-O1 --reorder-functions-by-name --strip-debug").args([wasm, "--output", wasm]).run()
@@ -60,7 +85,7 @@ fn write_factory(name: &str) -> Result<()> {
     Ok(fs::write(format!("web/build/{name}.d.ts"), declaration)?)
 }
 
-fn describe(mut wasm: Vec<u8>) -> Result<Value> {
+fn describe(mut wasm: Vec<u8>, pack: fn(&[u8]) -> std::io::Result<Vec<u8>>) -> Result<Value> {
     let mut memory = None;
     let mut relaxed = Vec::new();
     for section in Parser::new(0).parse_all(&wasm) {
@@ -73,15 +98,12 @@ fn describe(mut wasm: Vec<u8>) -> Result<Value> {
     let (pages, limits) = memory.context("the wasm imports no memory")?;
     ensure!(wasm[limits.start] == SHARED_LIMITS, "the wasm's memory is not shared");
     let relaxed = restore_min_and_max(&mut wasm, relaxed)?;
-    // Even one pass of Zopfli is a few percent smaller than gzip's best.
-    let options = zopfli::Options { iteration_count: NonZeroU64::MIN, ..zopfli::Options::default() };
-    let mut gzipped = Vec::new();
-    zopfli::compress(options, zopfli::Format::Gzip, &wasm[..], &mut gzipped)?;
     Ok(json!({
         "pages": pages,
         "unshare": { "bytes": plain_limits(pages, limits.len()), "offsets": [limits.start] },
         "unrelax": { "bytes": TRAPS, "offsets": relaxed },
-        "gzipped": base64::prelude::BASE64_STANDARD.encode(gzipped),
+        "length": wasm.len(),
+        "packed": base64::prelude::BASE64_STANDARD.encode(pack(&wasm)?),
     }))
 }
 
