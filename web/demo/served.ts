@@ -1,44 +1,52 @@
 // The entry of the page that `halfbyte serve` has at `/`: the same chat, talking to that server.
 
 import { Chat } from "./chat/chat.js";
-import { byId, make } from "./chat/dom.js";
+import { byId } from "./chat/dom.js";
 import { Sidebar } from "./chat/sidebar.js";
 import { messageOf } from "./chat/wording.js";
 import { showCard } from "./models/card.js";
-import { Server, Unauthorized } from "./models/server.js";
+import { KeyForm } from "./models/key-form.js";
+import { Server, Unauthorized, Unreachable } from "./models/server.js";
 
-const chat = new Chat();
+const RETRY_MS = 2000;
+
 const sidebar = new Sidebar();
+const chat = new Chat(sidebar, { beforeAnswer: connect, onFailure: watch });
+const keyForm = new KeyForm(check);
 const problem = byId("load-error", HTMLElement);
+let timer: ReturnType<typeof setTimeout> | undefined;
 
-const key = Object.assign(make("input", ""), { type: "password", required: true });
-const keyLabel = make("label", "", "API key");
-const keyForm = Object.assign(make("form", "card"), { hidden: true });
-keyLabel.append(key);
-keyForm.append(keyLabel, make("button", "primary", "Connect"));
-problem.after(keyForm);
-keyForm.addEventListener("submit", (event) => {
-  event.preventDefault();
-  void connect();
-});
+/** The server may have been started again since the last call, with another model or other keys. */
+async function connect(signal?: AbortSignal): Promise<void> {
+  const server = new Server(keyForm.key);
+  const model = await server.model(signal);
+  const { id: name, weight_bytes: weightBytes, max_model_len: contextLength } = model;
+  showCard({ ...model, name, weightBytes, contextLength });
+  problem.textContent = "";
+  chat.connect(server.answerer(model));
+  if (!keyForm.isShown) return;
+  keyForm.hide();
+  chat.show();
+}
 
-async function connect(): Promise<void> {
-  try {
-    const server = new Server(key.value.trim());
-    const model = await server.model();
-    const { id: name, weight_bytes: weightBytes, max_model_len: contextLength } = model;
-    showCard({ ...model, name, weightBytes, contextLength });
-    [problem.textContent, keyForm.hidden] = ["", true];
-    sidebar.show(false);
-    chat.connect(server.answerer(model));
-  } catch (error) {
-    const asksForKey = error instanceof Unauthorized && keyForm.hidden;
-    problem.textContent = asksForKey ? "" : messageOf(error);
-    if (asksForKey) keyForm.hidden = false;
-    sidebar.show(true);
-    key.focus();
-  }
+/** Follows up a failure that is the server's state, and not one answer's. */
+function watch(error: unknown): void {
+  clearTimeout(timer);
+  if (error instanceof Unreachable) timer = setTimeout(check, RETRY_MS);
+  if (!(error instanceof Unauthorized)) return;
+  if (!keyForm.isShown) sidebar.show(true);
+  keyForm.show();
+}
+
+function check(): void {
+  connect().catch((error: unknown) => {
+    const message = error instanceof Unauthorized ? "" : messageOf(error);
+    // Or a screen reader would say it again at every try.
+    if (problem.textContent !== message) problem.textContent = message;
+    watch(error);
+  });
 }
 
 byId("run-benchmark", HTMLButtonElement).hidden = true;
-void connect();
+addEventListener("focus", check);
+check();

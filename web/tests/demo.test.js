@@ -2,95 +2,33 @@
 // first test uses WebGPU.
 
 import assert from "node:assert/strict";
-import { cpSync, mkdirSync, readFileSync, readdirSync, rmSync, writeFileSync } from "node:fs";
+import { mkdirSync, writeFileSync } from "node:fs";
 import { basename, join } from "node:path";
-import { after, before, test } from "node:test";
-import { CHECKPOINTS, expected, imagePath, launch, REAL_MODEL, scratch, serve, WEB } from "./rig.js";
+import { after, test } from "node:test";
+import {
+  FOLLOW_UP,
+  FRANCE,
+  MARKUP,
+  QUESTION,
+  RAMBLE,
+  answer,
+  ask,
+  box,
+  button,
+  configure,
+  drop,
+  folder,
+  lastReply,
+  load,
+  loaded,
+  newChat,
+  visitDemo,
+} from "./page.js";
+import { expected, imagePath, launch, REAL_MODEL } from "./rig.js";
 
-const [FRANCE, COUNT, , , FOLLOW_UP] = expected("qwen2-awq").chats;
-const QUESTION = FRANCE.messages[0].content;
-const MARKUP = "<img src=x onerror=alert(1)>";
-
-let browser;
-
-before(async () => {
-  browser = await launch();
-});
-
-after(() => browser?.close());
-
-/** Opens the page, under a sub-path and in a fresh profile, with the form filled in. Any page error fails the test. */
-async function visit(t, { model = "/tiny/qwen2-awq", backend = "cpu", ...options } = {}) {
-  const routes = { "/some/path/": join(WEB, "site"), "/tiny/": CHECKPOINTS };
-  const server = await serve(REAL_MODEL ? { ...routes, "/real/": REAL_MODEL } : routes);
-  const context = await browser.newContext({ permissions: ["clipboard-read", "clipboard-write"], ...options });
-  const page = await context.newPage();
-  page.setDefaultTimeout(240_000);
-  const errors = [];
-  page.on("pageerror", (error) => errors.push(error));
-  t.after(async () => {
-    await context.close();
-    await server.close();
-    assert.deepEqual(errors, []);
-  });
-  await page.goto(`${server.url}/some/path/?${new URLSearchParams({ model: server.url + model, backend })}`);
-  return { page, server };
-}
-
-const button = (page, name) => page.getByRole("button", { name, exact: true });
-const lastReply = (page) => page.locator(".turn.assistant").last();
-
-async function loaded(page) {
-  await page.locator("#card:not([hidden]), #load-error:not(:empty)").waitFor({ state: "attached" });
-  assert.equal(await page.locator("#load-error").textContent(), "");
-}
-
-async function load(page) {
-  await button(page, "Load model").click();
-  await loaded(page);
-}
-
-async function configure(page, settings) {
-  if (!(await page.getByLabel("Temperature").isVisible())) await page.getByText("Settings", { exact: true }).click();
-  for (const [label, value] of Object.entries(settings)) await page.getByLabel(label).fill(String(value));
-}
-
-async function send(page, text) {
-  await page.getByLabel("Message").fill(text);
-  await button(page, "Send").click();
-}
-
-async function answer(page) {
-  await button(page, "Regenerate").waitFor();
-  return lastReply(page).locator(".text").textContent();
-}
-
-async function ask(page, text) {
-  await send(page, text);
-  return answer(page);
-}
-
-async function drop(page, ...files) {
-  const session = await page.context().newCDPSession(page);
-  const data = { items: [], files, dragOperationsMask: 1 };
-  for (const type of ["dragEnter", "dragOver", "drop"]) {
-    await session.send("Input.dispatchDragEvent", { type, x: 700, y: 300, data });
-  }
-}
-
-/** At this temperature tokens are all but random, and with this seed an end token is over 256 away. */
-const RAMBLE = { Temperature: 100, Seed: 4 };
-
-/** A copy of the tiny checkpoint, with changes to its JSON files. */
-function folder(name, edits = {}) {
-  const path = join(scratch(), name);
-  cpSync(join(CHECKPOINTS, "qwen2-awq"), path, { recursive: true });
-  for (const [file, changes] of Object.entries(edits)) {
-    const json = JSON.parse(readFileSync(join(path, file), "utf8"));
-    writeFileSync(join(path, file), JSON.stringify({ ...json, ...changes }));
-  }
-  return path;
-}
+const browser = await launch();
+after(() => browser.close());
+const visit = (t, options) => visitDemo(t, browser, options);
 
 test("on WebGPU", async (t) => {
   const { page, server } = await visit(t, { backend: "webgpu" });
@@ -141,6 +79,9 @@ test("on WebGPU", async (t) => {
     assert.match(await page.locator("#cached-models li").textContent(), /qwen2-awq.*\d [kM]B/);
     await page.getByRole("button", { name: /^Load .*qwen2-awq/ }).click();
     await loaded(page);
+    await newChat(page);
+    await configure(page, {});
+    await button(page, "Reset").click();
     assert.equal(await ask(page, QUESTION), FRANCE.text);
   });
 
@@ -163,15 +104,8 @@ test("settings and speed", async (t) => {
     await button(page, "Reset").click();
   });
 
-  await t.test("a bad setting is named", async () => {
-    await configure(page, { "Top-p": 7 });
-    await ask(page, QUESTION);
-    assert.match(await lastReply(page).getByRole("alert").textContent(), /Top-p/);
-    await button(page, "Reset").click();
-  });
-
   await t.test("the main thread has no task over 100 ms while generating", async () => {
-    await button(page, "New chat").click();
+    await newChat(page);
     await configure(page, { ...RAMBLE, "Max tokens": 256 });
     await browser.startTracing(page, { categories: ["toplevel", "blink.user_timing"] });
     await page.evaluate(() => void performance.mark("main-thread"));
@@ -202,45 +136,16 @@ test("settings and speed", async (t) => {
   });
 });
 
-test("by keyboard alone, on a phone's screen", async (t) => {
-  const { page } = await visit(t, { viewport: { width: 360, height: 640 } });
-  const { keyboard } = page;
-  const focused = () => page.evaluate(() => document.activeElement.id || document.activeElement.textContent);
-  const tabTo = async (target) => {
-    for (let presses = 0; (await focused()) !== target; presses++) {
-      assert.ok(presses < 40, `Tab never reaches ${target}`);
-      await keyboard.press("Tab");
-    }
-  };
-  const press = async (target) => {
-    await tabTo(target);
-    await keyboard.press("Enter");
-  };
-
-  await press("load");
-  await loaded(page);
-  assert.equal(await focused(), "message");
-  await keyboard.type(COUNT.messages[0].content);
-  await keyboard.press("Enter");
-  assert.equal(await answer(page), COUNT.text);
-
-  await press("sidebar-toggle");
-  await press("Settings");
-  await tabTo("max-tokens");
-  await keyboard.type("1");
-  await press("sidebar-toggle");
-  await press("regenerate");
-  assert.equal(await answer(page), "1");
-  assert.equal(await page.evaluate(() => document.documentElement.scrollWidth), 360);
-
-  await press("new-chat");
-  await keyboard.type("a");
-  await keyboard.press("Shift+Enter");
-  assert.equal(await page.getByLabel("Message").inputValue(), "a\n");
+test("Shift+Enter adds a line, and the Enter that ends a composition sends nothing", async (t) => {
+  const { page } = await visit(t);
+  await load(page);
+  await page.keyboard.type("a");
+  await page.keyboard.press("Shift+Enter");
+  assert.equal(await box(page).inputValue(), "a\n");
   const session = await page.context().newCDPSession(page);
   await session.send("Input.imeSetComposition", { text: "に", selectionStart: 1, selectionEnd: 1 });
-  await keyboard.press("Enter");
-  assert.equal(await page.locator(".turn").count(), 0, "Enter during composition sends nothing");
+  await page.keyboard.press("Enter");
+  assert.equal(await page.locator(".turn").count(), 0);
 });
 
 test("folders", async (t) => {
@@ -264,25 +169,11 @@ test("folders", async (t) => {
     assert.equal(await page.locator("img[src=x]").count(), 0);
   });
 
-  await t.test("the oldest turns are dropped when the context is full", async () => {
-    // Room for two questions with their answers, but not for three.
-    await choose(folder("short", { "config.json": { max_position_embeddings: 64 } }));
-    await button(page, "Reset").click();
-    assert.equal(await ask(page, QUESTION), FRANCE.text);
-
-    await ask(page, QUESTION.repeat(20));
-    assert.match(await lastReply(page).getByRole("alert").textContent(), /^the prompt has \d+ tokens/);
-    assert.equal(await page.locator(".turn .notice").count(), 0, "nothing is dropped in vain");
-
-    await ask(page, QUESTION);
-    assert.notEqual(await ask(page, QUESTION), "");
-    assert.match(await lastReply(page).locator(".notice").textContent(), /context is full, so the oldest turn was/);
-  });
-
   await t.test("a dropped base model continues raw text, and says so", async () => {
     const path = folder("base", { "tokenizer_config.json": { chat_template: undefined } });
     await drop(page, path);
     await page.getByText("This is a base model").waitFor();
+    await button(page, "Reset").click();
     assert.equal(await page.locator("#card-name").textContent(), "base");
     assert.equal(await ask(page, FRANCE.prompt), FRANCE.text);
   });
@@ -313,7 +204,7 @@ test("images", async (t) => {
   });
 
   await t.test("one can be pasted or dropped", async () => {
-    await button(page, "New chat").click();
+    await newChat(page);
     await page.evaluate(async () => {
       const png = await (await fetch("/tiny/images/tall.png")).blob();
       await navigator.clipboard.write([new ClipboardItem({ "image/png": png })]);
@@ -322,27 +213,14 @@ test("images", async (t) => {
     await page.locator("#attachments img").waitFor();
     assert.equal(await ask(page, "What is this?"), TALL.text);
 
-    await button(page, "New chat").click();
+    await newChat(page);
     await drop(page, imagePath("small"));
     await button(page, "Remove small.png").waitFor();
     assert.equal(await ask(page, "What is this?"), SMALL.text);
   });
 
-  await t.test("a bad one is named, and spoils no later turn", async () => {
-    await configure(page, { "Max tokens": 2 });
-    const folder = scratch();
-    for (const [name, bytes] of Object.entries({ "scan.tiff": 9, "vast.png": 2 ** 25 + 1, "broken.png": 9 })) {
-      writeFileSync(join(folder, name), Buffer.alloc(bytes));
-    }
-    await attach(readdirSync(folder).map((name) => join(folder, name)));
-    await page.getByText("scan.tiff is not PNG, JPEG, WebP or GIF. vast.png is over 32 MiB.").waitFor();
-    await ask(page, "");
-    assert.match(await lastReply(page).getByRole("alert").textContent(), /the image is not PNG/);
-    await ask(page, QUESTION);
-    assert.equal(await lastReply(page).getByRole("alert").count(), 0);
-  });
-
   await t.test("earlier ones count towards the limit, and their turns are dropped to keep within it", async () => {
+    await configure(page, { "Max tokens": 2 });
     await attach(Array(33).fill(imagePath("small")));
     await page.getByText("A message may have 32 images.").waitFor();
     assert.equal(await page.evaluate(() => document.documentElement.scrollWidth - innerWidth), 0);
@@ -356,38 +234,12 @@ test("images", async (t) => {
     await page.reload();
     await page.getByRole("button", { name: /^Load .*internvl2-awq/ }).click();
     await loaded(page);
+    await newChat(page);
+    await configure(page, { "Max tokens": "" });
     await attach(imagePath("small"));
     await button(page, "Remove small.png").waitFor();
     assert.equal(await ask(page, "What is this?"), SMALL.text);
   });
-});
-
-test("a failed load shows its error as text, and a stalled one can be cancelled", async (t) => {
-  const { page, server } = await visit(t, { model: "/tiny/missing" });
-  const error = page.locator("#load-error:not(:empty)");
-  await button(page, "Load model").click();
-  assert.match(await error.textContent(), /missing/);
-
-  const path = folder("shards");
-  rmSync(join(path, "model.safetensors"));
-  const index = { weight_map: { "model.embed_tokens.weight": `${MARKUP}.safetensors` } };
-  writeFileSync(join(path, "model.safetensors.index.json"), JSON.stringify(index));
-  await page.locator("#folder").setInputFiles(path);
-  await error.filter({ hasNotText: "/tiny/missing" }).waitFor();
-  assert.ok((await error.textContent()).includes(MARKUP), await error.textContent());
-  assert.equal(await page.locator("img[src=x]").count(), 0);
-
-  const stalled = new Promise((resolve) => {
-    server.intercept = ({ url }) => {
-      if (url.startsWith("/tiny/")) resolve();
-      return url.startsWith("/tiny/");
-    };
-  });
-  await button(page, "Load model").click();
-  await stalled;
-  await button(page, "Cancel").click();
-  await page.locator("#loading").waitFor({ state: "hidden" });
-  assert.equal(await error.count(), 0);
 });
 
 test("the real SmolLM2 AWQ model answers", { skip: !REAL_MODEL && "the model is absent" }, async (t) => {

@@ -30,5 +30,5 @@ test("events are read in every form that the standard allows", async (t) => {
 test("an error event, or an early end, fails the answer", async (t) => {
   const start = `data: ${chunk("a")}\n\n`;
   await assert.rejects(answerOf(t, `${start}data: {"error": {"message": "shutting down"}}\n\n`), /shutting down/);
-  await assert.rejects(answerOf(t, `${start}data: {"choi`), /stopped in the middle/);
+  await assert.rejects(answerOf(t, `${start}data: {"choi`), /server cannot be reached/);
 });

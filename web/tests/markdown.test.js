@@ -32,6 +32,9 @@ after(() => browser?.close());
 
 const link = (href, label = href) => `<a href="${href}" rel="noopener noreferrer" target="_blank">${label}</a>`;
 const items = (...texts) => texts.map((text) => `<li><p>${text}</p></li>`).join("");
+const block = (code, language) =>
+  `<div class="code"${language ? ` data-language="${language}"` : ""}><pre tabindex="0"><code>${code}</code></pre>` +
+  '<button class="copy quiet" aria-label="Copy code"></button></div>';
 const thinking = (html) => `<details><summary>Thinking</summary>${html}</details>`;
 
 const CASES = {
@@ -50,7 +53,10 @@ const CASES = {
     ["*a* _b_ **c** __d__ ~~e~~", "<p><em>a</em> <em>b</em> <strong>c</strong> <strong>d</strong> <del>e</del></p>"],
     ["***a***", "<p><em><strong>a</strong></em></p>"],
     ["**a *b***", "<p><strong>a <em>b</em></strong></p>"],
-    ["*a**b**c*", "<p><em>a<strong>b</strong>c</em></p>"],
+    ["*a **b** c*", "<p><em>a <strong>b</strong> c</em></p>"],
+    ["2*3*4, 2**3**4, a*b + c*d, (a)*(b)*c, x[0]*y*z", "<p>2*3*4, 2**3**4, a*b + c*d, (a)*(b)*c, x[0]*y*z</p>"],
+    ["**2*3*4** is *24*", "<p><strong>2*3*4</strong> is <em>24</em></p>"],
+    ["`a`*2*3 and __init__.py", "<p><code>a</code>*2*3 and __init__.py</p>"],
     ["**注意：**你好", "<p><strong>注意：</strong>你好</p>"],
     ["你好**“世界”**吗", "<p>你好<strong>“世界”</strong>吗</p>"],
     ["snake_case_name, 2 * 3 * 4, ~5~", "<p>snake_case_name, 2 * 3 * 4, ~5~</p>"],
@@ -59,11 +65,11 @@ const CASES = {
   ],
   code: [
     ["`*a*` `` ` `` `open", "<p><code>*a*</code> <code>`</code> `open</p>"],
-    ["```js\n\t*a*\n\nb\n```\nc", '<pre data-language="js"><code>\t*a*\n\nb</code></pre><p>c</p>'],
-    ["a\n```\n# still open", "<p>a</p><pre><code># still open</code></pre>"],
-    ["````\n```\n````", "<pre><code>```</code></pre>"],
-    ["~~~\n<think>\n~~~", "<pre><code>&lt;think&gt;</code></pre>"],
-    ["    ```\n    a\n    ```\n\n    *b*", "<pre><code>a</code></pre><p><em>b</em></p>"],
+    ["```js\n\t*a*\n\nb\n```\nc", `${block("\t*a*\n\nb", "js")}<p>c</p>`],
+    ["a\n```\n# still open", `<p>a</p>${block("# still open")}`],
+    ["````\n```\n````", block("```")],
+    ["~~~\n<think>\n~~~", block("&lt;think&gt;")],
+    ["    ```\n    a\n    ```\n\n    *b*", `${block("a")}<p><em>b</em></p>`],
     ["```a```", "<p><code>a</code></p>"],
   ],
   lists: [
@@ -74,7 +80,7 @@ const CASES = {
     ["a\n4. b\n5. c", `<p>a</p><ol start="4">${items("b", "c")}</ol>`],
     ["- [ ] a\n- [x] b", `<ul>${items("[ ] a", "[x] b")}</ul>`],
     ["- a\n\t- b", `<ul><li><p>a</p><ul>${items("b")}</ul></li></ul>`],
-    ["1. a\n   ```\n   b\n     c\n   ```", "<ol><li><p>a</p><pre><code>b\n  c</code></pre></li></ol>"],
+    ["1. a\n   ```\n   b\n     c\n   ```", `<ol><li><p>a</p>${block("b\n  c")}</li></ol>`],
   ],
   quotes: [
     ["> a\n> > b\n\nc", "<blockquote><p>a</p><blockquote><p>b</p></blockquote></blockquote><p>c</p>"],
@@ -83,7 +89,7 @@ const CASES = {
   tables: [
     [
       "x\n| a | b |\n|:-:|--:|\n| `c\\|d` | e | extra |\ny",
-      '<p>x</p><table><thead><tr><th class="center">a</th><th class="right">b</th></tr></thead>' +
+      '<p>x</p><table tabindex="0"><thead><tr><th class="center">a</th><th class="right">b</th></tr></thead>' +
         '<tbody><tr><td class="center"><code>c|d</code></td><td class="right">e</td></tr></tbody></table><p>y</p>',
     ],
     ["a | b\nc | d", "<p>a | b\nc | d</p>"],
@@ -102,7 +108,7 @@ const CASES = {
   ],
   "HTML stays text": [
     ["<img src=x onerror=alert(1)> &amp;", "<p>&lt;img src=x onerror=alert(1)&gt; &amp;amp;</p>"],
-    ['```"><b>\na', "<pre><code>a</code></pre>"],
+    ['```"><b>\na', block("a")],
   ],
   thinking: [
     ["<think>\na\n\n*b*\n</think>\n\nc", `${thinking("<p>a</p><p><em>b</em></p>")}<p>c</p>`],
@@ -127,13 +133,16 @@ for (const [name, cases] of Object.entries(CASES)) {
 /** Every element that may appear, with its attributes. */
 const ALLOWED = {
   ...Object.fromEntries(
-    "p h3 h4 h5 h6 hr em strong del code ul li blockquote table thead tbody tr details summary"
+    "p h3 h4 h5 h6 hr em strong del code ul li blockquote thead tbody tr details summary"
       .split(" ")
       .map((tag) => [tag, []]),
   ),
   a: ["href", "rel", "target"],
   ol: ["start"],
-  pre: ["data-language"],
+  div: ["class", "data-language"],
+  button: ["class", "aria-label"],
+  pre: ["tabindex"],
+  table: ["tabindex"],
   th: ["class"],
   td: ["class"],
 };

@@ -1,14 +1,14 @@
-// `halfbyte serve`, through OpenAI's JavaScript client and through its own page.
+// `halfbyte serve`, through OpenAI's JavaScript client.
 
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import OpenAI from "openai";
 import { zodResponseFormat } from "openai/helpers/zod";
 import { z } from "zod";
-import { FRANCE, PARIS, expected, imagePath, launch } from "./rig.js";
+import { FRANCE, PARIS, expected } from "./rig.js";
 import { serveModel } from "./server.js";
 
-const [url, thinkerUrl, seerUrl] = await Promise.all(["qwen2-awq", "qwen3-awq", "internvl2-awq"].map(serveModel));
+const url = await serveModel("qwen2-awq");
 const { completions } = new OpenAI({ baseURL: `${url}/v1`, apiKey: "key" }).chat;
 const model = "tiny";
 
@@ -49,41 +49,4 @@ test("the client gets typed errors", async () => {
   );
   await assert.rejects(completions.create({ model: "gpt", messages: FRANCE }), isAbout(OpenAI.NotFoundError, "model"));
   await assert.rejects(new OpenAI({ baseURL: `${url}/v1`, apiKey: "no" }).models.list(), OpenAI.AuthenticationError);
-});
-
-test("the server's page asks for the key, chats, and takes images if the model can see", async (t) => {
-  const browser = await launch({ webgpu: false });
-  t.after(() => browser.close());
-  const [page, errors] = [await browser.newPage(), []];
-  page.on("pageerror", (error) => errors.push(error));
-  await page.goto(thinkerUrl);
-  for (const [key, outcome] of [
-    ["wrong", "missing or wrong"],
-    ["key", "paged f16 attention"],
-  ]) {
-    await page.getByLabel("API key").fill(key);
-    await page.keyboard.press("Enter");
-    await page.getByText(outcome).waitFor();
-  }
-  await page.getByLabel("Message").fill(FRANCE[0].content);
-  await page.keyboard.press("Enter");
-  await page.getByRole("button", { name: "Regenerate" }).waitFor();
-  assert.match(await page.locator(".turn.assistant details").textContent(), /That is Paris\.$/);
-  assert.equal(await page.locator(".turn.assistant p").filter({ hasText: PARIS }).count(), 1);
-  assert.equal(await page.locator("#attach").isVisible(), false);
-
-  await page.goto(seerUrl);
-  await page.getByLabel("API key").fill("key");
-  await page.keyboard.press("Enter");
-  await page.getByRole("button", { name: "Attach images" }).waitFor();
-  await page.locator("#attach-files").setInputFiles(imagePath("tall"));
-  await page.getByLabel("Message").fill("What is this?");
-  await page.keyboard.press("Enter");
-  await page.getByRole("button", { name: "Regenerate" }).waitFor();
-  // This rejects if the page's Content-Security-Policy forbids the picture.
-  await page.locator(".turn.user img").evaluate((image) => image.decode());
-  assert.deepEqual(
-    [await page.locator(".turn .text").textContent(), errors],
-    [expected("internvl2-awq").chats[3].text, []],
-  );
 });

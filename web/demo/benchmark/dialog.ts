@@ -1,6 +1,7 @@
 // The benchmark's dialog and report. It is modal, so that no chat shares the device with it.
 
 import type { Model, ModelInfo } from "halfbyte";
+import { copy } from "../chat/copy.js";
 import { byId } from "../chat/dom.js";
 import { formatBytes, messageOf } from "../chat/wording.js";
 import { BACKEND_NAMES } from "../models/card.js";
@@ -54,13 +55,8 @@ export class BenchmarkDialog {
   }
 
   private async copy(): Promise<void> {
-    try {
-      await navigator.clipboard.writeText(this.report.textContent);
-      this.status.textContent = "Copied.";
-    } catch {
-      getSelection()?.selectAllChildren(this.report);
-      this.status.textContent = "This page may not use the clipboard. The report is selected for you to copy.";
-    }
+    const selected = "This page may not use the clipboard. The report is selected for you to copy.";
+    this.status.textContent = (await copy(this.report.textContent, this.report)) ? "Copied." : selected;
   }
 }
 

@@ -35,7 +35,7 @@ export async function measureDecode(model: Model, signal: AbortSignal): Promise<
   while (!(await pieces.next()).done) meter.record(generation.outputIds.length);
   const tokens = generation.outputIds.length;
   meter.record(tokens);
-  // Tokens that have no text bring no pieces, and then only the whole run can be timed.
+  // If few pieces came, or all at once, only the whole run can be timed.
   return `${meter.rate() ?? formatRate(tokens, performance.now() - start)} (${formatTokens(tokens)})`;
 }
 

@@ -5,10 +5,9 @@ export const MAX_IMAGES = 32;
 
 export type Part = { type: "text"; text: string } | { type: "image_url"; image_url: { url: string } };
 
-export interface ChatMessage {
-  role: "system" | "user" | "assistant";
-  content: string | Part[];
-}
+export type ChatMessage =
+  | { role: "system" | "user"; content: string | Part[] }
+  | { role: "assistant"; content: string; reasoning_content?: string };
 
 /** What is left out follows the model's defaults. */
 export interface Sampling {
@@ -21,13 +20,17 @@ export interface Sampling {
   seed?: number;
 }
 
+/** What ended an answer that the model did not. */
+export type Limit = "tokens" | "context";
+
+/** What is new since the last piece. Both texts may be empty. */
 export interface Piece {
-  /** What is new since the last piece. It may be empty. */
   text: string;
+  thinking: string;
   /** The answer's tokens so far. */
   tokens: number;
-  /** Set on the last piece if the answer ran into `maxTokens` or the end of the context. */
-  cutOff?: boolean;
+  /** Only on the last piece. */
+  limit?: Limit;
 }
 
 export interface Answerer {
@@ -36,11 +39,16 @@ export interface Answerer {
   canChat: boolean;
   /** Whether messages may hold images. */
   canSee: boolean;
-  /** Throws `ContextFull` before any piece if the prompt is too long, and may throw anything once aborted. */
+  /** What suits it better than its own defaults do. */
+  sampling?: Sampling;
+  /** Throws `Refused` before any piece or never, and may throw anything once aborted. */
   answer(messages: readonly ChatMessage[], sampling: Sampling, signal: AbortSignal): AsyncIterable<Piece>;
 }
 
-export class ContextFull extends Error {}
+/** The request itself is at fault, so the same one would fail again. */
+export class Refused extends Error {}
+
+export class ContextFull extends Refused {}
 
 /** What a model that cannot chat is to continue. */
 export function plainText(messages: readonly ChatMessage[]): string {

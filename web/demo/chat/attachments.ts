@@ -1,25 +1,28 @@
 // The images of the next message: chosen, pasted or dropped.
 
+import type { Archive } from "../storage/archive.js";
 import { MAX_IMAGES } from "./answerer.js";
 import { byId, make } from "./dom.js";
+import { readImage } from "./image-file.js";
+import type { Attachment } from "./turn.js";
 
-const MAX_MEBIBYTES = 32;
-
-export interface Attachment {
-  name: string;
-  /** A `data:` URL, which the page, the package and the server all take. */
-  url: string;
+interface Box {
+  focus(): void;
+  showError(message: string): void;
 }
 
 export class Attachments {
   private readonly button = byId("attach", HTMLButtonElement);
   private readonly input = byId("attach-files", HTMLInputElement);
   private readonly list = byId("attachments", HTMLElement);
-  private readonly error = byId("attach-error", HTMLElement);
-  private readonly held = new Set<Attachment>();
-  private reading = Promise.resolve();
+  private held: Attachment[] = [];
+  private reading: Promise<void>;
 
-  constructor(private readonly returnFocus: () => void) {
+  constructor(
+    private readonly archive: Archive,
+    private readonly box: Box,
+  ) {
+    this.reading = archive.draftImages().then(this.draw.bind(this));
     this.button.addEventListener("click", () => {
       this.input.click();
     });
@@ -31,99 +34,95 @@ export class Attachments {
     document.addEventListener("paste", (event) => {
       const data = event.clipboardData;
       // Office programs put a picture of the copied text beside the text.
-      if (!data || !hasOnlyImages(data) || ["text/plain", "text/html"].every((t) => data.types.includes(t))) return;
+      if (!data?.files.length || ["text/plain", "text/html"].every((type) => data.types.includes(type))) return;
       event.preventDefault();
       this.add([...data.files]);
     });
     this.watchDrops();
   }
 
-  /** Whether the model can see. If not, what is attached goes. */
+  /** Whether the model can see. */
+  get isAllowed(): boolean {
+    return !this.button.hidden;
+  }
+
   allow(canSee: boolean): void {
     this.button.hidden = !canSee;
-    if (!canSee) this.take();
   }
 
-  /** How many there are, once every file is read. */
-  async count(): Promise<number> {
+  /** Once every file is read. */
+  async all(): Promise<Attachment[]> {
     await this.reading;
-    return this.held.size;
+    return this.held;
   }
 
-  take(): Attachment[] {
-    const all = [...this.held];
-    this.held.clear();
-    this.list.replaceChildren();
-    this.error.textContent = "";
-    return all;
+  clear(): void {
+    this.hold([]);
   }
 
-  /** These listeners capture, so that the one for a model's folder finds images already taken. */
+  putBack(images: readonly Attachment[]): void {
+    this.hold([...images, ...this.held]);
+  }
+
+  /** These listeners come last, and take every file that no other has: the browser would leave the page to show it. */
   private watchDrops(): void {
     const watch = (event: DragEvent): void => {
       const data = event.dataTransfer;
-      const isOurs = data !== null && hasOnlyImages(data);
-      const isOver = isOurs && event.type === "dragover" && !this.button.hidden;
-      byId("composer", HTMLElement).classList.toggle("receiving", isOver);
+      const isOurs = !event.defaultPrevented && data?.types.includes("Files") === true;
+      byId("composer", HTMLElement).classList.toggle(
+        "receiving",
+        isOurs && event.type === "dragover" && this.isAllowed,
+      );
       if (!isOurs) return;
       event.preventDefault();
       if (event.type === "drop") this.add([...data.files]);
     };
-    for (const type of ["dragover", "dragleave", "drop"] as const) document.addEventListener(type, watch, true);
+    for (const type of ["dragover", "dragleave", "drop"] as const) addEventListener(type, watch);
   }
 
   private add(files: File[]): void {
     this.reading = this.reading.then(async () => {
-      const problems = new Set<string | undefined>();
-      for (const file of files) problems.add(await this.read(file));
-      this.error.textContent = [...problems].filter(Boolean).join("\n");
+      const problems = new Set<string>();
+      for (const file of files) {
+        const read = this.refusal(file) ?? (await readImage(file));
+        if (typeof read === "string") problems.add(read);
+        else this.draw([...this.held, read]);
+      }
+      this.hold(this.held);
+      this.box.showError([...problems].join("\n"));
     });
-    this.returnFocus();
+    this.box.focus();
   }
 
-  /** Returns what is wrong, if anything. */
-  private async read(file: File): Promise<string | undefined> {
-    const { name } = file;
-    if (this.button.hidden) return "Images need a vision model, such as InternVL2.";
-    if (this.held.size >= MAX_IMAGES) return `A message may have ${MAX_IMAGES} images.`;
-    if (!this.input.accept.split(",").includes(file.type)) return `${name} is not PNG, JPEG, WebP or GIF.`;
-    if (file.size > MAX_MEBIBYTES << 20) return `${name} is over ${MAX_MEBIBYTES} MiB. Scale it down.`;
-    const url = await dataUrl(file);
-    if (url === undefined) return `${name} cannot be read.`;
-    this.hold({ name, url });
-    return undefined;
+  private refusal({ name, type }: File): string | undefined {
+    if (!this.isAllowed && !type.startsWith("image/")) return `${name} cannot be attached. Paste its text instead.`;
+    if (!this.isAllowed) return "Images need a vision model, such as SmolVLM.";
+    if (this.held.length >= MAX_IMAGES) return `A message may have ${MAX_IMAGES} images.`;
+    return this.input.accept.split(",").includes(type) ? undefined : `${name} is not PNG, JPEG, WebP or GIF.`;
   }
 
-  private hold(attachment: Attachment): void {
+  private hold(images: Attachment[]): void {
+    this.draw(images);
+    void this.archive.saveDraftImages(images);
+  }
+
+  private draw(images: Attachment[]): void {
+    this.held = images;
+    this.list.replaceChildren(...images.map(this.item.bind(this)));
+  }
+
+  private item(attachment: Attachment): HTMLElement {
     const remove = make("button", "", "×");
-    const item = make("li", "", picture(attachment), remove);
     remove.setAttribute("aria-label", `Remove ${attachment.name}`);
     remove.addEventListener("click", () => {
-      this.held.delete(attachment);
-      item.remove();
-      this.error.textContent = "";
-      this.returnFocus();
+      this.hold(this.held.filter((other) => other !== attachment));
+      this.box.showError("");
+      this.box.focus();
     });
-    this.held.add(attachment);
-    this.list.append(item);
+    return make("li", "", picture(attachment), remove);
   }
 }
 
 export function picture({ name, url }: Attachment): HTMLImageElement {
   return Object.assign(make("img", ""), { alt: name, title: name, decoding: "async", src: url });
-}
-
-function hasOnlyImages({ items }: DataTransfer): boolean {
-  const files = [...items].filter(({ kind }) => kind === "file");
-  return files.length > 0 && files.every(({ type }) => type.startsWith("image/"));
-}
-
-function dataUrl(file: File): Promise<string | undefined> {
-  return new Promise((resolve) => {
-    const reader = new FileReader();
-    reader.addEventListener("loadend", () => {
-      resolve(typeof reader.result === "string" ? reader.result : undefined);
-    });
-    reader.readAsDataURL(file);
-  });
 }

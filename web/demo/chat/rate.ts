@@ -2,6 +2,9 @@
 
 import { formatRate, formatTokens } from "./wording.js";
 
+/** Tokens come in bursts, so a rate over less than this would measure the bursts and not the model. */
+const LEAST_SPAN = { tokens: 8, milliseconds: 250 };
+
 interface Sample {
   tokens: number;
   time: number;
@@ -19,11 +22,14 @@ export class RateMeter {
     this.first ??= this.last;
   }
 
-  /** In words, once there are two samples. */
+  /** In words, once enough has been timed. */
   rate(): string | undefined {
     const { first, last } = this;
-    if (!first || !last || last.time === first.time) return undefined;
-    return formatRate(last.tokens - first.tokens, last.time - first.time);
+    if (!first || !last) return undefined;
+    const tokens = last.tokens - first.tokens;
+    const milliseconds = last.time - first.time;
+    const isEnough = tokens >= LEAST_SPAN.tokens && milliseconds >= LEAST_SPAN.milliseconds;
+    return isEnough ? formatRate(tokens, milliseconds) : undefined;
   }
 
   summary(): string[] {

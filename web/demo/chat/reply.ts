@@ -1,62 +1,98 @@
 // One answer on the page, drawn at most once a frame however fast tokens come.
 
-import type { Piece } from "./answerer.js";
+import type { Limit, Piece } from "./answerer.js";
+import type { Omission } from "./conversation.js";
+import { copyButton } from "./copy.js";
 import { make } from "./dom.js";
 import { MarkdownView } from "./markdown/view.js";
 import { RateMeter } from "./rate.js";
+import type { Answer } from "./turn.js";
+
+const ENDINGS: Record<Limit, string> = {
+  tokens: "cut off at the token limit",
+  context: "cut off: the context is full",
+};
 
 export class Reply {
+  private readonly notice = make("p", "notice");
+  private readonly thought = make("div", "markdown");
+  private readonly fold = make("details", "thinking", make("summary", "", "Thinking"), this.thought);
   private readonly body = make("div", "text");
   private readonly stats = make("p", "stats");
-  readonly element = make("article", "turn assistant", this.body, this.stats);
+  private readonly copy = copyButton("Copy answer", this.body, () => this.said.text);
+  readonly element = make("article", "turn assistant", this.body, make("div", "turn-foot", this.stats, this.copy));
 
-  private readonly view: { append(text: string): void };
+  private readonly views: Record<"text" | "thinking", { append(text: string): void }>;
+  private readonly drawn = { text: 0, thinking: 0 };
   private readonly meter = new RateMeter();
-  private undrawn = "";
   private frame: number | undefined;
-  private ending: string | undefined;
+  private limit: Limit | undefined;
 
-  constructor(markdown: boolean) {
-    this.element.setAttribute("aria-label", "Answer");
-    this.element.setAttribute("aria-busy", "true");
-    this.body.classList.add(markdown ? "markdown" : "raw");
-    this.view = markdown ? new MarkdownView(this.body) : this.body;
+  /** One that is yet to come. */
+  static start(isMarkdown: boolean): Reply {
+    const reply = new Reply({ text: "", thinking: "", isMarkdown, stats: "", leftOut: 0, notice: "" });
+    reply.element.setAttribute("aria-busy", "true");
+    return reply;
   }
 
-  add(piece: Piece): void {
-    this.undrawn += piece.text;
-    this.meter.record(piece.tokens);
-    if (piece.cutOff) this.ending = "cut off at the token limit";
+  constructor(private said: Answer) {
+    this.element.setAttribute("aria-label", "Answer");
+    this.body.classList.add(said.isMarkdown ? "markdown" : "raw");
+    const text = said.isMarkdown ? new MarkdownView(this.body) : this.body;
+    this.views = { text, thinking: new MarkdownView(this.thought) };
+    this.draw();
+  }
+
+  get isEmpty(): boolean {
+    return this.said.text === "" && this.said.thinking === "";
+  }
+
+  /** What a screen reader should say. */
+  get spoken(): string {
+    return this.body.innerText;
+  }
+
+  add({ text, thinking, tokens, limit }: Piece): void {
+    this.meter.record(tokens);
+    this.limit = limit;
+    this.said.text += text;
+    this.said.thinking += thinking;
     this.frame ??= requestAnimationFrame(() => {
+      this.said = this.answer();
       this.draw();
     });
   }
 
-  /** Says that older turns were left out of this answer's prompt. */
-  noteDropped(turns: number): void {
-    const what = turns === 1 ? "oldest turn was" : `${turns} oldest turns were`;
-    this.element.prepend(make("p", "notice", `The context is full, so the ${what} dropped.`));
+  noteOmission(omission: Omission): void {
+    Object.assign(this.said, omission);
   }
 
-  fail(message: string): void {
-    const error = make("p", "error", message);
-    error.setAttribute("role", "alert");
-    this.stats.before(error);
+  /** The answer, were it to end now in this way. */
+  answer(ending = this.limit && ENDINGS[this.limit]): Answer {
+    return { ...this.said, stats: [...this.meter.summary(), ...(ending ? [ending] : [])].join(" · ") };
   }
 
-  /** Returns what a screen reader should say. */
-  finish(stopped: boolean): string {
-    if (stopped) this.ending = "stopped";
+  finish(ending?: string): Answer {
     if (this.frame !== undefined) cancelAnimationFrame(this.frame);
+    this.said = this.answer(ending);
     this.draw();
     this.element.removeAttribute("aria-busy");
-    return stopped ? "Stopped." : this.body.innerText;
+    return this.said;
   }
 
   private draw(): void {
     this.frame = undefined;
-    if (this.undrawn !== "") this.view.append(this.undrawn);
-    this.undrawn = "";
-    this.stats.textContent = [...this.meter.summary(), ...(this.ending ? [this.ending] : [])].join(" · ");
+    const { said } = this;
+    for (const part of ["thinking", "text"] as const) {
+      if (said[part].length > this.drawn[part]) this.views[part].append(said[part].slice(this.drawn[part]));
+      this.drawn[part] = said[part].length;
+    }
+    if (said.thinking && !this.fold.parentNode) this.body.before(this.fold);
+    if (said.notice && !this.notice.parentNode) {
+      this.notice.textContent = said.notice;
+      this.element.prepend(this.notice);
+    }
+    this.copy.hidden = said.text === "";
+    this.stats.textContent = said.stats;
   }
 }

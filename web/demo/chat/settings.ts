@@ -1,4 +1,4 @@
-// Reads the settings form.
+// The settings form.
 
 import type { Sampling } from "./answerer.js";
 import { byId } from "./dom.js";
@@ -17,6 +17,15 @@ const FIELDS: Record<keyof Sampling, string> = {
   maxTokens: "max-tokens",
   seed: "seed",
 };
+
+/** A blank field shows the value that it stands for, where the page knows that. */
+export function showDefaults(sampling: Sampling = {}): void {
+  for (const [name, id] of Object.entries(FIELDS)) {
+    const input = byId(id, HTMLInputElement);
+    input.dataset.blank ??= input.placeholder;
+    input.placeholder = String(sampling[name as keyof Sampling] ?? input.dataset.blank);
+  }
+}
 
 /** Throws if a field is invalid. The browser's own bubble would not do, as the form may be out of sight. */
 export function readSettings(): Settings {

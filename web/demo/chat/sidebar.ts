@@ -14,5 +14,6 @@ export class Sidebar {
   show(open: boolean): void {
     document.body.classList.toggle("sidebar-open", open);
     this.toggle.setAttribute("aria-expanded", String(open));
+    this.toggle.textContent = open ? "Back to chat" : "Menu";
   }
 }

@@ -1,15 +1,20 @@
 // The list of turns. It follows new text until the reader scrolls up.
 
-import { picture, type Attachment } from "./attachments.js";
+import { picture } from "./attachments.js";
+import { watchCodeButtons } from "./copy.js";
 import { byId, make } from "./dom.js";
 import { Reply } from "./reply.js";
+import type { Turn } from "./turn.js";
 
 /** Scroll positions are rounded, so the end is only ever nearly reached. */
 const END_SLACK = 8;
 
 export class Transcript {
   private readonly scroller = byId("scroller", HTMLElement);
-  private readonly turns = byId("transcript", HTMLElement);
+  private readonly list = byId("transcript", HTMLElement);
+  private readonly notices = byId("notices", HTMLElement);
+  /** For each turn, its question and then any answer. */
+  private exchanges: HTMLElement[] = [];
   private following = false;
 
   constructor() {
@@ -24,30 +29,48 @@ export class Transcript {
     const observer = new ResizeObserver(() => {
       if (this.following) this.scroller.scrollTop = this.scroller.scrollHeight;
     });
-    observer.observe(this.turns);
-    observer.observe(this.scroller);
+    for (const id of ["transcript", "turn-actions", "scroller"]) observer.observe(byId(id, HTMLElement));
+    watchCodeButtons(this.list);
   }
 
-  addQuestion(text: string, images: readonly Attachment[]): void {
-    const turn = make("article", "turn user", text);
-    if (images.length > 0) turn.prepend(make("div", "pictures", ...images.map(picture)));
-    turn.setAttribute("aria-label", "You");
-    this.turns.append(turn);
+  show(turns: readonly Turn[]): void {
+    this.exchanges = [];
+    this.list.replaceChildren(this.notices);
+    for (const turn of turns) this.add(turn);
+    this.markLeftOut(turns);
+    this.following = turns.length > 0;
   }
 
-  addReply(markdown: boolean): Reply {
-    const reply = new Reply(markdown);
-    this.turns.append(reply.element);
+  add({ question, images, answer }: Turn): void {
+    const asked = make("article", "turn user", question);
+    if (images.length > 0) asked.prepend(make("div", "pictures", ...images.map(picture)));
+    asked.setAttribute("aria-label", "You");
+    const exchange = make("div", "exchange", asked);
+    this.exchanges.push(exchange);
+    this.list.append(exchange);
+    this.setLastReply(answer && new Reply(answer));
+  }
+
+  removeLast(): void {
+    this.exchanges.pop()?.remove();
+  }
+
+  setLastReply(reply: Reply | undefined): void {
+    const exchange = this.exchanges.at(-1);
+    exchange?.querySelector(".assistant")?.remove();
+    if (reply) exchange?.append(reply.element);
     this.following = true;
-    return reply;
   }
 
-  removeReply(): void {
-    this.turns.lastElementChild?.remove();
+  /** Marks the turns that the last answer's prompt did not have. */
+  markLeftOut(turns: readonly Turn[]): void {
+    const leftOut = turns.findLast(({ answer }) => answer)?.answer?.leftOut ?? 0;
+    for (const [index, exchange] of this.exchanges.entries()) exchange.classList.toggle("left-out", index < leftOut);
   }
 
-  clear(): void {
-    this.turns.replaceChildren();
-    this.following = false;
+  /** Notices come after the turns so far, where the reader is. */
+  showNotices(notices: readonly string[]): void {
+    this.notices.replaceChildren(...notices.map((notice) => make("p", "notice", notice)));
+    if (this.notices.nextSibling) this.list.append(this.notices);
   }
 }

@@ -12,23 +12,35 @@ export function chosenFolder(files: FileList): Folder | undefined {
   return { name, files: all.filter((file) => file.webkitRelativePath.split("/").length <= 2) };
 }
 
-/** Calls `onDrop` with a folder, or loose files, dropped anywhere on the page, unless the chat has taken them. */
+const MODEL_FILE = /\.(json|safetensors|bin|gguf)$/i;
+
+/** Calls `onDrop` with a folder, or a model's loose files, dropped on the page. Other files are left to the chat. */
 export function watchDrops(onDrop: (folder: Promise<Folder>) => void): void {
   const highlight = (on: boolean) => document.body.classList.toggle("dropping", on);
   document.addEventListener("dragover", (event) => {
-    if (event.defaultPrevented || !event.dataTransfer?.types.includes("Files")) return;
-    event.preventDefault();
-    highlight(true);
+    const files = [...(event.dataTransfer?.items ?? [])].filter(({ kind }) => kind === "file");
+    // Until the drop, a page learns only each file's type.
+    const mayBeModel = !isOnChatBox(event) && files.some(({ type }) => !/^image|pdf$/.test(type));
+    highlight(mayBeModel);
+    if (mayBeModel) event.preventDefault();
   });
   document.addEventListener("dragleave", (event) => {
     if (!event.relatedTarget) highlight(false);
   });
   document.addEventListener("drop", (event) => {
     highlight(false);
-    if (event.defaultPrevented || !event.dataTransfer?.types.includes("Files")) return;
+    const transfer = event.dataTransfer;
+    if (!transfer) return;
+    const hasFolder = [...transfer.items].some((item) => item.webkitGetAsEntry()?.isDirectory);
+    const hasModelFile = !isOnChatBox(event) && [...transfer.files].some(({ name }) => MODEL_FILE.test(name));
+    if (!hasFolder && !hasModelFile) return;
     event.preventDefault();
-    onDrop(droppedFolder(event.dataTransfer));
+    onDrop(droppedFolder(transfer));
   });
+}
+
+function isOnChatBox({ target }: DragEvent): boolean {
+  return target instanceof Element && target.closest("#composer") !== null;
 }
 
 async function droppedFolder(transfer: DataTransfer): Promise<Folder> {

@@ -1,27 +1,39 @@
 // Lets the chat talk to a model in this tab.
 
-import { HalfbyteError, type Model } from "halfbyte";
-import { ContextFull, plainText, type Answerer } from "../chat/answerer.js";
+import { HalfbyteError, type Generation, type Model } from "halfbyte";
+import { ContextFull, Refused, plainText, type Answerer, type Piece } from "../chat/answerer.js";
+import { inPageWords } from "./advice.js";
+import { limitAt, piecesOf, streamingFields } from "./chunks.js";
+import { presetFor } from "./presets.js";
 
 export function localAnswerer(model: Model, name: string): Answerer {
-  const { canChat, canSee } = model.info;
+  const { canChat, canSee, contextLength } = model.info;
   return {
     name,
     canChat,
     canSee,
+    sampling: presetFor(name)?.sampling,
     async *answer(messages, sampling, signal) {
       try {
-        const prompt = canChat ? messages : plainText(messages);
-        const generation = model.generate(prompt, { ...sampling, signal });
-        for await (const text of generation) yield { text, tokens: generation.outputIds.length };
-        yield { text: "", tokens: generation.outputIds.length, cutOff: generation.finishReason === "length" };
+        if (canChat) {
+          const request = { messages, separate_reasoning: true, ...streamingFields(sampling) };
+          yield* piecesOf(await model.chat.completions.create(request, { signal }), contextLength);
+        } else {
+          yield* continuation(model.generate(plainText(messages), { ...sampling, signal }), contextLength);
+        }
       } catch (error) {
-        throw isTooLong(error) ? new ContextFull(error.message) : error;
+        if (!(error instanceof HalfbyteError)) throw error;
+        const isTooLong = /^the (prompt has \d+ tokens|request has \d+ characters)/.test(error.message);
+        const Kind = error.code !== "request" ? Error : isTooLong ? ContextFull : Refused;
+        throw new Kind(inPageWords(error.message), { cause: error });
       }
     },
   };
 }
 
-function isTooLong(error: unknown): error is HalfbyteError {
-  return error instanceof HalfbyteError && error.code === "request" && /^the prompt has \d+ tokens/.test(error.message);
+async function* continuation(generation: Generation, context: number): AsyncGenerator<Piece> {
+  for await (const text of generation) yield { text, thinking: "", tokens: generation.outputIds.length };
+  const { promptIds, outputIds, finishReason } = generation;
+  const limit = finishReason === "length" ? limitAt(promptIds.length + outputIds.length, context) : undefined;
+  yield { text: "", thinking: "", tokens: outputIds.length, limit };
 }

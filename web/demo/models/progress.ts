@@ -30,7 +30,10 @@ export class LoadProgress {
     this.sizes.textContent = partlyCached ? `${sizes}\n${formatBytes(loaded - downloaded)} from the cache` : sizes;
   }
 
-  end(): void {
+  /** Returns whether the focus was still here. */
+  end(): boolean {
+    const hadFocus = this.section.contains(document.activeElement);
     this.section.hidden = true;
+    return hadFocus;
   }
 }

@@ -2,9 +2,19 @@
 
 /*! Bundles eventsource-parser, under the MIT licence: https://github.com/rexxars/eventsource-parser */
 import { EventSourceParserStream } from "eventsource-parser/stream";
-import { ContextFull, plainText, type Answerer } from "../chat/answerer.js";
+import { ContextFull, Refused, plainText, type Answerer } from "../chat/answerer.js";
+import { piecesOf, streamingFields, type Chunk } from "./chunks.js";
 
-export class Unauthorized extends Error {}
+/** What a proxy answers for a server that is down. */
+const GATEWAY_STATUSES = [502, 503, 504];
+
+export class Unauthorized extends Error {
+  override message = "The server asks for a key. Enter it, and then retry.";
+}
+
+export class Unreachable extends Error {
+  override message = "The server cannot be reached. Check that it is running, and then retry.";
+}
 
 export interface ServedModel {
   id: string;
@@ -21,75 +31,60 @@ interface Failure {
   error?: { message: string; code: string | null };
 }
 
-interface Chunk extends Failure {
-  choices: { text?: string; delta?: { content?: string; reasoning_content?: string }; finish_reason: string | null }[];
-  usage: { completion_tokens: number } | null;
-}
-
 export class Server {
   constructor(private readonly key: string) {}
 
-  async model(): Promise<ServedModel> {
-    const { data } = (await (await this.request("v1/models", {})).json()) as { data: [ServedModel] };
+  async model(signal?: AbortSignal): Promise<ServedModel> {
+    const response = await this.request("v1/models", { signal, cache: "no-store" });
+    const { data } = (await response.json().catch(unreachable)) as { data: [ServedModel] };
     return data[0];
   }
 
-  answerer({ id: name, can_chat: canChat, can_see: canSee, max_model_len }: ServedModel): Answerer {
+  answerer({ id: name, can_chat: canChat, can_see: canSee, max_model_len: context }: ServedModel): Answerer {
     const request = this.request.bind(this);
     return {
       name,
       canChat,
       canSee,
-      async *answer(messages, { temperature, topP, topK, minP, repetitionPenalty, maxTokens, seed }, signal) {
+      async *answer(messages, sampling, signal) {
         const body = JSON.stringify({
           ...(canChat ? { messages } : { prompt: plainText(messages) }),
-          ...{ temperature, top_p: topP, top_k: topK, min_p: minP, repetition_penalty: repetitionPenalty, seed },
-          ...{ max_tokens: maxTokens ?? max_model_len, stream: true, stream_options: { include_usage: true } },
+          // A completion's own default is a few tokens.
+          ...streamingFields({ maxTokens: context, ...sampling }),
         });
-        const response = await request(canChat ? "v1/chat/completions" : "v1/completions", {
-          method: "POST",
-          body,
-          signal,
-        });
-        let [tokens, thinking, cutOff] = [0, false, false];
-        for await (const {
-          choices: [choice],
-          usage,
-        } of chunks(response)) {
-          const thought = choice?.delta?.reasoning_content;
-          const text = thought ?? choice?.delta?.content ?? choice?.text ?? "";
-          // The transcript folds thinking away by these tags.
-          const tag = text && Boolean(thought) !== thinking ? (thought ? "<think>\n" : "\n</think>\n\n") : "";
-          if (tag) thinking = !thinking;
-          // Until the count comes, a chunk is about a token.
-          tokens = usage?.completion_tokens ?? tokens + Number(text !== "");
-          cutOff ||= choice?.finish_reason === "length";
-          if (text || usage) yield { text: tag + text, tokens, cutOff };
-        }
+        const path = canChat ? "v1/chat/completions" : "v1/completions";
+        yield* piecesOf(chunks(await request(path, { method: "POST", body, signal })), context);
       },
     };
   }
 
   private async request(path: string, init: RequestInit): Promise<Response> {
     const headers = { "Content-Type": "application/json", ...(this.key && { Authorization: `Bearer ${this.key}` }) };
-    const response = await fetch(path, { ...init, headers });
+    const response = await fetch(path, { ...init, headers }).catch(unreachable);
     if (response.ok) return response;
+    const { status } = response;
     const { error } = (await response.json().catch(() => ({}))) as Failure;
+    if (status === 401) throw new Unauthorized();
+    if (!error && GATEWAY_STATUSES.includes(status)) throw new Unreachable();
     // A long conversation's images can outgrow the limit on a body before they fill the context.
-    const isTooLong = response.status === 413 || error?.code === "context_length_exceeded";
-    const Kind = response.status === 401 ? Unauthorized : isTooLong ? ContextFull : Error;
-    throw new Kind(error?.message ?? `the server answered ${response.status}`);
+    const isTooLong = status === 413 || error?.code === "context_length_exceeded";
+    const Kind = isTooLong ? ContextFull : status === 400 ? Refused : Error;
+    throw new Kind(error?.message ?? `The server answered ${status}.`);
   }
+}
+
+function unreachable(): never {
+  throw new Unreachable();
 }
 
 async function* chunks(response: Response): AsyncGenerator<Chunk> {
   const events = response.body?.pipeThrough(new TextDecoderStream()).pipeThrough(new EventSourceParserStream());
-  const reader = events?.getReader();
-  for (let read = await reader?.read(); read?.done === false; read = await reader?.read()) {
-    if (read.value.data === "[DONE]") return;
-    const chunk = JSON.parse(read.value.data) as Chunk;
+  const reader = events?.getReader() ?? unreachable();
+  for (;;) {
+    const { data } = (await reader.read().catch(unreachable)).value ?? unreachable();
+    if (data === "[DONE]") return;
+    const chunk = JSON.parse(data) as Chunk & Failure;
     if (chunk.error) throw new Error(chunk.error.message);
     yield chunk;
   }
-  throw new Error("the server stopped in the middle of the answer");
 }

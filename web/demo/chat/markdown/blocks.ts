@@ -87,12 +87,15 @@ function withBoxAsText(tokens: Token[]): Token[] {
 
 function code({ text, lang = "" }: Tokens.Code): Branch {
   const language = /^[\w+#.-]{1,24}/.exec(lang)?.[0];
-  return branch("pre", [branch("code", [text])], language ? { "data-language": language } : {});
+  // The keyboard can scroll only what it can focus.
+  const block = branch("pre", [branch("code", [text])], { tabindex: "0" });
+  const copy = branch("button", [], { class: "copy quiet", "aria-label": "Copy code" });
+  return branch("div", [block, copy], { class: "code", ...(language && { "data-language": language }) });
 }
 
 function table({ header, rows }: Tokens.Table): Branch {
   const cell = ({ header, align, tokens }: Tokens.TableCell) =>
     branch(header ? "th" : "td", inlineTrees(tokens), align && align !== "left" ? { class: align } : {});
   const row = (cells: Tokens.TableCell[]) => branch("tr", cells.map(cell));
-  return branch("table", [branch("thead", [row(header)]), branch("tbody", rows.map(row))]);
+  return branch("table", [branch("thead", [row(header)]), branch("tbody", rows.map(row))], { tabindex: "0" });
 }

@@ -26,6 +26,12 @@ const THOUGHT = /^ *<think>([^]*?)(?:<\/think>|$)/;
 /** Chinese and Japanese put no space after these, so CommonMark would not let `**注意：**你好` close. */
 const WIDE_PUNCTUATION = /[‘-”…\u3001-\u303f\uff01-\uff65]/g;
 
+/** Asterisks after an operand multiply, as in `2*3*4` or `f(x)**2`, though CommonMark lets them open emphasis. */
+const OPERAND_END = /[A-Za-z0-9)\]]/;
+const OPERATOR = /^\*+/;
+/** Python's `__init__`. Models write bold with asterisks. */
+const DUNDER = /^__[a-z][a-z_]+__/;
+
 /** `depth` counts the blocks around `source`. At depth 0, a token of type `html` is a thought. */
 export function lex(source: string, depth: number): Token[] {
   const hooks = new Hooks();
@@ -36,6 +42,12 @@ export function lex(source: string, depth: number): Token[] {
 
 export function canNest(depth: number): boolean {
   return depth < MAX_BLOCK_DEPTH;
+}
+
+/** The start of `source`, if it is text that only looks like emphasis. */
+function literalMarks(source: string, before: string): string | undefined {
+  const start = source.slice(0, 64);
+  return (DUNDER.exec(start) ?? (OPERAND_END.test(before) ? OPERATOR.exec(start) : null))?.[0];
 }
 
 function asLetters(text: string): string {
@@ -96,6 +108,10 @@ class ChatTokenizer extends Tokenizer {
   }
 
   override emStrong(source: string, masked: string, before = ""): Tokens.Em | Tokens.Strong | undefined {
+    // After code or a link Marked gives no character, but its mask of those ends in a bracket.
+    const raw = literalMarks(source, before || (masked.at(-source.length - 1) === "]" ? "]" : ""));
+    // Marked takes any token from here, and this one keeps the rest of the marks from being tried in turn.
+    if (raw) return { type: "text", raw, text: raw } as unknown as Tokens.Em;
     const opensAtWidePunctuation = /^\*+[‘“\u3008-\u301b\uff08]/.test(source.slice(0, 4));
     return super.emStrong(source, masked, opensAtWidePunctuation ? " " : before);
   }
