@@ -22,7 +22,7 @@ export function messages(prompt: unknown, images: GivenImage[]): object[] {
       parts: parts(role === "assistant" ? (content ?? "") : content, `${place}.content`, images),
       name: optional(fields.name, TEXT, `${place}.name`),
       reasoning: [fields.reasoning_content, fields.reasoning].find(TEXT[1]),
-      calls: calls.flatMap((call, at) => toolCall(call, `${place}.tool_calls[${at}]`)),
+      calls: calls.map((call, at) => toolCall(call, `${place}.tool_calls[${at}]`)),
       callId: optional(fields.tool_call_id, TEXT, `${place}.tool_call_id`),
     };
   });

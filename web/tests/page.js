@@ -17,7 +17,7 @@ export const RAMBLE = { Temperature: 100, Seed: 4 };
 /** A page in a fresh profile. Any error in it fails the test. */
 async function newPage(t, browser, options) {
   const context = await browser.newContext({ permissions: ["clipboard-read", "clipboard-write"], ...options });
-  context.setDefaultTimeout(Number(process.env.PATIENCE_MS ?? 240_000));
+  context.setDefaultTimeout(240_000);
   const errors = [];
   context.on("weberror", (error) => errors.push(error.error()));
   t.after(async () => {
@@ -123,7 +123,7 @@ export async function press(page, target, key = "Enter") {
   await page.keyboard.press(key);
 }
 
-/** Fails on any finding of axe's, in either colour scheme, and on a page that scrolls sideways. */
+/** Fails on a serious finding of axe's, in either colour scheme, and on a page that scrolls sideways. */
 export async function assertAccessible(page, state) {
   await page.evaluate(axe.source);
   for (const colorScheme of ["dark", "light"]) {

@@ -52,8 +52,8 @@ struct Message {
     parts: Vec<Option<String>>,
     name: Option<String>,
     reasoning: Option<String>,
-    /// Three strings for each: its id, its name and its arguments.
-    calls: Vec<String>,
+    /// Each one's id, name and arguments.
+    calls: Vec<[String; 3]>,
     call_id: Option<String>,
 }
 
@@ -103,7 +103,7 @@ impl Message {
     fn decode(self, prompter: &Prompter) -> chat::Message {
         let parts = self.parts.iter().map(|text| text.as_deref().map_or(Content::Image, Content::Text));
         let mut message = chat::Message::new(self.role, prompter.content(&Vec::from_iter(parts)));
-        let calls = self.calls.as_chunks().0.iter();
+        let calls = self.calls.into_iter();
         message.tool_calls = calls.map(|[id, name, arguments]| ToolCall::new(id, name, arguments)).collect();
         message.name = self.name;
         message.reasoning = self.reasoning;

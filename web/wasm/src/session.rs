@@ -115,17 +115,14 @@ impl Session {
         let Question { n, is_parsed, now_ms, .. } = question;
         let raw_text = question.text.take();
         let chat = question.into_request(&self.prompter);
-        let mut plan = None;
-        let mut guide = None;
+        let mut reading = None;
         let prompt = match &raw_text {
             Some(text) => Prompt::from(self.prompter.tokenizer().encode_raw_prompt(text)?),
             None => {
                 let now = chrono::DateTime::from_timestamp_millis(now_ms).unwrap_or_default().naive_utc();
                 let text = self.prompter.render(&chat, now).map_err(explain)?;
                 if is_parsed == Some(true) {
-                    let planned = self.plan(&chat, &text).await?;
-                    plan = Some(Arc::new(planned.0));
-                    guide = planned.1;
+                    reading = Some(self.plan(&chat, &text).await?);
                 }
                 self.encode(&text, pictures).await?
             }
@@ -137,19 +134,22 @@ impl Session {
             if raw_text.is_some() {
                 answer.continue_from(&request.prompt);
             }
-            plan.iter().for_each(|plan| answer.follow(plan));
+            let mut guide = None;
+            if let Some((plan, first_guide)) = &reading {
+                answer.follow(plan);
+                guide = first_guide.as_ref().map(Guide::fork).transpose()?;
+            }
             let request = Request { guided: guide.is_some(), ..request };
-            let sequence = Sequence::Answer(Box::new(answer), guide.as_ref().map(Guide::fork).transpose()?);
-            self.add(id, choice, request, sequence)?;
+            self.add(id, choice, request, Sequence::Answer(Box::new(answer), guide))?;
         }
         Ok(prompt.tokens.iter().map(|token| token.0).collect())
     }
 
-    async fn plan(&self, chat: &ChatRequest, text: &str) -> Result<(ReplyPlan, Option<Guide>)> {
+    async fn plan(&self, chat: &ChatRequest, text: &str) -> Result<(Arc<ReplyPlan>, Option<Guide>)> {
         let (plan, constraints) = self.prompter.outline_reply(chat, Some(text)).map_err(explain)?;
-        let Some(constraints) = constraints else { return Ok((plan, None)) };
+        let Some(constraints) = constraints else { return Ok((Arc::new(plan), None)) };
         let guide = self.grammars.compile(&constraints, &self.prompter).await?;
-        Ok((plan.check_with(guide.fork()?.into_check()), Some(guide)))
+        Ok((Arc::new(plan.check_with(guide.fork()?.into_check())), Some(guide)))
     }
 
     async fn encode(&mut self, text: &str, pictures: &[Picture]) -> Result<Prompt> {
