@@ -1,7 +1,7 @@
 // OpenAI's messages, as `Message` in `wasm/src/question.rs`. Callers send back whole replies with fields of their own, so
 // unknown ones are let through, unused.
 
-import { LIST, RECORD, TEXT, isRecord, optional, refuse, required } from "./arguments.js";
+import { LIST, RECORD, TEXT, isRecord, isText, optional, refuse, required } from "./arguments.js";
 import { checkedImage, type GivenImage } from "./images.js";
 
 const ROLES = ["system", "developer", "user", "assistant", "tool"];
@@ -21,7 +21,7 @@ export function messages(prompt: unknown, images: GivenImage[]): object[] {
       role,
       parts: parts(role === "assistant" ? (content ?? "") : content, `${place}.content`, images),
       name: optional(fields.name, TEXT, `${place}.name`),
-      reasoning: [fields.reasoning_content, fields.reasoning].find(TEXT[1]),
+      reasoning: [fields.reasoning_content, fields.reasoning].find(isText),
       calls: calls.map((call, at) => toolCall(call, `${place}.tool_calls[${at}]`)),
       callId: optional(fields.tool_call_id, TEXT, `${place}.tool_call_id`),
     };

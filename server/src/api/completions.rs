@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use halfbyte_core::TokenId;
-use halfbyte_core::chat::{ChatRequest, Message};
+use halfbyte_core::chat::{ChatRequest, Message, token_text};
 use halfbyte_core::engine::Logprobs;
 use halfbyte_core::text::TextOffsets;
 use serde::Deserialize;
@@ -24,7 +24,6 @@ use crate::error::{ApiError, ApiResult, FieldNames};
 use crate::presence::Presence;
 use crate::record::Record;
 use crate::state::AppState;
-use halfbyte_core::chat::token_text;
 
 const NAMES: FieldNames = FieldNames { prompt: "prompt", ..FieldNames::CHAT };
 const OBJECT: &str = "text_completion";

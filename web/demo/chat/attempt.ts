@@ -15,7 +15,7 @@ export interface Stage {
   transcript: Transcript;
   archive: Archive;
   /** The model, as it is now. */
-  getAnswerer(signal: AbortSignal): Promise<Answerer>;
+  getAnswerer(): Promise<Answerer>;
 }
 
 export type Outcome = { spoken: string } | { failure: unknown };
@@ -32,7 +32,7 @@ export async function attempt(stage: Stage, turn: Turn, settings: Settings, sign
   addEventListener("pagehide", saveSoFar);
   try {
     transcript.setLastReply(reply);
-    const answerer = await stage.getAnswerer(signal);
+    const answerer = await stage.getAnswerer();
     if (!answerer.canChat) transcript.setLastReply((reply = Reply.start(false)));
     const pieces = conversation.answer(answerer, settings, signal, reply.noteOmission.bind(reply));
     for await (const piece of pieces) reply.add(piece);

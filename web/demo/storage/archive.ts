@@ -1,4 +1,4 @@
-// The saved chats, in IndexedDB. It is a stored format, which docs/web.md describes.
+// The saved chats, in IndexedDB. It is a stored format, which docs/pages.md describes.
 //
 // Each question and each answer is a record of its own. So a streaming answer never rewrites an image, and two tabs on
 // one chat add their turns to it without overwriting each other's.

@@ -1,5 +1,5 @@
 // Short texts that outlive a reload: the draft, the settings, and which chat is open. Each is written at once, so none is
-// lost as a page closes. The names are a stored format, which docs/web.md describes.
+// lost as a page closes. The names are a stored format, which docs/pages.md describes.
 
 import { warnUnsaved } from "./warning.js";
 

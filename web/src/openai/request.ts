@@ -1,6 +1,19 @@
 // A chat completion's fields, as a question for the engine.
 
-import { FLAG, GENERATE_RULES, LIST, RECORD, TEXT, checked, count, oneOf, refuse, type Rule } from "../arguments.js";
+import {
+  FLAG,
+  GENERATE_RULES,
+  LIST,
+  RECORD,
+  TEXT,
+  checked,
+  count,
+  isRecord,
+  isText,
+  oneOf,
+  refuse,
+  type Rule,
+} from "../arguments.js";
 import type { CompletionRequest } from "../completion-types.js";
 import { question, type Question } from "../question.js";
 import type { GenerateOptions } from "../types.js";
@@ -37,7 +50,7 @@ function rules(): Record<string, Rule> {
     logprobs: FLAG,
     top_logprobs: count(0, MAX_TOP_LOGPROBS),
     tools: LIST,
-    tool_choice: ["a string or an object", (value) => TEXT[1](value) || RECORD[1](value)],
+    tool_choice: ["a string or an object", (value) => isText(value) || isRecord(value)],
     parallel_tool_calls: FLAG,
     response_format: RECORD,
     separate_reasoning: FLAG,

@@ -34,8 +34,14 @@ interface MemoryOptions {
   maxBytes?: number;
 }
 
+/** Unpacking is slow, and each image, or each attempt at a backend, compiles the same module again. */
+let lastUnpacked: { packed: string; code: Bytes } | undefined;
+
 export async function compile(wasm: Wasm, options: MemoryOptions): Promise<Compiled> {
-  return compileCode(await unpack(wasm), wasm, options);
+  const { packed } = wasm;
+  if (lastUnpacked?.packed !== packed) lastUnpacked = { packed, code: await unpack(wasm) };
+  // A copy, because it is patched in place.
+  return compileCode(lastUnpacked.code.slice(), wasm, options);
 }
 
 async function compileCode(code: Bytes, wasm: Wasm, { shared, maxBytes }: MemoryOptions): Promise<Compiled> {
