@@ -4,16 +4,18 @@ use std::collections::HashMap;
 use std::num::NonZeroUsize;
 
 use halfbyte_core::backend::{
-    self, Backend, Device, Executor, Footprint, Limits, Peaks, Precision, ProgramId, Registry, Ticket, unallocated,
+    self, Backend, Device, Executor, Footprint, Limits, MemoryNeeds, Peaks, Precision, ProgramId, Registry, Ticket,
+    unallocated,
 };
 use halfbyte_core::communicator::Communicator;
-use halfbyte_core::graph::{Graph, Op};
+use halfbyte_core::graph::{CacheId, Graph, Op};
 use halfbyte_core::screen::HeadCounts;
 use halfbyte_core::step::{Output, Step};
 use halfbyte_core::weights::{Slab, WeightId, WeightSpec};
 use halfbyte_core::{Error, Pending, Result, ready};
 
 use crate::isa::Isa;
+use crate::kernels::cache::Storage;
 use crate::kernels::peaks;
 use crate::memory::Arena;
 use crate::pool::Pool;
@@ -64,6 +66,9 @@ impl<I: Isa> Cpu<I> {
             Op::Attention(op) if let Some(levels) = Weights(&self.weights).levels::<I>(graph, op) => {
                 format!("paged f16 attention, multiplied in {}", levels.name())
             }
+            Op::Attention(op) if Storage::of::<I>(graph, op.cache) == Storage::Shorts => {
+                "paged f16 attention, kept and multiplied in int16".into()
+            }
             Op::Attention(op) => format!("paged {} attention", graph.caches[op.cache.0].format.name()),
             Op::Feed { .. } | Op::Gather { .. } | Op::Tap(_) => "copy".into(),
             Op::Sample(sample) => format!("head {}", of(sample.head)?),
@@ -86,7 +91,7 @@ impl<I: Isa> Cpu<I> {
             }
         }
         let kernels = graph.ops.iter().map(|op| self.kernel(graph, op)).collect::<Result<_>>()?;
-        let id = ProgramId(self.programs.insert(Program::new(graph, limits.clone(), communicator)?));
+        let id = ProgramId(self.programs.insert(Program::new::<I>(graph, limits.clone(), communicator)?));
         Ok(backend::Program { id, limits, kernels })
     }
 }
@@ -98,6 +103,15 @@ impl<I: Isa> Backend for Cpu<I> {
 
     fn footprint(&self, spec: &WeightSpec) -> Footprint {
         Weight::footprint::<I>(spec)
+    }
+
+    fn memory_needs(&self, graph: &Graph, _weights: &[WeightSpec], limits: &Limits) -> Result<MemoryNeeds> {
+        let mut needs = MemoryNeeds::on_host(graph, limits)?;
+        for (index, &shape) in graph.caches.iter().enumerate() {
+            let stored = 2 * shape.kv_heads * Storage::of::<I>(graph, CacheId(index)).head_bytes(shape);
+            needs.pools[shape.pool.0].bytes_per_token += stored as u64 - shape.bytes_per_token();
+        }
+        Ok(needs)
     }
 
     fn allocate(&mut self, id: WeightId, spec: &WeightSpec) -> Result<()> {
@@ -125,6 +139,12 @@ impl<I: Isa> Backend for Cpu<I> {
 
     fn release_program(&mut self, id: ProgramId) {
         self.programs.remove(id.0).ok();
+    }
+
+    #[cfg(not(target_arch = "wasm32"))]
+    fn add_gram(&mut self, gram: backend::Gram) -> bool {
+        crate::kernels::gram::add(self.isa, &mut self.pool, gram);
+        true
     }
 
     fn peaks(&mut self) -> Result<Option<Peaks>> {

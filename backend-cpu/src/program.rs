@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use halfbyte_core::backend::{Limits, other_ranks};
 use halfbyte_core::communicator::Communicator;
-use halfbyte_core::graph::{Graph, Op, ValueId};
+use halfbyte_core::graph::{CacheId, Graph, Op, ValueId};
 use halfbyte_core::screen::HeadCounts;
 use halfbyte_core::step::{Output, PAGE_TOKENS, RecentTokens, Step};
 use halfbyte_core::weights::WeightId;
@@ -14,8 +14,8 @@ use crate::experts::Mixture;
 use crate::head::Head;
 use crate::isa::Isa;
 use crate::kernels::activations::{ByteRows, FloatRows};
-use crate::kernels::attention::Attention;
-use crate::kernels::cache::Cache;
+use crate::kernels::attention::{Attention, Parts};
+use crate::kernels::cache::{Cache, Storage};
 use crate::kernels::delta_net::DeltaNet;
 use crate::kernels::full_attention::FullAttention;
 use crate::kernels::lora::Lora;
@@ -41,15 +41,17 @@ pub struct Program {
     floats: FloatRows,
     bytes: ByteRows,
     shorts: ShortRows,
+    attention_parts: Parts,
     full_attention: FullAttention,
     mixture: Mixture,
     head: Head,
 }
 
 impl Program {
-    pub fn new(graph: &Graph, limits: Limits, communicator: Option<Communicator>) -> Result<Self> {
-        let caches =
-            (0..).zip(&graph.caches).map(|(layer, &shape)| Cache::new(shape, limits.pages[shape.pool.0], layer));
+    pub fn new<I: Isa>(graph: &Graph, limits: Limits, communicator: Option<Communicator>) -> Result<Self> {
+        let caches = graph.caches.iter().enumerate().map(|(layer, &shape)| {
+            Cache::new(shape, Storage::of::<I>(graph, CacheId(layer)), limits.pages[shape.pool.0], layer)
+        });
         let store = |value: &ValueId| {
             let bytes = limits.pages[0] * PAGE_TOKENS * graph.values[value.0].width * size_of::<f32>();
             Ok((value.0, Buffer::sparse_in_huge_pages(bytes)?))
@@ -66,6 +68,7 @@ impl Program {
             floats: FloatRows::default(),
             bytes: ByteRows::default(),
             shorts: ShortRows::default(),
+            attention_parts: Parts::default(),
             full_attention: FullAttention::default(),
             mixture: Mixture::default(),
             head: Head::default(),
@@ -101,8 +104,8 @@ impl Program {
         for &value in &stage.loads {
             values[value.0].copy_from_slice(&bytemuck::cast_slice(&stores[&value.0])[stored(value)]);
         }
-        for op in &graph.ops[step.ops(graph)] {
-            match op {
+        for index in step.ops(graph) {
+            match &graph.ops[index] {
                 Op::Embed { table, scale, output } => {
                     let Weight::Dense(table, _) = run.weights.get(*table)? else { return Err(misused(*table)) };
                     for (token, row) in step.tokens.iter().zip(values[output.0].chunks_mut(width(*output))) {
@@ -160,10 +163,11 @@ impl Program {
                 }
                 Op::Attention(op) => {
                     let (queries, output) = operands(values, op.queries, op.output)?;
-                    let attention = Attention { step, op, cache: &caches[op.cache.0], queries };
+                    let is_gathered = graph.carried.is_empty() && is_only_gathered(op.output, &graph.ops[index + 1..]);
+                    let attention = Attention { step, op, cache: &caches[op.cache.0], queries, is_gathered };
                     match run.weights.levels::<I>(graph, op) {
                         Some(levels) => self.full_attention.run(isa, run.pool, levels, &attention, output),
-                        None => attention.run(isa, run.pool, output),
+                        None => attention.run(isa, run.pool, &mut self.attention_parts, output),
                     }
                 }
                 Op::DeltaNet(op) => {
@@ -201,6 +205,11 @@ impl Program {
         self.recent_tokens.record(&result);
         Ok(result)
     }
+}
+
+/// Whether `later` ops read no more of `value` than its output rows.
+fn is_only_gathered(value: ValueId, later: &[Op]) -> bool {
+    later.iter().all(|op| matches!(op, Op::Gather { .. }) || !op.values().contains(&value))
 }
 
 fn operands(values: &mut [Vec<f32>], input: ValueId, output: ValueId) -> Result<(&[f32], &mut [f32])> {

@@ -86,6 +86,7 @@ impl Isa for Avx2 {
         fn to_floats(values: __m256i) -> __m256 = _mm256_cvtepi32_ps(values);
         fn exp2(powers: __m256i) -> __m256 =
             _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_add_epi32(powers, _mm256_set1_epi32(127))));
+        fn nearest(values: __m256) -> __m256 = _mm256_round_ps::<_MM_FROUND_NO_EXC>(values);
 
         fn splat_int(value: i32) -> __m256i = _mm256_set1_epi32(value);
         fn add_ints(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
@@ -109,6 +110,7 @@ impl Isa for Avx2 {
 
         fn dot_shorts(acc: __m256i, a: __m256i, b: __m256i) -> __m256i =
             opaque(_mm256_add_epi32(acc, _mm256_madd_epi16(a, b)));
+        fn through_f16(values: __m256) -> __m256 = _mm256_cvtph_ps(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(values));
         fn join_shorts(low: __m256i, high: __m256i) -> __m256i =
             _mm256_blend_epi16::<0xAA>(low, _mm256_slli_epi32::<16>(high));
         unsafe fn store_ints(to: *mut i32, values: __m256i) = _mm256_storeu_si256(to.cast(), values);

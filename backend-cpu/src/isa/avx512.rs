@@ -60,6 +60,7 @@ impl<const VNNI: bool> Isa for Avx512<VNNI> {
     const QUANTIZED_ROWS: usize = 6;
     const DENSE_ROWS: usize = 6;
     const BYTE_BIAS: i32 = if VNNI { 0 } else { 128 };
+    const ZERO_POWER: f32 = -200.0;
     const MULTIPLIES_SHORTS: bool = true;
     const HAS_VNNI: bool = VNNI;
 
@@ -100,6 +101,8 @@ impl<const VNNI: bool> Isa for Avx512<VNNI> {
         fn to_floats(values: __m512i) -> __m512 = _mm512_cvtepi32_ps(values);
         fn exp2(powers: __m512i) -> __m512 =
             _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_add_epi32(powers, _mm512_set1_epi32(127))));
+        fn nearest(values: __m512) -> __m512 = _mm512_roundscale_ps::<_MM_FROUND_NO_EXC>(values);
+        fn ldexp(values: __m512, powers: __m512) -> __m512 = _mm512_scalef_ps(values, powers);
 
         fn splat_int(value: i32) -> __m512i = _mm512_set1_epi32(value);
         fn add_ints(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
@@ -128,6 +131,7 @@ impl<const VNNI: bool> Isa for Avx512<VNNI> {
 
         fn dot_shorts(acc: __m512i, a: __m512i, b: __m512i) -> __m512i =
             if VNNI { dpwssd(acc, a, b) } else { opaque(_mm512_add_epi32(acc, _mm512_madd_epi16(a, b))) };
+        fn through_f16(values: __m512) -> __m512 = _mm512_cvtph_ps(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(values));
         fn join_shorts(low: __m512i, high: __m512i) -> __m512i =
             _mm512_mask_blend_epi16(0xAAAA_AAAA, low, _mm512_slli_epi32::<16>(high));
         fn join_bytes(low: __m512i, high: __m512i) -> __m512i =

@@ -15,8 +15,12 @@ pub trait Isa: Copy + Send + Sync + 'static {
     const QUANTIZED_ROWS: usize;
     /// Rows in a tile of a dense matmul.
     const DENSE_ROWS: usize;
+    /// Queries in a tile of attention.
+    const ATTENTION_ROWS: usize = if Self::LANES == MAX_LANES { 12 } else { 6 };
     /// What [`Isa::dot_bytes`] subtracts from each level.
     const BYTE_BIAS: i32;
+    /// The power for which [`Isa::ldexp`] gives zero.
+    const ZERO_POWER: f32 = -127.0;
     /// Whether int16 multiplies faster than f32. Only then are [`Isa::dot_shorts`] and the methods after it called.
     const MULTIPLIES_SHORTS: bool = false;
     /// Whether [`Isa::dot_bytes`] is twice as fast again, and has no bias. Only then is [`Isa::join_bytes`] called.
@@ -67,6 +71,18 @@ pub trait Isa: Copy + Send + Sync + 'static {
     /// 2 to each power from -126 to 127, and 0 for -127.
     fn exp2(self, powers: Self::Ints) -> Self::Floats;
 
+    /// [`Isa::round`], as floats.
+    #[inline(always)]
+    fn nearest(self, values: Self::Floats) -> Self::Floats {
+        self.to_floats(self.round(values))
+    }
+
+    /// `values` times 2 to each of some whole `powers`, from [`Isa::ZERO_POWER`] to 0.
+    #[inline(always)]
+    fn ldexp(self, values: Self::Floats, powers: Self::Floats) -> Self::Floats {
+        self.mul(values, self.exp2(self.round(powers)))
+    }
+
     fn splat_int(self, value: i32) -> Self::Ints;
     fn add_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     /// Multiplies the lanes' low halves as i16. The high halves of `b` must be zero.
@@ -85,6 +101,11 @@ pub trait Isa: Copy + Send + Sync + 'static {
 
     /// Adds, in each lane, the products of two pairs of i16.
     fn dot_shorts(self, _acc: Self::Ints, _a: Self::Ints, _b: Self::Ints) -> Self::Ints {
+        unreachable!()
+    }
+
+    /// Rounds each lane to the nearest f16.
+    fn through_f16(self, _values: Self::Floats) -> Self::Floats {
         unreachable!()
     }
 

@@ -49,7 +49,7 @@ impl FloatRows {
 #[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct KBlockScale {
-    /// NaN if the k-block was not finite, so that the fault reaches the logits.
+    /// NaN in a row's first k-block if any was not finite, so that the fault reaches the logits.
     pub scale: f32,
     /// Minus the sum of the levels, as an i16 in the low half. Times a zero point, it is that zero point's correction.
     pub minus_sum: i32,
@@ -80,10 +80,16 @@ impl ByteRows {
             isa.enter(
                 #[inline(always)]
                 || {
-                    for ((numbers, levels), scale) in
-                        rows[index].chunks(length).zip(levels.chunks_mut(padded)).zip(scales)
-                    {
-                        *scale = quantize_k_block(isa, numbers, levels);
+                    let whole = |length| Blocking { k_blocks, length, padded: length };
+                    match length {
+                        // The same calls with constant lengths, which unrolls their loops.
+                        128 if !cfg!(target_arch = "wasm32") => {
+                            quantize_row(isa, rows[index], whole(128), levels, scales)
+                        }
+                        64 if !cfg!(target_arch = "wasm32") => {
+                            quantize_row(isa, rows[index], whole(64), levels, scales)
+                        }
+                        _ => quantize_row(isa, rows[index], blocking, levels, scales),
                     }
                 },
             );
@@ -107,31 +113,42 @@ impl ByteRows {
     }
 }
 
+/// Sums across lanes have a long latency, so all k-blocks get their scales before any is rounded.
 #[inline(always)]
-fn quantize_k_block<I: Isa>(isa: I, numbers: &[f32], levels: &mut [i8]) -> KBlockScale {
+fn quantize_row<I: Isa>(isa: I, row: &[f32], blocking: Blocking, levels: &mut [i8], scales: &mut [KBlockScale]) {
     let zero = isa.splat(0.0);
-    let mut high = zero;
-    let mut low = zero;
     let mut nan_if_not_finite = zero;
-    for numbers in numbers.chunks(I::LANES) {
-        let values = load_some(isa, numbers);
-        high = isa.max(high, values);
-        low = isa.min(low, values);
-        // Zero times a number is zero, unless the number is NaN or infinite.
-        nan_if_not_finite = isa.add(nan_if_not_finite, isa.mul(values, zero));
+    for (numbers, KBlockScale { scale, .. }) in row.chunks_exact(blocking.length).zip(&mut *scales) {
+        let mut greatest = zero;
+        let mut total = zero;
+        for numbers in numbers.chunks(I::LANES) {
+            let values = load_some(isa, numbers);
+            greatest = isa.max(greatest, isa.max(values, isa.mul(values, isa.splat(-1.0))));
+            // Zero times a number is zero, unless the number is NaN or infinite.
+            total = isa.mul_add(values, zero, total);
+        }
+        nan_if_not_finite = isa.add(nan_if_not_finite, total);
+        *scale = (isa.reduce_max(greatest) / 127.0).max(f32::MIN_POSITIVE);
     }
-    let scale = (isa.reduce_max(isa.max(high, isa.mul(low, isa.splat(-1.0)))) / 127.0).max(f32::MIN_POSITIVE);
-    let inverse_scale = isa.splat(scale.recip());
-    let mut sums = isa.splat_int(0);
-    for (index, levels) in levels.chunks_exact_mut(I::LANES).enumerate() {
-        let values = load_some(isa, numbers.get(index * I::LANES..).unwrap_or_default());
-        let rounded = isa.round(isa.mul(values, inverse_scale));
-        sums = isa.add_ints(sums, rounded);
-        // SAFETY: the chunk has `LANES` bytes.
-        unsafe { isa.store_bytes(levels.as_mut_ptr(), rounded) };
+    let k_blocks = row.chunks_exact(blocking.length).zip(levels.chunks_exact_mut(blocking.padded));
+    for ((numbers, levels), KBlockScale { scale, minus_sum }) in k_blocks.zip(&mut *scales) {
+        let inverse_scale = isa.splat(scale.recip());
+        let mut sums = isa.splat_int(0);
+        for (index, levels) in levels.chunks_exact_mut(I::LANES).enumerate() {
+            let values = load_some(isa, numbers.get(index * I::LANES..).unwrap_or_default());
+            let rounded = isa.round(isa.mul(values, inverse_scale));
+            sums = isa.add_ints(sums, rounded);
+            // SAFETY: the chunk has `LANES` bytes.
+            unsafe { isa.store_bytes(levels.as_mut_ptr(), rounded) };
+        }
+        *minus_sum = (-isa.reduce_sum(isa.to_floats(sums)) as i16).cast_unsigned().into();
     }
-    let minus_sum = -isa.reduce_sum(isa.to_floats(sums)) as i16;
-    KBlockScale { scale: scale + isa.reduce_sum(nan_if_not_finite), minus_sum: minus_sum.cast_unsigned().into() }
+    scales[0].scale += isa.reduce_sum(nan_if_not_finite);
+}
+
+/// [`grown`], for numbers or words that start on a cache line.
+pub fn lines_of<T: bytemuck::Pod>(lines: &mut Vec<Line>, length: usize) -> &mut [T] {
+    bytemuck::cast_slice_mut(grown(lines, length.div_ceil(MAX_LANES)))
 }
 
 /// The first `length` items of a buffer that only ever grows, so that steps do not pay to clear it.

@@ -12,7 +12,7 @@ use halfbyte_core::weights::{Float, Floats, Slab, WeightSpec};
 
 use super::activations::FloatRows;
 use super::math::{load_some, store_some};
-use super::matmul::{Columns, Epilogue, Grouped, Matmul, matmul};
+use super::matmul::{Columns, Epilogue, Grouped, Matmul, Turn, matmul};
 use crate::isa::{Isa, MAX_LANES};
 use crate::memory::{Arena, Buffer};
 use crate::pool::Pool;
@@ -241,7 +241,7 @@ impl<I: Isa, E: Element> Matmul<I> for Operands<'_, E> {
     }
 
     #[inline(always)]
-    fn tile<const R: usize>(&self, isa: I, panel: usize, first_row: usize) -> [[I::Floats; 2]; R] {
+    fn tile<const R: usize>(&self, isa: I, panel: usize, first_row: usize, _turn: Turn) -> [[I::Floats; 2]; R] {
         let rows = std::array::from_fn(|row| self.rows.row(first_row + row));
         let mut tile = [[isa.splat(0.0); 2]; R];
         for half in 0..2 {

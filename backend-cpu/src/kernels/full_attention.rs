@@ -13,13 +13,13 @@
 //! ```
 
 use half::f16;
-use halfbyte_core::graph::{self, Graph, Mask};
+use halfbyte_core::graph::{self, Graph};
 use halfbyte_core::step::{PAGE_TOKENS, PageId, pages_of};
 
-use super::activations::{Line, grown};
+use super::activations::{Line, grown, lines_of};
 use super::attention::Attention;
-use super::cache::{Cache, Element, has_levels};
-use super::math::{exp, load_some, store_some, sum};
+use super::cache::{Cache, Element, Storage};
+use super::math::{exp, load_some, store_some, sum, times_exp2};
 use super::shorts::{BYTES, FULL_LENGTH, SHORTS, dot_words, scale_to};
 use crate::isa::{Isa, MAX_LANES};
 use crate::pool::{Disjoint, Pool};
@@ -42,10 +42,9 @@ pub enum Levels {
 }
 
 impl Levels {
-    /// None leaves `op` to the f32 kernel. Int8 adds little to the error of a graph whose matmuls are in int8 already.
+    /// None leaves `op` to the usual kernel. Int8 adds little to the error of a graph whose matmuls are in int8 already.
     pub fn of<I: Isa>(graph: &Graph, op: &graph::Attention, is_quantized: impl FnOnce() -> bool) -> Option<Self> {
-        let may_round = graph.allows_rounding && op.mask == Mask::Full && !has_levels(graph.caches[op.cache.0]);
-        (I::MULTIPLIES_SHORTS && may_round)
+        (I::MULTIPLIES_SHORTS && Storage::of::<I>(graph, op.cache) == Storage::Halves)
             .then(|| if I::HAS_VNNI && is_quantized() { Self::Int8 } else { Self::Int16 })
     }
 
@@ -70,7 +69,7 @@ impl FullAttention {
     }
 
     fn run_in<I: Isa, const N: usize>(&mut self, isa: I, pool: &mut Pool, attention: &Attention, output: &mut [f32]) {
-        let Attention { step, op, cache, queries } = attention;
+        let Attention { step, op, cache, queries, .. } = attention;
         let head_dim = cache.shape.head_dim;
         let output = Disjoint::new(output);
         let mut first_row = 0;
@@ -169,7 +168,7 @@ impl Block {
         }
 
         let mut vectors = vec![isa.splat(0.0); head_dim.next_multiple_of(N)];
-        let words = words_in(&mut self.key_words, BLOCK_TOKENS * head_dim.div_ceil(N));
+        let words = lines_of(&mut self.key_words, BLOCK_TOKENS * head_dim.div_ceil(N));
         let scales = grown(&mut self.key_scales, BLOCK_TOKENS);
         let offsets = grown(&mut self.key_offsets, BLOCK_TOKENS);
         for token in (0..self.tokens).step_by(I::LANES) {
@@ -192,7 +191,7 @@ impl Block {
         let dims = padded(head_dim);
         // Slots past the last token may hold anything, so zeros complete the last word.
         let mut vectors = vec![isa.splat(0.0); self.tokens.next_multiple_of(N)];
-        let words = words_in(&mut self.value_words, BLOCK_TOKENS / N * dims);
+        let words = lines_of(&mut self.value_words, BLOCK_TOKENS / N * dims);
         let scales = grown(&mut self.value_scales, dims);
         let centers = grown(&mut self.value_centers, dims);
         for dim in (0..head_dim).step_by(I::LANES) {
@@ -427,10 +426,6 @@ fn key_word<const N: usize>(token: usize, head_dim: usize) -> usize {
     token / PAGE_TOKENS * PAGE_TOKENS * head_dim.div_ceil(N) + token % PAGE_TOKENS
 }
 
-fn words_in(lines: &mut Vec<Line>, words: usize) -> &mut [i32] {
-    bytemuck::cast_slice_mut(grown(lines, words.div_ceil(MAX_LANES)))
-}
-
 #[inline(always)]
 fn widen<I: Isa>(isa: I, halves: &[f16]) -> I::Floats {
     // SAFETY: the slice has `LANES` elements.
@@ -494,27 +489,4 @@ fn store_words<I: Isa, const N: usize>(isa: I, words: &mut [i32], levels: [I::In
     };
     // SAFETY: the slice has `LANES` words.
     unsafe { isa.store_ints(words[..I::LANES].as_mut_ptr(), joined) };
-}
-
-/// `factor` × 2ˣ for x up to 0, within 8e-5 of it, by a minimax cubic in x's fraction. NaN for NaN.
-#[inline(always)]
-fn times_exp2<I: Isa>(isa: I, factor: f32, powers: I::Floats) -> I::Floats {
-    let powers = isa.max(isa.splat(-64.0), powers);
-    let exponents = isa.round(powers);
-    let fractions = minus(isa, powers, isa.to_floats(exponents));
-    let mut series = isa.splat(factor * 0.055_171_67);
-    for coefficient in [0.242_611_12, 0.693_260_97, 0.999_928_06] {
-        series = isa.mul_add(series, fractions, isa.splat(factor * coefficient));
-    }
-    isa.mul(series, isa.exp2(exponents))
-}
-
-#[test]
-fn exp2_is_accurate_and_keeps_nan() {
-    let ours = |power: f32| times_exp2(crate::isa::Portable::<8>, 1.0, [power; 8])[0];
-    for power in (-3000..=0).map(|hundredths| hundredths as f32 / 100.0) {
-        assert!((ours(power) / power.exp2() - 1.0).abs() < 8e-5, "{power}");
-    }
-    assert!(ours(f32::NEG_INFINITY) < 1e-18);
-    assert!(ours(f32::NAN).is_nan());
 }

@@ -64,6 +64,19 @@ pub fn exp<I: Isa>(isa: I, powers: I::Floats) -> I::Floats {
     isa.mul(series, isa.exp2(exponents))
 }
 
+/// `factor` × 2ˣ for x up to 0, within 8e-5 of it, by a minimax cubic in x's fraction. 0 for minus infinity, and NaN for NaN.
+#[inline(always)]
+pub fn times_exp2<I: Isa>(isa: I, factor: f32, powers: I::Floats) -> I::Floats {
+    let powers = isa.max(isa.splat(I::ZERO_POWER), powers);
+    let exponents = isa.nearest(powers);
+    let fractions = isa.mul_add(exponents, isa.splat(-1.0), powers);
+    let mut series = isa.splat(factor * 0.055_171_67);
+    for coefficient in [0.242_611_12, 0.693_260_97, 0.999_928_06] {
+        series = isa.mul_add(series, fractions, isa.splat(factor * coefficient));
+    }
+    isa.ldexp(series, exponents)
+}
+
 /// `values * sigmoid(logits)`.
 #[inline(always)]
 pub fn times_sigmoid<I: Isa>(isa: I, values: I::Floats, logits: I::Floats) -> I::Floats {
@@ -122,6 +135,16 @@ fn exp_is_accurate_and_keeps_zero_and_nan() {
     let ours = |power: f32| exp(crate::isa::Portable::<8>, [power; 8])[0];
     for power in (-8600..8600).map(|hundredths| hundredths as f32 / 100.0) {
         assert!((f64::from(ours(power)) / f64::from(power).exp() - 1.0).abs() < 3e-7, "{power}");
+    }
+    assert_eq!(ours(f32::NEG_INFINITY), 0.0);
+    assert!(ours(f32::NAN).is_nan());
+}
+
+#[test]
+fn exp2_is_accurate_and_keeps_nan() {
+    let ours = |power: f32| times_exp2(crate::isa::Portable::<8>, 1.0, [power; 8])[0];
+    for power in (-3000..=0).map(|hundredths| hundredths as f32 / 100.0) {
+        assert!((ours(power) / power.exp2() - 1.0).abs() < 8e-5, "{power}");
     }
     assert_eq!(ours(f32::NEG_INFINITY), 0.0);
     assert!(ours(f32::NAN).is_nan());

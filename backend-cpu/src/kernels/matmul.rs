@@ -87,6 +87,13 @@ impl Grouped {
     }
 }
 
+/// Which of a panel's tiles this is. Each prefetches its share of the next panel, so memory is busy during all of them.
+#[derive(Clone, Copy)]
+pub struct Turn {
+    pub index: usize,
+    pub count: usize,
+}
+
 /// Weights paired with the rows that they multiply.
 pub trait Matmul<I: Isa>: Sync {
     /// The most rows in a tile.
@@ -95,7 +102,7 @@ pub trait Matmul<I: Isa>: Sync {
     fn spec(&self) -> &WeightSpec;
 
     /// The microkernel: one panel's outputs for `R` rows from `first_row`. Lanes past the last output hold anything.
-    fn tile<const R: usize>(&self, isa: I, panel: usize, first_row: usize) -> [[I::Floats; 2]; R];
+    fn tile<const R: usize>(&self, isa: I, panel: usize, first_row: usize, turn: Turn) -> [[I::Floats; 2]; R];
 }
 
 /// Where a matmul's results go, and what happens to them on the way.
@@ -137,16 +144,20 @@ pub fn matmul<I: Isa, P: Matmul<I>>(isa: I, pool: &mut Pool, operands: &P, group
         for item in items {
             let Group { matrix, rows } = &groups[item / panels];
             let panel = item % panels;
-            for first_row in rows.clone().step_by(P::TILE_ROWS) {
-                with_rows!(P::TILE_ROWS.min(rows.end - first_row), P::TILE_ROWS, |R| {
+            // Even tiles: eight rows run better as four and four than as six and two.
+            let count = rows.len().div_ceil(P::TILE_ROWS);
+            let height = rows.len() / count;
+            let taller = rows.len() % count;
+            for index in 0..count {
+                let first_row = rows.start + index * height + index.min(taller);
+                with_rows!(height + usize::from(index < taller), P::TILE_ROWS, |R| {
                     isa.enter(
                         #[inline(always)]
                         || {
-                            let tile = operands.tile::<R>(isa, matrix * panels + panel, first_row);
-                            for row in 0..R {
-                                // SAFETY: the pool gives each panel of a group to one thread, and groups share no row.
-                                unsafe { epilogue.write(isa, panel, first_row + row, tile[row]) };
-                            }
+                            let tile =
+                                operands.tile::<R>(isa, matrix * panels + panel, first_row, Turn { index, count });
+                            // SAFETY: the pool gives each panel of a group to one thread, and groups share no row.
+                            unsafe { epilogue.write(isa, panel, first_row, tile) };
                         },
                     )
                 });
@@ -157,25 +168,68 @@ pub fn matmul<I: Isa, P: Matmul<I>>(isa: I, pool: &mut Pool, operands: &P, group
 
 impl SharedEpilogue<'_> {
     /// # Safety
-    /// No other thread may write the same panel of the same row.
+    /// No other thread may write the same panel of the same rows.
     #[inline(always)]
-    unsafe fn write<I: Isa>(&self, isa: I, panel: usize, row: usize, mut halves: [I::Floats; 2]) {
+    unsafe fn write<I: Isa, const R: usize>(
+        &self,
+        isa: I,
+        panel: usize,
+        first_row: usize,
+        mut tile: [[I::Floats; 2]; R],
+    ) {
         if let Some(bias) = self.bias {
             for half in 0..2 {
-                halves[half] = isa.add(halves[half], load_some(isa, &bias[self.columns.outputs(panel, half)]));
+                let bias = load_some(isa, &bias[self.columns.outputs(panel, half)]);
+                for row in 0..R {
+                    tile[row][half] = isa.add(tile[row][half], bias);
+                }
             }
         }
         if self.columns.gated {
-            halves[0] = glu(isa, self.glu, halves[0], halves[1]);
+            for row in 0..R {
+                tile[row][0] = glu(isa, self.glu, tile[row][0], tile[row][1]);
+            }
         }
         let written_halves = if self.columns.gated { 1 } else { 2 };
         for half in 0..written_halves {
             let outputs = self.columns.outputs(panel, half);
+            let first = first_row * self.columns.width + outputs.start;
+            let vectors: [_; R] = std::array::from_fn(|row| if half == 0 { tile[row][0] } else { tile[row][1] });
             // SAFETY: panels share no output, and the caller has this one to itself.
-            let into = unsafe { self.output.part(row * self.columns.width + outputs.start, outputs.len()) };
-            let values = if self.residual { isa.add(halves[half], load_some(isa, into)) } else { halves[half] };
+            unsafe {
+                match outputs.len() == I::LANES {
+                    // The same call with a constant count, which leaves only whole loads and stores.
+                    true => self.store(isa, first, I::LANES, &vectors),
+                    false => self.store_short(isa, first, outputs.len(), &vectors),
+                }
+            }
+        }
+    }
+
+    /// Writes `count` lanes of each vector, a row apart.
+    ///
+    /// # Safety
+    /// No other thread may write them.
+    #[inline(always)]
+    unsafe fn store<I: Isa>(&self, isa: I, first: usize, count: usize, vectors: &[I::Floats]) {
+        for (row, &vector) in vectors.iter().enumerate() {
+            // SAFETY: the caller has them to itself.
+            let into = unsafe { self.output.part(first + row * self.columns.width, count) };
+            let values = if self.residual { isa.add(vector, load_some(isa, into)) } else { vector };
             store_some(isa, into, values);
         }
+    }
+
+    /// # Safety
+    /// As for [`Self::store`].
+    #[cold]
+    #[inline(never)]
+    unsafe fn store_short<I: Isa>(&self, isa: I, first: usize, count: usize, vectors: &[I::Floats]) {
+        isa.enter(
+            #[inline(always)]
+            // SAFETY: the caller has them to itself.
+            || unsafe { self.store(isa, first, count, vectors) },
+        );
     }
 }
 

@@ -11,26 +11,28 @@ pub mod cache;
 pub mod delta_net;
 pub mod dense;
 pub mod full_attention;
+#[cfg(not(target_arch = "wasm32"))]
+pub mod gram;
+pub mod heads;
 pub mod lora;
 pub mod map;
 pub mod math;
 pub mod matmul;
 pub mod panels;
 pub mod peaks;
+pub mod prefetch;
 pub mod quantized;
 pub mod rope;
 pub mod routing;
 pub mod screen;
+pub mod short_heads;
 pub mod shorts;
 pub mod slots;
-
-/// The most rows in any tile.
-const MAX_ROWS: usize = 6;
 
 /// Evaluates `$body` with `$rows`, from 1 to `$max`, as the constant `$R`.
 macro_rules! with_rows {
     ($rows:expr, $max:expr, |$R:ident| $body:expr) => {
-        with_rows!(@arms $rows, $max, $R, $body, 1 2 3 4 5 6)
+        with_rows!(@arms $rows, $max, $R, $body, 1 2 3 4 5 6 7 8 9 10 11 12)
     };
     (@arms $rows:expr, $max:expr, $R:ident, $body:expr, $($count:literal)*) => {
         match $rows {

@@ -8,13 +8,11 @@
 use halfbyte_core::weights::{Bits, WeightSpec};
 
 use super::activations::ByteRows;
-use super::matmul::{Epilogue, Grouped, Matmul, matmul};
+use super::matmul::{Epilogue, Grouped, Matmul, Turn, matmul};
 use super::panels::{Panels, RUN};
+use super::prefetch::Prefetcher;
 use crate::isa::Isa;
 use crate::pool::Pool;
-
-/// How far ahead of the loads weights are prefetched. Hardware prefetchers stop at each 4 KiB page; this does not.
-const PREFETCH_BYTES: usize = 2048;
 
 impl Panels {
     pub fn matmul<I: Isa>(&self, isa: I, pool: &mut Pool, rows: &ByteRows, grouped: &Grouped, epilogue: Epilogue) {
@@ -42,7 +40,7 @@ impl<I: Isa, const BITS: usize> Matmul<I> for Operands<'_, BITS> {
     }
 
     #[inline(always)]
-    fn tile<const R: usize>(&self, isa: I, panel: usize, first_row: usize) -> [[I::Floats; 2]; R] {
+    fn tile<const R: usize>(&self, isa: I, panel: usize, first_row: usize, turn: Turn) -> [[I::Floats; 2]; R] {
         let layout = &self.weights.layout;
         let k_blocks = layout.blocking.k_blocks;
         let runs = layout.blocking.padded / RUN;
@@ -51,6 +49,7 @@ impl<I: Isa, const BITS: usize> Matmul<I> for Operands<'_, BITS> {
         let mut inputs = self.rows.levels[first_row * row_stride..][..R * row_stride].as_ptr();
         let input_scales = self.rows.scales[first_row * k_blocks..][..R * k_blocks].as_ptr();
         let bias = isa.splat_int(if BITS == 8 { -I::BYTE_BIAS } else { 0 });
+        let mut prefetcher = Prefetcher::new(weights, layout.panel_bytes(), turn);
 
         let mut acc = [[isa.splat(0.0); 2]; R];
         for k_block in 0..k_blocks {
@@ -60,7 +59,7 @@ impl<I: Isa, const BITS: usize> Matmul<I> for Operands<'_, BITS> {
                 // A k-block opens with 2 × LANES f16 scales and as many byte zero points.
                 let scales = weights.cast::<u16>();
                 let zeros = weights.add(4 * I::LANES);
-                prefetch_ahead(isa, weights, 6 * I::LANES);
+                prefetcher.advance(isa, 6 * I::LANES);
                 weights = weights.add(6 * I::LANES);
 
                 let mut int_acc = [[bias; 2]; R];
@@ -73,7 +72,7 @@ impl<I: Isa, const BITS: usize> Matmul<I> for Operands<'_, BITS> {
                 }
                 for _ in 0..runs {
                     let run_bytes = 2 * I::LANES * RUN * BITS / 8;
-                    prefetch_ahead(isa, weights, run_bytes);
+                    prefetcher.advance(isa, run_bytes);
                     match BITS {
                         4 => add_int4_run(isa, &mut int_acc, weights.cast(), inputs, row_stride),
                         _ => add_int8_run(isa, &mut int_acc, weights.cast(), inputs, row_stride),
@@ -91,13 +90,6 @@ impl<I: Isa, const BITS: usize> Matmul<I> for Operands<'_, BITS> {
             }
         }
         acc
-    }
-}
-
-#[inline(always)]
-fn prefetch_ahead<I: Isa>(isa: I, weights: *const u8, bytes: usize) {
-    for line in 0..bytes.div_ceil(64) {
-        isa.prefetch(weights.wrapping_add(PREFETCH_BYTES + 64 * line));
     }
 }
 

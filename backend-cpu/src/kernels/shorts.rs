@@ -15,7 +15,7 @@ use halfbyte_core::weights::WeightSpec;
 use super::activations::{GRAIN_NUMBERS, grown};
 use super::dense::Dense;
 use super::math::{load_some, sum_of_squares};
-use super::matmul::{Columns, Epilogue, Grouped, Matmul, matmul};
+use super::matmul::{Columns, Epilogue, Grouped, Matmul, Turn, matmul};
 use crate::isa::{Isa, MAX_LANES};
 use crate::memory::Buffer;
 use crate::pool::{Disjoint, Pool};
@@ -148,7 +148,7 @@ impl<I: Isa> Matmul<I> for Operands<'_> {
     }
 
     #[inline(always)]
-    fn tile<const R: usize>(&self, isa: I, panel: usize, first_row: usize) -> [[I::Floats; 2]; R] {
+    fn tile<const R: usize>(&self, isa: I, panel: usize, first_row: usize, _turn: Turn) -> [[I::Floats; 2]; R] {
         let width = 2 * I::LANES;
         let row_words = words_of(self.weights.spec.inputs);
         let k_blocks = self.weights.spec.inputs.div_ceil(K_BLOCK);

@@ -25,6 +25,9 @@ use self::worker::{Idleness, Worker};
 /// Spins between looks at the clock, or between yields to a thread that shares the core.
 const SPIN_BURST: u32 = 256;
 
+/// A thread claims what is left of a partition, divided by this.
+const CLAIM_SHARE: usize = 4;
+
 // The state word: how many workers are in the job, whether more may join, and the job's number.
 const JOINED: u64 = (1 << 20) - 1;
 const OPEN: u64 = 1 << 20;
@@ -77,7 +80,12 @@ impl Pool {
         Ok(pool)
     }
 
-    /// Calls `task` on disjoint ranges, of about `grain` items, that together cover `0..count`.
+    /// With the caller's.
+    pub fn threads(&self) -> usize {
+        self.workers.len() + 1
+    }
+
+    /// Calls `task` on disjoint ranges, of about `grain` items or more, that together cover `0..count`.
     pub fn run(&mut self, count: usize, grain: usize, task: impl Fn(Range<usize>) + Sync) {
         if count <= grain || self.workers.is_empty() {
             return task(0..count);
@@ -137,7 +145,7 @@ impl Pool {
         results.into_iter().filter_map(OnceLock::into_inner).collect()
     }
 
-    /// Calls `task` on disjoint slices, of about `grain` items, that together cover `items`.
+    /// Calls `task` on disjoint slices, of about `grain` items or more, that together cover `items`.
     pub fn run_slices<T: Send>(&mut self, items: &mut [T], grain: usize, task: impl Fn(&mut [T]) + Sync) {
         let count = items.len();
         let items = Disjoint::new(items);
@@ -192,8 +200,10 @@ impl Shared {
             for partition in (index..threads).chain(0..index) {
                 let cursor = &self.cursors[partition].0;
                 let end = count * (partition + 1) / threads;
-                while let Ok(start) = cursor.try_update(Relaxed, Relaxed, |next| (next < end).then(|| next + grain)) {
-                    task(start..end.min(start + grain));
+                // Guided scheduling: an atomic update stalls the loads around it, so claims are large until the end.
+                let claim = |start: usize| end.min(start + grain.max((end - start) / CLAIM_SHARE));
+                while let Ok(start) = cursor.try_update(Relaxed, Relaxed, |next| (next < end).then(|| claim(next))) {
+                    task(start..claim(start));
                 }
             }
         };

@@ -33,14 +33,7 @@ pub trait Backend: Executor {
     /// The memory that a program would take beside its weights. Pools and slots do not count, and `limits` may have
     /// none yet.
     fn memory_needs(&self, graph: &Graph, _weights: &[WeightSpec], limits: &Limits) -> Result<MemoryNeeds> {
-        // Attention that rounds keys and values keeps a copy of them.
-        let copies = 1 + u64::from(graph.allows_rounding);
-        let pools = PoolNeeds::of_graph(graph, |cache| Ok(copies * cache.bytes_per_token()), None)?;
-        // A tower has no logits. It takes its values, and at most as much again for the copies that kernels read.
-        let value_bytes =
-            graph.values.iter().map(|value| (limits.height(value.rows) * value.width * size_of::<f32>()) as u64);
-        let working_bytes = if graph.carried.is_empty() { HOST_WORKING_BYTES } else { 2 * value_bytes.sum::<u64>() };
-        Ok(MemoryNeeds { working_bytes, pools })
+        MemoryNeeds::on_host(graph, limits)
     }
 
     /// What a program's slots of recurrent state would take.
@@ -81,6 +74,11 @@ pub trait Backend: Executor {
     /// Frees a program and its pools.
     fn release_program(&mut self, id: ProgramId);
 
+    /// Adds to a Gram matrix, or returns false if the backend has no kernel of its own for that.
+    fn add_gram(&mut self, _gram: Gram) -> bool {
+        false
+    }
+
     /// Measures what the device can do at best, as a yardstick. Not every backend can.
     fn peaks(&mut self) -> Result<Option<Peaks>> {
         Ok(None)
@@ -108,6 +106,22 @@ pub trait Executor {
 
 /// The seconds of each launch, by kernel and shape.
 pub type Profile = std::collections::BTreeMap<String, Vec<f64>>;
+
+/// Some rows, and the sums of their outer products. Operands may be rounded to 16 bits.
+pub struct Gram<'a> {
+    /// `[row][width]`.
+    pub rows: &'a [f32],
+    /// The numbers in a row.
+    pub width: usize,
+    /// `[width][columns]`: `[i][j]` gets each row's number `i` times its number `j`. What lies above the diagonal has no
+    /// meaning.
+    pub sums: &'a mut [f32],
+}
+
+impl Gram<'_> {
+    /// Divides the width and the columns.
+    pub const ALIGNMENT: usize = 32;
+}
 
 /// A device's limits.
 #[derive(Clone, Copy, Debug, serde::Serialize)]
@@ -182,6 +196,18 @@ pub struct MemoryNeeds {
 }
 
 impl MemoryNeeds {
+    /// For a backend that runs in the system's memory, and pads nothing.
+    pub fn on_host(graph: &Graph, limits: &Limits) -> Result<Self> {
+        // Attention that rounds keys and values keeps a copy of them.
+        let copies = 1 + u64::from(graph.allows_rounding);
+        let pools = PoolNeeds::of_graph(graph, |cache| Ok(copies * cache.bytes_per_token()), None)?;
+        // A tower has no logits. It takes its values, and at most as much again for the copies that kernels read.
+        let value_bytes =
+            graph.values.iter().map(|value| (limits.height(value.rows) * value.width * size_of::<f32>()) as u64);
+        let working_bytes = if graph.carried.is_empty() { HOST_WORKING_BYTES } else { 2 * value_bytes.sum::<u64>() };
+        Ok(Self { working_bytes, pools })
+    }
+
     /// One token's keys and values over all layers, with any padding.
     pub fn kv_bytes_per_token(&self) -> u64 {
         self.pools.iter().map(|pool| pool.bytes_per_token).sum()
