@@ -4,15 +4,15 @@
 //! far. Each layer is calibrated on the second, written, and then run from its file to give the next layer's input.
 
 use halfbyte::internal::{Files, Folder, open_backend};
-use halfbyte_core::Result;
+use halfbyte_core::{Result, models};
 
-use crate::calibration::{Layer, Runner, Streams, Windows, total_rows};
+use crate::calibration::{Layer, ResidualStream, Runner, Streams, Windows, total_rows};
 use crate::checksum::Checksums;
 use crate::fingerprint::fingerprints;
 use crate::job::Job;
 use crate::mending::{self, Need};
 use crate::report::Report;
-use crate::settings::{Progress, Scheme, Settings};
+use crate::settings::{Progress, Settings};
 use crate::text::Corpus;
 use crate::workdir::{CHECKSUMS, Opened, Workdir};
 use crate::{awq, memory, output, quality};
@@ -21,8 +21,6 @@ const CORPUS: &str = "tokens.json";
 /// Each finished layer's error. Saving this file is what finishes a layer.
 const ERRORS: &str = "layers.json";
 
-/// Passes of a layer over the calibration windows: dense, quantized, and two for the Hessians.
-const CALIBRATION_PASSES: usize = 4;
 /// Passes of a layer over the held-out windows: dense, quantized, and one for its error.
 const HELD_OUT_PASSES: usize = 3;
 
@@ -72,7 +70,7 @@ pub fn quantize(folder: &Folder, settings: Settings, listener: &mut dyn FnMut(Pr
     }
 
     let windows = Windows::of(&corpus);
-    let mut runner = Runner::new(backend, windows.longest(), listener);
+    let mut runner = Runner::new(backend, &windows, listener);
     convert_layers(&job, &workdir, &mut runner, &corpus, &windows, &mut errors, &mut written)?;
     let outputs = Streams::open(&workdir, errors.len(), job.config().hidden)?;
     let report = quality::report(&job, &mut runner, &corpus, &windows, &outputs, errors, workdir.fingerprint())?;
@@ -98,9 +96,11 @@ fn convert_layers(
     } else {
         runner.notice(&format!("resuming after layer {} of {layers}", errors.len()));
     }
-    let rows_per_layer =
-        CALIBRATION_PASSES * total_rows(&windows.calibration) + HELD_OUT_PASSES * total_rows(&windows.held_out);
-    runner.begin_task("layers", errors.len() * rows_per_layer, layers * rows_per_layer);
+    let rows_in = |layers: &[models::Layer]| {
+        let calibration_rows = layers.iter().map(calibration_passes).sum::<usize>() * total_rows(&windows.calibration);
+        calibration_rows + layers.len() * HELD_OUT_PASSES * total_rows(&windows.held_out)
+    };
+    runner.begin_task("layers", rows_in(&job.config().layers[..errors.len()]), rows_in(&job.config().layers));
     for index in errors.len()..layers {
         errors.push(convert_layer(job, index, workdir, runner, windows, written)?);
         workdir.save_state(CHECKSUMS, written)?;
@@ -108,6 +108,11 @@ fn convert_layers(
         Streams::discard(workdir, index);
     }
     Ok(())
+}
+
+/// Passes of a layer over the calibration windows: dense, quantized, and one for each kind of down projection.
+fn calibration_passes(layer: &models::Layer) -> usize {
+    3 + usize::from(layer.experts().is_some_and(|experts| experts.shared.is_some()))
 }
 
 /// A layer that is already `written` is only run.
@@ -124,18 +129,24 @@ fn convert_layer(
     let inputs = Streams::open(workdir, index, config.hidden)?;
 
     let dense = Layer::new(config, index, job.folder.source(), &job.tensors)?;
-    dense.load(runner)?;
-    let dense_output = dense.forward(runner, &inputs.dense, &all_windows, workdir, &Streams::dense_name(index + 1))?;
     let name = output::layout::holders(job, written).remove(index);
-    if !written.contains_key(&name) {
+    let is_due = !written.contains_key(&name);
+    let mut quantizer = if is_due { awq::LayerQuantizer::new(job, &dense)? } else { None };
+    let calibration_rows = total_rows(&windows.calibration);
+    let mut file = workdir.create_partial()?;
+    dense.load(runner)?;
+    dense.forward(runner, &inputs.dense, &all_windows, &mut file, |backend, activations| match &mut quantizer {
+        Some(quantizer) if activations.rows.start < calibration_rows => quantizer.observe(backend, activations),
+        _ => Ok(()),
+    })?;
+    let target = ResidualStream::keep(workdir, file, &Streams::dense_name(index + 1), config.hidden)?;
+    if is_due {
+        let samples = awq::Samples { input: &inputs.quantized, target: &target, windows: &windows.calibration, workdir };
+        let weights = quantizer.map(|quantizer| quantizer.finish(runner, &samples)).transpose()?;
         let mut part = workdir.create_partial()?;
-        match &job.settings.scheme {
-            Scheme::Int8 => output::int8::write(&dense, &mut part)?,
-            Scheme::Awq { .. } => {
-                let samples =
-                    awq::Samples { input: &inputs.quantized, target: &dense_output, windows: &windows.calibration };
-                output::awq::write(&dense, &awq::quantize_layer(job, &dense, runner, &samples)?, &mut part)?;
-            }
+        match weights {
+            Some(weights) => output::int4::write(job, index, &weights, &mut part)?,
+            None => output::int8::write(job, index, &mut part)?,
         }
         workdir.publish(part, &name)?;
         written.insert(name.clone(), workdir.checksum(&name)?);
@@ -143,11 +154,12 @@ fn convert_layer(
     dense.release(runner);
 
     let files = Files::new(workdir.folder());
-    let tensors = output::shard::read(&files, &name)?;
-    let quantized = Layer::new(config, index, &files, &tensors)?;
+    let quantized = Layer::new(&job.saved_config, index, &files, &output::shard::read(&files, &name)?)?;
+    let mut file = workdir.create_partial()?;
     quantized.load(runner)?;
-    quantized.forward(runner, &inputs.quantized, &all_windows, workdir, &Streams::quantized_name(index + 1))?;
-    let error = quality::layer_error(&quantized, runner, &inputs.dense, &dense_output, &windows.held_out)?;
+    quantized.forward(runner, &inputs.quantized, &all_windows, &mut file, |_, _| Ok(()))?;
+    workdir.keep_as_state(file, &Streams::quantized_name(index + 1))?;
+    let error = quality::layer_error(&quantized, runner, &inputs.dense, &target, &windows.held_out)?;
     quantized.release(runner);
     Ok(error)
 }

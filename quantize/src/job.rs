@@ -10,12 +10,14 @@ use pollster::block_on;
 
 use crate::licence::Licence;
 use crate::report::Version;
-use crate::settings::{Listener, Progress, Settings, context};
+use crate::settings::{Layout, Listener, Progress, Settings, context};
 
 pub struct Job<'a> {
     pub folder: &'a Folder,
     /// The config as the tensors have it.
     config: Config,
+    /// The same, as the result's tensors have it.
+    pub saved_config: Config,
     pub tensors: Tensors,
     pub blueprint: Blueprint,
     pub settings: Settings,
@@ -43,13 +45,6 @@ impl<'a> Job<'a> {
             let problem = format!("is already quantized, as {method}; give the model's dense folder");
             return Err(Error::file(source.name(), problem));
         }
-        if !config.is_plain() {
-            let problem = format!(
-                "is a {}, which the quantizer does not write; round it as it loads, with `run --quantize int4`",
-                config.architecture
-            );
-            return Err(Error::file(source.name(), problem));
-        }
         let licence = Licence::of(folder).unwrap_or_else(|error| {
             notices.push(format!("{error}; the new model card will name no licence"));
             Licence::default()
@@ -63,11 +58,16 @@ impl<'a> Job<'a> {
             .build()
             .map_err(|cause| Error::Backend(format!("cannot start {count} threads: {cause}; lower --threads")))?;
         let settings = Settings { scheme: settings.scheme.resolve(&config, listener)?, ..settings };
-        Ok(Self { folder, config, tensors, blueprint, settings, licence, version: Version::LATEST, threads })
+        let saved_config = config.clone().with_experts_apart();
+        Ok(Self { folder, config, saved_config, tensors, blueprint, settings, licence, version: Version::LATEST, threads })
     }
 
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    pub fn layout(&self) -> Layout {
+        self.settings.scheme.layout(&self.config)
     }
 
     pub fn embedding(&self) -> Result<&Recipe> {

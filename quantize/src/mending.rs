@@ -124,7 +124,7 @@ fn is_intact(job: &Job, part: usize, name: &str, written: &Checksums) -> bool {
     }
     let files = Files::new(&job.settings.output);
     let has_its_tensors = |tensors: Tensors| match part < job.config().layers.len() {
-        true => Layer::new(job.config(), part, &files, &tensors).is_ok(),
+        true => Layer::new(&job.saved_config, part, &files, &tensors).is_ok(),
         false => outline(tensors.sorted()) == outline(layout::outside_layers(job)),
     };
     shard::read(&files, name).is_ok_and(has_its_tensors)

@@ -12,7 +12,7 @@ use pollster::block_on;
 use crate::calibration::{Layer, ResidualStream, Runner, Streams, Windows, total_rows};
 use crate::job::Job;
 use crate::report::{LayerError, Report};
-use crate::settings::Scheme;
+use crate::settings::Layout;
 use crate::text::Corpus;
 
 /// Tokens of the vocabulary that are scored at a time. A whole head can be larger than any layer.
@@ -29,7 +29,7 @@ pub fn layer_error(
 ) -> Result<f64> {
     let width = dense_input.width;
     let mut total = 0.0;
-    runner.run_windows(&layer.full_graph(), dense_input, windows, |rows, _, [output]| {
+    runner.run_windows(&layer.graph(true, &[layer.residual()]), dense_input, windows, |_, rows, _, [output]| {
         let target = dense_output.read(&rows)?;
         let errors = output.chunks(width).zip(target.chunks(width)).map(|(output, target)| row_error(output, target));
         // A row of zeros has no relative error.
@@ -57,9 +57,10 @@ pub fn report(
     worst_layers.truncate(WORST_LAYERS);
     Ok(Report {
         version: job.version,
-        format: match job.settings.scheme {
-            Scheme::Awq { group, .. } => format!("AWQ int4, groups of {}", group.unwrap_or_default()),
-            Scheme::Int8 => "compressed-tensors int8, one scale for each output".into(),
+        format: match (job.layout(), job.settings.scheme.group().unwrap_or_default()) {
+            (Layout::AwqGemm, group) => format!("AWQ int4, groups of {group}"),
+            (Layout::PackedInt4, group) => format!("compressed-tensors int4, symmetric groups of {group}"),
+            (Layout::Int8, _) => "compressed-tensors int8, one scale for each output".into(),
         },
         calibration: job.settings.scheme.calibration().map_or("none".into(), |calibration| {
             format!("{} × {} tokens of {}", calibration.samples, calibration.length, calibration.source)
@@ -109,7 +110,7 @@ fn score_positions(
 
 fn logits(runner: &mut Runner, head: &Graph, stream: &ResidualStream, rows: &Range<usize>) -> Result<Vec<f32>> {
     let mut logits = Vec::new();
-    runner.run_windows(head, stream, std::slice::from_ref(rows), |_, _, [step_logits]| {
+    runner.run_windows(head, stream, std::slice::from_ref(rows), |_, _, _, [step_logits]| {
         logits.extend(step_logits);
         Ok(())
     })?;

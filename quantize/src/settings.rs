@@ -1,9 +1,10 @@
 //! A conversion's settings, and the progress that it reports.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use halfbyte::LoadOptions;
-use halfbyte_core::models::Config;
+use halfbyte_core::models::{Blueprint, Config};
 use halfbyte_core::{Error, Result};
 
 use crate::text_source::TextSource;
@@ -46,6 +47,16 @@ pub enum Scheme {
     Int8,
 }
 
+/// How quantized matrices are saved.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Layout {
+    AwqGemm,
+    /// compressed-tensors' `pack-quantized`, in symmetric groups. transformers reads 4-bit experts in no other layout.
+    PackedInt4,
+    /// The same with 8 bits, and one scale for each output.
+    Int8,
+}
+
 /// The text whose activations guide the rounding.
 #[derive(Clone, Debug)]
 pub struct Calibration {
@@ -80,10 +91,27 @@ impl Scheme {
         if let Self::Awq { calibration, .. } = self { calibration.as_ref() } else { None }
     }
 
+    pub(crate) fn group(&self) -> Option<usize> {
+        if let Self::Awq { group, .. } = self { *group } else { None }
+    }
+
+    pub(crate) fn layout(&self, config: &Config) -> Layout {
+        match self {
+            Self::Int8 => Layout::Int8,
+            Self::Awq { .. } if config.layers.iter().any(|layer| layer.experts().is_some()) => Layout::PackedInt4,
+            Self::Awq { .. } => Layout::AwqGemm,
+        }
+    }
+
     /// Fills in the settings that depend on the model, or says why the model cannot have this scheme.
     pub(crate) fn resolve(mut self, config: &Config, listener: Listener) -> Result<Self> {
-        let Self::Awq { group, calibration, .. } = &mut self else { return Ok(self) };
+        let layout = self.layout(config);
+        let Self::Awq { group, symmetric, calibration } = &mut self else { return Ok(self) };
         *group = Some(choose_group_size(*group, config, listener)?);
+        if layout == Layout::PackedInt4 {
+            *symmetric = true;
+            listener(Progress::Notice("experts are saved as compressed-tensors, in symmetric groups, for transformers"));
+        }
 
         let context = context(config);
         if let Some(Calibration { length, .. }) = calibration
@@ -99,12 +127,9 @@ impl Scheme {
 }
 
 fn choose_group_size(asked: Option<usize>, config: &Config, listener: Listener) -> Result<usize> {
-    let mut of_layers = Vec::from_iter(config.layers.iter().filter_map(|layer| {
-        let attention = layer.attention()?;
-        Some([config.hidden, attention.heads * attention.head_dim, layer.dense_mlp()?.intermediate])
-    }));
-    of_layers.dedup();
-    let widths = of_layers.concat();
+    let layers = (0..config.layers.len()).map(|layer| Blueprint::layer(config, context(config), layer));
+    let matrices = layers.flat_map(|layer| layer.recipes).filter(|recipe| !recipe.stays_dense);
+    let widths = BTreeSet::from_iter(matrices.map(|recipe| recipe.stored_inputs));
     let indivisible_width = |group: usize| widths.iter().copied().find(|width| !width.is_multiple_of(group));
     // AWQ packs eight outputs to a word.
     let kv_fills_words =
@@ -112,7 +137,7 @@ fn choose_group_size(asked: Option<usize>, config: &Config, listener: Listener) 
     let largest = match GROUP_SIZES.into_iter().find(|&group| indivisible_width(group).is_none()) {
         Some(largest) if kv_fills_words => largest,
         _ => {
-            let problem = format!("no AWQ group size divides the model's widths {widths:?}; use --w-bits 8");
+            let problem = format!("no AWQ group size divides the model's widths {:?}; use --w-bits 8", Vec::from_iter(&widths));
             return Err(Error::Request(problem));
         }
     };

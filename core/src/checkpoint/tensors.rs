@@ -190,7 +190,7 @@ impl Tensor {
     }
 
     /// The tensor, which must have the `stored` shape, in another with as many elements.
-    pub(super) fn reshaped(&self, stored: &[usize], shape: &[usize]) -> Result<Self> {
+    pub fn reshaped(&self, stored: &[usize], shape: &[usize]) -> Result<Self> {
         self.expect_shape(stored)?;
         Ok(Self { shape: shape.into(), ..self.clone() })
     }

@@ -1,6 +1,7 @@
 //! `config.json`, in its many spellings, as one typed value. Defaults are those of transformers' config classes.
 
 use super::dense_mlp::DenseMlp;
+use super::experts::Storage;
 use super::layer::{AttentionConfig, Layer, Mixer, Mlp};
 use super::names::Names;
 use super::sizes::{MAX_LAYERS, MAX_VOCABULARY, MAX_WIDTH};
@@ -104,12 +105,14 @@ impl Config {
             .filter_map(|layer| if let Mixer::Attention(attention) = &mut layer.mixer { Some(attention) } else { None })
     }
 
-    /// Whether it is no more than Llama's layers under some names: what the quantizer knows how to calibrate and write.
-    pub fn is_plain(&self) -> bool {
-        let is_plain = |layer: &Layer| {
-            layer.attention().is_some_and(|attention| !attention.has_partial_rope()) && layer.dense_mlp().is_some()
-        };
-        self.layers.iter().all(is_plain) && self.norm_offset == 0.0 && !self.names.stacks_gate_and_up()
+    /// The same model with each expert saved as modules of its own, which is the only way to save them quantized.
+    pub fn with_experts_apart(mut self) -> Self {
+        for layer in &mut self.layers {
+            if let Mlp::Experts(experts) = &mut layer.mlp {
+                experts.storage = Storage::Apart;
+            }
+        }
+        self
     }
 
     /// The context that the model was made for.

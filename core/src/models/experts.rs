@@ -30,7 +30,7 @@ pub struct ExpertsConfig {
 /// How a layer's experts are saved.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Storage {
-    /// As the modules `mlp.experts.N.gate_proj` and so on.
+    /// As the modules `experts.N.gate_proj` and so on, beside the router.
     Apart,
     /// As two tensors: `[expert][gate's outputs, then up's][input]` and `[expert][output][input]`.
     Stacked { gate_up: &'static str, down: &'static str },
@@ -66,10 +66,16 @@ impl ExpertsConfig {
         })
     }
 
+    /// What one expert's tensors start with, if they are saved apart.
+    pub(super) fn module(&self, layer: &str, expert: usize) -> String {
+        let (block, _) = self.router.split_once('.').unwrap_or_default();
+        format!("{layer}{block}.experts.{expert}.")
+    }
+
     /// The matrices of [`Experts`], with some `channels` of each expert. `layer` ends in a dot.
     pub(super) fn recipes(&self, layer: &str, hidden: usize, channels: Range<usize>) -> [Recipe; 2] {
         let &Self { count, intermediate, storage, .. } = self;
-        let apart = |expert: usize, module: &str| format!("{layer}mlp.experts.{expert}.{module}.weight");
+        let apart = |expert: usize, module: &str| format!("{}{module}.weight", self.module(layer, expert));
         let gate_or_up = |half: usize, expert: usize| match storage {
             Storage::Apart => Part::of(apart(expert, ["gate_proj", "up_proj"][half]), intermediate, channels.clone()),
             Storage::Stacked { gate_up, .. } => {

@@ -63,10 +63,6 @@ impl Names {
         Some(format!("{}{}.{rest}", self.prefix, self.layers))
     }
 
-    pub(super) fn stacks_gate_and_up(&self) -> bool {
-        self.mlp[0] == self.mlp[1]
-    }
-
     /// What the names of a layer's tensors start with.
     pub(super) fn layer(&self, index: usize) -> String {
         format!("{}{}.{index}.", self.prefix, self.layers)

@@ -108,15 +108,16 @@ impl Saved {
         }
     }
 
-    /// transformers 5 may save a layer's experts stacked, whatever their makers did.
+    /// Whatever their makers did, transformers 5 may save a layer's experts stacked, and quantizers save them apart.
     fn follow_experts(&mut self, tensors: &Tensors) {
         let Config { names, layers, .. } = &mut self.config;
         for (index, layer) in layers.iter_mut().enumerate() {
-            if let Mlp::Experts(experts) = &mut layer.mlp
-                && let Storage::Stacked { gate_up, .. } = Storage::RESTACKED
-                && tensors.has(&(names.layer(index) + gate_up))
-            {
+            let Mlp::Experts(experts) = &mut layer.mlp else { continue };
+            let layer = names.layer(index);
+            if matches!(Storage::RESTACKED, Storage::Stacked { gate_up, .. } if tensors.has(&format!("{layer}{gate_up}"))) {
                 experts.storage = Storage::RESTACKED;
+            } else if tensors.starting_with(&experts.module(&layer, 0)).next().is_some() {
+                experts.storage = Storage::Apart;
             }
         }
     }

@@ -118,9 +118,6 @@ impl Slab {
 
     /// The slab cut down to some of its outputs.
     pub fn crop(&self, outputs: &Range<usize>) -> Self {
-        fn columns<T: Copy>(matrix: &[T], width: usize, kept: Range<usize>) -> Vec<T> {
-            Vec::from_iter(matrix.chunks_exact(width).map(|row| &row[kept.clone()])).concat()
-        }
         let kept = outputs.start - self.outputs.start..outputs.end - self.outputs.start;
         let data = match &self.data {
             SlabData::Dense(Floats { float, bytes }) => {
@@ -130,13 +127,7 @@ impl Slab {
                     bytes: bytes[kept.start * row_bytes..kept.end * row_bytes].to_vec(),
                 })
             }
-            SlabData::Quantized(whole) => SlabData::Quantized(Quantized {
-                grouping: whole.grouping,
-                outputs: kept.len(),
-                words: columns(&whole.words, whole.outputs, kept.clone()),
-                scales: columns(&whole.scales, whole.outputs, kept.clone()),
-                zeros: columns(&whole.zeros, whole.outputs, kept),
-            }),
+            SlabData::Quantized(whole) => SlabData::Quantized(whole.crop(kept)),
         };
         Self { outputs: outputs.clone(), inputs: self.inputs.clone(), data }
     }

@@ -1,5 +1,7 @@
 //! Integer weights in groups, and round-to-nearest.
 
+use std::ops::Range;
+
 use half::f16;
 
 use crate::random::Random;
@@ -78,6 +80,32 @@ impl Quantized {
     pub fn weight(&self, output: usize, input: usize) -> f32 {
         let group = input / self.grouping.group * self.outputs + output;
         (self.level(output, input) as f32 - f32::from(self.zeros[group])) * self.scales[group].to_f32()
+    }
+
+    /// Some of the outputs.
+    pub fn crop(&self, outputs: Range<usize>) -> Self {
+        fn columns<T: Copy>(matrix: &[T], width: usize, kept: &Range<usize>) -> Vec<T> {
+            Vec::from_iter(matrix.chunks_exact(width).map(|row| &row[kept.clone()])).concat()
+        }
+        Self {
+            grouping: self.grouping,
+            outputs: outputs.len(),
+            words: columns(&self.words, self.outputs, &outputs),
+            scales: columns(&self.scales, self.outputs, &outputs),
+            zeros: columns(&self.zeros, self.outputs, &outputs),
+        }
+    }
+
+    /// Overwrites the outputs from `first` on with those of `part`, which has the same inputs and grouping.
+    pub fn paste(&mut self, first: usize, part: &Self) {
+        fn columns<T: Copy>(matrix: &mut [T], width: usize, first: usize, part: &[T], part_width: usize) {
+            for (row, part) in matrix.chunks_exact_mut(width).zip(part.chunks_exact(part_width)) {
+                row[first..][..part_width].copy_from_slice(part);
+            }
+        }
+        columns(&mut self.words, self.outputs, first, &part.words, part.outputs);
+        columns(&mut self.scales, self.outputs, first, &part.scales, part.outputs);
+        columns(&mut self.zeros, self.outputs, first, &part.zeros, part.outputs);
     }
 
     /// Rounds `weights`, laid out `[output][input]`, to the nearest level of each group's range.

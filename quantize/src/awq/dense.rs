@@ -1,6 +1,7 @@
 //! A dense matrix in the type that it is stored in, which is widened to f32 only a chunk at a time.
 
 use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
 
 use halfbyte_core::Result;
 use halfbyte_core::weights::{Float, Floats, Format, Quantized, Slab, SlabData, WeightId, WeightSpec};
@@ -13,6 +14,7 @@ use crate::calibration::Layer;
 pub const CHUNK_OUTPUTS: usize = 128;
 
 pub struct DenseMatrix {
+    pub id: WeightId,
     floats: Floats,
     pub outputs: usize,
     pub inputs: usize,
@@ -30,7 +32,7 @@ impl DenseMatrix {
             }
             Ok(())
         }))?;
-        Ok(Self { floats: Floats { float, bytes }, outputs, inputs })
+        Ok(Self { id, floats: Floats { float, bytes }, outputs, inputs })
     }
 
     pub fn rows(&self, outputs: Range<usize>) -> Vec<f32> {
@@ -39,10 +41,18 @@ impl DenseMatrix {
         Floats { float, bytes: self.floats.bytes[outputs.start * row_bytes..outputs.end * row_bytes].to_vec() }.to_f32()
     }
 
-    /// Calls `quantize` in parallel, with each chunk's outputs and their rows.
-    pub fn quantize_chunks(&self, quantize: impl Fn(Range<usize>, &[f32]) -> Quantized + Sync) -> Vec<Quantized> {
-        let chunks = (0..self.outputs.div_ceil(CHUNK_OUTPUTS)).into_par_iter().with_max_len(1);
-        let chunks = chunks.map(|chunk| chunk * CHUNK_OUTPUTS..self.outputs.min((chunk + 1) * CHUNK_OUTPUTS));
-        chunks.map(|outputs| quantize(outputs.clone(), &self.rows(outputs))).collect()
+    /// Calls `quantize` in parallel, with each chunk of `outputs` and its rows, and puts the results `into` their places.
+    pub fn quantize_chunks(
+        &self,
+        outputs: Range<usize>,
+        into: &mut Quantized,
+        quantize: impl Fn(Range<usize>, &[f32]) -> Quantized + Sync,
+    ) {
+        let into = Mutex::new(into);
+        outputs.clone().into_par_iter().step_by(CHUNK_OUTPUTS).with_max_len(1).for_each(|first| {
+            let chunk = first..outputs.end.min(first + CHUNK_OUTPUTS);
+            let quantized = quantize(chunk.clone(), &self.rows(chunk));
+            into.lock().unwrap_or_else(PoisonError::into_inner).paste(first, &quantized);
+        });
     }
 }

@@ -18,14 +18,14 @@ use super::cholesky::Cholesky;
 const LANES: usize = 64;
 const MAX_LEVEL: f32 = 15.0;
 /// A grid spans the group's range less 0, 1, 2… times this share of it.
-const CLIP_STEP: f32 = 0.03;
-const CLIP_CANDIDATES: usize = 12;
+const CLIP_STEP: f32 = 0.015;
+const CLIP_CANDIDATES: usize = 22;
 
 type Lanes = [f32; LANES];
 
 pub struct Gptq<'a> {
     pub cholesky: &'a Cholesky,
-    /// The sum of each input times each output's error, as `[input][output]`. It has no columns if none was measured.
+    /// The sum of each input times each output's error, as `[output][input]`. It has no rows if none was measured.
     pub error_products: &'a Array2<f32>,
     /// What each input's weights are multiplied by.
     pub awq_scales: &'a [f32],
@@ -77,9 +77,9 @@ impl Gptq<'_> {
     fn initial_compensation(&self, outputs: Range<usize>) -> Array2<f32> {
         let Cholesky { order, norms, .. } = self.cholesky;
         let mut compensation = Array2::zeros((order.len(), outputs.len()));
-        if self.error_products.ncols() > 0 {
+        if self.error_products.nrows() > 0 {
             for (mut row, &input) in compensation.outer_iter_mut().zip(order) {
-                row.scaled_add(norms[input].recip(), &self.error_products.slice(s![input, outputs.clone()]));
+                row.scaled_add(norms[input].recip(), &self.error_products.slice(s![outputs.clone(), input]));
             }
             self.cholesky.solve(&mut compensation);
         }

@@ -1,57 +1,87 @@
 //! GPTQ's Hessian: the sum of `x xᵀ` over a matrix's input activations `x`. Its size does not depend on how many there
-//! are. Work is cut by the width alone, so the result does not depend on the threads.
+//! are. The backend sums it.
 
 use halfbyte_core::Result;
-use ndarray::linalg::general_mat_mul;
-use ndarray::{Array2, ArrayView2, Axis, s};
-use rayon::prelude::*;
+use halfbyte_core::backend::{Backend, Gram};
+use ndarray::Array2;
 
 use super::cholesky::Cholesky;
+use super::gram::{STAGED_ROWS, add_as_matmul};
 
 pub struct Hessian {
-    /// The sum of `x xᵀ`. Only the lower triangle is kept up.
-    products: Array2<f32>,
-    /// The sum of `x eᵀ`, where `e` is the target less the output. It has no columns if that error is not measured.
-    error_products: Array2<f32>,
+    inputs: usize,
+    /// The lower triangle of the sum of `x xᵀ`, and below it the sum of `e xᵀ`, where `e` is the target less the output.
+    sums: Vec<f32>,
+    /// Rows that are not yet in `sums`.
+    staged: Vec<f32>,
     rows: usize,
 }
+
+/// How far the calibration text speaks for the text that the model will see.
+#[derive(Clone, Copy)]
+pub struct Trust {
+    /// The share by which the Hessian's diagonal grows.
+    damping: f32,
+    /// The share of the measured error that is corrected.
+    correction: f32,
+}
+
+impl Trust {
+    /// For text that the user chose.
+    pub const TYPICAL: Self = Self { damping: 0.01, correction: 1.0 };
+    /// For the model's own text. Much of a close fit to it does harm on any other.
+    pub const STAND_IN: Self = Self { damping: 0.15, correction: 0.33 };
+}
+
+/// A [`Hessian`] that has all its rows.
+pub struct Summed(Hessian);
 
 impl Hessian {
     /// `error_width` is the matrix's outputs if their error is measured, and otherwise 0.
     pub fn new(inputs: usize, error_width: usize) -> Self {
-        Self {
-            products: Array2::zeros((inputs, inputs)),
-            error_products: Array2::zeros((inputs, error_width)),
-            rows: 0,
+        Self { inputs, sums: vec![0.0; (inputs + error_width) * inputs], staged: Vec::new(), rows: 0 }
+    }
+
+    /// The numbers in a row.
+    fn width(&self) -> usize {
+        self.sums.len() / self.inputs
+    }
+
+    /// Each row is an `x`, and then its `e`.
+    pub fn add(&mut self, backend: &mut dyn Backend, rows: &[f32]) -> Result<()> {
+        let width = self.width();
+        self.rows += rows.len() / width;
+        if !backend.add_gram(Gram { rows, width, sums: &mut self.sums }) {
+            self.staged.extend(rows);
         }
+        if self.staged.len() >= STAGED_ROWS * width { self.flush(backend) } else { Ok(()) }
     }
 
-    pub fn add(&mut self, activations: &[f32], errors: &[f32]) {
-        let (inputs, error_width) = self.error_products.dim();
-        let rows = activations.len() / inputs;
-        let activations = ArrayView2::from_shape((rows, inputs), activations).expect("taps have whole rows");
-        let errors = ArrayView2::from_shape((rows, error_width), errors).expect("taps have whole rows");
-        let band_rows = (inputs / 8).next_multiple_of(32).clamp(32, 512);
-        let product_bands = self.products.axis_chunks_iter_mut(Axis(0), band_rows);
-        let error_bands = self.error_products.axis_chunks_iter_mut(Axis(0), band_rows);
-        let bands = Vec::from_iter(product_bands.zip(error_bands)).into_par_iter().with_max_len(1);
-        bands.enumerate().for_each(|(index, (mut products, mut error_products))| {
-            let start = index * band_rows;
-            let end = start + products.nrows();
-            let band = activations.slice(s![.., start..end]).reversed_axes();
-            general_mat_mul(1.0, &band, &activations.slice(s![.., ..end]), 1.0, &mut products.slice_mut(s![.., ..end]));
-            general_mat_mul(1.0, &band, &errors, 1.0, &mut error_products);
-        });
-        self.rows += rows;
+    fn flush(&mut self, backend: &mut dyn Backend) -> Result<()> {
+        let rows = std::mem::take(&mut self.staged);
+        let width = self.width();
+        if rows.is_empty() { Ok(()) } else { add_as_matmul(backend, Gram { rows: &rows, width, sums: &mut self.sums }) }
     }
 
-    /// The damped Hessian's Cholesky factor, and the share of the error products to correct. The fewer rows there were
-    /// for each input, the more of what they show is chance, and the less either sum is trusted.
-    pub fn factor(mut self, group: usize) -> Result<(Cholesky, Array2<f32>)> {
-        let inputs_per_row = self.products.nrows() as f32 / self.rows as f32;
-        let shrinkage = (1.0 + 4.0 * inputs_per_row).recip();
-        let damping = 0.01 + 0.25 * inputs_per_row;
-        self.error_products *= shrinkage;
-        Ok((Cholesky::new(self.products, group, damping)?, self.error_products))
+    pub fn finish(mut self, backend: &mut dyn Backend) -> Result<Summed> {
+        self.flush(backend)?;
+        Ok(Summed(self))
+    }
+}
+
+impl Summed {
+    /// The damped Hessian's Cholesky factor, and the share of the error products to correct, as `[output][input]`. The
+    /// fewer rows there were for each input, the more of what they show is chance, and the less either sum is trusted.
+    pub fn factor(self, group: usize, trust: Trust) -> Result<(Cholesky, Array2<f32>)> {
+        let Hessian { inputs, mut sums, rows, .. } = self.0;
+        let matrix = |numbers: Vec<f32>| {
+            Array2::from_shape_vec((numbers.len() / inputs, inputs), numbers).expect("the sums are whole rows")
+        };
+        let inputs_per_row = inputs as f32 / rows as f32;
+        let shrinkage = trust.correction / (1.0 + 4.0 * inputs_per_row);
+        let damping = trust.damping + 0.25 * inputs_per_row;
+        let error_products = matrix(sums.split_off(inputs * inputs)) * shrinkage;
+        sums.shrink_to_fit();
+        Ok((Cholesky::new(matrix(sums), group, damping)?, error_products))
     }
 }

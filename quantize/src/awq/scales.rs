@@ -2,99 +2,71 @@
 //! by it, shrinks their rounding error as long as their group's step does not grow as much.
 //!
 //! The paper tries powers of the activations' magnitudes and measures round-to-nearest. Here errors are compensated
-//! afterwards, which leaves each weight a loss of `(pivot × step / s)² / 12`, so a candidate is judged by that sum.
+//! afterwards, which leaves each weight a loss of `(pivot × step / s)² / 12`. Every scale is moved by itself to where that
+//! sum is least: where what it saves on its own weights equals what it adds to their groups' steps.
 
 use rayon::prelude::*;
 
-use super::cholesky::Cholesky;
-
 /// Keeps what a scale is folded into well inside f16.
 const MAX_SCALE: f32 = 16.0;
-/// Alpha is searched from 0 up to 1 in this many steps.
-const ALPHA_STEPS: usize = 10;
-const BETAS: [f32; 4] = [0.0, 0.25, 0.5, 0.75];
-
-/// The scales `activation^alpha / weight^beta`, from each channel's magnitudes.
-struct Candidate<'a> {
-    log_activations: &'a [f32],
-    alpha: f32,
-    beta: f32,
-}
-
-impl Candidate<'_> {
-    fn scales(&self, log_weights: &[f32]) -> Vec<f32> {
-        let channels = self.log_activations.iter().zip(log_weights);
-        let log_scales = channels.map(|(activation, weight)| self.alpha * activation - self.beta * weight);
-        log_scales.map(|log_scale| log_scale.exp().clamp(MAX_SCALE.recip(), MAX_SCALE)).collect()
-    }
-}
+const ROUNDS: usize = 10;
+/// A weight's share in its group's range goes with this power of its size. Clipping makes a true maximum too sharp.
+const RANGE_POWER: i32 = 6;
+const LANES: usize = 16;
 
 /// One scale for each channel, where input `i` comes from `channels[i]`. `rows` are a sample of the matrix's rows.
-pub fn search(rows: &[f32], cholesky: &Cholesky, channels: &[usize], group: usize) -> Vec<f32> {
-    let pivots = cholesky.pivots();
-    let log_weights = log_weight_magnitudes(rows, channels);
-    let activation_measures =
-        [&cholesky.norms, &pivots].map(|norms| log_magnitudes(norms.iter().map(|norm| norm * norm), channels));
-
-    let mut candidates = Vec::new();
-    for step in 0..ALPHA_STEPS {
-        let alpha = step as f32 / ALPHA_STEPS as f32;
-        for beta in BETAS {
-            for log_activations in &activation_measures {
-                candidates.push(Candidate { log_activations, alpha, beta });
-            }
+pub fn search(rows: &[Vec<f32>], pivots: &[f32], channels: &[usize], group: usize) -> Vec<f32> {
+    let mut scales = vec![1.0; channels.iter().max().map_or(0, |last| last + 1)];
+    for _ in 0..ROUNDS {
+        let of_inputs = Vec::from_iter(channels.iter().map(|&channel| scales[channel]));
+        let groups = pivots.par_chunks(group).zip(of_inputs.par_chunks(group)).enumerate();
+        let slopes: Vec<_> = groups.map(|(index, (pivots, scales))| slopes(rows, index * group, pivots, scales)).collect();
+        let mut sums = vec![[f64::MIN_POSITIVE.sqrt(); 2]; scales.len()];
+        for (&channel, [saving, cost]) in channels.iter().zip(slopes.into_iter().flatten()) {
+            sums[channel][0] += saving;
+            sums[channel][1] += cost;
+        }
+        for (scale, [saving, cost]) in scales.iter_mut().zip(sums) {
+            // The saving goes with the scale's inverse square, so this balances the two if nothing else moves.
+            let factor = (saving / cost).powf(f64::from(RANGE_POWER + 2).recip());
+            *scale = (*scale * factor as f32).clamp(MAX_SCALE.recip(), MAX_SCALE);
         }
     }
-    let loss_of = |candidate: &Candidate| loss(rows, &pivots, &candidate.scales(&log_weights), channels, group);
-    let losses: Vec<f64> = candidates.par_iter().map(loss_of).collect();
-    let best = (0..losses.len()).min_by(|&one, &other| losses[one].total_cmp(&losses[other]));
-    candidates[best.unwrap_or(0)].scales(&log_weights)
+    scales
 }
 
-fn log_weight_magnitudes(rows: &[f32], channels: &[usize]) -> Vec<f32> {
-    let mut squares = vec![0.0; channels.len()];
-    for row in rows.chunks(channels.len()) {
-        for (square, weight) in squares.iter_mut().zip(row) {
-            *square += weight * weight;
+/// For each input of the group that starts at `first`: the loss that a larger scale saves, and the loss that it adds.
+fn slopes(rows: &[Vec<f32>], first: usize, pivots: &[f32], scales: &[f32]) -> Vec<[f64; 2]> {
+    let sensitivities = Vec::from_iter(pivots.iter().zip(scales).map(|(pivot, scale)| (pivot / scale).powi(2)));
+    let shares = shares_of_squared_ranges(rows, first, scales);
+    let [sensitivity, squared_ranges] = [&sensitivities, &shares].map(|terms| f64::from(terms.iter().sum::<f32>()));
+    let slope = |(own, share): (f32, f32)| [f64::from(own) * squared_ranges, f64::from(share) * sensitivity];
+    sensitivities.into_iter().zip(shares).map(slope).collect()
+}
+
+/// Shares out each row's squared range among the group's inputs, and sums that over the rows.
+#[multiversion::multiversion(targets("x86_64+avx2"))]
+fn shares_of_squared_ranges(rows: &[Vec<f32>], first: usize, scales: &[f32]) -> Vec<f32> {
+    let mut shares = vec![0.0; scales.len()];
+    let mut powers = shares.clone();
+    for row in rows {
+        for ((scaled, weight), scale) in powers.iter_mut().zip(&row[first..]).zip(scales) {
+            *scaled = weight * scale;
         }
+        let range = (fold_lanes(&powers, f32::max) - fold_lanes(&powers, f32::min)).max(1e-10);
+        powers.iter_mut().for_each(|power| *power = (*power * range.recip()).powi(RANGE_POWER));
+        let factor = range * range / fold_lanes(&powers, |sum, power| sum + power).max(1e-10);
+        shares.iter_mut().zip(&powers).for_each(|(share, power)| *share += power * factor);
     }
-    // A column of zeros must still have a logarithm.
-    let floor = (1e-4 * squares.iter().sum::<f32>() / squares.len() as f32).max(1e-30);
-    log_magnitudes(squares.iter().map(|square| square + floor), channels)
+    shares
 }
 
-/// The logarithm of each channel's magnitude, less their mean, from each input's squared magnitude.
-fn log_magnitudes(squares: impl Iterator<Item = f32>, channels: &[usize]) -> Vec<f32> {
-    let mut sums = vec![0.0f32; channels.iter().max().map_or(0, |last| last + 1)];
-    for (square, &channel) in squares.zip(channels) {
-        sums[channel] += square;
+/// Folds from zero, a vector at a time.
+#[inline(always)]
+fn fold_lanes(numbers: &[f32], join: impl Fn(f32, f32) -> f32) -> f32 {
+    let mut lanes = [0.0; LANES];
+    for numbers in numbers.as_chunks::<LANES>().0 {
+        lanes = std::array::from_fn(|lane| join(lanes[lane], numbers[lane]));
     }
-    let mean = sums.iter().map(|sum| sum.ln()).sum::<f32>() / sums.len() as f32;
-    sums.iter().map(|sum| (sum.ln() - mean) / 2.0).collect()
-}
-
-/// The expected squared error of the outputs under `scales`, up to a constant factor.
-fn loss(rows: &[f32], pivots: &[f32], scales: &[f32], channels: &[usize], group: usize) -> f64 {
-    let scales = Vec::from_iter(channels.iter().map(|&channel| scales[channel]));
-    let groups = pivots.chunks(group).zip(scales.chunks(group)).enumerate().map(|(index, (pivots, scales))| {
-        let sensitivity: f32 = pivots.iter().zip(scales).map(|(pivot, scale)| (pivot / scale).powi(2)).sum();
-        let squared_ranges =
-            rows.chunks(channels.len()).map(|row| scaled_range(&row[index * group..][..group], scales).powi(2));
-        f64::from(sensitivity) * f64::from(squared_ranges.sum::<f32>())
-    });
-    groups.sum()
-}
-
-/// The range that a group's levels must cover. It goes by eights so that it vectorizes.
-fn scaled_range(weights: &[f32], scales: &[f32]) -> f32 {
-    let mut min = [0f32; 8];
-    let mut max = [0f32; 8];
-    for (weights, scales) in weights.as_chunks::<8>().0.iter().zip(scales.as_chunks::<8>().0) {
-        for lane in 0..8 {
-            let scaled = weights[lane] * scales[lane];
-            min[lane] = min[lane].min(scaled);
-            max[lane] = max[lane].max(scaled);
-        }
-    }
-    max.into_iter().fold(0.0, f32::max) - min.into_iter().fold(0.0, f32::min)
+    lanes.into_iter().fold(0.0, join)
 }

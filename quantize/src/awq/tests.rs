@@ -1,14 +1,21 @@
+use halfbyte_core::backend::{Backend, Gram};
 use halfbyte_core::random::Random;
 use halfbyte_core::weights::{Bits, Grouping, Quantized};
-use ndarray::Array2;
+use halfbyte_cpu::Kernels;
+use ndarray::{Array2, Axis, concatenate};
 
 use super::cholesky::Cholesky;
 use super::gptq::Gptq;
-use super::hessian::Hessian;
+use super::gram::add_as_matmul;
+use super::hessian::{Hessian, Trust};
 use super::scales;
 
 const GROUPING: Grouping = Grouping { bits: Bits::Four, group: 32 };
-const OUTPUTS: usize = 70;
+const OUTPUTS: usize = 96;
+
+fn cpu(kernels: Option<Kernels>) -> Box<dyn Backend> {
+    halfbyte_cpu::open(kernels, 3.try_into().unwrap()).unwrap()
+}
 
 fn noise(random: &mut Random, rows: usize, columns: usize) -> Array2<f32> {
     Array2::from_shape_simple_fn((rows, columns), || random.between(-1.0, 1.0) + random.between(-1.0, 1.0))
@@ -31,9 +38,11 @@ fn flat(matrix: &Array2<f32>) -> &[f32] {
 /// The weights that the levels stand for, with the scales taken out again.
 fn quantize(weights: &Array2<f32>, rows: &Array2<f32>, errors: &Array2<f32>, symmetric: bool) -> Array2<f32> {
     let mut hessian = Hessian::new(rows.ncols(), errors.ncols());
-    hessian.add(flat(rows), flat(errors));
-    let (cholesky, error_products) = hessian.factor(GROUPING.group).unwrap();
-    let scales = scales::search(flat(weights), &cholesky, &Vec::from_iter(0..rows.ncols()), GROUPING.group);
+    let backend = &mut *cpu(None);
+    hessian.add(backend, &Vec::from_iter(concatenate![Axis(1), *rows, *errors].iter().copied())).unwrap();
+    let (cholesky, error_products) = hessian.finish(backend).unwrap().factor(GROUPING.group, Trust::TYPICAL).unwrap();
+    let sampled = Vec::from_iter(weights.outer_iter().map(|row| row.to_vec()));
+    let scales = scales::search(&sampled, &cholesky.pivots(), &Vec::from_iter(0..rows.ncols()), GROUPING.group);
     let gptq = Gptq {
         cholesky: &cholesky,
         error_products: &error_products,
@@ -49,6 +58,27 @@ fn quantize(weights: &Array2<f32>, rows: &Array2<f32>, errors: &Array2<f32>, sym
 
 fn loss(rows: &Array2<f32>, wanted: &Array2<f32>, found: &Array2<f32>) -> f32 {
     rows.dot(&(wanted - found).t()).pow2().sum()
+}
+
+#[test]
+fn every_way_of_summing_a_gram_matrix_is_near_f64s_whatever_the_columns_sizes() {
+    for (count, width, columns) in [(1, 32, 32), (259, 96, 64), (601, 1088, 1056)] {
+        let mut rows = activations(&mut Random::new(count as u64), count, width);
+        rows.column_mut(7).mapv_inplace(|number| 1e6 * number);
+        let exact = rows.mapv(f64::from).t().dot(&rows.mapv(f64::from));
+        let check = |add: &mut dyn FnMut(Gram)| {
+            let mut sums = vec![0.0; width * columns];
+            (0..2).for_each(|_| add(Gram { rows: flat(&rows), width, sums: &mut sums }));
+            for ((row, column), wanted) in exact.indexed_iter().filter(|((row, at), _)| at <= row && *at < columns) {
+                let limit = 1e-3 * (exact[[row, row]] * exact[[column, column]]).sqrt();
+                assert!((f64::from(sums[row * columns + column]) / 2.0 - wanted).abs() <= limit, "{row}, {column}");
+            }
+        };
+        for kernels in Kernels::available() {
+            check(&mut |gram| assert!(cpu(Some(kernels)).add_gram(gram)));
+        }
+        check(&mut |gram| add_as_matmul(&mut *cpu(None), gram).unwrap());
+    }
 }
 
 #[test]

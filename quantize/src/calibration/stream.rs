@@ -10,7 +10,7 @@ use pollster::block_on;
 
 use crate::job::Job;
 use crate::text::Corpus;
-use crate::workdir::Workdir;
+use crate::workdir::{PartialFile, Workdir};
 
 pub struct ResidualStream {
     file: File,
@@ -22,6 +22,12 @@ impl ResidualStream {
     pub fn open(workdir: &Workdir, name: &str, width: usize) -> Result<Self> {
         let path = workdir.state_path(name);
         Ok(Self { file: File::open(&path).map_err(|cause| Workdir::damaged(&path, cause))?, path, width })
+    }
+
+    /// Makes `file` the stream called `name`.
+    pub fn keep(workdir: &Workdir, file: PartialFile, name: &str, width: usize) -> Result<Self> {
+        workdir.keep_as_state(file, name)?;
+        Self::open(workdir, name, width)
     }
 
     pub fn read(&self, rows: &Range<usize>) -> Result<Vec<f32>> {
@@ -41,6 +47,9 @@ pub struct Streams {
 }
 
 impl Streams {
+    /// The input to the latest layer's experts.
+    pub const EXPERTS_NAME: &str = "experts";
+
     pub fn dense_name(layer: usize) -> String {
         format!("dense.{layer}")
     }
@@ -59,7 +68,7 @@ impl Streams {
 
     /// Removes a layer's inputs. A file that cannot be removed goes with the rest of the state at the end.
     pub fn discard(workdir: &Workdir, layer: usize) {
-        for name in [Self::dense_name(layer), Self::quantized_name(layer)] {
+        for name in [Self::dense_name(layer), Self::quantized_name(layer), Self::EXPERTS_NAME.into()] {
             fs::remove_file(workdir.state_path(&name)).ok();
         }
     }
@@ -75,7 +84,7 @@ impl Streams {
                 return Err(table.error(problem));
             }
             let row = block_on(table.read_floats(job.folder.source(), token..token + 1, recipe.inputs.clone()))?;
-            file.write(&row.to_f32())?;
+            file.write(&Vec::from_iter(row.to_f32().iter().map(|number| number * job.config().embedding_scale)))?;
         }
         workdir.keep_as_state(file, &Self::dense_name(0))
     }

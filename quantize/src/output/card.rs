@@ -11,7 +11,7 @@ use crate::checksum;
 use crate::job::Job;
 use crate::licence::{CARD, Licence};
 use crate::report::{Report, Version};
-use crate::settings::Scheme;
+use crate::settings::Layout;
 use crate::workdir::REPORT;
 
 #[derive(Serialize)]
@@ -46,7 +46,7 @@ pub fn content(job: &Job, report: &Report) -> Result<Option<String>> {
         base_model,
         base_model_relation: base_model.and(Some("quantized")),
         pipeline_tag: if job.config().vision.is_some() { "image-text-to-text" } else { "text-generation" },
-        tags: ["halfbyte", if matches!(job.settings.scheme, Scheme::Int8) { "compressed-tensors" } else { "awq" }],
+        tags: ["halfbyte", if job.layout() == Layout::AwqGemm { "awq" } else { "compressed-tensors" }],
     };
     let front_matter = serde_yaml_ng::to_string(&front_matter).map_err(|cause| Error::Request(cause.to_string()))?;
 

@@ -5,8 +5,9 @@ use halfbyte_core::checkpoint::{Tensor, read_documents};
 use pollster::block_on;
 use serde_json::{Map, Value, json};
 
+use super::tensors::SavedTensor;
 use crate::job::Job;
-use crate::settings::Scheme;
+use crate::settings::Layout;
 use crate::workdir::CONFIG;
 
 const USUAL_HEAD: &str = "lm_head";
@@ -17,9 +18,9 @@ pub fn quantized_config(job: &Job, dense_tensors: &[&Tensor]) -> Result<Value> {
     let document = documents.get(CONFIG).ok_or_else(|| documents.error("has lost its config.json"))?;
     let mut config = Value::Object(document.json()?);
     let dense = dense_modules(job, dense_tensors)?;
-    let quantization = match job.settings.scheme {
-        Scheme::Awq { group, .. } => awq(group, &dense),
-        Scheme::Int8 => int8(&dense),
+    let quantization = match (job.layout(), job.settings.scheme.group()) {
+        (Layout::AwqGemm, group) => awq(group, &dense),
+        (_, group) => compressed_tensors(group, &dense),
     };
     for pointer in ["", "/llm_config"] {
         let Some(fields) = config.pointer_mut(pointer).and_then(Value::as_object_mut) else { continue };
@@ -27,7 +28,8 @@ pub fn quantized_config(job: &Job, dense_tensors: &[&Tensor]) -> Result<Value> {
         if job.folder.checkpoint.config.tied && !job.config().tied {
             fields.insert("tie_word_embeddings".into(), false.into());
         }
-        if matches!(job.settings.scheme, Scheme::Awq { .. }) {
+        // AWQ's kernels elsewhere take f16, but Gemma's activations overflow it.
+        if job.layout() == Layout::AwqGemm && !job.config().has_post_norms {
             declare_f16(fields);
         }
     }
@@ -35,12 +37,17 @@ pub fn quantized_config(job: &Job, dense_tensors: &[&Tensor]) -> Result<Value> {
 }
 
 /// The linear modules that other runtimes must be told are not quantized.
-fn dense_modules<'a>(job: &Job, dense_tensors: &[&'a Tensor]) -> Result<Vec<&'a str>> {
+fn dense_modules(job: &Job, outside_layers: &[&Tensor]) -> Result<Vec<String>> {
+    let mut dense_tensors = outside_layers.to_vec();
+    for layer in 0..job.config().layers.len() {
+        let dense = SavedTensor::of_layer(job, layer)?.into_iter().filter(|tensor| !tensor.is_quantized);
+        dense_tensors.extend(dense.map(|tensor| tensor.origin));
+    }
     let embedding = &job.embedding()?.parts[0].name;
     let matrices = dense_tensors.iter().filter(|tensor| tensor.shape.len() == 2 && tensor.name != *embedding);
     let modules =
         matrices.filter_map(|tensor| tensor.name.strip_suffix(".weight")).filter(|&module| module != USUAL_HEAD);
-    Ok([USUAL_HEAD].into_iter().chain(modules).collect())
+    Ok([USUAL_HEAD].into_iter().chain(modules).map(String::from).collect())
 }
 
 /// Sets `torch_dtype`, and corrects the other spellings of it that the config has.
@@ -53,7 +60,7 @@ fn declare_f16(fields: &mut Map<String, Value>) {
     }
 }
 
-fn awq(group: Option<usize>, dense: &[&str]) -> Value {
+fn awq(group: Option<usize>, dense: &[String]) -> Value {
     json!({
         "quant_method": "awq",
         "version": "gemm",
@@ -64,8 +71,14 @@ fn awq(group: Option<usize>, dense: &[&str]) -> Value {
     })
 }
 
-fn int8(dense: &[&str]) -> Value {
-    let weights = json!({ "num_bits": 8, "type": "int", "symmetric": true, "strategy": "channel", "dynamic": false });
+/// int4 in groups, or else int8.
+fn compressed_tensors(group: Option<usize>, dense: &[String]) -> Value {
+    let mut weights = json!({ "num_bits": 8, "type": "int", "symmetric": true, "strategy": "channel", "dynamic": false });
+    if let Some(group) = group {
+        weights["num_bits"] = 4.into();
+        weights["strategy"] = "group".into();
+        weights["group_size"] = group.into();
+    }
     json!({
         "quant_method": "compressed-tensors",
         "format": "pack-quantized",

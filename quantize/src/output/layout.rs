@@ -6,16 +6,21 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use half::f16;
 use halfbyte_core::checkpoint::Tensor;
 use halfbyte_core::models::Blueprint;
 
+use super::tensors::SavedTensor;
 use crate::checksum::Checksums;
 use crate::job::Job;
 use crate::report::Version;
-use crate::settings::{Scheme, context};
+use crate::settings::{Layout, context};
 
 /// `huggingface_hub`'s default.
 const MAX_SHARD_BYTES: u64 = 5_000_000_000;
+
+/// compressed-tensors saves a matrix's shape as two i64.
+const SHAPE_BYTES: usize = 16;
 
 pub struct Shard {
     pub name: String,
@@ -85,22 +90,24 @@ fn file_name(index: usize, count: usize) -> String {
 }
 
 fn part_bytes(job: &Job, part: usize) -> u64 {
-    let is_layer = part < job.config().layers.len();
-    let tensors = match is_layer {
-        true => names_in_layer(job, part).iter().flat_map(|name| job.tensors.get(name)).collect(),
-        false => outside_layers(job),
+    let is_int8 = job.layout() == Layout::Int8;
+    let dense_bytes = |tensor: &Tensor| {
+        let width = if tensor.float().is_ok() && !is_int8 { size_of::<f16>() } else { tensor.dtype.bitsize() / 8 };
+        tensor.shape.iter().product::<usize>() * width
     };
-    let written_bytes = |tensor: &Tensor| {
-        let elements: usize = tensor.shape.iter().product();
-        let width = tensor.dtype.bitsize() / 8;
-        match (&job.settings.scheme, &tensor.shape[..]) {
+    if part == job.config().layers.len() {
+        return outside_layers(job).into_iter().map(dense_bytes).sum::<usize>() as u64;
+    }
+    let saved_bytes = |tensor: &SavedTensor| {
+        let &SavedTensor { outputs, inputs, origin, .. } = tensor;
+        let groups = outputs * inputs / job.settings.scheme.group().unwrap_or(inputs);
+        match job.layout() {
+            _ if !tensor.is_quantized => dense_bytes(origin),
             // Half a byte for each level and zero point, and an f16 for each scale.
-            (Scheme::Awq { group: Some(group), .. }, [_, _]) if is_layer => (elements + 5 * elements / group) / 2,
-            (Scheme::Awq { .. }, _) if tensor.float().is_ok() => 2 * elements,
-            // A row's levels and its scale, and the shape as two i64.
-            (Scheme::Int8, [outputs, inputs]) if is_layer => outputs * (inputs.next_multiple_of(4) + width) + 16,
-            _ => elements * width,
+            Layout::AwqGemm => (outputs * inputs + 5 * groups) / 2,
+            Layout::PackedInt4 => outputs * inputs / 2 + 2 * groups + SHAPE_BYTES,
+            Layout::Int8 => outputs * (inputs.next_multiple_of(4) + origin.dtype.bitsize() / 8) + SHAPE_BYTES,
         }
     };
-    tensors.into_iter().map(|tensor| written_bytes(tensor) as u64).sum()
+    SavedTensor::of_layer(job, part).iter().flatten().map(saved_bytes).sum::<usize>() as u64
 }

@@ -1,13 +1,14 @@
 //! The folder that is written: the shards and the text files.
 
-pub mod awq;
 pub mod card;
 mod config;
 pub mod documents;
+pub mod int4;
 pub mod int8;
 pub mod layout;
 pub mod merge;
 pub mod shard;
+mod tensors;
 
 use std::collections::BTreeMap;
 

@@ -6,7 +6,6 @@ use halfbyte_core::chat::{ChatRequest, Message, Prompter};
 use halfbyte_core::engine::{Event, Request, RequestId};
 use halfbyte_core::random::{Random, draw};
 use halfbyte_core::sampling::SamplingParams;
-use halfbyte_core::screen::MAX_SHORTLIST;
 use halfbyte_core::{Result, TokenId};
 use pollster::block_on;
 
@@ -17,8 +16,11 @@ use crate::settings::{Listener, Progress, STEP_ROWS, context};
 pub const BATCH: usize = 16;
 /// The tokens in each sequence. Longer ones would take more memory and time, and small models ramble in them.
 pub const SEQUENCE_TOKENS: usize = 256;
+/// With no truncation either, so that the text has the rare tokens that real text has.
+const TEMPERATURE: f32 = 1.1;
+const CHAT_PERIOD: u64 = 4;
 
-/// Generates `tokens` tokens. Every other sequence is a chat, both sides of it. The rest go on from a random token.
+/// Generates `tokens` tokens. Every fourth sequence is a chat, both sides of it. The rest go on from a random token.
 pub(super) fn generate(job: &Job, prompter: &Prompter, tokens: usize, listener: Listener) -> Result<Vec<TokenId>> {
     let config = job.config();
     let length = SEQUENCE_TOKENS.min(context(config));
@@ -43,12 +45,12 @@ pub(super) fn generate(job: &Job, prompter: &Prompter, tokens: usize, listener: 
         // Vocabularies list their common tokens first.
         let common_token = TokenId(random.below(vocabulary.div_ceil(4)) as u32);
         let prompt = match &chat_prefix {
-            Some(prefix) if index % 2 == 1 => prefix.clone(),
+            Some(prefix) if index % CHAT_PERIOD == 1 => prefix.clone(),
             _ => vec![common_token],
         };
         let sampling = SamplingParams {
-            temperature: 1.0,
-            top_k: MAX_SHORTLIST,
+            temperature: TEMPERATURE,
+            top_k: 0,
             seed: draw(job.settings.seed, index),
             ..SamplingParams::default()
         };
