@@ -3,8 +3,11 @@
 //! Two residual streams pass through the layers side by side: the dense model's, and that of the layers quantized so
 //! far. Each layer is calibrated on the second, written, and then run from its file to give the next layer's input.
 
+use std::ops::Range;
+
 use halfbyte::internal::{Files, Folder, open_backend};
-use halfbyte_core::{Result, models};
+use halfbyte_core::Result;
+use halfbyte_core::graph::Graph;
 
 use crate::calibration::{Layer, ResidualStream, Runner, Streams, Windows, total_rows};
 use crate::checksum::Checksums;
@@ -21,8 +24,8 @@ const CORPUS: &str = "tokens.json";
 /// Each finished layer's error. Saving this file is what finishes a layer.
 const ERRORS: &str = "layers.json";
 
-/// Passes of a layer over the held-out windows: dense, quantized, and one for its error.
-const HELD_OUT_PASSES: usize = 3;
+/// Passes of a layer over each window: dense, quantized, and one for its last Hessian or, if held out, for its error.
+const PASSES: usize = 3;
 
 /// Writes the model in `folder` as `settings` say, or goes on from where the same call was stopped, or mends what it
 /// left.
@@ -96,23 +99,16 @@ fn convert_layers(
     } else {
         runner.notice(&format!("resuming after layer {} of {layers}", errors.len()));
     }
-    let rows_in = |layers: &[models::Layer]| {
-        let calibration_rows = layers.iter().map(calibration_passes).sum::<usize>() * total_rows(&windows.calibration);
-        calibration_rows + layers.len() * HELD_OUT_PASSES * total_rows(&windows.held_out)
-    };
-    runner.begin_task("layers", rows_in(&job.config().layers[..errors.len()]), rows_in(&job.config().layers));
+    let rows_per_layer = PASSES * total_rows(&windows.all());
+    runner.begin_task("layers", errors.len() * rows_per_layer, layers * rows_per_layer);
     for index in errors.len()..layers {
         errors.push(convert_layer(job, index, workdir, runner, windows, written)?);
         workdir.save_state(CHECKSUMS, written)?;
         workdir.save_state(ERRORS, errors)?;
         Streams::discard(workdir, index);
     }
+    Streams::remove_spares(workdir);
     Ok(())
-}
-
-/// Passes of a layer over the calibration windows: dense, quantized, and one for each kind of down projection.
-fn calibration_passes(layer: &models::Layer) -> usize {
-    3 + usize::from(layer.experts().is_some_and(|experts| experts.shared.is_some()))
 }
 
 /// A layer that is already `written` is only run.
@@ -125,7 +121,6 @@ fn convert_layer(
     written: &mut Checksums,
 ) -> Result<f64> {
     let config = job.config();
-    let all_windows = windows.all();
     let inputs = Streams::open(workdir, index, config.hidden)?;
 
     let dense = Layer::new(config, index, job.folder.source(), &job.tensors)?;
@@ -133,20 +128,27 @@ fn convert_layer(
     let is_due = !written.contains_key(&name);
     let mut quantizer = if is_due { awq::LayerQuantizer::new(job, &dense)? } else { None };
     let calibration_rows = total_rows(&windows.calibration);
-    let mut file = workdir.create_partial()?;
     dense.load(runner)?;
-    dense.forward(runner, &inputs.dense, &all_windows, &mut file, |backend, activations| match &mut quantizer {
-        Some(quantizer) if activations.rows.start < calibration_rows => quantizer.observe(backend, activations),
-        _ => Ok(()),
+    let graph = dense.graph(&[dense.out().input, dense.residual()], &[dense.residual()]);
+    let target = ResidualStream::write(workdir, &Streams::dense_name(index + 1), config.hidden, |send| {
+        runner.run_windows(&graph, &inputs.dense, &windows.all(), |backend, rows, input, [mixed, middle, output]| {
+            if let Some(quantizer) = quantizer.as_mut().filter(|_| rows.start < calibration_rows) {
+                quantizer.observe(backend, [input, mixed, middle])?;
+            }
+            send(output)
+        })
     })?;
-    let target = ResidualStream::keep(workdir, file, &Streams::dense_name(index + 1), config.hidden)?;
+    let mut middle = None;
     if is_due {
-        let samples = awq::Samples { input: &inputs.quantized, target: &target, windows: &windows.calibration, workdir };
-        let weights = quantizer.map(|quantizer| quantizer.finish(runner, &samples)).transpose()?;
+        let samples =
+            awq::Samples { input: &inputs.quantized, target: &target, windows: &windows.calibration, workdir };
+        let rounded = quantizer.map(|quantizer| quantizer.finish(runner, &samples)).transpose()?;
         let mut part = workdir.create_partial()?;
-        match weights {
-            Some(weights) => output::int4::write(job, index, &weights, &mut part)?,
-            None => output::int8::write(job, index, &mut part)?,
+        if let Some((weights, between_blocks)) = rounded {
+            output::int4::write(job, index, &weights, &mut part)?;
+            middle = between_blocks;
+        } else {
+            output::int8::write(job, index, &mut part)?;
         }
         workdir.publish(part, &name)?;
         written.insert(name.clone(), workdir.checksum(&name)?);
@@ -155,10 +157,19 @@ fn convert_layer(
 
     let files = Files::new(workdir.folder());
     let quantized = Layer::new(&job.saved_config, index, &files, &output::shard::read(&files, &name)?)?;
-    let mut file = workdir.create_partial()?;
     quantized.load(runner)?;
-    quantized.forward(runner, &inputs.quantized, &all_windows, &mut file, |_, _| Ok(()))?;
-    workdir.keep_as_state(file, &Streams::quantized_name(index + 1))?;
+    let result = [quantized.residual()];
+    let whole = quantized.graph(&[], &result);
+    ResidualStream::write(workdir, &Streams::quantized_name(index + 1), config.hidden, |send| {
+        let mut run = |graph: &Graph, input: &ResidualStream, windows: &[Range<usize>]| {
+            runner.run_windows(graph, input, windows, |_, _, _, [output]| send(output))
+        };
+        match &middle {
+            Some(middle) => run(&quantized.mlp_graph(&result), middle, &windows.calibration)?,
+            None => run(&whole, &inputs.quantized, &windows.calibration)?,
+        }
+        run(&whole, &inputs.quantized, &windows.held_out)
+    })?;
     let error = quality::layer_error(&quantized, runner, &inputs.dense, &target, &windows.held_out)?;
     quantized.release(runner);
     Ok(error)

@@ -59,7 +59,17 @@ impl<'a> Job<'a> {
             .map_err(|cause| Error::Backend(format!("cannot start {count} threads: {cause}; lower --threads")))?;
         let settings = Settings { scheme: settings.scheme.resolve(&config, listener)?, ..settings };
         let saved_config = config.clone().with_experts_apart();
-        Ok(Self { folder, config, saved_config, tensors, blueprint, settings, licence, version: Version::LATEST, threads })
+        Ok(Self {
+            folder,
+            config,
+            saved_config,
+            tensors,
+            blueprint,
+            settings,
+            licence,
+            version: Version::LATEST,
+            threads,
+        })
     }
 
     pub fn config(&self) -> &Config {

@@ -14,7 +14,7 @@ use crate::calibration::{Block, Layer};
 use crate::job::Job;
 use crate::output::layout::largest_part_bytes;
 use crate::quality::HEAD_SLICE;
-use crate::settings::{Layout, Listener, Progress, STEP_ROWS, Scheme};
+use crate::settings::{Listener, Progress, STEP_ROWS, Scheme};
 use crate::text::{self, HELD_OUT_LENGTH, HELD_OUT_WINDOWS, generated};
 use crate::text_source::TextSource;
 
@@ -23,8 +23,8 @@ const FIXED_BYTES: u64 = 80 << 20;
 const GPU_DRIVER_BYTES: u64 = 1 << 30;
 /// A tokenizer's tables, for each byte of its files.
 const TOKENIZER_GROWTH: u64 = 12;
-/// The inputs and outputs of one layer, in the dense model and in the quantized one. Experts' input is one more.
-const STREAMS_ON_DISK: u64 = 4;
+/// The inputs and outputs of one layer, in the dense model and in the quantized one, and the latter's middle.
+const STREAMS_ON_DISK: u64 = 5;
 /// A row's place in an expert's list, which may have room for twice as many.
 const ROUTE_BYTES: u64 = 40;
 const F32: u64 = size_of::<f32>() as u64;
@@ -62,8 +62,7 @@ pub fn check(job: &Job, backend: &dyn Backend, listener: Listener) -> Result<()>
     }
     let rows = calibration.map_or(HELD_OUT_WINDOWS * HELD_OUT_LENGTH, text::needed_tokens);
     let memory = readable_bytes(converting.max(generating));
-    let streams = STREAMS_ON_DISK + u64::from(job.layout() == Layout::PackedInt4);
-    let disk = readable_bytes(streams * (rows * hidden) as u64 * F32 + largest_part_bytes(job));
+    let disk = readable_bytes(STREAMS_ON_DISK * (rows * hidden) as u64 * F32 + largest_part_bytes(job));
     listener(Progress::Notice(&format!("this takes at most {memory} of memory, and {disk} of disk beside the result")));
     Ok(())
 }
@@ -103,7 +102,8 @@ fn layer_bytes(job: &Job, index: usize, backend: &dyn Backend) -> Result<u64> {
     // At most 5 bits a weight, in three copies: the quantizer's, the backend's, and the one that is read back.
     let quantized = 3 * specs.iter().map(|spec| (spec.outputs * spec.inputs) as u64 * 5 / 8).sum::<u64>();
     let widest = specs.iter().map(|spec| spec.inputs).max().unwrap_or(0);
-    let chunks = (((job.threads.current_num_threads() + 1) * 4 * CHUNK_OUTPUTS).max(SAMPLED_OUTPUTS) * widest) as u64 * F32;
+    let chunks =
+        (((job.threads.current_num_threads() + 1) * 4 * CHUNK_OUTPUTS).max(SAMPLED_OUTPUTS) * widest) as u64 * F32;
     let Some(calibration) = calibration else { return Ok(running + dense + quantized + chunks) };
 
     let mixed = spec(layer.out().weight).inputs;

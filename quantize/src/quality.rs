@@ -17,6 +17,8 @@ use crate::text::Corpus;
 
 /// Tokens of the vocabulary that are scored at a time. A whole head can be larger than any layer.
 pub const HEAD_SLICE: usize = 4096;
+/// The final norm's gains, and a slice of the head.
+const HEAD_WEIGHTS: [WeightId; 2] = [WeightId(0), WeightId(1)];
 const WORST_LAYERS: usize = 3;
 
 /// The mean relative error of `layer`'s output rows, given the dense model's input.
@@ -29,7 +31,7 @@ pub fn layer_error(
 ) -> Result<f64> {
     let width = dense_input.width;
     let mut total = 0.0;
-    runner.run_windows(&layer.graph(true, &[layer.residual()]), dense_input, windows, |_, rows, _, [output]| {
+    runner.run_windows(&layer.graph(&[], &[layer.residual()]), dense_input, windows, |_, rows, _, [output]| {
         let target = dense_output.read(&rows)?;
         let errors = output.chunks(width).zip(target.chunks(width)).map(|(output, target)| row_error(output, target));
         // A row of zeros has no relative error.
@@ -104,6 +106,7 @@ fn score_positions(
                 position.add(first_token, dense, quantized);
             }
         }
+        HEAD_WEIGHTS.into_iter().for_each(|id| runner.backend().release_weight(id));
     }
     Ok(positions)
 }
@@ -135,10 +138,10 @@ fn load_head(job: &Job, runner: &mut Runner, tokens: Range<usize>) -> Result<Gra
     let mut graph = Graph::default();
     let input = graph.value(Rows::Tokens, head.stored_inputs);
     let output = graph.value(Rows::Tokens, tokens.len());
-    let norm = Some(Norm { gains: WeightId(0), ..sample.norm });
+    let norm = Some(Norm { gains: HEAD_WEIGHTS[0], ..sample.norm });
     graph.ops = vec![
         Op::Feed { port: 0, output: input },
-        Op::Linear(Linear { norm, ..Linear::new(input, WeightId(1), output) }),
+        Op::Linear(Linear { norm, ..Linear::new(input, HEAD_WEIGHTS[1], output) }),
         Op::Tap(output),
     ];
     Ok(graph)

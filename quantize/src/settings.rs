@@ -110,7 +110,9 @@ impl Scheme {
         *group = Some(choose_group_size(*group, config, listener)?);
         if layout == Layout::PackedInt4 {
             *symmetric = true;
-            listener(Progress::Notice("experts are saved as compressed-tensors, in symmetric groups, for transformers"));
+            listener(Progress::Notice(
+                "experts are saved as compressed-tensors, in symmetric groups, for transformers",
+            ));
         }
 
         let context = context(config);
@@ -137,7 +139,8 @@ fn choose_group_size(asked: Option<usize>, config: &Config, listener: Listener) 
     let largest = match GROUP_SIZES.into_iter().find(|&group| indivisible_width(group).is_none()) {
         Some(largest) if kv_fills_words => largest,
         _ => {
-            let problem = format!("no AWQ group size divides the model's widths {:?}; use --w-bits 8", Vec::from_iter(&widths));
+            let problem =
+                format!("no AWQ group size divides the model's widths {:?}; use --w-bits 8", Vec::from_iter(&widths));
             return Err(Error::Request(problem));
         }
     };

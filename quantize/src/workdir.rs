@@ -26,6 +26,7 @@ const VERSION: &str = "version.json";
 const PARTIAL: &str = "draft";
 /// What systems put in an empty folder by themselves.
 const CLUTTER: [&str; 4] = [".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"];
+const SAVE_BYTES: usize = 4 << 20;
 const TOO_NEW: &str = "was written by a newer halfbyte, in a format that this one does not know";
 
 pub enum Opened {
@@ -129,8 +130,22 @@ impl Workdir {
 
     /// Starts a file. Only one may be open at a time, because all have the same temporary name.
     pub fn create_partial(&self) -> Result<PartialFile> {
-        let file = File::create(self.state_path(PARTIAL)).map_err(|cause| unwritable(&self.folder, cause))?;
-        Ok(PartialFile { writer: BufWriter::with_capacity(1 << 20, file), folder: self.folder.clone() })
+        self.partial(File::create(self.state_path(PARTIAL)))
+    }
+
+    /// The same, over the bytes of the first of some `spares` in the state that exists. That saves allocating them again.
+    pub fn create_partial_over(&self, spares: &[&str]) -> Result<PartialFile> {
+        let path = self.state_path(PARTIAL);
+        if !spares.iter().any(|spare| fs::rename(self.state_path(spare), &path).is_ok()) {
+            return self.create_partial();
+        }
+        // The new name must reach the disk before any new byte does.
+        self.partial(File::options().write(true).open(path).and_then(|file| file.sync_all().map(|()| file)))
+    }
+
+    fn partial(&self, opened: io::Result<File>) -> Result<PartialFile> {
+        let file = opened.map_err(|cause| unwritable(&self.folder, cause))?;
+        Ok(PartialFile { writer: BufWriter::with_capacity(1 << 20, file), folder: self.folder.clone(), unsaved: 0 })
     }
 
     /// Makes `file` part of the model.
@@ -143,8 +158,18 @@ impl Workdir {
         self.commit(file, &self.state_path(name))
     }
 
+    /// Gives `file` a name in the state, without waiting for the disk.
+    pub fn keep_as_scratch(&self, mut file: PartialFile, name: &str) -> Result<()> {
+        let flushed = file.writer.flush();
+        self.rename(file, flushed, &self.state_path(name))
+    }
+
     fn commit(&self, mut file: PartialFile, path: &Path) -> Result<()> {
         let flushed = file.writer.flush().and_then(|()| file.writer.get_ref().sync_all());
+        self.rename(file, flushed, path)
+    }
+
+    fn rename(&self, file: PartialFile, flushed: io::Result<()>, path: &Path) -> Result<()> {
         drop(file);
         flushed
             .and_then(|()| fs::rename(self.state_path(PARTIAL), path))
@@ -225,11 +250,23 @@ impl Workdir {
 pub struct PartialFile {
     writer: BufWriter<File>,
     folder: PathBuf,
+    /// The bytes that were written since the last were saved.
+    unsaved: usize,
 }
 
 impl PartialFile {
     pub fn write<T: bytemuck::Pod>(&mut self, items: &[T]) -> Result<()> {
+        self.unsaved += size_of_val(items);
         self.writer.write_all(bytemuck::cast_slice(items)).map_err(|cause| unwritable(&self.folder, cause))
+    }
+
+    /// Saves to the disk now and then, so that little is left to wait for at the end.
+    pub fn save_if_due(&mut self) -> Result<()> {
+        if self.unsaved < SAVE_BYTES {
+            return Ok(());
+        }
+        self.unsaved = 0;
+        self.writer.get_ref().sync_data().map_err(|cause| unwritable(&self.folder, cause))
     }
 
     /// Adds a hole, which takes no room on most file systems until it is written to.

@@ -14,6 +14,7 @@ pub mod full_attention;
 #[cfg(not(target_arch = "wasm32"))]
 pub mod gram;
 pub mod heads;
+pub mod lanes;
 pub mod lora;
 pub mod map;
 pub mod math;

@@ -16,6 +16,7 @@ use super::activations::{GRAIN_NUMBERS, grown};
 use super::dense::Dense;
 use super::math::{load_some, sum_of_squares};
 use super::matmul::{Columns, Epilogue, Grouped, Matmul, Turn, matmul};
+use super::prefetch::Prefetcher;
 use crate::isa::{Isa, MAX_LANES};
 use crate::memory::Buffer;
 use crate::pool::{Disjoint, Pool};
@@ -141,25 +142,26 @@ struct Operands<'a> {
 }
 
 impl<I: Isa> Matmul<I> for Operands<'_> {
-    const TILE_ROWS: usize = if I::LANES == MAX_LANES { 6 } else { 5 };
+    const TILE_ROWS: usize = if I::LANES == MAX_LANES { 8 } else { 5 };
 
     fn spec(&self) -> &WeightSpec {
         &self.weights.spec
     }
 
     #[inline(always)]
-    fn tile<const R: usize>(&self, isa: I, panel: usize, first_row: usize, _turn: Turn) -> [[I::Floats; 2]; R] {
+    fn tile<const R: usize>(&self, isa: I, panel: usize, first_row: usize, turn: Turn) -> [[I::Floats; 2]; R] {
         let width = 2 * I::LANES;
         let row_words = words_of(self.weights.spec.inputs);
         let k_blocks = self.weights.spec.inputs.div_ceil(K_BLOCK);
         let panel_bytes = row_words * width * size_of::<i32>();
         let words: &[i32] = bytemuck::cast_slice(&self.weights.words[panel * panel_bytes..][..panel_bytes]);
         let input_scales = &self.rows.scales[first_row * k_blocks..][..R * k_blocks];
+        let mut prefetcher = Prefetcher::new(words.as_ptr().cast(), panel_bytes, turn);
 
         let mut acc = [[isa.splat(0.0); 2]; R];
         for (k_block, words) in words.chunks(K_BLOCK_WORDS * width).enumerate() {
             let inputs = &self.rows.words[first_row * row_words + k_block * K_BLOCK_WORDS..];
-            let dots = dot_words::<I, SHORTS, R>(isa, words, inputs, [row_words, 1]);
+            let dots = dot_words_ahead::<I, SHORTS, R>(isa, words, inputs, [row_words, 1], Some(&mut prefetcher));
             for half in 0..2 {
                 let scales =
                     load_some(isa, &self.weights.scales[(panel * k_blocks + k_block) * width + half * I::LANES..]);
@@ -180,12 +182,26 @@ pub fn dot_words<I: Isa, const N: usize, const R: usize>(
     isa: I,
     panel: &[i32],
     rows: &[i32],
+    strides: [usize; 2],
+) -> [[I::Ints; 2]; R] {
+    dot_words_ahead::<I, N, R>(isa, panel, rows, strides, None)
+}
+
+#[inline(always)]
+fn dot_words_ahead<I: Isa, const N: usize, const R: usize>(
+    isa: I,
+    panel: &[i32],
+    rows: &[i32],
     [row_stride, word_stride]: [usize; 2],
+    mut prefetcher: Option<&mut Prefetcher>,
 ) -> [[I::Ints; 2]; R] {
     let count = panel.len() / (2 * I::LANES);
     assert!(count > 0 && (R - 1) * row_stride + (count - 1) * word_stride < rows.len());
     let mut dots = [[isa.splat_int(0); 2]; R];
     for word in 0..count {
+        if let Some(prefetcher) = &mut prefetcher {
+            prefetcher.advance(isa, 2 * I::LANES * size_of::<i32>());
+        }
         // SAFETY: the panel has `count` pairs of vectors, and the assertion covers the last row's last word.
         unsafe {
             let left = isa.load_ints(panel.as_ptr().add(2 * word * I::LANES));

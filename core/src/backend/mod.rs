@@ -107,7 +107,7 @@ pub trait Executor {
 /// The seconds of each launch, by kernel and shape.
 pub type Profile = std::collections::BTreeMap<String, Vec<f64>>;
 
-/// Some rows, and the sums of their outer products. Operands may be rounded to 16 bits.
+/// Some rows, and the sums of their outer products. Operands may be rounded to as few as 8 bits, with a scale for each column.
 pub struct Gram<'a> {
     /// `[row][width]`.
     pub rows: &'a [f32],

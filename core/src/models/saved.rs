@@ -114,7 +114,8 @@ impl Saved {
         for (index, layer) in layers.iter_mut().enumerate() {
             let Mlp::Experts(experts) = &mut layer.mlp else { continue };
             let layer = names.layer(index);
-            if matches!(Storage::RESTACKED, Storage::Stacked { gate_up, .. } if tensors.has(&format!("{layer}{gate_up}"))) {
+            if matches!(Storage::RESTACKED, Storage::Stacked { gate_up, .. } if tensors.has(&format!("{layer}{gate_up}")))
+            {
                 experts.storage = Storage::RESTACKED;
             } else if tensors.starting_with(&experts.module(&layer, 0)).next().is_some() {
                 experts.storage = Storage::Apart;

@@ -83,7 +83,8 @@ impl<'a> Routes<'a> {
                 hessian.add(backend, &results)
             })?;
             let down = [(&downs, expert * hidden..(expert + 1) * hidden)];
-            let scales = rounder.calibrated(&down, hessian.finish(backend)?, &Vec::from_iter(0..channels), quantized)?;
+            let scales =
+                rounder.calibrated(&down, hessian.finish(backend)?, &Vec::from_iter(0..channels), quantized)?;
             quantized.divide_outputs(gate_up, first_up, &scales);
         }
         Ok(())

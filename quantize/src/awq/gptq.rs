@@ -15,7 +15,9 @@ use ndarray::{Array2, Axis, s};
 
 use super::cholesky::Cholesky;
 
-const LANES: usize = 64;
+const LANES: usize = 32;
+/// The positions whose compensation stays in registers.
+const BLOCK: usize = 4;
 const MAX_LEVEL: f32 = 15.0;
 /// A grid spans the group's range less 0, 1, 2… times this share of it.
 const CLIP_STEP: f32 = 0.015;
@@ -90,7 +92,7 @@ impl Gptq<'_> {
         let Cholesky { order, norms, lower, .. } = self.cholesky;
         let zeroed = vec![[0.0; LANES]; positions.len()];
         Group {
-            upper: lower.slice(s![positions.clone(), positions.clone()]).t().iter().copied().collect(),
+            lower: lower.slice(s![positions.clone(), positions.clone()]).iter().copied().collect(),
             norms: order[positions].iter().map(|&input| norms[input] / self.awq_scales[input]).collect(),
             weights: zeroed.clone(),
             compensation: zeroed.clone(),
@@ -109,8 +111,8 @@ struct Grid {
 
 /// One group of [`LANES`] outputs, by position within the group.
 struct Group {
-    /// The group's block of `L`, transposed.
-    upper: Vec<f32>,
+    /// The group's block of `L`.
+    lower: Vec<f32>,
     /// The activations' norms, after AWQ's scales.
     norms: Vec<f32>,
     weights: Vec<Lanes>,
@@ -170,31 +172,42 @@ fn round_on_grid(group: &mut Group, grid: Option<&Grid>) -> Lanes {
     let size = group.norms.len();
     let inverse_steps = grid.map_or([1.0; LANES], |grid| grid.steps.map(f32::recip));
     let mut losses = [0.0; LANES];
-    for position in (0..size).rev() {
-        let from_diagonal = &group.upper[position * size..][position..size];
-        let mut compensation = group.compensation[position];
-        for (coefficient, errors) in from_diagonal[1..].iter().zip(&group.errors[position + 1..]) {
-            for lane in 0..LANES {
-                compensation[lane] += coefficient * errors[lane];
-            }
+    for first in (0..size).step_by(BLOCK).rev() {
+        let coefficients = |later: usize| &group.lower[later * size + first..][..BLOCK];
+        // The errors after a block are loaded once for all of its positions.
+        let mut compensation: [Lanes; BLOCK] = from_fn(|position| group.compensation[first + position]);
+        for later in first + BLOCK..size {
+            add_error(&mut compensation, coefficients(later), &group.errors[later]);
         }
-        let norm = group.norms[position];
-        let pivot = norm * from_diagonal[0];
-        let weights = &group.weights[position];
-        let levels = &mut group.levels[position];
-        let errors = &mut group.errors[position];
-        for lane in 0..LANES {
-            let ideal = weights[lane] + compensation[lane] * pivot.recip();
-            let mut level = ideal;
+        for index in (0..BLOCK).rev() {
+            let position = first + index;
+            let norm = group.norms[position];
+            let pivot = norm * coefficients(position)[index];
+            let inverse_pivot = pivot.recip();
+            let weights = group.weights[position];
+            let ideal: Lanes = from_fn(|lane| weights[lane] + compensation[index][lane] * inverse_pivot);
+            let mut levels = ideal;
             let mut dequantized = ideal;
             if let Some(Grid { steps, zeros }) = grid {
-                level = (ideal * inverse_steps[lane] + zeros[lane]).clamp(0.0, MAX_LEVEL).round_ties_even();
-                dequantized = (level - zeros[lane]) * steps[lane];
+                for lane in 0..LANES {
+                    let level = ideal[lane] * inverse_steps[lane] + zeros[lane];
+                    levels[lane] = level.clamp(0.0, MAX_LEVEL).round_ties_even();
+                    dequantized[lane] = (levels[lane] - zeros[lane]) * steps[lane];
+                }
             }
-            levels[lane] = level;
-            errors[lane] = (weights[lane] - dequantized) * norm;
-            losses[lane] += ((ideal - dequantized) * pivot).powi(2);
+            let errors = from_fn(|lane| (weights[lane] - dequantized[lane]) * norm);
+            losses = from_fn(|lane| losses[lane] + ((ideal[lane] - dequantized[lane]) * pivot).powi(2));
+            add_error(&mut compensation[..index], coefficients(position), &errors);
+            group.levels[position] = levels;
+            group.errors[position] = errors;
         }
     }
     losses
+}
+
+#[inline(always)]
+fn add_error(compensation: &mut [Lanes], coefficients: &[f32], errors: &Lanes) {
+    for (compensation, coefficient) in compensation.iter_mut().zip(coefficients) {
+        *compensation = from_fn(|lane| compensation[lane] + coefficient * errors[lane]);
+    }
 }

@@ -7,15 +7,15 @@ use std::ops::Range;
 
 use halfbyte_core::Result;
 use halfbyte_core::backend::Backend;
-use halfbyte_core::graph::{Experts, Linear, Op};
-use halfbyte_core::weights::{Bits, Grouping, WeightId};
+use halfbyte_core::graph::{Linear, Op};
+use halfbyte_core::weights::{Bits, Grouping, WeightId, WeightSpec};
 
 use super::dense::DenseMatrix;
 use super::experts::Routes;
 use super::hessian::{Hessian, Trust};
 use super::rounder::Rounder;
 use super::weights::QuantizedLayer;
-use crate::calibration::{Activations, Block, Layer, ResidualStream, Runner, Streams, inverse_rms, normalize};
+use crate::calibration::{Block, Layer, ResidualStream, Runner, Streams, inverse_rms, normalize};
 use crate::job::Job;
 use crate::settings::Scheme;
 use crate::text_source::TextSource;
@@ -46,43 +46,45 @@ impl<'a> LayerQuantizer<'a> {
         let Scheme::Awq { group: Some(group), symmetric, .. } = job.settings.scheme else { return Ok(None) };
         let is_own_text = job.settings.scheme.calibration().is_some_and(|it| it.source == TextSource::Model);
         let trust = if is_own_text { Trust::STAND_IN } else { Trust::TYPICAL };
-        let rounder = Rounder { threads: &job.threads, grouping: Grouping { bits: Bits::Four, group }, symmetric, trust };
+        let rounder =
+            Rounder { threads: &job.threads, grouping: Grouping { bits: Bits::Four, group }, symmetric, trust };
         Ok(Some(Self { layer, rounder, quantized: QuantizedLayer::new(layer)?, hessians: Vec::new() }))
     }
 
-    /// Takes in some calibration rows of the dense model.
-    pub fn observe(&mut self, backend: &mut dyn Backend, activations: Activations) -> Result<()> {
-        let Activations { rows, mut input, mixed, mut middle } = activations;
+    /// Takes in some calibration rows of the dense model: the layer's input, the out projection's, and the MLP's.
+    pub fn observe(&mut self, backend: &mut dyn Backend, activations: [Vec<f32>; 3]) -> Result<()> {
+        let [mut input, mixed, mut middle] = activations;
         for (block, residual) in [(&self.layer.mixer, &mut input), (&self.layer.mlp, &mut middle)] {
             normalize(residual, &self.quantized.floats[&block.norm().gains], block.norm().epsilon);
         }
         let inputs = [input, mixed, middle];
         if self.hessians.is_empty() {
-            self.hessians.extend(inputs.iter().map(|numbers| Hessian::new(numbers.len() / rows.len(), 0)));
+            let WeightSpec { inputs: mixed, outputs: hidden, .. } = self.layer.plan.spec(self.layer.out().weight);
+            self.hessians.extend([hidden, mixed, hidden].map(|width| Hessian::new(width, 0)));
         }
         self.hessians.iter_mut().zip(&inputs).try_for_each(|(hessian, numbers)| hessian.add(backend, numbers))
     }
 
-    /// The layer must be loaded. Some of its weights in the backend are replaced on the way.
-    pub fn finish(mut self, runner: &mut Runner, samples: &Samples) -> Result<QuantizedLayer> {
+    /// The layer must be loaded. Some of its weights in the backend are replaced on the way. Also returns the
+    /// quantized stream between the blocks, for the calibration windows, so that the mixer need not run again.
+    pub fn finish(
+        mut self,
+        runner: &mut Runner,
+        samples: &Samples,
+    ) -> Result<(QuantizedLayer, Option<ResidualStream>)> {
         let layer = self.layer;
         let Ok([mixer_input, mixed, mlp_input]) = <[_; 3]>::try_from(std::mem::take(&mut self.hessians)) else {
             for (id, _) in layer.recipes().filter(|&(id, _)| layer.quantizes(id)) {
                 self.rounder.to_nearest(&DenseMatrix::read(layer, id)?, &mut self.quantized);
             }
-            return Ok(self.quantized);
+            return Ok((self.quantized, None));
         };
         self.quantize_readers(runner, &layer.mixer, mixer_input)?;
         self.quantize_out(runner, mixed)?;
         self.quantize_readers(runner, &layer.mlp, mlp_input)?;
         self.quantized.upload(layer, runner.backend())?;
-        if let Some(experts) = layer.experts() {
-            self.quantize_expert_downs(runner, samples, experts)?;
-        }
-        if let Some(down) = &layer.mlp.writer {
-            self.quantize_down(runner, samples, down)?;
-        }
-        Ok(self.quantized)
+        let middle = self.quantize_downs(runner, samples)?;
+        Ok((self.quantized, Some(middle)))
     }
 
     /// All experts share their input's Hessian, so it does not matter which of them the text reached.
@@ -124,47 +126,45 @@ impl<'a> LayerQuantizer<'a> {
         Ok(())
     }
 
-    /// A down projection that writes the residual stream does so last, and so corrects the error that has built up there.
-    fn quantize_down(&mut self, runner: &mut Runner, samples: &Samples, down: &Linear) -> Result<()> {
+    /// Takes the quantized stream through all that is rounded, and returns it as it is between the blocks.
+    fn quantize_downs(&mut self, runner: &mut Runner, samples: &Samples) -> Result<ResidualStream> {
         let layer = self.layer;
-        let inputs = layer.plan.spec(down.weight).inputs;
         let hidden = samples.input.width;
-        let error_width = if down.residual { hidden } else { 0 };
-        let mut hessian = Hessian::new(inputs, error_width);
-        let mut weighted = Vec::new();
-        let graph = layer.graph(false, &[down.input, layer.residual()]);
-        runner.run_windows(&graph, samples.input, samples.windows, |backend, rows, _, [mlp_hidden, residual]| {
-            let target = samples.target.read(&rows)?;
-            let each_row = mlp_hidden.chunks(inputs).zip(residual.chunks(hidden)).zip(target.chunks(hidden));
-            weighted.clear();
-            for ((mlp_hidden, residual), target) in each_row {
-                // Later layers see a row through a norm, so its error counts relative to its size.
-                let row_weight = inverse_rms(target, 1e-6);
-                weighted.extend(mlp_hidden.iter().map(|activation| activation * row_weight));
-                let errors = target[..error_width].iter().zip(residual);
-                weighted.extend(errors.map(|(target, residual)| (target - residual) * row_weight));
-            }
-            hessian.add(backend, &weighted)
+        let residual = layer.residual();
+        let mut down = layer.mlp.writer.as_ref().map(|linear| Down::new(layer, linear));
+        let mut routes = layer.experts().map(Routes::new);
+        // A tap that has no use repeats the residual stream.
+        let mlp_hidden = layer.mlp.writer.as_ref().map_or(residual, |down| down.input);
+        let last = layer.experts().map_or(residual, |experts| experts.router_logits);
+        let mut graph = layer.graph(&[residual], &[mlp_hidden, last]);
+        graph.ops.retain(|op| !matches!(op, Op::Experts(_)));
+        let middle = ResidualStream::write(samples.workdir, Streams::MIDDLE, hidden, |send| {
+            runner.run_windows(
+                &graph,
+                samples.input,
+                samples.windows,
+                |backend, rows, _, [middle, mlp_hidden, last]| {
+                    if let Some(routes) = &mut routes {
+                        let each_row = middle.chunks(hidden).zip(last.chunks(last.len() / rows.len()));
+                        each_row.for_each(|(middle, router_logits)| routes.add(middle, router_logits));
+                    }
+                    if let Some(down) = &mut down {
+                        down.add(backend, &mlp_hidden, &last, &samples.target.read(&rows)?)?;
+                    }
+                    send(middle)
+                },
+            )
         })?;
-        let scales = self.quantize(runner, &[down.weight], hessian, &Vec::from_iter(0..inputs))?;
-        self.quantized.divide_last_outputs(layer.maker_of(down.input).expect("a matmul makes its input"), &scales);
-        Ok(())
-    }
 
-    /// The experts' input goes to the disk, so that they can be fitted one at a time.
-    fn quantize_expert_downs(&mut self, runner: &mut Runner, samples: &Samples, experts: &Experts) -> Result<()> {
-        let layer = self.layer;
-        let hidden = samples.input.width;
-        let graph = layer.graph(false, &[experts.input, experts.router_logits]);
-        let mut routes = Routes::new(experts);
-        let mut file = samples.workdir.create_partial()?;
-        runner.run_windows(&graph, samples.input, samples.windows, |_, rows, _, [residual, logits]| {
-            let each_row = residual.chunks(hidden).zip(logits.chunks(logits.len() / rows.len()));
-            each_row.for_each(|(residual, logits)| routes.add(residual, logits));
-            file.write(&residual)
-        })?;
-        let input = ResidualStream::keep(samples.workdir, file, Streams::EXPERTS_NAME, hidden)?;
-        routes.quantize_downs(layer, runner.backend(), &input, self.rounder, &mut self.quantized)
+        if let Some(routes) = routes {
+            routes.quantize_downs(layer, runner.backend(), &middle, self.rounder, &mut self.quantized)?;
+        }
+        if let Some(Down { linear, hessian, inputs, .. }) = down {
+            let scales = self.quantize(runner, &[linear.weight], hessian, &Vec::from_iter(0..inputs))?;
+            self.quantized
+                .divide_last_outputs(layer.maker_of(linear.input).expect("a matmul makes its input"), &scales);
+        }
+        Ok(middle)
     }
 
     /// See [`Rounder::calibrated`].
@@ -179,5 +179,39 @@ impl<'a> LayerQuantizer<'a> {
         let matrices: Vec<_> = ids.iter().map(|&id| DenseMatrix::read(self.layer, id)).collect::<Result<_>>()?;
         let parts = Vec::from_iter(matrices.iter().map(|dense| (dense, 0..dense.outputs)));
         self.rounder.calibrated(&parts, hessian, channels, &mut self.quantized)
+    }
+}
+
+/// A dense MLP's or a shared expert's down projection. One that writes the residual stream does so last, and so also
+/// corrects the error that has built up there.
+struct Down<'a> {
+    linear: &'a Linear,
+    inputs: usize,
+    hidden: usize,
+    hessian: Hessian,
+    weighted: Vec<f32>,
+}
+
+impl<'a> Down<'a> {
+    fn new(layer: &Layer, linear: &'a Linear) -> Self {
+        let WeightSpec { inputs, outputs: hidden, .. } = layer.plan.spec(linear.weight);
+        let hessian = Hessian::new(inputs, if linear.residual { hidden } else { 0 });
+        Self { linear, inputs, hidden, hessian, weighted: Vec::new() }
+    }
+
+    /// `residual` is the stream after it, and is read only if it writes that.
+    fn add(&mut self, backend: &mut dyn Backend, activations: &[f32], residual: &[f32], target: &[f32]) -> Result<()> {
+        self.weighted.clear();
+        for (row, (activations, target)) in activations.chunks(self.inputs).zip(target.chunks(self.hidden)).enumerate()
+        {
+            // Later layers see a row through a norm, so its error counts relative to its size.
+            let row_weight = inverse_rms(target, 1e-6);
+            self.weighted.extend(activations.iter().map(|activation| activation * row_weight));
+            if self.linear.residual {
+                let errors = target.iter().zip(&residual[row * self.hidden..]);
+                self.weighted.extend(errors.map(|(target, residual)| (target - residual) * row_weight));
+            }
+        }
+        self.hessian.add(backend, &self.weighted)
     }
 }

@@ -20,7 +20,8 @@ pub fn search(rows: &[Vec<f32>], pivots: &[f32], channels: &[usize], group: usiz
     for _ in 0..ROUNDS {
         let of_inputs = Vec::from_iter(channels.iter().map(|&channel| scales[channel]));
         let groups = pivots.par_chunks(group).zip(of_inputs.par_chunks(group)).enumerate();
-        let slopes: Vec<_> = groups.map(|(index, (pivots, scales))| slopes(rows, index * group, pivots, scales)).collect();
+        let slopes: Vec<_> =
+            groups.map(|(index, (pivots, scales))| slopes(rows, index * group, pivots, scales)).collect();
         let mut sums = vec![[f64::MIN_POSITIVE.sqrt(); 2]; scales.len()];
         for (&channel, [saving, cost]) in channels.iter().zip(slopes.into_iter().flatten()) {
             sums[channel][0] += saving;

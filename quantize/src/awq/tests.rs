@@ -66,18 +66,19 @@ fn every_way_of_summing_a_gram_matrix_is_near_f64s_whatever_the_columns_sizes() 
         let mut rows = activations(&mut Random::new(count as u64), count, width);
         rows.column_mut(7).mapv_inplace(|number| 1e6 * number);
         let exact = rows.mapv(f64::from).t().dot(&rows.mapv(f64::from));
-        let check = |add: &mut dyn FnMut(Gram)| {
+        let check = |share: f64, add: &mut dyn FnMut(Gram)| {
             let mut sums = vec![0.0; width * columns];
             (0..2).for_each(|_| add(Gram { rows: flat(&rows), width, sums: &mut sums }));
             for ((row, column), wanted) in exact.indexed_iter().filter(|((row, at), _)| at <= row && *at < columns) {
-                let limit = 1e-3 * (exact[[row, row]] * exact[[column, column]]).sqrt();
+                let limit = share * (exact[[row, row]] * exact[[column, column]]).sqrt();
                 assert!((f64::from(sums[row * columns + column]) / 2.0 - wanted).abs() <= limit, "{row}, {column}");
             }
         };
         for kernels in Kernels::available() {
-            check(&mut |gram| assert!(cpu(Some(kernels)).add_gram(gram)));
+            let share = if kernels == Kernels::Avx512Vnni { 5e-3 } else { 1e-3 };
+            check(share, &mut |gram| assert!(cpu(Some(kernels)).add_gram(gram)));
         }
-        check(&mut |gram| add_as_matmul(&mut *cpu(None), gram).unwrap());
+        check(1e-3, &mut |gram| add_as_matmul(&mut *cpu(None), gram).unwrap());
     }
 }
 

@@ -59,11 +59,17 @@ impl QuantizedLayer {
         }
     }
 
-    /// Replaces the backend's dense weights with these, but for any experts.
+    /// Replaces the backend's dense weights with these, but for any experts. They are just as they will be read back.
     pub fn upload(&self, layer: &Layer, backend: &mut dyn Backend) -> Result<()> {
-        for (id, _) in layer.recipes().filter(|(_, recipe)| !recipe.is_stack) {
+        for (id, recipe) in layer.recipes().filter(|(_, recipe)| !recipe.is_stack) {
             let (format, data) = match (self.floats.get(&id), self.matrices.get(&id)) {
-                (Some(numbers), _) => (Format::Dense(Float::F32), SlabData::Dense(Floats::from_f32(Float::F32, numbers))),
+                (Some(numbers), _) => {
+                    let offset = recipe.affine.map_or(0.0, |affine| affine.offset);
+                    let as_saved =
+                        Vec::from_iter(numbers.iter().map(|it| f16::from_f32(it - offset).to_f32() + offset));
+                    let float = if recipe.affine.is_some() { Float::F32 } else { Float::F16 };
+                    (Format::Dense(float), SlabData::Dense(Floats::from_f32(float, &as_saved)))
+                }
                 (_, Some(matrix)) => (Format::Quantized(matrix.grouping), SlabData::Quantized(matrix.clone())),
                 (None, None) => continue,
             };

@@ -1,9 +1,6 @@
 //! One decoder layer as the engine defines it, with its weights in some folder.
 
-use std::ops::Range;
-
 use halfbyte_core::Result;
-use halfbyte_core::backend::Backend;
 use halfbyte_core::checkpoint::{Recipe, Source, Tensors, WeightPlan};
 use halfbyte_core::graph::{Experts, Graph, Linear, Op, ValueId};
 use halfbyte_core::models::{Blueprint, Config};
@@ -12,9 +9,7 @@ use pollster::block_on;
 
 use super::block::Block;
 use super::runner::Runner;
-use super::stream::ResidualStream;
 use crate::settings::context;
-use crate::workdir::PartialFile;
 
 pub struct Layer<'a> {
     pub blueprint: Blueprint,
@@ -22,16 +17,6 @@ pub struct Layer<'a> {
     pub source: &'a dyn Source,
     pub mixer: Block,
     pub mlp: Block,
-}
-
-/// What a step's rows were on their way through a layer.
-pub struct Activations {
-    pub rows: Range<usize>,
-    pub input: Vec<f32>,
-    /// What the mixer's writer read.
-    pub mixed: Vec<f32>,
-    /// The residual stream between the blocks.
-    pub middle: Vec<f32>,
 }
 
 impl<'a> Layer<'a> {
@@ -82,29 +67,19 @@ impl<'a> Layer<'a> {
         }
     }
 
-    /// The graph with `taps` at its end. It stops short of any experts, unless it is to be `whole`.
-    pub fn graph(&self, whole: bool, taps: &[ValueId]) -> Graph {
+    /// The whole graph, with taps on some values `between` the blocks, and on some at its `end`.
+    pub fn graph(&self, between: &[ValueId], end: &[ValueId]) -> Graph {
         let mut graph = self.blueprint.graph.clone();
-        graph.ops.retain(|op| whole || !matches!(op, Op::Experts(_)));
-        graph.ops.extend(taps.iter().copied().map(Op::Tap));
+        let border = self.mlp.ops.start;
+        graph.ops.splice(border..border, between.iter().copied().map(Op::Tap));
+        graph.ops.extend(end.iter().copied().map(Op::Tap));
         graph
     }
 
-    /// Runs the loaded layer over `input`, into `output`. `observe` sees every step.
-    pub fn forward(
-        &self,
-        runner: &mut Runner,
-        input: &ResidualStream,
-        windows: &[Range<usize>],
-        output: &mut PartialFile,
-        mut observe: impl FnMut(&mut dyn Backend, Activations) -> Result<()>,
-    ) -> Result<()> {
-        let mut graph = self.graph(true, &[self.residual()]);
-        let border = self.mlp.ops.start;
-        graph.ops.splice(border..border, [self.out().input, self.residual()].map(Op::Tap));
-        runner.run_windows(&graph, input, windows, |backend, rows, input, [mixed, middle, result]| {
-            output.write(&result)?;
-            observe(backend, Activations { rows, input, mixed, middle })
-        })
+    /// The MLP alone, with taps at its `end`. It is fed the stream between the blocks.
+    pub fn mlp_graph(&self, end: &[ValueId]) -> Graph {
+        let Graph { values, ops, .. } = self.graph(&[], end);
+        let ops = [&ops[..1], &ops[self.mlp.ops.start..]].concat();
+        Graph { values, ops, ..Graph::default() }
     }
 }

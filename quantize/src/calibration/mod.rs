@@ -8,7 +8,7 @@ mod stream;
 mod windows;
 
 pub use block::Block;
-pub use layer::{Activations, Layer};
+pub use layer::Layer;
 pub use norm::{inverse_rms, normalize};
 pub use runner::{Runner, run_linear};
 pub use stream::{ResidualStream, Streams};

@@ -28,7 +28,15 @@ pub struct Runner<'a> {
 impl<'a> Runner<'a> {
     pub fn new(backend: Box<dyn Backend>, windows: &Windows, listener: Listener<'a>) -> Self {
         let limits = Limits::alone(STEP_ROWS, 1, windows.longest());
-        Self { backend, limits, allows_rounding: !windows.calibration.is_empty(), listener, task: "", done: 0, total: 0 }
+        Self {
+            backend,
+            limits,
+            allows_rounding: !windows.calibration.is_empty(),
+            listener,
+            task: "",
+            done: 0,
+            total: 0,
+        }
     }
 
     pub fn backend(&mut self) -> &mut dyn Backend {
@@ -130,8 +138,8 @@ fn step<const TAPS: usize>(
     let taps = block_on(backend.read(ticket))?.taps;
     match <[_; TAPS]>::try_from(taps) {
         Ok(taps) if taps.iter().all(|tap| all_finite(tap)) => Ok((step.feeds.remove(0).numbers, taps)),
-        _ => {
-            Err(Error::Backend("the model produced NaN or infinite numbers; its weights are damaged or overflow".into()))
-        }
+        _ => Err(Error::Backend(
+            "the model produced NaN or infinite numbers; its weights are damaged or overflow".into(),
+        )),
     }
 }

@@ -3,14 +3,20 @@
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
+use std::panic::resume_unwind;
 use std::path::PathBuf;
+use std::sync::mpsc::sync_channel;
+use std::thread;
 
-use halfbyte_core::Result;
+use halfbyte_core::{Error, Result};
 use pollster::block_on;
 
 use crate::job::Job;
 use crate::text::Corpus;
-use crate::workdir::{PartialFile, Workdir};
+use crate::workdir::Workdir;
+
+/// Streams that are done with, for the next ones to be written over. All have the same length.
+const SPARES: [&str; 2] = ["spare.0", "spare.1"];
 
 pub struct ResidualStream {
     file: File,
@@ -24,9 +30,34 @@ impl ResidualStream {
         Ok(Self { file: File::open(&path).map_err(|cause| Workdir::damaged(&path, cause))?, path, width })
     }
 
-    /// Makes `file` the stream called `name`.
-    pub fn keep(workdir: &Workdir, file: PartialFile, name: &str, width: usize) -> Result<Self> {
-        workdir.keep_as_state(file, name)?;
+    /// Makes the stream called `name` from the rows that `fill` sends. They are written while it goes on.
+    pub fn write(
+        workdir: &Workdir,
+        name: &str,
+        width: usize,
+        fill: impl FnOnce(&mut dyn FnMut(Vec<f32>) -> Result<()>) -> Result<()>,
+    ) -> Result<Self> {
+        let is_scratch = name == Streams::MIDDLE;
+        let mut file = workdir.create_partial_over(if is_scratch { &[Streams::MIDDLE] } else { &SPARES })?;
+        let (sender, receiver) = sync_channel::<Vec<f32>>(2);
+        thread::scope(|scope| {
+            let writer = scope.spawn(|| {
+                receiver.into_iter().try_for_each(|rows| {
+                    file.write(&rows)?;
+                    if is_scratch { Ok(()) } else { file.save_if_due() }
+                })
+            });
+            let mut send = move |rows| sender.send(rows).map_err(|cause| Error::Backend(cause.to_string()));
+            let filled = fill(&mut send);
+            drop(send);
+            // A failure to write is why sending failed, so it comes first.
+            writer.join().unwrap_or_else(|panic| resume_unwind(panic)).and(filled)
+        })?;
+        if is_scratch {
+            workdir.keep_as_scratch(file, name)?
+        } else {
+            workdir.keep_as_state(file, name)?
+        }
         Self::open(workdir, name, width)
     }
 
@@ -47,8 +78,8 @@ pub struct Streams {
 }
 
 impl Streams {
-    /// The input to the latest layer's experts.
-    pub const EXPERTS_NAME: &str = "experts";
+    /// The quantized stream between the latest layer's blocks. A resume does not need it.
+    pub const MIDDLE: &str = "middle";
 
     pub fn dense_name(layer: usize) -> String {
         format!("dense.{layer}")
@@ -66,10 +97,17 @@ impl Streams {
         })
     }
 
-    /// Removes a layer's inputs. A file that cannot be removed goes with the rest of the state at the end.
+    /// Makes spares of a layer's inputs. A file that cannot be renamed goes with the rest of the state at the end.
     pub fn discard(workdir: &Workdir, layer: usize) {
-        for name in [Self::dense_name(layer), Self::quantized_name(layer), Self::EXPERTS_NAME.into()] {
-            fs::remove_file(workdir.state_path(&name)).ok();
+        for (name, spare) in [Self::dense_name(layer), Self::quantized_name(layer)].iter().zip(SPARES) {
+            fs::rename(workdir.state_path(name), workdir.state_path(spare)).ok();
+        }
+    }
+
+    /// Frees the room that only converting a layer needs.
+    pub fn remove_spares(workdir: &Workdir) {
+        for name in SPARES.into_iter().chain([Self::MIDDLE]) {
+            fs::remove_file(workdir.state_path(name)).ok();
         }
     }
 

@@ -73,7 +73,8 @@ fn awq(group: Option<usize>, dense: &[String]) -> Value {
 
 /// int4 in groups, or else int8.
 fn compressed_tensors(group: Option<usize>, dense: &[String]) -> Value {
-    let mut weights = json!({ "num_bits": 8, "type": "int", "symmetric": true, "strategy": "channel", "dynamic": false });
+    let mut weights =
+        json!({ "num_bits": 8, "type": "int", "symmetric": true, "strategy": "channel", "dynamic": false });
     if let Some(group) = group {
         weights["num_bits"] = 4.into();
         weights["strategy"] = "group".into();

@@ -37,8 +37,8 @@ struct Run {
 impl<'a> SavedTensor<'a> {
     /// In the order of their names.
     pub fn of_layer(job: &'a Job, layer: usize) -> Result<Vec<Self>> {
-        let [stored, saved] = [job.config(), &job.saved_config]
-            .map(|config| Blueprint::layer(config, context(config), layer).recipes);
+        let [stored, saved] =
+            [job.config(), &job.saved_config].map(|config| Blueprint::layer(config, context(config), layer).recipes);
         let mut tensors = BTreeMap::new();
         for (weight, (stored, saved)) in (0..).map(WeightId).zip(stored.iter().zip(&saved)) {
             let stored_parts = first_outputs(stored);
