@@ -1,6 +1,6 @@
 //! A conversion's settings, and the progress that it reports.
 
-use std::collections::BTreeSet;
+use std::cmp::Reverse;
 use std::path::PathBuf;
 
 use halfbyte::LoadOptions;
@@ -131,7 +131,9 @@ impl Scheme {
 fn choose_group_size(asked: Option<usize>, config: &Config, listener: Listener) -> Result<usize> {
     let layers = (0..config.layers.len()).map(|layer| Blueprint::layer(config, context(config), layer));
     let matrices = layers.flat_map(|layer| layer.recipes).filter(|recipe| !recipe.stays_dense);
-    let widths = BTreeSet::from_iter(matrices.map(|recipe| recipe.stored_inputs));
+    let mut widths = Vec::from_iter(matrices.map(|recipe| recipe.stored_inputs));
+    widths.sort_by_key(|&width| Reverse(width));
+    widths.dedup();
     let indivisible_width = |group: usize| widths.iter().copied().find(|width| !width.is_multiple_of(group));
     // AWQ packs eight outputs to a word.
     let kv_fills_words =
@@ -139,8 +141,7 @@ fn choose_group_size(asked: Option<usize>, config: &Config, listener: Listener) 
     let largest = match GROUP_SIZES.into_iter().find(|&group| indivisible_width(group).is_none()) {
         Some(largest) if kv_fills_words => largest,
         _ => {
-            let problem =
-                format!("no AWQ group size divides the model's widths {:?}; use --w-bits 8", Vec::from_iter(&widths));
+            let problem = format!("no AWQ group size divides the model's widths {widths:?}; use --w-bits 8");
             return Err(Error::Request(problem));
         }
     };

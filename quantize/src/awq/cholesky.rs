@@ -14,6 +14,14 @@ use rayon::prelude::*;
 
 const BLOCK: usize = 128;
 
+/// The shares of two numbers that are added to each one of the diagonal.
+#[derive(Clone, Copy)]
+pub struct Damping {
+    pub of_own: f32,
+    /// An input that is weak or dead on this text may still matter to another.
+    pub of_median: f32,
+}
+
 pub struct Cholesky {
     /// The input at each position. A group's inputs stay together.
     pub order: Vec<usize>,
@@ -26,8 +34,7 @@ pub struct Cholesky {
 }
 
 impl Cholesky {
-    /// `damping` is the share by which the diagonal grows.
-    pub fn new(mut hessian: Array2<f32>, group: usize, damping: f32) -> Result<Self> {
+    pub fn new(mut hessian: Array2<f32>, group: usize, damping: Damping) -> Result<Self> {
         let diagonal = damped_diagonal(&hessian, damping);
         let order = act_order(&diagonal, group);
         let norms = Vec::from_iter(diagonal.iter().map(|square| square.sqrt()));
@@ -63,12 +70,11 @@ impl Cholesky {
     }
 }
 
-fn damped_diagonal(hessian: &Array2<f32>, damping: f32) -> Vec<f32> {
+fn damped_diagonal(hessian: &Array2<f32>, damping: Damping) -> Vec<f32> {
     let diagonal = hessian.diag().to_vec();
     let median = *diagonal.clone().select_nth_unstable_by(hessian.nrows() / 2, f32::total_cmp).1;
-    // An input that is dead on this text may still matter to another.
-    let floor = (0.01 * median).max(1e-12);
-    diagonal.iter().map(|square| square * (1.0 + damping) + floor).collect()
+    let floor = (damping.of_median * median).max(1e-12);
+    diagonal.iter().map(|square| square * (1.0 + damping.of_own) + floor).collect()
 }
 
 /// The inputs from the weakest group to the strongest, and likewise within each group.

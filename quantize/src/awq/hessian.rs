@@ -5,8 +5,11 @@ use halfbyte_core::Result;
 use halfbyte_core::backend::{Backend, Gram};
 use ndarray::Array2;
 
-use super::cholesky::Cholesky;
+use super::cholesky::{Cholesky, Damping};
 use super::gram::{STAGED_ROWS, add_as_matmul};
+
+/// Every input is taken to be as strong as the median one in so many more rows.
+const PRIOR_ROWS: f32 = 8.0;
 
 pub struct Hessian {
     inputs: usize,
@@ -79,7 +82,8 @@ impl Summed {
         };
         let inputs_per_row = inputs as f32 / rows as f32;
         let shrinkage = trust.correction / (1.0 + 4.0 * inputs_per_row);
-        let damping = trust.damping + 0.25 * inputs_per_row;
+        let of_own = trust.damping + 0.25 * inputs_per_row;
+        let damping = Damping { of_own, of_median: 0.01 + (1.0 + of_own) * PRIOR_ROWS / rows as f32 };
         let error_products = matrix(sums.split_off(inputs * inputs)) * shrinkage;
         sums.shrink_to_fit();
         Ok((Cholesky::new(matrix(sums), group, damping)?, error_products))

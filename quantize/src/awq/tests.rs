@@ -4,7 +4,7 @@ use halfbyte_core::weights::{Bits, Grouping, Quantized};
 use halfbyte_cpu::Kernels;
 use ndarray::{Array2, Axis, concatenate};
 
-use super::cholesky::Cholesky;
+use super::cholesky::{Cholesky, Damping};
 use super::gptq::Gptq;
 use super::gram::add_as_matmul;
 use super::hessian::{Hessian, Trust};
@@ -87,7 +87,7 @@ fn the_factor_gives_back_the_hessian_and_solves_with_it() {
     for inputs in [32, 160, 416] {
         let rows = activations(&mut Random::new(inputs as u64), 300, inputs);
         let hessian = rows.t().dot(&rows).as_standard_layout().into_owned();
-        let cholesky = Cholesky::new(hessian.clone(), 32, 0.05).unwrap();
+        let cholesky = Cholesky::new(hessian.clone(), 32, Damping { of_own: 0.05, of_median: 0.01 }).unwrap();
         let lower =
             Array2::from_shape_fn(
                 hessian.dim(),
