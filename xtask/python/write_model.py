@@ -1,12 +1,14 @@
 """Writes benchmark models with real shapes and random weights.
 
-write_model.py gguf SHAPES FILE              with the types that llama.cpp's quantizer picks for Q4_0
-write_model.py awq SHAPES FOLDER VOCABULARY  as AutoAWQ saves Qwen2.5, with the tokens of a GGUF vocabulary
-write_model.py lora SHAPES FOLDER            an adapter of rank 16 for every projection, as PEFT saves it
+write_model.py gguf SHAPES FILE                with the types that llama.cpp's quantizer picks for Q4_0
+write_model.py awq SHAPES FOLDER VOCABULARY    as AutoAWQ saves Qwen2.5, with the tokens of a GGUF vocabulary
+write_model.py dense SHAPES FOLDER VOCABULARY  the same in f16
+write_model.py lora SHAPES FOLDER              an adapter of rank 16 for every projection, as PEFT saves it
 """
 
 import json
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -155,7 +157,11 @@ def awq_matrix(module: str, outputs: int, inputs: int) -> Tensors:
     }
 
 
-def awq_tensors(shapes: Shapes) -> Tensors:
+def dense_matrix(module: str, outputs: int, inputs: int) -> Tensors:
+    return {f"{module}.weight": gaussian(outputs, inputs)}
+
+
+def model_tensors(shapes: Shapes, matrix: Callable[[str, int, int], Tensors]) -> Tensors:
     gains = np.ones(shapes.hidden, np.float16)
     tensors: Tensors = {
         "model.embed_tokens.weight": gaussian(shapes.vocabulary, shapes.hidden),
@@ -168,7 +174,7 @@ def awq_tensors(shapes: Shapes) -> Tensors:
         tensors[f"model.layers.{layer}.post_attention_layernorm.weight"] = gains
         for part in shapes.projections():
             module = f"model.layers.{layer}.{part.module}"
-            tensors |= awq_matrix(module, part.outputs, part.inputs)
+            tensors |= matrix(module, part.outputs, part.inputs)
             if part.biased:
                 tensors[f"{module}.bias"] = gaussian(part.outputs)
     return tensors
@@ -203,7 +209,7 @@ def qwen_tokenizer(vocabulary: Path) -> dict[str, object]:
 def write_folder(folder: Path, tensors: Tensors, config: dict[str, object], vocabulary: Path) -> None:
     save_file(tensors, folder / "model.safetensors")
     documents: dict[str, object] = {
-        "config.json": config | {"quantization_config": AWQ},
+        "config.json": config,
         "generation_config.json": {
             "do_sample": True,
             "temperature": 0.7,
@@ -236,7 +242,11 @@ if __name__ == "__main__":
         case ["gguf", shapes, file]:
             write_gguf(SHAPES[shapes], Path(file))
         case ["awq", shapes, folder, vocabulary]:
-            write_folder(Path(folder), awq_tensors(SHAPES[shapes]), SHAPES[shapes].config(), Path(vocabulary))
+            config = SHAPES[shapes].config() | {"quantization_config": AWQ}
+            write_folder(Path(folder), model_tensors(SHAPES[shapes], awq_matrix), config, Path(vocabulary))
+        case ["dense", shapes, folder, vocabulary]:
+            config = SHAPES[shapes].config() | {"architectures": ["Qwen2ForCausalLM"], "eos_token_id": 0}
+            write_folder(Path(folder), model_tensors(SHAPES[shapes], dense_matrix), config, Path(vocabulary))
         case ["lora", shapes, folder]:
             write_lora(SHAPES[shapes], Path(folder))
         case _:

@@ -9,7 +9,18 @@ from pathlib import Path
 
 import numpy as np
 from gguf import GGMLQuantizationType
-from write_model import Shapes, Tensors, add_matrix, awq_matrix, finish_gguf, gaussian, random, start_gguf, write_folder
+from write_model import (
+    AWQ,
+    Shapes,
+    Tensors,
+    add_matrix,
+    awq_matrix,
+    finish_gguf,
+    gaussian,
+    random,
+    start_gguf,
+    write_folder,
+)
 
 SHAPES = Shapes("qwen35", 24, hidden=1024, intermediate=3584, heads=8, kv_heads=2, vocabulary=248320, tied=True)
 HIDDEN = SHAPES.hidden
@@ -136,7 +147,7 @@ def config() -> dict[str, object]:
 if __name__ == "__main__":
     match sys.argv[1:]:
         case [folder, vocabulary]:
-            write_folder(Path(folder), awq_tensors(), config(), Path(vocabulary))
+            write_folder(Path(folder), awq_tensors(), config() | {"quantization_config": AWQ}, Path(vocabulary))
             write_gguf(Path(folder) / "q4_0.gguf")
         case _:
             sys.exit(__doc__)

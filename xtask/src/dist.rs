@@ -29,18 +29,23 @@ pub fn build() -> Result<()> {
 
     // npm packs first, because it also rebuilds the page that the binary embeds.
     command("npm", "pack --loglevel=error --pack-destination").arg(&folder).current_dir("web").run()?;
-    let binary = build_binary()?;
-    let bytes = check_size(&binary)?;
-    let glibc = check_glibc(&binary)?;
-    pack(&binary)?;
+    build_archive()?;
     wheel::build(&folder)?;
-
-    println!("halfbyte: {:.1} MB, needing glibc {glibc}", bytes as f64 / 1e6);
     for file in fs::read_dir(&folder)? {
         let file = file?;
         println!("{}: {:.1} MB", file.path().display(), file.metadata()?.len() as f64 / 1e6);
     }
     Ok(())
+}
+
+/// Writes [`archive_path`].
+pub fn build_archive() -> Result<()> {
+    let binary = build_binary()?;
+    let bytes = check_size(&binary)?;
+    let glibc = check_glibc(&binary)?;
+    println!("halfbyte: {:.1} MB, needing glibc {glibc}", bytes as f64 / 1e6);
+    fs::create_dir_all(target_folder()?.join("dist"))?;
+    pack(&binary)
 }
 
 /// Fails unless the binary is under [`MAX_BYTES`]. Returns its size.

@@ -6,6 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 use crate::dist::{self, COMPLETIONS};
 use crate::listening::Listening;
@@ -15,13 +16,22 @@ use crate::shell::{Checked, command, copy_compiled_dependencies};
 const CHECKPOINT: &str = "qwen2-awq";
 
 pub fn check() -> Result<()> {
-    let archive = dist::archive_path()?;
-    let checkout = std::env::current_dir()?;
-    ensure!(archive.exists(), "there is no {}; run `cargo xtask dist` first", archive.display());
-    let home = tempfile::tempdir()?;
-    let home = home.path();
-    command("cp", "-r").arg(format!("tests/checkpoints/{CHECKPOINT}")).arg(home.join("model")).run()?;
+    check_archive()?;
+    check_git()
+}
 
+/// A folder outside the checkout, with a copy of the checkpoint.
+fn new_home() -> Result<TempDir> {
+    let home = tempfile::tempdir()?;
+    command("cp", "-r").arg(format!("tests/checkpoints/{CHECKPOINT}")).arg(home.path().join("model")).run()?;
+    Ok(home)
+}
+
+pub fn check_archive() -> Result<()> {
+    let archive = dist::archive_path()?;
+    ensure!(archive.exists(), "there is no {}; run `cargo xtask dist` first", archive.display());
+    let home = new_home()?;
+    let home = home.path();
     command("tar", "--extract --file").arg(archive).current_dir(home).run()?;
     let unpacked = home.join(dist::NAME);
     for (shell, file) in COMPLETIONS {
@@ -36,8 +46,13 @@ pub fn check() -> Result<()> {
         let mut loader = command(old.root.join("lib64/ld-linux-x86-64.so.2"), "--inhibit-cache --library-path");
         loader.arg(&libraries).arg(&binary);
         loader
-    })?;
+    })
+}
 
+fn check_git() -> Result<()> {
+    let checkout = std::env::current_dir()?;
+    let home = new_home()?;
+    let home = home.path();
     let target = home.join("target");
     copy_compiled_dependencies(&target)?;
     command("cargo", "install --locked halfbyte-cli --root installed --git")

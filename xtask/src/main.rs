@@ -36,7 +36,7 @@ enum Task {
         #[arg(long)]
         quick: bool,
     },
-    /// Measure speed and memory beside llama.cpp; fails if a target is missed
+    /// Measure speed and memory beside peers; fails if a target is missed
     Bench(bench::Bench),
     /// Fuzz the parsers of weight and tokenizer files; fails on a panic, a hang or a large allocation
     Fuzz(fuzz::Fuzz),

@@ -8,7 +8,7 @@ use crate::clients::Clients;
 use crate::cuda::{self, Simulation};
 use crate::mesa::Mesa;
 use crate::shell::{Checked, command, conda, debian, python_tools};
-use crate::{browsers, counts, lavapipe, web, wheel};
+use crate::{browsers, counts, dist, install, lavapipe, web, wheel};
 
 pub const REAL_MODEL: &str = "../shared/models/smollm2-135m-awq";
 
@@ -74,6 +74,8 @@ pub fn run_all() -> Result<()> {
 
     // Alone, because its build uses every core, and its tests wait for a process to fall idle.
     wheel::test(has_real_models())?;
+    dist::build_archive()?;
+    install::check_archive()?;
     if has_real_models() {
         clients.test(&simulation.binary, "real_model")?;
         // One at a time, because each uses every core.

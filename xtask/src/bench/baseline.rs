@@ -25,11 +25,17 @@ pub fn measure(binary: &Path, baseline: &Path, threads: usize, rounds: usize) ->
         Ok(speed_row(format!("SmolLM2-135M, {name}"), &rates[0], ("baseline", &rates[1]), MIN_RATIO))
     };
     let bench = |side: usize, flags: &str, field: &str| number(&programs[side].json("bench", flags)?, field);
-    let story = |side: usize, sampling: Sampling| {
-        programs[side].answer(PROMPT, &format!("--ignore-eos --max-tokens {TOKENS} --seed 1 {}", sampling.flags))
+    let story = |program: &Ours, sampling: Sampling| {
+        program.answer(PROMPT, &format!("--ignore-eos --max-tokens {TOKENS} --seed 1 {}", sampling.flags))
     };
+    // The x86 kernels' rounding may change between versions, and a story with it.
+    let [ours, theirs] = programs.each_ref().map(|program| program.with(["--cpu-kernels", "portable"]));
     for sampling in [GREEDY, TOP_K, QWEN, TOP_P, UNTRUNCATED, HOT] {
-        ensure!(story(0, sampling)?.text == story(1, sampling)?.text, "the answers differ with {}", sampling.name);
+        ensure!(
+            story(&ours, sampling)?.text == story(&theirs, sampling)?.text,
+            "the answers differ with {}",
+            sampling.name
+        );
     }
 
     let mut rows = vec![
@@ -40,7 +46,7 @@ pub fn measure(binary: &Path, baseline: &Path, threads: usize, rounds: usize) ->
     ];
     for sampling in [GREEDY, TOP_K, UNTRUNCATED, HOT] {
         rows.push(race(&format!("story, {}", sampling.name), &|side| {
-            let answer = story(side, sampling)?;
+            let answer = story(&programs[side], sampling)?;
             Ok((TOKENS - 1) as f64 / (answer.last_token_seconds - answer.first_token_seconds))
         })?);
     }

@@ -1,17 +1,15 @@
 //! The npm package's CPU backend beside the release's and wllama, in one browser.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::peer::{Peer, SMOLLM2_135M};
 use super::report::{Row, number, speed_row};
-use crate::shell::{Checked, cached, command};
+use crate::shell::{Checked, command};
 use crate::{browsers, web};
 
-const RELEASE: &str = "900f554";
 const PROMPT_TOKENS: usize = 32;
 const NEW_TOKENS: usize = 32;
 /// Decoding on two threads, over the release's on its one.
@@ -24,7 +22,7 @@ pub fn measure(binary: &Path, peer: &Peer, rounds: usize) -> Result<Vec<Row>> {
     browsers::install_chromium()?;
     let mut race = command("node", &format!("web/bench/race.js {rounds} {PROMPT_TOKENS} {NEW_TOKENS}"));
     let report: Value =
-        serde_json::from_str(&race.args(peer.real(binary, SMOLLM2_135M)?).arg(release_package()?).read()?)?;
+        serde_json::from_str(&race.args(peer.real(binary, SMOLLM2_135M)?).arg(super::release::package()?).read()?)?;
     println!("Browser: {}, where halfbyte and its release ran on {}", report["browser"], report["devices"]);
     let rates = |program: &str, work: &str| -> Result<Vec<f64>> {
         report["rates"][program].as_array().context("no rounds")?.iter().map(|round| number(round, work)).collect()
@@ -45,18 +43,4 @@ pub fn measure(binary: &Path, peer: &Peer, rounds: usize) -> Result<Vec<Row>> {
         }
     }
     Ok(rows)
-}
-
-/// The `dist` folder of the release's package, which its own chores build.
-fn release_package() -> Result<PathBuf> {
-    let folder = cached("npm-release", RELEASE, |folder| {
-        let source = folder.join("source");
-        fs::create_dir(&source)?;
-        command("git", &format!("archive {RELEASE} --output")).arg(source.join("source.tar")).run()?;
-        command("tar", "--extract --file source.tar").current_dir(&source).run()?;
-        command("cargo", "xtask web").current_dir(&source).env("CARGO_TARGET_DIR", source.join("target")).run()?;
-        fs::rename(source.join("web/dist"), folder.join("dist"))?;
-        Ok(fs::remove_dir_all(source)?)
-    })?;
-    Ok(folder.join("dist"))
 }

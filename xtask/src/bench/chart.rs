@@ -1,4 +1,4 @@
-//! Draws ratios to llama.cpp as an SVG bar chart.
+//! Draws ratios to the faster peer as an SVG bar chart.
 
 const ROW: usize = 28;
 const LABELS: f64 = 400.0;
@@ -8,7 +8,8 @@ pub fn draw(bars: &[(String, f64)], machine: &str) -> String {
     let scale = BARS / bars.iter().map(|(_, ratio)| *ratio).fold(1.0, f64::max);
     let bottom = 44 + ROW * bars.len();
     let parity_x = LABELS + scale;
-    let title = format!("Speed as a multiple of llama.cpp's: {machine}").replace('&', "&amp;").replace('<', "&lt;");
+    let title =
+        format!("Speed as a multiple of the faster peer's: {machine}").replace('&', "&amp;").replace('<', "&lt;");
     let mut lines = vec![
         format!(
             r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 870 {}" font-family="sans-serif" font-size="14">"#,
@@ -25,6 +26,6 @@ pub fn draw(bars: &[(String, f64)], machine: &str) -> String {
         lines.push(format!(r#"<text x="{:.0}" y="{}">{ratio:.2}×</text>"#, LABELS + width + 8.0, top + 15));
     }
     lines.push(format!(r#"<path d="M{parity_x:.0} 38V{bottom}" stroke="black" stroke-dasharray="4"/>"#));
-    lines.push(format!(r#"<text x="{parity_x:.0}" y="{}" text-anchor="middle">llama.cpp</text>"#, bottom + 16));
+    lines.push(format!(r#"<text x="{parity_x:.0}" y="{}" text-anchor="middle">the faster peer</text>"#, bottom + 16));
     lines.join("\n") + "\n</svg>\n"
 }

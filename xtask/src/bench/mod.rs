@@ -1,4 +1,4 @@
-//! `cargo xtask bench`: halfbyte and llama.cpp take turns, so that a noisy machine slows both alike.
+//! `cargo xtask bench`: halfbyte and its peers take turns, so that a noisy machine slows all alike.
 
 mod adapters;
 mod baseline;
@@ -10,17 +10,21 @@ mod cpu;
 mod engine;
 mod families;
 mod growth;
+mod onnx;
 mod ours;
 mod peer;
 mod python;
 mod quantizer;
+mod race;
 mod real;
+mod release;
 mod report;
 mod sampling;
 mod server;
 mod speculation;
 mod story;
 mod tower_memory;
+mod upstream;
 mod vision;
 mod webgpu;
 
@@ -68,6 +72,7 @@ enum Part {
     Batch,
     Python,
     QuantizeQuality,
+    QuantizeSpeed,
     QuantizeMemory,
 }
 
@@ -95,6 +100,7 @@ impl Part {
             Self::Batch => batch::measure(binary, threads, rounds),
             Self::Python => python::measure(threads, rounds),
             Self::QuantizeQuality => quantizer::quality(binary),
+            Self::QuantizeSpeed => quantizer::speed(binary),
             Self::QuantizeMemory => quantizer::memory(binary),
         }
     }

@@ -119,9 +119,18 @@ impl Peer {
 
     /// An AWQ folder with these shapes, random weights and Qwen's real vocabulary, which llama.cpp's tests carry.
     pub fn awq_folder(&self, shapes: &str) -> Result<PathBuf> {
-        cached(&format!("{shapes}-awq"), &fs::read_to_string(MODEL_WRITER)?, |folder| {
+        self.folder("awq", shapes)
+    }
+
+    /// The same in f16.
+    pub fn dense_folder(&self, shapes: &str) -> Result<PathBuf> {
+        self.folder("dense", shapes)
+    }
+
+    fn folder(&self, format: &str, shapes: &str) -> Result<PathBuf> {
+        cached(&format!("{shapes}-{format}"), &fs::read_to_string(MODEL_WRITER)?, |folder| {
             let vocabulary = self.source.join("models/ggml-vocab-qwen2.gguf");
-            self.python(MODEL_WRITER).args(["awq", shapes]).arg(folder).arg(vocabulary).run()
+            self.python(MODEL_WRITER).args([format, shapes]).arg(folder).arg(vocabulary).run()
         })
     }
 }

@@ -1,4 +1,5 @@
-//! `halfbyte quantize`: its quality beside AutoAWQ's and through upstream's readers, and its memory at large shapes.
+//! `halfbyte quantize`: its quality beside AutoAWQ's and as transformers reads it, its speed beside the release's,
+//! and its memory at large shapes.
 
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -6,29 +7,26 @@ use std::process::{Command, Stdio};
 use anyhow::Result;
 
 use super::report::Row;
-use crate::shell::{Checked, cached, command, python_tools};
+use super::{release, upstream};
+use crate::shell::{Checked, command, python_tools};
 
-const UPSTREAM: &str = "torch==2.6.0 transformers==4.51.3 accelerate==1.16.0 datasets==5.0.1 compressed-tensors==0.9.4";
-/// AutoAWQ asks for versions of the other packages that it does not need here.
-const AUTOAWQ: &str = "--no-deps autoawq==0.2.9";
+/// What transformers needs to load AWQ and compressed-tensors.
+const READERS: &str = "gptqmodel==7.6.0 compressed-tensors==0.21.0 accelerate==1.16.0 torch==2.13.0";
 
 pub fn quality(binary: &Path) -> Result<Vec<Row>> {
-    let upstream = cached("upstream", &format!("{UPSTREAM} {AUTOAWQ}"), |folder| {
-        command("python3", "-m venv").arg(folder).run()?;
-        for packages in [UPSTREAM, AUTOAWQ] {
-            command(folder.join("bin/pip"), &format!("install --quiet {packages}")).run()?;
-        }
-        Ok(())
-    })?;
-    rows(script("quality", binary)?.arg(upstream.join("bin/python")))
+    rows(script("quantizer_quality.py", binary)?.arg(upstream::python_with("readers", READERS)?))
+}
+
+pub fn speed(binary: &Path) -> Result<Vec<Row>> {
+    rows(script("quantizer_costs.py speed", binary)?.arg(release::binary()?))
 }
 
 pub fn memory(binary: &Path) -> Result<Vec<Row>> {
-    rows(&mut script("memory", binary)?)
+    rows(&mut script("quantizer_costs.py memory", binary)?)
 }
 
-fn script(part: &str, binary: &Path) -> Result<Command> {
-    let mut script = command(python_tools()?.join("python"), &format!("xtask/python/quantizer_bench.py {part}"));
+fn script(words: &str, binary: &Path) -> Result<Command> {
+    let mut script = command(python_tools()?.join("python"), &format!("xtask/python/{words}"));
     script.arg(binary).arg("../shared").stderr(Stdio::inherit());
     Ok(script)
 }

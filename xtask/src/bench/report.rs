@@ -13,10 +13,14 @@ pub struct Row {
 /// Compares two sets of rates by their medians.
 pub fn speed_row(measure: String, ours: &[f64], (peer, theirs): (&str, &[f64]), min_ratio: f64) -> Row {
     let ratio = median(ours) / median(theirs);
-    let decimals = if median(ours) < 30.0 { 2 } else { 0 };
-    let [ours, theirs] =
-        [ours, theirs].map(|rates| format!("{:.decimals$} tokens/s ({})", median(rates), spread(rates, decimals)));
+    let [ours, theirs] = [ours, theirs].map(describe_rates);
     Row { cells: [measure, ours, format!("{peer} {theirs}"), format!("{ratio:.2}×")], met: ratio >= min_ratio }
+}
+
+/// The median and the range.
+pub fn describe_rates(rates: &[f64]) -> String {
+    let decimals = if median(rates) < 30.0 { 2 } else { 0 };
+    format!("{:.decimals$} tokens/s ({})", median(rates), spread(rates, decimals))
 }
 
 pub fn number(object: &Value, field: &str) -> Result<f64> {

@@ -8,15 +8,12 @@ use serde_json::{Value, json};
 
 use super::peer::{Peer, pull};
 use super::report::{Row, median, number, spread};
+use super::upstream;
 use crate::listening::Listening;
-use crate::shell::{Checked, cached, command, install_conda};
+use crate::shell::{Checked, cached, command};
 
 const SMOLVLM: &str = "HuggingFaceTB/SmolVLM-256M-Instruct";
 const EXPECTED: &str = "../shared/models/expected/smolvlm-256m-instruct.json";
-/// PyPI's torch would bring gigabytes of CUDA.
-const TORCH: &str = "python=3.11 pip pytorch-cpu=2.13.0 torchvision=0.28.0=cpu*";
-/// llama.cpp's converter imports the second.
-const TRANSFORMERS: &str = "transformers==5.27.1 sentencepiece==0.2.3";
 const GGUF_TYPES: [&str; 3] = ["f16", "bf16", "q8_0"];
 const PEERS: [&str; 2] = ["llama.cpp", "transformers"];
 /// The rows of one tile. Sides whose prompts differ by less than half of that differ only in the text around tiles.
@@ -37,7 +34,7 @@ const TOWERS: [Tower; 2] = [
 
 pub fn measure(binary: &Path, peer: &Peer, threads: usize, rounds: usize) -> Result<Vec<Row>> {
     let folder = pull(binary, SMOLVLM)?;
-    let python = python()?;
+    let python = upstream::python()?;
     let ggufs = convert(&python, peer, &folder)?;
     let llama_server = peer.native("llama-server")?;
 
@@ -56,15 +53,6 @@ pub fn measure(binary: &Path, peer: &Peer, threads: usize, rounds: usize) -> Res
     let mut script = command(python, "xtask/python/vision_bench.py");
     script.arg(folder).args([EXPECTED, &threads.to_string(), &rounds.to_string(), &ports.to_string()]);
     rows(&serde_json::from_str(&script.stderr(Stdio::inherit()).read()?)?)
-}
-
-/// A Python with transformers.
-fn python() -> Result<PathBuf> {
-    let folder = cached("transformers", &format!("{TORCH} {TRANSFORMERS}"), |folder| {
-        install_conda(TORCH, &folder.join("prefix"))?;
-        command(folder.join("prefix/bin/pip"), &format!("install --quiet {TRANSFORMERS}")).run()
-    })?;
-    Ok(folder.join("prefix/bin/python"))
 }
 
 /// A folder with the language model and the tower in each of [`GGUF_TYPES`], from llama.cpp's own script.
