@@ -50,6 +50,7 @@ def perplexity(folder: Path, text: str, window: int, windows: int) -> float:
 
 if __name__ == "__main__":
     text, window, windows, *folders = sys.argv[1:]
+    transformers.logging.disable_progress_bar()
     register_granites_experts()
     content = Path(text).read_text(encoding="utf-8")
     print(json.dumps([perplexity(Path(folder), content, int(window), int(windows)) for folder in folders]))

@@ -1,5 +1,7 @@
 //! The new `config.json`: the source's, with how the weights are quantized.
 
+use std::collections::BTreeSet;
+
 use halfbyte_core::Result;
 use halfbyte_core::checkpoint::{Tensor, read_documents};
 use pollster::block_on;
@@ -7,6 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::tensors::SavedTensor;
 use crate::job::Job;
+use crate::report::Version;
 use crate::settings::Layout;
 use crate::workdir::CONFIG;
 
@@ -17,7 +20,10 @@ pub fn quantized_config(job: &Job, dense_tensors: &[&Tensor]) -> Result<Value> {
     let documents = block_on(read_documents(job.folder.source(), &[CONFIG]))?;
     let document = documents.get(CONFIG).ok_or_else(|| documents.error("has lost its config.json"))?;
     let mut config = Value::Object(document.json()?);
-    let dense = dense_modules(job, dense_tensors)?;
+    let mut dense = dense_modules(job, dense_tensors)?;
+    if job.version != Version::FIRST {
+        dense.extend(moved_modules(job, &dense)?);
+    }
     let quantization = match (job.layout(), job.settings.scheme.group()) {
         (Layout::AwqGemm, group) => awq(group, &dense),
         (_, group) => compressed_tensors(group, &dense),
@@ -48,6 +54,18 @@ fn dense_modules(job: &Job, outside_layers: &[&Tensor]) -> Result<Vec<String>> {
     let modules =
         matrices.filter_map(|tensor| tensor.name.strip_suffix(".weight")).filter(|&module| module != USUAL_HEAD);
     Ok([USUAL_HEAD].into_iter().chain(modules).map(String::from).collect())
+}
+
+/// transformers 5 moves a tower that was saved at the top under `model.`, and then looks for it in the list by that name.
+fn moved_modules(job: &Job, dense: &[String]) -> Result<BTreeSet<String>> {
+    let embedding = &job.embedding()?.parts[0].name;
+    let roots = dense.iter().filter_map(|module| Some(module.split_once('.')?.0));
+    let towers = roots.filter(|root| *root != "model" && !embedding.starts_with(root));
+    let pattern = |root| match job.layout() {
+        Layout::AwqGemm => format!("model.{root}"),
+        Layout::PackedInt4 | Layout::Int8 => format!(r"re:model\.{root}\..*"),
+    };
+    Ok(towers.map(pattern).collect())
 }
 
 /// Sets `torch_dtype`, and corrects the other spellings of it that the config has.
