@@ -25,7 +25,10 @@ impl Onnx {
         let python = upstream::python_with("onnxruntime", PACKAGES)?;
         let words = format!("-m onnxruntime_genai.models.builder {OPTIONS} block_size={group}");
         let model = cached(&format!("{name}-onnx"), &format!("{PACKAGES} {words} {}", dense.display()), |folder| {
+            // The runtime would load the system's libstdc++ first, which may be too old for torch.
+            let libraries = upstream::python()?.with_file_name("../lib");
             command(&python, &words)
+                .env("LD_LIBRARY_PATH", libraries)
                 .args(["--output", "."])
                 .arg("--input")
                 .arg(dense)
