@@ -84,11 +84,14 @@ fn either_flag_picks_the_cache_and_every_command_names_it() {
     for (flags, (format, bytes)) in cases {
         let tiny = |command| halfbyte(command, checkpoint("qwen2-awq")).args(flags);
         let bench = tiny("bench").args(["--prompt-tokens=2", "--new-tokens=1", "--runs=1"]);
-        for found in [tiny("inspect").json(), bench.json()] {
+        let bench = bench.json();
+        // x86 keeps f16 as int16, with a scale of 2 bytes for each head's 128.
+        let stored = if bench["kernels"].to_string().contains("int16") { bytes + bytes / 64 } else { bytes };
+        for (found, bytes) in [(tiny("inspect").json(), bytes), (bench, stored)] {
             assert_eq!(json!([found["kv_cache"], found["kv_bytes_per_token"]]), json!([format, bytes]), "{flags:?}");
         }
         let log = tiny("run").args([FRANCE, "--max-tokens=1", "--session-len=64"]).succeeds().stderr;
-        let size = format!("{format} KV cache up to {:.1} kB", f64::from(64 * bytes) / 1e3);
+        let size = format!("{format} KV cache up to {:.1} kB", f64::from(64 * stored) / 1e3);
         assert!(log.contains(&size) && log.contains(&format!("{format} attention")), "{log}");
     }
 }

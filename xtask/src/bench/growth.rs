@@ -6,9 +6,9 @@ use super::cpu::SMALL;
 use super::ours::Ours;
 use super::report::{Row, median, number};
 
-/// Attention's cost for each earlier token: two dot products of 896 numbers in 24 layers. They count four times,
-/// because a vector holds a quarter as many f32s as int8s.
-const ATTENTION_MULTIPLIES: f64 = 4.0 * 2.0 * 896.0 * 24.0;
+/// Attention's cost for each earlier token: two dot products of 896 numbers in 24 layers. They count three times:
+/// twice because a vector holds half as many int16s as int8s, and once more for the softmax.
+const ATTENTION_MULTIPLIES: f64 = 3.0 * 2.0 * 896.0 * 24.0;
 /// The margin for timing noise.
 const TIME_ALLOWANCE: f64 = 1.1;
 /// A row's activations: the residual, queries, keys, values and the MLP, in f32 and again in int8.
