@@ -1,8 +1,8 @@
 //! What every matmul shares: the loops around the microkernel, and the epilogue of bias, GLU and residual add. The
 //! same loops are the gemv of decode, bound by memory, and the gemm of prefill, bound by multiplications.
 //!
-//! Outputs (N) are cut into panels of two vectors. A thread owns a panel and takes it through all rows (M), a tile of
-//! rows at a time, so each weight comes from memory once per step and then stays in the nearest cache. There is no
+//! Outputs (N) are cut into panels of two vectors. A thread owns a panel and takes it through a band of rows (M), a tile
+//! at a time, so each weight comes from memory once per band and then stays in the nearest cache. There is no
 //! split-k.
 //!
 //! A weight may be a stack of matrices, one for each expert. Each then meets only its own [`Group`] of rows.
@@ -23,6 +23,10 @@ const GRAIN_MULTIPLIES: usize = 1 << 16;
 const NARROW_OUTPUTS: usize = 256;
 /// The rows that a thread takes through a narrow matrix: whole tiles of every height.
 const NARROW_GROUP_ROWS: usize = 24;
+
+/// A tall step is cut into bands of at least this many rows, which is enough to hide reading the weights for each. A band
+/// fits a core's cache, and mostly stays with the thread that made its rows.
+const MIN_BAND_ROWS: usize = 120;
 
 /// Which outputs each panel holds. A gated panel pairs a vector of gates with its vector of up projections.
 #[derive(Clone, Copy)]
@@ -81,7 +85,8 @@ pub struct Grouped {
 impl Grouped {
     /// All of `rows` meet all of a weight.
     pub fn plain(spec: &WeightSpec, rows: usize) -> Self {
-        let height = if spec.outputs <= NARROW_OUTPUTS { NARROW_GROUP_ROWS } else { rows.max(1) };
+        let band_rows = rows.div_ceil((rows / MIN_BAND_ROWS).max(1)).max(1);
+        let height = if spec.outputs <= NARROW_OUTPUTS { NARROW_GROUP_ROWS } else { band_rows };
         let group = |first: usize| Group { matrix: 0, rows: first..rows.min(first + height) };
         Self { matrices: 1, groups: (0..rows).step_by(height).map(group).collect() }
     }

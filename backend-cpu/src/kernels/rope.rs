@@ -60,7 +60,10 @@ impl Rope<'_> {
                     #[inline(always)]
                     || {
                         self.rotate(isa, row, head_dim, self.query_norm, raw_queries, queries);
-                        queries.iter_mut().for_each(|number| *number *= self.angles.query_gains[row]);
+                        let gain = self.angles.query_gains[row];
+                        if gain != 1.0 {
+                            queries.iter_mut().for_each(|number| *number *= gain);
+                        }
                         self.rotate(isa, row, head_dim, self.key_norm, raw_keys, &mut keys);
                     },
                 );

@@ -71,11 +71,10 @@ impl Attention<'_> {
     pub fn run<I: Isa>(&self, isa: I, pool: &mut Pool, parts: &mut Parts, output: &mut [f32]) {
         let tasks = self.tasks();
         let output = Disjoint::new(output);
+        let head_dim = self.cache.shape.head_dim;
         let finish = |task: &Task, partials: &Partials| {
-            for (index, query) in task.queries.clone().enumerate() {
-                // SAFETY: tasks share no query, and the pool gives each to one thread.
-                partials.finish(index, unsafe { output.part(self.place(task, query), self.cache.shape.head_dim) });
-            }
+            // SAFETY: tasks share no query, and the pool gives each to one thread.
+            partials.finish(isa, self.places(task).map(|place| unsafe { output.part(place, head_dim) }));
         };
         let is_split = tasks.len() < TASKS_PER_THREAD * pool.threads();
         if !is_split || tasks.iter().all(|task| self.blocks(task).len() == 1) {
@@ -133,10 +132,11 @@ impl Attention<'_> {
         tasks
     }
 
-    /// Where a query is among all of them, and its result in the output.
-    fn place(&self, task: &Task, query: usize) -> usize {
-        let row = task.first_row + query / task.heads.len();
-        (row * self.op.kv_head_of.len() + task.heads.start + query % task.heads.len()) * self.cache.shape.head_dim
+    /// Where each of a task's queries is among all of them, and its result in the output.
+    fn places(&self, Task { first_row, heads, queries, .. }: &Task) -> impl Iterator<Item = usize> {
+        let rows = first_row + queries.start / heads.len()..;
+        let all = rows.flat_map(move |row| heads.clone().map(move |head| row * self.op.kv_head_of.len() + head));
+        all.skip(queries.start % heads.len()).take(queries.len()).map(|head| head * self.cache.shape.head_dim)
     }
 
     /// The positions that a query sees.
@@ -168,8 +168,8 @@ impl Attention<'_> {
 
         let mut sources = [&[][..]; TASK_QUERIES];
         let mut positions = [const { 0..0 }; TASK_QUERIES];
-        for (index, query) in task.queries.clone().enumerate() {
-            sources[index] = &self.queries[self.place(task, query)..][..head_dim];
+        for (index, (query, place)) in task.queries.clone().zip(self.places(task)).enumerate() {
+            sources[index] = &self.queries[place..][..head_dim];
             positions[index] = self.visible(task, query);
         }
         let length = K::query_length(head_dim);

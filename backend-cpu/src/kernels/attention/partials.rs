@@ -72,9 +72,19 @@ impl Partials {
         );
     }
 
-    pub fn finish(&self, query: usize, output: &mut [f32]) {
-        let inverse_sum = self.softmaxes[query].row_sum.recip();
-        let sums = &bytemuck::cast_slice::<_, f32>(&self.sums)[query * self.width..];
-        output.iter_mut().zip(sums).for_each(|(output, sum)| *output = sum * inverse_sum);
+    /// Writes each query's result.
+    pub fn finish<'a, I: Isa>(&self, isa: I, outputs: impl Iterator<Item = &'a mut [f32]>) {
+        let sums = bytemuck::cast_slice::<_, f32>(&self.sums).chunks_exact(self.width);
+        isa.enter(
+            #[inline(always)]
+            || {
+                for (output, (sums, softmax)) in outputs.zip(sums.zip(&self.softmaxes)) {
+                    let inverse_sum = isa.splat(softmax.row_sum.recip());
+                    for (output, sums) in output.chunks_mut(I::LANES).zip(sums.chunks_exact(I::LANES)) {
+                        store_some(isa, output, isa.mul(load_some(isa, sums), inverse_sum));
+                    }
+                }
+            },
+        );
     }
 }

@@ -89,8 +89,9 @@ impl Bench {
 
         let mut requests = Requests::new(real_prompt, answer_options, batch, &summary)?;
         let sampling = requests.sampling();
-        // A warm-up run wakes the threads and sizes the buffers.
-        Samples::default().measure(&mut engine, requests.warm_up(prompt_tokens.min(32), new_tokens.min(2)))?;
+        // A warm-up run wakes the threads, and sizes the buffers with one full step.
+        let warm_up_tokens = prompt_tokens.min(summary.limits.rows.div_ceil(batch));
+        Samples::default().measure(&mut engine, requests.warm_up(warm_up_tokens, new_tokens.min(2)))?;
         engine.take_head_counts();
         let mut samples = Samples::default();
         for _ in 0..self.runs {
