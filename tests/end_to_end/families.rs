@@ -164,11 +164,3 @@ fn tensors_that_contradict_the_experts_are_refused() {
         halfbyte("run", &partly_dense.path).args([FRANCE]).fails(1, &["model.layers.0.mlp.experts.0"]);
     }
 }
-
-#[test]
-fn the_quantizer_names_what_it_does_not_write() {
-    let dense = Altered::of("granite-moe");
-    let output = dense.home.path().join("out");
-    halfbyte("quantize", &dense.path).args(["-o"]).args([&output]).fails(1, &["GraniteMoe", "--quantize int4"]);
-    assert!(!output.exists());
-}

@@ -268,5 +268,6 @@ fn what_does_not_fit_in_memory_is_refused_or_shortened_with_both_numbers() {
     let bench =
         || halfbyte("bench", &long.path).args(["--random-weights", "--prompt-tokens=1", "--new-tokens=0", "--runs=1"]);
     assert!(bench().succeeds().stderr.contains("context shortened from 16777216 to "));
-    bench().args(["--session-len=16777216"]).fails(1, &["16777216 tokens need 8796.09 GB", "there is room for"]);
+    let too_long = bench().args(["--session-len=16777216", "--cpu-kernels=portable"]);
+    too_long.fails(1, &["16777216 tokens need 8796.09 GB", "there is room for"]);
 }

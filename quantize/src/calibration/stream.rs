@@ -41,12 +41,13 @@ impl ResidualStream {
         let mut file = workdir.create_partial_over(if is_scratch { &[Streams::MIDDLE] } else { &SPARES })?;
         let (sender, receiver) = sync_channel::<Vec<f32>>(2);
         thread::scope(|scope| {
-            let writer = scope.spawn(|| {
+            let writer = thread::Builder::new().spawn_scoped(scope, || {
                 receiver.into_iter().try_for_each(|rows| {
                     file.write(&rows)?;
                     if is_scratch { Ok(()) } else { file.save_if_due() }
                 })
             });
+            let writer = writer.map_err(|cause| workdir.unwritable(cause))?;
             let mut send = move |rows| sender.send(rows).map_err(|cause| Error::Backend(cause.to_string()));
             let filled = fill(&mut send);
             drop(send);
