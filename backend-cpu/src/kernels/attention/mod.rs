@@ -198,6 +198,7 @@ impl Attention<'_> {
                     cache: self.cache,
                     kv_head: task.kv_head,
                     page_ids: lease.slice(first_page + pages.start..first_page + pages.end),
+                    next_ids: lease.pages.get(first_page + pages.end - lease.first..).unwrap_or_default(),
                     pages,
                     visible: &visible[rows.clone()],
                     queries: &queries[rows.start * length..rows.end * length],

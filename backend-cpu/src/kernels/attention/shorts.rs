@@ -24,7 +24,7 @@ const _: () = assert!((MAX_LANES as f32 * LANE_SUM + 64.0) * SHORT_VALUES.top < 
 /// Keeps a segment's scale and its inverse finite, even if no key is seen.
 const MIN_LANE_SUM: f32 = 1e-30;
 /// How far ahead of the loads the cache is prefetched.
-const PREFETCH_PAGES: usize = 2;
+const PREFETCH_PAGES: usize = 5;
 /// The words in a page's values for each dim.
 const PAGE_WORDS: usize = PAGE_TOKENS / 2;
 

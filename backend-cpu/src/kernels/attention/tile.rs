@@ -36,6 +36,8 @@ pub struct Tile<'a> {
     pub pages: Range<usize>,
     /// Where those are in the cache.
     pub page_ids: &'a [PageId],
+    /// Those of the pages that follow, to prefetch.
+    pub next_ids: &'a [PageId],
     /// The slots of the block that each query sees.
     pub visible: &'a [Range<usize>],
     /// `[number][query]`.
@@ -60,9 +62,13 @@ impl Tile<'_> {
         if index < self.pages.end { self.page(index).keys } else { self.upcoming_values(index - self.pages.len()) }
     }
 
+    /// A page's values, to prefetch. Past the last page come the next block's keys.
     #[inline(always)]
     pub fn upcoming_values<T: bytemuck::Pod>(&self, index: usize) -> &[T] {
-        self.page(index.min(self.pages.end - 1)).values
+        match index.checked_sub(self.pages.end).and_then(|index| self.next_ids.get(index)) {
+            Some(&next) => self.cache.page(self.kv_head, next).keys,
+            None => self.page(index.min(self.pages.end - 1)).values,
+        }
     }
 
     /// One query's scores for some `pages`, with minus infinity for the keys that it does not see, and the greatest.
