@@ -154,6 +154,7 @@ impl Attention<'_> {
         match self.cache.storage {
             Storage::Shorts if I::MULTIPLIES_SHORTS => self.attend_with::<I, Shorts>(isa, task, blocks, scratch),
             Storage::Bytes if HAS_BYTES => self.attend_with::<I, Floats<i8>>(isa, task, blocks, scratch),
+            _ if I::MULTIPLIES_SHORTS => unreachable!("only a tower keeps halves here, and it has a kernel of its own"),
             _ => self.attend_with::<I, Floats<f16>>(isa, task, blocks, scratch),
         }
     }
