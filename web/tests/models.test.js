@@ -111,12 +111,11 @@ test("the real SmolVLM describes a picture", { skip: !REAL_MODEL && "real models
   const picture = imagePart(dataUrl(imagePath("small")), { detail: "low" });
   const text = await own.evaluate(async (picture) => {
     const model = await globalThis.halfbyte.load("/real/", { backend: "cpu", quantizeVision: "int8", cache: false });
-    const content = [picture, { type: "text", text: "What is in this image?" }];
+    const content = [picture, { type: "text", text: "What shape is in the image, and what color is it?" }];
     return model.generate([{ role: "user", content }], { temperature: 0, maxTokens: 30 }).text();
   }, picture);
-  t.diagnostic(text);
-  assert.match(text, /green/);
-  assert.match(text, /circle/);
+  // transformers' answer, in which every token leads the next best by 0.87 or more, so rounding cannot turn it.
+  assert.equal(text, " The shape in the image is a circle.");
 });
 
 test("a colour profile is applied, and a browser's JPEG and WebP are read", async () => {

@@ -11,8 +11,11 @@ export const [FRANCE, COUNT, , , FOLLOW_UP] = expected("qwen2-awq").chats;
 export const QUESTION = FRANCE.messages[0].content;
 export const MARKUP = "<img src=x onerror=alert(1)>";
 export const PHONE = { viewport: { width: 360, height: 640 } };
-/** At this temperature tokens are all but random, and with this seed an end token is over 256 away. */
-export const RAMBLE = { Temperature: 100, Seed: 4 };
+/**
+ * At this temperature tokens are all but random, and with this seed an end token is over 1,000 away. Top-k is off,
+ * because near ties at its border would part one backend's answer from another's.
+ */
+export const RAMBLE = { Temperature: 100, "Top-k": 0, Seed: 11 };
 
 /** A page in a fresh profile. Any error in it fails the test. */
 async function newPage(t, browser, options) {
