@@ -101,8 +101,9 @@ fn convert_layers(
     }
     let rows_per_layer = PASSES * total_rows(&windows.all());
     runner.begin_task("layers", errors.len() * rows_per_layer, layers * rows_per_layer);
-    for index in errors.len()..layers {
-        errors.push(convert_layer(job, index, workdir, runner, windows, written)?);
+    let holders = output::layout::holders(job, written);
+    for (index, name) in holders[..layers].iter().enumerate().skip(errors.len()) {
+        errors.push(convert_layer(job, index, name, workdir, runner, windows, written)?);
         workdir.save_state(CHECKSUMS, written)?;
         workdir.save_state(ERRORS, errors)?;
         Streams::discard(workdir, index);
@@ -111,10 +112,11 @@ fn convert_layers(
     Ok(())
 }
 
-/// A layer that is already `written` is only run.
+/// Writes a layer to the file called `name`. One that is already `written` is only run.
 fn convert_layer(
     job: &Job,
     index: usize,
+    name: &str,
     workdir: &Workdir,
     runner: &mut Runner,
     windows: &Windows,
@@ -124,8 +126,7 @@ fn convert_layer(
     let inputs = Streams::open(workdir, index, config.hidden)?;
 
     let dense = Layer::new(config, index, job.folder.source(), &job.tensors)?;
-    let name = output::layout::holders(job, written).remove(index);
-    let is_due = !written.contains_key(&name);
+    let is_due = !written.contains_key(name);
     let mut quantizer = if is_due { awq::LayerQuantizer::new(job, &dense)? } else { None };
     let calibration_rows = total_rows(&windows.calibration);
     dense.load(runner)?;
@@ -150,13 +151,13 @@ fn convert_layer(
         } else {
             output::int8::write(job, index, &mut part)?;
         }
-        workdir.publish(part, &name)?;
-        written.insert(name.clone(), workdir.checksum(&name)?);
+        workdir.publish(part, name)?;
+        written.insert(name.into(), workdir.checksum(name)?);
     }
     dense.release(runner);
 
     let files = Files::new(workdir.folder());
-    let quantized = Layer::new(&job.saved_config, index, &files, &output::shard::read(&files, &name)?)?;
+    let quantized = Layer::new(&job.saved_config, index, &files, &output::shard::read(&files, name)?)?;
     quantized.load(runner)?;
     let result = [quantized.residual()];
     let whole = quantized.graph(&[], &result);

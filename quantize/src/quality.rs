@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use halfbyte_core::checkpoint::{Part, Recipe, WeightPlan};
 use halfbyte_core::conformance::row_error;
-use halfbyte_core::graph::{Graph, Linear, Norm, Op, Rows};
+use halfbyte_core::graph::{Graph, Norm, Op};
 use halfbyte_core::weights::{Role, WeightId};
 use halfbyte_core::{Error, Result, TokenId};
 use pollster::block_on;
 
-use crate::calibration::{Layer, ResidualStream, Runner, Streams, Windows, total_rows};
+use crate::calibration::{Layer, ResidualStream, Runner, Streams, Windows, linear_graph, total_rows};
 use crate::job::Job;
 use crate::report::{LayerError, Report};
 use crate::settings::Layout;
@@ -127,24 +127,12 @@ fn load_head(job: &Job, runner: &mut Runner, tokens: Range<usize>) -> Result<Gra
     };
     let gains = &job.blueprint.recipes[sample.norm.gains.0];
     let head = &job.blueprint.recipes[sample.head.0];
-    let slice = Recipe::new(
-        Role::Projection,
-        head.stored_inputs,
-        vec![Part { outputs: tokens.clone(), ..head.parts[0].clone() }],
-    );
+    let slice =
+        Recipe::new(Role::Projection, head.stored_inputs, vec![Part { outputs: tokens, ..head.parts[0].clone() }]);
     let plan = block_on(WeightPlan::new(&[gains.clone(), slice], None, &job.tensors, job.folder.source()))?;
     block_on(halfbyte_core::load::upload(&plan, job.folder.source(), runner.backend()))?;
-
-    let mut graph = Graph::default();
-    let input = graph.value(Rows::Tokens, head.stored_inputs);
-    let output = graph.value(Rows::Tokens, tokens.len());
-    let norm = Some(Norm { gains: HEAD_WEIGHTS[0], ..sample.norm });
-    graph.ops = vec![
-        Op::Feed { port: 0, output: input },
-        Op::Linear(Linear { norm, ..Linear::new(input, HEAD_WEIGHTS[1], output) }),
-        Op::Tap(output),
-    ];
-    Ok(graph)
+    let [gains, slice] = HEAD_WEIGHTS;
+    Ok(linear_graph(Some(Norm { gains, ..sample.norm }), slice, &plan.spec(slice)))
 }
 
 /// Both models' predictions at one position, over the slices of the vocabulary so far.

@@ -13,7 +13,7 @@ use halfbyte_core::graph::Glu;
 use halfbyte_core::weights::{Role, WeightSpec};
 
 use super::math::{glu, load_some, store_some};
-use super::with_rows;
+use super::{even_tiles, with_rows};
 use crate::isa::Isa;
 use crate::pool::{Disjoint, Pool};
 
@@ -149,13 +149,11 @@ pub fn matmul<I: Isa, P: Matmul<I>>(isa: I, pool: &mut Pool, operands: &P, group
         for item in items {
             let Group { matrix, rows } = &groups[item / panels];
             let panel = item % panels;
-            // Even tiles: eight rows run better as four and four than as six and two.
-            let count = rows.len().div_ceil(P::TILE_ROWS);
-            let height = rows.len() / count;
-            let taller = rows.len() % count;
-            for index in 0..count {
-                let first_row = rows.start + index * height + index.min(taller);
-                with_rows!(height + usize::from(index < taller), P::TILE_ROWS, |R| {
+            let tiles = even_tiles(rows.len(), P::TILE_ROWS);
+            let count = tiles.len();
+            for (index, tile_rows) in tiles.enumerate() {
+                let first_row = rows.start + tile_rows.start;
+                with_rows!(tile_rows.len(), P::TILE_ROWS, |R| {
                     isa.enter(
                         #[inline(always)]
                         || {

@@ -46,3 +46,13 @@ macro_rules! with_rows {
     };
 }
 use with_rows;
+
+/// Cuts `rows` into the fewest tiles, as even as can be: eight rows run better as four and four than as six and two.
+#[inline(always)]
+fn even_tiles(rows: usize, max_height: usize) -> impl ExactSizeIterator<Item = std::ops::Range<usize>> + Clone {
+    let count = rows.div_ceil(max_height);
+    let height = rows / count;
+    let taller = rows % count;
+    let first_row = move |tile: usize| tile * height + tile.min(taller);
+    (0..count).map(move |tile| first_row(tile)..first_row(tile + 1))
+}

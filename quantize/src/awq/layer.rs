@@ -15,7 +15,7 @@ use super::experts::Routes;
 use super::hessian::{Hessian, Trust};
 use super::rounder::Rounder;
 use super::weights::QuantizedLayer;
-use crate::calibration::{Block, Layer, ResidualStream, Runner, Streams, inverse_rms, normalize};
+use crate::calibration::{Block, Layer, ResidualStream, Runner, inverse_rms, normalize};
 use crate::job::Job;
 use crate::settings::Scheme;
 use crate::text_source::TextSource;
@@ -27,7 +27,6 @@ pub struct Samples<'a> {
     pub input: &'a ResidualStream,
     /// The layer's output in the dense model.
     pub target: &'a ResidualStream,
-    /// With no windows, weights are rounded to nearest.
     pub windows: &'a [Range<usize>],
     pub workdir: &'a Workdir,
 }
@@ -36,19 +35,22 @@ pub struct LayerQuantizer<'a> {
     layer: &'a Layer<'a>,
     rounder: Rounder<'a>,
     quantized: QuantizedLayer,
-    /// Of the mixer's readers, its writer, and the MLP's readers.
-    hessians: Vec<Hessian>,
+    /// Of the mixer's readers, its writer, and the MLP's readers. With no calibration, there are none.
+    hessians: Option<[Hessian; 3]>,
 }
 
 impl<'a> LayerQuantizer<'a> {
     /// `None` unless the job's scheme is AWQ.
     pub fn new(job: &'a Job, layer: &'a Layer) -> Result<Option<Self>> {
         let Scheme::Awq { group: Some(group), symmetric, .. } = job.settings.scheme else { return Ok(None) };
-        let is_own_text = job.settings.scheme.calibration().is_some_and(|it| it.source == TextSource::Model);
+        let calibration = job.settings.scheme.calibration();
+        let is_own_text = calibration.is_some_and(|it| it.source == TextSource::Model);
         let trust = if is_own_text { Trust::STAND_IN } else { Trust::TYPICAL };
         let rounder =
             Rounder { threads: &job.threads, grouping: Grouping { bits: Bits::Four, group }, symmetric, trust };
-        Ok(Some(Self { layer, rounder, quantized: QuantizedLayer::new(layer)?, hessians: Vec::new() }))
+        let WeightSpec { inputs: mixed, outputs: hidden, .. } = layer.plan.spec(layer.out().weight);
+        let hessians = calibration.map(|_| [hidden, mixed, hidden].map(|width| Hessian::new(width, 0)));
+        Ok(Some(Self { layer, rounder, quantized: QuantizedLayer::new(layer)?, hessians }))
     }
 
     /// Takes in some calibration rows of the dense model: the layer's input, the out projection's, and the MLP's.
@@ -58,11 +60,7 @@ impl<'a> LayerQuantizer<'a> {
             normalize(residual, &self.quantized.floats[&block.norm().gains], block.norm().epsilon);
         }
         let inputs = [input, mixed, middle];
-        if self.hessians.is_empty() {
-            let WeightSpec { inputs: mixed, outputs: hidden, .. } = self.layer.plan.spec(self.layer.out().weight);
-            self.hessians.extend([hidden, mixed, hidden].map(|width| Hessian::new(width, 0)));
-        }
-        self.hessians.iter_mut().zip(&inputs).try_for_each(|(hessian, numbers)| hessian.add(backend, numbers))
+        self.hessians.iter_mut().flatten().zip(&inputs).try_for_each(|(hessian, numbers)| hessian.add(backend, numbers))
     }
 
     /// The layer must be loaded. Some of its weights in the backend are replaced on the way. Also returns the
@@ -73,7 +71,7 @@ impl<'a> LayerQuantizer<'a> {
         samples: &Samples,
     ) -> Result<(QuantizedLayer, Option<ResidualStream>)> {
         let layer = self.layer;
-        let Ok([mixer_input, mixed, mlp_input]) = <[_; 3]>::try_from(std::mem::take(&mut self.hessians)) else {
+        let Some([mixer_input, mixed, mlp_input]) = self.hessians.take() else {
             for (id, _) in layer.recipes().filter(|&(id, _)| layer.quantizes(id)) {
                 self.rounder.to_nearest(&DenseMatrix::read(layer, id)?, &mut self.quantized);
             }
@@ -138,7 +136,7 @@ impl<'a> LayerQuantizer<'a> {
         let last = layer.experts().map_or(residual, |experts| experts.router_logits);
         let mut graph = layer.graph(&[residual], &[mlp_hidden, last]);
         graph.ops.retain(|op| !matches!(op, Op::Experts(_)));
-        let middle = ResidualStream::write(samples.workdir, Streams::MIDDLE, hidden, |send| {
+        let middle = ResidualStream::write_scratch(samples.workdir, hidden, |send| {
             runner.run_windows(
                 &graph,
                 samples.input,

@@ -90,6 +90,15 @@ impl<'a> Runner<'a> {
     }
 }
 
+/// A graph that taps what `norm` and the weight `id` make of the rows that it is fed.
+pub fn linear_graph(norm: Option<Norm>, id: WeightId, spec: &WeightSpec) -> Graph {
+    let mut graph = Graph::default();
+    let [input, output] = [spec.inputs, spec.written_width()].map(|width| graph.value(Rows::Tokens, width));
+    let linear = Linear { norm, ..Linear::new(input, id, output) };
+    graph.ops = vec![Op::Feed { port: 0, output: input }, Op::Linear(linear), Op::Tap(output)];
+    graph
+}
+
 /// Takes each of `batches`, of up to [`STEP_ROWS`] rows, through `norm` and a weight that is kept as `id` meanwhile.
 pub fn run_linear(
     backend: &mut dyn Backend,
@@ -105,11 +114,7 @@ pub fn run_linear(
     let spec = WeightSpec { role, format, outputs: slab.outputs.len(), inputs: slab.inputs.len() };
     backend.allocate(id, &spec)?;
     block_on(backend.upload(id, slab))?;
-    let mut graph = Graph::default();
-    let [input, output] = [spec.inputs, spec.written_width()].map(|width| graph.value(Rows::Tokens, width));
-    let linear = Linear { norm, ..Linear::new(input, id, output) };
-    graph.ops = vec![Op::Feed { port: 0, output: input }, Op::Linear(linear), Op::Tap(output)];
-
+    let graph = linear_graph(norm, id, &spec);
     let program = block_on(backend.compile(&graph, Limits::alone(STEP_ROWS, 1, STEP_ROWS), None))?.id;
     for (index, numbers) in batches.enumerate() {
         let numbers = numbers?;

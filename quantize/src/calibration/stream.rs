@@ -17,6 +17,10 @@ use crate::workdir::Workdir;
 
 /// Streams that are done with, for the next ones to be written over. All have the same length.
 const SPARES: [&str; 2] = ["spare.0", "spare.1"];
+const SCRATCH: &str = "middle";
+
+/// Takes a stream's next rows.
+type SendRows<'a> = &'a mut dyn FnMut(Vec<f32>) -> Result<()>;
 
 pub struct ResidualStream {
     file: File,
@@ -30,36 +34,25 @@ impl ResidualStream {
         Ok(Self { file: File::open(&path).map_err(|cause| Workdir::damaged(&path, cause))?, path, width })
     }
 
-    /// Makes the stream called `name` from the rows that `fill` sends. They are written while it goes on.
+    /// Makes the stream called `name` from the rows that `fill` sends, and saves it for a resume.
     pub fn write(
         workdir: &Workdir,
         name: &str,
         width: usize,
-        fill: impl FnOnce(&mut dyn FnMut(Vec<f32>) -> Result<()>) -> Result<()>,
+        fill: impl FnOnce(SendRows) -> Result<()>,
     ) -> Result<Self> {
-        let is_scratch = name == Streams::MIDDLE;
-        let mut file = workdir.create_partial_over(if is_scratch { &[Streams::MIDDLE] } else { &SPARES })?;
-        let (sender, receiver) = sync_channel::<Vec<f32>>(2);
-        thread::scope(|scope| {
-            let writer = thread::Builder::new().spawn_scoped(scope, || {
-                receiver.into_iter().try_for_each(|rows| {
-                    file.write(&rows)?;
-                    if is_scratch { Ok(()) } else { file.save_if_due() }
-                })
-            });
-            let writer = writer.map_err(|cause| workdir.unwritable(cause))?;
-            let mut send = move |rows| sender.send(rows).map_err(|cause| Error::Backend(cause.to_string()));
-            let filled = fill(&mut send);
-            drop(send);
-            // A failure to write is why sending failed, so it comes first.
-            writer.join().unwrap_or_else(|panic| resume_unwind(panic)).and(filled)
-        })?;
-        if is_scratch {
-            workdir.keep_as_scratch(file, name)?
-        } else {
-            workdir.keep_as_state(file, name)?
-        }
+        let mut file = workdir.create_partial_over(&SPARES)?;
+        write_behind(workdir, fill, |rows| file.write(&rows).and_then(|()| file.save_if_due()))?;
+        workdir.keep_as_state(file, name)?;
         Self::open(workdir, name, width)
+    }
+
+    /// Makes a stream that a resume does not need, over the last such one. It need never reach the disk.
+    pub fn write_scratch(workdir: &Workdir, width: usize, fill: impl FnOnce(SendRows) -> Result<()>) -> Result<Self> {
+        let mut file = workdir.create_partial_over(&[SCRATCH])?;
+        write_behind(workdir, fill, |rows| file.write(&rows))?;
+        workdir.keep_as_scratch(file, SCRATCH)?;
+        Self::open(workdir, SCRATCH, width)
     }
 
     pub fn read(&self, rows: &Range<usize>) -> Result<Vec<f32>> {
@@ -72,6 +65,24 @@ impl ResidualStream {
     }
 }
 
+/// Runs `write` on a thread of its own, so that `fill` need not wait for the disk.
+fn write_behind(
+    workdir: &Workdir,
+    fill: impl FnOnce(SendRows) -> Result<()>,
+    write: impl FnMut(Vec<f32>) -> Result<()> + Send,
+) -> Result<()> {
+    let (sender, receiver) = sync_channel(2);
+    thread::scope(|scope| {
+        let writer = thread::Builder::new().spawn_scoped(scope, || receiver.into_iter().try_for_each(write));
+        let writer = writer.map_err(|cause| workdir.unwritable(cause))?;
+        let mut send = move |rows| sender.send(rows).map_err(|cause| Error::Backend(cause.to_string()));
+        let filled = fill(&mut send);
+        drop(send);
+        // A failure to write is why sending failed, so it comes first.
+        writer.join().unwrap_or_else(|panic| resume_unwind(panic)).and(filled)
+    })
+}
+
 /// The input to one layer, in the dense model and in the quantized one.
 pub struct Streams {
     pub dense: ResidualStream,
@@ -79,9 +90,6 @@ pub struct Streams {
 }
 
 impl Streams {
-    /// The quantized stream between the latest layer's blocks. A resume does not need it.
-    pub const MIDDLE: &str = "middle";
-
     pub fn dense_name(layer: usize) -> String {
         format!("dense.{layer}")
     }
@@ -107,7 +115,7 @@ impl Streams {
 
     /// Frees the room that only converting a layer needs.
     pub fn remove_spares(workdir: &Workdir) {
-        for name in SPARES.into_iter().chain([Self::MIDDLE]) {
+        for name in SPARES.into_iter().chain([SCRATCH]) {
             fs::remove_file(workdir.state_path(name)).ok();
         }
     }

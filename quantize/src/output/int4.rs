@@ -17,7 +17,8 @@ pub fn write(job: &Job, layer: usize, quantized: &QuantizedLayer, file: &mut Par
     let mut entries = Vec::new();
     for tensor in &tensors {
         if tensor.is_quantized {
-            let matrix = Matrix { tensor, layer: quantized };
+            let matrix =
+                Matrix { tensor, layer: quantized, group: job.settings.scheme.group().unwrap_or(tensor.inputs) };
             entries.extend(if job.layout() == Layout::AwqGemm { matrix.awq() } else { matrix.pack_quantized() });
             continue;
         }
@@ -36,6 +37,7 @@ type Column<'a> = (&'a Quantized, usize);
 struct Matrix<'a> {
     tensor: &'a SavedTensor<'a>,
     layer: &'a QuantizedLayer,
+    group: usize,
 }
 
 impl<'a> Matrix<'a> {
@@ -44,7 +46,7 @@ impl<'a> Matrix<'a> {
     }
 
     fn groups(self) -> usize {
-        self.tensor.inputs / self.columns()[0].0.grouping.group
+        self.tensor.inputs / self.group
     }
 
     fn entry(
@@ -84,7 +86,7 @@ impl<'a> Matrix<'a> {
     fn pack_quantized(self) -> [Entry<'a>; 3] {
         let &SavedTensor { outputs, inputs, .. } = self.tensor;
         [
-            self.entry("weight_shape", Dtype::I64, &[2], move |_, file| file.write(&[outputs as i64, inputs as i64])),
+            self.tensor.shape_entry(),
             self.entry("weight_packed", Dtype::I32, &[outputs, inputs / 8], |columns, file| {
                 columns.iter().try_for_each(|column| file.write(&down(column, |matrix| &matrix.words)))
             }),

@@ -51,7 +51,7 @@ fn matrix_entries<'a>(tensor: &SavedTensor<'a>, source: &'a dyn Source) -> Resul
     };
     let name = |suffix: &str| format!("{}_{suffix}", tensor.name);
     Ok([
-        Entry::new(name("shape"), Dtype::I64, &[2], move |file| file.write(&[outputs as i64, inputs as i64])),
+        tensor.shape_entry(),
         Entry::new(name("packed"), Dtype::I32, &[outputs, inputs.div_ceil(4)], write_levels),
         Entry::new(name("scale"), dtype(float), &[outputs, 1], move |file| {
             file.write(&narrow(&scales.borrow(), float, origin)?)

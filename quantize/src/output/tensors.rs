@@ -7,7 +7,9 @@ use halfbyte_core::Result;
 use halfbyte_core::checkpoint::{Recipe, Tensor};
 use halfbyte_core::models::Blueprint;
 use halfbyte_core::weights::WeightId;
+use safetensors::Dtype;
 
+use super::shard::Entry;
 use crate::job::Job;
 use crate::settings::context;
 
@@ -65,6 +67,12 @@ impl<'a> SavedTensor<'a> {
     /// The name of the module that it is the weight of.
     pub fn module(&self) -> &str {
         self.name.strip_suffix(".weight").unwrap_or(&self.name)
+    }
+
+    /// What compressed-tensors saves beside a packed matrix.
+    pub fn shape_entry(&self) -> Entry<'a> {
+        let shape = [self.outputs as i64, self.inputs as i64];
+        Entry::new(format!("{}_shape", self.name), Dtype::I64, &[2], move |file| file.write(&shape))
     }
 
     /// For each of its outputs, a fused weight and that one's output.

@@ -24,6 +24,7 @@ use self::shorts::Shorts;
 use self::tile::{BLOCK_TOKENS, Kernel, SCORE_STRIDE, Tile};
 use super::activations::{Line, grown, lines_of};
 use super::cache::{Cache, HAS_BYTES, Storage};
+use super::even_tiles;
 use crate::isa::Isa;
 use crate::pool::{Disjoint, Pool};
 
@@ -163,9 +164,7 @@ impl Attention<'_> {
         let Scratch { scores, unprepared, queries, merged, of_tile } = scratch;
         let head_dim = self.cache.shape.head_dim;
         let count = task.queries.len();
-        // Even tiles: seven queries run better as four and three than as six and one.
-        let tile_count = count.div_ceil(I::ATTENTION_ROWS);
-        let tiles = (0..tile_count).map(|tile| count * tile / tile_count..count * (tile + 1) / tile_count);
+        let tiles = even_tiles(count, I::ATTENTION_ROWS);
 
         let mut sources = [&[][..]; TASK_QUERIES];
         let mut positions = [const { 0..0 }; TASK_QUERIES];

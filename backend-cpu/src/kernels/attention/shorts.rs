@@ -11,6 +11,7 @@ use halfbyte_core::step::PAGE_TOKENS;
 use super::partials::{Partials, Softmax};
 use super::tile::{BLOCK_TOKENS, Factors, Kernel, SCORE_STRIDE, Tile, set_column};
 use crate::isa::{Isa, MAX_LANES};
+use crate::kernels::lanes::store_words;
 use crate::kernels::math::{load_some, store_some, times_exp2};
 use crate::kernels::short_heads::{PIECE_DIMS, SHORT_KEYS, SHORT_VALUES};
 use crate::kernels::with_rows;
@@ -206,9 +207,7 @@ fn round_segment<I: Isa>(isa: I, probs: &mut [f32; SEGMENT_TOKENS], inverse_scal
     for pair in 0..SEGMENT_TOKENS / (2 * I::LANES) {
         let low = isa.round(isa.mul(load_some(isa, &probs[2 * pair * I::LANES..]), inverse_scale));
         let high = isa.round(isa.mul(load_some(isa, &probs[(2 * pair + 1) * I::LANES..]), inverse_scale));
-        let words = probs[pair * I::LANES..][..I::LANES].as_mut_ptr();
-        // SAFETY: the slice has `LANES` words.
-        unsafe { isa.store_ints(words.cast(), isa.join_shorts(low, high)) };
+        store_words(isa, bytemuck::cast_slice_mut(&mut probs[pair * I::LANES..]), [low, high]);
     }
 }
 
