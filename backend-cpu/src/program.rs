@@ -16,6 +16,7 @@ use crate::isa::Isa;
 use crate::kernels::activations::{ByteRows, FloatRows};
 use crate::kernels::attention::{Attention, Parts};
 use crate::kernels::cache::{Cache, Storage};
+use crate::kernels::copy;
 use crate::kernels::delta_net::DeltaNet;
 use crate::kernels::full_attention::FullAttention;
 use crate::kernels::lora::Lora;
@@ -115,8 +116,11 @@ impl Program {
                 }
                 Op::Feed { port, output } => {
                     for feed in step.feeds_of(*port) {
-                        values[output.0][feed.first_row * width(*output)..][..feed.numbers.len()]
-                            .copy_from_slice(&feed.numbers);
+                        copy::to_slice(
+                            run.pool,
+                            &feed.numbers,
+                            &mut values[output.0][feed.first_row * width(*output)..],
+                        );
                     }
                 }
                 Op::AddFeed { port, output, .. } => {
@@ -196,7 +200,7 @@ impl Program {
                     result.row_outputs = head.sample(&mut run, op, &rows, &step.output_rows)?;
                 }
                 Op::AllReduce(value) => other_ranks(communicator.as_ref())?.all_reduce(&mut values[value.0])?,
-                Op::Tap(value) => result.taps.push(values[value.0].clone()),
+                Op::Tap(value) => result.taps.push(copy::to_vec(run.pool, &values[value.0])),
             }
         }
         for (&index, store) in stores.iter_mut().filter(|(index, _)| stage.saves.contains(&ValueId(**index))) {

@@ -8,6 +8,7 @@ use halfbyte_core::graph::{Graph, Norm, Op};
 use halfbyte_core::weights::{Role, WeightId};
 use halfbyte_core::{Error, Result, TokenId};
 use pollster::block_on;
+use rayon::prelude::*;
 
 use crate::calibration::{Layer, ResidualStream, Runner, Streams, Windows, linear_graph, total_rows};
 use crate::job::Job;
@@ -95,16 +96,17 @@ fn score_positions(
     for first_token in (0..vocabulary).step_by(HEAD_SLICE) {
         let tokens = first_token..vocabulary.min(first_token + HEAD_SLICE);
         let head = load_head(job, runner, tokens.clone())?;
-        let mut remaining = positions.iter_mut();
+        let mut remaining = &mut positions[..];
         for window in &windows.held_out {
             // A window's last row has no label.
             let rows = window.start..window.end - 1;
             let dense = logits(runner, &head, &outputs.dense, &rows)?;
             let quantized = logits(runner, &head, &outputs.quantized, &rows)?;
-            let pairs = dense.chunks(tokens.len()).zip(quantized.chunks(tokens.len()));
-            for ((dense, quantized), position) in pairs.zip(&mut remaining) {
-                position.add(first_token, dense, quantized);
-            }
+            let of_window = remaining.split_off_mut(..rows.len()).expect("each row with a label has a position");
+            let each = (of_window, dense.par_chunks(tokens.len()), quantized.par_chunks(tokens.len())).into_par_iter();
+            job.threads.install(|| {
+                each.for_each(|(position, dense, quantized)| position.add(first_token, dense, quantized));
+            });
         }
         HEAD_WEIGHTS.into_iter().for_each(|id| runner.backend().release_weight(id));
     }

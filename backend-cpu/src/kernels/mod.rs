@@ -8,6 +8,7 @@
 pub mod activations;
 pub mod attention;
 pub mod cache;
+pub mod copy;
 pub mod delta_net;
 pub mod dense;
 pub mod full_attention;

@@ -46,7 +46,7 @@ impl Hessian {
     }
 
     /// The numbers in a row.
-    fn width(&self) -> usize {
+    pub fn width(&self) -> usize {
         self.sums.len() / self.inputs
     }
 

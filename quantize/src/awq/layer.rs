@@ -9,13 +9,14 @@ use halfbyte_core::Result;
 use halfbyte_core::backend::Backend;
 use halfbyte_core::graph::{Linear, Op};
 use halfbyte_core::weights::{Bits, Grouping, WeightId, WeightSpec};
+use rayon::prelude::*;
 
 use super::dense::DenseMatrix;
 use super::experts::Routes;
 use super::hessian::{Hessian, Trust};
 use super::rounder::Rounder;
 use super::weights::QuantizedLayer;
-use crate::calibration::{Block, Layer, ResidualStream, Runner, inverse_rms, normalize};
+use crate::calibration::{Block, GRAIN_ROWS, Layer, ResidualStream, Runner, inverse_rms, normalize};
 use crate::job::Job;
 use crate::settings::Scheme;
 use crate::text_source::TextSource;
@@ -56,9 +57,12 @@ impl<'a> LayerQuantizer<'a> {
     /// Takes in some calibration rows of the dense model: the layer's input, the out projection's, and the MLP's.
     pub fn observe(&mut self, backend: &mut dyn Backend, activations: [Vec<f32>; 3]) -> Result<()> {
         let [mut input, mixed, mut middle] = activations;
-        for (block, residual) in [(&self.layer.mixer, &mut input), (&self.layer.mlp, &mut middle)] {
-            normalize(residual, &self.quantized.floats[&block.norm().gains], block.norm().epsilon);
-        }
+        let norms = [(self.layer.mixer.norm(), &mut input), (self.layer.mlp.norm(), &mut middle)];
+        self.rounder.threads.install(|| {
+            for (norm, residual) in norms {
+                normalize(residual, &self.quantized.floats[&norm.gains], norm.epsilon);
+            }
+        });
         let inputs = [input, mixed, middle];
         self.hessians.iter_mut().flatten().zip(&inputs).try_for_each(|(hessian, numbers)| hessian.add(backend, numbers))
     }
@@ -147,7 +151,9 @@ impl<'a> LayerQuantizer<'a> {
                         each_row.for_each(|(middle, router_logits)| routes.add(middle, router_logits));
                     }
                     if let Some(down) = &mut down {
-                        down.add(backend, &mlp_hidden, &last, &samples.target.read(&rows)?)?;
+                        let target = samples.target.read(&rows)?;
+                        self.rounder.threads.install(|| down.weigh(&mlp_hidden, &last, &target));
+                        down.hessian.add(backend, &down.weighted)?;
                     }
                     send(middle)
                 },
@@ -187,6 +193,7 @@ struct Down<'a> {
     inputs: usize,
     hidden: usize,
     hessian: Hessian,
+    /// The latest rows, as the Hessian takes them.
     weighted: Vec<f32>,
 }
 
@@ -198,18 +205,23 @@ impl<'a> Down<'a> {
     }
 
     /// `residual` is the stream after it, and is read only if it writes that.
-    fn add(&mut self, backend: &mut dyn Backend, activations: &[f32], residual: &[f32], target: &[f32]) -> Result<()> {
-        self.weighted.clear();
-        for (row, (activations, target)) in activations.chunks(self.inputs).zip(target.chunks(self.hidden)).enumerate()
-        {
+    fn weigh(&mut self, activations: &[f32], residual: &[f32], target: &[f32]) {
+        let &mut Self { inputs, hidden, .. } = self;
+        let width = self.hessian.width();
+        self.weighted.resize(activations.len() / inputs * width, 0.0);
+        self.weighted.par_chunks_mut(width).enumerate().with_min_len(GRAIN_ROWS).for_each(|(row, weighted)| {
+            let target = &target[row * hidden..][..hidden];
             // Later layers see a row through a norm, so its error counts relative to its size.
             let row_weight = inverse_rms(target, 1e-6);
-            self.weighted.extend(activations.iter().map(|activation| activation * row_weight));
-            if self.linear.residual {
-                let errors = target.iter().zip(&residual[row * self.hidden..]);
-                self.weighted.extend(errors.map(|(target, residual)| (target - residual) * row_weight));
+            let (weighted, errors) = weighted.split_at_mut(inputs);
+            for (weighted, activation) in weighted.iter_mut().zip(&activations[row * inputs..]) {
+                *weighted = activation * row_weight;
             }
-        }
-        self.hessian.add(backend, &self.weighted)
+            if self.linear.residual {
+                for (error, (target, residual)) in errors.iter_mut().zip(target.iter().zip(&residual[row * hidden..])) {
+                    *error = (target - residual) * row_weight;
+                }
+            }
+        });
     }
 }

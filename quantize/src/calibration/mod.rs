@@ -9,7 +9,7 @@ mod windows;
 
 pub use block::Block;
 pub use layer::Layer;
-pub use norm::{inverse_rms, normalize};
+pub use norm::{GRAIN_ROWS, inverse_rms, normalize};
 pub use runner::{Runner, linear_graph, run_linear};
 pub use stream::{ResidualStream, Streams};
 pub use windows::{Windows, total_rows};

@@ -142,7 +142,8 @@ fn step<const TAPS: usize>(
     let ticket = backend.submit(program, &step)?;
     let taps = block_on(backend.read(ticket))?.taps;
     match <[_; TAPS]>::try_from(taps) {
-        Ok(taps) if taps.iter().all(|tap| all_finite(tap)) => Ok((step.feeds.remove(0).numbers, taps)),
+        // The last tap is downstream of the residual stream, so a fault there reaches it.
+        Ok(taps) if taps.last().is_none_or(|tap| all_finite(tap)) => Ok((step.feeds.remove(0).numbers, taps)),
         _ => Err(Error::Backend(
             "the model produced NaN or infinite numbers; its weights are damaged or overflow".into(),
         )),
