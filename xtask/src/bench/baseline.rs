@@ -44,9 +44,11 @@ pub fn measure(binary: &Path, baseline: &Path, threads: usize, rounds: usize) ->
             bench(side, "--runs 3 --prompt-tokens 512 --new-tokens 0", "prompt_tokens_per_s")
         })?,
     ];
+    // Stories that differ repeat themselves by different amounts, and prompt lookup would reward that.
+    let without_drafts = programs.each_ref().map(|program| program.with(["--no-speculation"]));
     for sampling in [GREEDY, TOP_K, UNTRUNCATED, HOT] {
         rows.push(race(&format!("story, {}", sampling.name), &|side| {
-            let answer = story(&programs[side], sampling)?;
+            let answer = story(&without_drafts[side], sampling)?;
             Ok((TOKENS - 1) as f64 / (answer.last_token_seconds - answer.first_token_seconds))
         })?);
     }
