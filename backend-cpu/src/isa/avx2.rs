@@ -1,6 +1,7 @@
 //! AVX2 with FMA and F16C. It has no byte dot product, so nibble products accumulate in 16-bit lanes and are widened
 //! once per run: eight pairs of 15 × 127 come to 30,480, which just fits.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::ops::{Isa, intrinsics};
@@ -26,8 +27,19 @@ fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
 #[inline]
 fn opaque(mut acc: __m256i) -> __m256i {
     // SAFETY: the assembly is empty.
-    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) acc, options(nomem, nostack, preserves_flags)) };
+    unsafe { asm!("/* {0} */", inout(ymm_reg) acc, options(nomem, nostack, preserves_flags)) };
     acc
+}
+
+/// [`opaque`] for two vectors. It puts two products ahead of their two additions, an order that Zen 3 runs faster.
+#[target_feature(enable = "avx2")]
+#[inline]
+fn opaque_pair(mut left: __m256i, mut right: __m256i) -> [__m256i; 2] {
+    // SAFETY: the assembly is empty.
+    unsafe {
+        asm!("/* {0} {1} */", inout(ymm_reg) left, inout(ymm_reg) right, options(nomem, nostack, preserves_flags));
+    }
+    [left, right]
 }
 
 impl Isa for Avx2 {
@@ -97,8 +109,10 @@ impl Isa for Avx2 {
         };
 
         fn begin_run(_acc: __m256i) -> __m256i = _mm256_setzero_si256();
-        fn dot_nibbles(run: __m256i, levels: __m256i, inputs: __m256i) -> __m256i =
-            opaque(_mm256_add_epi16(run, _mm256_maddubs_epi16(levels, inputs)));
+        fn dot_nibbles(runs: [__m256i; 2], levels: [__m256i; 2], inputs: __m256i) -> [__m256i; 2] = {
+            let products = opaque_pair(_mm256_maddubs_epi16(levels[0], inputs), _mm256_maddubs_epi16(levels[1], inputs));
+            opaque_pair(_mm256_add_epi16(runs[0], products[0]), _mm256_add_epi16(runs[1], products[1]))
+        };
         fn end_run(acc: __m256i, run: __m256i) -> __m256i =
             _mm256_add_epi32(acc, _mm256_madd_epi16(run, _mm256_set1_epi16(1)));
         // A pair of 255 × 127 would saturate 16 bits, so levels are centred and their signs move to the inputs.
@@ -108,8 +122,10 @@ impl Isa for Avx2 {
             opaque(_mm256_add_epi32(acc, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
         };
 
-        fn dot_shorts(acc: __m256i, a: __m256i, b: __m256i) -> __m256i =
-            opaque(_mm256_add_epi32(acc, _mm256_madd_epi16(a, b)));
+        fn dot_shorts(acc: [__m256i; 2], a: [__m256i; 2], b: __m256i) -> [__m256i; 2] = {
+            let products = opaque_pair(_mm256_madd_epi16(a[0], b), _mm256_madd_epi16(a[1], b));
+            opaque_pair(_mm256_add_epi32(acc[0], products[0]), _mm256_add_epi32(acc[1], products[1]))
+        };
         fn through_f16(values: __m256) -> __m256 = _mm256_cvtph_ps(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(values));
         fn join_shorts(low: __m256i, high: __m256i) -> __m256i =
             _mm256_blend_epi16::<0xAA>(low, _mm256_slli_epi32::<16>(high));

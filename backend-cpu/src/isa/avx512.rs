@@ -113,10 +113,11 @@ impl<const VNNI: bool> Isa for Avx512<VNNI> {
         };
 
         fn begin_run(acc: __m512i) -> __m512i = if VNNI { acc } else { _mm512_setzero_si512() };
-        fn dot_nibbles(run: __m512i, levels: __m512i, inputs: __m512i) -> __m512i = if VNNI {
-            _mm512_dpbusd_epi32(run, levels, inputs)
+        fn dot_nibbles(runs: [__m512i; 2], levels: [__m512i; 2], inputs: __m512i) -> [__m512i; 2] = if VNNI {
+            [_mm512_dpbusd_epi32(runs[0], levels[0], inputs), _mm512_dpbusd_epi32(runs[1], levels[1], inputs)]
         } else {
-            opaque(_mm512_add_epi16(run, _mm512_maddubs_epi16(levels, inputs)))
+            let left = opaque(_mm512_add_epi16(runs[0], _mm512_maddubs_epi16(levels[0], inputs)));
+            [left, opaque(_mm512_add_epi16(runs[1], _mm512_maddubs_epi16(levels[1], inputs)))]
         };
         fn end_run(acc: __m512i, run: __m512i) -> __m512i =
             if VNNI { run } else { _mm512_add_epi32(acc, _mm512_madd_epi16(run, _mm512_set1_epi16(1))) };
@@ -129,8 +130,12 @@ impl<const VNNI: bool> Isa for Avx512<VNNI> {
             opaque(_mm512_add_epi32(acc, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1))))
         };
 
-        fn dot_shorts(acc: __m512i, a: __m512i, b: __m512i) -> __m512i =
-            if VNNI { dpwssd(acc, a, b) } else { opaque(_mm512_add_epi32(acc, _mm512_madd_epi16(a, b))) };
+        fn dot_shorts(acc: [__m512i; 2], a: [__m512i; 2], b: __m512i) -> [__m512i; 2] = if VNNI {
+            [dpwssd(acc[0], a[0], b), dpwssd(acc[1], a[1], b)]
+        } else {
+            let left = opaque(_mm512_add_epi32(acc[0], _mm512_madd_epi16(a[0], b)));
+            [left, opaque(_mm512_add_epi32(acc[1], _mm512_madd_epi16(a[1], b)))]
+        };
         fn through_f16(values: __m512) -> __m512 = _mm512_cvtph_ps(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(values));
         fn join_shorts(low: __m512i, high: __m512i) -> __m512i =
             _mm512_mask_blend_epi16(0xAAAA_AAAA, low, _mm512_slli_epi32::<16>(high));

@@ -102,7 +102,8 @@ impl Isa for Neon {
             [vreinterpretq_s32_u8(vandq_u8(bytes, vdupq_n_u8(15))), vreinterpretq_s32_u8(vshrq_n_u8::<4>(bytes))]
         };
 
-        fn dot_nibbles(run: int32x4_t, levels: int32x4_t, inputs: int32x4_t) -> int32x4_t = sdot(run, levels, inputs);
+        fn dot_nibbles(runs: [int32x4_t; 2], levels: [int32x4_t; 2], inputs: int32x4_t) -> [int32x4_t; 2] =
+            [sdot(runs[0], levels[0], inputs), sdot(runs[1], levels[1], inputs)];
         fn dot_bytes(acc: int32x4_t, levels: int32x4_t, inputs: int32x4_t) -> int32x4_t =
             sdot(acc, veorq_s32(levels, vreinterpretq_s32_s8(vdupq_n_s8(i8::MIN))), inputs);
     }

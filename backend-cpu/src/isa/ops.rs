@@ -92,15 +92,15 @@ pub trait Isa: Copy + Send + Sync + 'static {
 
     /// Starts a run of at most eight [`Isa::dot_nibbles`], which may accumulate in 16-bit lanes.
     fn begin_run(self, acc: Self::Ints) -> Self::Ints;
-    /// Adds, in each lane, the products of four levels below 16 and four signed bytes.
-    fn dot_nibbles(self, run: Self::Ints, levels: Self::Ints, inputs: Self::Ints) -> Self::Ints;
+    /// Adds, in each lane of both halves of a panel, the products of four levels below 16 and four signed bytes.
+    fn dot_nibbles(self, runs: [Self::Ints; 2], levels: [Self::Ints; 2], inputs: Self::Ints) -> [Self::Ints; 2];
     /// `acc`, as given to [`Isa::begin_run`], plus the run's products.
     fn end_run(self, acc: Self::Ints, run: Self::Ints) -> Self::Ints;
     /// Adds, in each lane, the products of four unsigned levels, less the bias, and four signed bytes above -128.
     fn dot_bytes(self, acc: Self::Ints, levels: Self::Ints, inputs: Self::Ints) -> Self::Ints;
 
-    /// Adds, in each lane, the products of two pairs of i16.
-    fn dot_shorts(self, _acc: Self::Ints, _a: Self::Ints, _b: Self::Ints) -> Self::Ints {
+    /// Adds, in each lane of both halves of a panel, the products of two pairs of i16.
+    fn dot_shorts(self, _acc: [Self::Ints; 2], _a: [Self::Ints; 2], _b: Self::Ints) -> [Self::Ints; 2] {
         unreachable!()
     }
 

@@ -39,6 +39,19 @@ macro_rules! loads {
     )*};
 }
 
+/// As on AVX2, a run is kept in 16-bit halves: every vector unit can multiply those.
+#[inline(always)]
+fn add_in_halves<const N: usize>(mut run: [i32; N], levels: [i32; N], inputs: [i32; N]) -> [i32; N] {
+    let [even, odd] = byte_products(levels, inputs);
+    let sums = cast_slice_mut::<_, i16>(&mut run);
+    let even = halves(&even);
+    let odd = halves(&odd);
+    for at in 0..2 * N {
+        sums[at] = sums[at].wrapping_add(even[at]).wrapping_add(odd[at]);
+    }
+    run
+}
+
 impl<const N: usize> Isa for Portable<N> {
     const NAME: &str = "portable";
     const LANES: usize = N;
@@ -99,17 +112,9 @@ impl<const N: usize> Isa for Portable<N> {
         fn end_run(acc: [i32; N], run: [i32; N]) -> i32 = |at| acc[at].wrapping_add(sum_of_halves(run[at]));
     }
 
-    /// As on AVX2, a run is kept in 16-bit halves: every vector unit can multiply those.
     #[inline(always)]
-    fn dot_nibbles(self, mut run: [i32; N], levels: [i32; N], inputs: [i32; N]) -> [i32; N] {
-        let [even, odd] = byte_products(levels, inputs);
-        let sums = cast_slice_mut::<_, i16>(&mut run);
-        let even = halves(&even);
-        let odd = halves(&odd);
-        for at in 0..2 * N {
-            sums[at] = sums[at].wrapping_add(even[at]).wrapping_add(odd[at]);
-        }
-        run
+    fn dot_nibbles(self, runs: [[i32; N]; 2], levels: [[i32; N]; 2], inputs: [i32; N]) -> [[i32; N]; 2] {
+        [add_in_halves(runs[0], levels[0], inputs), add_in_halves(runs[1], levels[1], inputs)]
     }
 
     #[inline(always)]

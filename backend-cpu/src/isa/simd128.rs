@@ -62,6 +62,14 @@ fn reduce(values: Pair, join: impl Fn(v128, v128) -> v128) -> f32 {
     f32x4_extract_lane::<0>(join(two, i32x4_shuffle::<1, 1, 1, 1>(two, two)))
 }
 
+impl<const RELAXED: bool> Simd128<RELAXED> {
+    halves! {
+        // The relaxed product is defined only if its second operand has seven bits, which nibbles do and bytes do not.
+        fn add_nibbles(run, levels, inputs) =
+            if RELAXED { i32x4_relaxed_dot_i8x16_i7x16_add(inputs, levels, run) } else { dot(run, levels, inputs) };
+    }
+}
+
 impl<const RELAXED: bool> Isa for Simd128<RELAXED> {
     const NAME: &str = if RELAXED { "wasm-simd-relaxed" } else { "wasm-simd" };
     const LANES: usize = 8;
@@ -121,9 +129,6 @@ impl<const RELAXED: bool> Isa for Simd128<RELAXED> {
         fn mul_shorts(a, b) = i32x4_dot_i16x8(a, b);
 
         fn begin_run(acc) = acc;
-        // The relaxed product is defined only if its second operand has seven bits, which nibbles do and bytes do not.
-        fn dot_nibbles(run, levels, inputs) =
-            if RELAXED { i32x4_relaxed_dot_i8x16_i7x16_add(inputs, levels, run) } else { dot(run, levels, inputs) };
         fn dot_bytes(acc, levels, inputs) = dot(acc, levels, inputs);
     }
 
@@ -151,6 +156,11 @@ impl<const RELAXED: bool> Isa for Simd128<RELAXED> {
     fn nibbles(self, [left, right]: Pair) -> [Pair; 2] {
         let low = |bytes| v128_and(bytes, u8x16_splat(15));
         [[low(left), low(right)], [low(u16x8_shr(left, 4)), low(u16x8_shr(right, 4))]]
+    }
+
+    #[inline(always)]
+    fn dot_nibbles(self, runs: [Pair; 2], levels: [Pair; 2], inputs: Pair) -> [Pair; 2] {
+        [self.add_nibbles(runs[0], levels[0], inputs), self.add_nibbles(runs[1], levels[1], inputs)]
     }
 
     #[inline(always)]

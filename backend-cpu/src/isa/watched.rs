@@ -104,6 +104,7 @@ impl Isa for Watched {
         [add_ints, mul_shorts, end_run] (a: Ints, b: Ints) -> Ints;
         [nibbles] (bytes: Ints) -> [Ints; 2];
         [begin_run] (acc: Ints) -> Ints;
-        [dot_nibbles, dot_bytes] (acc: Ints, levels: Ints, inputs: Ints) -> Ints;
+        [dot_nibbles] (runs: [Ints; 2], levels: [Ints; 2], inputs: Ints) -> [Ints; 2];
+        [dot_bytes] (acc: Ints, levels: Ints, inputs: Ints) -> Ints;
     }
 }

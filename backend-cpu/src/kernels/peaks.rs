@@ -80,9 +80,8 @@ fn multiply<I: Isa>(isa: I) {
             runs[chain] = isa.begin_run(acc[chain]);
         }
         for word in 0..8 {
-            for chain in 0..CHAINS {
-                let broadcast = isa.splat_int(inputs[word * CHAINS / 2 + chain / 2]);
-                runs[chain] = isa.dot_nibbles(runs[chain], levels[chain % 2], broadcast);
+            for (row, runs) in runs.as_chunks_mut().0.iter_mut().enumerate() {
+                *runs = isa.dot_nibbles(*runs, levels, isa.splat_int(inputs[word * CHAINS / 2 + row]));
             }
         }
         for chain in 0..CHAINS {

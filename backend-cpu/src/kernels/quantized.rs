@@ -118,10 +118,7 @@ unsafe fn add_int4_run<I: Isa, const R: usize>(
                 for row in 0..R {
                     let broadcast = isa
                         .splat_int(inputs.add(row * row_stride + 8 * word + 4 * nibble).cast::<i32>().read_unaligned());
-                    runs[row] = [
-                        isa.dot_nibbles(runs[row][0], left[nibble], broadcast),
-                        isa.dot_nibbles(runs[row][1], right[nibble], broadcast),
-                    ];
+                    runs[row] = isa.dot_nibbles(runs[row], [left[nibble], right[nibble]], broadcast);
                 }
             }
         }

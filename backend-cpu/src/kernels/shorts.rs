@@ -208,13 +208,11 @@ fn dot_words_ahead<I: Isa, const N: usize, const R: usize>(
             let right = isa.load_ints(panel.as_ptr().add((2 * word + 1) * I::LANES));
             for row in 0..R {
                 let broadcast = isa.splat_int(*rows.get_unchecked(row * row_stride + word * word_stride));
-                for (dot, words) in dots[row].iter_mut().zip([left, right]) {
-                    *dot = if N == BYTES {
-                        isa.dot_bytes(*dot, words, broadcast)
-                    } else {
-                        isa.dot_shorts(*dot, words, broadcast)
-                    };
-                }
+                dots[row] = if N == BYTES {
+                    [isa.dot_bytes(dots[row][0], left, broadcast), isa.dot_bytes(dots[row][1], right, broadcast)]
+                } else {
+                    isa.dot_shorts(dots[row], [left, right], broadcast)
+                };
             }
         }
     }

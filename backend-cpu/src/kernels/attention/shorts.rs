@@ -267,7 +267,7 @@ fn accumulate<I: Isa, const R: usize>(
             let right = isa.load_ints(matrix.as_ptr().add(index * stride + I::LANES));
             for row in 0..R {
                 let factor = isa.splat_int(*factors.numbers.get_unchecked(row * row_stride + index * step));
-                dots[row] = [isa.dot_shorts(dots[row][0], left, factor), isa.dot_shorts(dots[row][1], right, factor)];
+                dots[row] = isa.dot_shorts(dots[row], [left, right], factor);
             }
         }
     }
