@@ -49,6 +49,7 @@ impl Isa for Avx2 {
     const DENSE_ROWS: usize = 3;
     const BYTE_BIAS: i32 = 128;
     const MULTIPLIES_SHORTS: bool = true;
+    const UNPACKS_PANELS: bool = true;
 
     type Floats = __m256;
     type Ints = __m256i;

@@ -25,6 +25,8 @@ pub trait Isa: Copy + Send + Sync + 'static {
     const MULTIPLIES_SHORTS: bool = false;
     /// Whether [`Isa::dot_bytes`] is twice as fast again, and has no bias. Only then is [`Isa::join_bytes`] called.
     const HAS_VNNI: bool = false;
+    /// Whether [`Isa::nibbles`] is worth doing only once for many rows. It needs [`Isa::store_ints`].
+    const UNPACKS_PANELS: bool = false;
 
     /// Lanes of f32.
     type Floats: Copy;

@@ -236,12 +236,18 @@ struct Operands<'a, E> {
 impl<I: Isa, E: Element> Matmul<I> for Operands<'_, E> {
     const TILE_ROWS: usize = I::DENSE_ROWS;
 
+    type Panel = usize;
+
     fn spec(&self) -> &WeightSpec {
         &self.weights.spec
     }
 
+    fn panel(&self, _: I, index: usize) -> usize {
+        index
+    }
+
     #[inline(always)]
-    fn tile<const R: usize>(&self, isa: I, panel: usize, first_row: usize, _turn: Turn) -> [[I::Floats; 2]; R] {
+    fn tile<const R: usize>(&self, isa: I, &panel: &usize, first_row: usize, _turn: Turn) -> [[I::Floats; 2]; R] {
         let rows = std::array::from_fn(|row| self.rows.row(first_row + row));
         let mut tile = [[isa.splat(0.0); 2]; R];
         for half in 0..2 {

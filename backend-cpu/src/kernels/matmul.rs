@@ -90,6 +90,10 @@ impl Grouped {
         let group = |first: usize| Group { matrix: 0, rows: first..rows.min(first + height) };
         Self { matrices: 1, groups: (0..rows).step_by(height).map(group).collect() }
     }
+
+    pub fn mean_rows(&self) -> usize {
+        self.groups.last().map_or(1, |last| last.rows.end.div_ceil(self.groups.len()))
+    }
 }
 
 /// Which of a panel's tiles this is. Each prefetches its share of the next panel, so memory is busy during all of them.
@@ -104,10 +108,15 @@ pub trait Matmul<I: Isa>: Sync {
     /// The most rows in a tile.
     const TILE_ROWS: usize;
 
+    /// What all of a panel's tiles share.
+    type Panel;
+
     fn spec(&self) -> &WeightSpec;
 
+    fn panel(&self, isa: I, index: usize) -> Self::Panel;
+
     /// The microkernel: one panel's outputs for `R` rows from `first_row`. Lanes past the last output hold anything.
-    fn tile<const R: usize>(&self, isa: I, panel: usize, first_row: usize, turn: Turn) -> [[I::Floats; 2]; R];
+    fn tile<const R: usize>(&self, isa: I, panel: &Self::Panel, first_row: usize, turn: Turn) -> [[I::Floats; 2]; R];
 }
 
 /// Where a matmul's results go, and what happens to them on the way.
@@ -137,18 +146,20 @@ struct SharedEpilogue<'a> {
 
 pub fn matmul<I: Isa, P: Matmul<I>>(isa: I, pool: &mut Pool, operands: &P, grouped: &Grouped, epilogue: Epilogue) {
     let Grouped { matrices, groups } = grouped;
-    let Some(last) = groups.last() else { return };
+    if groups.is_empty() {
+        return;
+    }
     let spec = operands.spec();
     let columns = Columns::new::<I>(&WeightSpec { outputs: spec.outputs / matrices, ..*spec });
     let panels = columns.panels();
     let Epilogue { bias, glu, residual, output } = epilogue;
     let epilogue = SharedEpilogue { columns, bias, glu: glu.coefficients(), residual, output: Disjoint::new(output) };
-    let mean_rows = last.rows.end.div_ceil(groups.len());
-    let grain = GRAIN_MULTIPLIES.div_ceil(2 * I::LANES * spec.inputs * mean_rows);
+    let grain = GRAIN_MULTIPLIES.div_ceil(2 * I::LANES * spec.inputs * grouped.mean_rows());
     pool.run(groups.len() * panels, grain, |items| {
         for item in items {
             let Group { matrix, rows } = &groups[item / panels];
             let panel = item % panels;
+            let weights = operands.panel(isa, matrix * panels + panel);
             let tiles = even_tiles(rows.len(), P::TILE_ROWS);
             let count = tiles.len();
             for (index, tile_rows) in tiles.enumerate() {
@@ -157,8 +168,7 @@ pub fn matmul<I: Isa, P: Matmul<I>>(isa: I, pool: &mut Pool, operands: &P, group
                     isa.enter(
                         #[inline(always)]
                         || {
-                            let tile =
-                                operands.tile::<R>(isa, matrix * panels + panel, first_row, Turn { index, count });
+                            let tile = operands.tile::<R>(isa, &weights, first_row, Turn { index, count });
                             // SAFETY: the pool gives each panel of a group to one thread, and groups share no row.
                             unsafe { epilogue.write(isa, panel, first_row, tile) };
                         },

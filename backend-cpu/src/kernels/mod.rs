@@ -30,6 +30,7 @@ pub mod screen;
 pub mod short_heads;
 pub mod shorts;
 pub mod slots;
+mod unpacked;
 
 /// Evaluates `$body` with `$rows`, from 1 to `$max`, as the constant `$R`.
 macro_rules! with_rows {

@@ -144,12 +144,18 @@ struct Operands<'a> {
 impl<I: Isa> Matmul<I> for Operands<'_> {
     const TILE_ROWS: usize = if I::LANES == MAX_LANES { 8 } else { 5 };
 
+    type Panel = usize;
+
     fn spec(&self) -> &WeightSpec {
         &self.weights.spec
     }
 
+    fn panel(&self, _: I, index: usize) -> usize {
+        index
+    }
+
     #[inline(always)]
-    fn tile<const R: usize>(&self, isa: I, panel: usize, first_row: usize, turn: Turn) -> [[I::Floats; 2]; R] {
+    fn tile<const R: usize>(&self, isa: I, &panel: &usize, first_row: usize, turn: Turn) -> [[I::Floats; 2]; R] {
         let width = 2 * I::LANES;
         let row_words = words_of(self.weights.spec.inputs);
         let k_blocks = self.weights.spec.inputs.div_ceil(K_BLOCK);
