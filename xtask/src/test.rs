@@ -63,7 +63,9 @@ pub fn run_all() -> Result<()> {
         for card in ["75", "89"] {
             simulation.tests("op_suite:: models::logits models::vision").env("HALFBYTE_SIM_SM", card).run()?;
         }
-        on_lavapipe("webgpu")
+        on_lavapipe("webgpu")?;
+        // The wheel and the archive share this build, which takes only what time the browser tests leave.
+        command("nice", "-n 19 cargo build --locked --release --package halfbyte-cli --lib").run()
     };
     side_by_side(in_rust, || {
         counts::check(&simulation)?;
@@ -72,7 +74,7 @@ pub fn run_all() -> Result<()> {
         command("npm", "test").current_dir("web").envs(environment.clone()).run()
     })?;
 
-    // Alone, because its build uses every core, and its tests wait for a process to fall idle.
+    // Alone, because its tests wait for a process to fall idle.
     wheel::test(has_real_models())?;
     dist::build_archive()?;
     install::check_archive()?;
